@@ -1,0 +1,110 @@
+/*
+ * noop.c
+ *	  Functions with stream_ring's signatures that do nothing: the ceiling.
+ *
+ * A call to one costs what the protocol and the executor cost, which no
+ * extension can avoid.  Readers return copies of one constant event.
+ */
+#include "postgres.h"
+
+#include "fmgr.h"
+#include "funcapi.h"
+#include "utils/builtins.h"
+#include "utils/memutils.h"
+
+PG_MODULE_MAGIC;
+
+#define EVENT_BYTES 240
+#define MAX_EVENTS_ARGUMENT 2
+#define HEAP_KEPT_BYTES ((Size) 4 * 1024 * 1024)
+
+PG_FUNCTION_INFO_V1(noop_nothing);
+PG_FUNCTION_INFO_V1(noop_read);
+PG_FUNCTION_INFO_V1(noop_read_batch);
+
+void		_PG_init(void);
+
+/*
+ * glibc gives the top of its heap back to the kernel after each large result, and
+ * faults it in again for the next, which more than halves the speed of a read.  It
+ * stops once the process has freed a larger mapped block.  An extension can arrange
+ * that, so the ceiling does.
+ */
+void
+_PG_init(void)
+{
+	pfree(palloc(HEAP_KEPT_BYTES));
+}
+
+/* Serves as publish, publish_batch, ack and an AFTER trigger. */
+Datum
+noop_nothing(PG_FUNCTION_ARGS)
+{
+	return (Datum) 0;
+}
+
+static char *
+constant_event(void)
+{
+	return psprintf("\"%0*d\"", EVENT_BYTES - 2, 0);
+}
+
+/* Serves as read and consume. */
+Datum
+noop_read(PG_FUNCTION_ARGS)
+{
+	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
+	int32		events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
+	Datum		values[5] = {0, Int64GetDatum(0), 0, CStringGetTextDatum(constant_event()), Int64GetDatum(0)};
+	bool		nulls[5] = {false, false, true, false, false};
+
+	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
+	for (int32 seq = 1; seq <= events; seq++)
+	{
+		values[0] = Int64GetDatum(seq);
+		tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+	}
+	return (Datum) 0;
+}
+
+static HeapTuple
+form_batch(FunctionCallInfo fcinfo, int32 events)
+{
+	const char *event = constant_event();
+	StringInfoData array;
+	TupleDesc	descriptor;
+	Datum		values[4] = {Int64GetDatum(events), Int32GetDatum(events), Int64GetDatum(0)};
+	bool		nulls[4] = {0};
+
+	initStringInfo(&array);
+	for (int32 i = 0; i < events; i++)
+		appendStringInfo(&array, "%c%s", i == 0 ? '[' : ',', event);
+	appendStringInfoChar(&array, ']');
+	values[3] = CStringGetTextDatum(array.data);
+
+	get_call_result_type(fcinfo, NULL, &descriptor);
+	return heap_form_tuple(BlessTupleDesc(descriptor), values, nulls);
+}
+
+/* The row is built once, and again only if a different size is asked for. */
+Datum
+noop_read_batch(PG_FUNCTION_ARGS)
+{
+	static HeapTuple batch;
+	static int32 batch_events;
+	int32		events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
+
+	if (batch == NULL || batch_events != events)
+	{
+		HeapTuple	formed = form_batch(fcinfo, events);
+		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+		HeapTuple	previous = batch;
+
+		batch = heap_copytuple(formed);
+		batch_events = events;
+		MemoryContextSwitchTo(caller);
+		if (previous != NULL)
+			heap_freetuple(previous);
+	}
+	return PointerGetDatum(batch->t_data);
+}
