@@ -1,0 +1,150 @@
+-- What a team records about a stream: its own stages, and its latest soak.
+
+CREATE TYPE _stage AS (
+  stage text, bound bigint, unit text, when_full text, grows_with_rate boolean);
+COMMENT ON TYPE _stage IS 'internal: the arguments of declare_stage';
+
+CREATE TYPE _soak_result AS (
+  settings text, passed boolean, drain_per_second double precision, detail text, finished_at timestamptz);
+COMMENT ON TYPE _soak_result IS 'internal: what the audit keeps of a soak';
+
+CREATE TABLE _budget (
+  stream oid PRIMARY KEY,
+  stages _stage[] NOT NULL DEFAULT '{}',
+  soak _soak_result CHECK ((soak).drain_per_second BETWEEN 0.001 AND 1e9)
+) USING heap;
+COMMENT ON TABLE _budget IS 'internal: each stream''s declared stages and latest soak; see the view audit';
+CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget
+  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+ALTER TABLE _budget ENABLE REPLICA TRIGGER skip_replicated;
+
+-- _budget is private and keyed by OID.  The only way in, for the functions here
+-- and for a restore alike, is to insert into _budget_entry, which stays empty:
+-- one trigger checks the caller's rights as the caller, and the next files the
+-- entry as the extension's owner.  A null stage means the soak, and a null
+-- entry removes a stage.
+CREATE TABLE _budget_entry (stream text, stage text, entry jsonb) USING heap;
+COMMENT ON TABLE _budget_entry IS 'internal: the way into _budget, also for pg_dump; always empty';
+ALTER TABLE _budget_entry REPLICA IDENTITY FULL;
+GRANT SELECT, INSERT ON _budget_entry TO PUBLIC;
+
+CREATE FUNCTION _check_budget_entry() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  -- A dump may leave the stream out.
+  IF NOT EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = NEW.stream) THEN
+    RETURN NULL;
+  END IF;
+  PERFORM stream_ring._find_stream(NEW.stream, as_owner => true);
+  RETURN NEW;
+END
+$$;
+COMMENT ON FUNCTION _check_budget_entry IS 'internal: lets only a stream''s owner change its budget';
+
+CREATE FUNCTION _file_budget_entry() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  max_stages CONSTANT integer := 100;
+  max_entry_bytes CONSTANT integer := 2000;
+  relid CONSTANT oid := stream_ring._find_stream(NEW.stream, as_owner => false);
+  total integer;
+BEGIN
+  IF octet_length(concat(NEW.stage, NEW.entry)) > max_entry_bytes THEN
+    RAISE program_limit_exceeded USING
+      MESSAGE = format('an audit entry of stream "%s" is longer than %s bytes', NEW.stream, max_entry_bytes);
+  END IF;
+
+  INSERT INTO stream_ring._budget (stream) VALUES (relid) ON CONFLICT DO NOTHING;
+  IF NEW.stage IS NULL THEN
+    UPDATE stream_ring._budget SET soak = jsonb_populate_record(NULL::stream_ring._soak_result, NEW.entry)
+    WHERE stream = relid;
+    RETURN NULL;
+  END IF;
+
+  UPDATE stream_ring._budget
+  SET stages = ARRAY(SELECT g FROM unnest(stages) g WHERE g.stage <> NEW.stage
+                     UNION ALL
+                     SELECT jsonb_populate_record(NULL::stream_ring._stage,
+                                                  NEW.entry || jsonb_build_object('stage', NEW.stage))
+                     WHERE NEW.entry IS NOT NULL)
+  WHERE stream = relid
+  RETURNING cardinality(stages) INTO total;
+  IF total > max_stages THEN
+    RAISE program_limit_exceeded USING
+      MESSAGE = format('stream "%s" cannot have more than %s stages', NEW.stream, max_stages),
+      HINT = 'Remove one with stream_ring.drop_stage.';
+  END IF;
+  RETURN NULL;
+END
+$$;
+COMMENT ON FUNCTION _file_budget_entry IS 'internal: applies a row of _budget_entry to _budget';
+REVOKE ALL ON FUNCTION _file_budget_entry FROM PUBLIC;
+
+-- Triggers fire in the order of their names.
+CREATE TRIGGER check_entry BEFORE INSERT ON _budget_entry
+  FOR EACH ROW EXECUTE FUNCTION _check_budget_entry();
+CREATE TRIGGER file_entry BEFORE INSERT ON _budget_entry
+  FOR EACH ROW EXECUTE FUNCTION _file_budget_entry();
+CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget_entry
+  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+ALTER TABLE _budget_entry ENABLE REPLICA TRIGGER skip_replicated;
+
+-- pg_dump may use neither views nor row security, so this runs as the
+-- extension's owner and asks which role the connection acts as.
+CREATE FUNCTION _save_budget() RETURNS SETOF _budget_entry
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT c.relname::text, e.stage, e.entry
+  FROM stream_ring._budget b
+       JOIN pg_class c ON c.oid = b.stream,
+       LATERAL (SELECT g.stage, to_jsonb(g) - 'stage' FROM unnest(b.stages) g
+                UNION ALL
+                SELECT NULL, to_jsonb(b.soak) WHERE (b.soak).passed IS NOT NULL) e (stage, entry)
+  WHERE has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), c.oid, 'SELECT')
+  ORDER BY c.relname, e.stage
+$$;
+COMMENT ON FUNCTION _save_budget IS 'internal: what pg_dump writes for _budget_entry';
+SELECT pg_catalog.pg_extension_config_dump('_budget_entry',
+  'WHERE false UNION ALL SELECT * FROM stream_ring._save_budget()');
+
+CREATE FUNCTION declare_stage(
+  stream text,
+  stage text,
+  bound bigint DEFAULT NULL,
+  unit text DEFAULT 'events',
+  when_full text DEFAULT NULL,
+  grows_with_rate boolean DEFAULT false)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM stream_ring._find_stream(stream, as_owner => true),
+          stream_ring._check_range('bound', coalesce(bound, 1), 1, 1e18);
+  IF (octet_length(stage) BETWEEN 1 AND 63) IS NOT TRUE THEN
+    RAISE invalid_parameter_value USING MESSAGE = 'stage must be a name of 1 to 63 bytes';
+  ELSIF (unit IN ('events', 'bytes', 'seconds')) IS NOT TRUE THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('invalid unit %L', unit),
+      HINT = 'The units are events, bytes and seconds.';
+  ELSIF EXISTS (SELECT FROM stream_ring.audit a
+                WHERE a.stream = declare_stage.stream AND a.point = stage AND a.kind <> 'stage') THEN
+    RAISE reserved_name USING MESSAGE = format('"%s" is already a point in the audit of stream "%s"', stage, stream);
+  END IF;
+
+  INSERT INTO stream_ring._budget_entry
+  VALUES (stream, stage, jsonb_build_object('bound', bound, 'unit', unit, 'when_full', nullif(when_full, ''),
+                                            'grows_with_rate', grows_with_rate));
+END
+$$;
+COMMENT ON FUNCTION declare_stage IS 'add a stage of your own pipeline to a stream''s audit, or replace it';
+
+CREATE FUNCTION drop_stage(stream text, stage text, if_exists boolean DEFAULT false)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM stream_ring._find_stream(stream, as_owner => true);
+  IF EXISTS (SELECT FROM stream_ring.audit a
+             WHERE a.stream = drop_stage.stream AND a.point = stage AND a.kind = 'stage') THEN
+    INSERT INTO stream_ring._budget_entry VALUES (stream, stage, NULL);
+  ELSIF if_exists IS NOT TRUE THEN
+    RAISE undefined_object USING MESSAGE = format('stream "%s" has no stage "%s"', stream, stage);
+  END IF;
+END
+$$;
+COMMENT ON FUNCTION drop_stage IS 'remove a stage from a stream''s audit';

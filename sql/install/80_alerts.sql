@@ -1,0 +1,208 @@
+-- Alerts.  The view works each condition out afresh; the table only remembers
+-- which alerts have been logged, and since when they have fired.
+
+CREATE TABLE _logged_alert (
+  stream oid,
+  consumer text COLLATE "C",  -- empty for an alert that names no consumer
+  alert text COLLATE "C",
+  since timestamptz NOT NULL,
+  PRIMARY KEY (stream, consumer, alert)
+) USING heap;
+COMMENT ON TABLE _logged_alert IS 'internal: the alerts logged as firing; see the view alerts';
+CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _logged_alert
+  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+ALTER TABLE _logged_alert ENABLE REPLICA TRIGGER skip_replicated;
+
+CREATE TYPE _alert_row AS (consumer text, alert text, since timestamptz, detail text, hint text);
+COMMENT ON TYPE _alert_row IS 'internal: a firing alert';
+
+CREATE FUNCTION _seconds(span interval) RETURNS numeric
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN round(extract(epoch FROM span), 1);
+COMMENT ON FUNCTION _seconds IS 'internal: an interval in seconds, for messages';
+
+-- How long a consumer may rest before it has stalled, and a gap stays news.
+CREATE FUNCTION _alert_patience() RETURNS interval
+LANGUAGE sql STABLE PARALLEL SAFE
+RETURN current_setting('stream_ring.sample_seconds')::interval * current_setting('stream_ring.recovery_periods')::integer;
+COMMENT ON FUNCTION _alert_patience IS 'internal: the length of recovery_periods sampling periods';
+
+CREATE FUNCTION _stream_alerts(relid oid, stream text)
+RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  moment CONSTANT timestamptz := clock_timestamp();
+  patience CONSTANT interval := stream_ring._alert_patience();
+  s record;
+  c record;
+  needed interval;
+  idle interval;
+  lasts double precision;
+  backlog bigint := 0;
+  slowest text;
+  lost_since jsonb;
+  any_loss boolean;
+  any_shared boolean;
+BEGIN
+  SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.evicted_by_size,
+         t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
+         m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
+  INTO s FROM stream_ring._stream_status(relid) t, stream_ring._stream_internals(relid) m;
+  IF NOT FOUND THEN
+    RETURN;
+  END IF;
+  needed := make_interval(secs => s.max_delivery_seconds);
+
+  FOR c IN SELECT * FROM stream_ring._consumer_status(relid) LOOP
+    any_loss := any_loss OR c.lost_events > 0;
+    any_shared := any_shared OR c.partitions IS NOT NULL;
+    CONTINUE WHEN c.consumer IS NULL;
+
+    IF c.lag_events > backlog THEN
+      backlog := c.lag_events;
+      slowest := c.consumer;
+    END IF;
+    IF c.delivery_age > needed THEN
+      RETURN NEXT ROW(c.consumer, 'delivery_age', moment - (c.delivery_age - needed),
+        format('The oldest of %s unacknowledged events is %s s old, and max_delivery_seconds is %s.',
+               c.lag_events, stream_ring._seconds(c.delivery_age), s.max_delivery_seconds::numeric),
+        format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
+    END IF;
+    -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
+    IF c.lost_events > 0 AND lost_since IS NULL THEN
+      SELECT coalesce(jsonb_object_agg(l.consumer, l.first_published_at ORDER BY l.first_seq DESC), '{}') INTO lost_since
+      FROM stream_ring._stream_gaps(relid) l JOIN stream_ring._consumer_status(relid) r ON r.consumer = l.consumer
+      WHERE l.last_seq > r.acked_seq;
+    END IF;
+    idle := least(moment - c.last_ack_at, greatest(c.delivery_age, moment - (lost_since ->> c.consumer)::timestamptz));
+    IF c.lag_events > 0 AND idle > greatest(patience, needed) THEN
+      RETURN NEXT ROW(c.consumer, 'stalled', moment - (idle - greatest(patience, needed)),
+        format('%s events are waiting, and none has been acknowledged for %s s.', c.lag_events, stream_ring._seconds(idle)),
+        format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).',
+               stream, c.consumer))::stream_ring._alert_row;
+    END IF;
+  END LOOP;
+
+  IF s.not_recovering_since IS NOT NULL THEN
+    RETURN NEXT ROW(NULL, 'backlog_not_recovering', s.not_recovering_since,
+      format('The backlog is %s events%s and has not returned to its baseline of %s.',
+             backlog, ' (consumer "' || slowest || '")', s.backlog_baseline),
+      'Drain faster or publish less: a larger stream only postpones the loss.  See stream_ring.depth_history.'
+      )::stream_ring._alert_row;
+  END IF;
+
+  lasts := stream_ring._seconds_at_peak(s.max_bytes, s.max_events, s.peak_bytes_per_second, s.peak_events_per_second);
+  IF lasts < s.retention_seconds AND (stream_ring._enough_traffic(s.active_seconds, s.measured_events)
+                                      OR s.evicted_by_size + s.dropped_events + s.rejected_events > 0) THEN
+    RETURN NEXT ROW(NULL, 'bounds_disagree', NULL,
+      format('At its peak of %s events and %s a second the stream is full in %s s, but retention_seconds is %s.',
+             s.peak_events_per_second, pg_size_pretty(s.peak_bytes_per_second),
+             stream_ring._round_seconds(lasts::numeric), s.retention_seconds::numeric),
+      format('Enlarge the stream or shorten its retention: stream_ring.advise(%L) gives both commands.', stream)
+      )::stream_ring._alert_row;
+  END IF;
+
+  IF any_loss THEN
+    RETURN QUERY
+    SELECT l.consumer, 'gap', min(l.detected_at),
+           format('%s events between seq %s and %s were lost (%s).', sum(l.events), min(l.first_seq), max(l.last_seq),
+                  string_agg(DISTINCT l.reason, ', ')),
+           CASE WHEN bool_or(l.last_seq > r.acked_seq AND r.on_gap = 'error' AND r.consumer IS NOT NULL)
+             THEN format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.seek(%L, %L, after_seq => %s).',
+                         stream, l.consumer, min(l.last_seq) FILTER (WHERE l.last_seq > r.acked_seq))
+             ELSE format('Backfill from stream_ring.eviction_gaps, and see stream_ring.advise(%L).', stream) END
+    FROM stream_ring._stream_gaps(relid) l
+         LEFT JOIN stream_ring._consumer_status(relid) r ON r.consumer = l.consumer
+    WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
+    GROUP BY l.consumer;
+  END IF;
+
+  IF any_shared THEN
+    RETURN QUERY
+    SELECT p.consumer, 'parked', NULL::timestamptz,
+           format('Parked after max_attempts failures: partition %s.  The last error was %L.',
+                  string_agg(p.partition::text, ', ' ORDER BY p.partition), left(min(p.last_error), 200)),
+           format('Mend the cause, then raise max_attempts or name a dead_letter stream with room: '
+                  'stream_ring.alter_consumer(%L, %L, ...).', stream, p.consumer)
+    FROM stream_ring._partition_status(relid) p
+    WHERE p.parked
+    GROUP BY p.consumer;
+  END IF;
+END
+$$;
+COMMENT ON FUNCTION _stream_alerts IS 'internal: the alerts that are firing on a stream';
+
+CREATE VIEW alerts AS
+SELECT s.stream, f.consumer, f.alert, coalesce(l.since, f.since, pg_catalog.statement_timestamp()) AS since,
+       f.detail, f.hint, pg_catalog.obj_description(s.relid, 'pg_class') COLLATE "default" AS responder
+FROM _stream s
+     CROSS JOIN _stream_alerts(s.relid, s.stream) f
+     LEFT JOIN _logged_alert l ON (l.stream, l.consumer, l.alert) = (s.relid, coalesce(f.consumer, ''), f.alert)
+WHERE NOT _is_scratch(s.stream);
+COMMENT ON VIEW alerts IS 'the alerts that are firing, what to do about each, and who responds';
+GRANT SELECT ON alerts TO PUBLIC;
+
+CREATE FUNCTION _alert_subject(alert text, stream text, consumer text) RETURNS text
+LANGUAGE sql STABLE PARALLEL SAFE
+RETURN format('alert %s on stream %s%s of database %s', alert, to_json(stream),
+              ', consumer ' || to_json(nullif(consumer, '')) || ',', to_json(current_database()::text));
+COMMENT ON FUNCTION _alert_subject IS 'internal: how the server log names an alert, on one line';
+
+-- The background worker calls this once a period.  Streams in "locked" cannot
+-- be looked at without waiting, so their alerts stay as they are.
+CREATE FUNCTION _log_alerts(locked oid[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+  change record;
+BEGIN
+  locked := coalesce(locked, '{}');
+  PERFORM stream_ring._drop_abandoned_scratch(locked);
+
+  FOR change IN
+    WITH firing AS MATERIALIZED (
+      SELECT s.relid AS stream, coalesce(f.consumer, '') AS consumer, f.alert, f.since, f.detail, f.hint
+      FROM stream_ring._stream s, stream_ring._stream_alerts(s.relid, s.stream) f
+      WHERE s.relid <> ALL (locked) AND NOT stream_ring._is_scratch(s.stream)
+    ), fired AS (
+      INSERT INTO stream_ring._logged_alert
+      SELECT f.stream, f.consumer, f.alert, coalesce(f.since, clock_timestamp()) FROM firing f
+      ON CONFLICT DO NOTHING
+      RETURNING *
+    ), cleared AS (
+      DELETE FROM stream_ring._logged_alert l
+      WHERE l.stream <> ALL (locked)
+        AND NOT EXISTS (SELECT FROM firing f WHERE (f.stream, f.consumer, f.alert) = (l.stream, l.consumer, l.alert))
+      RETURNING *
+    )
+    SELECT stream_ring._alert_subject(l.alert, coalesce(s.stream, l.stream::text), l.consumer) AS subject,
+           l.since, f.detail, f.hint, obj_description(l.stream, 'pg_class') AS responder
+    FROM (TABLE fired UNION ALL TABLE cleared) l
+         LEFT JOIN firing f ON (f.stream, f.consumer, f.alert) = (l.stream, l.consumer, l.alert)
+         LEFT JOIN stream_ring._stream s ON s.relid = l.stream
+    ORDER BY 1
+  LOOP
+    IF change.detail IS NULL THEN
+      RAISE LOG 'stream_ring: % cleared after % s', change.subject, stream_ring._seconds(clock_timestamp() - change.since);
+    ELSE
+      RAISE LOG 'stream_ring: % fired', change.subject
+        USING DETAIL = change.detail, HINT = concat(change.hint, '  Responder: ' || change.responder);
+    END IF;
+  END LOOP;
+END
+$$;
+COMMENT ON FUNCTION _log_alerts IS 'internal: logs the alerts that have fired or cleared since the last call';
+REVOKE ALL ON FUNCTION _log_alerts FROM PUBLIC;
+
+CREATE FUNCTION _forget_stream(relid oid, stream text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  cleared record;
+BEGIN
+  DELETE FROM stream_ring._budget b WHERE b.stream = relid;
+  FOR cleared IN DELETE FROM stream_ring._logged_alert l WHERE l.stream = relid RETURNING l.* LOOP
+    RAISE LOG 'stream_ring: % cleared, as the stream is being dropped',
+      stream_ring._alert_subject(cleared.alert, stream, cleared.consumer);
+  END LOOP;
+END
+$$;
+COMMENT ON FUNCTION _forget_stream IS 'internal: removes a dropped stream''s stages, soak and alerts';
+REVOKE ALL ON FUNCTION _forget_stream FROM PUBLIC;
