@@ -44,6 +44,7 @@ use_tree() {
 	major=$("$PG_CONFIG" --version | grep -oE '[0-9]+' | sed -n 1p)
 	tree=$WORK/pg$major-$build
 	bindir=$tree/install$("$PG_CONFIG" --bindir)
+	# shellcheck disable=SC2034  # for the scripts that source this
 	pkglibdir=$tree/install$("$PG_CONFIG" --pkglibdir)
 }
 
@@ -61,23 +62,31 @@ unlock_tree() {
 	flock -u 9
 }
 
-# pgxs_make DESTDIR ARGUMENT...: make, with the build's flags.  The compiler
-# that built a conda-forge server is not installed with it, so name one.
+# pgxs_make DESTDIR ARGUMENT...: make, with the build's flags.  conda-forge's
+# servers name a compiler that is not installed with them, and a warning that
+# older compilers do not know.
 pgxs_make() {
+	local cflags
+	cflags=$("$PG_CONFIG" --cflags)
 	make -s -k -j"$(nproc)" PG_CONFIG="$PG_CONFIG" CC="${CC:-gcc}" DESTDIR="$1" \
-		COPT="$copt -idirafter $tools/include" "${@:2}"
+		CFLAGS="${cflags/-Wmissing-variable-declarations/} $copt -idirafter $tools/include" "${@:2}"
 }
 
 # copy_postgres DESTDIR: PostgreSQL finds its files relative to its programs,
 # so a copy that keeps their relative places uses only itself.
 copy_postgres() {
-	local directories
+	local directories prefix copied
 	mapfile -t directories < <("$PG_CONFIG" --bindir --pkglibdir --sharedir)
-	rsync -rltR --chmod=a+rX --exclude='stream_ring*' --exclude=bitcode --exclude=man \
-		"${directories[@]}" "$1/"
+	prefix=$(dirname "${directories[0]}")
+	copied=$(rsync -rltR --chmod=a+rX,u+w --out-format=%n \
+		--exclude='stream_ring*' --exclude=bitcode --exclude=man "${directories[@]}" "$1/")
+	if [[ -d $prefix/conda-meta ]]; then
+		awk -v bin="$prefix/bin/" -v destdir="$1" 'index($0, bin) == 1 { print destdir $0 }' <<<"$copied" |
+			xargs -d '\n' "$tools/relocate" "$prefix" "$1"
+	fi
 }
 
-# A file is copied, and so looks new to make, only if its contents changed.
+# A tree that was built another way starts afresh.
 mirror_checkout() {
 	local recipe
 	recipe="$root ${CC:-} $copt $("$PG_CONFIG")"
@@ -86,8 +95,7 @@ mirror_checkout() {
 		mkdir "$tree"
 		echo "$recipe" >"$tree/recipe"
 	fi
-	rsync -rlp --checksum --delete --chmod=a+rX,u+w --exclude=/.git \
-		--exclude="${WORK#"$root"}" --exclude-from="$root/.gitignore" "$root/" "$tree/source/"
+	copy_checkout "$tree/source"
 }
 
 # AddressSanitizer's runtime must be loaded before the server's first malloc.

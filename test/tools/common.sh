@@ -51,3 +51,22 @@ quietly() {
 need() {
 	"$tools/need" "$@"
 }
+
+# last_tally FILE: its line "N passed, N failed".  A run that ended without one
+# counts as a failure.
+last_tally() {
+	tail -n 1 "$1" | grep -Ex '[0-9]+ passed, [0-9]+ failed' || echo '0 passed, 1 failed'
+}
+
+# sum_tallies: adds up such lines, and fails if any test did.
+sum_tallies() {
+	awk '{ passed += $1; failed += $3 }
+		END { printf "%d passed, %d failed\n", passed, failed; exit (failed > 0) }'
+}
+
+# copy_checkout DIRECTORY: leaves out what git ignores.  A file is copied, and so
+# looks new to make, only if its contents changed.
+copy_checkout() {
+	rsync -rlp --checksum --delete --chmod=a+rX,u+w --exclude=/.git \
+		--exclude="${WORK#"$root"}" --exclude-from="$root/.gitignore" "$root/" "$1/"
+}

@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # select.sh
-#	Finds the tests to run.
+#	Finds the tests to run.  Source it after common.sh.
+
+# shellcheck disable=SC2034  # for the scripts that source this
+model=() regress=() isolation=() tap=()
 
 # select_tests [PATTERN...]
 #	Fills the arrays model, regress, isolation and tap with test names.  A
@@ -24,8 +27,7 @@ select_tests() {
 select_kind() {
 	local -n names=$1
 	local LC_ALL=C file name pattern chosen
-	names=()
-	for file in "$root/$2"/*."$3"; do
+	for file in "${root:?}/$2"/*."$3"; do
 		name=$(basename "$file" ".$3")
 		chosen=
 		for pattern in "${patterns[@]}"; do
