@@ -7,18 +7,25 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Enough variants that no system sees one payload, few enough to stay in cache. */
+/*
+ * Enough variants that no system sees one payload, few enough to stay in
+ * cache.
+ */
 #define VARIANT_BYTES (256 * KB)
 #define MAX_VARIANTS 256
 
-/* NULL unless the server listens on the shape's transport.  There are no defaults. */
+/*
+ * NULL unless the server listens on the shape's transport.  There are no
+ * defaults.
+ */
 const char *
 server_address(const Server *server, const Shape *shape)
 {
-	char		variable[64];
+	char variable[64];
 	const char *address;
 
-	snprintf(variable, sizeof(variable), "%s_%s", server->variable, shape->tcp ? "TCP" : "UNIX");
+	snprintf(variable, sizeof(variable), "%s_%s", server->variable,
+			 shape->tcp ? "TCP" : "UNIX");
 	address = getenv(variable);
 	return address != NULL && address[0] != '\0' ? address : NULL;
 }
@@ -30,10 +37,11 @@ server_connect(const Server *server, const Shape *shape)
 }
 
 void
-client_open(Client *client, const Server *server, const Call *call, const Shape *shape,
-			int64_t index)
+client_open(Client *client, const Server *server, const Call *call,
+			const Shape *shape, int64_t index)
 {
-	*client = (Client) {.driver = server->driver, .call = call, .shape = shape, .index = index};
+	*client = (Client){
+		.driver = server->driver, .call = call, .shape = shape, .index = index};
 	client->connection = server_connect(server, shape);
 	client->driver->prepare(client);
 }
@@ -42,15 +50,16 @@ void
 client_check_payload(const Client *client, int64_t bytes)
 {
 	if (bytes != client->shape->event_bytes)
-		fail("received a payload of %" PRId64 " bytes, expected %" PRId64, bytes,
-			 client->shape->event_bytes);
+		fail("received a payload of %" PRId64 " bytes, expected %" PRId64,
+			 bytes, client->shape->event_bytes);
 }
 
 Variants
 variants_build(const Client *client, void (*encode)(Buffer *, const Client *))
 {
-	int64_t		fitting = VARIANT_BYTES / (client->shape->batch * client->shape->event_bytes);
-	Variants	variants = {.count = Max(1, Min(fitting, MAX_VARIANTS))};
+	int64_t fitting =
+		VARIANT_BYTES / (client->shape->batch * client->shape->event_bytes);
+	Variants variants = {.count = Max(1, Min(fitting, MAX_VARIANTS))};
 
 	variants.buffers = allocate((size_t) variants.count, sizeof(Buffer));
 	for (int64_t i = 0; i < variants.count; i++)

@@ -18,7 +18,7 @@
 typedef struct Connection
 {
 	natsConnection *nats;
-	jsCtx	   *jetstream;
+	jsCtx *jetstream;
 } Connection;
 
 static void
@@ -33,20 +33,21 @@ static void *
 nats_connect(const char *address)
 {
 	Connection *connection = allocate(1, sizeof(Connection));
-	char		url[40];
+	char url[40];
 
 	snprintf(url, sizeof(url), "nats://127.0.0.1:%s", address);
 	check(natsConnection_ConnectTo(&connection->nats, url));
-	check(natsConnection_JetStream(&connection->jetstream, connection->nats, NULL));
+	check(natsConnection_JetStream(&connection->jetstream, connection->nats,
+								   NULL));
 	return connection;
 }
 
 static double
 nats_ask(void *connection, const char *command)
 {
-	jsCtx	   *jetstream = ((Connection *) connection)->jetstream;
+	jsCtx *jetstream = ((Connection *) connection)->jetstream;
 	jsStreamInfo *info;
-	uint64_t	value;
+	uint64_t value;
 
 	if (strncmp(command, "create ", strlen("create ")) == 0)
 	{
@@ -66,7 +67,8 @@ nats_ask(void *connection, const char *command)
 	}
 
 	check(js_GetStreamInfo(&info, jetstream, STREAM_NAME, NULL, NULL));
-	value = strcmp(command, "published") == 0 ? info->State.LastSeq : info->State.Msgs;
+	value = strcmp(command, "published") == 0 ? info->State.LastSeq
+											  : info->State.Msgs;
 	jsStreamInfo_Destroy(info);
 	return (double) value;
 }
@@ -81,7 +83,7 @@ encode_events(Buffer *buffer, const Client *client)
 static void
 nats_prepare(Client *client)
 {
-	Variants   *variants = allocate(1, sizeof(Variants));
+	Variants *variants = allocate(1, sizeof(Variants));
 
 	*variants = variants_build(client, encode_events);
 	client->prepared = variants;
@@ -98,13 +100,14 @@ nats_exchange(Client *client, bool request)
 	Connection *connection = client->connection;
 	const char *subject = client->call->request;
 	const char *event = variants_pick(client->prepared, client)->data;
-	int			bytes = (int) client->shape->event_bytes;
+	int bytes = (int) client->shape->event_bytes;
 
 	if (!request)
 		return 0;
 	for (int64_t i = 1; i < client->shape->batch; i++, event += bytes)
 		check(natsConnection_Publish(connection->nats, subject, event, bytes));
-	check(js_Publish(NULL, connection->jetstream, subject, event, bytes, NULL, NULL));
+	check(js_Publish(NULL, connection->jetstream, subject, event, bytes, NULL,
+					 NULL));
 	return 0;
 }
 

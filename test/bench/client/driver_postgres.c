@@ -1,11 +1,12 @@
 /*
  * driver_postgres.c
- *	  PostgreSQL through libpq: prepared statements, pipelined, with binary results.
+ *	  PostgreSQL through libpq: prepared, pipelined, with binary results.
  *
- * The statements of one exchange share a round trip and a transaction.  Results
- * are understood by their column names: "payload" rows are events, numbered by
- * "seq" and held under "lease"; "payloads", "events" and "last_seq" are a batch.
- * A request that starts with COPY is sent its events in binary.
+ * The statements of one exchange share a round trip and a transaction.
+ * Results are understood by their column names: "payload" rows are events,
+ * numbered by "seq" and held under "lease"; "payloads", "events" and
+ * "last_seq" are a batch.  A request that starts with COPY is sent its events
+ * in binary.
  */
 #include <endian.h>
 #include <inttypes.h>
@@ -33,37 +34,37 @@ enum
 typedef struct ParameterKind
 {
 	const char *name;
-	int			format;
-	bool		ahead;			/* encoded before the timing, not at each call */
-	void		(*encode)(Buffer *, const Client *);
+	int format;
+	bool ahead; /* encoded before the timing, not at each call */
+	void (*encode)(Buffer *, const Client *);
 } ParameterKind;
 
 typedef struct Parameter
 {
 	const ParameterKind *kind;
-	Variants	variants;
+	Variants variants;
 } Parameter;
 
 typedef struct Statement
 {
-	char		name[16];
-	Parameter	parameters[MAX_PARAMETERS];
-	int			parameter_count;
+	char name[16];
+	Parameter parameters[MAX_PARAMETERS];
+	int parameter_count;
 } Statement;
 
 typedef struct Prepared
 {
-	Statement	statements[MAX_STATEMENTS];	/* the ack's, then the request's */
-	int			ack_count;
-	int			count;
-	Variants	copy_data;		/* for COPY only */
-	int64_t		lease;
+	Statement statements[MAX_STATEMENTS]; /* the ack's, then the request's */
+	int ack_count;
+	int count;
+	Variants copy_data; /* for COPY only */
+	int64_t lease;
 } Prepared;
 
 static void
 append_int16(Buffer *buffer, int value)
 {
-	uint16_t	bytes = htobe16((uint16_t) value);
+	uint16_t bytes = htobe16((uint16_t) value);
 
 	buffer_append(buffer, &bytes, sizeof(bytes));
 }
@@ -71,7 +72,7 @@ append_int16(Buffer *buffer, int value)
 static void
 append_int32(Buffer *buffer, int64_t value)
 {
-	uint32_t	bytes = htobe32((uint32_t) value);
+	uint32_t bytes = htobe32((uint32_t) value);
 
 	buffer_append(buffer, &bytes, sizeof(bytes));
 }
@@ -79,11 +80,11 @@ append_int32(Buffer *buffer, int64_t value)
 static void
 append_text_array_header(Buffer *buffer, int64_t elements)
 {
-	append_int32(buffer, 1);	/* dimensions */
-	append_int32(buffer, 0);	/* no nulls */
+	append_int32(buffer, 1); /* dimensions */
+	append_int32(buffer, 0); /* no nulls */
 	append_int32(buffer, TEXT_TYPE_OID);
 	append_int32(buffer, elements);
-	append_int32(buffer, 1);	/* lower bound */
+	append_int32(buffer, 1); /* lower bound */
 }
 
 static void
@@ -120,29 +121,32 @@ encode_copy_data(Buffer *buffer, const Client *client)
 	static const char signature[] = "PGCOPY\n\377\r\n";
 
 	buffer_append(buffer, signature, sizeof(signature));
-	append_int32(buffer, 0);	/* flags */
-	append_int32(buffer, 0);	/* header extension */
+	append_int32(buffer, 0); /* flags */
+	append_int32(buffer, 0); /* header extension */
 	for (int64_t i = 0; i < client->shape->batch; i++)
 	{
-		append_int16(buffer, 1);	/* columns */
+		append_int16(buffer, 1); /* columns */
 		append_int32(buffer, client->shape->event_bytes);
 		encode_payload(buffer, client);
 	}
 	append_int16(buffer, -1);
 }
 
-/* Ids that look random and never repeat: each comes from its backend and its turn. */
+/*
+ * Ids that look random and never repeat: each comes from its backend and its
+ * turn.
+ */
 static void
 encode_dedupe_ids(Buffer *buffer, const Client *client)
 {
-	uint64_t	first = ((uint64_t) PQbackendPID(client->connection) << 40) +
-		(uint64_t) (client->calls * client->shape->batch);
+	uint64_t first = ((uint64_t) PQbackendPID(client->connection) << 40) +
+					 (uint64_t) (client->calls * client->shape->batch);
 
 	append_text_array_header(buffer, client->shape->batch);
 	for (int64_t i = 0; i < client->shape->batch; i++)
 	{
-		uint64_t	id = scramble(first + (uint64_t) i);
-		char	   *digits;
+		uint64_t id = scramble(first + (uint64_t) i);
+		char *digits;
 
 		append_int32(buffer, DEDUPE_ID_BYTES);
 		digits = buffer_extend(buffer, DEDUPE_ID_BYTES);
@@ -154,7 +158,8 @@ encode_dedupe_ids(Buffer *buffer, const Client *client)
 static void
 encode_stream(Buffer *buffer, const Client *client)
 {
-	buffer_printf(buffer, "s%" PRId64, (client->index + client->calls) % client->shape->streams);
+	buffer_printf(buffer, "s%" PRId64,
+				  (client->index + client->calls) % client->shape->streams);
 }
 
 static void
@@ -172,7 +177,8 @@ encode_seq(Buffer *buffer, const Client *client)
 static void
 encode_lease(Buffer *buffer, const Client *client)
 {
-	buffer_printf(buffer, "%" PRId64, ((const Prepared *) client->prepared)->lease);
+	buffer_printf(buffer, "%" PRId64,
+				  ((const Prepared *) client->prepared)->lease);
 }
 
 static const ParameterKind parameter_kinds[] = {
@@ -208,12 +214,15 @@ check_sent(PGconn *connection, int status)
 		fail("%s", PQerrorMessage(connection));
 }
 
-/* Outlasts crash recovery, so that a crash spoils only the trial that caused it. */
+/*
+ * Outlasts crash recovery, so that a crash spoils only the trial that caused
+ * it.
+ */
 static void *
 postgres_connect(const char *address)
 {
-	double		deadline = now() + RECOVERY_WAIT_SECONDS;
-	PGconn	   *connection = PQconnectdb(address);
+	double deadline = now() + RECOVERY_WAIT_SECONDS;
+	PGconn *connection = PQconnectdb(address);
 
 	while (PQstatus(connection) != CONNECTION_OK)
 	{
@@ -231,29 +240,33 @@ postgres_connect(const char *address)
 static double
 postgres_ask(void *connection, const char *commands)
 {
-	PGresult   *result = checked(connection, PQexec(connection, commands));
-	double		value = PQntuples(result) > 0 ? strtod(PQgetvalue(result, 0, 0), NULL) : 0;
+	PGresult *result = checked(connection, PQexec(connection, commands));
+	double value =
+		PQntuples(result) > 0 ? strtod(PQgetvalue(result, 0, 0), NULL) : 0;
 
 	PQclear(result);
 	return value;
 }
 
 static void
-add_parameter(Statement *statement, const Client *client, const char *name, size_t length)
+add_parameter(Statement *statement, const Client *client, const char *name,
+			  size_t length)
 {
 	for (size_t i = 0; i < lengthof(parameter_kinds); i++)
 	{
 		const ParameterKind *kind = &parameter_kinds[i];
-		Parameter  *parameter;
+		Parameter *parameter;
 
-		if (strlen(kind->name) != length || strncmp(kind->name, name, length) != 0)
+		if (strlen(kind->name) != length ||
+			strncmp(kind->name, name, length) != 0)
 			continue;
 		if (statement->parameter_count == MAX_PARAMETERS)
 			fail("a statement has more than %d parameters", MAX_PARAMETERS);
 		parameter = &statement->parameters[statement->parameter_count++];
 		parameter->kind = kind;
-		parameter->variants = kind->ahead ? variants_build(client, kind->encode) :
-			(Variants) {allocate(1, sizeof(Buffer)), 1};
+		parameter->variants = kind->ahead
+								  ? variants_build(client, kind->encode)
+								  : (Variants){allocate(1, sizeof(Buffer)), 1};
 		return;
 	}
 	fail("unknown parameter @%.*s", (int) length, name);
@@ -263,36 +276,40 @@ add_parameter(Statement *statement, const Client *client, const char *name, size
 static void
 prepare_statement(Client *client, const char *text)
 {
-	Prepared   *prepared = client->prepared;
-	Statement  *statement;
-	Buffer		sql = {0};
+	Prepared *prepared = client->prepared;
+	Statement *statement;
+	Buffer sql = {0};
 
 	if (prepared->count == MAX_STATEMENTS)
 		fail("a call has more than %d statements", MAX_STATEMENTS);
 	statement = &prepared->statements[prepared->count];
-	snprintf(statement->name, sizeof(statement->name), "p%d", prepared->count++);
+	snprintf(statement->name, sizeof(statement->name), "p%d",
+			 prepared->count++);
 
 	for (const char *at = strchr(text, '@'); at != NULL; at = strchr(text, '@'))
 	{
-		size_t		length = strspn(at + 1, "abcdefghijklmnopqrstuvwxyz_");
+		size_t length = strspn(at + 1, "abcdefghijklmnopqrstuvwxyz_");
 
 		add_parameter(statement, client, at + 1, length);
-		buffer_printf(&sql, "%.*s$%d", (int) (at - text), text, statement->parameter_count);
+		buffer_printf(&sql, "%.*s$%d", (int) (at - text), text,
+					  statement->parameter_count);
 		text = at + 1 + length;
 	}
 	buffer_printf(&sql, "%s", text);
-	PQclear(checked(client->connection,
-					PQprepare(client->connection, statement->name, sql.data, 0, NULL)));
+	PQclear(checked(
+		client->connection,
+		PQprepare(client->connection, statement->name, sql.data, 0, NULL)));
 	free(sql.data);
 }
 
 static void
 prepare_statements(Client *client, const char *template)
 {
-	char	   *text = shape_expand(client->shape, template != NULL ? template : "");
-	char	   *rest;
+	char *text = shape_expand(client->shape, template != NULL ? template : "");
+	char *rest;
 
-	for (char *one = strtok_r(text, ";", &rest); one != NULL; one = strtok_r(NULL, ";", &rest))
+	for (char *one = strtok_r(text, ";", &rest); one != NULL;
+		 one = strtok_r(NULL, ";", &rest))
 		prepare_statement(client, one);
 	free(text);
 }
@@ -301,14 +318,14 @@ static void
 postgres_prepare(Client *client)
 {
 	const Call *call = client->call;
-	Prepared   *prepared = allocate(1, sizeof(Prepared));
+	Prepared *prepared = allocate(1, sizeof(Prepared));
 
 	client->prepared = prepared;
 	if (client->shape->async_commit)
 		postgres_ask(client->connection, "SET synchronous_commit = off");
 	if (call->channel != NULL)
 	{
-		char		listen[80];
+		char listen[80];
 
 		snprintf(listen, sizeof(listen), "LISTEN %s", call->channel);
 		postgres_ask(client->connection, listen);
@@ -318,7 +335,8 @@ postgres_prepare(Client *client)
 	prepared->ack_count = prepared->count;
 	prepare_statements(client, call->request);
 
-	if (call->request != NULL && strncmp(call->request, "COPY", strlen("COPY")) == 0)
+	if (call->request != NULL &&
+		strncmp(call->request, "COPY", strlen("COPY")) == 0)
 		prepared->copy_data = variants_build(client, encode_copy_data);
 	else
 		check_sent(client->connection, PQenterPipelineMode(client->connection));
@@ -328,8 +346,8 @@ static void
 send_statement(const Client *client, const Statement *statement)
 {
 	const char *values[MAX_PARAMETERS];
-	int			lengths[MAX_PARAMETERS];
-	int			formats[MAX_PARAMETERS];
+	int lengths[MAX_PARAMETERS];
+	int formats[MAX_PARAMETERS];
 
 	for (int i = 0; i < statement->parameter_count; i++)
 	{
@@ -346,18 +364,21 @@ send_statement(const Client *client, const Statement *statement)
 		formats[i] = parameter->kind->format;
 	}
 	check_sent(client->connection,
-			   PQsendQueryPrepared(client->connection, statement->name, statement->parameter_count,
-								   values, lengths, formats, BINARY_FORMAT));
+			   PQsendQueryPrepared(client->connection, statement->name,
+								   statement->parameter_count, values, lengths,
+								   formats, BINARY_FORMAT));
 }
 
-/* The named integer column of the last row, or the fallback if there is none. */
+/*
+ * The named integer column of the last row, or the fallback if there is none.
+ */
 static int64_t
 last_integer(const PGresult *result, const char *name, int64_t fallback)
 {
-	int			column = PQfnumber(result, name);
-	int			row = PQntuples(result) - 1;
+	int column = PQfnumber(result, name);
+	int row = PQntuples(result) - 1;
 	const unsigned char *bytes;
-	uint64_t	value = 0;
+	uint64_t value = 0;
 
 	if (column < 0 || PQgetisnull(result, row, column))
 		return fallback;
@@ -371,11 +392,12 @@ last_integer(const PGresult *result, const char *name, int64_t fallback)
 static int64_t
 take_events(Client *client, const PGresult *result)
 {
-	Prepared   *prepared = client->prepared;
-	int			rows = PQntuples(result);
-	int			column;
+	Prepared *prepared = client->prepared;
+	int rows = PQntuples(result);
+	int column;
 
-	if (rows == 0 || client->call->kind == CALL_WRITES || client->call->kind == CALL_ASKS)
+	if (rows == 0 || client->call->kind == CALL_WRITES ||
+		client->call->kind == CALL_ASKS)
 		return 0;
 	column = PQfnumber(result, "payload");
 	if (column >= 0)
@@ -388,9 +410,10 @@ take_events(Client *client, const PGresult *result)
 	column = PQfnumber(result, "payloads");
 	if (column >= 0)
 	{
-		int64_t		events = last_integer(result, "events", 0);
+		int64_t events = last_integer(result, "events", 0);
 
-		if (PQgetlength(result, 0, column) < events * client->shape->event_bytes)
+		if (PQgetlength(result, 0, column) <
+			events * client->shape->event_bytes)
 			fail("a batch is too short for its %" PRId64 " events", events);
 		client->position = last_integer(result, "last_seq", client->position);
 		return events;
@@ -401,11 +424,15 @@ take_events(Client *client, const PGresult *result)
 static int64_t
 receive_statement(Client *client)
 {
-	PGresult   *result = checked(client->connection, PQgetResult(client->connection));
-	int64_t		events = take_events(client, result);
+	PGresult *result =
+		checked(client->connection, PQgetResult(client->connection));
+	int64_t events = take_events(client, result);
 
 	PQclear(result);
-	PQclear(PQgetResult(client->connection));	/* the NULL that ends a statement */
+
+	/* the NULL that ends a statement */
+	PQclear(PQgetResult(client->connection));
+
 	return events;
 }
 
@@ -414,11 +441,11 @@ static int64_t
 await_notifications(PGconn *connection)
 {
 	struct pollfd socket = {.fd = PQsocket(connection), .events = POLLIN};
-	int64_t		count = 0;
+	int64_t count = 0;
 
 	for (;;)
 	{
-		PGnotify   *notification = PQnotifies(connection);
+		PGnotify *notification = PQnotifies(connection);
 
 		if (notification != NULL)
 		{
@@ -435,13 +462,14 @@ await_notifications(PGconn *connection)
 static int64_t
 exchange_copy(Client *client)
 {
-	PGconn	   *connection = client->connection;
-	Prepared   *prepared = client->prepared;
+	PGconn *connection = client->connection;
+	Prepared *prepared = client->prepared;
 	const Buffer *data = variants_pick(&prepared->copy_data, client);
 
 	send_statement(client, &prepared->statements[0]);
 	PQclear(checked(connection, PQgetResult(connection)));
-	check_sent(connection, PQputCopyData(connection, data->data, (int) data->length));
+	check_sent(connection,
+			   PQputCopyData(connection, data->data, (int) data->length));
 	check_sent(connection, PQputCopyEnd(connection, NULL));
 	return receive_statement(client);
 }
@@ -449,17 +477,17 @@ exchange_copy(Client *client)
 static int64_t
 postgres_exchange(Client *client, bool request)
 {
-	PGconn	   *connection = client->connection;
-	Prepared   *prepared = client->prepared;
-	int			first = client->held > 0 ? 0 : prepared->ack_count;
-	int			end = request ? prepared->count : prepared->ack_count;
-	int64_t		events = 0;
+	PGconn *connection = client->connection;
+	Prepared *prepared = client->prepared;
+	int first = client->held > 0 ? 0 : prepared->ack_count;
+	int end = request ? prepared->count : prepared->ack_count;
+	int64_t events = 0;
 
 	if (prepared->copy_data.count > 0)
 		return exchange_copy(client);
 	if (client->call->channel != NULL)
 	{
-		int64_t		notifications = await_notifications(connection);
+		int64_t notifications = await_notifications(connection);
 
 		if (prepared->count == 0)
 			return notifications;

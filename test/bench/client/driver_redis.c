@@ -4,8 +4,8 @@
  *
  * Words are separated by spaces, or enclosed in single quotes.  A command with
  * @payload is repeated for each event of the batch, and encoded ahead of time.
- * Entry ids are 0-1, 0-2, and so on, so "0-@seq" is the client's position.  @ids
- * is the ids of the events that it holds.
+ * Entry ids are 0-1, 0-2, and so on, so "0-@seq" is the client's position.
+ * @ids is the ids of the events that it holds.
  */
 #include <hiredis/hiredis.h>
 #include <inttypes.h>
@@ -17,22 +17,25 @@
 
 typedef struct Prepared
 {
-	char	   *ack;
-	char	   *request;
-	Variants	variants;		/* whole requests, if they carry payloads */
-	int64_t		replies;		/* to one request */
-	Buffer		held_ids;		/* as protocol words */
-	Buffer		scratch;
+	char *ack;
+	char *request;
+	Variants variants; /* whole requests, if they carry payloads */
+	int64_t replies;   /* to one request */
+	Buffer held_ids;   /* as protocol words */
+	Buffer scratch;
 } Prepared;
 
 static void
 append_word(Buffer *buffer, const char *word, size_t length)
 {
-	char		digits[24];
-	char	   *first = digits + sizeof(digits);
+	char digits[24];
+	char *first = digits + sizeof(digits);
 
-	/* An ack has a word for each event, and printf would show in Redis's time. */
-	for (size_t rest = length; rest > 0 || first == digits + sizeof(digits); rest /= 10)
+	/*
+	 * An ack has a word for each event, and printf would show in Redis's time.
+	 */
+	for (size_t rest = length; rest > 0 || first == digits + sizeof(digits);
+		 rest /= 10)
 		*--first = (char) ('0' + rest % 10);
 	buffer_append(buffer, "$", 1);
 	buffer_append(buffer, first, (size_t) (digits + sizeof(digits) - first));
@@ -41,12 +44,15 @@ append_word(Buffer *buffer, const char *word, size_t length)
 	buffer_append(buffer, "\r\n", 2);
 }
 
-/* Append a word with its parameter filled in; return how many words that made. */
+/*
+ * Append a word with its parameter filled in; return how many words that made.
+ */
 static int64_t
-encode_word(Buffer *buffer, const Client *client, const char *word, size_t length)
+encode_word(Buffer *buffer, const Client *client, const char *word,
+			size_t length)
 {
 	const char *at = client != NULL ? memchr(word, '@', length) : NULL;
-	Buffer		value = {0};
+	Buffer value = {0};
 
 	if (at == NULL)
 	{
@@ -76,13 +82,14 @@ encode_word(Buffer *buffer, const Client *client, const char *word, size_t lengt
 static void
 encode_command(Buffer *buffer, const Client *client, const char *text)
 {
-	Buffer		words = {0};
-	int64_t		count = 0;
+	Buffer words = {0};
+	int64_t count = 0;
 
-	for (text += strspn(text, " "); *text != '\0' && *text != ';'; text += strspn(text, " "))
+	for (text += strspn(text, " "); *text != '\0' && *text != ';';
+		 text += strspn(text, " "))
 	{
-		bool		quoted = *text == '\'';
-		size_t		length = strcspn(text + quoted, quoted ? "'" : " ;");
+		bool quoted = *text == '\'';
+		size_t length = strcspn(text + quoted, quoted ? "'" : " ;");
 
 		count += encode_word(&words, client, text + quoted, length);
 		text += length + (quoted ? 2 : 0);
@@ -94,17 +101,21 @@ encode_command(Buffer *buffer, const Client *client, const char *text)
 	free(words.data);
 }
 
-/* Append commands, and return how many.  Without a client there are no parameters. */
+/*
+ * Append commands, and return how many.  Without a client there are no
+ * parameters.
+ */
 static int64_t
 encode_commands(Buffer *buffer, const Client *client, const char *text)
 {
-	int64_t		count = 0;
+	int64_t count = 0;
 
 	while (*text != '\0')
 	{
-		size_t		length = strcspn(text, ";");
-		bool		per_event = client != NULL && memmem(text, length, "@payload", strlen("@payload"));
-		int64_t		repeats = per_event ? client->shape->batch : 1;
+		size_t length = strcspn(text, ";");
+		bool per_event = client != NULL &&
+						 memmem(text, length, "@payload", strlen("@payload"));
+		int64_t repeats = per_event ? client->shape->batch : 1;
 
 		for (int64_t i = 0; i < repeats; i++)
 			encode_command(buffer, client, text);
@@ -117,7 +128,7 @@ encode_commands(Buffer *buffer, const Client *client, const char *text)
 static void
 encode_request(Buffer *buffer, const Client *client)
 {
-	Prepared   *prepared = client->prepared;
+	Prepared *prepared = client->prepared;
 
 	prepared->replies = encode_commands(buffer, client, prepared->request);
 }
@@ -125,14 +136,15 @@ encode_request(Buffer *buffer, const Client *client)
 static void
 send_commands(redisContext *context, const Buffer *commands)
 {
-	if (redisAppendFormattedCommand(context, commands->data, commands->length) != REDIS_OK)
+	if (redisAppendFormattedCommand(context, commands->data,
+									commands->length) != REDIS_OK)
 		fail("Redis: %s", context->errstr);
 }
 
 static redisReply *
 receive_reply(redisContext *context)
 {
-	void	   *received;
+	void *received;
 	redisReply *reply;
 
 	if (redisGetReply(context, &received) != REDIS_OK)
@@ -147,21 +159,26 @@ receive_reply(redisContext *context)
 static void *
 redis_connect(const char *address)
 {
-	redisContext *context = address[0] == '/' ? redisConnectUnix(address) :
-		redisConnect("127.0.0.1", (int) strtol(address, NULL, 10));
+	redisContext *context =
+		address[0] == '/'
+			? redisConnectUnix(address)
+			: redisConnect("127.0.0.1", (int) strtol(address, NULL, 10));
 
 	if (context == NULL || context->err)
 		fail("could not connect to Redis at %s", address);
-	context->reader->maxbuf = 0;	/* keep the buffer between replies, as libpq does */
+
+	/* keep the buffer between replies, as libpq does */
+	context->reader->maxbuf = 0;
+
 	return context;
 }
 
 static double
 redis_ask(void *connection, const char *commands)
 {
-	Buffer		encoded = {0};
-	int64_t		replies = encode_commands(&encoded, NULL, commands);
-	double		value = 0;
+	Buffer encoded = {0};
+	int64_t replies = encode_commands(&encoded, NULL, commands);
+	double value = 0;
 
 	send_commands(connection, &encoded);
 	free(encoded.data);
@@ -178,7 +195,7 @@ redis_ask(void *connection, const char *commands)
 static void
 redis_prepare(Client *client)
 {
-	Prepared   *prepared = allocate(1, sizeof(Prepared));
+	Prepared *prepared = allocate(1, sizeof(Prepared));
 
 	client->prepared = prepared;
 	prepared->request = shape_expand(client->shape, client->call->request);
@@ -192,10 +209,11 @@ redis_prepare(Client *client)
 static int64_t
 take_events(Client *client, const redisReply *entries)
 {
-	Prepared   *prepared = client->prepared;
+	Prepared *prepared = client->prepared;
 	const redisReply *last;
 
-	if (client->call->kind == CALL_WRITES || entries->type != REDIS_REPLY_ARRAY || entries->elements == 0)
+	if (client->call->kind == CALL_WRITES ||
+		entries->type != REDIS_REPLY_ARRAY || entries->elements == 0)
 		return 0;
 	/* XREAD and XREADGROUP wrap the entries in [[stream, entries]]. */
 	if (strncmp(prepared->request, "XREAD", strlen("XREAD")) == 0)
@@ -218,22 +236,25 @@ take_events(Client *client, const redisReply *entries)
 static int64_t
 redis_exchange(Client *client, bool request)
 {
-	Prepared   *prepared = client->prepared;
-	int64_t		replies = 0;
-	int64_t		events = 0;
+	Prepared *prepared = client->prepared;
+	int64_t replies = 0;
+	int64_t events = 0;
 
 	if (prepared->variants.count > 0)
 	{
-		send_commands(client->connection, variants_pick(&prepared->variants, client));
+		send_commands(client->connection,
+					  variants_pick(&prepared->variants, client));
 		replies = prepared->replies;
 	}
 	else
 	{
 		prepared->scratch.length = 0;
 		if (client->held > 0)
-			replies += encode_commands(&prepared->scratch, client, prepared->ack);
+			replies +=
+				encode_commands(&prepared->scratch, client, prepared->ack);
 		if (request)
-			replies += encode_commands(&prepared->scratch, client, prepared->request);
+			replies +=
+				encode_commands(&prepared->scratch, client, prepared->request);
 		send_commands(client->connection, &prepared->scratch);
 	}
 

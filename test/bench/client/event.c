@@ -3,8 +3,8 @@
  *	  The JSON events that every system is given.
  *
  * An event is an order record of an exact size: as many fields as fit, with
- * strings, numbers, an escape, nesting and a boolean, then a filler string.  The
- * values differ from event to event and repeat from run to run.
+ * strings, numbers, an escape, nesting and a boolean, then a filler string.
+ * The values differ from event to event and repeat from run to run.
  */
 #include "event.h"
 
@@ -14,12 +14,14 @@
 #define FILLER_OPEN "\"ref\":\""
 #define FILLER_CLOSE "\"}"
 
-/* Each takes one random number, below its modulus.  Large events repeat them. */
+/*
+ * Each takes one random number, below its modulus.  Large events repeat them.
+ */
 static const struct
 {
 	const char *format;
-	unsigned	modulus;
-}			members[] = {
+	unsigned modulus;
+} members[] = {
 	{"\"order_id\":%u,", 1000000000},
 	{"\"type\":\"order.paid.v%u\",", 3},
 	{"\"at\":\"2025-03-14T09:26:53.%06uZ\",", 1000000},
@@ -42,14 +44,15 @@ void
 event_append(Buffer *buffer, int64_t bytes)
 {
 	static const char alphabet[] = "0123456789abcdefghijklmnopqrstuvwxyz";
-	size_t		filler_end = buffer->length + (size_t) bytes - strlen(FILLER_CLOSE);
+	size_t filler_end = buffer->length + (size_t) bytes - strlen(FILLER_CLOSE);
 
 	buffer_append(buffer, "{", 1);
 	for (size_t i = 0;; i = (i + 1) % lengthof(members))
 	{
-		char		member[64];
-		size_t		length = (size_t) snprintf(member, sizeof(member), members[i].format,
-											   (unsigned) (next_random() % members[i].modulus));
+		char member[64];
+		size_t length =
+			(size_t) snprintf(member, sizeof(member), members[i].format,
+							  (unsigned) (next_random() % members[i].modulus));
 
 		if (buffer->length + length + strlen(FILLER_OPEN) > filler_end)
 			break;

@@ -3,9 +3,9 @@
  *	  Clients that repeat a call, each in its own thread, against the clock.
  *
  * A paced run has one client, and measures latency: from just before a call is
- * sent until the last follower has its events, or, with no followers, until the
- * call returns.  One publisher's events arrive in order, so the nth event that a
- * follower receives is the nth sent, and payloads need carry no time.
+ * sent until the last follower has its events, or, with no followers, until
+ * the call returns.  One publisher's events arrive in order, so the nth event
+ * that a follower receives is the nth sent, and payloads need carry no time.
  *
  * Followers never stop; they end with the process.
  */
@@ -22,35 +22,39 @@
 
 typedef struct Worker
 {
-	Client		client;
-	Load	   *load;
-	pthread_t	thread;
-	double		started;
-	double		ended;
-	int64_t		calls;			/* in this run */
-	int64_t		events;			/* in this run */
-	double	   *arrivals;		/* a paced follower's, one for each call */
-	_Atomic int64_t received;	/* a follower's events; publishes arrivals[] */
+	Client client;
+	Load *load;
+	pthread_t thread;
+	double started;
+	double ended;
+	int64_t calls;			  /* in this run */
+	int64_t events;			  /* in this run */
+	double *arrivals;		  /* a paced follower's, one for each call */
+	_Atomic int64_t received; /* a follower's events; publishes arrivals[] */
 } Worker;
 
 struct Load
 {
 	const Shape *shape;
-	Window		window;
-	Worker	   *workers;
-	Worker	   *followers;		/* or NULL */
-	double	   *sent;			/* paced: when each call was sent */
-	double	   *returned;		/* paced: when it returned */
+	Window window;
+	Worker *workers;
+	Worker *followers; /* or NULL */
+	double *sent;	   /* paced: when each call was sent */
+	double *returned;  /* paced: when it returned */
 
-	Limit		limit;
-	_Atomic int64_t reserved;	/* events set aside for calls, against the limit */
+	Limit limit;
+
+	/* events set aside for calls, against the limit */
+	_Atomic int64_t reserved;
+
 	pthread_barrier_t start;
 };
 
 Load *
-load_open(const Server *server, const Call *call, const Shape *shape, Window window)
+load_open(const Server *server, const Call *call, const Shape *shape,
+		  Window window)
 {
-	Load	   *load = allocate(1, sizeof(Load));
+	Load *load = allocate(1, sizeof(Load));
 
 	load->shape = shape;
 	load->window = window;
@@ -72,7 +76,7 @@ load_open(const Server *server, const Call *call, const Shape *shape, Window win
 }
 
 static void
-start_thread(Worker *worker, void *(*body)(void *))
+start_thread(Worker *worker, void *(*body)(void *) )
 {
 	if (pthread_create(&worker->thread, NULL, body, worker) != 0)
 		fail("could not start a thread");
@@ -81,14 +85,16 @@ start_thread(Worker *worker, void *(*body)(void *))
 static void *
 follow_forever(void *argument)
 {
-	Worker	   *follower = argument;
-	Client	   *client = &follower->client;
+	Worker *follower = argument;
+	Client *client = &follower->client;
 
 	for (int64_t arrived = 0;; client->calls++)
 	{
-		int64_t		received = follower->received + client->driver->exchange(client, true);
-		int64_t		whole_calls = Min(received / client->shape->batch, MAX_PACED_CALLS);
-		double		time = now();
+		int64_t received =
+			follower->received + client->driver->exchange(client, true);
+		int64_t whole_calls =
+			Min(received / client->shape->batch, MAX_PACED_CALLS);
+		double time = now();
 
 		while (follower->arrivals != NULL && arrived < whole_calls)
 			follower->arrivals[arrived++] = time;
@@ -103,7 +109,7 @@ load_start_followers(Load *load, const Server *server, const Call *follow)
 	load->followers = allocate((size_t) load->shape->followers, sizeof(Worker));
 	for (int64_t i = 0; i < load->shape->followers; i++)
 	{
-		Worker	   *follower = &load->followers[i];
+		Worker *follower = &load->followers[i];
 
 		client_open(&follower->client, server, follow, load->shape, i);
 		follower->client.position = load->window.last;
@@ -118,13 +124,15 @@ load_start_followers(Load *load, const Server *server, const Call *follow)
 static void
 place_reader(Client *client, Window window)
 {
-	int64_t		spare = window.last - window.after - client->shape->batch;
-	uint64_t	random = scramble((uint64_t) (client->index << 40 | client->calls));
+	int64_t spare = window.last - window.after - client->shape->batch;
+	uint64_t random =
+		scramble((uint64_t) (client->index << 40 | client->calls));
 
 	if (spare < 0)
 		fail("the stream holds less than one batch");
 	if (client->shape->scatter)
-		client->position = window.after + (int64_t) (random % (uint64_t) (spare + 1));
+		client->position =
+			window.after + (int64_t) (random % (uint64_t) (spare + 1));
 	else if (client->position > window.after + spare)
 		client->position = window.after;
 }
@@ -133,9 +141,9 @@ place_reader(Client *client, Window window)
 static int64_t
 make_call(Client *client, Window window)
 {
-	CallKind	kind = client->call->kind;
-	int64_t		batch = client->shape->batch;
-	int64_t		received;
+	CallKind kind = client->call->kind;
+	int64_t batch = client->shape->batch;
+	int64_t received;
 
 	if (kind == CALL_READS && window.last > 0)
 		place_reader(client, window);
@@ -144,7 +152,8 @@ make_call(Client *client, Window window)
 	client->held = client->call->ack != NULL ? received : 0;
 
 	if (kind == CALL_READS && received != batch)
-		fail("a read returned %" PRId64 " events, expected %" PRId64, received, batch);
+		fail("a read returned %" PRId64 " events, expected %" PRId64, received,
+			 batch);
 	if (kind == CALL_ASKS)
 		return 1;
 	return kind == CALL_WRITES ? batch : received;
@@ -153,13 +162,14 @@ make_call(Client *client, Window window)
 static int64_t
 make_paced_call(Worker *worker)
 {
-	Load	   *load = worker->load;
-	int64_t		call = worker->client.calls;
-	int64_t		events;
+	Load *load = worker->load;
+	int64_t call = worker->client.calls;
+	int64_t events;
 
 	if (call == MAX_PACED_CALLS)
 		fail("a paced run is limited to %d calls", MAX_PACED_CALLS);
-	sleep_until(worker->started + (double) (worker->calls + 1) / (double) load->shape->pace);
+	sleep_until(worker->started +
+				(double) (worker->calls + 1) / (double) load->shape->pace);
 	load->sent[call] = now();
 	events = make_call(&worker->client, load->window);
 	load->returned[call] = now();
@@ -169,49 +179,59 @@ make_paced_call(Worker *worker)
 static void *
 work(void *argument)
 {
-	Worker	   *worker = argument;
-	Load	   *load = worker->load;
-	Limit		limit = load->limit;
+	Worker *worker = argument;
+	Load *load = worker->load;
+	Limit limit = load->limit;
 
 	pthread_barrier_wait(&load->start);
 	worker->calls = worker->events = 0;
 	worker->started = worker->ended = now();
-	while (limit.seconds == 0 || worker->ended - worker->started < limit.seconds)
+	while (limit.seconds == 0 ||
+		   worker->ended - worker->started < limit.seconds)
 	{
-		if (limit.events > 0 && atomic_fetch_add(&load->reserved, load->shape->batch) >= limit.events)
+		if (limit.events > 0 &&
+			atomic_fetch_add(&load->reserved, load->shape->batch) >=
+				limit.events)
 			break;
-		worker->events +=
-			load->sent != NULL ? make_paced_call(worker) : make_call(&worker->client, load->window);
+		worker->events += load->sent != NULL
+							  ? make_paced_call(worker)
+							  : make_call(&worker->client, load->window);
 		worker->calls++;
 		worker->ended = now();
 	}
 	return NULL;
 }
 
-/* The latencies of the last `calls` calls, once every follower has every event. */
+/*
+ * The latencies of the last `calls` calls, once every follower has every
+ * event.
+ */
 static double *
 collect_latencies(Load *load, int64_t calls)
 {
-	int64_t		all_calls = load->workers[0].client.calls;
-	int64_t		first = all_calls - calls;
-	int64_t		expected = all_calls * load->shape->batch;
-	double		deadline = now() + DELIVERY_WAIT_SECONDS;
-	double	   *latencies = allocate((size_t) calls, sizeof(double));
+	int64_t all_calls = load->workers[0].client.calls;
+	int64_t first = all_calls - calls;
+	int64_t expected = all_calls * load->shape->batch;
+	double deadline = now() + DELIVERY_WAIT_SECONDS;
+	double *latencies = allocate((size_t) calls, sizeof(double));
 
 	for (int64_t i = 0; load->followers == NULL && i < calls; i++)
 		latencies[i] = load->returned[first + i] - load->sent[first + i];
 
-	for (int64_t f = 0; load->followers != NULL && f < load->shape->followers; f++)
+	for (int64_t f = 0; load->followers != NULL && f < load->shape->followers;
+		 f++)
 	{
-		Worker	   *follower = &load->followers[f];
+		Worker *follower = &load->followers[f];
 
 		while (follower->received < expected && now() < deadline)
 			sleep_until(now() + 0.001);
 		if (follower->received != expected)
-			fail("published %" PRId64 " events, but a follower received %" PRId64, expected,
-				 (int64_t) follower->received);
+			fail("published %" PRId64
+				 " events, but a follower received %" PRId64,
+				 expected, (int64_t) follower->received);
 		for (int64_t i = 0; i < calls; i++)
-			latencies[i] = Max(latencies[i], follower->arrivals[first + i] - load->sent[first + i]);
+			latencies[i] = Max(latencies[i], follower->arrivals[first + i] -
+												 load->sent[first + i]);
 	}
 	return latencies;
 }
@@ -219,10 +239,10 @@ collect_latencies(Load *load, int64_t calls)
 Tally
 load_run(Load *load, Limit limit)
 {
-	int64_t		clients = load->shape->clients;
-	Tally		tally = {0};
-	double		started = 0;
-	double		ended = 0;
+	int64_t clients = load->shape->clients;
+	Tally tally = {0};
+	double started = 0;
+	double ended = 0;
 
 	load->limit = limit;
 	load->reserved = 0;
@@ -231,7 +251,7 @@ load_run(Load *load, Limit limit)
 		start_thread(&load->workers[i], work);
 	for (int64_t i = 0; i < clients; i++)
 	{
-		Worker	   *worker = &load->workers[i];
+		Worker *worker = &load->workers[i];
 
 		pthread_join(worker->thread, NULL);
 		started = i == 0 ? worker->started : Min(started, worker->started);
@@ -247,13 +267,16 @@ load_run(Load *load, Limit limit)
 	return tally;
 }
 
-/* Settle what the clients still hold, so that the server's count can be checked. */
+/*
+ * Settle what the clients still hold, so that the server's count can be
+ * checked.
+ */
 void
 load_acknowledge(Load *load)
 {
 	for (int64_t i = 0; i < load->shape->clients; i++)
 	{
-		Client	   *client = &load->workers[i].client;
+		Client *client = &load->workers[i].client;
 
 		if (client->held > 0)
 			client->driver->exchange(client, false);

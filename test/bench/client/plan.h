@@ -3,8 +3,9 @@
  *	  The vocabulary in which the benchmark is written down.
  *
  * A row is one kind of work, and each of its entries is one system doing it: a
- * call, repeated against a fixture on a server.  One timed run of an entry is a
- * trial, and gives a sample.  A row's figures judge its samples against targets.
+ * call, repeated against a fixture on a server.  One timed run of an entry is
+ * a trial, and gives a sample.  A row's figures judge its samples against
+ * targets.
  */
 #ifndef BENCH_PLAN_H
 #define BENCH_PLAN_H
@@ -19,33 +20,35 @@
 typedef struct Fixture
 {
 	const char *create;
-	const Call *fill;			/* puts events in beforehand */
-	const char *ready;			/* run after the fill */
-	const char *published;		/* the number of events ever added */
-	const char *retained;		/* the number that the first stream still holds */
-	int64_t		fill_bytes;		/* of payload in one call of the fill; zero for a usual batch */
+	const Call *fill;	   /* puts events in beforehand */
+	const char *ready;	   /* run after the fill */
+	const char *published; /* the number of events ever added */
+	const char *retained;  /* the number that the first stream still holds */
+
+	/* payload in one call of the fill; zero for a usual batch */
+	int64_t fill_bytes;
 } Fixture;
 
 typedef enum Role
 {
 	ROLE_NONE,
-	ROLE_SUBJECT,				/* stream_ring; of several, the worst is judged */
-	ROLE_PEER,					/* a rival; of several, the best counts */
-	ROLE_BASELINE,				/* the same work without the thing under test */
-	ROLE_CEILING,				/* the same call to a function that does nothing */
-	ROLE_REPORTED,				/* shown, and not judged */
+	ROLE_SUBJECT,  /* stream_ring; of several, the worst is judged */
+	ROLE_PEER,	   /* a rival; of several, the best counts */
+	ROLE_BASELINE, /* the same work without the thing under test */
+	ROLE_CEILING,  /* the same call to a function that does nothing */
+	ROLE_REPORTED, /* shown, and not judged */
 } Role;
 
 typedef struct Entry
 {
 	const char *label;
-	Role		role;
+	Role role;
 	const Server *server;
 	const Fixture *fixture;
 	const Call *call;
-	const Call *follow;			/* what the shape's followers repeat */
-	const char *gauge;			/* a number read before and after the timing */
-	Shape		shape;
+	const Call *follow; /* what the shape's followers repeat */
+	const char *gauge;	/* a number read before and after the timing */
+	Shape shape;
 } Entry;
 
 typedef enum Metric
@@ -56,39 +59,42 @@ typedef enum Metric
 	METRIC_CALL_TIME,
 	METRIC_P50,
 	METRIC_P99,
-	METRIC_GROWTH,				/* of the gauge, per payload byte */
-	METRIC_FRAMING,				/* the gauge's growth per event, less the payload */
-	METRIC_GAUGE,				/* its last value */
+	METRIC_GROWTH,	/* of the gauge, per payload byte */
+	METRIC_FRAMING, /* the gauge's growth per event, less the payload */
+	METRIC_GAUGE,	/* its last value */
 	METRIC_COUNT
 } Metric;
 
 typedef struct Sample
 {
-	double		metrics[METRIC_COUNT];
+	double metrics[METRIC_COUNT];
 } Sample;
 
 typedef struct Figure
 {
 	const char *title;
-	Metric		metric;
-	Role		against;		/* the divisor; ROLE_NONE judges the value itself */
-	double		target;			/* least for a rate, most for a cost; zero for none */
-	bool		added;			/* subtract the baseline from every entry first */
+	Metric metric;
+	Role against;  /* the divisor; ROLE_NONE judges the value itself */
+	double target; /* least for a rate, most for a cost; zero for none */
+	bool added;	   /* subtract the baseline from every entry first */
 } Figure;
 
 typedef struct Row
 {
 	const char *name;
-	Shape		shape;
-	Entry		entries[MAX_ENTRIES];
-	Figure		figures[MAX_FIGURES];
-	bool		shared;			/* the first entry's fixture is made once, and serves all */
-	bool		exact;			/* it counts bytes, so one round is enough */
-	double		time_share;		/* of --seconds; zero for all of it */
+	Shape shape;
+	Entry entries[MAX_ENTRIES];
+	Figure figures[MAX_FIGURES];
+	bool shared; /* the first entry's fixture is made once, and serves all */
+	bool exact;	 /* it counts bytes, so one round is enough */
+	double time_share; /* of --seconds; zero for all of it */
 
-	/* A sweep has no figures; it runs once for each value of one field of the shape. */
+	/*
+	 * A sweep has no figures; it runs once for each value of one field of the
+	 * shape.
+	 */
 	const char *axis;
-	int64_t		values[MAX_AXIS_VALUES];
+	int64_t values[MAX_AXIS_VALUES];
 } Row;
 
 /* Each ends with a row that has no name. */

@@ -13,23 +13,26 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Run a program from PATH, which must succeed, and return all that it printed. */
+/*
+ * Run a program from PATH, which must succeed, and return all that it printed.
+ */
 static char *
 run_program(const char *const *arguments)
 {
 	posix_spawn_file_actions_t actions;
-	FILE	   *file = tmpfile();
-	Buffer		output = {0};
-	pid_t		child;
-	int			status;
-	size_t		length;
+	FILE *file = tmpfile();
+	Buffer output = {0};
+	pid_t child;
+	int status;
+	size_t length;
 
 	if (file == NULL)
 		fail("could not make a temporary file: %s", strerror(errno));
 	posix_spawn_file_actions_init(&actions);
 	posix_spawn_file_actions_adddup2(&actions, fileno(file), STDOUT_FILENO);
 	posix_spawn_file_actions_adddup2(&actions, fileno(file), STDERR_FILENO);
-	if (posix_spawnp(&child, arguments[0], &actions, NULL, (char *const *) arguments, environ) != 0 ||
+	if (posix_spawnp(&child, arguments[0], &actions, NULL,
+					 (char *const *) arguments, environ) != 0 ||
 		waitpid(child, &status, 0) < 0)
 		fail("could not run %s", arguments[0]);
 	posix_spawn_file_actions_destroy(&actions);
@@ -57,12 +60,14 @@ number_after(const char *output, const char *label)
 void
 pgbench_initialize(const Server *server, const Shape *shape)
 {
-	char	   *scale = shape_expand(shape, "--scale={clients}");
+	char *scale = shape_expand(shape, "--scale={clients}");
 
 	if (server->driver->ask(server_connect(server, shape),
-							"SELECT count(to_regclass('pgbench_accounts'))") == 0)
-		free(run_program((const char *[]) {"pgbench", "--initialize", "--quiet", scale,
-										   server_address(server, shape), NULL}));
+							"SELECT count(to_regclass('pgbench_accounts'))") ==
+		0)
+		free(run_program((const char *[]){"pgbench", "--initialize", "--quiet",
+										  scale, server_address(server, shape),
+										  NULL}));
 	free(scale);
 }
 
@@ -70,19 +75,21 @@ pgbench_initialize(const Server *server, const Shape *shape)
 Tally
 pgbench_run(const Server *server, const Shape *shape, double seconds)
 {
-	char		clients[32];
-	char		jobs[32];
-	char		duration[32];
-	char	   *output;
-	Tally		tally = {0};
+	char clients[32];
+	char jobs[32];
+	char duration[32];
+	char *output;
+	Tally tally = {0};
 
 	snprintf(clients, sizeof(clients), "--client=%" PRId64, shape->clients);
 	snprintf(jobs, sizeof(jobs), "--jobs=%ld", sysconf(_SC_NPROCESSORS_ONLN));
 	snprintf(duration, sizeof(duration), "--time=%.0f", ceil(seconds));
-	output = run_program((const char *[]) {"pgbench", "--no-vacuum", "--protocol=prepared", clients,
-										   jobs, duration, server_address(server, shape), NULL});
+	output = run_program((const char *[]){
+		"pgbench", "--no-vacuum", "--protocol=prepared", clients, jobs,
+		duration, server_address(server, shape), NULL});
 
-	tally.calls = tally.events = (int64_t) number_after(output, "actually processed: ");
+	tally.calls = tally.events =
+		(int64_t) number_after(output, "actually processed: ");
 	tally.seconds = (double) tally.calls / number_after(output, "\ntps = ");
 	free(output);
 	return tally;
@@ -95,5 +102,5 @@ restart_postgres(void)
 
 	if (command == NULL)
 		fail("BENCH_RESTART does not hold a command that restarts PostgreSQL");
-	free(run_program((const char *[]) {"bash", "-c", command, NULL}));
+	free(run_program((const char *[]){"bash", "-c", command, NULL}));
 }

@@ -8,7 +8,8 @@
 #include "load.h"
 
 extern void pgbench_initialize(const Server *server, const Shape *shape);
-extern Tally pgbench_run(const Server *server, const Shape *shape, double seconds);
+extern Tally pgbench_run(const Server *server, const Shape *shape,
+						 double seconds);
 extern void restart_postgres(void);
 
 #endif /* BENCH_PROGRAMS_H */

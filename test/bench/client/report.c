@@ -14,7 +14,7 @@ static const struct
 {
 	const char *column;
 	const char *unit;
-}			metrics[METRIC_COUNT] = {
+} metrics[METRIC_COUNT] = {
 	[METRIC_RATE] = {"events_per_second", "/s"},
 	[METRIC_EVENT_TIME] = {"us_per_event", " µs"},
 	[METRIC_BYTE_TIME] = {"ns_per_byte", " ns"},
@@ -28,9 +28,9 @@ static const struct
 
 typedef struct Value
 {
-	const char *label;			/* NULL if there is no value */
-	double		median;
-	double		spread;
+	const char *label; /* NULL if there is no value */
+	double median;
+	double spread;
 } Value;
 
 static bool
@@ -43,8 +43,9 @@ higher_is_better(Metric metric)
 static bool
 is_measured(const Outcome *outcome, Metric metric)
 {
-	bool		of_gauge = metric == METRIC_GROWTH || metric == METRIC_FRAMING || metric == METRIC_GAUGE;
-	bool		of_events = metric == METRIC_EVENT_TIME || metric == METRIC_BYTE_TIME;
+	bool of_gauge = metric == METRIC_GROWTH || metric == METRIC_FRAMING ||
+					metric == METRIC_GAUGE;
+	bool of_events = metric == METRIC_EVENT_TIME || metric == METRIC_BYTE_TIME;
 
 	if (outcome->error[0] != '\0' || isnan(outcome->samples[0].metrics[metric]))
 		return false;
@@ -56,34 +57,39 @@ is_measured(const Outcome *outcome, Metric metric)
 static Value
 summarize(const Outcome *outcome, Metric metric, double baseline)
 {
-	double		values[MAX_ROUNDS] = {0};
-	double		median;
+	double values[MAX_ROUNDS] = {0};
+	double median;
 
 	if (!is_measured(outcome, metric))
-		return (Value) {0};
+		return (Value){0};
 	for (int i = 0; i < outcome->rounds; i++)
 		values[i] = outcome->samples[i].metrics[metric] - baseline;
 	median = percentile(values, (size_t) outcome->rounds, 0.5);
-	return (Value) {outcome->entry->label, median, (values[outcome->rounds - 1] - values[0]) / 2};
+	return (Value){outcome->entry->label, median,
+				   (values[outcome->rounds - 1] - values[0]) / 2};
 }
 
-/* The worst subject, or the best entry of another role; none if one of them failed. */
+/*
+ * The worst subject, or the best entry of another role; none if one of them
+ * failed.
+ */
 static Value
 representative(const Result *result, Role role, Metric metric, double baseline)
 {
-	bool		want_highest = higher_is_better(metric) != (role == ROLE_SUBJECT);
-	Value		chosen = {0};
+	bool want_highest = higher_is_better(metric) != (role == ROLE_SUBJECT);
+	Value chosen = {0};
 
 	for (int i = 0; i < result->count; i++)
 	{
-		Value		value;
+		Value value;
 
 		if (result->outcomes[i].entry->role != role)
 			continue;
 		value = summarize(&result->outcomes[i], metric, baseline);
 		if (value.label == NULL)
 			return value;
-		if (chosen.label == NULL || (value.median > chosen.median) == want_highest)
+		if (chosen.label == NULL ||
+			(value.median > chosen.median) == want_highest)
 			chosen = value;
 	}
 	return chosen;
@@ -92,10 +98,11 @@ representative(const Result *result, Role role, Metric metric, double baseline)
 static void
 print_value(Value value, Metric metric)
 {
-	double		size = fabs(value.median);
+	double size = fabs(value.median);
 
 	if (metric == METRIC_RATE && size >= 1e4)
-		printf(size >= 1e6 ? "%.2fM" : "%.1fk", value.median / (size >= 1e6 ? 1e6 : 1e3));
+		printf(size >= 1e6 ? "%.2fM" : "%.1fk",
+			   value.median / (size >= 1e6 ? 1e6 : 1e3));
 	else if (metric == METRIC_GROWTH)
 		printf("%.4f", value.median);
 	else
@@ -107,15 +114,17 @@ print_value(Value value, Metric metric)
 
 /* A cell with every entry whose role is in the mask, labelled if need be. */
 static void
-print_entries(const Result *result, unsigned roles, bool labelled, Metric metric, double baseline)
+print_entries(const Result *result, unsigned roles, bool labelled,
+			  Metric metric, double baseline)
 {
 	const char *separator = " ";
 
 	for (int i = 0; i < result->count; i++)
 	{
 		const Outcome *outcome = &result->outcomes[i];
-		Role		role = outcome->entry->role;
-		Value		value = summarize(outcome, metric, role == ROLE_BASELINE ? 0 : baseline);
+		Role role = outcome->entry->role;
+		Value value =
+			summarize(outcome, metric, role == ROLE_BASELINE ? 0 : baseline);
 
 		if ((roles & 1U << role) == 0)
 			continue;
@@ -147,7 +156,8 @@ verdict(const Result *result, const Figure *figure, double ratio)
 		return result->failed ? "**failed**" : "not judged";
 	if (figure->target == 0)
 		return "reported";
-	if (higher_is_better(figure->metric) ? ratio >= figure->target : ratio <= figure->target)
+	if (higher_is_better(figure->metric) ? ratio >= figure->target
+										 : ratio <= figure->target)
 		return "met";
 	return "**missed**";
 }
@@ -155,53 +165,70 @@ verdict(const Result *result, const Figure *figure, double ratio)
 static double
 quotient(Value dividend, Value divisor)
 {
-	return dividend.label != NULL && divisor.median > 0 ? dividend.median / divisor.median : NAN;
+	return dividend.label != NULL && divisor.median > 0
+			   ? dividend.median / divisor.median
+			   : NAN;
 }
 
 static void
 report_figure(const Result *result, const Figure *figure, FILE *ratios)
 {
-	Metric		metric = figure->metric;
-	bool		relative = figure->against != ROLE_NONE;
+	Metric metric = figure->metric;
+	bool relative = figure->against != ROLE_NONE;
 	const char *unit = relative ? "x" : metrics[metric].unit;
-	Value		base = figure->added ? representative(result, ROLE_BASELINE, metric, 0) : (Value) {0};
-	bool		judged = !figure->added || base.label != NULL;
-	Value		divisor = relative ? representative(result, figure->against, metric, base.median) :
-		(Value) {.median = 1};
-	double		ratio = judged ?
-		quotient(representative(result, ROLE_SUBJECT, metric, base.median), divisor) : NAN;
-	double		ceiling = quotient(representative(result, ROLE_CEILING, metric, base.median), divisor);
+	Value base = figure->added
+					 ? representative(result, ROLE_BASELINE, metric, 0)
+					 : (Value){0};
+	bool judged = !figure->added || base.label != NULL;
+	Value divisor =
+		relative ? representative(result, figure->against, metric, base.median)
+				 : (Value){.median = 1};
+	double ratio = judged ? quotient(representative(result, ROLE_SUBJECT,
+													metric, base.median),
+									 divisor)
+						  : NAN;
+	double ceiling = quotient(
+		representative(result, ROLE_CEILING, metric, base.median), divisor);
 
 	printf("| %s | %s%s |", result->row->name, figure->title,
 		   judged ? "" : " (total cost: no baseline)");
-	print_entries(result, 1U << ROLE_SUBJECT, result->row->shared, metric, base.median);
-	print_entries(result, 1U << ROLE_PEER | 1U << ROLE_BASELINE | 1U << ROLE_REPORTED, true, metric,
+	print_entries(result, 1U << ROLE_SUBJECT, result->row->shared, metric,
 				  base.median);
+	print_entries(result,
+				  1U << ROLE_PEER | 1U << ROLE_BASELINE | 1U << ROLE_REPORTED,
+				  true, metric, base.median);
 	print_entries(result, 1U << ROLE_CEILING, false, metric, base.median);
 	if (!isnan(ratio))
-		printf(relative ? " %.3g%s %s" : " %.4g%s%s", ratio, unit, relative ? divisor.label : "");
-	if (relative && judged && !isnan(ceiling) && figure->against != ROLE_CEILING)
+		printf(relative ? " %.3g%s %s" : " %.4g%s%s", ratio, unit,
+			   relative ? divisor.label : "");
+	if (relative && judged && !isnan(ceiling) &&
+		figure->against != ROLE_CEILING)
 		printf(" (ceiling %.3gx)", ceiling);
 	fputs(" |", stdout);
 	if (figure->target > 0)
-		printf(" %s %g%s", higher_is_better(metric) ? "≥" : "≤", figure->target, unit);
+		printf(" %s %g%s", higher_is_better(metric) ? "≥" : "≤", figure->target,
+			   unit);
 	printf(" | %s |\n", verdict(result, figure, ratio));
 
-	if (relative && figure->against != ROLE_CEILING && !isnan(speedup(metric, ratio)))
-		fprintf(ratios, "%s\t%s\t%g\t%g\t%g\n", figure->title, divisor.label, speedup(metric, ratio),
-				speedup(metric, figure->target), speedup(metric, ceiling));
+	if (relative && figure->against != ROLE_CEILING &&
+		!isnan(speedup(metric, ratio)))
+		fprintf(ratios, "%s\t%s\t%g\t%g\t%g\n", figure->title, divisor.label,
+				speedup(metric, ratio), speedup(metric, figure->target),
+				speedup(metric, ceiling));
 }
 
 /* Print the table, and write to `ratios` what chart.gnuplot draws. */
 void
 report_comparison(const Result *results, int count, FILE *ratios)
 {
-	puts("| row | work | stream_ring | others | ceiling | measured | target | verdict |");
+	puts(
+		"| row | work | stream_ring | others | ceiling | measured | target | verdict |");
 	puts("| --- | --- | --- | --- | --- | --- | --- | --- |");
 	fputs("work\tagainst\tspeedup\ttarget\tceiling\n", ratios);
 	for (const Result *result = results; result < results + count; result++)
 	{
-		for (int i = 0; i < MAX_FIGURES && result->row->figures[i].title != NULL; i++)
+		for (int i = 0;
+			 i < MAX_FIGURES && result->row->figures[i].title != NULL; i++)
 		{
 			if (result->count > 0)
 				report_figure(result, &result->row->figures[i], ratios);
@@ -215,24 +242,26 @@ print_sweep_cell(const Outcome *outcome)
 {
 	static const struct
 	{
-		Metric		metric;
-		bool		paced;
+		Metric metric;
+		bool paced;
 		const char *suffix;
-	}			parts[] = {
+	} parts[] = {
 		{METRIC_EVENT_TIME, false, "/event"}, {METRIC_BYTE_TIME, false, "/B"},
-		{METRIC_CALL_TIME, false, "/call"}, {METRIC_P50, true, " p50"}, {METRIC_P99, true, " p99"},
+		{METRIC_CALL_TIME, false, "/call"},	  {METRIC_P50, true, " p50"},
+		{METRIC_P99, true, " p99"},
 	};
 	const char *separator = " ";
 
 	for (size_t i = 0; i < lengthof(parts); i++)
 	{
-		Value		value = summarize(outcome, parts[i].metric, 0);
+		Value value = summarize(outcome, parts[i].metric, 0);
 
-		if (value.label == NULL || parts[i].paced != is_measured(outcome, METRIC_P50))
+		if (value.label == NULL ||
+			parts[i].paced != is_measured(outcome, METRIC_P50))
 			continue;
 		fputs(separator, stdout);
 		separator = ", ";
-		print_value((Value) {.median = value.median}, parts[i].metric);
+		print_value((Value){.median = value.median}, parts[i].metric);
 		fputs(parts[i].suffix, stdout);
 	}
 	fputs(outcome->error[0] != '\0' ? " failed |" : " |", stdout);

@@ -10,7 +10,9 @@
 	{"stream_ring", ROLE_SUBJECT, &postgres, &(fixture), &(call), __VA_ARGS__}
 #define CEILING(call) {"ceiling", ROLE_CEILING, &postgres, &nothing, &(call)}
 
-/* Redis and Valkey; `suffix` is _fsync for the servers that flush every write. */
+/*
+ * Redis and Valkey; `suffix` is _fsync for the servers that flush every write.
+ */
 #define REDIS(role, suffix, fixture, call, ...) \
 	{"redis" #suffix, role, &redis##suffix, &(fixture), &(call), __VA_ARGS__}, \
 	{"valkey" #suffix, role, &valkey##suffix, &(fixture), &(call), __VA_ARGS__}
@@ -182,9 +184,9 @@ const Row comparison_rows[] = {
 	},
 
 	/*
-	 * What a snapshot costs depends on the acks made under it, not on the clock, so
-	 * the 300,000 events of 60 s at 5,000 a second are consumed unpaced.  Commits
-	 * are asynchronous, lest the flush hide a slower ack.
+	 * What a snapshot costs depends on the acks made under it, not on the
+	 * clock, so the 300,000 events of 60 s at 5,000 a second are consumed
+	 * unpaced.  Commits are asynchronous, lest the flush hide a slower ack.
 	 */
 	{
 		"old-snapshot",

@@ -14,12 +14,12 @@ const Shape default_shape = {SHAPE_FIELDS(DEFAULT_FIELD)};
 static const struct
 {
 	const char *name;
-	size_t		offset;
+	size_t offset;
 	const char *meaning;
-}			fields[] = {
-#define DESCRIBE_FIELD(name, initial, meaning) {#name, offsetof(Shape, name), meaning},
-	SHAPE_FIELDS(DESCRIBE_FIELD)
-};
+} fields[] = {
+#define DESCRIBE_FIELD(name, initial, meaning) \
+	{#name, offsetof(Shape, name), meaning},
+	SHAPE_FIELDS(DESCRIBE_FIELD)};
 
 static int64_t *
 field_at(Shape *shape, size_t index)
@@ -31,7 +31,7 @@ field_at(Shape *shape, size_t index)
 void
 shape_overlay(Shape *shape, const Shape *layer)
 {
-	Shape		source = *layer;
+	Shape source = *layer;
 
 	for (size_t i = 0; i < lengthof(fields); i++)
 	{
@@ -45,7 +45,8 @@ shape_field(Shape *shape, const char *name, size_t name_length)
 {
 	for (size_t i = 0; i < lengthof(fields); i++)
 	{
-		if (strlen(fields[i].name) == name_length && strncmp(fields[i].name, name, name_length) == 0)
+		if (strlen(fields[i].name) == name_length &&
+			strncmp(fields[i].name, name, name_length) == 0)
 			return field_at(shape, i);
 	}
 	fail("unknown setting \"%.*s\"; see --help", (int) name_length, name);
@@ -55,15 +56,17 @@ shape_field(Shape *shape, const char *name, size_t name_length)
 void
 shape_assign(Shape *shape, const char *assignment)
 {
-	size_t		name_length = strcspn(assignment, "=");
-	int64_t    *field = shape_field(shape, assignment, name_length);
-	const char *digits = assignment + name_length + (assignment[name_length] == '=');
-	char	   *end;
+	size_t name_length = strcspn(assignment, "=");
+	int64_t *field = shape_field(shape, assignment, name_length);
+	const char *digits =
+		assignment + name_length + (assignment[name_length] == '=');
+	char *end;
 
 	*field = strtoll(digits, &end, 10);
 	if (end == digits || *end != '\0' || *field < 0)
 		fail("\"%s\" is not of the form name=number", assignment);
-	if (shape->clients < 1 || shape->batch < 1 || shape->streams < 1 || shape->event_bytes < 16)
+	if (shape->clients < 1 || shape->batch < 1 || shape->streams < 1 ||
+		shape->event_bytes < 16)
 		fail("\"%s\" is too small", assignment);
 }
 
@@ -71,12 +74,12 @@ shape_assign(Shape *shape, const char *assignment)
 char *
 shape_expand(const Shape *shape, const char *template)
 {
-	Shape		source = *shape;
-	Buffer		result = {0};
+	Shape source = *shape;
+	Buffer result = {0};
 
 	for (;;)
 	{
-		size_t		length = strcspn(template, "{");
+		size_t length = strcspn(template, "{");
 
 		buffer_append(&result, template, length);
 		if (template[length] == '\0')
@@ -84,9 +87,11 @@ shape_expand(const Shape *shape, const char *template)
 		template += length + 1;
 		length = strcspn(template, "}");
 		if (strncmp(template, "bound_events}", length + 1) == 0)
-			buffer_printf(&result, "%" PRId64, shape->max_bytes / shape->event_bytes);
+			buffer_printf(&result, "%" PRId64,
+						  shape->max_bytes / shape->event_bytes);
 		else
-			buffer_printf(&result, "%" PRId64, *shape_field(&source, template, length));
+			buffer_printf(&result, "%" PRId64,
+						  *shape_field(&source, template, length));
 		template += length + 1;
 	}
 }

@@ -26,7 +26,8 @@
 	X(dedupe_ids, 0, "size of the dedupe window") \
 	X(columns, 10, "columns of a captured table") \
 	X(fill, 0, "events put in each stream beforehand; 0: until it wraps") \
-	X(warm_events, 0, "events moved before timing starts; 0: a short time's worth") \
+	X(warm_events, 0, \
+	  "events moved before timing starts; 0: a short time's worth") \
 	X(events, 0, "events to time; 0: as many as the time allows") \
 	X(pace, 0, "calls a second; 0: as fast as possible") \
 	X(scatter, 0, "1: read at random positions; 0: in order") \

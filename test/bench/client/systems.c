@@ -17,16 +17,22 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 
 /* The calls that stream_ring and its ceiling share, given the schema. */
 #define PUBLISH(schema) "SELECT " schema ".publish(@stream, @payload)"
-#define PUBLISH_TEXT(schema) "SELECT " schema ".publish_batch(@stream, @text_array::text[])"
-#define PUBLISH_JSON(schema) "SELECT " schema ".publish_batch(@stream, @json_array)"
+#define PUBLISH_TEXT(schema) \
+	"SELECT " schema ".publish_batch(@stream, @text_array::text[])"
+#define PUBLISH_JSON(schema) \
+	"SELECT " schema ".publish_batch(@stream, @json_array)"
 #define PUBLISH_DEDUPED(schema) \
-	"SELECT " schema ".publish_batch(@stream, @text_array::text[], dedupe_ids => @dedupe_ids::text[])"
-#define READ(schema) "SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, 67108864)"
+	"SELECT " schema \
+	".publish_batch(@stream, @text_array::text[], dedupe_ids => @dedupe_ids::text[])"
+#define READ(schema) \
+	"SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, 67108864)"
 #define READ_BATCH(schema) \
-	"SELECT last_seq, events, payloads FROM " schema ".read_batch(@stream, @seq, {batch}, 67108864)"
+	"SELECT last_seq, events, payloads FROM " schema \
+	".read_batch(@stream, @seq, {batch}, 67108864)"
 #define CONSUME(schema) \
 	.ack = "SELECT " schema ".ack('s0', @consumer, @seq)", \
-	.request = "SELECT seq, payload FROM " schema ".consume('s0', @consumer, {batch}, 67108864)"
+	.request = "SELECT seq, payload FROM " schema \
+			   ".consume('s0', @consumer, {batch}, 67108864)"
 
 /* stream_ring */
 
@@ -38,69 +44,95 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 #define RING_DRAINED \
 	"SELECT -sum(lag_events) FROM stream_ring.delivery_age WHERE consumer IS NOT NULL"
 
-const Call	ring_publish = {CALL_WRITES, .request = PUBLISH("stream_ring")};
-const Call	ring_publish_text = {CALL_WRITES, .request = PUBLISH_TEXT("stream_ring")};
-const Call	ring_publish_json = {CALL_WRITES, .request = PUBLISH_JSON("stream_ring")};
-const Call	ring_publish_deduped = {CALL_WRITES, .request = PUBLISH_DEDUPED("stream_ring")};
-const Call	ring_insert = {
+const Call ring_publish = {CALL_WRITES, .request = PUBLISH("stream_ring")};
+const Call ring_publish_text = {
 	CALL_WRITES,
-	.request = "INSERT INTO streams.s0 (payload) SELECT unnest(@text_array::text[])::json",
+	.request = PUBLISH_TEXT("stream_ring"),
 };
-const Call	ring_copy = {CALL_WRITES, .request = "COPY streams.s0 (payload) FROM STDIN BINARY"};
-const Call	ring_read = {CALL_READS, .request = READ("stream_ring")};
-const Call	ring_read_batch = {CALL_READS, .request = READ_BATCH("stream_ring")};
-const Call	ring_select = {
+const Call ring_publish_json = {
+	CALL_WRITES,
+	.request = PUBLISH_JSON("stream_ring"),
+};
+const Call ring_publish_deduped = {
+	CALL_WRITES,
+	.request = PUBLISH_DEDUPED("stream_ring"),
+};
+const Call ring_insert = {
+	CALL_WRITES,
+	.request =
+		"INSERT INTO streams.s0 (payload) SELECT unnest(@text_array::text[])::json",
+};
+const Call ring_copy = {
+	CALL_WRITES,
+	.request = "COPY streams.s0 (payload) FROM STDIN BINARY",
+};
+const Call ring_read = {CALL_READS, .request = READ("stream_ring")};
+const Call ring_read_batch = {CALL_READS, .request = READ_BATCH("stream_ring")};
+const Call ring_select = {
 	CALL_READS,
-	.request = "SELECT seq, payload FROM streams.s0 WHERE seq > @seq ORDER BY seq LIMIT {batch}",
+	.request =
+		"SELECT seq, payload FROM streams.s0 WHERE seq > @seq ORDER BY seq LIMIT {batch}",
 };
-const Call	ring_follow = {
+const Call ring_follow = {
 	CALL_FOLLOWS,
-	.request = "SELECT stream_ring.wait('s0', @seq, 1);"
-	"SELECT seq, payload FROM stream_ring.read('s0', @seq, on_gap => 'skip')",
+	.request =
+		"SELECT stream_ring.wait('s0', @seq, 1);"
+		"SELECT seq, payload FROM stream_ring.read('s0', @seq, on_gap => 'skip')",
 };
-const Call	ring_wait_elsewhere = {
+const Call ring_wait_elsewhere = {
 	CALL_ASKS,
-	.before = "SELECT stream_ring.create_stream('idle', max_bytes => 65536, if_not_exists => true)",
+	.before =
+		"SELECT stream_ring.create_stream('idle', max_bytes => 65536, if_not_exists => true)",
 	.request = "SELECT stream_ring.wait('idle', 0, 1)",
 };
-const Call	ring_consume = {
+const Call ring_consume = {
 	CALL_DRAINS,
 	.before = "CALL bench.rewind_consumers({clients})",
 	CONSUME("stream_ring"),
 	.drained = RING_DRAINED,
 };
-const Call	ring_claim = {
+const Call ring_claim = {
 	CALL_DRAINS,
 	.ack = "SELECT stream_ring.ack_lease('s0', 'c0', @lease, @seq)",
-	.request = "SELECT lease, seq, payload FROM stream_ring.claim('s0', 'c0', {batch}, 60)",
+	.request =
+		"SELECT lease, seq, payload FROM stream_ring.claim('s0', 'c0', {batch}, 60)",
 	.drained = RING_DRAINED,
 };
 
 const Fixture ring = {
-	CREATE_STREAMS, &ring_publish_text, "CALL bench.create_consumers({streams}, {consumers})",
-	RING_PUBLISHED, RING_RETAINED,
+	CREATE_STREAMS,
+	&ring_publish_text,
+	"CALL bench.create_consumers({streams}, {consumers})",
+	RING_PUBLISHED,
+	RING_RETAINED,
 };
 const Fixture ring_empty = {CREATE_STREAMS, .published = RING_PUBLISHED};
 const Fixture ring_deduping = {
 	CREATE_STREAMS, &ring_publish_deduped, NULL, RING_PUBLISHED, RING_RETAINED,
 };
 const Fixture ring_shared = {
-	CREATE_STREAMS, &ring_publish_text,
-	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => 16)", RING_PUBLISHED, RING_RETAINED,
+	CREATE_STREAMS,
+	&ring_publish_text,
+	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => 16)",
+	RING_PUBLISHED,
+	RING_RETAINED,
 };
 
 /* The ceiling: noop/noop.c */
 
 const Fixture nothing = {0};
 
-const Call	noop_publish = {CALL_WRITES, .request = PUBLISH("noop")};
-const Call	noop_publish_text = {CALL_WRITES, .request = PUBLISH_TEXT("noop")};
-const Call	noop_publish_json = {CALL_WRITES, .request = PUBLISH_JSON("noop")};
-const Call	noop_publish_deduped = {CALL_WRITES, .request = PUBLISH_DEDUPED("noop")};
-const Call	noop_read = {CALL_READS, .request = READ("noop")};
-const Call	noop_read_batch = {CALL_READS, .request = READ_BATCH("noop")};
-const Call	noop_consume = {CALL_READS, CONSUME("noop")};
-const Call	noop_ask = {CALL_ASKS, .request = "SELECT noop.publish('s0', '')"};
+const Call noop_publish = {CALL_WRITES, .request = PUBLISH("noop")};
+const Call noop_publish_text = {CALL_WRITES, .request = PUBLISH_TEXT("noop")};
+const Call noop_publish_json = {CALL_WRITES, .request = PUBLISH_JSON("noop")};
+const Call noop_publish_deduped = {
+	CALL_WRITES,
+	.request = PUBLISH_DEDUPED("noop"),
+};
+const Call noop_read = {CALL_READS, .request = READ("noop")};
+const Call noop_read_batch = {CALL_READS, .request = READ_BATCH("noop")};
+const Call noop_consume = {CALL_READS, CONSUME("noop")};
+const Call noop_ask = {CALL_ASKS, .request = "SELECT noop.publish('s0', '')"};
 
 /*
  * Tables, PgQ and NOTIFY.  They are spared two costs that a stream pays: their
@@ -112,43 +144,60 @@ const Call	noop_ask = {CALL_ASKS, .request = "SELECT noop.publish('s0', '')"};
 #define TABLE_INSERT_ONE "INSERT INTO work.events (payload) VALUES (@payload)"
 #define PGQ_ROWS "SELECT count(*) FROM pgq.event_1"
 
-const Call	table_insert_one = {CALL_WRITES, .request = TABLE_INSERT_ONE};
-const Call	table_insert = {
+const Call table_insert_one = {CALL_WRITES, .request = TABLE_INSERT_ONE};
+const Call table_insert = {
 	CALL_WRITES,
-	.request = "INSERT INTO work.events (payload) SELECT unnest(@text_array::text[])",
+	.request =
+		"INSERT INTO work.events (payload) SELECT unnest(@text_array::text[])",
 };
-const Call	table_copy = {CALL_WRITES, .request = "COPY work.events (payload) FROM STDIN BINARY"};
+const Call table_copy = {
+	CALL_WRITES,
+	.request = "COPY work.events (payload) FROM STDIN BINARY",
+};
 
 /* The row lock is the lease and COMMIT the ack, so a batch costs one flush. */
-const Call	table_claim = {
+const Call table_claim = {
 	CALL_DRAINS,
 	.ack = "COMMIT",
-	.request = "BEGIN;"
-	"DELETE FROM work.events WHERE ctid = ANY (ARRAY("
-	"SELECT ctid FROM work.events ORDER BY seq LIMIT {batch} FOR UPDATE SKIP LOCKED)) "
-	"RETURNING seq, payload",
+	.request =
+		"BEGIN;"
+		"DELETE FROM work.events WHERE ctid = ANY (ARRAY("
+		"SELECT ctid FROM work.events ORDER BY seq LIMIT {batch} FOR UPDATE SKIP LOCKED)) "
+		"RETURNING seq, payload",
 	.drained = "SELECT -count(*) FROM work.events",
 };
 
 /* PgQ's documented bulk path: straight into the queue's current table. */
-const Call	pgq_insert = {
+const Call pgq_insert = {
 	CALL_WRITES,
-	.request = "INSERT INTO pgq.event_1_0 (ev_data) SELECT unnest(@text_array::text[])",
+	.request =
+		"INSERT INTO pgq.event_1_0 (ev_data) SELECT unnest(@text_array::text[])",
 };
-const Call	pgq_copy = {CALL_WRITES, .request = "COPY pgq.event_1_0 (ev_data) FROM STDIN BINARY"};
+const Call pgq_copy = {
+	CALL_WRITES,
+	.request = "COPY pgq.event_1_0 (ev_data) FROM STDIN BINARY",
+};
 
-const Call	notify = {CALL_WRITES, .request = "SELECT pg_notify('events', @payload)"};
-const Call	notify_follow = {CALL_FOLLOWS, .channel = "events"};
-const Call	table_notify = {CALL_WRITES, .request = TABLE_INSERT_ONE "; NOTIFY events"};
-const Call	table_follow = {
+const Call notify = {
+	CALL_WRITES,
+	.request = "SELECT pg_notify('events', @payload)",
+};
+const Call notify_follow = {CALL_FOLLOWS, .channel = "events"};
+const Call table_notify = {
+	CALL_WRITES,
+	.request = TABLE_INSERT_ONE "; NOTIFY events",
+};
+const Call table_follow = {
 	CALL_FOLLOWS,
 	.channel = "events",
-	.request = "SELECT seq, payload FROM work.events WHERE seq > @seq ORDER BY seq LIMIT 1000",
+	.request =
+		"SELECT seq, payload FROM work.events WHERE seq > @seq ORDER BY seq LIMIT 1000",
 };
 
 const Fixture table = {CREATE_TABLE, .published = TABLE_ROWS};
 const Fixture table_queue = {
-	CREATE_TABLE, &table_insert, "VACUUM ANALYZE work.events", TABLE_ROWS, TABLE_ROWS,
+	CREATE_TABLE, &table_insert, "VACUUM ANALYZE work.events",
+	TABLE_ROWS,	  TABLE_ROWS,
 };
 const Fixture pgq = {"CALL bench.create_pgq()", .published = PGQ_ROWS};
 
@@ -159,39 +208,67 @@ const Fixture pgq = {"CALL bench.create_pgq()", .published = PGQ_ROWS};
 	"EVAL 'local r = " reply " local t = cjson.decode(\"[]\") " \
 	"for i = 1, #r, 2 do t[r[i]] = r[i + 1] end return " result "' 1 s0"
 #define REDIS_PUBLISHED \
-	REDIS_FIELDS("redis.call(\"XINFO\", \"STREAM\", KEYS[1])", "t[\"entries-added\"]")
+	REDIS_FIELDS("redis.call(\"XINFO\", \"STREAM\", KEYS[1])", \
+				 "t[\"entries-added\"]")
 #define REDIS_DRAINED \
 	REDIS_FIELDS("redis.call(\"XINFO\", \"GROUPS\", KEYS[1])[1]", \
 				 "(t[\"entries-read\"] or 0) - t.pending")
 #define REDIS_CREATE "XGROUP CREATE s0 workers 0 MKSTREAM"
 
-const Call	redis_add_one = {CALL_WRITES, .request = "XADD s0 MAXLEN ~ {bound_events} 0-* p @payload"};
+const Call redis_add_one = {
+	CALL_WRITES,
+	.request = "XADD s0 MAXLEN ~ {bound_events} 0-* p @payload",
+};
 
 /* One trim for the batch costs Redis less than MAXLEN on each event. */
 #define REDIS_ADD "XADD s0 0-* p @payload; XTRIM s0 MAXLEN ~ {bound_events}"
-const Call	redis_add = {CALL_WRITES, .request = REDIS_ADD};
+const Call redis_add = {CALL_WRITES, .request = REDIS_ADD};
 
-/* Redis flushes after each 16 kB of a bare pipeline, but only once for a transaction. */
-const Call	redis_add_atomic = {CALL_WRITES, .request = "MULTI;" REDIS_ADD "; EXEC"};
-const Call	redis_range = {CALL_READS, .request = "XRANGE s0 (0-@seq + COUNT {batch}"};
-const Call	redis_follow = {CALL_FOLLOWS, .request = "XREAD COUNT 1000 BLOCK 1000 STREAMS s0 0-@seq"};
-const Call	redis_claim = {
+/*
+ * Redis flushes after each 16 kB of a bare pipeline, but only once for a
+ * transaction.
+ */
+const Call redis_add_atomic = {
+	CALL_WRITES,
+	.request = "MULTI;" REDIS_ADD "; EXEC",
+};
+const Call redis_range = {
+	CALL_READS,
+	.request = "XRANGE s0 (0-@seq + COUNT {batch}",
+};
+const Call redis_follow = {
+	CALL_FOLLOWS,
+	.request = "XREAD COUNT 1000 BLOCK 1000 STREAMS s0 0-@seq",
+};
+const Call redis_claim = {
 	CALL_DRAINS,
 	.ack = "XACK s0 workers @ids",
 	.request = "XREADGROUP GROUP workers w COUNT {batch} STREAMS s0 >",
 	.drained = REDIS_DRAINED,
 };
 
-const Fixture redis_stream = {NULL, &redis_add_atomic, NULL, REDIS_PUBLISHED, "XLEN s0", 512 * KB};
-const Fixture redis_empty = {REDIS_CREATE "; XGROUP DESTROY s0 workers", .published = REDIS_PUBLISHED};
-const Fixture redis_group = {REDIS_CREATE, &redis_add_atomic, NULL, REDIS_PUBLISHED, "XLEN s0", 512 * KB};
+const Fixture redis_stream = {
+	NULL, &redis_add_atomic, NULL, REDIS_PUBLISHED, "XLEN s0", 512 * KB,
+};
+const Fixture redis_empty = {
+	REDIS_CREATE "; XGROUP DESTROY s0 workers",
+	.published = REDIS_PUBLISHED,
+};
+const Fixture redis_group = {
+	REDIS_CREATE, &redis_add_atomic, NULL, REDIS_PUBLISHED, "XLEN s0", 512 * KB,
+};
 
 /* NATS JetStream */
 
-const Call	nats_publish = {CALL_WRITES, .request = "s0"};
-const Fixture nats_stream = {"create {bound_events}", &nats_publish, NULL, "published", "retained"};
+const Call nats_publish = {CALL_WRITES, .request = "s0"};
+const Fixture nats_stream = {
+	"create {bound_events}", &nats_publish, NULL, "published", "retained",
+};
 
-/* Row capture: one statement inserts a batch of rows, and a trigger records each. */
+/*
+ * Row capture: one statement inserts a batch of rows, and a trigger records
+ * each.
+ */
 
 #define CREATE_CAPTURED "CALL bench.create_captured({columns}, {batch});"
 #define CREATE_OUTBOX "CALL bench.create_outbox();"
@@ -203,39 +280,54 @@ const Fixture nats_stream = {"create {bound_events}", &nats_publish, NULL, "publ
 	"CREATE TRIGGER capture AFTER INSERT ON work.captured REFERENCING NEW TABLE AS new_rows " \
 	"FOR EACH STATEMENT EXECUTE FUNCTION " function
 #define BY_RING(trigger) \
-	CREATE_STREAMS trigger("stream_ring.capture('s0')"), &ring_publish_text, NULL, \
-	RING_PUBLISHED, RING_RETAINED
+	CREATE_STREAMS trigger("stream_ring.capture('s0')"), &ring_publish_text, \
+		NULL, RING_PUBLISHED, RING_RETAINED
 
-const Call	captured_insert = {CALL_WRITES, .request = "INSERT INTO work.captured TABLE work.source"};
+const Call captured_insert = {
+	CALL_WRITES,
+	.request = "INSERT INTO work.captured TABLE work.source",
+};
 
 const Fixture uncaptured = {CREATE_CAPTURED, .published = CAPTURED_ROWS};
 const Fixture captured_by_ring = {CREATE_CAPTURED BY_RING(ON_ROW)};
-const Fixture captured_by_ring_statement = {CREATE_CAPTURED BY_RING(ON_STATEMENT)};
+const Fixture captured_by_ring_statement = {
+	CREATE_CAPTURED BY_RING(ON_STATEMENT),
+};
 const Fixture captured_by_outbox = {
-	CREATE_CAPTURED CREATE_OUTBOX ON_ROW("bench.outbox_row()"), .published = OUTBOX_ROWS,
+	CREATE_CAPTURED CREATE_OUTBOX ON_ROW("bench.outbox_row()"),
+	.published = OUTBOX_ROWS,
 };
 const Fixture captured_by_outbox_statement = {
-	CREATE_CAPTURED CREATE_OUTBOX ON_STATEMENT("bench.outbox_statement()"), .published = OUTBOX_ROWS,
+	CREATE_CAPTURED CREATE_OUTBOX ON_STATEMENT("bench.outbox_statement()"),
+	.published = OUTBOX_ROWS,
 };
 const Fixture captured_by_pgq = {
-	CREATE_CAPTURED "CALL bench.create_pgq();" ON_ROW("pgq.jsontriga('q')"), .published = PGQ_ROWS,
+	CREATE_CAPTURED "CALL bench.create_pgq();" ON_ROW("pgq.jsontriga('q')"),
+	.published = PGQ_ROWS,
 };
 const Fixture captured_by_noop = {
-	CREATE_CAPTURED ON_ROW("noop.capture('s0')"), .published = CAPTURED_ROWS,
+	CREATE_CAPTURED ON_ROW("noop.capture('s0')"),
+	.published = CAPTURED_ROWS,
 };
 
-/* pgbench's standard workload, in which each transaction updates one account. */
+/*
+ * pgbench's standard workload, in which each transaction updates one account.
+ */
 
 #define HISTORY_ROWS "SELECT count(*) FROM pgbench_history"
 #define ON_ACCOUNT(function) \
 	"CREATE TRIGGER capture AFTER INSERT OR UPDATE OR DELETE ON pgbench_accounts " \
 	"FOR EACH ROW EXECUTE FUNCTION " function
 
-const Call	pgbench = {.kind = CALL_PGBENCH};
+const Call pgbench = {.kind = CALL_PGBENCH};
 
 const Fixture pgbench_uncaptured = {.published = HISTORY_ROWS};
 const Fixture pgbench_by_ring = {BY_RING(ON_ACCOUNT)};
 const Fixture pgbench_by_outbox = {
-	CREATE_OUTBOX ON_ACCOUNT("bench.outbox_row()"), .published = OUTBOX_ROWS,
+	CREATE_OUTBOX ON_ACCOUNT("bench.outbox_row()"),
+	.published = OUTBOX_ROWS,
 };
-const Fixture pgbench_by_noop = {ON_ACCOUNT("noop.capture('s0')"), .published = HISTORY_ROWS};
+const Fixture pgbench_by_noop = {
+	ON_ACCOUNT("noop.capture('s0')"),
+	.published = HISTORY_ROWS,
+};

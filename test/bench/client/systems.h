@@ -7,34 +7,42 @@
 
 #include "plan.h"
 
-extern const Server postgres, postgres_with_pgq, redis, redis_fsync, valkey, valkey_fsync, nats;
+extern const Server postgres, postgres_with_pgq, redis, redis_fsync, valkey,
+	valkey_fsync, nats;
 
 extern const Fixture ring, ring_empty, ring_deduping, ring_shared;
-extern const Call ring_publish, ring_publish_text, ring_publish_json, ring_publish_deduped;
+extern const Call ring_publish, ring_publish_text, ring_publish_json,
+	ring_publish_deduped;
 extern const Call ring_insert, ring_copy;
-extern const Call ring_read, ring_read_batch, ring_select, ring_follow, ring_wait_elsewhere;
+extern const Call ring_read, ring_read_batch, ring_select, ring_follow,
+	ring_wait_elsewhere;
 extern const Call ring_consume, ring_claim;
 
 extern const Fixture nothing;
-extern const Call noop_publish, noop_publish_text, noop_publish_json, noop_publish_deduped;
+extern const Call noop_publish, noop_publish_text, noop_publish_json,
+	noop_publish_deduped;
 extern const Call noop_read, noop_read_batch, noop_consume, noop_ask;
 
 extern const Fixture table, table_queue, pgq;
-extern const Call table_insert_one, table_insert, table_copy, table_claim, pgq_insert, pgq_copy;
+extern const Call table_insert_one, table_insert, table_copy, table_claim,
+	pgq_insert, pgq_copy;
 extern const Call notify, notify_follow, table_notify, table_follow;
 
 extern const Fixture redis_stream, redis_empty, redis_group, nats_stream;
 extern const Call redis_add_one, redis_add, redis_add_atomic;
 extern const Call redis_range, redis_follow, redis_claim, nats_publish;
 
-extern const Fixture uncaptured, captured_by_ring, captured_by_outbox, captured_by_pgq,
-	captured_by_noop, captured_by_ring_statement, captured_by_outbox_statement;
+extern const Fixture uncaptured, captured_by_ring, captured_by_outbox,
+	captured_by_pgq, captured_by_noop, captured_by_ring_statement,
+	captured_by_outbox_statement;
 extern const Call captured_insert;
 
-extern const Fixture pgbench_uncaptured, pgbench_by_ring, pgbench_by_outbox, pgbench_by_noop;
+extern const Fixture pgbench_uncaptured, pgbench_by_ring, pgbench_by_outbox,
+	pgbench_by_noop;
 extern const Call pgbench;
 
 /* A call that fetches every row and column of one of the extension's views. */
-#define VIEW_CALL(view) (&(const Call) {CALL_ASKS, .request = "TABLE stream_ring." view})
+#define VIEW_CALL(view) \
+	(&(const Call){CALL_ASKS, .request = "TABLE stream_ring." view})
 
 #endif /* BENCH_SYSTEMS_H */

@@ -19,14 +19,17 @@
 #define FILL_CALL_BYTES 24000
 #define WARM_UP_SHARE 0.15
 
-/* Leave a drained backlog's last events alone: too few remain for every worker. */
+/*
+ * Leave a drained backlog's last events alone: too few remain for every
+ * worker.
+ */
 #define DRAIN_SHARE 0.95
 
 /* A connection for untimed commands. */
 typedef struct Control
 {
 	const Driver *driver;
-	void	   *connection;
+	void *connection;
 	const Shape *shape;
 } Control;
 
@@ -35,15 +38,16 @@ control_open(const Trial *trial)
 {
 	const Server *server = trial->entry->server;
 
-	return (Control) {server->driver, server_connect(server, &trial->shape), &trial->shape};
+	return (Control){server->driver, server_connect(server, &trial->shape),
+					 &trial->shape};
 }
 
 /* Run commands, if there are any, and return the last one's number. */
 static double
 ask(const Control *control, const char *template)
 {
-	char	   *commands;
-	double		value;
+	char *commands;
+	double value;
 
 	if (template == NULL)
 		return 0;
@@ -57,12 +61,14 @@ static void
 fill(const Trial *trial, const Control *control)
 {
 	const Fixture *fixture = trial->entry->fixture;
-	Shape		shape = trial->shape;
-	bool		wrap = shape.fill == 0;
-	int64_t		events = wrap ? shape.max_bytes / shape.event_bytes * 21 / 20 : shape.fill;
-	int64_t		call_bytes = fixture->fill_bytes > 0 ? fixture->fill_bytes : FILL_CALL_BYTES;
-	int64_t		calls;
-	Load	   *load;
+	Shape shape = trial->shape;
+	bool wrap = shape.fill == 0;
+	int64_t events =
+		wrap ? shape.max_bytes / shape.event_bytes * 21 / 20 : shape.fill;
+	int64_t call_bytes =
+		fixture->fill_bytes > 0 ? fixture->fill_bytes : FILL_CALL_BYTES;
+	int64_t calls;
+	Load *load;
 
 	shape.clients = 1;
 	shape.pace = 0;
@@ -71,8 +77,8 @@ fill(const Trial *trial, const Control *control)
 	calls = (events + shape.batch - 1) / shape.batch;
 	events = calls * shape.batch;
 
-	load = load_open(trial->entry->server, fixture->fill, &shape, (Window) {0});
-	load_run(load, (Limit) {.events = events * shape.streams});
+	load = load_open(trial->entry->server, fixture->fill, &shape, (Window){0});
+	load_run(load, (Limit){.events = events * shape.streams});
 	ask(control, control->driver->flush);
 	if (wrap && ask(control, fixture->retained) >= (double) events)
 		fail("%" PRId64 " events did not make the stream wrap", events);
@@ -83,7 +89,7 @@ set_up(void *state)
 {
 	const Trial *trial = state;
 	const Fixture *fixture = trial->entry->fixture;
-	Control		control = control_open(trial);
+	Control control = control_open(trial);
 
 	if (trial->entry->call->kind == CALL_PGBENCH)
 		pgbench_initialize(trial->entry->server, &trial->shape);
@@ -97,9 +103,10 @@ set_up(void *state)
 static Window
 find_window(const Control *control, const Fixture *fixture)
 {
-	int64_t		last = (int64_t) ask(control, fixture->published) / control->shape->streams;
+	int64_t last =
+		(int64_t) ask(control, fixture->published) / control->shape->streams;
 
-	return (Window) {last - (int64_t) ask(control, fixture->retained), last};
+	return (Window){last - (int64_t) ask(control, fixture->retained), last};
 }
 
 /* The server's own count of the work that this entry does, or NULL. */
@@ -116,20 +123,23 @@ work_counter(const Entry *entry)
 
 /* Warm up, then time the clients.  Adds the untimed events to *warm_events. */
 static Tally
-run_clients(const Trial *trial, const Control *control, Window window, int64_t *warm_events)
+run_clients(const Trial *trial, const Control *control, Window window,
+			int64_t *warm_events)
 {
 	const Entry *entry = trial->entry;
 	const Shape *shape = &trial->shape;
-	Load	   *load = load_open(entry->server, entry->call, shape, window);
-	Limit		warm = {.events = shape->warm_events};
-	Limit		timed = {shape->events > 0 ? 0 : trial->seconds, shape->events};
-	int64_t		backlog = 0;
-	Tally		tally;
+	Load *load = load_open(entry->server, entry->call, shape, window);
+	Limit warm = {.events = shape->warm_events};
+	Limit timed = {shape->events > 0 ? 0 : trial->seconds, shape->events};
+	int64_t backlog = 0;
+	Tally tally;
 
 	if (entry->call->kind == CALL_DRAINS)
-		backlog = (int64_t) ((double) (window.last - window.after) * DRAIN_SHARE);
+		backlog =
+			(int64_t) ((double) (window.last - window.after) * DRAIN_SHARE);
 	if (warm.events == 0 && shape->events == 0)
-		warm = (Limit) {trial->seconds * WARM_UP_SHARE, (int64_t) ((double) backlog * WARM_UP_SHARE)};
+		warm = (Limit){trial->seconds * WARM_UP_SHARE,
+					   (int64_t) ((double) backlog * WARM_UP_SHARE)};
 	if (entry->follow != NULL && shape->followers > 0)
 	{
 		ask(control, entry->follow->before);
@@ -146,20 +156,26 @@ run_clients(const Trial *trial, const Control *control, Window window, int64_t *
 }
 
 static Sample
-make_sample(const Shape *shape, Tally tally, double gauge_before, double gauge_after)
+make_sample(const Shape *shape, Tally tally, double gauge_before,
+			double gauge_after)
 {
-	double		events = (double) tally.events;
-	double		event_bytes = (double) shape->event_bytes;
-	double		growth = (gauge_after - gauge_before) / events;
-	double	   *latencies = tally.latencies;
+	double events = (double) tally.events;
+	double event_bytes = (double) shape->event_bytes;
+	double growth = (gauge_after - gauge_before) / events;
+	double *latencies = tally.latencies;
 
-	return (Sample) {{
+	return (Sample){{
 		[METRIC_RATE] = events / tally.seconds,
 		[METRIC_EVENT_TIME] = 1e6 * tally.seconds / events,
 		[METRIC_BYTE_TIME] = 1e9 * tally.seconds / events / event_bytes,
-		[METRIC_CALL_TIME] = 1e3 * tally.seconds * (double) shape->clients / (double) tally.calls,
-		[METRIC_P50] = latencies ? 1e6 * percentile(latencies, (size_t) tally.calls, 0.5) : NAN,
-		[METRIC_P99] = latencies ? 1e6 * percentile(latencies, (size_t) tally.calls, 0.99) : NAN,
+		[METRIC_CALL_TIME] = 1e3 * tally.seconds * (double) shape->clients /
+							 (double) tally.calls,
+		[METRIC_P50] =
+			latencies ? 1e6 * percentile(latencies, (size_t) tally.calls, 0.5)
+					  : NAN,
+		[METRIC_P99] =
+			latencies ? 1e6 * percentile(latencies, (size_t) tally.calls, 0.99)
+					  : NAN,
 		[METRIC_GROWTH] = growth / event_bytes,
 		[METRIC_FRAMING] = growth - event_bytes,
 		[METRIC_GAUGE] = gauge_after,
@@ -169,19 +185,20 @@ make_sample(const Shape *shape, Tally tally, double gauge_before, double gauge_a
 static void
 measure(void *state)
 {
-	Trial	   *trial = state;
+	Trial *trial = state;
 	const Entry *entry = trial->entry;
 	const char *counter = work_counter(entry);
-	Control		control = control_open(trial);
-	Window		window = {0};
-	int64_t		events = 0;
-	int64_t		counted;
-	double		gauge;
-	Tally		tally;
+	Control control = control_open(trial);
+	Window window = {0};
+	int64_t events = 0;
+	int64_t counted;
+	double gauge;
+	Tally tally;
 
 	/* Ask everything before a restart, so that the timed call is the first. */
 	ask(&control, entry->call->before);
-	if (entry->call->kind == CALL_READS || entry->call->kind == CALL_DRAINS || entry->follow != NULL)
+	if (entry->call->kind == CALL_READS || entry->call->kind == CALL_DRAINS ||
+		entry->follow != NULL)
 		window = find_window(&control, entry->fixture);
 	counted = -(int64_t) ask(&control, counter);
 	gauge = ask(&control, entry->gauge);
@@ -192,9 +209,10 @@ measure(void *state)
 	}
 	if (trial->shape.old_snapshot)
 	{
-		Control		holder = control_open(trial);
+		Control holder = control_open(trial);
 
-		ask(&holder, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class");
+		ask(&holder,
+			"BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class");
 	}
 
 	if (entry->call->kind == CALL_PGBENCH)
@@ -209,14 +227,17 @@ measure(void *state)
 		ask(&control, control.driver->flush);
 	counted += (int64_t) ask(&control, counter);
 	if (counter != NULL && counted != events)
-		fail("the clients moved %" PRId64 " events, but the server counts %" PRId64, events, counted);
-	trial->sample = make_sample(&trial->shape, tally, gauge, ask(&control, entry->gauge));
+		fail("the clients moved %" PRId64
+			 " events, but the server counts %" PRId64,
+			 events, counted);
+	trial->sample =
+		make_sample(&trial->shape, tally, gauge, ask(&control, entry->gauge));
 }
 
 static void
 tear_down(void *state)
 {
-	Control		control = control_open(state);
+	Control control = control_open(state);
 
 	ask(&control, control.driver->reset);
 }
@@ -225,7 +246,8 @@ static bool
 run_step(Trial *trial, void (*step)(void *))
 {
 	return run_isolated(step, trial, sizeof(Trial),
-						STEP_LIMIT_SECONDS + 2 * (unsigned) trial->seconds, trial->error);
+						STEP_LIMIT_SECONDS + 2 * (unsigned) trial->seconds,
+						trial->error);
 }
 
 bool

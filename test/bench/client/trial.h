@@ -10,10 +10,10 @@
 typedef struct Trial
 {
 	const Entry *entry;
-	Shape		shape;
-	double		seconds;
-	Sample		sample;			/* set by trial_measure() */
-	char		error[ERROR_BYTES];	/* set by a step that returns false */
+	Shape shape;
+	double seconds;
+	Sample sample;			 /* set by trial_measure() */
+	char error[ERROR_BYTES]; /* set by a step that returns false */
 } Trial;
 
 extern bool trial_set_up(Trial *trial);

@@ -29,8 +29,8 @@ void
 fail(const char *format, ...)
 {
 	static pthread_mutex_t first_failure = PTHREAD_MUTEX_INITIALIZER;
-	char		message[ERROR_BYTES];
-	va_list		args;
+	char message[ERROR_BYTES];
+	va_list args;
 
 	pthread_mutex_lock(&first_failure);
 	va_start(args, format);
@@ -50,13 +50,14 @@ fail(const char *format, ...)
  * fails or overruns, return false with the reason in error[ERROR_BYTES].
  */
 bool
-run_isolated(void (*step)(void *state), void *state, size_t state_bytes, unsigned limit_seconds,
-			 char *error)
+run_isolated(void (*step)(void *state), void *state, size_t state_bytes,
+			 unsigned limit_seconds, char *error)
 {
-	size_t		bytes = state_bytes + ERROR_BYTES;
-	char	   *shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	pid_t		child;
-	int			status;
+	size_t bytes = state_bytes + ERROR_BYTES;
+	char *shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+						MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pid_t child;
+	int status;
 
 	fflush(NULL);
 	if (shared == MAP_FAILED)
@@ -80,7 +81,8 @@ run_isolated(void (*step)(void *state), void *state, size_t state_bytes, unsigne
 	else if (WTERMSIG(status) == SIGALRM)
 		snprintf(error, ERROR_BYTES, "did not finish in %u s", limit_seconds);
 	else
-		snprintf(error, ERROR_BYTES, "client ended by signal %d", WTERMSIG(status));
+		snprintf(error, ERROR_BYTES, "client ended by signal %d",
+				 WTERMSIG(status));
 	munmap(shared, bytes);
 	return status == 0;
 }
@@ -89,7 +91,7 @@ run_isolated(void (*step)(void *state), void *state, size_t state_bytes, unsigne
 void *
 allocate(size_t count, size_t bytes)
 {
-	void	   *memory = calloc(Max(count, 1), bytes);
+	void *memory = calloc(Max(count, 1), bytes);
 
 	if (memory == NULL)
 		fail("out of memory");
@@ -112,11 +114,15 @@ sleep_until(double when)
 	struct timespec time = {.tv_sec = (time_t) when};
 
 	time.tv_nsec = (long) ((when - (double) time.tv_sec) * 1e9);
-	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) == EINTR)
+	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) ==
+		   EINTR)
 		continue;
 }
 
-/* SplitMix64's one-to-one mixing function: repeatable randomness without state. */
+/*
+ * SplitMix64's one-to-one mixing function: repeatable randomness without
+ * state.
+ */
 uint64_t
 scramble(uint64_t number)
 {
@@ -129,8 +135,8 @@ scramble(uint64_t number)
 static int
 compare_doubles(const void *a, const void *b)
 {
-	double		left = *(const double *) a;
-	double		right = *(const double *) b;
+	double left = *(const double *) a;
+	double right = *(const double *) b;
 
 	return (left > right) - (left < right);
 }
@@ -139,12 +145,13 @@ compare_doubles(const void *a, const void *b)
 double
 percentile(double *values, size_t count, double fraction)
 {
-	double		rank = fraction * (double) (count - 1);
-	size_t		below = (size_t) rank;
-	size_t		above = Min(below + 1, count - 1);
+	double rank = fraction * (double) (count - 1);
+	size_t below = (size_t) rank;
+	size_t above = Min(below + 1, count - 1);
 
 	qsort(values, count, sizeof(double), compare_doubles);
-	return values[below] + (values[above] - values[below]) * (rank - (double) below);
+	return values[below] +
+		   (values[above] - values[below]) * (rank - (double) below);
 }
 
 /* Lengthen the buffer, and return the new bytes for the caller to fill. */
@@ -172,8 +179,8 @@ buffer_append(Buffer *buffer, const void *data, size_t bytes)
 void
 buffer_printf(Buffer *buffer, const char *format, ...)
 {
-	va_list		args;
-	size_t		bytes;
+	va_list args;
+	size_t bytes;
 
 	va_start(args, format);
 	bytes = (size_t) vsnprintf(NULL, 0, format, args);

@@ -22,14 +22,16 @@
 /* Bytes that grow on demand.  A zero byte always follows them. */
 typedef struct Buffer
 {
-	char	   *data;
-	size_t		length;
-	size_t		capacity;
+	char *data;
+	size_t length;
+	size_t capacity;
 } Buffer;
 
-extern void fail(const char *format, ...) __attribute__((noreturn, format(printf, 1, 2)));
-extern bool run_isolated(void (*step)(void *state), void *state, size_t state_bytes,
-						 unsigned limit_seconds, char *error);
+extern void fail(const char *format, ...)
+	__attribute__((noreturn, format(printf, 1, 2)));
+extern bool run_isolated(void (*step)(void *state), void *state,
+						 size_t state_bytes, unsigned limit_seconds,
+						 char *error);
 extern void *allocate(size_t count, size_t bytes);
 extern double now(void);
 extern void sleep_until(double when);

@@ -22,13 +22,13 @@ PG_FUNCTION_INFO_V1(noop_nothing);
 PG_FUNCTION_INFO_V1(noop_read);
 PG_FUNCTION_INFO_V1(noop_read_batch);
 
-void		_PG_init(void);
+void _PG_init(void);
 
 /*
- * glibc gives the top of its heap back to the kernel after each large result, and
- * faults it in again for the next, which more than halves the speed of a read.  It
- * stops once the process has freed a larger mapped block.  An extension can arrange
- * that, so the ceiling does.
+ * glibc gives the top of its heap back to the kernel after each large result,
+ * and faults it in again for the next, which more than halves the speed of a
+ * read.  It stops once the process has freed a larger mapped block.  An
+ * extension can arrange that, so the ceiling does.
  */
 void
 _PG_init(void)
@@ -54,9 +54,10 @@ Datum
 noop_read(PG_FUNCTION_ARGS)
 {
 	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-	int32		events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
-	Datum		values[5] = {0, Int64GetDatum(0), 0, CStringGetTextDatum(constant_event()), Int64GetDatum(0)};
-	bool		nulls[5] = {false, false, true, false, false};
+	int32 events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
+	Datum values[5] = {0, Int64GetDatum(0), 0,
+					   CStringGetTextDatum(constant_event()), Int64GetDatum(0)};
+	bool nulls[5] = {false, false, true, false, false};
 
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
 	for (int32 seq = 1; seq <= events; seq++)
@@ -72,9 +73,10 @@ form_batch(FunctionCallInfo fcinfo, int32 events)
 {
 	const char *event = constant_event();
 	StringInfoData array;
-	TupleDesc	descriptor;
-	Datum		values[4] = {Int64GetDatum(events), Int32GetDatum(events), Int64GetDatum(0)};
-	bool		nulls[4] = {0};
+	TupleDesc descriptor;
+	Datum values[4] = {Int64GetDatum(events), Int32GetDatum(events),
+					   Int64GetDatum(0)};
+	bool nulls[4] = {0};
 
 	initStringInfo(&array);
 	for (int32 i = 0; i < events; i++)
@@ -92,13 +94,13 @@ noop_read_batch(PG_FUNCTION_ARGS)
 {
 	static HeapTuple batch;
 	static int32 batch_events;
-	int32		events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
+	int32 events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
 
 	if (batch == NULL || batch_events != events)
 	{
-		HeapTuple	formed = form_batch(fcinfo, events);
+		HeapTuple formed = form_batch(fcinfo, events);
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-		HeapTuple	previous = batch;
+		HeapTuple previous = batch;
 
 		batch = heap_copytuple(formed);
 		batch_events = events;
