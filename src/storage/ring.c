@@ -1,0 +1,140 @@
+/*
+ * ring.c
+ *	  One stream's pages in shared memory.
+ *
+ * Page n is in chunk n / CHUNK_PAGES.  A memory-only ring has every retained
+ * page.  A durable ring is a cache of its journal, and any chunk of it may be
+ * missing.  Bytes below the stream's head never change, but for a batch's
+ * state, so a reader copies without a lock and then asks the pool whether the
+ * chunk was still the ring's.
+ */
+#include "postgres.h"
+
+#include "storage/ring.h"
+
+#define ChunkOfPage(number) ((int64) ((number) / CHUNK_PAGES))
+#define OffsetOfPage(number) ((int) ((number) % CHUNK_PAGES) * BLCKSZ)
+
+/* The most chunks that max_bytes of pages can touch. */
+int64
+ring_chunks_for(int64 max_bytes)
+{
+	return (max_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES + 1;
+}
+
+void
+ring_init(Ring *ring)
+{
+	pool_init_owner(&ring->owner);
+	ring->oldest_chunk = 0;
+	ring->head_chunk = -1;
+}
+
+/* Pin the chunk to write a page in.  A new chunk starts at a page's start. */
+static bool
+ring_pin(Ring *ring, uint64 number, bool starts_page)
+{
+	int64 chunk = ChunkOfPage(number);
+
+	if (chunk == ring->head_chunk && pool_pin(&ring->head))
+		return true;
+	if (!starts_page ||
+		!pool_acquire(&ring->owner, chunk, OffsetOfPage(number), &ring->head))
+		return false;
+	if (ring->head_chunk < 0)
+		ring->oldest_chunk = chunk;
+	ring->head_chunk = chunk;
+	return true;
+}
+
+/*
+ * Write a batch at the head.  Returns whether the ring has all of it; one
+ * that is no cache always does, given its reservation.
+ */
+bool
+ring_append(Ring *ring, const Batch *batch)
+{
+	uint64 last = PosPage(BatchEndPos(batch) - 1);
+	uint64 number = PosPage(batch->pos);
+	bool whole = true;
+
+	while (number <= last)
+	{
+		uint64 through =
+			Min(last, number - number % CHUNK_PAGES + CHUNK_PAGES - 1);
+
+		if (!ring_pin(ring, number, batch->pos <= PageStartPos(number)))
+		{
+			whole = false;
+			number++;
+			continue;
+		}
+		for (; number <= through; number++)
+			page_write_batch(pool_data(&ring->head) + OffsetOfPage(number),
+							 number, batch);
+		pool_unpin(&ring->head);
+	}
+	return whole;
+}
+
+/* Give back the chunks that lie wholly before the tail, or all of them. */
+void
+ring_release(Ring *ring, uint64 tail_pos, bool empty)
+{
+	int64 keep =
+		empty ? ring->head_chunk + 1
+			  : Min(ChunkOfPage(PosPage(tail_pos)), ring->head_chunk + 1);
+
+	for (; ring->oldest_chunk < keep; ring->oldest_chunk++)
+		pool_release(&ring->owner, ring->oldest_chunk);
+	if (ring->oldest_chunk > ring->head_chunk)
+	{
+		ring->oldest_chunk = 0;
+		ring->head_chunk = -1;
+	}
+}
+
+/* Copy data up to the end of its chunk.  Returns the bytes copied, or 0. */
+size_t
+ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
+{
+	int64 chunk = ChunkOfPage(PosPage(pos));
+	ChunkRef ref;
+	size_t done = 0;
+
+	if (!pool_find(&ring->owner, chunk, OffsetOfPage(PosPage(pos)), &ref))
+		return 0;
+	while (done < bytes && ChunkOfPage(PosPage(pos + done)) == chunk)
+	{
+		int offset = PosOffset(pos + done);
+		size_t part = Min(bytes - done, (size_t) (BLCKSZ - offset));
+
+		memcpy(out + done,
+			   pool_data(&ref) + OffsetOfPage(PosPage(pos + done)) + offset,
+			   part);
+		done += part;
+	}
+	return pool_still_valid(&ref) ? done : 0;
+}
+
+bool
+ring_read_page_header(Ring *ring, uint64 number, StreamPageHeader *out)
+{
+	ChunkRef ref;
+
+	if (!pool_find(&ring->owner, ChunkOfPage(number), OffsetOfPage(number),
+				   &ref))
+		return false;
+	memcpy(out, pool_data(&ref) + OffsetOfPage(number), sizeof(*out));
+	return pool_still_valid(&ref);
+}
+
+/* Change a batch's state, if the ring has it.  Needs no lock; cannot fail. */
+void
+ring_set_state(Ring *ring, uint64 batch_pos, uint8 state)
+{
+	uint64 number = PosPage(batch_pos);
+
+	pool_set_byte(&ring->owner, ChunkOfPage(number),
+				  OffsetOfPage(number) + PosOffset(batch_pos), state);
+}
