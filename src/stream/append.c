@@ -1,0 +1,483 @@
+/*
+ * append.c
+ *	  Numbering and storing one transaction's events for one stream.
+ *
+ * This runs just before commit, while the transaction still holds its row
+ * locks, so the stream's order is the order in which rows changed.  The
+ * append lock is held from the first batch to the last, which keeps them
+ * together, and is released before the commit record is written.  The shared
+ * head moves only after a batch is whole, so a failure leaves nothing to read.
+ */
+#include "postgres.h"
+
+#include "access/transam.h"
+#include "access/xact.h"
+#include "common/pg_prng.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "stream/append.h"
+#include "stream/dedupe.h"
+#include "stream/floor.h"
+#include "stream/policy.h"
+#include "stream/recovery.h"
+#include "stream/settle.h"
+#include "utils/timestamp.h"
+
+#include "compat.h"
+#include "fault.h"
+
+typedef struct Writer
+{
+	Stream *stream;
+	Window *window;
+	Stage *stage;
+	Receipt *receipt;
+	BatchHeader header; /* what all of the batches share */
+	TimestampTz now;
+	Space limit;  /* of a batch */
+	Space needed; /* by the whole stage */
+	Space room;	  /* what the policy still allows */
+
+	/* For a stage that is not one batch as it stands. */
+	StageCursor cursor;
+	int64 events_left;
+	int64 skipped; /* leading events that later ones would only evict */
+	LossReason skip_reason;
+	StringInfoData batch;
+	int batch_events;
+	RestoreNote batch_start;
+	int64 first_id;
+} Writer;
+
+bool
+append_is_one_batch(const StreamSettings *settings, const Stage *stage)
+{
+	const StageTotals *totals = &stage->totals;
+
+	return stage->kind == STAGE_PLAIN && stage->file_bytes == 0 &&
+		   totals->oversized == 0 && totals->events > 0 &&
+		   (totals->events == 1
+				? totals->largest <= policy_largest_event(settings)
+				: space_fits((Space){totals->event_bytes, totals->events},
+							 policy_batch_limit(settings)));
+}
+
+static void
+take_numbers(Writer *writer, int64 first, int64 count)
+{
+	if (writer->receipt->last_seq == 0)
+		writer->receipt->first_seq = first;
+	writer->receipt->last_seq = first + count - 1;
+}
+
+static uint32
+checksum(const Writer *writer, const char *events, int bytes)
+{
+	return writer->stream->settings.durable ? crc_of(events, bytes)
+											: (uint32) MyProcPid;
+}
+
+static void
+write_batch(Writer *writer, const char *events, int bytes, int count,
+			uint32 crc, RestoreNote start)
+{
+	Stream *stream = writer->stream;
+	StreamShared *shared = stream->shared;
+	Batch batch = {.header = writer->header, .events = events};
+	WindowHot next;
+
+	batch.header.bytes = bytes;
+	batch.header.events = (uint16) count;
+	batch.header.crc = crc;
+	batch.header.first_seq = start.seq;
+	batch.header.published_at = start.published_at;
+
+	recovery_lease(stream, start.seq + count - 1);
+	FAULT_POINT("evict");
+	evict_for_space(stream, writer->window,
+					(Space){(int64) BatchBytes(&batch.header), count},
+					writer->now);
+
+	next = writer->window->hot;
+	if (next.head.pos == 0 && writer->stage->kind == STAGE_RESTORE)
+		next.tail.seq = next.settled_seq = start.seq;
+	window_place(&next, &batch);
+	FAULT_POINT("append");
+	if (stream->settings.durable)
+		journal_append(&shared->journal, stream->rel, writer->window, &next,
+					   &batch);
+	if (!ring_append(&shared->ring, &batch) && !stream->settings.durable)
+		ereport(ERROR, (errcode(ERRCODE_POOL_EXHAUSTED),
+						errmsg("the memory pool has no room for stream \"%s\"",
+							   stream->name)));
+
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	writer->window->hot = next;
+	LWLockRelease(&shared->state_lock);
+
+	take_numbers(writer, start.seq, count);
+	writer->receipt->batches++;
+	writer->receipt->batch_pos = batch.pos;
+}
+
+static RestoreNote
+at_head(const Writer *writer)
+{
+	return (RestoreNote){writer->window->hot.head.seq, writer->now};
+}
+
+static void
+reject_stage(Writer *writer)
+{
+	LWLockRelease(&writer->stream->shared->append_lock);
+	policy_report_full(writer->stream, writer->needed,
+					   writer->stage->totals.events);
+}
+
+/* Write the batch being gathered; events says where its bytes are. */
+static void
+close_batch(Writer *writer, const char *events, int bytes)
+{
+	if (writer->batch_events == 0)
+		return;
+	dedupe_log(writer->stream, writer->first_id);
+	writer->first_id = writer->window->hot.ids.next;
+	write_batch(writer, events, bytes, writer->batch_events,
+				checksum(writer, events, bytes), writer->batch_start);
+	writer->batch_events = 0;
+	resetStringInfo(&writer->batch);
+}
+
+static void
+flush_batch(Writer *writer)
+{
+	close_batch(writer, writer->batch.data, writer->batch.len);
+}
+
+static void
+drop_events(Writer *writer, int64 count, LossReason reason)
+{
+	StreamShared *shared = writer->stream->shared;
+
+	flush_batch(writer);
+	recovery_lease(writer->stream, writer->window->hot.head.seq + count - 1);
+	take_numbers(writer, writer->window->hot.head.seq, count);
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	window_drop(writer->window, count, reason, writer->now);
+	LWLockRelease(&shared->state_lock);
+}
+
+static bool
+joins_batch(const Writer *writer)
+{
+	const StageCursor *cursor = &writer->cursor;
+
+	if (writer->batch_events == 0 ||
+		!space_fits((Space){writer->batch.len + cursor->bytes,
+							writer->batch_events + 1},
+					writer->limit))
+		return false;
+	return writer->stage->kind != STAGE_RESTORE ||
+		   (cursor->note.restore.seq ==
+				writer->batch_start.seq + writer->batch_events &&
+			cursor->note.restore.published_at ==
+				writer->batch_start.published_at);
+}
+
+/* Add the cursor's event to the batch.  False if the policy has no room. */
+static bool
+gather_event(Writer *writer, uint32 id_hash)
+{
+	const StageCursor *cursor = &writer->cursor;
+	bool joins = joins_batch(writer);
+	Space more = {cursor->bytes + (joins ? 0 : BATCH_HEADER_BYTES), 1};
+
+	if (!space_fits(more, writer->room))
+		return false;
+	writer->room.bytes -= more.bytes;
+	writer->room.events--;
+
+	if (!joins)
+	{
+		flush_batch(writer);
+		writer->batch_start = writer->stage->kind == STAGE_RESTORE
+								  ? cursor->note.restore
+								  : at_head(writer);
+	}
+	if (writer->stage->kind == STAGE_IDS && DedupeIdIsSet(&cursor->note.id))
+		dedupe_remember(writer->stream, &cursor->note.id, id_hash,
+						writer->header.xid);
+	writer->batch_events++;
+	if (cursor->bytes > writer->limit.bytes)
+		close_batch(writer, cursor->event, cursor->bytes);
+	else
+		appendBinaryStringInfoNT(&writer->batch, cursor->event, cursor->bytes);
+	return true;
+}
+
+static void
+write_events(Writer *writer)
+{
+	Stream *stream = writer->stream;
+	StageCursor *cursor = &writer->cursor;
+	LossReason too_large = stream->settings.on_full == ON_FULL_DROP_OLDEST
+							   ? LOSS_SIZE
+							   : LOSS_DROPPED;
+	int64 largest = policy_largest_event(&stream->settings);
+
+	if (writer->skipped > 0)
+	{
+		evict_all(stream, writer->window, writer->skip_reason, writer->now);
+		drop_events(writer, writer->skipped, writer->skip_reason);
+	}
+	writer->first_id = writer->window->hot.ids.next;
+
+	for (; writer->events_left > 0; writer->events_left--)
+	{
+		uint32 hash = 0;
+		TransactionId xid;
+
+		stage_next(cursor);
+		if (writer->stage->kind == STAGE_IDS && DedupeIdIsSet(&cursor->note.id))
+		{
+			hash = dedupe_hash(&cursor->note.id);
+			if (dedupe_lookup(stream, &cursor->note.id, hash, &xid) == ID_SEEN)
+			{
+				writer->window->hot.counters[COUNT_DUPLICATES]++;
+				continue;
+			}
+		}
+		if (cursor->event == NULL || cursor->bytes > largest)
+			drop_events(writer, 1, too_large);
+		else if (!gather_event(writer, hash))
+		{
+			if (writer->stage->kind == STAGE_RESTORE)
+				reject_stage(writer);
+			drop_events(writer, writer->events_left, LOSS_DROPPED);
+			break;
+		}
+	}
+	flush_batch(writer);
+
+	writer->window->hot.counters[COUNT_DUPLICATES] +=
+		writer->stage->totals.duplicates;
+	if (stream->settings.durable)
+		journal_save(&stream->shared->journal, stream->rel, writer->window);
+}
+
+/*
+ * Start reading the stage.  Under drop_oldest, pass over what the rest would
+ * evict at once, so that the lock is held for one stream's worth at most.
+ * Events with ids cannot be passed over, as their ids must be remembered.
+ */
+static void
+start_events(Writer *writer)
+{
+	const StreamSettings *settings = &writer->stream->settings;
+	Space capacity = evict_capacity(settings);
+	int64 bytes = writer->stage->totals.event_bytes;
+
+	stage_rewind(&writer->cursor, writer->stage);
+	writer->events_left = writer->stage->totals.events;
+	if (settings->on_full != ON_FULL_DROP_OLDEST ||
+		writer->stage->kind != STAGE_PLAIN)
+		return;
+	while (!space_fits(policy_needed(settings, bytes, writer->events_left),
+					   capacity))
+	{
+		CHECK_FOR_INTERRUPTS();
+		writer->skip_reason =
+			writer->events_left > capacity.events ? LOSS_COUNT : LOSS_SIZE;
+		stage_next(&writer->cursor);
+		bytes -= writer->cursor.event ? writer->cursor.bytes : 0;
+		writer->events_left--;
+		writer->skipped++;
+	}
+}
+
+/* A transaction that is committing one of the stage's ids, if there is one. */
+static TransactionId
+find_rival(Writer *writer)
+{
+	const IdWindow *ids = &writer->window->hot.ids;
+	StageCursor *cursor = &writer->cursor;
+	TransactionId rival = InvalidTransactionId;
+
+	dedupe_prepare(writer->stream, true);
+	if (ids->settled == ids->next)
+		return InvalidTransactionId;
+	for (int64 i = 0; i < writer->events_left && !TransactionIdIsValid(rival);
+		 i++)
+	{
+		TransactionId xid;
+
+		stage_next(cursor);
+		if (DedupeIdIsSet(&cursor->note.id) &&
+			dedupe_lookup(writer->stream, &cursor->note.id,
+						  dedupe_hash(&cursor->note.id), &xid) == ID_IN_FLIGHT)
+			rival = xid;
+	}
+	stage_rewind(cursor, writer->stage);
+	return rival;
+}
+
+/*
+ * Take the append lock, with the stream settled and the room known.  Whatever
+ * needs waiting for is waited for without the lock.  Rivals cannot deadlock:
+ * one is past this stream already, and streams are taken in order.
+ */
+static void
+lock_stream(Writer *writer)
+{
+	Stream *stream = writer->stream;
+	bool holding = stream->settings.on_full != ON_FULL_DROP_OLDEST;
+
+	for (bool refreshed = false;;)
+	{
+		TransactionId rival = InvalidTransactionId;
+		Floor floor = {0};
+		bool exact = true;
+
+		LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
+		writer->now = Max(GetCurrentTimestamp(), writer->window->hot.head_time);
+		settle_batches(stream, NULL);
+		if (holding)
+			exact = floor_cached(stream, &floor, writer->now);
+		evict_expired(stream, writer->window, &floor, writer->now);
+		writer->room =
+			holding ? evict_room(&stream->settings, writer->window, &floor)
+					: (Space){PG_INT64_MAX, PG_INT64_MAX};
+		if (writer->stage->kind == STAGE_IDS)
+			rival = find_rival(writer);
+		if (!TransactionIdIsValid(rival) &&
+			(exact || refreshed || space_fits(writer->needed, writer->room)))
+			return;
+
+		LWLockRelease(&stream->shared->append_lock);
+		refreshed = !TransactionIdIsValid(rival);
+		if (refreshed)
+			floor_get(stream);
+		else
+			XactLockTableWait(rival, NULL, NULL, XLTW_None);
+	}
+}
+
+/* The dumped stream may have gone on, and other restores of it too. */
+static void
+begin_history(Writer *writer)
+{
+	StreamShared *shared = writer->stream->shared;
+	Window *window = writer->window;
+
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	window_fork(window,
+				Max(window_position(window, window->hot.head.seq - 1),
+					window->cold.restored_seq),
+				(int64) pg_prng_uint64_range(&pg_global_prng_state, FORK_STRIDE,
+											 FORK_STRIDE + FORK_STRIDE / 2));
+	LWLockRelease(&shared->state_lock);
+}
+
+static void
+continue_restore(Writer *writer)
+{
+	const WindowHot *hot = &writer->window->hot;
+	const RestoreNote *first = &writer->cursor.note.restore;
+
+	stage_next(&writer->cursor);
+	if (hot->head.seq > 1 &&
+		(!writer->window->cold.restoring || first->seq < hot->head.seq ||
+		 first->published_at < hot->head_time))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "cannot restore event %lld into stream \"%s\", which has later or other events",
+				 (long long) first->seq, writer->stream->name),
+			 errhint(
+				 "Restore into a new stream. To publish new events, give only key and payload.")));
+	writer->window->cold.restoring = true;
+	stage_rewind(&writer->cursor, writer->stage);
+
+	/* The dump's batches were no larger, so these take no more room. */
+	writer->limit =
+		(Space){Min(BATCH_TARGET_BYTES,
+					policy_largest_event(&writer->stream->settings)),
+				writer->limit.events};
+}
+
+static BatchHeader
+header_for_transaction(bool with_xid)
+{
+	FullTransactionId xid;
+
+	/* Before any WAL is written, or the commit would not flush it. */
+	if (with_xid)
+		xid = GetTopFullTransactionId();
+	else
+	{
+		LWLockAcquire(ProcArrayLock, LW_SHARED);
+		xid = TransamVariables->latestCompletedXid;
+		LWLockRelease(ProcArrayLock);
+	}
+	return (BatchHeader){.state = BATCH_OPEN,
+						 .flags = with_xid ? 0 : BATCH_NO_XID,
+						 .xid = XidFromFullTransactionId(xid),
+						 .epoch = (uint16) EpochFromFullTransactionId(xid)};
+}
+
+void
+append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
+{
+	StreamShared *shared = stream->shared;
+	const StreamSettings *settings = &stream->settings;
+	const StageTotals *totals = &stage->totals;
+	bool one_batch = append_is_one_batch(settings, stage);
+	uint32 crc = 0;
+	Writer writer = {
+		.stream = stream,
+		.window = &shared->window,
+		.stage = stage,
+		.receipt = receipt,
+		.header = header_for_transaction(with_xid),
+		.limit = policy_batch_limit(settings),
+		.needed = policy_needed(settings, totals->event_bytes, totals->events)};
+
+	if (one_batch)
+		crc = checksum(&writer, stage->memory.data, stage->memory.len);
+	start_events(&writer);
+
+	lock_stream(&writer);
+	if (stage->kind == STAGE_RESTORE)
+		continue_restore(&writer);
+	else if ((settings->on_full == ON_FULL_REJECT || totals->must_fit) &&
+			 totals->events > 0 &&
+			 (!space_fits(writer.needed, writer.room) ||
+			  (totals->oversized > 0 && settings->on_full == ON_FULL_REJECT)))
+		reject_stage(&writer);
+	else if (writer.window->cold.restoring)
+		begin_history(&writer);
+
+	if (one_batch && space_fits(writer.needed, writer.room))
+		write_batch(&writer, stage->memory.data, stage->memory.len,
+					(int) totals->events, crc, at_head(&writer));
+	else
+	{
+		initStringInfo(&writer.batch);
+		enlargeStringInfo(&writer.batch,
+						  (int) Min(totals->event_bytes, writer.limit.bytes));
+		write_events(&writer);
+		pfree(writer.batch.data);
+	}
+
+	if (stage->kind != STAGE_RESTORE && totals->events > 0)
+	{
+		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+		stats_published(
+			&shared->stats.traffic,
+			&(Flow){totals->events, page_framed_bytes(writer.needed.bytes)},
+			writer.now);
+		LWLockRelease(&shared->state_lock);
+	}
+	LWLockRelease(&shared->append_lock);
+}

@@ -1,0 +1,25 @@
+/*
+ * append.h
+ *	  Numbering and storing one transaction's events for one stream.
+ */
+#ifndef SR_APPEND_H
+#define SR_APPEND_H
+
+#include "stream/stage.h"
+#include "stream/stream.h"
+
+/* What an append has done so far; kept current in case it fails. */
+typedef struct Receipt
+{
+	int64 first_seq; /* the numbers taken; none if last_seq is 0 */
+	int64 last_seq;
+	int64 batches;
+	uint64 batch_pos; /* of the last batch */
+} Receipt;
+
+extern bool append_is_one_batch(const StreamSettings *settings,
+								const Stage *stage);
+extern void append_stage(Stream *stream, Stage *stage, bool with_xid,
+						 Receipt *receipt);
+
+#endif

@@ -1,0 +1,87 @@
+/*
+ * budget.c
+ *	  What a stream reserves of the pool, and when.
+ *
+ * A memory-only ring and a dedupe window are reserved in full, so that a
+ * commit never finds the pool empty.  After a restart with a smaller pool a
+ * stream may go without: it can be read, altered and dropped, but takes no
+ * events.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "stream/budget.h"
+#include "stream/dedupe.h"
+#include "utils/builtins.h"
+
+#define ChunkBytes(chunks) format_bytes((chunks) * (int64) CHUNK_BYTES)
+
+int64
+budget_chunks(const StreamSettings *settings)
+{
+	return (settings->durable ? 0 : ring_chunks_for(settings->max_bytes)) +
+		   dedupe_chunks_for(settings->dedupe_ids);
+}
+
+/* Raise the stream's reservation to what its settings need, if possible. */
+bool
+budget_claim(Stream *stream)
+{
+	int64 chunks = budget_chunks(&stream->settings);
+
+	return chunks <= stream->shared->reserved_chunks ||
+		   registry_reserve(stream->shared, chunks);
+}
+
+void
+budget_require(Stream *stream)
+{
+	int64 reserved;
+	int64 used;
+
+	if (budget_claim(stream))
+		return;
+	pool_usage(&reserved, &used);
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_POOL_EXHAUSTED),
+		 errmsg("the memory pool has no room for stream \"%s\"", stream->name),
+		 errdetail(
+			 "It needs %s, and other streams have reserved %s of the pool's %s.",
+			 ChunkBytes(budget_chunks(&stream->settings)),
+			 ChunkBytes(reserved - stream->shared->reserved_chunks),
+			 ChunkBytes(pool_total_chunks())),
+		 errhint(
+			 "Lower max_bytes or dedupe_ids, use a durable stream, or raise stream_ring.max_memory and restart the server.")));
+}
+
+/* After a stream was made or grown: has its owner more than its share? */
+void
+budget_check_role(Stream *stream)
+{
+	Oid owner = stream->rel->rd_rel->relowner;
+	int64 chunks;
+	int streams;
+	int64 chunk_share = pool_total_chunks() * registry_role_share_percent / 100;
+	int64 stream_share =
+		(int64) registry_max_streams * registry_role_share_percent / 100;
+
+	if (superuser())
+		return;
+	registry_role_usage(owner, &chunks, &streams);
+	if (streams > stream_share ||
+		(chunks > chunk_share && budget_chunks(&stream->settings) > 0))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_POOL_EXHAUSTED),
+			 errmsg(
+				 "stream \"%s\" would take role \"%s\" past its share of the server",
+				 stream->name, GetUserNameFromId(owner, false)),
+			 errdetail(
+				 "The role would have %d streams reserving %s. Its share is %lld streams and %s.",
+				 streams, ChunkBytes(chunks), (long long) stream_share,
+				 ChunkBytes(chunk_share)),
+			 errhint(
+				 "A superuser can run ALTER ROLE %s SET stream_ring.role_share_percent = 100.",
+				 quote_identifier(GetUserNameFromId(owner, false)))));
+}

@@ -1,0 +1,211 @@
+/*
+ * consumer.c
+ *	  Using a named position: locking it, reading from it, and moving it on.
+ *
+ * A consumer is held by a heavyweight lock until its transaction ends.  That
+ * writes nothing, and the deadlock detector sees it.  Its row is read after
+ * the lock is granted, so a second caller starts where the first one ended.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "stream/consumer.h"
+#include "stream/floor.h"
+#include "stream/upkeep.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+
+/* The last field of an advisory lock's tag; SQL's own locks use 1 and 2. */
+#define LOCK_FIELD_BASE 0x5352
+
+LOCKTAG
+consumer_lock_tag(const Stream *stream, const char *name, int part)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, stream->relid, catalog_id(name),
+						 LOCK_FIELD_BASE + part);
+	return tag;
+}
+
+static void
+report_no_consumer(const Stream *stream, const char *name)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_UNDEFINED_OBJECT),
+		 errmsg("consumer \"%s\" of stream \"%s\" does not exist", name,
+				stream->name),
+		 errhint("Create it with stream_ring.create_consumer(%s, %s).",
+				 quote_literal_cstr(stream->name), quote_literal_cstr(name))));
+}
+
+static void
+check_use(const Stream *stream, const Row *head, ConsumerUse use)
+{
+	bool shared = head->f.partitions > 0;
+
+	if (!has_privs_of_role(GetUserId(), head->f.owner) &&
+		!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("must be owner of consumer \"%s\" or of stream \"%s\"",
+						head->name, stream->name)));
+	if (shared ? use == USE_CONSUME || use == USE_ACK : use == USE_LEASE)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 shared ? errmsg("consumer \"%s\" of stream \"%s\" is shared",
+							 head->name, stream->name)
+					: errmsg("consumer \"%s\" of stream \"%s\" is not shared",
+							 head->name, stream->name),
+			 shared
+				 ? errhint("Use stream_ring.claim and stream_ring.ack_lease.")
+				 : errhint(
+					   "Use stream_ring.consume and stream_ring.ack, or create a consumer with partitions.")));
+}
+
+/* Returns false, with nothing open, if it is missing and that is allowed. */
+bool
+consumer_open(OpenConsumer *open, Stream *stream, const char *name,
+			  ConsumerUse use, bool missing_ok)
+{
+	LOCKTAG tag = consumer_lock_tag(stream, name, PART_HEAD);
+	bool write = use != USE_WATCH && use != USE_CONSUME;
+	bool found;
+
+	if (write)
+		PreventCommandIfReadOnly("a change to a consumer");
+	deliver_require_events(stream);
+	if (use != USE_WATCH)
+		LockAcquire(&tag, use == USE_LEASE ? ShareLock : ExclusiveLock, false,
+					false);
+
+	open->stream = stream;
+	open->rows.id = catalog_id(name);
+	catalog_open(&open->catalog, stream->relid, write);
+	found = use == USE_WATCH ? catalog_load(&open->catalog, name, &open->rows)
+							 : catalog_fetch(&open->catalog, name, PART_HEAD,
+											 &open->rows.head);
+	if (found)
+		check_use(stream, &open->rows.head, use);
+	else if (missing_ok)
+		consumer_close(open);
+	else
+		report_no_consumer(stream, name);
+	return found;
+}
+
+/*
+ * For one about to create a consumer.  Opens the table either way, and holds
+ * the name if it is free.  Does not wait for whoever uses an existing one.
+ */
+bool
+consumer_exists(OpenConsumer *open, Stream *stream, const char *name)
+{
+	LOCKTAG tag = consumer_lock_tag(stream, name, PART_HEAD);
+
+	PreventCommandIfReadOnly("a change to a consumer");
+	open->stream = stream;
+	catalog_open(&open->catalog, stream->relid, true);
+	if (catalog_load(&open->catalog, name, &open->rows))
+		return true;
+	LockAcquire(&tag, ExclusiveLock, false, false);
+	return catalog_load(&open->catalog, name, &open->rows);
+}
+
+void
+consumer_close(OpenConsumer *open)
+{
+	catalog_close(&open->catalog);
+}
+
+/* Load all of the consumer's rows, as last committed. */
+void
+consumer_load(OpenConsumer *open)
+{
+	const char *name = open->rows.head.name;
+
+	if (!catalog_load(&open->catalog, name, &open->rows))
+		report_no_consumer(open->stream, name);
+}
+
+void
+consumer_count_ack(OpenConsumer *open, int64 events, int64 lag_after)
+{
+	StreamShared *shared = open->stream->shared;
+
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	stats_acked(&shared->stats.backlog, open->rows.id, events, lag_after);
+	LWLockRelease(&shared->state_lock);
+}
+
+void
+consumer_consume(OpenConsumer *open, Delivery *delivery)
+{
+	const Row *head = &open->rows.head;
+	View view;
+
+	upkeep_view(&view, open->stream);
+	view_check_position(&view, head->f.acked_seq);
+	deliver_to_consumer(&view, head->name, head->f.acked_seq, head->f.skip_gaps,
+						delivery);
+}
+
+/* Write down what the consumer loses by moving to seq; the caller stores it. */
+void
+consumer_record_loss(OpenConsumer *open, View *view, int64 seq)
+{
+	Row *head = &open->rows.head;
+	Row gaps;
+	Range loss;
+
+	if (!deliver_known_loss(view, head->name, head->f.acked_seq, seq, &loss))
+	{
+		Lag before;
+		Lag after;
+		int refreshes;
+
+		do
+		{
+			refreshes = view->refreshes;
+			view_measure(view, head->f.acked_seq, &before);
+			view_measure(view, seq, &after);
+		} while (refreshes != view->refreshes);
+		loss = (Range){head->f.acked_seq + 1, seq, before.lost - after.lost};
+	}
+	if (loss.count <= 0)
+		return;
+
+	catalog_fetch(&open->catalog, head->name, PART_GAPS, &gaps);
+	progress_add_gaps(view, head, loss.first, loss.last, loss.count, gaps.gaps);
+	catalog_store(&open->catalog, &gaps);
+	head->f.lost_events += loss.count;
+}
+
+void
+consumer_ack(OpenConsumer *open, int64 seq)
+{
+	ConsumerRow *row = &open->rows.head.f;
+	int64 lost = row->lost_events;
+	int64 events;
+	View view;
+	Lag lag;
+
+	if (seq <= row->acked_seq)
+		return;
+	upkeep_view(&view, open->stream);
+	view_check_destination(&view, seq);
+	consumer_record_loss(open, &view, seq);
+	view_measure(&view, seq, &lag);
+	events = Max(0, window_used(&view.window, row->acked_seq + 1, seq) -
+						(row->lost_events - lost));
+
+	floor_moving(open->stream, row->acked_seq, false);
+	row->acked_seq = seq;
+	row->unread_since = progress_unread_since(&view, &lag, row->unread_since);
+	progress_note_ack(row, events, view.now);
+	catalog_store(&open->catalog, &open->rows.head);
+	consumer_count_ack(open, events, lag.events);
+}

@@ -1,0 +1,391 @@
+/*
+ * dedupe.c
+ *	  The window of recent dedupe ids.
+ *
+ * Ids are numbered as they arrive and kept in a circle, apart from the
+ * events, which may be evicted long before them.  Like batches, they are
+ * written before their transaction commits and settled later; a failed
+ * transaction's are blanked.  Only committed ids push older ones out.
+ *
+ * The index chains each entry to the previous one of its bucket.  Chains run
+ * from new to old and end at the window's edge, so nothing is ever unlinked.
+ * A durable stream has the entries in its journal too, and builds the index
+ * from there when it is first needed.
+ */
+#include "postgres.h"
+
+#include "access/transam.h"
+#include "access/xact.h"
+#include "common/cryptohash.h"
+#include "common/hashfn.h"
+#include "common/sha2.h"
+#include "port/pg_bitutils.h"
+#include "stream/dedupe.h"
+#include "stream/settle.h"
+
+/* The length byte of an id that is stored as its SHA-256 digest. */
+#define DIGEST_MARK 0xFF
+
+/* How many entries pass between index and journal at a time. */
+#define TRANSFER_ENTRIES 256
+
+typedef struct IndexEntry
+{
+	IdEntry entry;
+	uint32 hash;
+	uint32 back; /* the distance to the bucket's previous entry */
+} IndexEntry;
+
+#define ENTRIES_PER_CHUNK ((int64) ((Size) CHUNK_BYTES / sizeof(IndexEntry)))
+#define BUCKETS_PER_CHUNK ((int64) ((Size) CHUNK_BYTES / sizeof(uint32)))
+
+static int64
+entry_chunks_for(int64 capacity)
+{
+	return (capacity + ENTRIES_PER_CHUNK - 1) / ENTRIES_PER_CHUNK;
+}
+
+static int64
+buckets_for(int64 capacity)
+{
+	return Max(BUCKETS_PER_CHUNK, (int64) pg_nextpower2_64(2 * capacity));
+}
+
+/* One chunk lists the frames of the others. */
+int64
+dedupe_chunks_for(int64 dedupe_ids)
+{
+	int64 capacity = journal_id_capacity(dedupe_ids);
+
+	return capacity == 0 ? 0
+						 : 1 + entry_chunks_for(capacity) +
+							   buckets_for(capacity) / BUCKETS_PER_CHUNK;
+}
+
+void
+dedupe_make_id(const char *text, size_t bytes, DedupeId *id)
+{
+	pg_cryptohash_ctx *context;
+
+	memset(id, 0, sizeof(*id));
+	if (bytes < DEDUPE_ID_BYTES)
+	{
+		id->bytes[0] = (uint8) (bytes + 1);
+		memcpy(id->bytes + 1, text, bytes);
+		return;
+	}
+
+	id->bytes[0] = DIGEST_MARK;
+	context = pg_cryptohash_create(PG_SHA256);
+	if (pg_cryptohash_init(context) < 0 ||
+		pg_cryptohash_update(context, (const uint8 *) text, bytes) < 0 ||
+		pg_cryptohash_final(context, id->bytes + 1, PG_SHA256_DIGEST_LENGTH) <
+			0)
+		elog(ERROR, "could not compute SHA-256 digest: %s",
+			 pg_cryptohash_error(context));
+	pg_cryptohash_free(context);
+}
+
+uint32
+dedupe_hash(const DedupeId *id)
+{
+	return murmurhash32(crc_of(id->bytes, DEDUPE_ID_BYTES));
+}
+
+static char *
+chunk_at(const IdTable *table, int64 chunk)
+{
+	ChunkRef ref = {table->frames[chunk], 0};
+
+	return pool_data(&ref);
+}
+
+static IndexEntry *
+entry_at(const IdTable *table, int64 number)
+{
+	uint32 slot = (uint32) (number % table->capacity);
+
+	return (IndexEntry *) chunk_at(table, slot / ENTRIES_PER_CHUNK) +
+		   slot % ENTRIES_PER_CHUNK;
+}
+
+/* Holds the low bits of the number of the bucket's latest entry. */
+static uint32 *
+bucket_at(const IdTable *table, uint32 hash)
+{
+	uint32 bucket = hash & table->bucket_mask;
+
+	return (uint32 *) chunk_at(table, table->entry_chunks +
+										  bucket / BUCKETS_PER_CHUNK) +
+		   bucket % BUCKETS_PER_CHUNK;
+}
+
+static void
+index_add(IdTable *table, int64 number, const IdEntry *entry, uint32 hash)
+{
+	uint32 *bucket = bucket_at(table, hash);
+
+	*entry_at(table, number) =
+		(IndexEntry){*entry, hash, (uint32) number - *bucket};
+	*bucket = (uint32) number;
+}
+
+static void
+index_create(Stream *stream, int64 dedupe_ids)
+{
+	IdTable *table = &stream->shared->ids;
+	int64 capacity = journal_id_capacity(dedupe_ids);
+	int32 *frames = NULL;
+
+	registry_drop_ids(stream->shared);
+	table->entry_chunks = (int32) entry_chunks_for(capacity);
+	table->bucket_mask = (uint32) buckets_for(capacity) - 1;
+	for (int64 chunk = 0; chunk < dedupe_chunks_for(dedupe_ids); chunk++)
+	{
+		ChunkRef ref;
+
+		if (!pool_acquire(&table->owner, chunk, 0, &ref))
+			elog(ERROR, "the memory pool has run out of reserved chunks");
+		pool_unpin(&ref);
+		if (chunk == 0)
+			table->frames = frames = (int32 *) pool_data(&ref);
+		else
+			frames[chunk - 1] = ref.frame;
+		/* No entry has this number for the first 2^31 ids. */
+		if (chunk > table->entry_chunks)
+			memset(pool_data(&ref), 0x80, (Size) CHUNK_BYTES);
+	}
+}
+
+/* Entries from the index if it is built, or else from the journal. */
+static void
+read_entries(Stream *stream, int64 first, IdEntry *entries, int64 count)
+{
+	StreamShared *shared = stream->shared;
+
+	if (shared->ids.capacity == 0)
+		journal_read_ids(stream->rel, &shared->window.cold, first, entries,
+						 count);
+	else
+		for (int64 i = 0; i < count; i++)
+			entries[i] = entry_at(&shared->ids, first + i)->entry;
+}
+
+static const IdEntry *
+read_entry(Stream *stream, int64 number, IdEntry *space)
+{
+	if (stream->shared->ids.capacity > 0)
+		return &entry_at(&stream->shared->ids, number)->entry;
+	read_entries(stream, number, space, 1);
+	return space;
+}
+
+/*
+ * The latest ids, at most limit, numbered from 0 as window says.  All must
+ * be settled.
+ */
+IdEntry *
+dedupe_collect(Stream *stream, int64 limit, IdWindow *window)
+{
+	const IdWindow *ids = &stream->shared->window.hot.ids;
+	int64 count = ids->next - ids->oldest;
+	IdEntry *entries = palloc((count + 1) * sizeof(IdEntry));
+	int64 skip = ids->live - limit;
+	int64 kept = 0;
+
+	if (count > 0)
+		read_entries(stream, ids->oldest, entries, count);
+	for (int64 i = 0; i < count; i++)
+	{
+		if (!DedupeIdIsSet(&entries[i].id) || skip-- > 0 || kept == limit)
+			continue;
+		entries[kept] = entries[i];
+		entries[kept].number = (uint32) kept;
+		kept++;
+	}
+	*window = (IdWindow){0, kept, kept, kept};
+	return entries;
+}
+
+/*
+ * Build the index, and settle.  With resize, a memory-only stream's window
+ * takes the size in its settings; a durable one's does so by a rewrite.
+ */
+void
+dedupe_prepare(Stream *stream, bool resize)
+{
+	Window *window = &stream->shared->window;
+	IdTable *table = &stream->shared->ids;
+	int64 wanted = stream->settings.dedupe_ids;
+	IdWindow ids;
+	IdEntry *entries;
+	IdTable built;
+
+	dedupe_settle(stream);
+	if (stream->settings.durable || (!resize && table->capacity > 0))
+		wanted = window->cold.dedupe_ids;
+	if (wanted == window->cold.dedupe_ids &&
+		(wanted == 0 || table->capacity > 0))
+		return;
+
+	if (stream->settings.durable)
+	{
+		ids = window->hot.ids;
+		entries = palloc((ids.next - ids.oldest + 1) * sizeof(IdEntry));
+		read_entries(stream, ids.oldest, entries, ids.next - ids.oldest);
+	}
+	else
+	{
+		entries = dedupe_collect(stream, wanted, &ids);
+		window->hot.ids = (IdWindow){0};
+	}
+
+	index_create(stream, wanted);
+	built = *table;
+	built.capacity = journal_id_capacity(wanted);
+	for (int64 number = ids.oldest; number < ids.next; number++)
+		index_add(&built, number, &entries[number - ids.oldest],
+				  dedupe_hash(&entries[number - ids.oldest].id));
+	table->capacity = built.capacity;
+	window->cold.dedupe_ids = wanted;
+	window->hot.ids = ids;
+	pfree(entries);
+}
+
+static void
+forget_oldest(Stream *stream)
+{
+	IdWindow *ids = &stream->shared->window.hot.ids;
+	IdEntry space;
+
+	if (ids->oldest == ids->settled)
+		ids->settled++;
+	else if (DedupeIdIsSet(&read_entry(stream, ids->oldest, &space)->id))
+		ids->live--;
+	/* Entries may have gone blank in a crash, leaving live too high. */
+	if (++ids->oldest == ids->settled)
+		ids->live = 0;
+}
+
+static void
+blank_entry(Stream *stream, int64 number)
+{
+	StreamShared *shared = stream->shared;
+	IdEntry blank = {.number = (uint32) number};
+
+	if (stream->settings.durable)
+		journal_write_ids(&shared->journal, stream->rel, &shared->window.cold,
+						  number, &blank, 1);
+	if (shared->ids.capacity > 0)
+		entry_at(&shared->ids, number)->entry = blank;
+}
+
+void
+dedupe_settle(Stream *stream)
+{
+	Window *window = &stream->shared->window;
+	IdWindow *ids = &window->hot.ids;
+	TransactionId xid = InvalidTransactionId;
+	Fate fate = FATE_RUNNING;
+
+	for (; ids->settled < ids->next; ids->settled++)
+	{
+		IdEntry space;
+		const IdEntry *entry = read_entry(stream, ids->settled, &space);
+
+		if (!DedupeIdIsSet(&entry->id))
+			continue;
+		if (entry->xid != xid)
+			fate = settle_xid_fate(stream, xid = entry->xid);
+		if (fate == FATE_RUNNING)
+			break;
+		if (fate == FATE_COMMITTED)
+			ids->live++;
+		else
+			blank_entry(stream, ids->settled);
+	}
+	while (ids->live > window->cold.dedupe_ids)
+		forget_oldest(stream);
+}
+
+/* The oldest id that an unsettled entry has, or horizon if that is older. */
+TransactionId
+dedupe_oldest_xid(Stream *stream, TransactionId horizon)
+{
+	const IdWindow *ids = &stream->shared->window.hot.ids;
+
+	for (int64 number = ids->settled; number < ids->next; number++)
+	{
+		IdEntry space;
+		const IdEntry *entry = read_entry(stream, number, &space);
+
+		if (DedupeIdIsSet(&entry->id) &&
+			TransactionIdPrecedes(entry->xid, horizon))
+			horizon = entry->xid;
+	}
+	return horizon;
+}
+
+/* With ID_IN_FLIGHT, *xid is the transaction to wait for. */
+IdStatus
+dedupe_lookup(Stream *stream, const DedupeId *id, uint32 hash,
+			  TransactionId *xid)
+{
+	const IdTable *table = &stream->shared->ids;
+	const IdWindow *ids = &stream->shared->window.hot.ids;
+	uint32 back = (uint32) ids->next - *bucket_at(table, hash);
+
+	for (int64 number = ids->next - back; back > 0 && number >= ids->oldest;
+		 number -= back)
+	{
+		const IndexEntry *found = entry_at(table, number);
+
+		if (found->hash == hash &&
+			memcmp(&found->entry.id, id, sizeof(*id)) == 0)
+		{
+			Fate fate = FATE_COMMITTED;
+
+			*xid = found->entry.xid;
+			if (number >= ids->settled &&
+				!TransactionIdIsCurrentTransactionId(*xid))
+				fate = settle_xid_fate(stream, *xid);
+			if (fate != FATE_ABORTED)
+				return fate == FATE_RUNNING ? ID_IN_FLIGHT : ID_SEEN;
+		}
+		back = found->back;
+	}
+	return ID_NEW;
+}
+
+void
+dedupe_remember(Stream *stream, const DedupeId *id, uint32 hash,
+				TransactionId xid)
+{
+	IdTable *table = &stream->shared->ids;
+	IdWindow *ids = &stream->shared->window.hot.ids;
+
+	if (ids->next - ids->oldest == table->capacity)
+		forget_oldest(stream);
+	index_add(table, ids->next, &(IdEntry){*id, xid, (uint32) ids->next}, hash);
+	ids->next++;
+}
+
+/* Write a durable stream's entries from first on to its journal. */
+void
+dedupe_log(Stream *stream, int64 first)
+{
+	StreamShared *shared = stream->shared;
+	const IdWindow *ids = &shared->window.hot.ids;
+	IdEntry entries[TRANSFER_ENTRIES];
+
+	for (first = Max(first, ids->oldest);
+		 stream->settings.durable && first < ids->next;
+		 first += TRANSFER_ENTRIES)
+	{
+		int64 count = Min(ids->next - first, TRANSFER_ENTRIES);
+
+		read_entries(stream, first, entries, count);
+		journal_write_ids(&shared->journal, stream->rel, &shared->window.cold,
+						  first, entries, count);
+	}
+}

@@ -1,0 +1,244 @@
+/*
+ * deliver.c
+ *	  Handing out events from a position, within limits, with gaps reported.
+ *
+ * An event that is evicted after a consumer got it, but before its ack, is
+ * not lost.  consume writes no row, and the ack may come through another
+ * backend, so a small table in shared memory remembers each consumer's last
+ * delivery.  Where it has forgotten, such events count as lost.
+ */
+#include "postgres.h"
+
+#include "common/hashfn.h"
+#include "miscadmin.h"
+#include "storage/shmem.h"
+#include "storage/spin.h"
+#include "stream/catalog.h"
+#include "stream/deliver.h"
+#include "stream/upkeep.h"
+#include "utils/builtins.h"
+#include "utils/json.h"
+#include "utils/snapmgr.h"
+
+#define REMEMBERED_DELIVERIES 16384
+
+typedef struct Delivered
+{
+	StreamKey stream;
+	uint64 consumer; /* a hash of its name */
+	int64 after_seq;
+	int64 first_seq;
+	int64 last_seq;
+	int64 missed;
+	int64 missed_before_first;
+} Delivered;
+
+typedef struct DeliveredSlot
+{
+	slock_t mutex;
+	Delivered delivered;
+} DeliveredSlot;
+
+static DeliveredSlot *deliveries;
+
+void
+deliver_request_shmem(void)
+{
+	RequestAddinShmemSpace(REMEMBERED_DELIVERIES * sizeof(DeliveredSlot));
+}
+
+void
+deliver_init_shmem(void)
+{
+	bool found;
+
+	deliveries =
+		ShmemInitStruct("stream_ring deliveries",
+						REMEMBERED_DELIVERIES * sizeof(DeliveredSlot), &found);
+	for (int i = 0; !found && i < REMEMBERED_DELIVERIES; i++)
+	{
+		deliveries[i] = (DeliveredSlot){0};
+		SpinLockInit(&deliveries[i].mutex);
+	}
+}
+
+static DeliveredSlot *
+delivered_slot(const Stream *stream, const char *consumer, Delivered *key)
+{
+	key->stream = (StreamKey){MyDatabaseId, stream->relid};
+	key->consumer = hash_bytes_extended((const unsigned char *) consumer,
+										(int) strlen(consumer), stream->relid);
+	return &deliveries[(key->consumer + MyDatabaseId) % REMEMBERED_DELIVERIES];
+}
+
+/* What was lost between acked_seq and seq, if the last delivery says. */
+bool
+deliver_known_loss(const View *view, const char *consumer, int64 acked_seq,
+				   int64 seq, Range *loss)
+{
+	Delivered key;
+	DeliveredSlot *slot = delivered_slot(view->stream, consumer, &key);
+	Delivered last;
+
+	SpinLockAcquire(&slot->mutex);
+	last = slot->delivered;
+	SpinLockRelease(&slot->mutex);
+
+	if (memcmp(&last.stream, &key.stream, sizeof(StreamKey)) != 0 ||
+		last.consumer != key.consumer || acked_seq < last.after_seq ||
+		seq < last.first_seq || seq > last.last_seq)
+		return false;
+	if (last.missed == last.missed_before_first)
+		*loss = (Range){
+			acked_seq + 1, last.first_seq - 1,
+			window_used(&view->window, acked_seq + 1, last.first_seq - 1)};
+	else
+		*loss = (Range){acked_seq + 1, seq, last.missed};
+	return last.missed == last.missed_before_first ||
+		   (acked_seq == last.after_seq && seq == last.last_seq);
+}
+
+/* Text becomes a string, and bytea one in its hex form. */
+void
+deliver_payload_as_json(StringInfo json, Oid payload_type, const Event *event)
+{
+	if (payload_type == JSONOID)
+		appendBinaryStringInfoNT(json, event->payload,
+								 (int) event->payload_bytes);
+	else if (payload_type == TEXTOID)
+	{
+		char *text = pnstrdup(event->payload, event->payload_bytes);
+
+		escape_json(json, text);
+		pfree(text);
+	}
+	else
+	{
+		appendStringInfoString(json, "\"\\\\x");
+		enlargeStringInfo(json, 2 * (int) event->payload_bytes);
+		json->len += (int) hex_encode(event->payload, event->payload_bytes,
+									  json->data + json->len);
+		appendStringInfoChar(json, '"');
+	}
+}
+
+void
+deliver_require_events(const Stream *stream)
+{
+	if (stream->standby && !stream->settings.durable)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("cannot read memory-only stream \"%s\" on a standby",
+						stream->name),
+				 errhint("Read it on the primary, or use a durable stream.")));
+}
+
+static void
+meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
+{
+	StreamShared *shared = view->stream->shared;
+
+	if (consumer == NULL)
+	{
+		pg_atomic_write_u64(
+			&shared->stats.readers.age,
+			Max(1, pg_atomic_read_u64(&shared->stats.readers.age)));
+		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+		stats_met_gap(&shared->stats.readers, &view->window, gap);
+		LWLockRelease(&shared->state_lock);
+	}
+	if (!skip_gaps)
+		reader_report_gap(view, gap, consumer);
+}
+
+/*
+ * Without skip_gaps, the events before a gap are delivered, and the next call
+ * raises the error.  With it, a gap is reported on the event that follows.
+ */
+static void
+deliver(View *view, const char *consumer, bool skip_gaps, bool from_oldest,
+		Delivery *delivery)
+{
+	Reader reader;
+	int64 bytes = 0;
+
+	delivery->events = delivery->missed = 0;
+	delivery->last_seq = delivery->after_seq;
+	reader_begin(&reader, view, GetActiveSnapshot(), delivery->after_seq);
+	while (delivery->events < delivery->max_events && reader_next(&reader))
+	{
+		bool first = delivery->events == 0;
+
+		if (first && from_oldest)
+			reader.gap.count = 0;
+		bytes += reader.event.key_bytes + reader.event.payload_bytes;
+		if (!first && (bytes > delivery->max_bytes ||
+					   (reader.gap.count > 0 && !skip_gaps)))
+			break;
+		if (reader.gap.count > 0)
+			meet_gap(view, &reader.gap, consumer, skip_gaps);
+		if (first)
+		{
+			delivery->first_seq = reader.seq;
+			delivery->missed_before_first = reader.gap.count;
+			if (consumer == NULL)
+				pg_atomic_write_u64(&view->stream->shared->stats.readers.age,
+									Max(0, view->now - reader.published_at) +
+										1);
+		}
+		delivery->emit(delivery->sink, &reader, reader.gap.count);
+		delivery->events++;
+		delivery->last_seq = reader.seq;
+		delivery->missed += reader.gap.count;
+		reader.gap.count = 0;
+	}
+
+	if (delivery->events == 0 && !skip_gaps && !from_oldest)
+	{
+		reader_finish_gap(&reader);
+		if (reader.gap.count > 0)
+			meet_gap(view, &reader.gap, consumer, skip_gaps);
+	}
+	reader_end(&reader);
+}
+
+void
+deliver_to_reader(Stream *stream, ReadStart start, bool skip_gaps,
+				  Delivery *delivery)
+{
+	View view;
+
+	deliver_require_events(stream);
+	upkeep_view(&view, stream);
+	if (start.kind == START_AFTER_SEQ)
+		view_check_position(&view, delivery->after_seq = start.value);
+	else
+		delivery->after_seq = start.kind == START_SINCE
+								  ? view_position_since(&view, start.value)
+								  : view_earliest(&view);
+	deliver(&view, NULL, skip_gaps, start.kind == START_OLDEST, delivery);
+}
+
+void
+deliver_to_consumer(View *view, const char *consumer, int64 after_seq,
+					bool skip_gaps, Delivery *delivery)
+{
+	Delivered last;
+	DeliveredSlot *slot = delivered_slot(view->stream, consumer, &last);
+
+	delivery->after_seq = after_seq;
+	deliver(view, consumer, skip_gaps, false, delivery);
+	if (delivery->events == 0)
+		return;
+
+	last = (Delivered){last.stream,
+					   last.consumer,
+					   after_seq,
+					   delivery->first_seq,
+					   delivery->last_seq,
+					   delivery->missed,
+					   delivery->missed_before_first};
+	SpinLockAcquire(&slot->mutex);
+	slot->delivered = last;
+	SpinLockRelease(&slot->mutex);
+}

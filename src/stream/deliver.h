@@ -1,0 +1,58 @@
+/*
+ * deliver.h
+ *	  Handing out events from a position, within limits, with gaps reported.
+ */
+#ifndef SR_DELIVER_H
+#define SR_DELIVER_H
+
+#include "stream/reader.h"
+
+#define DEFAULT_READ_EVENTS 1000
+#define DEFAULT_READ_BYTES (16 * 1024 * 1024)
+
+/* Takes the reader's current event. */
+typedef void (*EventSink)(void *sink, const Reader *reader, int64 missed);
+
+typedef struct Delivery
+{
+	int64 max_events;
+	int64 max_bytes;
+	EventSink emit;
+	void *sink;
+
+	/* Set by deliver. */
+	int64 after_seq;
+	int64 events;
+	int64 first_seq;
+	int64 last_seq; /* after_seq if there was no event */
+	int64 missed;
+	int64 missed_before_first;
+} Delivery;
+
+/* Where a reader with no consumer starts. */
+typedef struct ReadStart
+{
+	enum
+	{
+		START_OLDEST,
+		START_AFTER_SEQ,
+		START_SINCE
+	} kind;
+	int64 value;
+} ReadStart;
+
+extern void deliver_payload_as_json(StringInfo json, Oid payload_type,
+									const Event *event);
+extern void deliver_require_events(const Stream *stream);
+extern void deliver_to_reader(Stream *stream, ReadStart start, bool skip_gaps,
+							  Delivery *delivery);
+extern void deliver_to_consumer(View *view, const char *consumer,
+								int64 after_seq, bool skip_gaps,
+								Delivery *delivery);
+
+extern void deliver_request_shmem(void);
+extern void deliver_init_shmem(void);
+extern bool deliver_known_loss(const View *view, const char *consumer,
+							   int64 acked_seq, int64 seq, Range *loss);
+
+#endif

@@ -1,0 +1,198 @@
+/*
+ * lifecycle.c
+ *	  Making shared memory follow DDL when its transaction ends.
+ *
+ * Memory is claimed as soon as a command needs it, and given back only once
+ * the outcome is certain.  The callbacks run before the transaction's locks
+ * are released, so nobody else has a created or dropped stream open.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "stream/budget.h"
+#include "stream/dedupe.h"
+#include "stream/evict.h"
+#include "stream/lifecycle.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+typedef enum ChangeKind
+{
+	CHANGE_CREATED,
+	CHANGE_ALTERED,
+	CHANGE_DROPPED,
+	CHANGE_DATABASE_DROPPED
+} ChangeKind;
+
+typedef struct Change
+{
+	ChangeKind kind;
+	Oid oid;
+	SubTransactionId subtransaction;
+
+	/* For CHANGE_ALTERED.  The relation is not open. */
+	int64 old_chunks;
+	Stream stream;
+} Change;
+
+static List *changes;	/* oldest first, in TopTransactionContext */
+static int kinds_noted; /* a bit per ChangeKind, to spare searches */
+
+static Change *
+note_change(ChangeKind kind, Oid oid)
+{
+	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+	Change *change = palloc0(sizeof(Change));
+
+	change->kind = kind;
+	change->oid = oid;
+	change->subtransaction = GetCurrentSubTransactionId();
+	changes = lappend(changes, change);
+	kinds_noted |= 1 << kind;
+	MemoryContextSwitchTo(old);
+	return change;
+}
+
+void
+lifecycle_created(Oid relid)
+{
+	note_change(CHANGE_CREATED, relid);
+}
+
+/* Call before changing a stream's options. */
+void
+lifecycle_altering(Stream *stream)
+{
+	Change *change = note_change(CHANGE_ALTERED, stream->relid);
+
+	change->old_chunks = stream->shared->reserved_chunks;
+	change->stream = *stream;
+}
+
+void
+lifecycle_dropped(Oid relid)
+{
+	note_change(CHANGE_DROPPED, relid);
+}
+
+void
+lifecycle_database_dropped(Oid database)
+{
+	note_change(CHANGE_DATABASE_DROPPED, database);
+}
+
+bool
+lifecycle_has_changes(void)
+{
+	return changes != NIL;
+}
+
+static bool
+has_change(ChangeKind kind, Oid relid)
+{
+	for (int i = list_length(changes) - 1;
+		 i >= 0 && (kinds_noted & (1 << kind)); i--)
+	{
+		const Change *change = list_nth(changes, i);
+
+		if (change->kind == kind && change->oid == relid)
+			return true;
+	}
+	return false;
+}
+
+/* If so, its settings may yet be rolled back, and must not cost an event. */
+bool
+lifecycle_is_altered(Oid relid)
+{
+	return has_change(CHANGE_ALTERED, relid);
+}
+
+bool
+lifecycle_is_dropped(Oid relid)
+{
+	return has_change(CHANGE_DROPPED, relid);
+}
+
+/* Learn the final settings of altered streams. */
+void
+lifecycle_pre_commit(void)
+{
+	ListCell *cell;
+
+	foreach(cell, changes)
+	{
+		Change *change = lfirst(cell);
+		Stream *stream = &change->stream;
+
+		if (change->kind != CHANGE_ALTERED || lifecycle_is_dropped(change->oid))
+			continue;
+		stream_open_locked(stream, change->oid);
+		if (!stream->settings.durable && budget_claim(stream))
+		{
+			LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
+			dedupe_prepare(stream, true);
+			LWLockRelease(&stream->shared->append_lock);
+		}
+		stream_close(stream);
+	}
+}
+
+/* A memory-only ring must fit its new reservation; this reads only the ring. */
+static void
+shrink(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+
+	if (!stream->settings.durable)
+	{
+		LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+		evict_for_space(stream, &shared->window, (Space){0, 0},
+						GetCurrentTimestamp());
+		LWLockRelease(&shared->append_lock);
+	}
+	registry_reserve(
+		shared, Min(shared->reserved_chunks, budget_chunks(&stream->settings)));
+}
+
+/* Undo what the subtransaction, and those begun after it, have claimed. */
+void
+lifecycle_roll_back(SubTransactionId id)
+{
+	while (changes != NIL && ((Change *) llast(changes))->subtransaction >= id)
+	{
+		Change *change = llast(changes);
+
+		if (change->kind == CHANGE_CREATED)
+			registry_remove((StreamKey){MyDatabaseId, change->oid});
+		else if (change->kind == CHANGE_ALTERED)
+			registry_reserve(change->stream.shared,
+							 Min(change->stream.shared->reserved_chunks,
+								 change->old_chunks));
+		changes = list_delete_last(changes);
+	}
+}
+
+void
+lifecycle_end_transaction(bool commit)
+{
+	ListCell *cell;
+
+	if (!commit)
+		lifecycle_roll_back(TopSubTransactionId);
+	foreach(cell, changes)
+	{
+		Change *change = lfirst(cell);
+
+		if (change->kind == CHANGE_ALTERED &&
+			!lifecycle_is_dropped(change->oid))
+			shrink(&change->stream);
+		else if (change->kind == CHANGE_DROPPED)
+			registry_remove((StreamKey){MyDatabaseId, change->oid});
+		else if (change->kind == CHANGE_DATABASE_DROPPED)
+			registry_remove_database(change->oid);
+	}
+	changes = NIL;
+	kinds_noted = 0;
+}

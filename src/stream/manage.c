@@ -1,0 +1,258 @@
+/*
+ * manage.c
+ *	  Creating, changing, moving and dropping consumers.
+ *
+ * Each of these has the consumer to itself, workers of a shared one included.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "stream/floor.h"
+#include "stream/manage.h"
+#include "stream/upkeep.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#define DEFAULT_MAX_ATTEMPTS 5
+
+static void
+require_stream_owner(const Stream *stream, const char *purpose)
+{
+	if (!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("must be owner of stream \"%s\" to %s", stream->name,
+					purpose),
+			 errhint(
+				 "The stream's owner can create the consumer, with owner => %s.",
+				 quote_literal_cstr(GetUserNameFromId(GetUserId(), false)))));
+}
+
+static void
+check_dead_letter(const Stream *stream, const char *name)
+{
+	Stream target;
+
+	stream_open(&target, name, STREAM_PUBLISH);
+	if (target.relid == stream->relid ||
+		target.settings.payload_type == BYTEAOID)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg(
+				 "stream \"%s\" cannot take the dead letters of stream \"%s\"",
+				 name, stream->name),
+			 errhint("Name another stream, with json or text payloads.")));
+	stream_close(&target);
+}
+
+static void
+apply_options(const Stream *stream, Row *head, const ConsumerOptions *options)
+{
+	if (head->f.partitions == 0 &&
+		(options->max_attempts > 0 || options->dead_letter != NULL))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("consumer \"%s\" of stream \"%s\" is not shared",
+					head->name, stream->name),
+			 errhint(
+				 "max_attempts and dead_letter are for a consumer created with partitions.")));
+	if (options->skip_gaps >= 0)
+		head->f.skip_gaps = options->skip_gaps;
+	if (options->max_attempts > 0)
+		head->f.max_attempts = options->max_attempts;
+	if (OidIsValid(options->owner) && options->owner != head->f.owner)
+	{
+		require_stream_owner(stream, "give a consumer to another role");
+		head->f.owner = options->owner;
+	}
+	if (options->dead_letter != NULL)
+	{
+		head->dead_letter =
+			options->dead_letter[0] ? options->dead_letter : NULL;
+		if (head->dead_letter != NULL)
+			check_dead_letter(stream, head->dead_letter);
+	}
+}
+
+static int64
+resolve(View *view, Destination to)
+{
+	view_find_end(view);
+	if (to.latest)
+		return view->last_seq;
+	if (to.start.kind != START_AFTER_SEQ)
+		return to.start.kind == START_SINCE
+				   ? view_position_since(view, to.start.value)
+				   : view_earliest(view);
+	view_check_destination(view, to.start.value);
+	return to.start.value;
+}
+
+/*
+ * Keep publishers from evicting what the consumer is about to need.  Its row
+ * waits at position 0 until the destination is known.
+ */
+static void
+hold_everything(OpenConsumer *open, View *view)
+{
+	Row held = open->rows.head;
+
+	/* What readers have taken for expired must not come back. */
+	upkeep_stream(open->stream, true);
+	held.f.acked_seq = 0;
+	catalog_store(&open->catalog, &held);
+	open->rows.head.tid = held.tid;
+	floor_lower(open->stream);
+	upkeep_view(view, open->stream);
+}
+
+/* Store the head row and every partition's, at a new position. */
+static void
+place(OpenConsumer *open, View *view, int64 position)
+{
+	Row *head = &open->rows.head;
+	Lag lag;
+
+	view_measure(view, position, &lag);
+	head->f.acked_seq = position;
+	head->f.unread_since = progress_unread_since(view, &lag, DT_NOBEGIN);
+	catalog_store(&open->catalog, head);
+	for (int part = 0; part < head->f.partitions; part++)
+	{
+		Row *row = &open->rows.parts[part];
+
+		*row = (Row){.f = {.stream = head->f.stream,
+						   .part = part,
+						   .acked_seq = position},
+					 .name = head->name,
+					 .tid = row->tid};
+		catalog_store(&open->catalog, row);
+	}
+}
+
+static void
+check_consumer_count(OpenConsumer *open)
+{
+	StreamShared *shared = open->stream->shared;
+	int count = 0;
+	ListCell *cell;
+
+	/* The counter only ever errs upward, so the table is rarely read. */
+	if (pg_atomic_add_fetch_u32(&shared->most_consumers, 1) <= MAX_CONSUMERS)
+		return;
+	foreach(cell, catalog_rows(&open->catalog, NULL, SnapshotSelf))
+		count += ((Row *) lfirst(cell))->f.part == PART_HEAD;
+	if (count >= MAX_CONSUMERS)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg("stream \"%s\" cannot have more than %d consumers",
+					open->stream->name, MAX_CONSUMERS),
+			 errhint(
+				 "Drop a consumer, or let readers keep their own positions with stream_ring.read.")));
+	pg_atomic_write_u32(&shared->most_consumers, count + 1);
+}
+
+void
+manage_create(Stream *stream, const char *name, Destination to, int partitions,
+			  const ConsumerOptions *options, bool if_not_exists)
+{
+	OpenConsumer open;
+	Row *head = &open.rows.head;
+	View view;
+
+	if (!consumer_exists(&open, stream, name))
+	{
+		if (stream->settings.on_full != ON_FULL_DROP_OLDEST)
+			require_stream_owner(
+				stream, "create a consumer that can hold up its publishers");
+		check_consumer_count(&open);
+		*head = (Row){.f = {.stream = stream->relid,
+							.part = PART_HEAD,
+							.created_at = GetCurrentTimestamp(),
+							.partitions = partitions,
+							.max_attempts = DEFAULT_MAX_ATTEMPTS,
+							.owner = GetUserId()},
+					  .name = name};
+		open.rows.parts = palloc0((partitions + 1) * sizeof(Row));
+		apply_options(stream, head, options);
+		floor_moving(stream, 0, false);
+		hold_everything(&open, &view);
+		place(&open, &view, resolve(&view, to));
+	}
+	else
+		ereport(
+			if_not_exists ? NOTICE : ERROR,
+			(errcode(ERRCODE_DUPLICATE_OBJECT),
+			 errmsg("consumer \"%s\" of stream \"%s\" already exists%s", name,
+					stream->name, if_not_exists ? ", skipping" : ""),
+			 if_not_exists
+				 ? 0
+				 : errhint(
+					   "Use if_not_exists => true, or stream_ring.alter_consumer.")));
+	consumer_close(&open);
+}
+
+void
+manage_alter(OpenConsumer *open, const ConsumerOptions *options)
+{
+	apply_options(open->stream, &open->rows.head, options);
+	floor_moving(open->stream, PG_INT64_MAX, true);
+	catalog_store(&open->catalog, &open->rows.head);
+}
+
+void
+manage_drop(OpenConsumer *open)
+{
+	floor_moving(open->stream, open->rows.head.f.acked_seq, true);
+	catalog_delete(&open->catalog, open->rows.head.name);
+}
+
+/* A shared consumer starts its count afresh, so its loss so far is settled. */
+static void
+record_shared_loss(OpenConsumer *open, View *view, const Progress *progress,
+				   int64 position)
+{
+	Consumer *rows = &open->rows;
+	Lag ahead;
+	int64 events;
+
+	/* What lies beyond the new position will be found lost again. */
+	view_measure(view, position, &ahead);
+	events = Max(0, progress->lag.lost - ahead.lost);
+	if (events == 0 && rows->gaps.f.done_events == 0)
+		return;
+	progress_add_gaps(view, &rows->head, progress->acked_seq + 1, position,
+					  events, rows->gaps.gaps);
+	rows->head.f.lost_events += rows->gaps.f.done_events + events;
+	rows->gaps.f.done_events = 0;
+	catalog_store(&open->catalog, &rows->gaps);
+}
+
+/* Returns the old position. */
+int64
+manage_seek(OpenConsumer *open, Destination to)
+{
+	Progress progress;
+	View view;
+	int64 position;
+
+	consumer_load(open);
+	floor_moving(open->stream, open->rows.head.f.acked_seq, true);
+	upkeep_view(&view, open->stream);
+	progress_measure(&view, &open->catalog, &open->rows, &progress);
+	hold_everything(open, &view);
+
+	position = resolve(&view, to);
+	if (open->rows.head.f.partitions > 0)
+		record_shared_loss(open, &view, &progress, position);
+	else if (position > progress.acked_seq)
+		consumer_record_loss(open, &view, position);
+	place(open, &view, position);
+	return progress.acked_seq;
+}

@@ -1,0 +1,264 @@
+/*
+ * progress.c
+ *	  How far a consumer has come: its lag and its loss.
+ *
+ * Eviction tells no consumer anything.  Loss is worked out on demand from
+ * the consumer's position, and written to its rows when it moves past it.
+ *
+ * Nobody knows which partition an evicted event belonged to, so a shared
+ * consumer's loss is found by counting: every number since its start is done,
+ * still to do, or lost.  Events are only read where partitions are at
+ * different positions.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "stream/progress.h"
+#include "stream/reader.h"
+
+/* drain_rate is an exponential average with this time constant. */
+#define DRAIN_SECONDS 10.0
+
+/* How often a loss is measured again before it is believed. */
+#define LOSS_RECHECKS 2
+
+int
+partition_of_key(const char *key, size_t bytes, int partitions)
+{
+	return (int) (crc_of(key, bytes) % (uint32) partitions);
+}
+
+int
+partition_of_event(const Event *event, int64 seq, int partitions)
+{
+	return event->key
+			   ? partition_of_key(event->key, event->key_bytes, partitions)
+			   : (int) (seq % partitions);
+}
+
+bool
+partition_is_leased(const ConsumerRow *part, TimestampTz now)
+{
+	return part->lease != 0 && part->leased_until > now;
+}
+
+/* Has the partition's next event failed alone, at its last attempt? */
+bool
+partition_is_exhausted(const View *view, const Consumer *consumer,
+					   const ConsumerRow *part)
+{
+	return part->lease_events == 1 &&
+		   part->attempts >= consumer->head.f.max_attempts &&
+		   !partition_is_leased(part, view->now) &&
+		   part->lease_last_seq >= view->window.hot.tail.seq;
+}
+
+static double
+decay(TimestampTz from, TimestampTz to)
+{
+	return exp(-Min(100.0, (double) Max(0, to - from) / USECS_PER_SEC /
+							   DRAIN_SECONDS));
+}
+
+void
+progress_note_ack(ConsumerRow *row, int64 events, TimestampTz now)
+{
+	row->drain_rate = row->drain_rate * decay(row->last_ack_at, now) +
+					  (double) events / DRAIN_SECONDS;
+	row->last_ack_at = now;
+}
+
+/* A time that no event after a position precedes; before is one already. */
+TimestampTz
+progress_unread_since(const View *view, const Lag *lag, TimestampTz before)
+{
+	if (lag->lost > 0)
+		return before;
+	if (lag->events > 0)
+		return lag->first_time;
+	return view->end.pos == view->window.hot.head.pos
+			   ? view->window.hot.head_time
+			   : before;
+}
+
+static int64
+lowest_acked(const Consumer *consumer)
+{
+	int64 lowest = PG_INT64_MAX;
+
+	for (int part = 0; part < consumer->head.f.partitions; part++)
+		lowest = Min(lowest, consumer->parts[part].f.acked_seq);
+	return lowest;
+}
+
+/* The position before the consumer's oldest unacknowledged event. */
+int64
+progress_position(View *view, const Consumer *consumer)
+{
+	int partitions = consumer->head.f.partitions;
+	int64 position;
+	Reader reader;
+
+	if (partitions == 0)
+		return consumer->head.f.acked_seq;
+
+	position = lowest_acked(consumer);
+	reader_begin(&reader, view, NULL, position);
+	while (reader_next(&reader) &&
+		   reader.seq <= consumer
+							 ->parts[partition_of_event(&reader.event,
+														reader.seq, partitions)]
+							 .f.acked_seq)
+		position = reader.seq;
+	reader_end(&reader);
+	return position;
+}
+
+/* Retained events that no partition has acknowledged or has under lease. */
+static int64
+count_untouched(View *view, const Consumer *consumer, int64 after_seq,
+				TimestampTz now)
+{
+	int partitions = consumer->head.f.partitions;
+	int64 through[MAX_PARTITIONS];
+	int64 highest = after_seq;
+	int64 events = 0;
+	Reader reader;
+	Lag rest;
+
+	for (int part = 0; part < partitions; part++)
+	{
+		const ConsumerRow *row = &consumer->parts[part].f;
+
+		through[part] = partition_is_leased(row, now) ? row->lease_last_seq
+													  : row->acked_seq;
+		highest = Max(highest, through[part]);
+	}
+	reader_begin(&reader, view, NULL, after_seq);
+	while (reader_next(&reader) && reader.seq <= highest)
+		events +=
+			reader.seq >
+			through[partition_of_event(&reader.event, reader.seq, partitions)];
+	reader_end(&reader);
+	view_measure(view, highest, &rest);
+	return events + rest.events;
+}
+
+static void
+measure_shared(View *view, const Consumer *consumer, Progress *progress)
+{
+	const ConsumerRow *head = &consumer->head.f;
+	int64 reported = consumer->gaps.f.done_events;
+	TimestampTz now = view->now;
+	Lag *lag = &progress->lag;
+	Lag all;
+	int64 done = 0;
+	int64 leased = 0;
+	int64 open;
+	int64 left;
+
+	for (int part = 0; part < head->partitions; part++)
+	{
+		const ConsumerRow *row = &consumer->parts[part].f;
+
+		done += row->done_events;
+		leased += partition_is_leased(row, now) ? row->lease_events : 0;
+	}
+
+	progress->acked_seq = progress_position(view, consumer);
+	view_measure(view, progress->acked_seq, lag);
+	view_measure(view, lowest_acked(consumer), &all);
+	left =
+		all.lost > 0 || reported > 0
+			? leased + count_untouched(view, consumer, progress->acked_seq, now)
+			: PG_INT64_MAX;
+	open =
+		Max(0, window_used(&view->window, head->acked_seq + 1, view->last_seq) -
+				   done);
+	left = Min(left, open);
+
+	lag->bytes = lag->events > 0 ? (int64) ((double) lag->bytes *
+											(double) Min(left, lag->events) /
+											(double) lag->events)
+								 : 0;
+	lag->events = Min(left, lag->events);
+	lag->lost = Max(0, open - left - reported);
+	progress->lost_events = head->lost_events + reported + lag->lost;
+	if (lag->lost > 0)
+		progress->acked_seq = lowest_acked(consumer);
+}
+
+static void
+measure(View *view, const Consumer *consumer, Progress *progress)
+{
+	const ConsumerRow *head = &consumer->head.f;
+
+	*progress = (Progress){.acked_seq = head->acked_seq};
+	if (head->partitions > 0)
+		measure_shared(view, consumer, progress);
+	else
+	{
+		view_measure(view, head->acked_seq, &progress->lag);
+		progress->lost_events = head->lost_events + progress->lag.lost;
+	}
+
+	for (int part = PART_HEAD; part < head->partitions; part++)
+	{
+		const ConsumerRow *row =
+			part == PART_HEAD ? head : &consumer->parts[part].f;
+
+		progress->last_ack_at = Max(progress->last_ack_at, row->last_ack_at);
+		progress->drain_rate +=
+			row->drain_rate * decay(row->last_ack_at, view->now);
+	}
+	/* A young consumer's average has not had time to rise. */
+	progress->drain_rate /=
+		1 - decay(head->created_at,
+				  Max(view->now, head->created_at + USECS_PER_SEC));
+}
+
+/*
+ * The view must be newer than the consumer's rows.  An event that was
+ * acknowledged and evicted between the two looks lost, so a loss is measured
+ * again, from new rows, and the smallest stands.
+ */
+void
+progress_measure(View *view, Catalog *catalog, Consumer *consumer,
+				 Progress *progress)
+{
+	measure(view, consumer, progress);
+	for (int i = 0; i < LOSS_RECHECKS && progress->lag.lost > 0; i++)
+	{
+		Consumer again;
+		Progress other;
+
+		if (!catalog_load(catalog, consumer->head.name, &again))
+			return;
+		view_refresh(view);
+		measure(view, &again, &other);
+		if (other.lost_events <= progress->lost_events)
+		{
+			*consumer = again;
+			*progress = other;
+		}
+	}
+}
+
+/* Append a loss to a consumer's list, with its reasons and times. */
+void
+progress_add_gaps(const View *view, const Row *head, int64 first, int64 last,
+				  int64 events, LossList *gaps)
+{
+	LossList losses = {0};
+
+	window_losses(&view->window, first, last, events, &losses);
+	for (int i = 0; i < losses.length; i++)
+	{
+		Loss *loss = &losses.losses[i];
+
+		loss->first_time =
+			Min(Max(loss->first_time, head->f.unread_since), loss->last_time);
+		loss_add(gaps, loss);
+	}
+}

@@ -1,0 +1,35 @@
+/*
+ * progress.h
+ *	  How far a consumer has come: its lag and its loss.
+ */
+#ifndef SR_PROGRESS_H
+#define SR_PROGRESS_H
+
+#include "stream/catalog.h"
+#include "stream/view.h"
+
+typedef struct Progress
+{
+	int64 acked_seq; /* everything up to here is acknowledged or lost */
+	Lag lag;		 /* its lost is what the consumer's rows do not have yet */
+	int64 lost_events;
+	TimestampTz last_ack_at;
+	double drain_rate;
+} Progress;
+
+extern int partition_of_key(const char *key, size_t bytes, int partitions);
+extern int partition_of_event(const Event *event, int64 seq, int partitions);
+extern bool partition_is_leased(const ConsumerRow *part, TimestampTz now);
+extern bool partition_is_exhausted(const View *view, const Consumer *consumer,
+								   const ConsumerRow *part);
+
+extern void progress_note_ack(ConsumerRow *row, int64 events, TimestampTz now);
+extern TimestampTz progress_unread_since(const View *view, const Lag *lag,
+										 TimestampTz before);
+extern int64 progress_position(View *view, const Consumer *consumer);
+extern void progress_measure(View *view, Catalog *catalog, Consumer *consumer,
+							 Progress *progress);
+extern void progress_add_gaps(const View *view, const Row *head, int64 first,
+							  int64 last, int64 events, LossList *gaps);
+
+#endif

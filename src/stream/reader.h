@@ -1,0 +1,57 @@
+/*
+ * reader.h
+ *	  Reading events in order, and noticing what is missing between them.
+ */
+#ifndef SR_READER_H
+#define SR_READER_H
+
+#include "stream/view.h"
+#include "utils/snapshot.h"
+
+typedef struct Reader
+{
+	View *view;
+	Snapshot snapshot;	 /* NULL: whatever has committed by now */
+	bool skip_invisible; /* pass over unfinished batches instead of stopping */
+	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
+
+	/* The event that reader_next returned, and what was lost before it. */
+	Event event;
+	int64 seq;
+	TimestampTz published_at;
+	Range gap;
+	Batch batch;
+
+	/* The rest is private to reader.c. */
+	int64 next_seq; /* every lower number is accounted for */
+	uint64 next_pos;
+	int64 stop_seq; /* of the batch that reading stopped at, or 0 */
+	const char *cursor;
+	int events_left;
+	uint64 xmin; /* of the snapshot, with their epochs */
+	uint64 xmax;
+	MemoryContext context;
+	char *buffer;
+	size_t buffer_space;
+	size_t buffer_bytes;
+	uint64 buffer_pos;
+	bool buffer_unchecked;
+	int view_refreshes;
+} Reader;
+
+extern void reader_note_snapshot(void);
+extern void reader_forget_snapshot(void);
+
+extern void reader_begin(Reader *reader, View *view, Snapshot snapshot,
+						 int64 after_seq);
+extern void reader_move(Reader *reader, int64 after_seq);
+extern bool reader_next(Reader *reader);
+extern bool reader_next_batch(Reader *reader);
+extern void reader_finish_gap(Reader *reader);
+extern int64 reader_position(const Reader *reader);
+extern void reader_end(Reader *reader);
+
+extern void reader_report_gap(View *view, const Range *gap,
+							  const char *consumer);
+
+#endif

@@ -1,0 +1,210 @@
+/*
+ * recovery.c
+ *	  Bringing a stream's window from its meta page into shared memory.
+ *
+ * Whoever first opens a stream after a start or a promotion does this.  It
+ * reads the meta page and the few batches that were in flight, so it takes
+ * no longer for a large stream.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "miscadmin.h"
+#include "stream/dedupe.h"
+#include "stream/recovery.h"
+#include "stream/settle.h"
+#include "utils/timestamp.h"
+
+#include "compat.h"
+#include "fault.h"
+
+/* A lease covers about this long at the recent rate, and no less than this. */
+#define LEASE_SECONDS 5
+#define MIN_LEASE_NUMBERS 1024
+
+/* A memory-only stream has lost everything that it may have numbered. */
+static void
+forget_events(Window *window)
+{
+	WindowHot *hot = &window->hot;
+	TimestampTz now = GetCurrentTimestamp();
+	Mark end = {0, Max(hot->head.seq, window->cold.leased_seq + 1), 0};
+
+	if (WindowIsEmpty(window))
+		hot->tail_time = hot->head_time;
+	hot->tail.ordinal = 0;
+	window_evict(window, &end, LOSS_RESTART, now, 0, now);
+	hot->head = end;
+	hot->settled_pos = 0;
+	hot->settled_seq = end.seq;
+	hot->ids = (IdWindow){0};
+	memset(hot->counters, 0, sizeof(hot->counters));
+}
+
+/*
+ * After a promotion or a point-in-time recovery, the history left behind may
+ * have given out numbers that this one has not, and committed batches that
+ * are void here.  Timelines only grow, so sibling histories land apart.
+ */
+static void
+follow_timeline(Window *window, const RangeSet *voided)
+{
+	WindowCold *cold = &window->cold;
+	int64 timeline = GetWALInsertionTimeLine();
+
+	/* pg_upgrade starts the timelines afresh under a new system identifier. */
+	if (cold->system_id == GetSystemIdentifier() && timeline > cold->timeline)
+	{
+		for (int i = 0; i < voided->length; i++)
+			range_add(&cold->forks, voided->ranges[i].first,
+					  voided->ranges[i].last);
+		window_fork(window,
+					Max(window_position(window, window->hot.head.seq - 1),
+						cold->restored_seq),
+					(timeline - cold->timeline) * FORK_STRIDE);
+	}
+	cold->system_id = GetSystemIdentifier();
+	cold->timeline = timeline;
+}
+
+static void
+load_window(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+	Window *window = &shared->window;
+	const StreamSettings *settings = &stream->settings;
+	RangeSet voided = {0};
+
+	ring_release(&shared->ring, 0, true);
+	registry_drop_ids(shared);
+	shared->ring.owner.cache = settings->durable;
+
+	if (!journal_load(stream->rel, window))
+	{
+		window_init(window);
+		journal_plan(&window->cold, settings->durable ? settings->max_bytes : 0,
+					 settings->dedupe_ids);
+		window->hot.head_time = settings->durable ? 0 : GetCurrentTimestamp();
+	}
+	else if (!settings->durable)
+		forget_events(window);
+
+	FAULT_POINT("recovery");
+	settle_batches(stream, &voided);
+	follow_timeline(window, &voided);
+	pg_atomic_write_u64(&shared->committed_seq,
+						Max(window_position(window, window->hot.head.seq - 1),
+							window->cold.restored_seq));
+}
+
+/*
+ * Load the window unless that is done.  A rewrite, or its rollback, gives the
+ * relation another file: a durable stream then loads again, and a memory-only
+ * one keeps its ring and leases its numbers in that file too.
+ */
+void
+recovery_load(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+	uint64 file = RelationFileId(stream->rel);
+
+	if (shared->file == file)
+	{
+		/* Pairs with the barrier below. */
+		pg_read_barrier();
+		return;
+	}
+
+	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+	if (shared->file != file)
+	{
+		XLogRecPtr lsn;
+
+		if (shared->file == 0 || stream->settings.durable)
+		{
+			shared->file = 0;
+			load_window(stream);
+		}
+		lsn = journal_open(&shared->journal, stream->rel, &shared->window);
+		if (!stream->settings.durable && shared->window.cold.leased_seq > 0)
+			XLogFlush(lsn);
+		pg_write_barrier();
+		shared->file = file;
+	}
+	LWLockRelease(&shared->append_lock);
+}
+
+/* Settle, and write a durable stream's window.  Needs the append lock. */
+void
+recovery_save(Stream *stream)
+{
+	settle_batches(stream, NULL);
+	dedupe_settle(stream);
+	if (stream->settings.durable)
+		journal_save(&stream->shared->journal, stream->rel,
+					 &stream->shared->window);
+}
+
+/*
+ * Give a new stream the numbering of a dumped one.  This does not roll back,
+ * but the stream's creation does.
+ */
+void
+recovery_restore(Stream *stream, const Window *saved)
+{
+	StreamShared *shared = stream->shared;
+	Window *window = &shared->window;
+	WindowCold *cold = &window->cold;
+
+	/* Without an id, the commit would not flush what this logs. */
+	GetTopTransactionId();
+	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+	if (window->hot.head.seq > 1 && !cold->restoring)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot restore into stream \"%s\", which has had events",
+					stream->name),
+			 errhint("Restore into a new stream.")));
+
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	for (int i = 0; i < COUNTERS && cold->restored_seq < 0; i++)
+		if (i != COUNT_PUBLISHED_BYTES && i != COUNT_PUBLISHED_BATCHES)
+			window->hot.counters[i] += saved->hot.counters[i];
+	cold->restoring = true;
+	cold->restored_seq = saved->cold.restored_seq;
+	cold->unused = saved->cold.unused;
+	cold->forks = saved->cold.forks;
+	cold->evictions = saved->cold.evictions;
+	cold->drops = saved->cold.drops;
+	LWLockRelease(&shared->state_lock);
+	atomic_raise(&shared->committed_seq, cold->restored_seq);
+
+	journal_save(&shared->journal, stream->rel, window);
+	LWLockRelease(&shared->append_lock);
+}
+
+/*
+ * Before a memory-only stream gives out numbers up to last_seq, make sure
+ * that a restart would resume above them.  Needs the append lock.
+ */
+void
+recovery_lease(Stream *stream, int64 last_seq)
+{
+	StreamShared *shared = stream->shared;
+	Window window;
+	double events;
+	double bytes;
+
+	if (stream->settings.durable || last_seq <= shared->window.cold.leased_seq)
+		return;
+
+	stats_rates(&shared->stats.traffic, GetCurrentTimestamp(), &events, &bytes);
+	window = shared->window;
+	window.cold.leased_seq =
+		last_seq + Max(MIN_LEASE_NUMBERS, (int64) (events * LEASE_SECONDS));
+	FAULT_POINT("lease");
+	XLogFlush(journal_save(&shared->journal, stream->rel, &window));
+	shared->window.cold.leased_seq = window.cold.leased_seq;
+}

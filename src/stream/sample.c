@@ -1,0 +1,181 @@
+/*
+ * sample.c
+ *	  The periodic visit to one database's streams.
+ *
+ * It frees what has expired, closes each stream's period of depth_history,
+ * and has the alerts logged.  It waits for no stream's lock, and one damaged
+ * stream does not keep it from the others.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "access/tableam.h"
+#include "access/genam.h"
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_type.h"
+#include "commands/defrem.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "stream/sample.h"
+#include "stream/upkeep.h"
+#include "utils/array.h"
+#include "utils/fmgroids.h"
+#include "utils/memutils.h"
+#include "utils/resowner.h"
+#include "utils/timestamp.h"
+
+void
+sample_slowest(View *view, Slowest *slowest)
+{
+	Catalog catalog;
+	List *consumers;
+	ListCell *cell;
+
+	*slowest = (Slowest){0};
+	catalog_open(&catalog, view->stream->relid, false);
+	consumers = catalog_load_all(&catalog);
+	if (consumers != NIL)
+		view_refresh(view);
+	foreach(cell, consumers)
+	{
+		Consumer *consumer = lfirst(cell);
+		Progress progress;
+
+		progress_measure(view, &catalog, consumer, &progress);
+		slowest->lost_events += progress.lost_events;
+		if (slowest->id == 0 || progress.lag.events > slowest->lag.events)
+		{
+			slowest->id = consumer->id;
+			slowest->lag = progress.lag;
+		}
+	}
+	catalog_close(&catalog);
+}
+
+/* Returns false if the stream is locked. */
+static bool
+sample_stream(Oid relid)
+{
+	Stream stream;
+	View view;
+	Slowest slowest;
+	const int64 *counters = view.window.hot.counters;
+
+	if (!stream_try_open(&stream, relid, false))
+		return false;
+	upkeep_stream(&stream, false);
+	upkeep_view(&view, &stream);
+	sample_slowest(&view, &slowest);
+
+	LWLockAcquire(&stream.shared->state_lock, LW_EXCLUSIVE);
+	stats_close_period(&stream.shared->stats, slowest.id, slowest.lag.events,
+					   slowest.lost_events + counters[COUNT_DROPPED] +
+						   counters[COUNT_REJECTED],
+					   GetCurrentTimestamp());
+	LWLockRelease(&stream.shared->state_lock);
+	stream_close_unlock(&stream);
+	return true;
+}
+
+static bool
+try_sample_stream(Oid relid, MemoryContext context)
+{
+	MemoryContext old = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	volatile bool sampled = false;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		sampled = sample_stream(relid);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		EmitErrorReport();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(old);
+	CurrentResourceOwner = owner;
+	MemoryContextReset(context);
+	return sampled;
+}
+
+static List *
+list_streams(Oid access_method)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	List *streams = NIL;
+
+	ScanKeyInit(&key, Anum_pg_class_relam, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(access_method));
+	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 1, &key);
+	while ((tuple = systable_getnext(scan)) != NULL)
+		streams = lappend_oid(streams, ((Form_pg_class) GETSTRUCT(tuple))->oid);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return streams;
+}
+
+/* A standby hears of no drop.  A stream being created is locked. */
+static void
+free_dropped(void)
+{
+	ListCell *cell;
+
+	foreach(cell, registry_list(MyDatabaseId))
+	{
+		Oid relid = lfirst_oid(cell);
+
+		if (!ConditionalLockRelationOid(relid, AccessShareLock))
+			continue;
+		if (!relid_is_stream(relid))
+			registry_remove((StreamKey){MyDatabaseId, relid});
+		UnlockRelationOid(relid, AccessShareLock);
+	}
+}
+
+static void
+log_alerts(ArrayBuildState *skipped)
+{
+	Oid type = OIDARRAYOID;
+	Datum array = makeArrayResult(skipped, CurrentMemoryContext);
+
+	SPI_connect();
+	if (SPI_execute_with_args("SELECT stream_ring._log_alerts($1)", 1, &type,
+							  &array, NULL, false, 0) != SPI_OK_SELECT)
+		elog(ERROR, "could not log the alerts of streams");
+	SPI_finish();
+}
+
+/* Call in a transaction, with a snapshot. */
+void
+sample_database(void)
+{
+	Oid access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring sample", ALLOCSET_DEFAULT_SIZES);
+	ArrayBuildState *skipped =
+		initArrayResult(OIDOID, CurrentMemoryContext, false);
+	ListCell *cell;
+
+	free_dropped();
+	if (!OidIsValid(access_method))
+		return;
+	foreach(cell, list_streams(access_method))
+		if (!try_sample_stream(lfirst_oid(cell), context))
+			accumArrayResult(skipped, ObjectIdGetDatum(lfirst_oid(cell)), false,
+							 OIDOID, CurrentMemoryContext);
+	if (!RecoveryInProgress())
+		log_alerts(skipped);
+}

@@ -1,0 +1,230 @@
+/*
+ * stage.c
+ *	  One transaction's events for one stream, in memory and a temporary file.
+ *
+ * Memory and file belong to the top transaction, so they outlive the
+ * subtransaction that made them.  A write that fails leaves the stage as it
+ * was.  A transaction of any size keeps about STAGE_BYTES per stream and
+ * ALL_STAGES_BYTES in all in memory, plus its latest event.
+ */
+#include "postgres.h"
+
+#include "commands/tablespace.h"
+#include "stream/stage.h"
+#include "utils/memutils.h"
+#include "utils/resowner.h"
+#include "utils/wait_event.h"
+
+#include "fault.h"
+
+#define STAGE_BYTES (1024 * 1024)
+#define ALL_STAGES_BYTES (8 * 1024 * 1024)
+#define READ_BYTES (256 * 1024)
+#define NO_FILE (-1)
+
+/* A zero written in two bytes, which event_encode never does. */
+static const char placeholder[2] = {(char) 0x80, 0};
+
+static const int note_bytes[] = {[STAGE_PLAIN] = 0,
+								 [STAGE_IDS] = sizeof(DedupeId),
+								 [STAGE_RESTORE] = sizeof(RestoreNote)};
+
+static int64 bytes_in_memory;
+
+static void
+init_memory(Stage *stage)
+{
+	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+	initStringInfo(&stage->memory);
+	MemoryContextSwitchTo(old);
+}
+
+void
+stage_init(Stage *stage)
+{
+	*stage = (Stage){.relid = stage->relid, .level = 1, .file = NO_FILE};
+	init_memory(stage);
+}
+
+static void
+spill(Stage *stage)
+{
+	StringInfo memory = &stage->memory;
+
+	FAULT_POINT("spill");
+	if (stage->file == NO_FILE)
+	{
+		ResourceOwner owner = CurrentResourceOwner;
+
+		/* An error resets the resource owner. */
+		PrepareTempTablespaces();
+		CurrentResourceOwner = TopTransactionResourceOwner;
+		stage->file = OpenTemporaryFile(false);
+		CurrentResourceOwner = owner;
+	}
+	if (memory->len > 0 &&
+		FileWrite(stage->file, memory->data, memory->len, stage->file_bytes,
+				  WAIT_EVENT_BUFFILE_WRITE) != memory->len)
+		ereport(ERROR,
+				(errcode_for_file_access(),
+				 errmsg("could not write pending events to file \"%s\": %m",
+						FilePathName(stage->file))));
+	stage->file_bytes += memory->len;
+	bytes_in_memory -= memory->len;
+	resetStringInfo(memory);
+}
+
+static void
+free_memory(Stage *stage)
+{
+	char *data = stage->memory.data;
+
+	init_memory(stage);
+	pfree(data);
+}
+
+/* Save growing the memory step by step. */
+void
+stage_expect(Stage *stage, int64 bytes)
+{
+	if (stage->memory.len < STAGE_BYTES)
+		enlargeStringInfo(&stage->memory,
+						  (int) Min(bytes, STAGE_BYTES - stage->memory.len));
+}
+
+/* With event NULL, add a placeholder. */
+void
+stage_add(Stage *stage, const void *note, const Event *event)
+{
+	StringInfo memory = &stage->memory;
+	StageTotals *totals = &stage->totals;
+	int noted = note_bytes[stage->kind];
+	int most = noted + MAX_EVENT_PREFIX_BYTES +
+			   (event ? (int) (event->key_bytes + event->payload_bytes) : 0);
+	char *out;
+	int bytes;
+
+	if (memory->len >= STAGE_BYTES)
+		spill(stage);
+	else if (bytes_in_memory >= ALL_STAGES_BYTES && memory->len >= BLCKSZ)
+	{
+		spill(stage);
+		free_memory(stage);
+	}
+	if (memory->maxlen - memory->len <= most)
+		enlargeStringInfo(memory, most);
+
+	out = memory->data + memory->len;
+	if (noted > 0)
+		memcpy(out, note, noted);
+	out += noted;
+	if (event == NULL)
+	{
+		bytes = sizeof(placeholder);
+		memcpy(out, placeholder, bytes);
+		totals->oversized++;
+	}
+	else
+	{
+		bytes = event_encode(event, out);
+		totals->event_bytes += bytes;
+		totals->largest = Max(totals->largest, bytes);
+	}
+	totals->events++;
+	totals->staged_bytes += noted + bytes;
+	memory->len += noted + bytes;
+	bytes_in_memory += noted + bytes;
+}
+
+void
+stage_roll_back(Stage *stage, const StageTotals *totals)
+{
+	stage->totals = *totals;
+	stage->file_bytes = Min(stage->file_bytes, totals->staged_bytes);
+	bytes_in_memory -= stage->memory.len;
+	stage->memory.len = (int) (totals->staged_bytes - stage->file_bytes);
+	bytes_in_memory += stage->memory.len;
+}
+
+/* Nothing can be added afterwards: with a file, the memory buffers reads. */
+void
+stage_rewind(StageCursor *cursor, Stage *stage)
+{
+	if (stage->file_bytes > 0 && stage->file_bytes < stage->totals.staged_bytes)
+		spill(stage);
+	if (stage->file_bytes > 0)
+		resetStringInfo(&stage->memory);
+	cursor->stage = stage;
+	cursor->file_offset = 0;
+	cursor->offset = 0;
+}
+
+/* Have that many bytes from the cursor on in memory, or all that are left. */
+static const char *
+load(StageCursor *cursor, int bytes)
+{
+	Stage *stage = cursor->stage;
+	StringInfo memory = &stage->memory;
+	int kept = memory->len - cursor->offset;
+
+	if (kept < bytes && cursor->file_offset < stage->file_bytes)
+	{
+		int more = (int) Min(Max(bytes - kept, READ_BYTES),
+							 stage->file_bytes - cursor->file_offset);
+
+		memmove(memory->data, memory->data + cursor->offset, kept);
+		memory->len = kept;
+		cursor->offset = 0;
+		enlargeStringInfo(memory, more);
+		if (FileRead(stage->file, memory->data + kept, more,
+					 cursor->file_offset, WAIT_EVENT_BUFFILE_READ) != more)
+			ereport(
+				ERROR,
+				(errcode_for_file_access(),
+				 errmsg("could not read pending events from file \"%s\": %m",
+						FilePathName(stage->file))));
+		memory->len += more;
+		cursor->file_offset += more;
+	}
+	return memory->data + cursor->offset;
+}
+
+/* The caller counts the events. */
+void
+stage_next(StageCursor *cursor)
+{
+	const StringInfoData *memory = &cursor->stage->memory;
+	int noted = note_bytes[cursor->stage->kind];
+	const char *start = load(cursor, noted + MAX_EVENT_PREFIX_BYTES) + noted;
+	bool oversized = start[0] == placeholder[0] && start[1] == placeholder[1];
+	Event event;
+	const char *body =
+		event_decode_prefix(start, memory->data + memory->len, &event);
+
+	if (body == NULL)
+		elog(ERROR, "pending events are corrupt");
+	cursor->bytes =
+		(int) (body - start + event.key_bytes + event.payload_bytes);
+	start = load(cursor, noted + cursor->bytes);
+	memcpy(&cursor->note, start, noted);
+	cursor->event = oversized ? NULL : start + noted;
+	cursor->offset += noted + cursor->bytes;
+}
+
+/* Call before commit; an abort releases everything by itself. */
+void
+stage_release(Stage *stage)
+{
+	if (stage->file == NO_FILE)
+		return;
+	FileClose(stage->file);
+	stage->file = NO_FILE;
+	free_memory(stage);
+}
+
+void
+stage_forget_all(void)
+{
+	bytes_in_memory = 0;
+}

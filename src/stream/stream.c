@@ -1,0 +1,316 @@
+/*
+ * stream.c
+ *	  Opening a stream: its relation, settings and shared state together.
+ *
+ * Rights are checked on every call, so a REVOKE needs no invalidation.  The
+ * parsed settings and the slot are cached with the relation.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xlog.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_class.h"
+#include "commands/defrem.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "stream/budget.h"
+#include "stream/recovery.h"
+#include "stream/stream.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/syscache.h"
+
+#include "compat.h"
+
+typedef struct StreamCache
+{
+	StreamSettings settings;
+	StreamShared *shared;
+} StreamCache;
+
+static const LOCKMODE access_locks[] = {
+	[STREAM_READ] = AccessShareLock,
+	[STREAM_PUBLISH] = RowExclusiveLock,
+	[STREAM_CAPTURE] = RowExclusiveLock,
+	[STREAM_OBSERVE] = AccessShareLock,
+	[STREAM_TRIM] = ShareUpdateExclusiveLock,
+	[STREAM_ALTER] = AccessExclusiveLock};
+
+/* Set when the library loads, by the layer that implements it. */
+const struct TableAmRoutine *stream_table_am;
+
+bool
+relation_is_stream(Relation rel)
+{
+	return rel->rd_tableam == stream_table_am;
+}
+
+/* Needs no lock on the relation, which need not exist. */
+bool
+relid_is_stream(Oid relid)
+{
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
+	Oid method;
+
+	if (!HeapTupleIsValid(tuple))
+		return false;
+	method = ((Form_pg_class) GETSTRUCT(tuple))->relam;
+	ReleaseSysCache(tuple);
+	return method >= FirstNormalObjectId &&
+		   method == get_am_oid(STREAM_ACCESS_METHOD, true);
+}
+
+bool
+stream_permits(Oid relid, StreamAccess access, Oid role)
+{
+	switch (access)
+	{
+		case STREAM_READ:
+			return pg_class_aclcheck(relid, role, ACL_SELECT) == ACLCHECK_OK;
+		case STREAM_PUBLISH:
+			return pg_class_aclcheck(relid, role, ACL_INSERT) == ACLCHECK_OK;
+		case STREAM_CAPTURE:
+			return true;
+		case STREAM_OBSERVE:
+			return pg_class_aclcheck(relid, role, ACL_SELECT | ACL_INSERT) ==
+					   ACLCHECK_OK ||
+				   compat_owns_relation(relid, role) ||
+				   has_privs_of_role(role, ROLE_PG_MONITOR);
+		case STREAM_TRIM:
+		case STREAM_ALTER:
+			break;
+	}
+	return compat_owns_relation(relid, role);
+}
+
+/* Runs before the lock is taken, so that no stranger can queue for one. */
+static void
+check_access(const RangeVar *name, Oid relid, Oid old_relid, void *arg)
+{
+	StreamAccess access = *(StreamAccess *) arg;
+
+	if (!OidIsValid(relid) || stream_permits(relid, access, GetUserId()))
+		return;
+	if (access == STREAM_TRIM || access == STREAM_ALTER)
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("must be owner of stream \"%s\"", name->relname)));
+	ereport(ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("permission denied for stream \"%s\"", name->relname),
+			 errhint("Its owner can run GRANT %s ON %s TO %s.",
+					 access == STREAM_PUBLISH ? "INSERT" : "SELECT",
+					 quote_qualified_identifier(STREAM_SCHEMA, name->relname),
+					 quote_identifier(GetUserNameFromId(GetUserId(), false)))));
+}
+
+static void
+report_no_stream(const char *name)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_UNDEFINED_TABLE),
+		 errmsg("stream \"%s\" does not exist", name),
+		 errhint(
+			 "Names are taken exactly, with no schema and no quotes. The view stream_ring.streams lists them.")));
+}
+
+static Oid
+lock_by_name(const char *name, StreamAccess access, bool missing_ok)
+{
+	RangeVar relation = {.type = T_RangeVar,
+						 .schemaname = STREAM_SCHEMA,
+						 .relname = unconstify(char *, name),
+						 .relpersistence = RELPERSISTENCE_PERMANENT};
+	Oid relid = InvalidOid;
+
+	if (access == STREAM_PUBLISH || access == STREAM_CAPTURE)
+		PreventCommandIfReadOnly("publish");
+	else if (access == STREAM_TRIM || access == STREAM_ALTER)
+		PreventCommandIfReadOnly("a change to a stream");
+
+	if (strlen(name) < NAMEDATALEN)
+		relid = RangeVarGetRelidExtended(&relation, access_locks[access],
+										 RVR_MISSING_OK, check_access, &access);
+	if (!OidIsValid(relid) && !missing_ok)
+		report_no_stream(name);
+	return relid;
+}
+
+static void
+report_not_stream(const char *name)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg("\"%s\" is not a stream", name),
+			 errhint("Keep other relations out of schema %s.", STREAM_SCHEMA)));
+}
+
+/* Find and lock a stream, and check the current user's rights on it. */
+Oid
+stream_lookup(const char *name, StreamAccess access, bool missing_ok)
+{
+	Oid relid = lock_by_name(name, access, missing_ok);
+
+	if (OidIsValid(relid) && !relid_is_stream(relid))
+		report_not_stream(name);
+	return relid;
+}
+
+/* The cache goes at any invalidation, so this returns a copy. */
+static StreamCache
+cached(Relation rel)
+{
+	StreamCache cache = {0};
+
+	if (rel->rd_amcache != NULL)
+		return *(StreamCache *) rel->rd_amcache;
+
+	settings_parse(settings_fetch_options(RelationGetRelid(rel)),
+				   RelationGetRelationName(rel), &cache.settings);
+	cache.settings.payload_type =
+		TupleDescAttr(RelationGetDescr(rel), Anum_stream_payload - 1)->atttypid;
+	if (registry_available())
+		cache.shared =
+			registry_enter(RelationGetRelid(rel), rel->rd_rel->relowner);
+	if (cache.shared != NULL)
+	{
+		rel->rd_amcache = MemoryContextAlloc(CacheMemoryContext, sizeof(cache));
+		*(StreamCache *) rel->rd_amcache = cache;
+	}
+	return cache;
+}
+
+static void
+describe(Stream *stream, Relation rel)
+{
+	StreamCache cache = cached(rel);
+
+	stream->rel = rel;
+	stream->relid = RelationGetRelid(rel);
+	strlcpy(stream->name, RelationGetRelationName(rel), sizeof(stream->name));
+	stream->settings = cache.settings;
+	stream->shared = cache.shared;
+	stream->standby = RecoveryInProgress();
+	stream->skip_ring = false;
+}
+
+/* Use a relation that the caller has open and locked.  Checks no rights. */
+void
+stream_attach(Stream *stream, Relation rel)
+{
+	registry_require();
+	describe(stream, rel);
+	if (stream->shared == NULL)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg(
+				 "cannot open stream \"%s\": the server has %d streams already",
+				 stream->name, registry_max_streams),
+			 errhint(
+				 "Drop a stream, or raise stream_ring.max_streams and restart the server.")));
+	if (!stream->standby)
+	{
+		recovery_load(stream);
+		budget_claim(stream);
+	}
+}
+
+/*
+ * Vacuum must work without a slot, or without the library preloaded.  Nobody
+ * else has the stream open then.  Returns false if that cannot be kept so.
+ */
+bool
+stream_attach_for_vacuum(Stream *stream, Relation rel)
+{
+	describe(stream, rel);
+	if (stream->shared == NULL)
+	{
+		if (registry_available() &&
+			(!ConditionalLockRelation(rel, AccessExclusiveLock) ||
+			 registry_find(stream->relid)))
+			return false;
+		stream->shared = registry_private();
+	}
+	recovery_load(stream);
+	return true;
+}
+
+void
+stream_open(Stream *stream, const char *name, StreamAccess access)
+{
+	Relation rel = relation_open(lock_by_name(name, access, false), NoLock);
+
+	if (!relation_is_stream(rel))
+		report_not_stream(name);
+	stream_attach(stream, rel);
+}
+
+/* Open a stream that this transaction has locked.  Checks no rights. */
+void
+stream_open_locked(Stream *stream, Oid relid)
+{
+	stream_attach(stream, relation_open(relid, NoLock));
+}
+
+/*
+ * Open a stream for a look; stream_close_unlock ends it.  False if relid is
+ * no stream, or if it is locked and the caller would not wait.
+ */
+bool
+stream_try_open(Stream *stream, Oid relid, bool wait)
+{
+	if (wait)
+		LockRelationOid(relid, AccessShareLock);
+	else if (!ConditionalLockRelationOid(relid, AccessShareLock))
+		return false;
+	if (!relid_is_stream(relid))
+	{
+		UnlockRelationOid(relid, AccessShareLock);
+		return false;
+	}
+	stream_open_locked(stream, relid);
+	return true;
+}
+
+/* Keeps the lock until the transaction ends. */
+void
+stream_close(Stream *stream)
+{
+	relation_close(stream->rel, NoLock);
+}
+
+void
+stream_close_unlock(Stream *stream)
+{
+	relation_close(stream->rel, AccessShareLock);
+}
+
+/*
+ * Call before showing a number to anyone.  With synchronous_commit off, a
+ * crash could otherwise undo its commit and give it to another event.
+ */
+void
+stream_flush(Stream *stream)
+{
+	XLogRecPtr lsn;
+
+	/* The commit was seen first; pairs with the barrier in confirm. */
+	pg_read_barrier();
+	lsn = pg_atomic_read_u64(&stream->shared->commit_lsn);
+	if (!XLogRecPtrIsInvalid(lsn))
+		XLogFlush(lsn);
+}
+
+char *
+format_bytes(int64 bytes)
+{
+	return TextDatumGetCString(
+		DirectFunctionCall1(pg_size_pretty, Int64GetDatum(bytes)));
+}
