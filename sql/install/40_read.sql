@@ -1,0 +1,74 @@
+
+-- Reading by position, and waiting.
+
+DO $$
+DECLARE
+  f record;
+BEGIN
+  FOR f IN SELECT * FROM (VALUES ('', 'json'), ('_text', 'text'), ('_bytea', 'bytea')) AS forms (suffix, type)
+  LOOP
+    EXECUTE format($sql$
+      CREATE FUNCTION stream_ring.read%1$s(
+        stream text,
+        after_seq bigint DEFAULT NULL,
+        max_events bigint DEFAULT 1000,
+        max_bytes bigint DEFAULT 16777216,
+        on_gap text DEFAULT 'error',
+        since timestamptz DEFAULT NULL)
+      RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
+      AS 'MODULE_PATHNAME', 'sr_read' LANGUAGE C;
+      COMMENT ON FUNCTION stream_ring.read%1$s IS 'events after a position or since a time, with %2$s payloads';
+
+      CREATE FUNCTION stream_ring.consume%1$s(
+        stream text,
+        consumer text,
+        max_events bigint DEFAULT 1000,
+        max_bytes bigint DEFAULT 16777216,
+        auto_ack boolean DEFAULT false)
+      RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
+      AS 'MODULE_PATHNAME', 'sr_consume' LANGUAGE C;
+      COMMENT ON FUNCTION stream_ring.consume%1$s IS
+        'events after a consumer''s position, with %2$s payloads; holds the consumer until the transaction ends';
+
+      CREATE FUNCTION stream_ring.claim%1$s(
+        stream text,
+        consumer text,
+        max_events bigint DEFAULT 100,
+        lease_seconds double precision DEFAULT 30)
+      RETURNS TABLE (lease bigint, attempt integer,
+                     seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
+      AS 'MODULE_PATHNAME', 'sr_claim' LANGUAGE C ROWS 100;
+      COMMENT ON FUNCTION stream_ring.claim%1$s IS
+        'lease the free partition with the oldest work and return its events, with %2$s payloads';
+    $sql$, f.suffix, f.type);
+  END LOOP;
+END
+$$;
+
+CREATE FUNCTION read_batch(
+  stream text,
+  after_seq bigint DEFAULT NULL,
+  max_events bigint DEFAULT 1000,
+  max_bytes bigint DEFAULT 16777216,
+  on_gap text DEFAULT 'error',
+  since timestamptz DEFAULT NULL,
+  OUT last_seq bigint, OUT events integer, OUT missed bigint, OUT payloads json)
+AS 'MODULE_PATHNAME', 'sr_read_batch' LANGUAGE C;
+COMMENT ON FUNCTION read_batch IS 'like read, as one row with the payloads in a JSON array';
+
+CREATE FUNCTION last_seq(stream text)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_last_seq' LANGUAGE C;
+COMMENT ON FUNCTION last_seq IS 'the position of "now": reading after it gives only later events';
+
+CREATE FUNCTION wait(stream text, after_seq bigint DEFAULT NULL, timeout_seconds double precision DEFAULT 10)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait' LANGUAGE C;
+COMMENT ON FUNCTION wait IS 'sleep until there is an event after a position; returns whether there is';
+
+CREATE FUNCTION wait_ready(streams text[], after_seqs bigint[], timeout_seconds double precision DEFAULT 10)
+RETURNS text[] AS 'MODULE_PATHNAME', 'sr_wait_ready' LANGUAGE C;
+COMMENT ON FUNCTION wait_ready IS 'wait on several streams; returns those that have something to read';
+
+CREATE FUNCTION wait_any(streams text[], after_seqs bigint[], timeout_seconds double precision DEFAULT 10)
+RETURNS boolean LANGUAGE sql
+RETURN cardinality(wait_ready(streams, after_seqs, timeout_seconds)) > 0;
+COMMENT ON FUNCTION wait_any IS 'wait on several streams; returns whether any has something to read';

@@ -1,0 +1,59 @@
+
+-- Consumers.  consume and claim are defined with read.
+
+CREATE FUNCTION create_consumer(
+  stream text,
+  consumer text,
+  start_at text DEFAULT 'earliest',
+  on_gap text DEFAULT 'error',
+  if_not_exists boolean DEFAULT false,
+  owner text DEFAULT NULL,
+  partitions integer DEFAULT NULL,
+  max_attempts integer DEFAULT NULL,
+  dead_letter text DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_create_consumer' LANGUAGE C;
+COMMENT ON FUNCTION create_consumer IS 'create a named position in a stream; with partitions, one that workers share';
+
+CREATE FUNCTION alter_consumer(
+  stream text,
+  consumer text,
+  on_gap text DEFAULT NULL,
+  owner text DEFAULT NULL,
+  max_attempts integer DEFAULT NULL,
+  dead_letter text DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_consumer' LANGUAGE C;
+COMMENT ON FUNCTION alter_consumer IS 'change a consumer''s settings; an empty dead_letter removes it';
+
+CREATE FUNCTION drop_consumer(stream text, consumer text, if_exists boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_drop_consumer' LANGUAGE C;
+COMMENT ON FUNCTION drop_consumer IS 'drop a consumer';
+
+CREATE FUNCTION seek(stream text, consumer text, after_seq bigint DEFAULT NULL,
+                     since timestamptz DEFAULT NULL, start_at text DEFAULT NULL)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_seek' LANGUAGE C;
+COMMENT ON FUNCTION seek IS 'move a consumer to a position, a time, earliest or latest; returns the old position';
+
+CREATE FUNCTION ack(stream text, consumer text, seq bigint)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_ack' LANGUAGE C;
+COMMENT ON FUNCTION ack IS 'move a consumer''s position up to seq, with the calling transaction';
+
+CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds double precision DEFAULT 10)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for' LANGUAGE C;
+COMMENT ON FUNCTION wait_for IS 'sleep until a consumer has something to consume or claim; returns whether it has';
+
+CREATE FUNCTION ack_lease(stream text, consumer text, lease bigint, seq bigint DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_ack_lease' LANGUAGE C;
+COMMENT ON FUNCTION ack_lease IS 'end a lease, acknowledging its events up to seq (by default, all of them)';
+
+CREATE FUNCTION nack(stream text, consumer text, lease bigint,
+                     retry_seconds double precision DEFAULT 0, error text DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_nack' LANGUAGE C;
+COMMENT ON FUNCTION nack IS 'end a lease as failed; its events come back one at a time';
+
+CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_seconds double precision DEFAULT 30)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_extend_lease' LANGUAGE C;
+COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
+
+CREATE FUNCTION partition_of(key text, partitions integer)
+RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
+COMMENT ON FUNCTION partition_of IS 'the partition of a key: its CRC-32C modulo partitions';

@@ -1,0 +1,58 @@
+
+-- What pg_dump must carry besides a stream's events: its numbering, counters
+-- and consumers.  _saved_state stores nothing.  Scanning it calls _save, and
+-- inserting into it calls _restore, so the rows name streams and roles instead
+-- of their OIDs, and a dump may leave any stream out.
+
+CREATE FUNCTION _save_numbering(relid oid, OUT last_seq bigint, OUT counters bigint[],
+  OUT unused bigint[], OUT forks bigint[], OUT evictions bigint[], OUT drops bigint[])
+AS 'MODULE_PATHNAME', 'sr_save_numbering' LANGUAGE C STRICT;
+COMMENT ON FUNCTION _save_numbering IS 'internal: a stream''s numbering, for pg_dump';
+
+CREATE FUNCTION _save_consumers(relid oid) RETURNS SETOF _consumer
+AS 'MODULE_PATHNAME', 'sr_save_consumers' LANGUAGE C STRICT;
+COMMENT ON FUNCTION _save_consumers IS 'internal: a stream''s consumers, for pg_dump';
+
+CREATE FUNCTION _save() RETURNS TABLE (stream text, state text)
+LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
+  SELECT c.relname::text, jsonb_build_object(
+    'format', 1,
+    'numbering', to_jsonb(stream_ring._save_numbering(c.oid)),
+    'consumers', (SELECT jsonb_agg(to_jsonb(r) - 'stream' || jsonb_build_object('owner', pg_get_userbyid(r.owner)))
+                  FROM stream_ring._save_consumers(c.oid) r))::text
+  FROM pg_class c
+  WHERE c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
+    AND has_table_privilege(c.oid, 'SELECT')
+  ORDER BY c.relname
+$$;
+COMMENT ON FUNCTION _save IS 'internal: the rows of _saved_state';
+
+CREATE FUNCTION _restore_stream(relid oid, last_seq bigint, counters bigint[],
+  unused bigint[], forks bigint[], evictions bigint[], drops bigint[], consumers _consumer[])
+RETURNS void AS 'MODULE_PATHNAME', 'sr_restore_stream' LANGUAGE C STRICT;
+COMMENT ON FUNCTION _restore_stream IS 'internal: gives a new stream its saved numbering and consumers';
+
+CREATE FUNCTION _restore(stream text, state text) RETURNS SETOF void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  SELECT stream_ring._restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops,
+    ARRAY(SELECT jsonb_populate_record(NULL::stream_ring._consumer, r || jsonb_build_object(
+                   'stream', c.oid,
+                   'owner', coalesce((SELECT oid FROM pg_roles WHERE rolname = r->>'owner'), c.relowner)))
+          FROM jsonb_array_elements(nullif(state::jsonb->'consumers', 'null')) r))
+  FROM pg_class c,
+       jsonb_to_record(state::jsonb->'numbering') AS n (last_seq bigint, counters bigint[],
+         unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
+  WHERE c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring') AND c.relname = stream
+$$;
+COMMENT ON FUNCTION _restore IS 'internal: applies a row of _saved_state';
+
+CREATE FUNCTION _saved_state_handler(internal) RETURNS table_am_handler
+  AS 'MODULE_PATHNAME', 'sr_saved_state_handler' LANGUAGE C;
+COMMENT ON FUNCTION _saved_state_handler IS 'internal: table access method of _saved_state';
+CREATE ACCESS METHOD stream_ring_saved_state TYPE TABLE HANDLER _saved_state_handler;
+COMMENT ON ACCESS METHOD stream_ring_saved_state IS 'internal: carries streams'' state through pg_dump';
+
+CREATE TABLE _saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
+COMMENT ON TABLE _saved_state IS 'internal: carries streams'' numbering and consumers through pg_dump';
+GRANT SELECT, INSERT ON _saved_state TO PUBLIC;
+SELECT pg_catalog.pg_extension_config_dump('_saved_state', '');

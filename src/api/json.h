@@ -1,0 +1,17 @@
+/*
+ * json.h
+ *	  Deciding what a JSON stream accepts.
+ */
+#ifndef SR_JSON_H
+#define SR_JSON_H
+
+#include "storage/page.h"
+
+#define MAX_JSON_DEPTH 1000
+
+extern void json_check(const char *json, size_t bytes, const char *stream);
+extern bool json_is_array(const char *json, size_t bytes);
+extern int json_split_array(const char *json, size_t bytes, const char *stream,
+							Event **events);
+
+#endif

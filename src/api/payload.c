@@ -1,0 +1,253 @@
+/*
+ * payload.c
+ *	  Turning SQL values into the bytes of payloads, keys and ids.
+ *
+ * An untyped literal or parameter arrives as text.  The results point into
+ * the values where they can, so a payload is first copied when it is staged.
+ */
+#include "postgres.h"
+
+#include "api/json.h"
+#include "api/payload.h"
+#include "catalog/pg_type.h"
+#include "common/shortest_dec.h"
+#include "common/string.h"
+#include "miscadmin.h"
+#include "parser/parse_coerce.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/jsonb.h"
+#include "utils/lsyscache.h"
+
+#include "compat.h"
+
+const char *
+payload_type_name(Oid type)
+{
+	return type == JSONOID ? "json" : type == TEXTOID ? "text" : "bytea";
+}
+
+/* The string types are stored alike, and are all taken for text. */
+static Oid
+plain_type(Oid type)
+{
+	if (type >= FirstGenbkiObjectId)
+		type = getBaseType(type);
+	return type == VARCHAROID || type == BPCHAROID ? TEXTOID : type;
+}
+
+Value
+payload_argument(FunctionCallInfo fcinfo, int arg)
+{
+	Value value = {PG_GETARG_DATUM(arg),
+				   plain_type(get_fn_expr_argtype(fcinfo->flinfo, arg)),
+				   PG_ARGISNULL(arg)};
+
+	if (value.type == UNKNOWNOID)
+		return (Value){value.isnull
+						   ? (Datum) 0
+						   : CStringGetTextDatum(DatumGetCString(value.datum)),
+					   TEXTOID, value.isnull};
+	return value;
+}
+
+/* For text, json, jsonb and bytea. */
+static const char *
+value_bytes(Value value, uint32 *bytes)
+{
+	struct varlena *data;
+
+	if (value.type == JSONBOID)
+	{
+		Jsonb *jsonb = DatumGetJsonbP(value.datum);
+		const char *json =
+			JsonbToCString(NULL, &jsonb->root, (int) VARSIZE(jsonb));
+
+		*bytes = (uint32) strlen(json);
+		return json;
+	}
+	data = PG_DETOAST_DATUM_PACKED(value.datum);
+	*bytes = VARSIZE_ANY_EXHDR(data);
+	return VARDATA_ANY(data);
+}
+
+/*
+ * Untyped input for a bytea stream may be a literal, or raw bytes that the
+ * server took for text.  Accept only the hex form, or what both mean alike.
+ */
+static void
+text_to_bytes(const Stream *stream, Event *event)
+{
+	char *text = pnstrdup(event->payload, event->payload_bytes);
+
+	if (text[0] == '\\' && text[1] == 'x')
+		event->payload = value_bytes(
+			(Value){DirectFunctionCall1(byteain, CStringGetDatum(text)),
+					BYTEAOID},
+			&event->payload_bytes);
+	else if (strchr(text, '\\') != NULL || !pg_is_ascii(text))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DATATYPE_MISMATCH),
+			 errmsg("payload for bytea stream \"%s\" arrived as text",
+					stream->name),
+			 errhint(
+				 "Use stream_ring.publish_bytea, or cast the payload to bytea.")));
+}
+
+/* Set an event's payload, and check it. */
+void
+payload_from_value(const Stream *stream, Value value, Event *event)
+{
+	Oid wanted = stream->settings.payload_type;
+
+	if (value.isnull)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+			 errmsg("payload for stream \"%s\" must not be null", stream->name),
+			 errhint(
+				 "Nothing was published. For JSON's null, publish 'null'.")));
+	if (value.type != TEXTOID &&
+		(wanted == BYTEAOID ? value.type != BYTEAOID
+							: value.type != JSONOID && value.type != JSONBOID))
+		ereport(ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 errmsg("stream \"%s\" takes %s payloads, not %s", stream->name,
+						payload_type_name(wanted), format_type_be(value.type)),
+				 wanted == JSONOID ? errhint("Convert the value with to_json.")
+								   : errhint("Cast the value to %s.",
+											 payload_type_name(wanted))));
+
+	event->payload = value_bytes(value, &event->payload_bytes);
+	if (wanted == JSONOID)
+		json_check(event->payload, event->payload_bytes, stream->name);
+	else if (wanted == BYTEAOID && value.type == TEXTOID)
+		text_to_bytes(stream, event);
+}
+
+/* A key or a dedupe id as text, or NULL.  Its text depends on no setting. */
+const char *
+payload_label(const char *stream, Value value, const char *name, uint32 *bytes)
+{
+	Oid output;
+	bool varlena;
+	char *text;
+
+	*bytes = 0;
+	if (value.isnull)
+		return NULL;
+	if (value.type == TEXTOID)
+		return value_bytes(value, bytes);
+
+	if (value.type == INT4OID || value.type == INT8OID)
+	{
+		text = palloc(MAXINT8LEN + 1);
+		pg_lltoa(value.type == INT4OID ? DatumGetInt32(value.datum)
+									   : DatumGetInt64(value.datum),
+				 text);
+	}
+	else if (value.type == FLOAT8OID || value.type == FLOAT4OID)
+	{
+		text = palloc(DOUBLE_SHORTEST_DECIMAL_LEN);
+		if (value.type == FLOAT8OID)
+			double_to_shortest_decimal_buf(DatumGetFloat8(value.datum), text);
+		else
+			float_to_shortest_decimal_buf(DatumGetFloat4(value.datum), text);
+	}
+	else if (value.type == UUIDOID || value.type == NUMERICOID ||
+			 value.type == INT2OID || value.type == OIDOID ||
+			 TypeCategory(value.type) == TYPCATEGORY_STRING)
+	{
+		getTypeOutputInfo(value.type, &output, &varlena);
+		text = OidOutputFunctionCall(output, value.datum);
+	}
+	else
+		ereport(ERROR, (errcode(ERRCODE_DATATYPE_MISMATCH),
+						errmsg("%s for stream \"%s\" cannot be of type %s",
+							   name, stream, format_type_be(value.type)),
+						errhint("Give text, a number or a uuid.")));
+	*bytes = (uint32) strlen(text);
+	return text;
+}
+
+static void
+explain_array(void *name)
+{
+	errcontext(
+		"%s, which must be an SQL array such as '{a,b}'; a JSON stream also takes payloads as a JSON array",
+		(const char *) name);
+}
+
+void
+payload_elements(const char *stream, Value array, const char *name,
+				 Values *values)
+{
+	ArrayType *elements;
+	int16 length;
+	bool by_value;
+	char align;
+
+	if (array.type == TEXTOID)
+	{
+		ErrorContextCallback context = {error_context_stack, explain_array,
+										unconstify(char *, name)};
+
+		error_context_stack = &context;
+		array.datum = OidInputFunctionCall(
+			F_ARRAY_IN, TextDatumGetCString(array.datum), TEXTOID, -1);
+		error_context_stack = context.previous;
+	}
+	else if (!type_is_array(array.type))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DATATYPE_MISMATCH),
+			 errmsg("%s for stream \"%s\" must be an array, not %s", name,
+					stream, format_type_be(array.type)),
+			 errhint(
+				 "Give an SQL array; a JSON stream also takes payloads as a JSON array.")));
+
+	elements = DatumGetArrayTypeP(array.datum);
+	if (ARR_NDIM(elements) > 1)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_ARRAY_SUBSCRIPT_ERROR),
+			 errmsg("%s for stream \"%s\" must have one dimension", name,
+					stream),
+			 errhint(
+				 "Quote each element, or give a JSON stream's payloads as a JSON array.")));
+	get_typlenbyvalalign(ARR_ELEMTYPE(elements), &length, &by_value, &align);
+	deconstruct_array(elements, ARR_ELEMTYPE(elements), length, by_value, align,
+					  &values->datums, &values->nulls, &values->count);
+	values->type = plain_type(ARR_ELEMTYPE(elements));
+}
+
+/* Make one checked event, with no key, of each payload.  Returns how many. */
+int
+payload_batch(const Stream *stream, Value payloads, Event **events)
+{
+	Values values;
+
+	if (stream->settings.payload_type == JSONOID &&
+		(payloads.type == TEXTOID || payloads.type == JSONOID ||
+		 payloads.type == JSONBOID))
+	{
+		uint32 bytes;
+		const char *json = value_bytes(payloads, &bytes);
+
+		if (json_is_array(json, bytes))
+			return json_split_array(json, bytes, stream->name, events);
+	}
+
+	payload_elements(stream->name, payloads, "payloads", &values);
+	*events = MemoryContextAllocHuge(CurrentMemoryContext,
+									 (values.count + 1) * sizeof(Event));
+	for (int i = 0; i < values.count; i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		(*events)[i] = (Event){0};
+		payload_from_value(stream, ValuesAt(&values, i), &(*events)[i]);
+	}
+	return values.count;
+}

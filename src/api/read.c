@@ -1,0 +1,208 @@
+/*
+ * read.c
+ *	  The SQL functions that read by position, and that wait.
+ */
+#include "postgres.h"
+
+#include "api/payload.h"
+#include "api/rows.h"
+#include "catalog/pg_type.h"
+#include "stream/upkeep.h"
+#include "stream/wait.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+
+#include "compat.h"
+
+#define DEFAULT_WAIT_SECONDS 10
+
+/* Leaves room in a value of 1 GB for one more event, or for escapes. */
+#define MAX_BATCH_RESULT_BYTES (128 * 1024 * 1024)
+
+PG_FUNCTION_INFO_V1(sr_read);
+PG_FUNCTION_INFO_V1(sr_read_batch);
+PG_FUNCTION_INFO_V1(sr_last_seq);
+PG_FUNCTION_INFO_V1(sr_wait);
+PG_FUNCTION_INFO_V1(sr_wait_ready);
+PG_FUNCTION_INFO_V1(sr_wait_for);
+
+typedef struct JsonArray
+{
+	StringInfoData json; /* starts with room for a varlena header */
+	Oid payload_type;
+	const Delivery *delivery;
+} JsonArray;
+
+/* Read as the arguments say: after_seq, max_events, max_bytes, on_gap, since.
+ */
+static void
+read_events(FunctionCallInfo fcinfo, Stream *stream, Delivery *delivery,
+			int64 max_bytes)
+{
+	ReadStart start = {START_OLDEST, 0};
+
+	if (!PG_ARGISNULL(1) && !PG_ARGISNULL(5))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("cannot read stream \"%s\" with both after_seq and since",
+					stream->name),
+			 errhint("Start with since, and go on with after_seq alone.")));
+	if (!PG_ARGISNULL(1))
+		start = (ReadStart){START_AFTER_SEQ, PG_GETARG_INT64(1)};
+	else if (!PG_ARGISNULL(5))
+		start = (ReadStart){START_SINCE, PG_GETARG_TIMESTAMPTZ(5)};
+	delivery->max_events =
+		arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS);
+	delivery->max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
+	delivery->max_bytes = Min(delivery->max_bytes, max_bytes);
+	deliver_to_reader(stream, start,
+					  arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1,
+					  delivery);
+}
+
+Datum
+sr_read(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	EventRows rows;
+	Delivery delivery;
+
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	rows_begin(&rows, fcinfo, &stream, NULL, &delivery);
+	read_events(fcinfo, &stream, &delivery, PG_INT64_MAX);
+	stream_close(&stream);
+	return (Datum) 0;
+}
+
+static void
+emit_element(void *sink, const Reader *reader, int64 missed)
+{
+	JsonArray *array = sink;
+	const Delivery *delivery = array->delivery;
+
+	if (delivery->events > 0)
+		appendStringInfoCharMacro(&array->json, ',');
+	else
+	{
+		/* Guess from the first event, to save growing step by step. */
+		int64 events = Min(delivery->max_events,
+						   reader->view->window.hot.head.seq - reader->seq);
+
+		enlargeStringInfo(
+			&array->json,
+			(int) Min(Min(events, DEFAULT_READ_BYTES) *
+						  (reader->event.payload_bytes + 1),
+					  Min(delivery->max_bytes, DEFAULT_READ_BYTES)));
+	}
+	deliver_payload_as_json(&array->json, array->payload_type, &reader->event);
+}
+
+Datum
+sr_read_batch(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	JsonArray array;
+	Delivery delivery = {.emit = emit_element, .sink = &array};
+	Output result;
+
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	array.payload_type = stream.settings.payload_type;
+	array.delivery = &delivery;
+	initStringInfo(&array.json);
+	appendStringInfoSpaces(&array.json, VARHDRSZ);
+	appendStringInfoChar(&array.json, '[');
+	read_events(fcinfo, &stream, &delivery, MAX_BATCH_RESULT_BYTES);
+	appendStringInfoChar(&array.json, ']');
+	SET_VARSIZE(array.json.data, array.json.len);
+	stream_close(&stream);
+
+	result_begin_row(&result, fcinfo);
+	result_int64(&result, delivery.last_seq);
+	result_add(&result, Int32GetDatum((int32) delivery.events), true);
+	result_int64(&result, delivery.missed);
+	result_add(&result, PointerGetDatum(array.json.data), true);
+	return result_end_row(&result);
+}
+
+Datum
+sr_last_seq(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	View view;
+
+	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
+	deliver_require_events(&stream);
+	view_take(&view, &stream, NULL);
+	view_find_end(&view);
+	stream_close(&stream);
+	PG_RETURN_INT64(view.last_seq);
+}
+
+static bool
+wait_as_asked(FunctionCallInfo fcinfo, Watch *watches, int count)
+{
+	return wait_for_any(
+		watches, count,
+		arg_usecs(fcinfo, 2, "timeout_seconds", 0, DEFAULT_WAIT_SECONDS));
+}
+
+Datum
+sr_wait(PG_FUNCTION_ARGS)
+{
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .after_seq = PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+Datum
+sr_wait_for(PG_FUNCTION_ARGS)
+{
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .consumer = arg_text(fcinfo, 1, "consumer")};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+Datum
+sr_wait_ready(PG_FUNCTION_ARGS)
+{
+	ArrayBuildState *ready =
+		initArrayResult(TEXTOID, CurrentMemoryContext, false);
+	Values names;
+	Values positions = {0};
+	Watch *watches;
+
+	arg_require(fcinfo, 0, "streams");
+	deconstruct_array(PG_GETARG_ARRAYTYPE_P(0), TEXTOID, -1, false,
+					  TYPALIGN_INT, &names.datums, &names.nulls, &names.count);
+	if (!PG_ARGISNULL(1))
+		deconstruct_array(PG_GETARG_ARRAYTYPE_P(1), INT8OID, sizeof(int64),
+						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &positions.datums,
+						  &positions.nulls, &positions.count);
+	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL ||
+		(!PG_ARGISNULL(1) && positions.count != names.count))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("cannot wait for %d streams at %d positions", names.count,
+					positions.count),
+			 errhint(
+				 "Name at least one stream, none of them NULL, and give a position for each.")));
+
+	watches = palloc(names.count * sizeof(Watch));
+	for (int i = 0; i < names.count; i++)
+		watches[i] =
+			(Watch){.stream = TextDatumGetCString(names.datums[i]),
+					.after_seq = positions.count == 0 || positions.nulls[i]
+									 ? 0
+									 : DatumGetInt64(positions.datums[i])};
+	wait_as_asked(fcinfo, watches, names.count);
+	for (int i = 0; i < names.count; i++)
+		if (watches[i].ready)
+			accumArrayResult(ready, names.datums[i], false, TEXTOID,
+							 CurrentMemoryContext);
+	return makeArrayResult(ready, CurrentMemoryContext);
+}

@@ -1,0 +1,106 @@
+/*
+ * stream_ring.c
+ *	  Start-up and server settings.
+ *
+ * Loading the library without preloading it is no error, since VACUUM and
+ * DROP must work then.  The functions that need shared memory say so.
+ */
+#include "postgres.h"
+
+#include "api/define.h"
+#include "api/guard.h"
+#include "api/plan.h"
+#include "api/tableam.h"
+#include "fmgr.h"
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/shmem.h"
+#include "stream/commit.h"
+#include "stream/deliver.h"
+#include "stream/worker.h"
+#include "utils/guc.h"
+
+#include "compat.h"
+#include "fault.h"
+
+PG_MODULE_MAGIC;
+
+static shmem_request_hook_type next_shmem_request;
+static shmem_startup_hook_type next_shmem_startup;
+
+static void
+request_shmem(void)
+{
+	if (next_shmem_request)
+		next_shmem_request();
+	pool_request_shmem();
+	registry_request_shmem();
+	deliver_request_shmem();
+}
+
+static void
+start_shmem(void)
+{
+	if (next_shmem_startup)
+		next_shmem_startup();
+	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
+	pool_init_shmem();
+	registry_init_shmem();
+	deliver_init_shmem();
+	LWLockRelease(AddinShmemInitLock);
+}
+
+static void
+define_settings(void)
+{
+	DefineCustomIntVariable(
+		"stream_ring.max_memory",
+		"Sets the size of the memory pool that all streams share.",
+		"Memory-only streams and dedupe windows reserve their part; durable streams share the rest.",
+		&pool_max_memory_kb, 512 * 1024, 1024, MAX_KILOBYTES, PGC_POSTMASTER,
+		GUC_UNIT_KB, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"stream_ring.max_streams",
+		"Sets the maximum number of streams in all databases together.", NULL,
+		&registry_max_streams, 12000, 1, 1000000, PGC_POSTMASTER, 0, NULL, NULL,
+		NULL);
+	DefineCustomIntVariable(
+		"stream_ring.role_share_percent",
+		"Sets how much of the memory pool and of the streams one role may take.",
+		"Superusers are not limited.", &registry_role_share_percent, 75, 0, 100,
+		PGC_SUSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable(
+		"stream_ring.require_declared_budget",
+		"Makes create_stream refuse to default retention_seconds, max_bytes or on_full.",
+		NULL, &define_require_budget, false, PGC_SUSET, 0, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"stream_ring.sample_seconds",
+		"Sets the period of depth_history and of the alerts.", NULL,
+		&worker_sample_seconds, 10, 1, SECS_PER_DAY, PGC_SIGHUP, 0, NULL, NULL,
+		NULL);
+	DefineCustomIntVariable(
+		"stream_ring.recovery_periods",
+		"Sets how many periods a backlog may stay raised before backlog_not_recovering fires.",
+		NULL, &stats_recovery_periods, 3, 1, 10000, PGC_SIGHUP, 0, NULL, NULL,
+		NULL);
+	fault_define_settings();
+	MarkGUCPrefixReserved("stream_ring");
+}
+
+void
+_PG_init(void)
+{
+	tableam_init();
+	guard_install_hooks();
+	plan_install_hooks();
+	commit_register_callbacks();
+	if (!process_shared_preload_libraries_in_progress)
+		return;
+
+	define_settings();
+	next_shmem_request = shmem_request_hook;
+	shmem_request_hook = request_shmem;
+	next_shmem_startup = shmem_startup_hook;
+	shmem_startup_hook = start_shmem;
+	worker_register();
+}
