@@ -1,0 +1,182 @@
+# Capture across connections, server versions, encodings, dumps and upgrades,
+# and its memory over many rows.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main', conf => 'log_statement = none');
+my $writer = session($node);
+
+# The member "new" of the latest event.
+sub latest_row
+{
+	my ($server, $dbname) = @_;
+	return $server->safe_psql($dbname // 'postgres',
+		q{SELECT payload->'new' FROM streams.changes ORDER BY seq DESC LIMIT 1});
+}
+
+$node->safe_psql(
+	'postgres', q{
+	SELECT stream_ring.create_stream('changes');
+	CREATE ROLE regress_writer;
+	CREATE TABLE orders (id int, secret text) PARTITION BY RANGE (id);
+	CREATE TABLE early PARTITION OF orders DEFAULT;
+	GRANT INSERT ON orders TO regress_writer;
+	CREATE TRIGGER to_stream AFTER INSERT ON orders
+		FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'key=id', 'exclude=secret')});
+
+$writer->query('INSERT INTO orders VALUES (1)');
+$node->safe_psql('postgres', 'ALTER TABLE orders ADD item text');
+$writer->query(q{INSERT INTO orders VALUES (2, 'hidden', 'tea')});
+is(latest_row($node), '{"id":2,"item":"tea"}', "another connection's new column is captured");
+
+$node->safe_psql('postgres', 'ALTER TABLE orders RENAME secret TO password');
+is($writer->sqlstate('INSERT INTO orders VALUES (3)'),
+	'42703', "another connection's rename of an excluded column stops writes");
+$node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
+
+SKIP:
+{
+	skip 'virtual generated columns need PostgreSQL 18', 3 if $node->pg_version < 18;
+
+	$writer->query(
+		q{
+		CREATE TABLE computed (n float8, shown text GENERATED ALWAYS AS (n::text) VIRTUAL,
+			inverse float8 GENERATED ALWAYS AS (1 / n) VIRTUAL);
+		CREATE TRIGGER by_row AFTER INSERT ON computed
+			FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'exclude=inverse');
+		CREATE TRIGGER by_statement AFTER UPDATE ON computed REFERENCING OLD TABLE AS o NEW TABLE AS n
+			EXECUTE FUNCTION stream_ring.capture('changes', 'key=inverse', 'columns=shown');
+		SET extra_float_digits = -15;
+		INSERT INTO computed VALUES (0.125)});
+	is(latest_row($node), '{"n":0.125,"shown":"0.125"}', 'a virtual column is computed, with all its digits');
+
+	is( $writer->query(
+			q{
+			UPDATE computed SET n = 4;
+			SELECT key, payload->'old', payload->'new' FROM streams.changes ORDER BY seq DESC LIMIT 1}),
+		'0.25|{"shown":"0.125"}|{"shown":"4"}',
+		'virtual columns work in transition tables and as keys');
+	is($writer->sqlstate('INSERT INTO computed VALUES (0)'), '00000', 'an excluded virtual column is not computed');
+	$writer->query('DROP TABLE computed');
+}
+
+my %stringified = (LATIN1 => '["euro","emoji"]', SQL_ASCII => '["accent","euro","emoji"]');
+for my $encoding (sort keys %stringified)
+{
+	$node->safe_psql('postgres', "CREATE DATABASE encoded TEMPLATE template0 ENCODING '$encoding'");
+	is( $node->safe_psql(
+			'encoded', q{
+			CREATE EXTENSION stream_ring;
+			SELECT FROM stream_ring.create_stream('changes');
+			CREATE TABLE escapes (plain json, accent json, euro json, emoji json);
+			CREATE TRIGGER to_stream AFTER INSERT ON escapes
+				FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes');
+			INSERT INTO escapes VALUES ('"\u0041"', '"\u00e9"', '"\u20ac"', '"\ud83d\ude00"');
+			SELECT payload->>'new_stringified' FROM streams.changes}),
+		$stringified{$encoding},
+		"escapes that $encoding lacks are stringified");
+	$node->safe_psql('postgres', 'DROP DATABASE encoded');
+}
+
+# A cast to json reports the backend's memory from the middle of a capture.
+$writer->query(
+	q{
+	SELECT stream_ring.create_stream('bulk', max_bytes => 1000000, durable => false);
+	CREATE UNLOGGED TABLE measured (id int PRIMARY KEY, price numeric, tags text[], seen interval);
+	CREATE TRIGGER capture AFTER INSERT ON measured REFERENCING NEW TABLE AS new_rows
+		EXECUTE FUNCTION stream_ring.capture('bulk');
+	CREATE FUNCTION memory_used() RETURNS numeric
+		BEGIN ATOMIC SELECT sum(total_bytes) FROM pg_backend_memory_contexts; END;
+	CREATE TYPE probe AS ENUM ('idle', 'measure');
+	CREATE FUNCTION probe_json(probe) RETURNS json
+		RETURN CASE WHEN $1 = 'measure' THEN to_json(memory_used()) ELSE '0' END;
+	CREATE CAST (probe AS json) WITH FUNCTION probe_json;
+	ALTER TABLE measured ADD memory probe;
+	SET work_mem = '64kB'});
+
+# The backend's memory as the last of so many rows is captured.
+sub memory_at_row
+{
+	my ($rows) = @_;
+	return $writer->query(
+		qq{
+		TRUNCATE measured;
+		INSERT INTO measured
+		SELECT n, n / 7.0, ARRAY[n::text], n * interval '1s', CASE WHEN n = $rows THEN probe 'measure' END
+		FROM generate_series(1, $rows) n;
+		SELECT payload->'new'->>'memory' FROM stream_ring.read('bulk', stream_ring.last_seq('bulk') - 1)});
+}
+my $few = memory_at_row(50_000);
+cmp_ok(memory_at_row(is_long_run() ? 10_000_000 : 300_000),
+	'<', $few + 1_000_000, 'memory does not grow with the rows of a statement');
+
+my $before = $writer->query('SELECT memory_used()');
+$writer->query(
+	q{
+	DO $$ BEGIN
+		FOR n IN 1..1000 LOOP
+			ALTER TABLE measured SET (fillfactor = 90);
+			INSERT INTO measured VALUES (-n);
+			COMMIT;
+		END LOOP;
+	END $$});
+cmp_ok($writer->query('SELECT memory_used()'), '<', $before + 1_000_000, 'stale plans are freed');
+$writer->query(q{DROP TABLE measured; SELECT stream_ring.drop_stream('bulk')});
+$writer->quit;
+
+# A copy of the database must have a working trigger that holds its stream.
+sub check_copy
+{
+	my ($server, $dbname, $how) = @_;
+	$server->safe_psql($dbname, qq{SET ROLE regress_writer; INSERT INTO orders VALUES (9, 'hidden', '$how')});
+	is(latest_row($server, $dbname), qq({"id":9,"item":"$how"}), "$how: the trigger publishes");
+	is($server->safe_psql($dbname, q{SELECT count(*) FROM streams.changes WHERE key = '2'}),
+		1, "$how: copied rows are not captured again");
+	is(sqlstate($server, q{SELECT stream_ring.drop_stream('changes')}, dbname => $dbname),
+		'2BP01', "$how: the stream cannot be dropped");
+	return;
+}
+
+my $dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
+$node->command_ok([ 'pg_dump', '--format=custom', "--file=$dump", 'postgres' ], 'pg_dump');
+$node->safe_psql('postgres', 'CREATE DATABASE restored');
+
+# In one parallel run, a partitioned table's triggers may precede its rows.
+for my $sections ([ '--section=pre-data', '--section=data' ], ['--section=post-data'])
+{
+	$node->command_ok([ 'pg_restore', '--jobs=2', @{$sections}, '--dbname=restored', $dump ],
+		"pg_restore @{$sections}");
+}
+check_copy($node, 'restored', 'restore');
+$node->command_ok([ 'pg_restore', '--clean', '--dbname=restored', $dump ], 'pg_restore --clean');
+check_copy($node, 'restored', 'clean restore');
+$node->safe_psql('postgres', 'DROP DATABASE restored');
+$node->stop;
+
+my $upgraded = new_node('upgraded', start => 0, install_path => upgrade_install());
+{
+	my $directory = PostgreSQL::Test::Utils::tempdir();
+	chdir $directory or die "could not enter $directory: $!";
+	$upgraded->command_ok(
+		[
+			'pg_upgrade', '--no-sync',
+			'--old-datadir' => $node->data_dir,
+			'--new-datadir' => $upgraded->data_dir,
+			'--old-bindir'  => $node->config_data('--bindir'),
+			'--new-bindir'  => $upgraded->config_data('--bindir'),
+			'--socketdir'   => $upgraded->host,
+			'--old-port'    => $node->port,
+			'--new-port'    => $upgraded->port,
+		],
+		'pg_upgrade');
+	chdir '/' or die "could not leave $directory: $!";
+}
+$upgraded->start;
+check_copy($upgraded, 'postgres', 'upgrade');
+
+done_testing();
