@@ -146,7 +146,7 @@ batch_header_valid(const BatchHeader *header)
 		   header->bytes >= header->events &&
 		   header->bytes <=
 			   MAX_PAYLOAD_BYTES + MAX_KEY_BYTES + MAX_EVENT_PREFIX_BYTES &&
-		   header->first_seq > 0 && header->first_seq < PG_INT64_MAX / 2;
+		   header->first_seq > 0 && header->first_seq < MAX_SEQ;
 }
 
 static int

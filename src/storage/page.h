@@ -11,6 +11,9 @@
 
 #define FORMAT_VERSION 1
 
+/* Far above any real number, and low enough that sums cannot overflow. */
+#define MAX_SEQ ((int64) 1 << 56)
+
 #define MAX_KEY_BYTES 65535
 #define MAX_PAYLOAD_BYTES (256 * 1024 * 1024)
 #define MAX_EVENT_PREFIX_BYTES 8

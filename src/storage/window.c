@@ -165,8 +165,8 @@ static bool
 range_valid(const Range *range)
 {
 	return range->first > 0 && range->last >= range->first &&
-		   range->last < PG_INT64_MAX / 2 && range->count >= 0 &&
-		   range->count <= PG_INT64_MAX / 64;
+		   range->last < MAX_SEQ && range->count >= 0 &&
+		   range->count <= MAX_SEQ;
 }
 
 static bool
@@ -209,9 +209,9 @@ window_valid(const Window *window)
 
 	return hot->tail.pos <= hot->settled_pos &&
 		   hot->settled_pos <= hot->head.pos && hot->tail.seq > 0 &&
-		   hot->tail.seq <= hot->head.seq && hot->head.seq < PG_INT64_MAX / 2 &&
+		   hot->tail.seq <= hot->head.seq && hot->head.seq < MAX_SEQ &&
 		   hot->tail.ordinal >= 0 && hot->tail.ordinal <= hot->head.ordinal &&
-		   cold->restored_seq < PG_INT64_MAX / 4 && hot->ids.oldest >= 0 &&
+		   cold->restored_seq < MAX_SEQ && hot->ids.oldest >= 0 &&
 		   hot->ids.oldest <= hot->ids.settled &&
 		   hot->ids.settled <= hot->ids.next &&
 		   (hot->evicting.range.first == 0 || loss_valid(&hot->evicting)) &&

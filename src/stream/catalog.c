@@ -176,7 +176,7 @@ catalog_deform(TupleDesc desc, HeapTuple tuple, Row *row)
 	}
 	if (row->f.part < PART_GAPS || row->f.part >= MAX_PARTITIONS ||
 		row->f.partitions < 0 || row->f.partitions > MAX_PARTITIONS ||
-		row->f.acked_seq < 0 || row->f.acked_seq > PG_INT64_MAX / 2 ||
+		row->f.acked_seq < 0 || row->f.acked_seq > MAX_SEQ ||
 		(row->gaps && !loss_list_valid(row->gaps)))
 		ereport(ERROR,
 				(errcode(ERRCODE_DATA_CORRUPTED),

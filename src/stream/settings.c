@@ -110,8 +110,7 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 			settings->dedupe_ids =
 				parse_count(option, stream, 0, MAX_DEDUPE_IDS);
 		else if (strcmp(name, OPTION_TRIMMED_THROUGH) == 0)
-			settings->trimmed_through =
-				parse_count(option, stream, 0, PG_INT64_MAX / 2);
+			settings->trimmed_through = parse_count(option, stream, 0, MAX_SEQ);
 		else if (strcmp(name, "durable") != 0)
 			others = lappend(others, option);
 		else if (!parse_bool(defGetString(option), &settings->durable))
