@@ -1,0 +1,360 @@
+/*
+ * ring.c
+ *	  Runs the page format and the window's arithmetic against a plain array
+ *	  that has one entry per number.  SEED repeats a run.
+ *
+ * Each round is a stream of random size, whose pages are used in a circle as
+ * a journal's are.  Batches are appended, voided, dropped, evicted and trimmed
+ * at random, and after every step the pages must parse to the array's events.
+ */
+#include "postgres_fe.h"
+
+#include "common/pg_prng.h"
+#include "storage/window.h"
+
+#define ROUNDS 60
+#define STEPS 400
+#define MAX_NUMBERS (STEPS * 64)
+#define MAX_PAGES 40
+
+typedef enum State
+{
+	STORED,
+	STORED_VOID,
+	LOST,
+	UNUSED
+} State;
+
+typedef struct Model
+{
+	int64 max_bytes;
+	uint64 pages;
+	int failures; /* voids and forks so far; past MAX_RANGES, ranges may merge
+				   */
+	Window window;
+	State states[MAX_NUMBERS];
+	uint32 payload_bytes[MAX_NUMBERS];
+	PGAlignedBlock blocks[MAX_PAGES];
+} Model;
+
+typedef enum Check
+{
+	CHECK_EVENTS,
+	CHECK_PAGES,
+	CHECK_BOUND,
+	CHECK_EXACT,
+	CHECK_UPPER,
+	CHECK_POSITION,
+	CHECK_LOSSES,
+	CHECK_VALID,
+	CHECKS
+} Check;
+
+static const char *const check_names[CHECKS] = {
+	"the pages parse to the stored events",
+	"each page names the batch that holds its first byte",
+	"a stream stays within max_bytes",
+	"counts are exact while the ranges have room",
+	"merged ranges never hide a loss or an event",
+	"a position handed out skips only unused numbers",
+	"listed losses add up and lie in their range",
+	"the window stays valid",
+};
+
+static int64 passes[CHECKS];
+static int64 fails[CHECKS];
+static pg_prng_state prng;
+static Model model;
+
+static void
+check(Check which, bool ok)
+{
+	(ok ? passes : fails)[which]++;
+}
+
+static int64
+between(int64 low, int64 high)
+{
+	return (int64) pg_prng_uint64_range(&prng, low, high);
+}
+
+/* The same every time for one number.  Every third event has a key. */
+static Event
+event_for(int64 seq)
+{
+	static char text[MAX_PAGES * BLCKSZ + 256];
+
+	for (int i = 0; text[sizeof(text) - 1] == 0; i++)
+		text[i] = (char) (1 + i * 31 % 251);
+	return (Event){seq % 3 ? NULL : text + seq % 7, seq % 3 ? 0 : seq % 200,
+				   text + seq % 251, model.payload_bytes[seq]};
+}
+
+static char *
+page_at(uint64 number)
+{
+	return model.blocks[number % model.pages].data;
+}
+
+static void
+read_bytes(uint64 pos, size_t bytes, void *out)
+{
+	for (size_t done = 0, part; done < bytes; done += part)
+	{
+		part = Min(bytes - done, (size_t) (BLCKSZ - PosOffset(pos + done)));
+		memcpy((char *) out + done,
+			   page_at(PosPage(pos + done)) + PosOffset(pos + done), part);
+	}
+}
+
+static Batch
+batch_at(uint64 pos)
+{
+	Batch batch = {.pos = pos};
+
+	read_bytes(pos, BATCH_HEADER_BYTES, &batch.header);
+	return batch;
+}
+
+/* Evict the tail's batch, or with inside, only some of its events. */
+static void
+evict(LossReason reason, bool inside)
+{
+	Window *window = &model.window;
+	Batch batch = batch_at(window->hot.tail.pos);
+	const BatchHeader *header = &batch.header;
+	int64 seq = inside ? between(Max(header->first_seq, window->hot.tail.seq),
+								 BatchEndSeq(header) - 1)
+					   : BatchEndSeq(header);
+	Mark to = {inside ? batch.pos : BatchEndPos(&batch), seq,
+			   window_ordinal(window, header->ordinal) + seq -
+				   header->first_seq};
+
+	for (int64 n = header->first_seq; n < seq; n++)
+		model.states[n] = model.states[n] == STORED		   ? LOST
+						  : model.states[n] == STORED_VOID ? UNUSED
+														   : model.states[n];
+	window_evict(window, &to, reason, 0, 0, 0);
+}
+
+static void
+append(bool commit)
+{
+	static char events[MAX_PAGES * BLCKSZ];
+	WindowHot *hot = &model.window.hot;
+	int64 capacity = (int64) page_data_capacity(model.max_bytes);
+	int count = (int) between(1, between(1, 60));
+	int64 largest =
+		between(0, 9) ? 300 : (capacity - BATCH_HEADER_BYTES) / count - 210;
+	Batch batch = {.header = {.state = BATCH_OPEN,
+							  .first_seq = hot->head.seq,
+							  .events = count},
+				   .events = events};
+
+	for (int64 seq = hot->head.seq; seq < hot->head.seq + count; seq++)
+	{
+		Event event;
+
+		model.payload_bytes[seq] = (uint32) between(0, largest);
+		model.states[seq] = commit ? STORED : STORED_VOID;
+		event = event_for(seq);
+		batch.header.bytes += event_encode(&event, events + batch.header.bytes);
+	}
+	batch.header.crc = crc_of(events, batch.header.bytes);
+
+	while (hot->head.pos + BatchBytes(&batch.header) - hot->tail.pos >
+		   (uint64) capacity)
+		evict(LOSS_SIZE, false);
+	window_place(hot, &batch);
+	for (uint64 number = PosPage(batch.pos);
+		 PageStartPos(number) < BatchEndPos(&batch); number++)
+		page_write_batch(page_at(number), number, &batch);
+	window_settle(&model.window, &batch, commit);
+	model.failures += !commit;
+}
+
+static void
+skip_numbers(State state)
+{
+	Window *window = &model.window;
+	int64 count = between(1, 40);
+
+	for (int64 seq = window->hot.head.seq; seq < window->hot.head.seq + count;
+		 seq++)
+		model.states[seq] = state;
+	if (state == LOST)
+		window_drop(window, count, LOSS_DROPPED, 0);
+	else
+	{
+		window_fork(window, window->hot.head.seq - 1, count);
+		model.failures++;
+	}
+}
+
+static int64
+count_states(int64 first, int64 last, State one, State other)
+{
+	int64 count = 0;
+
+	for (int64 seq = first; seq <= last; seq++)
+		count += model.states[seq] == one || model.states[seq] == other;
+	return count;
+}
+
+/* Returns how many events the batch has from the tail on. */
+static int64
+check_batch(const Batch *batch)
+{
+	static char events[MAX_PAGES * BLCKSZ];
+	const BatchHeader *header = &batch->header;
+	const char *p = events;
+	int64 first = Max(header->first_seq, model.window.hot.tail.seq);
+
+	read_bytes(batch->pos + BATCH_HEADER_BYTES, header->bytes, events);
+	for (int64 seq = header->first_seq; seq < BatchEndSeq(header) && p != NULL;
+		 seq++)
+	{
+		Event wanted = event_for(seq);
+		Event found;
+
+		p = event_decode(p, events + header->bytes, &found);
+		check(CHECK_EVENTS,
+			  p != NULL && (seq < first || model.states[seq] <= STORED_VOID) &&
+				  !found.key == !wanted.key &&
+				  found.key_bytes == wanted.key_bytes &&
+				  found.payload_bytes == wanted.payload_bytes &&
+				  (!found.key ||
+				   memcmp(found.key, wanted.key, wanted.key_bytes) == 0) &&
+				  memcmp(found.payload, wanted.payload, wanted.payload_bytes) ==
+					  0);
+	}
+	check(CHECK_EVENTS, p == events + header->bytes &&
+							crc_of(events, header->bytes) == header->crc);
+
+	for (uint64 number = PosPage(batch->pos + PAGE_DATA_BYTES - 1);
+		 PageStartPos(number) < BatchEndPos(batch); number++)
+	{
+		const StreamPageHeader *page =
+			(const StreamPageHeader *) page_at(number);
+
+		check(CHECK_PAGES, page_header_valid(page) && page->number == number &&
+							   page->batch_pos == batch->pos &&
+							   page->batch_seq == header->first_seq);
+	}
+	return BatchEndSeq(header) - first;
+}
+
+static void
+check_pages(void)
+{
+	const WindowHot *hot = &model.window.hot;
+	int64 events = 0;
+	Batch batch;
+
+	for (uint64 pos = hot->tail.pos; pos < hot->head.pos;
+		 pos = BatchEndPos(&batch))
+	{
+		batch = batch_at(pos);
+		check(CHECK_EVENTS, batch_header_valid(&batch.header));
+		if (!batch_header_valid(&batch.header))
+			return;
+		events += check_batch(&batch);
+	}
+	check(CHECK_EVENTS,
+		  events == count_states(1, hot->head.seq - 1, STORED, STORED_VOID));
+	check(CHECK_BOUND,
+		  page_framed_bytes(hot->head.pos - hot->tail.pos) <= model.max_bytes);
+}
+
+static void
+check_count(int64 found, int64 wanted)
+{
+	check(model.failures <= MAX_RANGES ? CHECK_EXACT : CHECK_UPPER,
+		  model.failures <= MAX_RANGES ? found == wanted : found >= wanted);
+}
+
+static void
+check_numbers(void)
+{
+	const Window *window = &model.window;
+	int64 last = between(0, window->hot.head.seq - 1);
+	int64 first = between(1, last + 1);
+	int64 position = window_position(window, last);
+	int64 lost = count_states(first, last, LOST, LOST);
+	LossList losses = {0};
+
+	check(CHECK_VALID, window_valid(window));
+	check_count(window_used(window, first, last),
+				count_states(first, last, STORED, LOST));
+	check_count(window_stored(window, &window->hot.tail, &window->hot.head),
+				count_states(1, window->hot.head.seq - 1, STORED, STORED));
+	check(CHECK_POSITION,
+		  position <= last &&
+			  count_states(position + 1, last, STORED, LOST) == 0 &&
+			  (model.failures > MAX_RANGES || position == 0 ||
+			   count_states(position, position, STORED, LOST) == 1));
+
+	window_losses(window, first, last, lost, &losses);
+	for (int i = 0; i < losses.length; i++)
+	{
+		check(CHECK_LOSSES, losses.losses[i].range.first >= first &&
+								losses.losses[i].range.last <= last &&
+								losses.losses[i].reason != LOSS_RESTORE);
+		lost -= losses.losses[i].range.count;
+	}
+	check(CHECK_LOSSES, lost == 0);
+}
+
+static void
+run_round(void)
+{
+	int failure_percent = (int) between(1, 30);
+
+	memset(&model, 0, sizeof(model));
+	model.max_bytes = between(8 * BLCKSZ, (MAX_PAGES - 2) * BLCKSZ);
+	model.pages = model.max_bytes / BLCKSZ + 2;
+	window_init(&model.window);
+
+	/* Headers keep 32 bits of the ordinal, so start just short of a wrap. */
+	model.window.hot.tail.ordinal = model.window.hot.head.ordinal =
+		PG_UINT32_MAX - between(0, 2000);
+
+	for (int step = 0; step < STEPS; step++)
+	{
+		int64 choice = between(0, 99);
+
+		if (choice < 80)
+			append(between(1, 100) > failure_percent);
+		else if (choice < 86)
+			skip_numbers(choice < 85 ? LOST : UNUSED);
+		else
+			for (int64 times = between(1, 9);
+				 times > 0 && !WindowIsEmpty(&model.window); times--)
+				evict(choice < 93 ? LOSS_AGE : LOSS_TRIM, choice >= 96);
+		check_pages();
+		check_numbers();
+	}
+}
+
+int
+main(void)
+{
+	const char *seed = getenv("SEED");
+	int status = 0;
+
+	printf("1..%d\n# seed %s\n", CHECKS, seed ? seed : "1");
+	pg_prng_seed(&prng, seed ? strtoull(seed, NULL, 10) : 1);
+	for (int round = 0; round < ROUNDS; round++)
+		run_round();
+
+	for (int i = 0; i < CHECKS; i++)
+	{
+		bool ok = fails[i] == 0 && passes[i] > 0;
+
+		printf("%sok %d - %s (%lld passed, %lld failed)\n", ok ? "" : "not ",
+			   i + 1, check_names[i], (long long) passes[i],
+			   (long long) fails[i]);
+		status |= !ok;
+	}
+	return status;
+}
