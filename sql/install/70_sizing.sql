@@ -108,19 +108,6 @@ END
 $$;
 COMMENT ON FUNCTION size_capacity IS 'the max_events that both spare memory and the needed delivery age allow';
 
--- A consumer that keeps up drains only as fast as events arrive, so for it a
--- higher rate that the team has stated is the better figure.
-CREATE FUNCTION _slowest_drain(relid oid, stated_rate double precision)
-RETURNS double precision LANGUAGE sql
-BEGIN ATOMIC
-  SELECT CASE WHEN d.rate >= 0.001 THEN d.rate END
-  FROM (SELECT coalesce(min(CASE WHEN c.delivery_age < interval '1 second' THEN greatest(c.drain_rate, stated_rate)
-                                 ELSE c.drain_rate END), stated_rate) AS rate
-        FROM _consumer_status(relid) c
-        WHERE c.consumer IS NOT NULL) d;
-END;
-COMMENT ON FUNCTION _slowest_drain IS 'internal: events a second that the slowest consumer takes; null if unknown';
-
 CREATE FUNCTION advise(
   stream text,
   outage_seconds double precision DEFAULT NULL,
@@ -148,7 +135,7 @@ DECLARE
                                                 m.peak_bytes_per_second, m.peak_events_per_second);
   retention numeric := s.retention_seconds;
   wanted numeric := retention;
-  drain double precision := stream_ring._slowest_drain(relid, NULL);
+  drain double precision := (SELECT min(c.drain_rate) FROM stream_ring._consumer_status(relid) c);
   new_bytes bigint;
   new_events bigint;
   pool_free bigint;
@@ -209,8 +196,8 @@ BEGIN
     lines := lines || ARRAY['To promise only what the present size holds:', '  ' || shorter_retention];
   END IF;
 
-  IF s.max_delivery_seconds IS NOT NULL AND drain IS NOT NULL THEN
-    capacity := greatest((stream_ring.size_capacity(event_bytes, s.max_bytes, drain, s.max_delivery_seconds)).capacity, 1);
+  IF s.max_delivery_seconds IS NOT NULL AND drain * s.max_delivery_seconds >= 1 THEN
+    capacity := (stream_ring.size_capacity(event_bytes, s.max_bytes, drain, s.max_delivery_seconds)).capacity;
     lines := lines || format('The slowest consumer drains %s events a second, so max_bytes and delivery within %s s allow %s events.',
                              round(drain::numeric, 1), s.max_delivery_seconds::numeric, capacity);
     IF capacity < least(s.max_events, s.max_bytes / event_bytes) THEN

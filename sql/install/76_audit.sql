@@ -9,11 +9,10 @@ CREATE TYPE _audit_row AS (
 COMMENT ON TYPE _audit_row IS 'internal: a row of the view audit';
 
 CREATE FUNCTION _audit_delivery(
-  relid oid, capacity bigint, age_limit double precision, max_delivery_seconds double precision,
-  soaked_drain double precision)
+  capacity bigint, drain_rate double precision, age_limit double precision, max_delivery_seconds double precision)
 RETURNS _audit_row LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  drain double precision := stream_ring._slowest_drain(relid, soaked_drain);
+  drain double precision := CASE WHEN drain_rate >= 0.001 THEN drain_rate END;
   worst double precision := least(capacity / drain, age_limit);
   result stream_ring._audit_row := ROW('delivery age', 'check', ceil(max_delivery_seconds), ceil(least(worst, 1e18)),
                                        'seconds', NULL, true, 'pass', NULL);
@@ -47,13 +46,19 @@ BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.on_full, t.durable, t.max_delivery_seconds,
          t.dedupe_ids, t.declared, t.published_bytes, t.published_events, m.measured_bytes, m.measured_events,
          m.journal_bytes, m.journal_limit_bytes, m.dedupe_bytes, m.dedupe_in_use, m.gap_entries, m.history_entries,
-         d.bytes, c.readers, c.consumer_rows
+         d.bytes, c.*
   INTO s
   FROM stream_ring._stream_status(relid) t, stream_ring._stream_internals(relid) m, stream_ring._stream_depth(relid) d,
-       (SELECT count(*), sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL)
-        FROM stream_ring._consumer_status(relid)) c (readers, consumer_rows);
+       (SELECT count(*) AS readers,
+               sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL) AS consumer_rows,
+               bool_or(lost_events > 0) AS any_loss,
+               min(drain_rate) AS drain_rate,
+               min(drain_rate) FILTER (WHERE delivery_age >= interval '1 second') AS lagging_drain_rate
+        FROM stream_ring._consumer_status(relid)) c;
   IF NOT FOUND THEN
     RETURN;
+  ELSIF s.any_loss THEN
+    s.gap_entries := s.gap_entries + (SELECT count(*) FROM stream_ring._stream_gaps(relid));
   END IF;
 
   chosen := s.declared @> '{retention_seconds,max_bytes,on_full}';
@@ -83,8 +88,8 @@ BEGIN
     NULL, 'pass',
     'Up to 10000 consumers of 256 partitions.  Each ack also leaves a dead row of about 170 bytes until the oldest snapshot ends.'
     )::stream_ring._audit_row;
-  RETURN NEXT ROW('gap list', 'hold', 16 * greatest(s.readers, 1), s.gap_entries, 'entries', 'merges the oldest entries',
-    NULL, 'pass', '16 entries per consumer.')::stream_ring._audit_row;
+  RETURN NEXT ROW('gap list', 'hold', 33 + 16 * s.readers, s.gap_entries, 'entries', 'merges the oldest entries',
+    NULL, 'pass', '33 entries for the stream, and 16 per consumer.')::stream_ring._audit_row;
   RETURN NEXT ROW('history', 'hold', 60, s.history_entries, 'periods', 'overwrites the oldest period',
     NULL, 'pass', 'The rows of stream_ring.depth_history.')::stream_ring._audit_row;
   RETURN NEXT ROW('read buffers', 'hold', 16 * 1024 * 1024 + 64 * 1024, NULL, 'bytes', 'ends the call',
@@ -94,15 +99,19 @@ BEGIN
     soak_applies := soak.settings = stream_ring._soak_settings(s.retention_seconds, s.max_bytes, s.max_events,
       s.on_full, s.durable, s.max_delivery_seconds, s.dedupe_ids);
   END IF;
+  -- A consumer that keeps up drains only as fast as events arrive, so the rate
+  -- stated for the soak stands unless a lagging consumer shows a lower one.
+  IF soak_applies THEN
+    s.drain_rate := least(s.lagging_drain_rate, greatest(s.drain_rate, soak.drain_per_second));
+  END IF;
   IF s.max_delivery_seconds IS NULL THEN
     RETURN NEXT ROW('delivery age', 'check', NULL, NULL, 'seconds', NULL, false, 'unknown',
       'Set max_delivery_seconds to the delivery age that consumers need.')::stream_ring._audit_row;
   ELSE
-    RETURN NEXT stream_ring._audit_delivery(relid,
+    RETURN NEXT stream_ring._audit_delivery(
       least(s.max_events, s.max_bytes / coalesce(s.measured_bytes::double precision / nullif(s.measured_events, 0),
                                                  nullif(s.published_bytes, 0) / nullif(s.published_events, 0)))::bigint,
-      CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END, s.max_delivery_seconds,
-      CASE WHEN soak_applies THEN soak.drain_per_second END);
+      s.drain_rate, CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END, s.max_delivery_seconds);
   END IF;
   RETURN NEXT ROW('soak', 'check', NULL, NULL, NULL, NULL, NULL,
     CASE WHEN soak_applies IS NOT TRUE THEN 'unknown' WHEN soak.passed THEN 'pass' ELSE 'fail' END,

@@ -119,10 +119,10 @@ BEGIN
   IF any_shared THEN
     RETURN QUERY
     SELECT p.consumer, 'parked', NULL::timestamptz,
-           format('Parked after max_attempts failures: partition %s.  The last error was %L.',
-                  string_agg(p.partition::text, ', ' ORDER BY p.partition), left(min(p.last_error), 200)),
-           format('Mend the cause, then raise max_attempts or name a dead_letter stream with room: '
-                  'stream_ring.alter_consumer(%L, %L, ...).', stream, p.consumer)
+           format('An event has failed max_attempts times in partition %s.',
+                  string_agg(p.partition::text, ', ' ORDER BY p.partition)),
+           format('Mend the last_error in stream_ring.partitions, then raise max_attempts or name a dead_letter '
+                  'stream with stream_ring.alter_consumer(%L, %L, ...).', stream, p.consumer)
     FROM stream_ring._partition_status(relid) p
     WHERE p.parked
     GROUP BY p.consumer;

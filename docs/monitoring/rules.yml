@@ -1,0 +1,96 @@
+# Prometheus alert rules over the metrics of sql_exporter.yml.  The label
+# "responder" is the stream's COMMENT: route on it.
+groups:
+  - name: stream_ring
+    rules:
+      - alert: StreamBacklogNotRecovering
+        expr: sql_stream_ring_alert{alert="backlog_not_recovering"}
+        labels: {severity: warning}
+        annotations:
+          summary: The backlog of stream {{ $labels.stream }} is not returning to its baseline.
+          action: Drain faster or publish less.  A larger stream only postpones the loss.
+
+      - alert: StreamDeliveryAge
+        expr: sql_stream_ring_alert{alert="delivery_age"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is past max_delivery_seconds.
+          action: Speed the consumer up, or cap the backlog as stream_ring.advise shows.
+
+      - alert: StreamConsumerStalled
+        expr: sql_stream_ring_alert{alert="stalled"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has stopped acknowledging.
+          action: Restart the consumer, or drop it if it is no longer needed.
+
+      # The view holds a gap that was skipped only briefly, so this also watches the counter.
+      - alert: StreamGap
+        expr: |
+          max_over_time(sql_stream_ring_alert{alert="gap"}[10m])
+          or ignoring (col, alert, responder) increase(sql_stream_ring_consumer{col="lost_events"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A reader of stream {{ $labels.stream }} has lost events.
+          action: Backfill the ranges in stream_ring.eviction_gaps.
+
+      - alert: StreamPartitionParked
+        expr: sql_stream_ring_alert{alert="parked"}
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a parked partition.
+          action: Mend the error in stream_ring.partitions, then raise max_attempts or name a dead_letter stream.
+
+      - alert: StreamBoundsDisagree
+        expr: sql_stream_ring_alert{alert="bounds_disagree"}
+        labels: {severity: info}
+        annotations:
+          summary: At its peak rate, stream {{ $labels.stream }} keeps less than retention_seconds.
+          action: Enlarge the stream or shorten its retention.  stream_ring.advise gives both commands.
+
+      - alert: StreamLossImminent
+        expr: |
+          sql_stream_ring_consumer{col="time_to_loss_seconds"} < 300
+          and ignoring (col) sql_stream_ring_consumer{col="delivery_age_seconds"} > 30
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is behind, and within 5 minutes of losing events.
+          action: Restore the consumer, or buy time with stream_ring.alter_stream.
+
+      - alert: StreamRefusingEvents
+        expr: increase(sql_stream_ring_stream{col=~"dropped_events|rejected_events"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Stream {{ $labels.stream }} is full, and {{ $labels.col }} is rising.
+          action: Find the slowest consumer in stream_ring.delivery_age, and restore or drop it.
+
+      # Any busy stream has a commit in flight at times, but its depth moves.
+      - alert: StreamCommitStuck
+        expr: |
+          sql_stream_ring_depth{col="blocked"} == 1
+          and ignoring (col) changes(sql_stream_ring_stream{col="published_events"}[1m]) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: An unfinished commit is holding back the readers of stream {{ $labels.stream }}.
+          action: Look up stream_ring.depth.blocking_pid in pg_stat_activity.  It may be waiting for a synchronous standby.
+
+      - alert: StreamPoolNearlyReserved
+        expr: |
+          sql_stream_ring_memory{col="reserved_bytes"}
+          > ignoring (col) 0.9 * sql_stream_ring_memory{col="pool_bytes"}
+        labels: {severity: info}
+        annotations:
+          summary: Over 90% of the stream_ring memory pool is reserved.
+          action: Raise stream_ring.max_memory before adding or enlarging memory-only streams.
+
+      - alert: StreamMetricsMissing
+        expr: absent(sql_stream_ring_memory) or sql_exporter_last_scrape_failed{sql_job="stream_ring"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The stream_ring metrics are missing or stale, so no other rule here can be trusted.
+          action: Check prometheus-sql-exporter and its connection.
