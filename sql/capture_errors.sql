@@ -58,8 +58,10 @@ BEGIN
     FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'columns=id');
   RETURN 'Dan';
 END $$;
+BEGIN;
 INSERT INTO people VALUES (4, hide_names());
 INSERT INTO people VALUES (5, 'Eve');
+COMMIT;
 DROP FUNCTION hide_names;
 SELECT payload->'new' FROM stream_ring.read('changes');
 
