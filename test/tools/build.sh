@@ -98,12 +98,16 @@ mirror_checkout() {
 	copy_checkout "$tree/source"
 }
 
-# AddressSanitizer's runtime must be loaded before the server's first malloc.
+# AddressSanitizer's runtime must be loaded before the server's first malloc.  An
+# empty instrumented library also starts it before any other library does: from
+# inside p11-kit's call of bindtextdomain(), that deadlocks.
 preload_sanitizer() {
+	local first=$tree/asan_first.so
+	"${CC:-gcc}" -shared -fsanitize=address -Wl,-z,initfirst -o "$first" -x c /dev/null
 	mv "$bindir/postgres" "$bindir/postgres.plain"
 	cat >"$bindir/postgres" <<-END
 		#!/bin/bash
-		LD_PRELOAD=$("${CC:-gcc}" -print-file-name=libasan.so) exec -a "\$0" "\$0.plain" "\$@"
+		LD_PRELOAD=$("${CC:-gcc}" -print-file-name=libasan.so):$first exec -a "\$0" "\$0.plain" "\$@"
 	END
 	chmod +x "$bindir/postgres"
 }
