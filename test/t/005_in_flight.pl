@@ -1,0 +1,176 @@
+# Transactions held or failed inside COMMIT, after their batches are written,
+# and sessions that sleep in a wait while their stream changes.
+
+use strict;
+use warnings;
+
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main', conf => "search_path = 'public, stream_ring'");
+my ($main, $slow, $other) = map { session($node) } 1 .. 3;
+
+sub arm
+{
+	my ($action) = @_;
+	$slow->query("SET stream_ring.fault_point = 'before_commit';"
+		  . "SET stream_ring.fault_action = '$action'; SET stream_ring.fault_countdown = 1");
+	return;
+}
+
+# Leaves $slow inside the COMMIT of these statements.
+sub stall
+{
+	my ($sql) = @_;
+	$main->query('SELECT pg_advisory_lock(0)');
+	arm('hold');
+	$slow->start("BEGIN; $sql; COMMIT");
+	$slow->await_blocked('Lock');
+	return;
+}
+
+# Ends the stalled COMMIT in the given way.
+sub release
+{
+	my ($fate) = @_;
+	if ($fate ne 'commit')
+	{
+		$main->query("SELECT pg_${fate}_backend(" . $slow->pid . ')');
+		$slow->finish;
+		$slow = session($node) if $fate eq 'terminate';
+	}
+	$main->query('SELECT pg_advisory_unlock(0)');
+	$slow->result if $fate eq 'commit';
+	return;
+}
+
+sub new_stream
+{
+	my ($options) = @_;
+	$main->query("SELECT drop_stream('s', true), create_stream('s', max_bytes => 1048576, $options),"
+		  . "create_consumer('s', 'c')");
+	return;
+}
+
+sub keys_in
+{
+	my ($source) = @_;
+	return $main->query("SELECT string_agg(key, '' ORDER BY seq) FROM $source");
+}
+
+sub lag_and_loss
+{
+	return $main->query("SELECT lag_events, lost_events FROM delivery_age WHERE consumer = 'c'");
+}
+
+sub start_waiting
+{
+	my ($call) = @_;
+	$other->start("SELECT $call");
+	$other->await_blocked('Extension');
+	return;
+}
+
+for my $durable (qw(true false))
+{
+	for my $fate (qw(commit cancel terminate))
+	{
+		my $case = "durable $durable, $fate";
+		my $commits = $fate eq 'commit';
+
+		new_stream("durable => $durable");
+		$main->query("SELECT publish('s', '0', 'a')");
+		stall("SELECT publish('s', '0', 'b')");
+		$main->query("SELECT publish('s', '0', 'c')");
+		is(keys_in("read('s')"), 'a', "$case: read stops at the batch in flight");
+		is(keys_in("consume('s', 'c', auto_ack => true)"), 'a', "$case: so does consume");
+		is(keys_in('streams.s'), 'ac', "$case: a scan skips it");
+		is($main->query('SELECT blocking_pid FROM depth'), $slow->pid, "$case: depth names it");
+		start_waiting("wait('s', 1, 600)");
+		release($fate);
+		is($other->result, 't', "$case: its end wakes a waiter");
+		is(lag_and_loss(), $commits ? '2|0' : '1|0', "$case: lag and loss");
+		is(keys_in("consume('s', 'c')"), $commits ? 'bc' : 'c', "$case: the rest follows");
+		is($main->query('SELECT blocking_pid FROM depth'), '', "$case: nothing blocks");
+
+		new_stream("durable => $durable, dedupe_ids => 10");
+		stall("SELECT publish('s', '0', 'a', 'id')");
+		$other->start("SELECT publish('s', '0', 'b', 'id')");
+		$other->await_blocked('Lock');
+		release($fate);
+		$other->result;
+		is(keys_in("read('s', 0)"), $commits ? 'a' : 'b', "$case: an id in flight is kept once");
+
+		# Others lap the batch while it is in flight.
+		new_stream("durable => $durable, max_events => 1");
+		stall("SELECT publish('s', '0', 'a')");
+		$main->query("SELECT publish('s', '0', '$_')") for qw(b c);
+		release($fate);
+		is( $main->query("SELECT key, missed FROM read('s', 0, on_gap => 'skip')"),
+			$commits ? 'c|2' : 'c|1',
+			"$case: an evicted batch is missed only if it commits");
+
+		new_stream("durable => $durable, max_events => 1, on_full => 'reject'");
+		stall("SELECT publish('s', '0', 'a')");
+		is($main->sqlstate("SELECT publish('s', '0', 'b')"), 'SR003', "$case: it takes up room");
+		release($fate);
+		is( $main->sqlstate("SELECT publish('s', '0', 'b')"),
+			$commits ? 'SR003' : '00000',
+			"$case: and keeps it only if it commits");
+	}
+
+	new_stream("durable => $durable");
+	$main->query("SELECT drop_stream('t', true), create_stream('t')");
+	arm('error');
+	is( $slow->sqlstate(
+			"SELECT count(publish(s, '0', 'a')) FROM unnest('{s,t}'::text[]) s, generate_series(1, 20000)"),
+		'XX000',
+		"durable $durable: a commit of many batches to two streams fails");
+	$slow->query("SELECT publish('s', '0', 'b'), publish('t', '0', 'b')");
+	is(keys_in("read('$_', 0)"), 'b', "durable $durable: and leaves no event or gap in $_") for qw(s t);
+	is(lag_and_loss(), '1|0', "durable $durable: nor lag or loss");
+	$main->query("SELECT drop_stream('t')");
+
+	for my $change ("alter_stream('s', max_bytes => 65536)", "trim_stream('s', 0)")
+	{
+		new_stream("durable => $durable");
+		start_waiting("wait_for('s', 'c', 600)");
+		$main->query("SELECT $change");
+		ok($other->is_running, "durable $durable: $change passes a waiter");
+		$main->query("SELECT publish('s', '0')");
+		is($other->result, 't', "durable $durable: which the next event wakes");
+	}
+
+	for my $call ("wait('s', 0, 600)", "wait_any('{s}', '{0}', 600)", "wait_for('s', 'c', 600)")
+	{
+		new_stream("durable => $durable");
+		start_waiting($call);
+		$main->query("SELECT drop_stream('s')");
+		is($other->finish, '42P01', "durable $durable: dropping the stream ends $call");
+	}
+}
+
+new_stream('durable => true');
+$main->query("SELECT publish('s', '0')");
+$main->query("SELECT ack('s', 'c', 1)");
+start_waiting("wait_for('s', 'c', 600)");
+$main->query("SELECT seek('s', 'c', 0)");
+is($other->result, 't', 'a seek back wakes the consumer');
+
+$main->query("SELECT create_consumer('s', 'w', partitions => 1)");
+$slow->query("BEGIN; SELECT claim('s', 'w')");
+start_waiting("wait_for('s', 'w', 600)");
+$slow->query('ROLLBACK');
+is($other->result, 't', 'a claim that rolls back wakes another worker');
+
+my $lease = $main->query("SELECT lease FROM claim('s', 'w', 1, 600)");
+start_waiting("wait_for('s', 'w', 600)");
+$main->query("SELECT nack('s', 'w', $lease)");
+is($other->result, 't', 'so does a nack');
+
+$main->query("SELECT ack('s', 'c', 1)");
+start_waiting("wait_for('s', 'c', 600)");
+$main->query("SELECT drop_consumer('s', 'c')");
+is($other->finish, '42704', 'dropping the consumer ends its wait');
+
+done_testing();
