@@ -67,6 +67,6 @@ sum_tallies() {
 # copy_checkout DIRECTORY: leaves out what git ignores.  A file is copied, and so
 # looks new to make, only if its contents changed.
 copy_checkout() {
-	rsync -rlp --checksum --delete --chmod=a+rX,u+w --exclude=/.git \
+	rsync -rlp --checksum --delete --chmod=a+rX,u+w --exclude=/.git --exclude='*.gcno' \
 		--exclude="${WORK#"$root"}" --exclude-from="$root/.gitignore" "$root/" "$1/"
 }
