@@ -102,5 +102,8 @@ _PG_init(void)
 	shmem_request_hook = request_shmem;
 	next_shmem_startup = shmem_startup_hook;
 	shmem_startup_hook = start_shmem;
-	worker_register();
+
+	/* pg_upgrade has noted the old server's next transaction id already. */
+	if (!IsBinaryUpgrade)
+		worker_register();
 }

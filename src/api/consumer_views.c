@@ -102,24 +102,46 @@ result_nulls(Output *result, int count)
 		result_add(result, (Datum) 0, false);
 }
 
+/* What readers with no consumer have missed.  Returns the count. */
+static int64
+list_reader_gaps(const View *view, LossList *gaps)
+{
+	StreamShared *shared = view->stream->shared;
+	RangeSet missed;
+	int64 total = 0;
+
+	LWLockAcquire(&shared->state_lock, LW_SHARED);
+	missed = shared->stats.readers.gaps;
+	LWLockRelease(&shared->state_lock);
+
+	gaps->length = 0;
+	for (int i = 0; i < missed.length; i++)
+	{
+		const Range *range = &missed.ranges[i];
+		int64 events =
+			Min(range->count,
+				window_used(&view->window, range->first, range->last));
+
+		window_losses(&view->window, range->first, range->last, events, gaps);
+		total += events;
+	}
+	return total;
+}
+
 static void
 status_rows(Output *result, View *view)
 {
-	StreamShared *shared = view->stream->shared;
-	uint64 age = pg_atomic_read_u64(&shared->stats.readers.age);
-	int64 lost;
+	uint64 age = pg_atomic_read_u64(&view->stream->shared->stats.readers.age);
+	LossList gaps;
 
 	each_consumer(result, view, status_row);
 	if (age == 0)
 		return;
 
-	LWLockAcquire(&shared->state_lock, LW_SHARED);
-	lost = shared->stats.readers.lost_events;
-	LWLockRelease(&shared->state_lock);
 	result_nulls(result, 10);
 	result_interval(result, (double) (age - 1), true);
 	result_nulls(result, 2);
-	result_int64(result, lost);
+	result_int64(result, list_reader_gaps(view, &gaps));
 	result_end_row(result);
 }
 
@@ -194,21 +216,20 @@ gap_rows(Output *result, View *view, const Consumer *consumer,
 	LossList gaps = *consumer->gaps.gaps;
 
 	if (progress->lag.lost > 0)
-		progress_add_gaps(view, &consumer->head, progress->acked_seq + 1,
-						  view->last_seq, progress->lag.lost, &gaps);
+		progress_add_gaps(
+			view, &consumer->head,
+			Max(progress->acked_seq, consumer->head.f.counted_through) + 1,
+			view->last_seq, progress->lag.lost, &gaps);
 	loss_rows(result, consumer->head.name, &gaps);
 }
 
 static void
 all_gap_rows(Output *result, View *view)
 {
-	StreamShared *shared = view->stream->shared;
 	LossList gaps;
 
 	each_consumer(result, view, gap_rows);
-	LWLockAcquire(&shared->state_lock, LW_SHARED);
-	gaps = shared->stats.readers.gaps;
-	LWLockRelease(&shared->state_lock);
+	list_reader_gaps(view, &gaps);
 	loss_rows(result, NULL, &gaps);
 }
 

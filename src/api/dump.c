@@ -35,32 +35,35 @@ open_by_oid(FunctionCallInfo fcinfo, Stream *stream, StreamAccess access)
 }
 
 /*
- * The last number that the dump covers.  Numbers of batches that it does not
- * see are unused in the restored stream, as their transactions never were.
+ * The last number that the dump covers.  Batches that are void, or that it
+ * does not see, become holes in the restored stream.
  */
 static int64
-last_dumped_seq(View *view)
+last_dumped_seq(View *view, RangeSet *holes)
 {
-	Window *window = &view->window;
-	RangeSet unseen = {0};
+	const RangeSet *voids = &view->window.cold.voids;
 	Reader reader;
-	int64 last_seq;
+	Window restored;
+
+	*holes = view->window.cold.holes;
+	for (int i = 0;
+		 i < voids->length && voids->ranges[i].last < view->window.hot.tail.seq;
+		 i++)
+		if (range_holding(voids, voids->ranges[i].first) != NULL)
+			range_add(holes, voids->ranges[i].first, voids->ranges[i].last);
 
 	reader_begin(&reader, view, GetActiveSnapshot(), 0);
 	reader.skip_invisible = true;
-	reader.skipped = &unseen;
+	reader.skipped = holes;
 	while (reader_next_batch(&reader))
 		;
 	reader_end(&reader);
 
 	view_find_end(view);
-	for (int i = 0; i < unseen.length; i++)
-		if (unseen.ranges[i].count ==
-			unseen.ranges[i].last - unseen.ranges[i].first + 1)
-			range_add(&window->cold.unused, unseen.ranges[i].first,
-					  unseen.ranges[i].last);
-	last_seq = Max(view->committed_seq, reader.next_seq - 1);
-	return window_position(window, last_seq);
+	window_init(&restored);
+	restored.cold.holes = *holes;
+	return window_position(&restored,
+						   Max(view->committed_seq, reader.next_seq - 1));
 }
 
 static void
@@ -86,12 +89,13 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 	View view;
 	Window *window = &view.window;
 	LossList evictions;
+	RangeSet holes;
 	Output result;
 	int64 last_seq;
 
 	open_by_oid(fcinfo, &stream, STREAM_READ);
 	upkeep_view(&view, &stream);
-	last_seq = last_dumped_seq(&view);
+	last_seq = last_dumped_seq(&view, &holes);
 	window_evictions(window, &evictions);
 
 	/* The retained events are counted again as they are restored. */
@@ -110,7 +114,7 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 		&result,
 		words_to_array(window->hot.counters, sizeof(window->hot.counters)),
 		true);
-	result_ranges(&result, &window->cold.unused, last_seq);
+	result_ranges(&result, &holes, last_seq);
 	result_ranges(&result, &window->cold.forks, last_seq);
 	result_losses(&result, &evictions);
 	result_losses(&result, &window->cold.drops);
@@ -166,7 +170,7 @@ restore_consumers(Stream *stream, ArrayType *array)
 		catalog_store(&catalog, &row);
 	}
 	catalog_close(&catalog);
-	floor_lower(stream);
+	floor_lower(stream, &(Mark){0});
 }
 
 Datum
@@ -180,8 +184,8 @@ sr_restore_stream(PG_FUNCTION_ARGS)
 	cold->restored_seq = PG_GETARG_INT64(1);
 	words_from_array(PG_GETARG_DATUM(2), saved.hot.counters, sizeof(int64),
 					 COUNTERS);
-	cold->unused.length = words_from_array(
-		PG_GETARG_DATUM(3), cold->unused.ranges, sizeof(Range), MAX_RANGES);
+	cold->holes.length = words_from_array(
+		PG_GETARG_DATUM(3), cold->holes.ranges, sizeof(Range), MAX_RANGES);
 	cold->forks.length = words_from_array(
 		PG_GETARG_DATUM(4), cold->forks.ranges, sizeof(Range), MAX_RANGES);
 	cold->evictions.length = words_from_array(

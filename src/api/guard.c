@@ -64,31 +64,6 @@ refuse_on_stream(const RangeVar *relation, const char *what, const char *hint)
 }
 
 static void
-refuse_on_streams(List *relations, const char *what, const char *hint)
-{
-	ListCell *cell;
-
-	foreach(cell, relations)
-		refuse_on_stream(lfirst_node(RangeVar, cell), what, hint);
-}
-
-static void
-check_grant(const GrantStmt *grant)
-{
-	ListCell *cell;
-
-	foreach(cell, grant->privileges)
-	{
-		if (!grant->is_grant || grant->objtype != OBJECT_TABLE ||
-			lfirst_node(AccessPriv, cell)->cols == NIL)
-			continue;
-		if (grant->targtype == ACL_TARGET_OBJECT)
-			refuse_on_streams(grant->objects, "column privileges",
-							  "Grant on the whole stream, or on a view of it.");
-	}
-}
-
-static void
 check_published(List *objects)
 {
 	ListCell *cell;
@@ -144,9 +119,7 @@ check_unsupported(const Node *statement)
 		case T_RenameStmt:
 			check_rename((const RenameStmt *) statement);
 			break;
-		case T_GrantStmt:
-			check_grant((const GrantStmt *) statement);
-			break;
+
 		case T_CreatePublicationStmt:
 			check_published(
 				((const CreatePublicationStmt *) statement)->pubobjects);
@@ -224,13 +197,38 @@ take_create(CreateStmt *create, Command *command)
 }
 
 static void
+report_not_stream_shape(void)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("access method %s is only for streams", STREAM_ACCESS_METHOD),
+		 errhint(
+			 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
+}
+
+/* publish would bypass a constraint or a default. */
+static void
+check_unconstrained(Oid relid)
+{
+	Relation rel = relation_open(relid, NoLock);
+
+	if (RelationGetDescr(rel)->constr != NULL || rel->rd_rel->relhastriggers)
+		report_not_stream_shape();
+	relation_close(rel, NoLock);
+}
+
+static void
 finish_command(const Command *command)
 {
 	ListCell *cell;
 
 	CommandCounterIncrement();
 	if (OidIsValid(command->created))
+	{
+		check_unconstrained(command->created);
 		define_created(command->created);
+	}
 	foreach(cell, command->dropped)
 		define_dropped(((DroppedStream *) lfirst(cell))->relid,
 					   ((DroppedStream *) lfirst(cell))->name);
@@ -340,13 +338,7 @@ relation_created(Oid relid)
 			!OidIsValid(command->created) && has_stream_shape(rel);
 	RelationClose(rel);
 	if (!valid)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			 errmsg("access method %s is only for streams",
-					STREAM_ACCESS_METHOD),
-			 errhint(
-				 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
+		report_not_stream_shape();
 	command->created = relid;
 	lifecycle_created(relid);
 	CommandCounterIncrement();

@@ -182,15 +182,15 @@ sr_wait_ready(PG_FUNCTION_ARGS)
 		deconstruct_array(PG_GETARG_ARRAYTYPE_P(1), INT8OID, sizeof(int64),
 						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &positions.datums,
 						  &positions.nulls, &positions.count);
-	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL ||
-		(!PG_ARGISNULL(1) && positions.count != names.count))
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-			 errmsg("cannot wait for %d streams at %d positions", names.count,
-					positions.count),
-			 errhint(
-				 "Name at least one stream, none of them NULL, and give a position for each.")));
+	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("streams must not be empty or contain null"),
+						errhint("Name each stream to wait for.")));
+	if (!PG_ARGISNULL(1) && positions.count != names.count)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("cannot wait for %d streams at %d positions",
+							   names.count, positions.count),
+						errhint("Give one position for each stream.")));
 
 	watches = palloc(names.count * sizeof(Watch));
 	for (int i = 0; i < names.count; i++)

@@ -28,17 +28,30 @@ range_merge_next(RangeSet *set, int at)
 	memmove(range + 1, range + 2, (set->length - at - 1) * sizeof(Range));
 }
 
-/* Merge the closest of the older ranges: readers are rarely that far back. */
+/*
+ * Merge the closest of the older ranges: readers are rarely that far back.
+ * A jump stays exact, or everyone who crossed it would meet a gap.
+ */
 static void
 range_make_room(RangeSet *set)
 {
 	const Range *ranges = set->ranges;
+	int64 best_distance = PG_INT64_MAX;
 	int best = 0;
 
-	for (int i = 1; i < MAX_RANGES / 2; i++)
-		if (ranges[i + 1].first - ranges[i].last <
-			ranges[best + 1].first - ranges[best].last)
+	for (int i = 0; i < MAX_RANGES / 2 ||
+					(best_distance == PG_INT64_MAX && i < MAX_RANGES - 1);
+		 i++)
+	{
+		int64 distance = ranges[i + 1].first - ranges[i].last;
+
+		if (distance < best_distance &&
+			ranges[i].count + ranges[i + 1].count < FORK_STRIDE)
+		{
+			best_distance = distance;
 			best = i;
+		}
+	}
 	range_merge_next(set, best);
 }
 
@@ -215,7 +228,7 @@ window_valid(const Window *window)
 		   hot->ids.oldest <= hot->ids.settled &&
 		   hot->ids.settled <= hot->ids.next &&
 		   (hot->evicting.range.first == 0 || loss_valid(&hot->evicting)) &&
-		   range_set_valid(&cold->unused) && range_set_valid(&cold->voids) &&
+		   range_set_valid(&cold->holes) && range_set_valid(&cold->voids) &&
 		   range_set_valid(&cold->forks) && loss_list_valid(&cold->evictions) &&
 		   loss_list_valid(&cold->drops);
 }
@@ -224,9 +237,33 @@ window_valid(const Window *window)
 int64
 window_used(const Window *window, int64 first, int64 last)
 {
-	return first > last ? 0
-						: last - first + 1 -
-							  range_count(&window->cold.unused, first, last);
+	return Max(0, last - first + 1 -
+					  range_count(&window->cold.voids, first, last) -
+					  range_count(&window->cold.holes, first, last));
+}
+
+/*
+ * How many of the events after after_seq, up to last_seq, are not stored.
+ * from is the mark that follows after_seq, and to the one at which reading
+ * ends.  Between them ordinals tell stored from lost, whatever became of the
+ * list of voids.
+ */
+int64
+window_lost(const Window *window, int64 after_seq, const Mark *from,
+			const Mark *to, int64 last_seq)
+{
+	int64 unstored;
+
+	if (from->seq > last_seq || from->seq >= to->seq)
+		return window_used(window, after_seq + 1, last_seq);
+	unstored = to->seq - from->seq - (to->ordinal - from->ordinal) -
+			   range_count(&window->cold.holes, from->seq, to->seq - 1);
+
+	/* Numbers may be dropped but not yet committed, or restored but not stored.
+	 */
+	unstored += window_used(window, to->seq, last_seq) -
+				window_used(window, last_seq + 1, to->seq - 1);
+	return window_used(window, after_seq + 1, from->seq - 1) + Max(0, unstored);
 }
 
 /* How many events are stored between two marks, void ones apart. */
@@ -237,13 +274,12 @@ window_stored(const Window *window, const Mark *from, const Mark *to)
 					  range_count(&window->cold.voids, from->seq, to->seq - 1));
 }
 
-/* A fork stays exact in its own list after it has merged in the other. */
 static const Range *
 window_unused_range(const Window *window, int64 seq)
 {
-	const Range *range = range_holding(&window->cold.unused, seq);
+	const Range *range = range_holding(&window->cold.voids, seq);
 
-	return range != NULL ? range : range_holding(&window->cold.forks, seq);
+	return range != NULL ? range : range_holding(&window->cold.holes, seq);
 }
 
 /* The position to hand out for "after seq": never an unused number. */
@@ -323,9 +359,7 @@ window_losses(const Window *window, int64 first, int64 last, int64 total,
 		}
 	}
 
-	if (listed < total && listed > 0)
-		out->losses[out->length - 1].range.count += total - listed;
-	else if (listed < total)
+	if (listed < total)
 		loss_add(out, &(Loss){{first, last, total},
 							  LOSS_RESTORE,
 							  PG_INT64_MIN,
@@ -365,7 +399,7 @@ window_place(WindowHot *hot, Batch *batch)
 void
 window_void(Window *window, const BatchHeader *header)
 {
-	range_add(&window->cold.unused, header->first_seq, BatchEndSeq(header) - 1);
+
 	range_add(&window->cold.voids, header->first_seq, BatchEndSeq(header) - 1);
 	window->hot.counters[COUNT_PUBLISHED] -= header->events;
 	window->hot.counters[COUNT_PUBLISHED_BYTES] -= header->bytes;
@@ -391,7 +425,7 @@ window_evict(Window *window, const Mark *to, LossReason reason, int64 last_time,
 			 int64 next_time, int64 now)
 {
 	WindowHot *hot = &window->hot;
-	RangeSet *voids = &window->cold.voids;
+
 	Loss loss = {{hot->tail.seq, to->seq - 1, to->seq - hot->tail.seq},
 				 reason,
 				 hot->tail_time,
@@ -422,9 +456,6 @@ window_evict(Window *window, const Mark *to, LossReason reason, int64 last_time,
 		hot->settled_pos = to->pos;
 		hot->settled_seq = to->seq;
 	}
-	while (voids->length > 0 && voids->ranges[0].last < to->seq)
-		memmove(&voids->ranges[0], &voids->ranges[1],
-				--voids->length * sizeof(Range));
 }
 
 /* Give numbers to events that will not be stored, so that readers miss them. */
@@ -455,11 +486,12 @@ void
 window_fork(Window *window, int64 last_seq, int64 distance)
 {
 	WindowHot *hot = &window->hot;
+	int64 first_unused = Max(hot->head.seq, last_seq + 1);
 
 	if (hot->head.pos == 0)
 		hot->tail.seq = Max(hot->tail.seq, last_seq + 1);
-	hot->head.seq = Max(hot->head.seq, last_seq + 1) + distance;
-	range_add(&window->cold.unused, last_seq + 1, hot->head.seq - 1);
+	hot->head.seq = first_unused + distance;
+	range_add(&window->cold.holes, first_unused, hot->head.seq - 1);
 	range_add(&window->cold.forks, last_seq + 1, hot->head.seq - 1);
 	window->cold.restoring = false;
 	window->cold.restored_seq = -1;

@@ -122,14 +122,18 @@ typedef struct WindowCold
 	/* The history that the numbers belong to. */
 	uint64 system_id;
 	int64 timeline;
+	int64 backup_id; /* of the base backup that the cluster began as, or 0 */
 
 	int64 leased_seq;	/* memory-only: no number above this was given out */
 	int64 restored_seq; /* the dumped stream's last number, or -1 */
 	int64 restoring;	/* the numbering jumps before the next publish */
 
-	RangeSet unused; /* numbers that no committed event has */
-	RangeSet voids;	 /* those of them whose batches are still stored */
-	RangeSet forks;	 /* those of them that another history may have used */
+	/* A number that no committed event has is in one of these two. */
+	RangeSet voids; /* it was in a batch whose transaction failed */
+	RangeSet holes; /* it was never stored */
+
+	RangeSet forks; /* unused numbers that another history may have used */
+
 	LossList evictions;
 	LossList drops; /* events that got a number but were never stored */
 } WindowCold;
@@ -155,6 +159,8 @@ extern bool window_valid(const Window *window);
 extern int64 window_used(const Window *window, int64 first, int64 last);
 extern int64 window_stored(const Window *window, const Mark *from,
 						   const Mark *to);
+extern int64 window_lost(const Window *window, int64 after_seq,
+						 const Mark *from, const Mark *to, int64 last_seq);
 extern int64 window_position(const Window *window, int64 seq);
 extern int64 window_next_used(const Window *window, int64 seq);
 extern int64 window_ordinal(const Window *window, uint32 ordinal);

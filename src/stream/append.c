@@ -12,12 +12,12 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
-#include "common/pg_prng.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "stream/append.h"
 #include "stream/dedupe.h"
 #include "stream/floor.h"
+#include "stream/lifecycle.h"
 #include "stream/policy.h"
 #include "stream/recovery.h"
 #include "stream/settle.h"
@@ -29,6 +29,7 @@
 typedef struct Writer
 {
 	Stream *stream;
+	Stream widest; /* to evict by */
 	Window *window;
 	Stage *stage;
 	Receipt *receipt;
@@ -63,11 +64,12 @@ append_is_one_batch(const StreamSettings *settings, const Stage *stage)
 }
 
 static void
-take_numbers(Writer *writer, int64 first, int64 count)
+take_numbers(Range *run, int64 first, int64 count)
 {
-	if (writer->receipt->last_seq == 0)
-		writer->receipt->first_seq = first;
-	writer->receipt->last_seq = first + count - 1;
+	if (run->count == 0 || run->last + 1 != first)
+		*run = (Range){first, 0, 0};
+	run->count += count;
+	run->last = first + count - 1;
 }
 
 static uint32
@@ -94,7 +96,7 @@ write_batch(Writer *writer, const char *events, int bytes, int count,
 
 	recovery_lease(stream, start.seq + count - 1);
 	FAULT_POINT("evict");
-	evict_for_space(stream, writer->window,
+	evict_for_space(&writer->widest, writer->window,
 					(Space){(int64) BatchBytes(&batch.header), count},
 					writer->now);
 
@@ -115,7 +117,7 @@ write_batch(Writer *writer, const char *events, int bytes, int count,
 	writer->window->hot = next;
 	LWLockRelease(&shared->state_lock);
 
-	take_numbers(writer, start.seq, count);
+	take_numbers(&writer->receipt->stored, start.seq, count);
 	writer->receipt->batches++;
 	writer->receipt->batch_pos = batch.pos;
 }
@@ -161,7 +163,8 @@ drop_events(Writer *writer, int64 count, LossReason reason)
 
 	flush_batch(writer);
 	recovery_lease(writer->stream, writer->window->hot.head.seq + count - 1);
-	take_numbers(writer, writer->window->hot.head.seq, count);
+	take_numbers(&writer->receipt->dropped, writer->window->hot.head.seq,
+				 count);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
 	window_drop(writer->window, count, reason, writer->now);
 	LWLockRelease(&shared->state_lock);
@@ -321,6 +324,21 @@ find_rival(Writer *writer)
 	return rival;
 }
 
+static Space
+find_room(Writer *writer, const Floor *floor)
+{
+	Stream *stream = writer->stream;
+	Window window;
+
+	if (!lifecycle_is_altered(stream->relid))
+		return evict_room(&stream->settings, writer->window, floor);
+
+	/* What this transaction trims is room too. */
+	window = *writer->window;
+	evict_expired(stream, &window, floor, writer->now);
+	return evict_room(&stream->settings, &window, floor);
+}
+
 /*
  * Take the append lock, with the stream settled and the room known.  Whatever
  * needs waiting for is waited for without the lock.  Rivals cannot deadlock:
@@ -343,10 +361,9 @@ lock_stream(Writer *writer)
 		settle_batches(stream, NULL);
 		if (holding)
 			exact = floor_cached(stream, &floor, writer->now);
-		evict_expired(stream, writer->window, &floor, writer->now);
-		writer->room =
-			holding ? evict_room(&stream->settings, writer->window, &floor)
-					: (Space){PG_INT64_MAX, PG_INT64_MAX};
+		evict_expired(&writer->widest, writer->window, &floor, writer->now);
+		writer->room = holding ? find_room(writer, &floor)
+							   : (Space){PG_INT64_MAX, PG_INT64_MAX};
 		if (writer->stage->kind == STAGE_IDS)
 			rival = find_rival(writer);
 		if (!TransactionIdIsValid(rival) &&
@@ -360,22 +377,6 @@ lock_stream(Writer *writer)
 		else
 			XactLockTableWait(rival, NULL, NULL, XLTW_None);
 	}
-}
-
-/* The dumped stream may have gone on, and other restores of it too. */
-static void
-begin_history(Writer *writer)
-{
-	StreamShared *shared = writer->stream->shared;
-	Window *window = writer->window;
-
-	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	window_fork(window,
-				Max(window_position(window, window->hot.head.seq - 1),
-					window->cold.restored_seq),
-				(int64) pg_prng_uint64_range(&pg_global_prng_state, FORK_STRIDE,
-											 FORK_STRIDE + FORK_STRIDE / 2));
-	LWLockRelease(&shared->state_lock);
 }
 
 static void
@@ -436,6 +437,7 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 	uint32 crc = 0;
 	Writer writer = {
 		.stream = stream,
+		.widest = lifecycle_widest(stream),
 		.window = &shared->window,
 		.stage = stage,
 		.receipt = receipt,
@@ -456,7 +458,7 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 			  (totals->oversized > 0 && settings->on_full == ON_FULL_REJECT)))
 		reject_stage(&writer);
 	else if (writer.window->cold.restoring)
-		begin_history(&writer);
+		recovery_end_restore(stream);
 
 	if (one_batch && space_fits(writer.needed, writer.room))
 		write_batch(&writer, stage->memory.data, stage->memory.len,

@@ -11,8 +11,8 @@
 /* What an append has done so far; kept current in case it fails. */
 typedef struct Receipt
 {
-	int64 first_seq; /* the numbers taken; none if last_seq is 0 */
-	int64 last_seq;
+	Range stored; /* the latest run of numbers of each kind */
+	Range dropped;
 	int64 batches;
 	uint64 batch_pos; /* of the last batch */
 } Receipt;

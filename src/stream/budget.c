@@ -33,6 +33,21 @@ budget_claim(Stream *stream)
 		   registry_reserve(stream->shared, chunks);
 }
 
+/*
+ * Lower a reservation to chunks.  A commit that failed under wider settings
+ * may have left more in use, which stays reserved until upkeep frees it.
+ */
+void
+budget_release(StreamShared *shared, int64 chunks)
+{
+	int64 in_use = pg_atomic_read_u32(&shared->ids.owner.chunks);
+
+	if (!shared->ring.owner.cache)
+		in_use += pg_atomic_read_u32(&shared->ring.owner.chunks);
+	if (Max(chunks, in_use) < shared->reserved_chunks)
+		registry_reserve(shared, Max(chunks, in_use));
+}
+
 void
 budget_require(Stream *stream)
 {

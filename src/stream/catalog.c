@@ -34,8 +34,8 @@
 #define TABLE_NAME "_consumer"
 #define INDEX_NAME "_consumer_index"
 
-#define FIXED_COLUMNS 19
-#define FIXED_BYTES (offsetof(ConsumerRow, skip_gaps) + sizeof(bool))
+#define FIXED_COLUMNS 21
+#define FIXED_BYTES (offsetof(ConsumerRow, bury_as_owner) + sizeof(bool))
 
 enum
 {
@@ -430,25 +430,31 @@ catalog_load_all(Catalog *catalog)
 	return consumers;
 }
 
-/* The lowest position that another transaction is writing; -1 if none. */
+/* The lowest position that another transaction is writing, if any is. */
 int64
-catalog_lowest_uncommitted(Catalog *catalog)
+catalog_lowest_uncommitted(Catalog *catalog, const char **name)
 {
 	TupleTableSlot *slot = table_slot_create(catalog->table, NULL);
 	SnapshotData dirty;
 	IndexScanDesc scan;
-	int64 lowest = -1;
+	int64 lowest = PG_INT64_MAX;
 
 	InitDirtySnapshot(dirty);
 	scan = begin_scan(catalog, NULL, NULL, &dirty);
 	while (index_getnext_slot(scan, ForwardScanDirection, slot))
 	{
-		const ConsumerRow *row = (const ConsumerRow *) GETSTRUCT(
-			ExecFetchSlotHeapTuple(slot, false, NULL));
+		Row row;
 
-		if (row->part == PART_HEAD && TransactionIdIsValid(dirty.xmin) &&
-			(lowest < 0 || row->acked_seq < lowest))
-			lowest = row->acked_seq;
+		if (!TransactionIdIsValid(dirty.xmin))
+			continue;
+		catalog_deform(RelationGetDescr(catalog->table),
+					   ExecFetchSlotHeapTuple(slot, false, NULL), &row);
+		if (row.f.part != PART_GAPS && row.f.partitions == 0 &&
+			row.f.acked_seq < lowest)
+		{
+			lowest = row.f.acked_seq;
+			*name = row.name;
+		}
 	}
 	index_endscan(scan);
 	ExecDropSingleTupleTableSlot(slot);

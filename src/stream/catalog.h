@@ -30,7 +30,8 @@ typedef struct ConsumerRow
 	 * In the gaps row of a shared consumer: lost events reported since then.
 	 */
 	int64 done_events;
-	int64 lost_events; /* before acked_seq */
+	int64 lost_events;	   /* before acked_seq */
+	int64 counted_through; /* a seek back finds no new loss up to here */
 	TimestampTz created_at;
 	TimestampTz unread_since; /* no unacknowledged event is older */
 	TimestampTz last_ack_at;  /* 0: never */
@@ -50,6 +51,7 @@ typedef struct ConsumerRow
 	int32 max_attempts;
 	Oid owner;
 	bool skip_gaps;
+	bool bury_as_owner; /* the stream's owner chose dead_letter */
 } ConsumerRow;
 
 typedef struct Row
@@ -93,7 +95,7 @@ extern List *catalog_load_all(Catalog *catalog);
 extern List *catalog_latest_rows(Catalog *catalog, const char *name);
 extern List *catalog_rows(Catalog *catalog, const char *name,
 						  Snapshot snapshot);
-extern int64 catalog_lowest_uncommitted(Catalog *catalog);
+extern int64 catalog_lowest_uncommitted(Catalog *catalog, const char **name);
 extern void catalog_store(Catalog *catalog, Row *row);
 extern void catalog_delete(Catalog *catalog, const char *name);
 

@@ -289,8 +289,8 @@ claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 		search.free[part] = false;
 		advance_idle(&search,
 					 window_position(&search.view.window, reader->seq - 1));
+		floor_moving(open->stream, PG_INT64_MAX, true);
 		/* Its events before this one, if it had any, are gone and counted. */
-		floor_moving(open->stream, search.parts[part].f.acked_seq, true);
 		search.parts[part].f.acked_seq =
 			window_position(&search.view.window, reader->seq - 1);
 		grant_lease(&search, part, lost, lease, delivery);

@@ -117,6 +117,8 @@ static void
 confirm(const Appended *record)
 {
 	StreamShared *shared = record->shared;
+	int64 last_seq =
+		Max(record->receipt.stored.last, record->receipt.dropped.last);
 
 	/* In this order: whoever sees the verdict must see what to flush. */
 	if (record->durable && synchronous_commit == SYNCHRONOUS_COMMIT_OFF)
@@ -125,8 +127,8 @@ confirm(const Appended *record)
 	if (record->receipt.batches == 1)
 		ring_set_state(&shared->ring, record->receipt.batch_pos,
 					   BATCH_COMMITTED);
-	atomic_raise(&shared->committed_seq, record->receipt.last_seq);
-	record->last->seq = record->receipt.last_seq;
+	atomic_raise(&shared->committed_seq, last_seq);
+	record->last->seq = last_seq;
 }
 
 /* The numbers of dropped or evicted events have no batch to settle them. */
@@ -139,8 +141,12 @@ retract(const Appended *record)
 	if (record->receipt.batches == 1 && !record->durable)
 		ring_set_state(&shared->ring, record->receipt.batch_pos, BATCH_VOID);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	range_add(&shared->window.cold.unused, record->receipt.first_seq,
-			  record->receipt.last_seq);
+	if (record->receipt.stored.count > 0)
+		range_add(&shared->window.cold.voids, record->receipt.stored.first,
+				  record->receipt.stored.last);
+	if (record->receipt.dropped.count > 0)
+		range_add(&shared->window.cold.holes, record->receipt.dropped.first,
+				  record->receipt.dropped.last);
 	LWLockRelease(&shared->state_lock);
 	LWLockRelease(&shared->append_lock);
 	pg_atomic_fetch_add_u64(&shared->floor.changes, 1);
@@ -151,7 +157,8 @@ end_transaction(bool commit)
 {
 	for (int i = 0; i < appended_count; i++)
 	{
-		if (appended[i].receipt.last_seq == 0)
+		if (appended[i].receipt.stored.count == 0 &&
+			appended[i].receipt.dropped.count == 0)
 			continue;
 		if (commit)
 			confirm(&appended[i]);

@@ -158,10 +158,13 @@ void
 consumer_record_loss(OpenConsumer *open, View *view, int64 seq)
 {
 	Row *head = &open->rows.head;
+	int64 after_seq = Max(head->f.acked_seq, head->f.counted_through);
 	Row gaps;
 	Range loss;
 
-	if (!deliver_known_loss(view, head->name, head->f.acked_seq, seq, &loss))
+	if (seq <= after_seq)
+		return;
+	if (!deliver_known_loss(view, head->name, after_seq, seq, &loss))
 	{
 		Lag before;
 		Lag after;
@@ -170,10 +173,10 @@ consumer_record_loss(OpenConsumer *open, View *view, int64 seq)
 		do
 		{
 			refreshes = view->refreshes;
-			view_measure(view, head->f.acked_seq, &before);
+			view_measure(view, after_seq, &before);
 			view_measure(view, seq, &after);
 		} while (refreshes != view->refreshes);
-		loss = (Range){head->f.acked_seq + 1, seq, before.lost - after.lost};
+		loss = (Range){after_seq + 1, seq, before.lost - after.lost};
 	}
 	if (loss.count <= 0)
 		return;

@@ -144,7 +144,7 @@ meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
 			&shared->stats.readers.age,
 			Max(1, pg_atomic_read_u64(&shared->stats.readers.age)));
 		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-		stats_met_gap(&shared->stats.readers, &view->window, gap);
+		range_add(&shared->stats.readers.gaps, gap->first, gap->last);
 		LWLockRelease(&shared->state_lock);
 	}
 	if (!skip_gaps)

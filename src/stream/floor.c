@@ -12,7 +12,10 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
+#include "miscadmin.h"
 #include "stream/floor.h"
+#include "stream/lifecycle.h"
 #include "stream/progress.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -57,39 +60,45 @@ floor_cached(Stream *stream, Floor *floor, TimestampTz now)
 	return exact;
 }
 
-/* Returns the lowest position, or -1 if there is no consumer. */
+/* Returns the highest position from which an ack could raise the floor. */
 static int64
-find_lowest(Stream *stream, Lag *lag, const char **name)
+find_lowest(Stream *stream, Lag *lag, const char **name, bool *holds)
 {
 	const Moved *moved = find_moved(stream->relid);
+	Stream widest = lifecycle_widest(stream);
 	Catalog catalog;
 	View view;
 	int64 lowest;
-	int64 named = PG_INT64_MAX;
+	bool any_committed = false;
 	List *consumers;
 	ListCell *cell;
 
 	/* In this order, so that a row which commits in between is still seen. */
 	catalog_open(&catalog, stream->relid, false);
-	lowest = catalog_lowest_uncommitted(&catalog);
+	lowest = catalog_lowest_uncommitted(&catalog, name);
 	consumers = catalog_load_all(&catalog);
 	catalog_close(&catalog);
 
-	view_take(&view, stream, NULL);
+	view_take(&view, &widest, NULL);
 	foreach(cell, consumers)
 	{
-		int64 position = progress_position(&view, lfirst(cell));
+		const Consumer *consumer = lfirst(cell);
+		int64 position = progress_position(&view, consumer);
 
-		if (position < named)
-			*name = ((Consumer *) lfirst(cell))->head.name;
-		named = Min(named, position);
+		if (position < lowest)
+			*name = consumer->head.name;
+		lowest = Min(lowest, position);
+		any_committed |=
+			moved == NULL ||
+			consumer->head.f.created_at < GetCurrentTransactionStartTimestamp();
 	}
-	if (consumers != NIL)
-		lowest = lowest < 0 ? named : Min(lowest, named);
-	if (moved != NULL)
-		lowest = lowest < 0 ? moved->old_seq : Min(lowest, moved->old_seq);
-	view_measure(&view, Max(0, lowest), lag);
-	return lowest;
+	lowest = Min(lowest, moved ? moved->old_seq : PG_INT64_MAX);
+
+	/* With no consumer nothing is acknowledged, and a rollback may leave none.
+	 */
+	view_measure(&view, any_committed ? lowest : 0, lag);
+	*holds = lowest != PG_INT64_MAX;
+	return any_committed ? lowest : PG_INT64_MAX;
 }
 
 /* The slowest consumer's name, or NULL, and what is unacknowledged. */
@@ -97,8 +106,9 @@ const char *
 floor_slowest(Stream *stream, Lag *lag)
 {
 	const char *name = NULL;
+	bool holds;
 
-	find_lowest(stream, lag, &name);
+	find_lowest(stream, lag, &name, &holds);
 	return name;
 }
 
@@ -110,29 +120,26 @@ read_floor(Stream *stream, int64 *lowest)
 	MemoryContext old = MemoryContextSwitchTo(context);
 	const char *name;
 	Lag lag;
+	bool holds;
 
-	*lowest = find_lowest(stream, &lag, &name);
+	*lowest = find_lowest(stream, &lag, &name, &holds);
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
-	return (Floor){*lowest >= 0, lag.batch};
+	return (Floor){holds, lag.batch};
 }
 
-/* The floor, made exact if it is not.  The caller holds no LWLock. */
-Floor
-floor_get(Stream *stream)
+/* Returns false if a consumer moved back meanwhile, unseen. */
+static bool
+refresh_cache(Stream *stream, TimestampTz now)
 {
 	StreamShared *shared = stream->shared;
 	FloorCache *cache = &shared->floor;
-	TimestampTz now = GetCurrentTimestamp();
 	Floor floor;
 	int64 lowest;
 	uint64 changes;
 	uint64 lowerings;
-
-	if (stream->standby)
-		return read_floor(stream, &lowest);
-	if (floor_cached(stream, &floor, now))
-		return floor;
+	bool valid;
+	bool exact;
 
 	/*
 	 * Every ack counts as a change until this is done.  The addition is a
@@ -146,22 +153,38 @@ floor_get(Stream *stream)
 
 	floor = read_floor(stream, &lowest);
 
+	/* This transaction's own moves hold its floor down, but nobody else's. */
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	if (cache->lowerings == lowerings)
+	valid = cache->lowerings == lowerings;
+	exact = pg_atomic_read_u64(&cache->changes) == changes &&
+			find_moved(stream->relid) == NULL;
+	if (valid && (exact || floor.mark.pos >= cache->floor.mark.pos))
+		cache->floor = floor;
+	if (exact)
 	{
-		bool latest = pg_atomic_read_u64(&cache->changes) == changes;
-
-		if (latest || floor.mark.pos >= cache->floor.mark.pos)
-			cache->floor = floor;
-		if (latest)
-		{
-			cache->exact_changes = changes;
-			cache->exact_until = now + EXACT_USECS;
-			pg_atomic_write_u64(&cache->watch_seq, Max(0, lowest));
-		}
+		cache->exact_changes = changes;
+		cache->exact_until = now + EXACT_USECS;
+		pg_atomic_write_u64(&cache->watch_seq, lowest);
 	}
-	floor = cache->floor;
 	LWLockRelease(&shared->state_lock);
+	return valid;
+}
+
+/* The floor, read anew if it may have moved.  The caller holds no LWLock. */
+Floor
+floor_get(Stream *stream)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	Floor floor;
+	int64 lowest;
+
+	if (stream->standby)
+		return read_floor(stream, &lowest);
+	if (floor_cached(stream, &floor, now))
+		return floor;
+	while (!refresh_cache(stream, now))
+		CHECK_FOR_INTERRUPTS();
+	floor_cached(stream, &floor, now);
 	return floor;
 }
 
@@ -187,16 +210,18 @@ floor_moving(Stream *stream, int64 old_seq, bool wake)
 	moved->wake |= wake;
 }
 
-/* Call after writing a row that may put a consumer below the floor. */
+/* Call after writing a row that puts a consumer at the mark. */
 void
-floor_lower(Stream *stream)
+floor_lower(Stream *stream, const Mark *mark)
 {
 	StreamShared *shared = stream->shared;
 
 	/* No publisher is still working from the old floor after this. */
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	shared->floor.floor = (Floor){.holds = true};
+	shared->floor.floor.holds = true;
+	if (mark->pos < shared->floor.floor.mark.pos)
+		shared->floor.floor.mark = *mark;
 	shared->floor.lowerings++;
 	pg_atomic_fetch_add_u64(&shared->floor.changes, 1);
 	LWLockRelease(&shared->state_lock);

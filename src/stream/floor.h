@@ -12,7 +12,7 @@ extern Floor floor_get(Stream *stream);
 extern const char *floor_slowest(Stream *stream, Lag *lag);
 
 extern void floor_moving(Stream *stream, int64 old_seq, bool wake);
-extern void floor_lower(Stream *stream);
+extern void floor_lower(Stream *stream, const Mark *mark);
 extern void floor_end_transaction(void);
 extern void floor_after_locks(void);
 

@@ -51,7 +51,8 @@ lease_advance(OpenConsumer *open, Row *part, int64 seq, int64 events)
 {
 	ConsumerRow *row = &part->f;
 
-	floor_moving(open->stream, row->acked_seq, true);
+	floor_moving(open->stream, events > 0 ? row->acked_seq : PG_INT64_MAX,
+				 true);
 	row->acked_seq = Max(row->acked_seq, seq);
 	row->done_events += events;
 	row->lease = row->leased_until = row->lease_last_seq = 0;
@@ -162,7 +163,9 @@ lease_can_bury(OpenConsumer *open, View *view, const Row *part, bool do_it)
 
 	reader_begin(&reader, view, NULL, part->f.lease_last_seq - 1);
 	if (target.settings.payload_type != BYTEAOID &&
-		(stream_permits(relid, STREAM_PUBLISH, head->f.owner) ||
+		((head->f.bury_as_owner &&
+		  stream_permits(relid, STREAM_PUBLISH,
+						 open->stream->rel->rd_rel->relowner)) ||
 		 stream_permits(relid, STREAM_PUBLISH, GetUserId())) &&
 		reader_next(&reader) && reader.seq == part->f.lease_last_seq)
 	{

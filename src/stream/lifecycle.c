@@ -33,6 +33,7 @@ typedef struct Change
 
 	/* For CHANGE_ALTERED.  The relation is not open. */
 	int64 old_chunks;
+	StreamSettings old_settings;
 	Stream stream;
 } Change;
 
@@ -67,6 +68,7 @@ lifecycle_altering(Stream *stream)
 	Change *change = note_change(CHANGE_ALTERED, stream->relid);
 
 	change->old_chunks = stream->shared->reserved_chunks;
+	change->old_settings = stream->settings;
 	change->stream = *stream;
 }
 
@@ -107,6 +109,39 @@ bool
 lifecycle_is_altered(Oid relid)
 {
 	return has_change(CHANGE_ALTERED, relid);
+}
+
+/*
+ * A copy of the stream to evict by: it keeps whatever the stream would keep
+ * after either a commit or a rollback.  A durable stream's max_bytes goes
+ * with its file, which a rollback replaces.
+ */
+Stream
+lifecycle_widest(const Stream *stream)
+{
+	Stream widest = *stream;
+	StreamSettings *settings = &widest.settings;
+	ListCell *cell;
+
+	foreach(cell, changes)
+	{
+		const Change *change = lfirst(cell);
+		const StreamSettings *old = &change->old_settings;
+
+		if (change->kind != CHANGE_ALTERED || change->oid != stream->relid)
+			continue;
+		settings->retention_seconds =
+			Max(settings->retention_seconds, old->retention_seconds);
+		settings->trimmed_through = old->trimmed_through;
+		if (!settings->durable)
+			settings->max_bytes = Max(settings->max_bytes, old->max_bytes);
+		if (settings->max_events > 0)
+			settings->max_events =
+				old->max_events > 0 ? Max(settings->max_events, old->max_events)
+									: 0;
+		break;
+	}
+	return widest;
 }
 
 bool
@@ -152,8 +187,7 @@ shrink(Stream *stream)
 						GetCurrentTimestamp());
 		LWLockRelease(&shared->append_lock);
 	}
-	registry_reserve(
-		shared, Min(shared->reserved_chunks, budget_chunks(&stream->settings)));
+	budget_release(shared, budget_chunks(&stream->settings));
 }
 
 /* Undo what the subtransaction, and those begun after it, have claimed. */
@@ -167,9 +201,7 @@ lifecycle_roll_back(SubTransactionId id)
 		if (change->kind == CHANGE_CREATED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_ALTERED)
-			registry_reserve(change->stream.shared,
-							 Min(change->stream.shared->reserved_chunks,
-								 change->old_chunks));
+			budget_release(change->stream.shared, change->old_chunks);
 		changes = list_delete_last(changes);
 	}
 }

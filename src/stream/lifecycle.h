@@ -14,6 +14,7 @@ extern void lifecycle_database_dropped(Oid database);
 
 extern bool lifecycle_has_changes(void);
 extern bool lifecycle_is_altered(Oid relid);
+extern Stream lifecycle_widest(const Stream *stream);
 extern bool lifecycle_is_dropped(Oid relid);
 
 extern void lifecycle_pre_commit(void);

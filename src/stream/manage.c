@@ -74,6 +74,8 @@ apply_options(const Stream *stream, Row *head, const ConsumerOptions *options)
 	{
 		head->dead_letter =
 			options->dead_letter[0] ? options->dead_letter : NULL;
+		head->f.bury_as_owner =
+			stream_permits(stream->relid, STREAM_ALTER, GetUserId());
 		if (head->dead_letter != NULL)
 			check_dead_letter(stream, head->dead_letter);
 	}
@@ -91,24 +93,6 @@ resolve(View *view, Destination to)
 				   : view_earliest(view);
 	view_check_destination(view, to.start.value);
 	return to.start.value;
-}
-
-/*
- * Keep publishers from evicting what the consumer is about to need.  Its row
- * waits at position 0 until the destination is known.
- */
-static void
-hold_everything(OpenConsumer *open, View *view)
-{
-	Row held = open->rows.head;
-
-	/* What readers have taken for expired must not come back. */
-	upkeep_stream(open->stream, true);
-	held.f.acked_seq = 0;
-	catalog_store(&open->catalog, &held);
-	open->rows.head.tid = held.tid;
-	floor_lower(open->stream);
-	upkeep_view(view, open->stream);
 }
 
 /* Store the head row and every partition's, at a new position. */
@@ -133,6 +117,32 @@ place(OpenConsumer *open, View *view, int64 position)
 					 .tid = row->tid};
 		catalog_store(&open->catalog, row);
 	}
+	floor_lower(open->stream, &lag.batch);
+}
+
+/* Take a view in which to choose a position that may be behind the floor. */
+static void
+view_for_move(View *view, Stream *stream)
+{
+	/* What readers have taken for expired must not come back. */
+	upkeep_stream(stream, true);
+	upkeep_view(view, stream);
+}
+
+/* The oldest events may have gone just before the consumer came to hold them.
+ */
+static void
+place_again(OpenConsumer *open, Destination to)
+{
+	View view;
+	int64 position;
+
+	if (to.latest || to.start.kind != START_OLDEST)
+		return;
+	upkeep_view(&view, open->stream);
+	position = resolve(&view, to);
+	if (position > open->rows.head.f.acked_seq)
+		place(open, &view, position);
 }
 
 static void
@@ -181,9 +191,10 @@ manage_create(Stream *stream, const char *name, Destination to, int partitions,
 					  .name = name};
 		open.rows.parts = palloc0((partitions + 1) * sizeof(Row));
 		apply_options(stream, head, options);
-		floor_moving(stream, 0, false);
-		hold_everything(&open, &view);
+		view_for_move(&view, stream);
 		place(&open, &view, resolve(&view, to));
+		place_again(&open, to);
+		floor_moving(stream, head->f.acked_seq, false);
 	}
 	else
 		ereport(
@@ -238,21 +249,27 @@ record_shared_loss(OpenConsumer *open, View *view, const Progress *progress,
 int64
 manage_seek(OpenConsumer *open, Destination to)
 {
+	ConsumerRow *head = &open->rows.head.f;
 	Progress progress;
 	View view;
 	int64 position;
 
 	consumer_load(open);
-	floor_moving(open->stream, open->rows.head.f.acked_seq, true);
-	upkeep_view(&view, open->stream);
+	view_for_move(&view, open->stream);
 	progress_measure(&view, &open->catalog, &open->rows, &progress);
-	hold_everything(open, &view);
 
 	position = resolve(&view, to);
-	if (open->rows.head.f.partitions > 0)
+	floor_moving(open->stream, Min(position, progress.acked_seq), true);
+	if (head->partitions > 0)
 		record_shared_loss(open, &view, &progress, position);
 	else if (position > progress.acked_seq)
 		consumer_record_loss(open, &view, position);
+	else
+		head->counted_through =
+			Max(head->counted_through,
+				Min(progress.acked_seq, view.window.hot.tail.seq - 1));
 	place(open, &view, position);
+	if (position < progress.acked_seq)
+		place_again(open, to);
 	return progress.acked_seq;
 }

@@ -191,10 +191,14 @@ report_oversized(Stream *stream, const Event *event, int code)
 		(errcode(code),
 		 errmsg("event is too large for stream \"%s\"", stream->name),
 		 errdetail(
-			 "It has %u bytes. The stream's max_bytes is %s, framing included, and no payload may pass %s.",
+			 "Its key and payload have %u bytes. With max_bytes at %s, the limit is %lld.",
 			 event->key_bytes + event->payload_bytes,
 			 format_bytes(stream->settings.max_bytes),
-			 format_bytes(MAX_PAYLOAD_BYTES)),
+			 (long long) Min(MAX_PAYLOAD_BYTES + event->key_bytes,
+							 policy_largest_event(&stream->settings) -
+								 (int64) (event_bytes(event) -
+										  event->key_bytes -
+										  event->payload_bytes))),
 		 errhint(
 			 "Raise max_bytes with stream_ring.alter_stream, or publish a reference to the data.")));
 }
@@ -222,6 +226,39 @@ require_room(Stream *stream, Stage *stage, int64 bytes, int64 events)
 		policy_report_full(stream, needed, events);
 }
 
+/* False if the transaction has used the id already. */
+static bool
+add_local_id(Stage *stage, const DedupeId *id, uint32 hash)
+{
+	bool found;
+
+	if (stage->ids->members >= MAX_LOCAL_IDS)
+	{
+		idset_reset(stage->ids);
+		resetStringInfo(&stage->id_order);
+	}
+	enlargeStringInfo(&stage->id_order, sizeof(*id));
+	idset_insert_hash(stage->ids, *id, hash, &found);
+	if (found)
+		return false;
+	appendBinaryStringInfoNT(&stage->id_order, (const char *) id, sizeof(*id));
+	stage->totals.local_ids++;
+	return true;
+}
+
+static void
+forget_local_ids(Stage *stage, int64 count)
+{
+	StringInfo order = &stage->id_order;
+
+	while (count-- > 0 && order->len > 0)
+	{
+		order->len -= sizeof(DedupeId);
+		idset_delete(stage->ids,
+					 *(const DedupeId *) (order->data + order->len));
+	}
+}
+
 /* Mark the ids that are committed, or that this transaction has used. */
 static bool *
 find_repeats(Stream *stream, Stage *stage, const DedupeId *ids, int count)
@@ -231,16 +268,20 @@ find_repeats(Stream *stream, Stage *stage, const DedupeId *ids, int count)
 	TransactionId xid;
 
 	if (stage->ids == NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+		initStringInfo(&stage->id_order);
 		stage->ids = idset_create(TopTransactionContext,
 								  Min(count, MAX_LOCAL_IDS), NULL);
+		MemoryContextSwitchTo(old);
+	}
 	for (int i = 0; i < count; i++)
 	{
 		hashes[i] = dedupe_hash(&ids[i]);
 		if (!DedupeIdIsSet(&ids[i]))
 			continue;
-		if (stage->ids->members >= MAX_LOCAL_IDS)
-			idset_reset(stage->ids);
-		idset_insert_hash(stage->ids, ids[i], hashes[i], &repeats[i]);
+		repeats[i] = !add_local_id(stage, &ids[i], hashes[i]);
 	}
 
 	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
@@ -429,10 +470,9 @@ pending_end_subtransaction(bool commit)
 		}
 		if (!commit)
 		{
+			forget_local_ids(stage,
+							 stage->totals.local_ids - saved->totals.local_ids);
 			stage_roll_back(stage, &saved->totals);
-			if (stage->ids != NULL)
-				idset_destroy(stage->ids);
-			stage->ids = NULL;
 		}
 		stage->level = saved->outer_level;
 		saved_totals = list_delete_nth_cell(saved_totals, i);

@@ -115,17 +115,18 @@ progress_position(View *view, const Consumer *consumer)
 	return position;
 }
 
-/* Retained events that no partition has acknowledged or has under lease. */
+/*
+ * Count the retained events that no partition has acknowledged or has under
+ * lease, up to the furthest partition.  Returns that one's position.
+ */
 static int64
 count_untouched(View *view, const Consumer *consumer, int64 after_seq,
-				TimestampTz now)
+				TimestampTz now, int64 *events)
 {
 	int partitions = consumer->head.f.partitions;
 	int64 through[MAX_PARTITIONS];
 	int64 highest = after_seq;
-	int64 events = 0;
 	Reader reader;
-	Lag rest;
 
 	for (int part = 0; part < partitions; part++)
 	{
@@ -137,12 +138,11 @@ count_untouched(View *view, const Consumer *consumer, int64 after_seq,
 	}
 	reader_begin(&reader, view, NULL, after_seq);
 	while (reader_next(&reader) && reader.seq <= highest)
-		events +=
+		*events +=
 			reader.seq >
 			through[partition_of_event(&reader.event, reader.seq, partitions)];
 	reader_end(&reader);
-	view_measure(view, highest, &rest);
-	return events + rest.events;
+	return highest;
 }
 
 static void
@@ -199,7 +199,14 @@ measure(View *view, const Consumer *consumer, Progress *progress)
 		measure_shared(view, consumer, progress);
 	else
 	{
+		Lag uncounted;
+
 		view_measure(view, head->acked_seq, &progress->lag);
+		if (head->counted_through > head->acked_seq)
+		{
+			view_measure(view, head->counted_through, &uncounted);
+			progress->lag.lost = uncounted.lost;
+		}
 		progress->lost_events = head->lost_events + progress->lag.lost;
 	}
 

@@ -10,7 +10,9 @@
 
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "common/pg_prng.h"
 #include "miscadmin.h"
+#include "storage/fd.h"
 #include "stream/dedupe.h"
 #include "stream/recovery.h"
 #include "stream/settle.h"
@@ -42,30 +44,74 @@ forget_events(Window *window)
 	memset(hot->counters, 0, sizeof(hot->counters));
 }
 
+/* Recovery keeps the label of the base backup that it started from. */
+static int64
+backup_id(void)
+{
+	char label[MAXPGPATH];
+	FILE *file = AllocateFile(BACKUP_LABEL_OLD, PG_BINARY_R);
+	size_t bytes;
+
+	if (file == NULL)
+		return 0;
+	bytes = fread(label, 1, sizeof(label), file);
+	FreeFile(file);
+	return (int64) crc_of(label, bytes) + 1;
+}
+
+/* The same dump or backup may be restored twice, and the two must land apart.
+ */
+static int64
+random_distance(void)
+{
+	return (int64) pg_prng_uint64_range(&pg_global_prng_state, 0,
+										FORK_STRIDE / 2);
+}
+
+static void
+fork_history(Window *window, int64 distance)
+{
+	window_fork(window,
+				Max(window_position(window, window->hot.head.seq - 1),
+					window->cold.restored_seq),
+				distance);
+}
+
 /*
- * After a promotion or a point-in-time recovery, the history left behind may
+ * After a promotion or the start of a backup, the history left behind may
  * have given out numbers that this one has not, and committed batches that
  * are void here.  Timelines only grow, so sibling histories land apart.
  */
 static void
-follow_timeline(Window *window, const RangeSet *voided)
+follow_history(Window *window, const RangeSet *voided)
 {
 	WindowCold *cold = &window->cold;
 	int64 timeline = GetWALInsertionTimeLine();
+	int64 backup = backup_id();
+	bool from_backup = backup != 0 && backup != cold->backup_id;
 
 	/* pg_upgrade starts the timelines afresh under a new system identifier. */
-	if (cold->system_id == GetSystemIdentifier() && timeline > cold->timeline)
+	if (cold->system_id == GetSystemIdentifier() &&
+		(timeline > cold->timeline || from_backup))
 	{
 		for (int i = 0; i < voided->length; i++)
 			range_add(&cold->forks, voided->ranges[i].first,
 					  voided->ranges[i].last);
-		window_fork(window,
-					Max(window_position(window, window->hot.head.seq - 1),
-						cold->restored_seq),
-					(timeline - cold->timeline) * FORK_STRIDE);
+		fork_history(window, Max(1, timeline - cold->timeline) * FORK_STRIDE +
+								 (from_backup ? random_distance() : 0));
 	}
 	cold->system_id = GetSystemIdentifier();
 	cold->timeline = timeline;
+	cold->backup_id = backup;
+}
+
+/* Before a restored stream's first new event.  Needs the append lock. */
+void
+recovery_end_restore(Stream *stream)
+{
+	LWLockAcquire(&stream->shared->state_lock, LW_EXCLUSIVE);
+	fork_history(&stream->shared->window, FORK_STRIDE + random_distance());
+	LWLockRelease(&stream->shared->state_lock);
 }
 
 static void
@@ -79,6 +125,8 @@ load_window(Stream *stream)
 	ring_release(&shared->ring, 0, true);
 	registry_drop_ids(shared);
 	shared->ring.owner.cache = settings->durable;
+	shared->floor.floor = (Floor){.holds = true};
+	pg_atomic_fetch_add_u64(&shared->floor.changes, 1);
 
 	if (!journal_load(stream->rel, window))
 	{
@@ -92,7 +140,7 @@ load_window(Stream *stream)
 
 	FAULT_POINT("recovery");
 	settle_batches(stream, &voided);
-	follow_timeline(window, &voided);
+	follow_history(window, &voided);
 	pg_atomic_write_u64(&shared->committed_seq,
 						Max(window_position(window, window->hot.head.seq - 1),
 							window->cold.restored_seq));
@@ -174,7 +222,7 @@ recovery_restore(Stream *stream, const Window *saved)
 			window->hot.counters[i] += saved->hot.counters[i];
 	cold->restoring = true;
 	cold->restored_seq = saved->cold.restored_seq;
-	cold->unused = saved->cold.unused;
+	cold->holes = saved->cold.holes;
 	cold->forks = saved->cold.forks;
 	cold->evictions = saved->cold.evictions;
 	cold->drops = saved->cold.drops;

@@ -18,7 +18,6 @@
 #include "commands/defrem.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
-#include "storage/lmgr.h"
 #include "stream/sample.h"
 #include "stream/upkeep.h"
 #include "utils/array.h"
@@ -127,24 +126,6 @@ list_streams(Oid access_method)
 	return streams;
 }
 
-/* A standby hears of no drop.  A stream being created is locked. */
-static void
-free_dropped(void)
-{
-	ListCell *cell;
-
-	foreach(cell, registry_list(MyDatabaseId))
-	{
-		Oid relid = lfirst_oid(cell);
-
-		if (!ConditionalLockRelationOid(relid, AccessShareLock))
-			continue;
-		if (!relid_is_stream(relid))
-			registry_remove((StreamKey){MyDatabaseId, relid});
-		UnlockRelationOid(relid, AccessShareLock);
-	}
-}
-
 static void
 log_alerts(ArrayBuildState *skipped)
 {
@@ -169,7 +150,7 @@ sample_database(void)
 		initArrayResult(OIDOID, CurrentMemoryContext, false);
 	ListCell *cell;
 
-	free_dropped();
+	stream_free_dropped();
 	if (!OidIsValid(access_method))
 		return;
 	foreach(cell, list_streams(access_method))

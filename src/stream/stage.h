@@ -33,6 +33,7 @@ typedef struct StageTotals
 	int64 oversized;  /* placeholders, for events too large to store */
 	int64 largest;	  /* event, in bytes */
 	int64 duplicates; /* dropped already, and only to be counted */
+	int64 local_ids;  /* ever put in the stage's set */
 	bool must_fit;	  /* fail rather than drop, whatever the policy */
 	RestoreNote last;
 } StageTotals;
@@ -43,7 +44,10 @@ typedef struct Stage
 	StageKind kind;
 	StageTotals totals;
 	int level; /* the latest subtransaction to have saved the totals */
+
+	/* The latest ids, up to MAX_LOCAL_IDS; id_order has them as they came. */
 	struct idset_hash *ids;
+	StringInfoData id_order;
 
 	/* The first file_bytes are in the file, and the rest in memory. */
 	File file;

@@ -133,19 +133,3 @@ stats_close_period(Stats *stats, uint32 slowest, int64 events, int64 pressure,
 	backlog->pressure = pressure;
 	start_period(stats, events, now);
 }
-
-/* Count a gap once, however many readers meet it. */
-void
-stats_met_gap(Readers *readers, const Window *window, const Range *gap)
-{
-	const Range *known = range_holding(&readers->counted, gap->first);
-	int64 first = known ? known->last + 1 : gap->first;
-	int64 events = Min(gap->count, window_used(window, first, gap->last)) -
-				   range_count(&readers->counted, first, gap->last);
-
-	if (events <= 0)
-		return;
-	readers->lost_events += events;
-	window_losses(window, first, gap->last, events, &readers->gaps);
-	range_add(&readers->counted, first, gap->last);
-}

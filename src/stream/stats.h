@@ -54,9 +54,7 @@ typedef struct Backlog
 typedef struct Readers
 {
 	pg_atomic_uint64 age; /* microseconds plus one; 0 until someone reads */
-	int64 lost_events;
-	RangeSet counted;
-	LossList gaps;
+	RangeSet gaps;		  /* the numbers that any of them missed */
 } Readers;
 
 /* Under the stream's state lock, but for Readers.age. */
@@ -79,7 +77,5 @@ extern void stats_acked(Backlog *backlog, uint32 consumer, int64 events,
 						int64 lag_after);
 extern void stats_close_period(Stats *stats, uint32 slowest, int64 events,
 							   int64 pressure, TimestampTz now);
-extern void stats_met_gap(Readers *readers, const Window *window,
-						  const Range *gap);
 
 #endif

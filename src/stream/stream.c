@@ -15,12 +15,14 @@
 #include "commands/defrem.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "storage/sinval.h"
 #include "stream/budget.h"
 #include "stream/recovery.h"
 #include "stream/stream.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
@@ -90,22 +92,19 @@ stream_permits(Oid relid, StreamAccess access, Oid role)
 
 /* Runs before the lock is taken, so that no stranger can queue for one. */
 static void
-check_access(const RangeVar *name, Oid relid, Oid old_relid, void *arg)
+check_access(const char *name, Oid relid, StreamAccess access)
 {
-	StreamAccess access = *(StreamAccess *) arg;
-
-	if (!OidIsValid(relid) || stream_permits(relid, access, GetUserId()))
+	if (stream_permits(relid, access, GetUserId()))
 		return;
 	if (access == STREAM_TRIM || access == STREAM_ALTER)
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("must be owner of stream \"%s\"", name->relname)));
+		ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+						errmsg("must be owner of stream \"%s\"", name)));
 	ereport(ERROR,
 			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-			 errmsg("permission denied for stream \"%s\"", name->relname),
+			 errmsg("permission denied for stream \"%s\"", name),
 			 errhint("Its owner can run GRANT %s ON %s TO %s.",
 					 access == STREAM_PUBLISH ? "INSERT" : "SELECT",
-					 quote_qualified_identifier(STREAM_SCHEMA, name->relname),
+					 quote_qualified_identifier(STREAM_SCHEMA, name),
 					 quote_identifier(GetUserNameFromId(GetUserId(), false)))));
 }
 
@@ -120,13 +119,10 @@ report_no_stream(const char *name)
 			 "Names are taken exactly, with no schema and no quotes. The view stream_ring.streams lists them.")));
 }
 
+/* As RangeVarGetRelid, but a captured table's writer needs no USAGE. */
 static Oid
 lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 {
-	RangeVar relation = {.type = T_RangeVar,
-						 .schemaname = STREAM_SCHEMA,
-						 .relname = unconstify(char *, name),
-						 .relpersistence = RELPERSISTENCE_PERMANENT};
 	Oid relid = InvalidOid;
 
 	if (access == STREAM_PUBLISH || access == STREAM_CAPTURE)
@@ -134,9 +130,28 @@ lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 	else if (access == STREAM_TRIM || access == STREAM_ALTER)
 		PreventCommandIfReadOnly("a change to a stream");
 
-	if (strlen(name) < NAMEDATALEN)
-		relid = RangeVarGetRelidExtended(&relation, access_locks[access],
-										 RVR_MISSING_OK, check_access, &access);
+	while (strlen(name) < NAMEDATALEN)
+	{
+		uint64 invalidations = SharedInvalidMessageCounter;
+
+		relid = get_relname_relid(
+			name, access == STREAM_CAPTURE
+					  ? get_namespace_oid(STREAM_SCHEMA, true)
+					  : LookupExplicitNamespace(STREAM_SCHEMA, true));
+		if (OidIsValid(relid))
+		{
+			check_access(name, relid, access);
+			LockRelationOid(relid, access_locks[access]);
+		}
+		else
+			AcceptInvalidationMessages();
+		if (invalidations == SharedInvalidMessageCounter ||
+			(OidIsValid(relid) &&
+			 SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relid))))
+			break;
+		if (OidIsValid(relid))
+			UnlockRelationOid(relid, access_locks[access]);
+	}
 	if (!OidIsValid(relid) && !missing_ok)
 		report_no_stream(name);
 	return relid;
@@ -200,12 +215,35 @@ describe(Stream *stream, Relation rel)
 	stream->skip_ring = false;
 }
 
+/* A standby hears of no drop.  A stream being created is locked. */
+void
+stream_free_dropped(void)
+{
+	ListCell *cell;
+
+	foreach(cell, registry_list(MyDatabaseId))
+	{
+		Oid relid = lfirst_oid(cell);
+
+		if (!ConditionalLockRelationOid(relid, AccessShareLock))
+			continue;
+		if (!relid_is_stream(relid))
+			registry_remove((StreamKey){MyDatabaseId, relid});
+		UnlockRelationOid(relid, AccessShareLock);
+	}
+}
+
 /* Use a relation that the caller has open and locked.  Checks no rights. */
 void
 stream_attach(Stream *stream, Relation rel)
 {
 	registry_require();
 	describe(stream, rel);
+	if (stream->shared == NULL && stream->standby)
+	{
+		stream_free_dropped();
+		describe(stream, rel);
+	}
 	if (stream->shared == NULL)
 		ereport(
 			ERROR,

@@ -60,6 +60,7 @@ extern bool stream_attach_for_vacuum(Stream *stream, Relation rel);
 extern void stream_close(Stream *stream);
 extern void stream_close_unlock(Stream *stream);
 extern void stream_flush(Stream *stream);
+extern void stream_free_dropped(void);
 
 extern char *format_bytes(int64 bytes);
 

@@ -9,7 +9,8 @@
  * them.
  *
  * The baseline is learned from the first periods with traffic.  After that it
- * can fall but never rises, so neither a slow leak nor a plateau becomes normal.
+ * can fall but never rises, so neither a slow leak nor a plateau becomes
+ *normal.
  */
 #include "c.h"
 
@@ -22,24 +23,28 @@
 /* A backlog is draining if it would be gone within this many periods. */
 #define DRAINING_PERIODS 60
 
-StaticAssertDecl(sizeof(Trend) <= 64, "Trend is part of every stream's shared state");
+StaticAssertDecl(sizeof(Trend) <= 64,
+				 "Trend is part of every stream's shared state");
 
 /* How far a floor may lie above the baseline and still have returned to it. */
 static int64
 slack(const Trend *trend, int64 published)
 {
-	int64 events = Max(MIN_SLACK_EVENTS, Max(trend->baseline / 2, published / 10));
+	int64 events =
+		Max(MIN_SLACK_EVENTS, Max(trend->baseline / 2, published / 10));
 
 	/* Clearing takes more than not firing does, so that noise cannot flap. */
 	return trend->firing ? events / 4 : events;
 }
 
 static void
-adjust_baseline(Trend *trend, int64 min_backlog, int64 max_backlog, int64 published)
+adjust_baseline(Trend *trend, int64 min_backlog, int64 max_backlog,
+				int64 published)
 {
 	if (trend->learned < LEARNING_PERIODS)
 	{
-		/* A consumer that took under half of the traffic shows nothing normal. */
+		/* A consumer that took under half of the traffic shows nothing normal.
+		 */
 		if (max_backlog - trend->last_max <= published / 2)
 			trend->baseline = Max(trend->baseline, min_backlog);
 		trend->learned++;
@@ -62,7 +67,8 @@ is_draining(const Trend *trend, int64 min_backlog)
 {
 	int64 progress = trend->last_min - min_backlog;
 
-	return progress > 0 && progress >= (min_backlog - trend->baseline) / DRAINING_PERIODS;
+	return progress > 0 &&
+		   progress >= (min_backlog - trend->baseline) / DRAINING_PERIODS;
 }
 
 /*
@@ -70,7 +76,8 @@ is_draining(const Trend *trend, int64 min_backlog)
  * dropped or rejected events; "periods" is how many strikes fire the alert.
  */
 void
-trend_observe(Trend *trend, int64 min_backlog, int64 max_backlog, int64 published, bool pinned, int periods)
+trend_observe(Trend *trend, int64 min_backlog, int64 max_backlog,
+			  int64 published, bool pinned, int periods)
 {
 	/* A consumer that lost events but then caught up has only a gap to show. */
 	bool at_capacity = pinned && min_backlog > 0;
@@ -78,12 +85,14 @@ trend_observe(Trend *trend, int64 min_backlog, int64 max_backlog, int64 publishe
 	if (published > 0 && !pinned)
 		adjust_baseline(trend, min_backlog, max_backlog, published);
 
-	if (!at_capacity && min_backlog - trend->baseline <= slack(trend, published))
+	if (!at_capacity &&
+		min_backlog - trend->baseline <= slack(trend, published))
 	{
 		trend->strikes = 0;
 		trend->firing = false;
 	}
-	else if (!trend->firing && (at_capacity || !is_draining(trend, min_backlog)))
+	else if (!trend->firing &&
+			 (at_capacity || !is_draining(trend, min_backlog)))
 		trend->firing = ++trend->strikes >= periods;
 
 	/* Whatever level follows trouble is not to be learned. */

@@ -18,6 +18,7 @@ typedef struct Trend
 	bool firing;
 } Trend;
 
-extern void trend_observe(Trend *trend, int64 min_backlog, int64 max_backlog, int64 published, bool pinned, int periods);
+extern void trend_observe(Trend *trend, int64 min_backlog, int64 max_backlog,
+						  int64 published, bool pinned, int periods);
 
 #endif

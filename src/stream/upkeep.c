@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "stream/budget.h"
 #include "stream/dedupe.h"
 #include "stream/evict.h"
@@ -28,7 +29,13 @@ upkeep_view(View *view, Stream *stream)
 	if (stream->settings.on_full == ON_FULL_REJECT &&
 		evict_is_due(&stream->settings, &view->window, view->now))
 	{
-		Floor floor = floor_get(stream);
+		Floor floor;
+
+		/* Parallel mode allows no new snapshot, and a low floor is safe. */
+		if (IsInParallelMode())
+			floor_cached(stream, &floor, view->now);
+		else
+			floor = floor_get(stream);
 
 		view_take(view, stream, &floor);
 	}
@@ -64,6 +71,7 @@ upkeep_stream(Stream *stream, bool wait)
 		dedupe_prepare(stream, true);
 	recovery_save(stream);
 	LWLockRelease(&shared->append_lock);
+	budget_release(shared, budget_chunks(settings));
 }
 
 /*

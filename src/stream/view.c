@@ -155,10 +155,10 @@ measure_from(View *view, SeekKey key, int64 target, Lag *lag)
 void
 view_measure(View *view, int64 after_seq, Lag *lag)
 {
-	measure_from(view, SEEK_SEQ, after_seq + 1, lag);
-	lag->lost =
-		Max(0, window_used(&view->window, after_seq + 1, view->last_seq) -
-				   lag->events);
+	Mark from = measure_from(view, SEEK_SEQ, after_seq + 1, lag);
+
+	lag->lost = window_lost(&view->window, after_seq, &from, &view->end,
+							view->last_seq);
 }
 
 /* The position just before a lag's first event, or the end if it has none. */

@@ -69,7 +69,7 @@ use_window(Window *window)
 	require(window_used(window, 1, last) >= 0);
 	window_losses(window, 1, last, window_used(window, 1, last), &losses);
 	require(losses.length <= MAX_LOSSES);
-	range_add(&window->cold.unused, window->hot.tail.seq, last);
+	range_add(&window->cold.holes, window->hot.tail.seq, last);
 	require(window_valid(window));
 }
 

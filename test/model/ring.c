@@ -284,6 +284,11 @@ check_numbers(void)
 	LossList losses = {0};
 
 	check(CHECK_VALID, window_valid(window));
+	check(CHECK_EXACT,
+		  window_lost(window, window->hot.tail.seq - 1, &window->hot.tail,
+					  &window->hot.head, window->hot.head.seq - 1) ==
+			  count_states(window->hot.tail.seq, window->hot.head.seq - 1, LOST,
+						   LOST));
 	check_count(window_used(window, first, last),
 				count_states(first, last, STORED, LOST));
 	check_count(window_stored(window, &window->hot.tail, &window->hot.head),
