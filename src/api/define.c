@@ -68,7 +68,9 @@ define_check_options(List *options, const char *stream,
 	heap_reloptions(
 		RELKIND_RELATION,
 		transformRelOptions((Datum) 0, others, NULL, NULL, false, false), true);
-	return options_without(options, trim_option(0));
+
+	/* pg_upgrade keeps the file, which may still have the trimmed events. */
+	return IsBinaryUpgrade ? options : options_without(options, trim_option(0));
 }
 
 static void

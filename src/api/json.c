@@ -5,7 +5,7 @@
  * That is whatever the server's parser accepts when it unescapes strings, as
  * ->> does, up to a fixed depth.  The parser costs several times more than
  * all the rest of a publish, so a scanner that builds nothing goes first.
- * Whatever it does not pass goes to the parser, which has the last word and
+ * Whatever it does not pass goes to the parser, which
  * writes the error.  A seeded test holds the two together.
  */
 #include "postgres.h"
@@ -13,21 +13,12 @@
 #include <ctype.h>
 
 #include "api/json.h"
+#include "catalog/namespace.h"
 #include "common/jsonapi.h"
 #include "mb/pg_wchar.h"
-#include "port/pg_bitutils.h"
 #include "utils/jsonfuncs.h"
 
 #include "compat.h"
-
-#define EACH_BYTE(byte) (UINT64CONST(0x0101010101010101) * (byte))
-
-typedef struct Scanner
-{
-	const char *end;
-	bool too_deep;
-	bool needs_conversion; /* has an escape that only the parser can judge */
-} Scanner;
 
 static inline bool
 is_digit(const char *p, const char *end)
@@ -62,61 +53,57 @@ unicode_escape(const char *p, const char *end)
 	return code;
 }
 
+/* Whether the database's encoding has this character, as ->> needs it to. */
+static bool
+encoding_has(pg_wchar code)
+{
+	int encoding = GetDatabaseEncoding();
+	unsigned char utf8[MAX_MULTIBYTE_CHAR_LEN + 1] = {0};
+	unsigned char converted[MAX_MULTIBYTE_CHAR_LEN * MAX_CONVERSION_GROWTH + 1];
+	Oid conversion;
+	int bytes;
+
+	if (code <= 0x7F || encoding == PG_UTF8)
+		return true;
+	conversion = FindDefaultConversionProc(PG_UTF8, encoding);
+	if (!OidIsValid(conversion))
+		return false;
+	bytes = pg_utf_mblen(unicode_to_utf8(code, utf8));
+	return pg_do_encoding_conversion_buf(conversion, PG_UTF8, encoding, utf8,
+										 bytes, converted, sizeof(converted),
+										 true) == bytes;
+}
+
 static pg_noinline const char *
-skip_escape(const char *p, Scanner *scanner)
+skip_escape(const char *p, const char *end)
 {
 	int code;
 
-	if (scanner->end - p >= 2 && p[1] != '\0' &&
-		strchr("\"\\/bfnrt", p[1]) != NULL)
+	if (end - p >= 2 && p[1] != '\0' && strchr("\"\\/bfnrt", p[1]) != NULL)
 		return p + 2;
-	code = unicode_escape(p, scanner->end);
+	code = unicode_escape(p, end);
 	if (code <= 0 || is_utf16_surrogate_second(code))
 		return NULL;
-	scanner->needs_conversion |=
-		code > 0x7F && GetDatabaseEncoding() != PG_UTF8;
-	if (!is_utf16_surrogate_first(code))
-		return p + 6;
-	return is_utf16_surrogate_second(unicode_escape(p + 6, scanner->end))
-			   ? p + 12
-			   : NULL;
-}
-
-/* Pass bytes that are not a quote, a backslash or a control, eight at a time.
- */
-static inline const char *
-skip_plain(const char *p, const char *end)
-{
-#ifndef WORDS_BIGENDIAN
-	for (; end - p >= 8; p += 8)
+	if (is_utf16_surrogate_first(code))
 	{
-		uint64 word;
-		uint64 special;
+		int second = unicode_escape(p += 6, end);
 
-		memcpy(&word, p, sizeof(word));
-		/* Flipping bit 1 turns a quote into 0x20 and keeps controls below it.
-		 */
-		special = (((word ^ EACH_BYTE(0x02)) - EACH_BYTE(0x21)) |
-				   ((word ^ EACH_BYTE('\\')) - EACH_BYTE(0x01))) &
-				  ~word & EACH_BYTE(0x80);
-		if (special != 0)
-			return p + pg_rightmost_one_pos64(special) / 8;
+		if (!is_utf16_surrogate_second(second))
+			return NULL;
+		code = (int) surrogate_pair_to_codepoint(code, second);
 	}
-#endif
-	while (p < end && (uint8) *p >= ' ' && *p != '"' && *p != '\\')
-		p++;
-	return p;
+	return encoding_has(code) ? p + 6 : NULL;
 }
 
 /* p is after the opening quote.  These all return NULL for bad input. */
 static inline const char *
-skip_string(const char *p, Scanner *scanner)
+skip_string(const char *p, const char *end)
 {
-	while (p != NULL && (p = skip_plain(p, scanner->end)) < scanner->end)
+	while (p != NULL && (p = json_skip_plain(p, end)) < end)
 	{
 		if (*p == '"')
 			return p + 1;
-		p = *p == '\\' ? skip_escape(p, scanner) : NULL;
+		p = *p == '\\' ? skip_escape(p, end) : NULL;
 	}
 	return NULL;
 }
@@ -151,33 +138,31 @@ skip_word(const char *p, const char *end, const char *word, int bytes)
 }
 
 static inline const char *
-skip_scalar(const char *p, Scanner *scanner)
+skip_scalar(const char *p, const char *end)
 {
 	if (*p == '"')
-		return skip_string(p + 1, scanner);
+		return skip_string(p + 1, end);
 	if (*p <= '9')
-		return skip_number(p, scanner->end);
+		return skip_number(p, end);
 	if (*p == 'f')
-		return skip_word(p, scanner->end, "false", 5);
-	return skip_word(p, scanner->end, *p == 't' ? "true" : "null", 4);
+		return skip_word(p, end, "false", 5);
+	return skip_word(p, end, *p == 't' ? "true" : "null", 4);
 }
 
 /* Pass a member's name and its colon. */
 static inline const char *
-skip_name(const char *p, Scanner *scanner)
+skip_name(const char *p, const char *end)
 {
-	p = skip_space(p, scanner->end);
-	if (p == scanner->end || *p != '"' ||
-		(p = skip_string(p + 1, scanner)) == NULL)
+	p = skip_space(p, end);
+	if (p == end || *p != '"' || (p = skip_string(p + 1, end)) == NULL)
 		return NULL;
-	p = skip_space(p, scanner->end);
-	return p < scanner->end && *p == ':' ? p + 1 : NULL;
+	p = skip_space(p, end);
+	return p < end && *p == ':' ? p + 1 : NULL;
 }
 
 static const char *
-skip_value(const char *p, Scanner *scanner)
+skip_value(const char *p, const char *end, int max_depth, bool *too_deep)
 {
-	const char *end = scanner->end;
 	char closers[MAX_JSON_DEPTH];
 	int depth = 0;
 
@@ -185,17 +170,17 @@ skip_value(const char *p, Scanner *scanner)
 	{
 		if (*p == '{' || *p == '[')
 		{
-			if ((scanner->too_deep = depth == MAX_JSON_DEPTH))
+			if ((*too_deep = depth >= max_depth))
 				return NULL;
 			closers[depth++] = *p == '{' ? '}' : ']';
 			p = skip_space(p + 1, end);
 			if (p == end || *p != closers[depth - 1])
 			{
-				p = closers[depth - 1] == '}' ? skip_name(p, scanner) : p;
+				p = closers[depth - 1] == '}' ? skip_name(p, end) : p;
 				continue;
 			}
 		}
-		else if ((p = skip_scalar(p, scanner)) == NULL)
+		else if ((p = skip_scalar(p, end)) == NULL)
 			return NULL;
 
 		for (; depth > 0 && (p = skip_space(p, end)) < end &&
@@ -206,7 +191,7 @@ skip_value(const char *p, Scanner *scanner)
 			return p;
 		if (p == end || *p != ',')
 			return NULL;
-		p = closers[depth - 1] == '}' ? skip_name(p + 1, scanner) : p + 1;
+		p = closers[depth - 1] == '}' ? skip_name(p + 1, end) : p + 1;
 	}
 	return NULL;
 }
@@ -217,15 +202,14 @@ name_stream(void *stream)
 	errcontext("payload for stream \"%s\"", (const char *) stream);
 }
 
-/* Returns only if the scanner passed it and the parser does too. */
 static void
-ask_parser(const char *json, size_t bytes, const char *stream,
-		   const Scanner *scanner, bool passed)
+report_refused(const char *json, size_t bytes, const char *stream,
+			   bool too_deep)
 {
 	ErrorContextCallback context = {error_context_stack, name_stream,
 									unconstify(char *, stream)};
 
-	if (scanner->too_deep)
+	if (too_deep)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -245,20 +229,33 @@ ask_parser(const char *json, size_t bytes, const char *stream,
 	pg_parse_json_or_ereport(
 		compat_json_lexer(pnstrdup(json, bytes), (int) bytes), &nullSemAction);
 	error_context_stack = context.previous;
-	if (!passed)
-		elog(ERROR,
-			 "the JSON scanner refused a payload that the parser accepts");
+	elog(ERROR, "the JSON scanner refused a payload that the parser accepts");
+}
+
+static bool
+is_document(const char *json, const char *end, int max_depth, bool *too_deep)
+{
+	const char *p = skip_value(json, end, max_depth, too_deep);
+
+	return p != NULL && skip_space(p, end) == end;
+}
+
+/* Would a stream take this as a value inside that many levels? */
+bool
+json_accepts(const char *json, size_t bytes, int depth)
+{
+	bool too_deep;
+
+	return is_document(json, json + bytes, MAX_JSON_DEPTH - depth, &too_deep);
 }
 
 void
 json_check(const char *json, size_t bytes, const char *stream)
 {
-	Scanner scanner = {.end = json + bytes};
-	const char *p = skip_value(json, &scanner);
-	bool passed = p != NULL && skip_space(p, scanner.end) == scanner.end;
+	bool too_deep = false;
 
-	if (!passed || scanner.needs_conversion)
-		ask_parser(json, bytes, stream, &scanner, passed);
+	if (!is_document(json, json + bytes, MAX_JSON_DEPTH, &too_deep))
+		report_refused(json, bytes, stream, too_deep);
 }
 
 bool
@@ -274,19 +271,18 @@ int
 json_split_array(const char *json, size_t bytes, const char *stream,
 				 Event **events)
 {
-	Scanner scanner = {.end = json + bytes};
-	const char *end = scanner.end;
+	const char *end = json + bytes;
 	const char *p = skip_space(skip_space(json, end) + 1, end);
 	size_t space = 128;
 	int count = 0;
-	bool passed;
+	bool too_deep = false;
 
 	*events = palloc(space * sizeof(Event));
 	for (bool more = p < end && *p != ']'; more;)
 	{
 		const char *start = skip_space(p, end);
 
-		if ((p = skip_value(start, &scanner)) == NULL)
+		if ((p = skip_value(start, end, MAX_JSON_DEPTH, &too_deep)) == NULL)
 			break;
 		if (count == space)
 			*events = repalloc_huge(*events, (space *= 2) * sizeof(Event));
@@ -297,8 +293,7 @@ json_split_array(const char *json, size_t bytes, const char *stream,
 		p += more;
 	}
 
-	passed = p != NULL && p < end && *p == ']' && skip_space(p + 1, end) == end;
-	if (!passed || scanner.needs_conversion)
-		ask_parser(json, bytes, stream, &scanner, passed);
+	if (p == NULL || p == end || *p != ']' || skip_space(p + 1, end) != end)
+		report_refused(json, bytes, stream, too_deep);
 	return count;
 }

@@ -8,51 +8,9 @@
  */
 #include "postgres.h"
 
-#include "catalog/namespace.h"
-#include "mb/pg_wchar.h"
-
 #include "api/json.h"
 #include "api/row_json_text.h"
 #include "compat.h"
-
-#define EACH_BYTE(byte) (UINT64CONST(0x0101010101010101) * (byte))
-
-static inline bool
-byte_needs_escape(unsigned char c)
-{
-	return c < ' ' || c == '"' || c == '\\';
-}
-
-/* Subtracting n from a byte under 0x80 sets its high bit only if it is below n.
- */
-static inline bool
-word_needs_escape(uint64 word)
-{
-	uint64 control = word - EACH_BYTE(' ');
-	uint64 quote = (word ^ EACH_BYTE('"')) - EACH_BYTE(1);
-	uint64 backslash = (word ^ EACH_BYTE('\\')) - EACH_BYTE(1);
-
-	return ((control | quote | backslash) & ~word & EACH_BYTE(0x80)) != 0;
-}
-
-/* How many leading bytes need no escape. */
-static size_t
-plain_bytes(const char *string, size_t bytes)
-{
-	size_t plain = 0;
-
-	for (; plain + sizeof(uint64) <= bytes; plain += sizeof(uint64))
-	{
-		uint64 word;
-
-		memcpy(&word, string + plain, sizeof(word));
-		if (word_needs_escape(word))
-			break;
-	}
-	while (plain < bytes && !byte_needs_escape(string[plain]))
-		plain++;
-	return plain;
-}
 
 static void
 write_escape(JsonWriter *out, unsigned char c)
@@ -90,7 +48,7 @@ json_write_string(JsonWriter *out, const char *string, size_t bytes)
 	json_write_char(out, '"');
 	while (bytes > 0 && !json_writer_overflowed(out))
 	{
-		size_t run = plain_bytes(string, bytes);
+		size_t run = json_skip_plain(string, string + bytes) - string;
 
 		if (run > 0)
 			write_bytes(out, string, run);
@@ -111,86 +69,6 @@ json_write_json(JsonWriter *out, const text *json)
 	json_check_written(out, start);
 }
 
-/* The value of the \u escape at p, or -1 if there is none. */
-static int
-unicode_escape_at(const char *p, const char *end)
-{
-	char digits[5] = {0};
-
-	if (end - p < 6 || p[0] != '\\' || p[1] != 'u')
-		return -1;
-	memcpy(digits, p + 2, 4);
-	return (int) strtol(digits, NULL, 16);
-}
-
-/* Whether the database's encoding has this character, as ->> needs it to. */
-static bool
-encoding_has(pg_wchar code)
-{
-	int encoding = GetDatabaseEncoding();
-	unsigned char utf8[MAX_MULTIBYTE_CHAR_LEN + 1] = {0};
-	unsigned char converted[MAX_MULTIBYTE_CHAR_LEN * MAX_CONVERSION_GROWTH + 1];
-	Oid conversion;
-	int bytes;
-
-	if (code <= 0x7F || encoding == PG_UTF8)
-		return true;
-	conversion = FindDefaultConversionProc(PG_UTF8, encoding);
-	if (!OidIsValid(conversion))
-		return false;
-	bytes = pg_utf_mblen(unicode_to_utf8(code, utf8));
-	return pg_do_encoding_conversion_buf(conversion, PG_UTF8, encoding, utf8,
-										 bytes, converted, sizeof(converted),
-										 true) == bytes;
-}
-
-/* Passes all but the last byte of the escape at p, or returns NULL. */
-static const char *
-skip_accepted_escape(const char *p, const char *end)
-{
-	int code = unicode_escape_at(p, end);
-
-	if (code < 0)
-		return p + 1;
-	if (code == 0 || is_utf16_surrogate_second(code))
-		return NULL;
-	if (is_utf16_surrogate_first(code))
-	{
-		int second = unicode_escape_at(p += 6, end);
-
-		if (!is_utf16_surrogate_second(second))
-			return NULL;
-		code = (int) surrogate_pair_to_codepoint(code, second);
-	}
-	return encoding_has(code) ? p + 5 : NULL;
-}
-
-/* Whether a JSON stream takes this valid JSON, nested in depth levels. */
-static bool
-stream_accepts(const char *p, const char *end, int depth)
-{
-	bool in_string = false;
-
-	for (; p < end; p++)
-	{
-		if (*p == '\\')
-		{
-			p = skip_accepted_escape(p, end);
-			if (p == NULL)
-				return false;
-		}
-		else if (*p == '"')
-			in_string = !in_string;
-		else if (in_string)
-			continue;
-		else if (*p == ']' || *p == '}')
-			depth--;
-		else if ((*p == '[' || *p == '{') && ++depth > MAX_JSON_DEPTH)
-			return false;
-	}
-	return true;
-}
-
 /* Sets refused if the valid JSON written from start on breaks a stream's
  * limits. */
 void
@@ -204,6 +82,6 @@ json_check_written(JsonWriter *out, int start)
 	if (out->depth + bytes / 2 <= MAX_JSON_DEPTH &&
 		memchr(json, '\\', bytes) == NULL)
 		return;
-	if (!stream_accepts(json, json + bytes, out->depth))
+	if (!json_accepts(json, bytes, out->depth))
 		out->refused = true;
 }

@@ -46,13 +46,26 @@ journal_id_capacity(int64 dedupe_ids)
 	return dedupe_ids == 0 ? 0 : dedupe_ids + dedupe_ids / 4 + 1024;
 }
 
+static uint64
+data_pages_for(int64 max_bytes)
+{
+	return max_bytes == 0 ? 0 : max_bytes / BLCKSZ + 2 + SPARE_PAGES;
+}
+
 /* Size a new file.  max_bytes is 0 for one that holds only the meta page. */
 void
 journal_plan(WindowCold *cold, int64 max_bytes, int64 dedupe_ids)
 {
-	cold->data_pages =
-		max_bytes == 0 ? 0 : max_bytes / BLCKSZ + 2 + SPARE_PAGES;
+	cold->data_pages = data_pages_for(max_bytes);
 	cold->dedupe_ids = dedupe_ids;
+}
+
+bool
+journal_is_planned_for(const WindowCold *cold, int64 max_bytes,
+					   int64 dedupe_ids)
+{
+	return cold->data_pages == data_pages_for(max_bytes) &&
+		   cold->dedupe_ids == dedupe_ids;
 }
 
 static BlockNumber

@@ -34,6 +34,8 @@ typedef struct Journal
 
 extern int64 journal_id_capacity(int64 dedupe_ids);
 extern void journal_plan(WindowCold *cold, int64 max_bytes, int64 dedupe_ids);
+extern bool journal_is_planned_for(const WindowCold *cold, int64 max_bytes,
+								   int64 dedupe_ids);
 extern int64 journal_limit_bytes(const WindowCold *cold);
 
 extern bool journal_load(Relation rel, Window *window);

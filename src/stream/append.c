@@ -353,7 +353,7 @@ lock_stream(Writer *writer)
 	for (bool refreshed = false;;)
 	{
 		TransactionId rival = InvalidTransactionId;
-		Floor floor = {0};
+		Floor floor = {.holds = true};
 		bool exact = true;
 
 		LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
@@ -445,6 +445,16 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 		.limit = policy_batch_limit(settings),
 		.needed = policy_needed(settings, totals->event_bytes, totals->events)};
 
+	if (settings->durable &&
+		!journal_is_planned_for(&writer.window->cold, settings->max_bytes,
+								settings->dedupe_ids))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("the file of stream \"%s\" does not match its settings",
+					stream->name),
+			 errdetail("They were changed while stream_ring was not loaded."),
+			 errhint("Run VACUUM FULL on the stream.")));
 	if (one_batch)
 		crc = checksum(&writer, stage->memory.data, stage->memory.len);
 	start_events(&writer);

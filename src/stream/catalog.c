@@ -48,6 +48,7 @@ enum
 
 #define REMEMBERED_ROWS 4096
 #define MAX_HOPS 10000
+#define MAX_TRIES 100
 
 /* Only guesses: the row found is checked against the one wanted. */
 static ItemPointerData remembered[REMEMBERED_ROWS];
@@ -336,6 +337,30 @@ report_missing_rows(const char *name)
 			 errhint("Drop the consumer and create it again.")));
 }
 
+/*
+ * Without a snapshot, an index scan can miss a row that is being updated, so
+ * a row that must exist is looked for again.
+ */
+static void
+load_others(Catalog *catalog, Consumer *consumer, Snapshot snapshot)
+{
+	const char *name = consumer->head.name;
+	bool newer;
+
+	consumer->id = catalog_id(name);
+	if (!fetch_row(catalog, name, PART_GAPS, snapshot, &consumer->gaps,
+				   &newer) ||
+		consumer->gaps.gaps == NULL)
+		blank_gaps_row(catalog, name, &consumer->gaps);
+	consumer->parts = palloc((consumer->head.f.partitions + 1) * sizeof(Row));
+	for (int part = 0; part < consumer->head.f.partitions; part++)
+		for (int tries = 0; !fetch_row(catalog, name, part, snapshot,
+									   &consumer->parts[part], &newer);
+			 tries++)
+			if (tries == MAX_TRIES)
+				report_missing_rows(name);
+}
+
 /* All rows of one consumer, as last committed.  Needs no lock. */
 bool
 catalog_load(Catalog *catalog, const char *name, Consumer *consumer)
@@ -346,21 +371,20 @@ catalog_load(Catalog *catalog, const char *name, Consumer *consumer)
 		fetch_row(catalog, name, PART_HEAD, snapshot, &consumer->head, &newer);
 
 	if (found)
-	{
-		consumer->id = catalog_id(name);
-		if (!fetch_row(catalog, name, PART_GAPS, snapshot, &consumer->gaps,
-					   &newer) ||
-			consumer->gaps.gaps == NULL)
-			blank_gaps_row(catalog, name, &consumer->gaps);
-		consumer->parts =
-			palloc((consumer->head.f.partitions + 1) * sizeof(Row));
-		for (int part = 0; part < consumer->head.f.partitions; part++)
-			if (!fetch_row(catalog, name, part, snapshot,
-						   &consumer->parts[part], &newer))
-				report_missing_rows(name);
-	}
+		load_others(catalog, consumer, snapshot);
 	UnregisterSnapshot(snapshot);
 	return found;
+}
+
+/*
+ * The other rows of a consumer whose head the caller has fetched, each as it
+ * is now.  This takes no predicate locks, which would have serializable
+ * workers fail each other.
+ */
+void
+catalog_load_rest(Catalog *catalog, Consumer *consumer)
+{
+	load_others(catalog, consumer, SnapshotSelf);
 }
 
 /* A list of Row, in index order: of one consumer, or of all if name is NULL. */

@@ -91,6 +91,7 @@ extern bool catalog_fetch(Catalog *catalog, const char *name, int part,
 						  Row *row);
 extern bool catalog_load(Catalog *catalog, const char *name,
 						 Consumer *consumer);
+extern void catalog_load_rest(Catalog *catalog, Consumer *consumer);
 extern List *catalog_load_all(Catalog *catalog);
 extern List *catalog_latest_rows(Catalog *catalog, const char *name);
 extern List *catalog_rows(Catalog *catalog, const char *name,

@@ -269,7 +269,7 @@ claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 	int64 lost = 0;
 	int part;
 
-	consumer_load(open);
+	catalog_load_rest(&open->catalog, &open->rows);
 	begin_search(&search, open);
 	bury_exhausted(&search);
 	if (!begin_reading(&search, GetActiveSnapshot()))

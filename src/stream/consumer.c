@@ -121,16 +121,6 @@ consumer_close(OpenConsumer *open)
 	catalog_close(&open->catalog);
 }
 
-/* Load all of the consumer's rows, as last committed. */
-void
-consumer_load(OpenConsumer *open)
-{
-	const char *name = open->rows.head.name;
-
-	if (!catalog_load(&open->catalog, name, &open->rows))
-		report_no_consumer(open->stream, name);
-}
-
 void
 consumer_count_ack(OpenConsumer *open, int64 events, int64 lag_after)
 {

@@ -34,7 +34,7 @@ extern bool consumer_open(OpenConsumer *open, Stream *stream, const char *name,
 extern bool consumer_exists(OpenConsumer *open, Stream *stream,
 							const char *name);
 extern void consumer_close(OpenConsumer *open);
-extern void consumer_load(OpenConsumer *open);
+
 extern void consumer_count_ack(OpenConsumer *open, int64 events,
 							   int64 lag_after);
 

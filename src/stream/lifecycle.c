@@ -133,6 +133,8 @@ lifecycle_widest(const Stream *stream)
 		settings->retention_seconds =
 			Max(settings->retention_seconds, old->retention_seconds);
 		settings->trimmed_through = old->trimmed_through;
+		if (old->on_full == ON_FULL_REJECT)
+			settings->on_full = ON_FULL_REJECT;
 		if (!settings->durable)
 			settings->max_bytes = Max(settings->max_bytes, old->max_bytes);
 		if (settings->max_events > 0)

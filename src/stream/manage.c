@@ -254,7 +254,7 @@ manage_seek(OpenConsumer *open, Destination to)
 	View view;
 	int64 position;
 
-	consumer_load(open);
+	catalog_load_rest(&open->catalog, &open->rows);
 	view_for_move(&view, open->stream);
 	progress_measure(&view, &open->catalog, &open->rows, &progress);
 

@@ -154,36 +154,42 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 	Lag *lag = &progress->lag;
 	Lag all;
 	int64 done = 0;
-	int64 leased = 0;
-	int64 open;
-	int64 left;
+	int64 left = 0;
+	int64 lost = 0;
 
 	for (int part = 0; part < head->partitions; part++)
 	{
 		const ConsumerRow *row = &consumer->parts[part].f;
 
 		done += row->done_events;
-		leased += partition_is_leased(row, now) ? row->lease_events : 0;
+		left += partition_is_leased(row, now) ? row->lease_events : 0;
 	}
 
 	progress->acked_seq = progress_position(view, consumer);
 	view_measure(view, progress->acked_seq, lag);
 	view_measure(view, lowest_acked(consumer), &all);
-	left =
-		all.lost > 0 || reported > 0
-			? leased + count_untouched(view, consumer, progress->acked_seq, now)
-			: PG_INT64_MAX;
-	open =
-		Max(0, window_used(&view->window, head->acked_seq + 1, view->last_seq) -
-				   done);
-	left = Min(left, open);
+	if (all.lost > 0 || reported > 0)
+	{
+		int64 furthest =
+			count_untouched(view, consumer, progress->acked_seq, now, &left);
+		Lag rest;
 
-	lag->bytes = lag->events > 0 ? (int64) ((double) lag->bytes *
-											(double) Min(left, lag->events) /
-											(double) lag->events)
-								 : 0;
-	lag->events = Min(left, lag->events);
-	lag->lost = Max(0, open - left - reported);
+		view_measure(view, furthest, &rest);
+		lost = window_used(&view->window, head->acked_seq + 1, furthest) -
+			   done - left + rest.lost;
+		left += rest.events;
+	}
+	else
+		left = Max(
+			0, window_used(&view->window, head->acked_seq + 1, view->last_seq) -
+				   done);
+
+	left = Min(left, lag->events);
+	lag->bytes = left > 0 ? (int64) ((double) lag->bytes * (double) left /
+									 (double) lag->events)
+						  : 0;
+	lag->events = left;
+	lag->lost = Max(0, lost - reported);
 	progress->lost_events = head->lost_events + reported + lag->lost;
 	if (lag->lost > 0)
 		progress->acked_seq = lowest_acked(consumer);

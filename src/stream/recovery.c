@@ -3,8 +3,7 @@
  *	  Bringing a stream's window from its meta page into shared memory.
  *
  * Whoever first opens a stream after a start or a promotion does this.  It
- * reads the meta page and the few batches that were in flight, so it takes
- * no longer for a large stream.
+ * reads the meta page, so it takes no longer for a large stream.
  */
 #include "postgres.h"
 
@@ -83,8 +82,9 @@ fork_history(Window *window, int64 distance)
  * are void here.  Timelines only grow, so sibling histories land apart.
  */
 static void
-follow_history(Window *window, const RangeSet *voided)
+follow_history(Stream *stream)
 {
+	Window *window = &stream->shared->window;
 	WindowCold *cold = &window->cold;
 	int64 timeline = GetWALInsertionTimeLine();
 	int64 backup = backup_id();
@@ -94,9 +94,7 @@ follow_history(Window *window, const RangeSet *voided)
 	if (cold->system_id == GetSystemIdentifier() &&
 		(timeline > cold->timeline || from_backup))
 	{
-		for (int i = 0; i < voided->length; i++)
-			range_add(&cold->forks, voided->ranges[i].first,
-					  voided->ranges[i].last);
+		settle_batches(stream, &cold->forks);
 		fork_history(window, Max(1, timeline - cold->timeline) * FORK_STRIDE +
 								 (from_backup ? random_distance() : 0));
 	}
@@ -120,7 +118,6 @@ load_window(Stream *stream)
 	StreamShared *shared = stream->shared;
 	Window *window = &shared->window;
 	const StreamSettings *settings = &stream->settings;
-	RangeSet voided = {0};
 
 	ring_release(&shared->ring, 0, true);
 	registry_drop_ids(shared);
@@ -139,8 +136,7 @@ load_window(Stream *stream)
 		forget_events(window);
 
 	FAULT_POINT("recovery");
-	settle_batches(stream, &voided);
-	follow_history(window, &voided);
+	follow_history(stream);
 	pg_atomic_write_u64(&shared->committed_seq,
 						Max(window_position(window, window->hot.head.seq - 1),
 							window->cold.restored_seq));
@@ -157,7 +153,7 @@ recovery_load(Stream *stream)
 	StreamShared *shared = stream->shared;
 	uint64 file = RelationFileId(stream->rel);
 
-	if (shared->file == file)
+	if (pg_atomic_read_u64(&shared->file) == file)
 	{
 		/* Pairs with the barrier below. */
 		pg_read_barrier();
@@ -165,20 +161,20 @@ recovery_load(Stream *stream)
 	}
 
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
-	if (shared->file != file)
+	if (pg_atomic_read_u64(&shared->file) != file)
 	{
 		XLogRecPtr lsn;
 
-		if (shared->file == 0 || stream->settings.durable)
+		if (pg_atomic_read_u64(&shared->file) == 0 || stream->settings.durable)
 		{
-			shared->file = 0;
+			pg_atomic_write_u64(&shared->file, 0);
 			load_window(stream);
 		}
 		lsn = journal_open(&shared->journal, stream->rel, &shared->window);
 		if (!stream->settings.durable && shared->window.cold.leased_seq > 0)
 			XLogFlush(lsn);
 		pg_write_barrier();
-		shared->file = file;
+		pg_atomic_write_u64(&shared->file, file);
 	}
 	LWLockRelease(&shared->append_lock);
 }

@@ -116,6 +116,7 @@ slot_init(StreamShared *shared, int append_tranche, int state_tranche)
 	memset(shared, 0, offsetof(StreamShared, waiters));
 	LWLockInitialize(&shared->append_lock, append_tranche);
 	LWLockInitialize(&shared->state_lock, state_tranche);
+	pg_atomic_init_u64(&shared->file, 0);
 	pg_atomic_init_u64(&shared->committed_seq, 0);
 	pg_atomic_init_u64(&shared->commit_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&shared->floor.changes, 0);

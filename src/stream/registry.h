@@ -62,7 +62,7 @@ typedef struct StreamShared
 
 	/* Serialises writers, for as long as they write; never across a commit. */
 	LWLock append_lock;
-	uint64 file; /* what the window was loaded from; 0: nothing yet */
+	pg_atomic_uint64 file; /* what the window was loaded from; 0: nothing yet */
 	Journal journal;
 	Ring ring;
 	IdTable ids;

@@ -12,8 +12,11 @@
 
 #include "access/transam.h"
 #include "storage/procarray.h"
+#include "stream/evict.h"
+#include "stream/lifecycle.h"
 #include "stream/settle.h"
 #include "stream/store.h"
+#include "utils/timestamp.h"
 
 #include "fault.h"
 
@@ -56,6 +59,11 @@ settle_batches(Stream *stream, RangeSet *voided)
 {
 	StreamShared *shared = stream->shared;
 	Window *window = &shared->window;
+
+	/* After TRUNCATE, damaged batches must not be in anyone's way. */
+	if (stream->settings.trimmed_through >= window->hot.head.seq - 1 &&
+		!lifecycle_is_altered(stream->relid))
+		evict_all(stream, window, LOSS_TRIM, GetCurrentTimestamp());
 
 	while (window->hot.settled_pos < window->hot.head.pos)
 	{

@@ -29,6 +29,8 @@
 
 #include "compat.h"
 
+#define KEPT_HEAP_BYTES (4 * 1024 * 1024)
+
 typedef struct StreamCache
 {
 	StreamSettings settings;
@@ -177,6 +179,21 @@ stream_lookup(const char *name, StreamAccess access, bool missing_ok)
 	return relid;
 }
 
+/*
+ * glibc returns the top of its heap to the kernel after each large batch, and
+ * faults it in again for the next, which can halve a call's speed.  It raises
+ * that threshold once the process has freed a larger block.
+ */
+static void
+keep_heap(void)
+{
+	static bool done;
+
+	if (!done)
+		pfree(palloc(KEPT_HEAP_BYTES));
+	done = true;
+}
+
 /* The cache goes at any invalidation, so this returns a copy. */
 static StreamCache
 cached(Relation rel)
@@ -186,6 +203,7 @@ cached(Relation rel)
 	if (rel->rd_amcache != NULL)
 		return *(StreamCache *) rel->rd_amcache;
 
+	keep_heap();
 	settings_parse(settings_fetch_options(RelationGetRelid(rel)),
 				   RelationGetRelationName(rel), &cache.settings);
 	cache.settings.payload_type =

@@ -46,13 +46,15 @@ void
 upkeep_stream(Stream *stream, bool wait)
 {
 	StreamShared *shared = stream->shared;
-	const StreamSettings *settings = &stream->settings;
-	bool resize_ids = !settings->durable &&
+	Stream widest = lifecycle_widest(stream);
+	const StreamSettings *settings = &widest.settings;
+	bool committed = !lifecycle_is_altered(stream->relid);
+	bool resize_ids = committed && !settings->durable &&
 					  settings->dedupe_ids != shared->window.cold.dedupe_ids;
 	TimestampTz now = GetCurrentTimestamp();
 	Floor floor;
 
-	if (stream->standby || lifecycle_is_altered(stream->relid))
+	if (stream->standby)
 		return;
 	if (settings->on_full == ON_FULL_REJECT &&
 		evict_is_due(settings, &shared->window, now))
@@ -65,13 +67,14 @@ upkeep_stream(Stream *stream, bool wait)
 		return;
 	settle_batches(stream, NULL);
 	floor_cached(stream, &floor, now);
-	evict_expired(stream, &shared->window, &floor, now);
-	evict_for_space(stream, &shared->window, (Space){0, 0}, now);
+	evict_expired(&widest, &shared->window, &floor, now);
+	evict_for_space(&widest, &shared->window, (Space){0, 0}, now);
 	if (resize_ids)
 		dedupe_prepare(stream, true);
 	recovery_save(stream);
 	LWLockRelease(&shared->append_lock);
-	budget_release(shared, budget_chunks(settings));
+	if (committed)
+		budget_release(shared, budget_chunks(settings));
 }
 
 /*
