@@ -120,6 +120,10 @@ BEGIN
   run.ticks := 0;
   run.samples := '{}';
 
+  -- The copy reserves no more of the pool than max_events lets it use.
+  IF s.max_events * (run.event_bytes + 64.0) * 2 < s.max_bytes THEN
+    s.max_bytes := greatest(s.max_events * (run.event_bytes + 64) * 2, 65536);
+  END IF;
   PERFORM stream_ring.create_stream(run.scratch, retention_seconds => s.retention_seconds,
     max_bytes => s.max_bytes, max_events => s.max_events, on_full => s.on_full, payload_type => 'text',
     durable => s.durable, dedupe_ids => s.dedupe_ids);

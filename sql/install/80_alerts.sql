@@ -16,6 +16,10 @@ ALTER TABLE _logged_alert ENABLE REPLICA TRIGGER skip_replicated;
 CREATE TYPE _alert_row AS (consumer text, alert text, since timestamptz, detail text, hint text);
 COMMENT ON TYPE _alert_row IS 'internal: a firing alert';
 
+CREATE TYPE _position AS (
+  consumer text, acked_seq bigint, last_ack_at timestamptz, lag_events bigint, stops_at_gaps boolean);
+COMMENT ON TYPE _position IS 'internal: what the gap alert needs to know of a consumer';
+
 CREATE FUNCTION _seconds(span interval) RETURNS numeric
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN round(extract(epoch FROM span), 1);
@@ -27,6 +31,15 @@ LANGUAGE sql STABLE PARALLEL SAFE
 RETURN current_setting('stream_ring.sample_seconds')::interval * current_setting('stream_ring.recovery_periods')::integer;
 COMMENT ON FUNCTION _alert_patience IS 'internal: the length of recovery_periods sampling periods';
 
+CREATE FUNCTION _stalled_alert(
+  stream text, consumer text, lag_events bigint, idle_since timestamptz, rest interval, moment timestamptz)
+RETURNS _alert_row LANGUAGE sql STABLE PARALLEL SAFE
+RETURN ROW(consumer, 'stalled', idle_since + rest,
+  format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, _seconds(moment - idle_since)),
+  format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
+  )::_alert_row;
+COMMENT ON FUNCTION _stalled_alert IS 'internal: the alert for a consumer that has rested too long';
+
 CREATE FUNCTION _stream_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -35,11 +48,12 @@ DECLARE
   s record;
   c record;
   needed interval;
-  idle interval;
+  rest interval;
   lasts double precision;
   backlog bigint := 0;
   slowest text;
-  lost_since jsonb;
+  stalled text[] := '{}';
+  with_loss stream_ring._position[];
   any_loss boolean;
   any_shared boolean;
 BEGIN
@@ -51,12 +65,17 @@ BEGIN
     RETURN;
   END IF;
   needed := make_interval(secs => s.max_delivery_seconds);
+  rest := greatest(patience, needed);
 
   FOR c IN SELECT * FROM stream_ring._consumer_status(relid) LOOP
     any_loss := any_loss OR c.lost_events > 0;
     any_shared := any_shared OR c.partitions IS NOT NULL;
     CONTINUE WHEN c.consumer IS NULL;
 
+    IF c.lost_events > 0 THEN
+      with_loss := array_append(with_loss, ROW(c.consumer, c.acked_seq, c.last_ack_at, c.lag_events,
+                                         c.on_gap = 'error')::stream_ring._position);
+    END IF;
     IF c.lag_events > backlog THEN
       backlog := c.lag_events;
       slowest := c.consumer;
@@ -67,18 +86,10 @@ BEGIN
                c.lag_events, stream_ring._seconds(c.delivery_age), s.max_delivery_seconds::numeric),
         format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
     END IF;
-    -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
-    IF c.lost_events > 0 AND lost_since IS NULL THEN
-      SELECT coalesce(jsonb_object_agg(l.consumer, l.first_published_at ORDER BY l.first_seq DESC), '{}') INTO lost_since
-      FROM stream_ring._stream_gaps(relid) l JOIN stream_ring._consumer_status(relid) r ON r.consumer = l.consumer
-      WHERE l.last_seq > r.acked_seq;
-    END IF;
-    idle := least(moment - c.last_ack_at, greatest(c.delivery_age, moment - (lost_since ->> c.consumer)::timestamptz));
-    IF c.lag_events > 0 AND idle > greatest(patience, needed) THEN
-      RETURN NEXT ROW(c.consumer, 'stalled', moment - (idle - greatest(patience, needed)),
-        format('%s events are waiting, and none has been acknowledged for %s s.', c.lag_events, stream_ring._seconds(idle)),
-        format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).',
-               stream, c.consumer))::stream_ring._alert_row;
+    IF c.lag_events > 0 AND least(moment - c.last_ack_at, c.delivery_age) > rest THEN
+      RETURN NEXT stream_ring._stalled_alert(stream, c.consumer, c.lag_events,
+                                             greatest(c.last_ack_at, moment - c.delivery_age), rest, moment);
+      stalled := stalled || c.consumer;
     END IF;
   END LOOP;
 
@@ -102,18 +113,27 @@ BEGIN
   END IF;
 
   IF any_loss THEN
-    RETURN QUERY
-    SELECT l.consumer, 'gap', min(l.detected_at),
-           format('%s events between seq %s and %s were lost (%s).', sum(l.events), min(l.first_seq), max(l.last_seq),
-                  string_agg(DISTINCT l.reason, ', ')),
-           CASE WHEN bool_or(l.last_seq > r.acked_seq AND r.on_gap = 'error' AND r.consumer IS NOT NULL)
-             THEN format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.seek(%L, %L, after_seq => %s).',
-                         stream, l.consumer, min(l.last_seq) FILTER (WHERE l.last_seq > r.acked_seq))
-             ELSE format('Backfill from stream_ring.eviction_gaps, and see stream_ring.advise(%L).', stream) END
-    FROM stream_ring._stream_gaps(relid) l
-         LEFT JOIN stream_ring._consumer_status(relid) r ON r.consumer = l.consumer
-    WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
-    GROUP BY l.consumer;
+    FOR c IN
+      SELECT l.consumer, min(l.detected_at) AS since, sum(l.events) AS events,
+             min(l.first_seq) AS first_seq, max(l.last_seq) AS last_seq, string_agg(DISTINCT l.reason, ', ') AS reasons,
+             min(l.last_seq) FILTER (WHERE l.last_seq > r.acked_seq AND r.stops_at_gaps) AS resume_after,
+             min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
+             min(r.lag_events) AS lag_events
+      FROM stream_ring._stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
+      WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
+      GROUP BY l.consumer
+    LOOP
+      RETURN NEXT ROW(c.consumer, 'gap', c.since,
+        format('%s events between seq %s and %s were lost (%s).', c.events, c.first_seq, c.last_seq, c.reasons),
+        CASE WHEN c.resume_after IS NULL
+          THEN format('Backfill from stream_ring.eviction_gaps, and see stream_ring.advise(%L).', stream)
+          ELSE format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.seek(%L, %L, after_seq => %s).',
+                      stream, c.consumer, c.resume_after) END)::stream_ring._alert_row;
+      -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
+      IF c.lag_events > 0 AND moment - c.idle_since > rest AND c.consumer <> ALL (stalled) THEN
+        RETURN NEXT stream_ring._stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);
+      END IF;
+    END LOOP;
   END IF;
 
   IF any_shared THEN

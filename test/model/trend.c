@@ -9,7 +9,7 @@
 
 #include "common/pg_prng.h"
 
-#include "stream/trend.c"
+#include "stream/trend.c" /* NOLINT(bugprone-suspicious-include) */
 
 #define TRACES 2000
 #define PERIODS 3
@@ -17,10 +17,10 @@
 typedef struct Trace
 {
 	Trend trend;
-	int periods;   /* the setting recovery_periods */
-	int64 rate;	   /* events published in a period */
-	int64 level;   /* the healthy floor */
-	bool flapped;  /* the alert has cleared at some time */
+	int periods;  /* the setting recovery_periods */
+	int64 rate;	  /* events published in a period */
+	int64 level;  /* the healthy floor */
+	bool flapped; /* the alert has cleared at some time */
 	bool ever_fired;
 } Trace;
 
@@ -40,23 +40,27 @@ noisy(int64 value)
 }
 
 static bool
-observe(Trace *trace, int64 min_backlog, int64 max_backlog, int64 published, bool pinned)
+observe(Trace *trace, int64 min_backlog, int64 max_backlog, int64 published,
+		bool pinned)
 {
 	bool was_firing = trace->trend.firing;
 
-	trend_observe(&trace->trend, min_backlog, max_backlog, published, pinned, trace->periods);
+	trend_observe(&trace->trend, min_backlog, max_backlog, published, pinned,
+				  trace->periods);
 	trace->ever_fired |= trace->trend.firing;
 	trace->flapped |= was_firing && !trace->trend.firing;
 	return trace->trend.firing;
 }
 
-/* A period of ordinary traffic, with the floor "excess" above the healthy one. */
+/* A period of ordinary traffic, with the floor "excess" above the healthy one.
+ */
 static bool
 period(Trace *trace, int64 excess)
 {
 	int64 min_backlog = noisy(trace->level) + excess;
 
-	return observe(trace, min_backlog, min_backlog + noisy(trace->rate / 20), noisy(trace->rate), false);
+	return observe(trace, min_backlog, min_backlog + noisy(trace->rate / 20),
+				   noisy(trace->rate), false);
 }
 
 static bool
@@ -77,7 +81,8 @@ idle(Trace *trace, int64 backlog, int periods)
 static Trace
 new_trace(void)
 {
-	Trace trace = {.periods = PERIODS, .rate = between(100, (int64) 1 << between(8, 30))};
+	Trace trace = {.periods = PERIODS,
+				   .rate = between(100, (int64) 1 << between(8, 30))};
 
 	trace.level = between(0, 1) ? 0 : between(0, trace.rate / 2);
 	return trace;
@@ -133,7 +138,8 @@ draining_bursts_are_quiet(void)
 		int64 drain = noisy(trace.rate);
 		int64 excess = drain * between(1, 40);
 
-		observe(&trace, trace.level, trace.level + excess, trace.rate + excess, false);
+		observe(&trace, trace.level, trace.level + excess, trace.rate + excess,
+				false);
 		for (; excess > 0; excess -= noisy(drain))
 			period(&trace, excess);
 		hold(&trace, 0, between(1, 5));
@@ -203,7 +209,8 @@ pinned_backlog_fires(void)
 
 	for (int i = 1; i <= 100; i++)
 	{
-		if (observe(&trace, between(capacity / 2, capacity), capacity, noisy(trace.rate), true) != (i >= PERIODS))
+		if (observe(&trace, between(capacity / 2, capacity), capacity,
+					noisy(trace.rate), true) != (i >= PERIODS))
 			return false;
 	}
 	return true;
@@ -216,8 +223,8 @@ plateau_is_never_adopted(void)
 	int64 excess = trace.rate * between(2, 100);
 	int64 baseline = trace.trend.baseline;
 
-	return hold(&trace, excess, 12) && hold(&trace, excess, 500) && !trace.flapped &&
-		   trace.trend.baseline <= baseline;
+	return hold(&trace, excess, 12) && hold(&trace, excess, 500) &&
+		   !trace.flapped && trace.trend.baseline <= baseline;
 }
 
 static bool
@@ -225,7 +232,8 @@ plateau_after_early_trouble_is_never_adopted(void)
 {
 	Trace trace = new_trace();
 
-	return leak_fires(&trace, 100, 5) && hold(&trace, 5 * trace.rate, 100) && !trace.flapped;
+	return leak_fires(&trace, 100, 5) && hold(&trace, 5 * trace.rate, 100) &&
+		   !trace.flapped;
 }
 
 static bool
@@ -253,7 +261,9 @@ recovery_clears(void)
 		if (!period(&trace, i * trace.rate))
 			return false;
 	}
-	if (observe(&trace, trace.trend.baseline, 2 * trace.rate, trace.rate, false) || hold(&trace, 0, 20))
+	if (observe(&trace, trace.trend.baseline, 2 * trace.rate, trace.rate,
+				false) ||
+		hold(&trace, 0, 20))
 		return false;
 	trace.flapped = false;
 	return leak_fires(&trace, 100, PERIODS);
@@ -276,20 +286,26 @@ static const struct
 	const char *name;
 } shapes[] = {
 	{steady_backlog_is_quiet, "quiet on a steady backlog"},
-	{steady_backlog_found_at_start_is_quiet, "quiet on a large steady backlog that a restart finds"},
+	{steady_backlog_found_at_start_is_quiet,
+	 "quiet on a large steady backlog that a restart finds"},
 	{pause_in_traffic_is_quiet, "quiet when traffic pauses and resumes"},
 	{draining_bursts_are_quiet, "quiet on bursts that drain"},
-	{overflow_that_drains_is_quiet, "quiet on overflow if the consumer then catches up"},
+	{overflow_that_drains_is_quiet,
+	 "quiet on overflow if the consumer then catches up"},
 	{slow_leak_fires, "fires on a leak of 1%, without flapping"},
 	{leak_from_the_start_fires, "fires on a leak that is there from the start"},
-	{dead_consumer_fires_on_time, "fires after exactly recovery_periods on a dead consumer"},
-	{backlog_left_by_a_stopped_publisher_fires, "fires on a backlog that stays with no traffic"},
+	{dead_consumer_fires_on_time,
+	 "fires after exactly recovery_periods on a dead consumer"},
+	{backlog_left_by_a_stopped_publisher_fires,
+	 "fires on a backlog that stays with no traffic"},
 	{pinned_backlog_fires, "fires on a backlog pinned at capacity"},
 	{plateau_is_never_adopted, "never adopts a raised level"},
-	{plateau_after_early_trouble_is_never_adopted, "never adopts a level reached before any was learned"},
+	{plateau_after_early_trouble_is_never_adopted,
+	 "never adopts a level reached before any was learned"},
 	{rising_sawtooth_fires, "fires on bursts that only partly drain"},
 	{recovery_clears, "clears on recovery, no sooner, and can fire again"},
-	{baseline_follows_an_improvement, "lowers the baseline when the backlog improves"},
+	{baseline_follows_an_improvement,
+	 "lowers the baseline when the backlog improves"},
 };
 
 int
@@ -307,7 +323,8 @@ main(void)
 		pg_prng_seed(&prng, seed + i);
 		for (int trace = 0; trace < TRACES; trace++)
 			failures += !shapes[i].holds();
-		printf("%s %zu - %s\n", failures ? "not ok" : "ok", i + 1, shapes[i].name);
+		printf("%s %zu - %s\n", failures ? "not ok" : "ok", i + 1,
+			   shapes[i].name);
 		if (failures)
 		{
 			printf("# %d of %d traces failed\n", failures, TRACES);

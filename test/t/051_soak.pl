@@ -45,11 +45,12 @@ sub scratch_of
 	return $db->query($query);
 }
 
-# Events arrive at 3,000 a second and leave at 1,000.
+# Events arrive at 3,000 a second and leave at 1,000.  The pool has no room for
+# a second "newest" at its full size.
 my $small = 'max_bytes => 1048576';
 my %cases = (
 	oldest => [ "$small, max_events => 3000", 1 ],
-	newest => [ "$small, max_events => 2000, on_full => 'drop_newest', durable => false", 2 ],
+	newest => [ "max_events => 2000, on_full => 'drop_newest', durable => false", 2 ],
 	reject => [ "$small, max_events => 2000, on_full => 'reject', retention_seconds => 1, max_delivery_seconds => 2", 2 ],
 	aged => [ "$small, retention_seconds => 1, on_full => 'drop_newest', dedupe_ids => 100", 1 ],
 	bytes => [ "$small, durable => false", 1048576 / 244 / 3000 ]);
