@@ -1,0 +1,148 @@
+// The SQL interface through JDBC.  Prints a line per check: name, got, expected.
+
+import java.math.BigDecimal;
+import java.sql.Connection;
+import java.sql.DriverManager;
+import java.sql.PreparedStatement;
+import java.sql.ResultSet;
+import java.sql.SQLException;
+import java.time.OffsetDateTime;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.List;
+import java.util.UUID;
+import org.postgresql.util.PGobject;
+
+public class Calls {
+    static final UUID ID = UUID.fromString("0b7e1c5e-3f43-4a55-9a0f-6d1f0e7c2a11");
+    static final String EVENT = "{\"name\": \"\u00e9 \\\"quoted\\\" \\\\ {a,b}\"}";
+    static final byte[] BYTES = {0, '\\', 'x', -1};
+    static final String SHOWN_BYTES = Arrays.toString(BYTES);
+
+    static Connection conn;
+
+    // The rows as "a|b;c|d", or the error's SQLSTATE.
+    static String rows(String sql, Object... params) {
+        try (PreparedStatement statement = conn.prepareStatement(sql)) {
+            for (int i = 0; i < params.length; i++) statement.setObject(i + 1, params[i]);
+            ResultSet result = statement.executeQuery();
+            List<String> rows = new ArrayList<>();
+            while (result.next()) {
+                List<String> row = new ArrayList<>();
+                for (int i = 1; i <= result.getMetaData().getColumnCount(); i++) {
+                    Object value = result.getObject(i);
+                    row.add(value instanceof byte[] ? Arrays.toString((byte[]) value) : result.getString(i));
+                }
+                rows.add(String.join("|", row));
+            }
+            return String.join(";", rows);
+        } catch (SQLException error) {
+            return error.getSQLState();
+        }
+    }
+
+    static void check(String name, String got, String expected) {
+        System.out.println(name + "\t" + got + "\t" + expected);
+    }
+
+    // The function is given the stream, a payload, a key and a dedupe id.
+    static void publishes(String name, String function, String stream, Object payload, Object key, Object id,
+                          String expected) {
+        long position = Long.parseLong(rows("SELECT stream_ring.last_seq(?)", stream));
+        String read = stream.equals("json") ? "read" : "read_" + stream;
+        String result = rows("SELECT 'done' FROM stream_ring." + function + "(?, ?, ?, ?)", stream, payload, key, id);
+        if (result.equals("done")) {
+            result = rows("SELECT key, payload FROM stream_ring." + read + "(?, ?)", stream, position);
+        }
+        check(name, result, expected);
+    }
+
+    static void publishing() throws SQLException {
+        for (String kind : List.of("json", "text", "bytea")) {
+            rows("SELECT stream_ring.create_stream(?, retention_seconds => ?, max_bytes => ?, payload_type => ?,"
+                 + " durable => ?, dedupe_ids => ?)", kind, 3600L, 1L << 32, kind, true, 100);
+        }
+        check("create_stream", rows("SELECT count(*) FROM stream_ring.streams WHERE max_bytes = ?", 1L << 32), "3");
+
+        PGobject jsonb = new PGobject();
+        jsonb.setType("jsonb");
+        jsonb.setValue("[1]");
+        publishes("a String", "publish", "json", EVENT, null, null, "null|" + EVENT);
+        publishes("a PGobject", "publish", "json", jsonb, null, null, "null|[1]");
+        for (Object label : List.of("k", (short) 7, 70000, Long.MAX_VALUE, 1.5, new BigDecimal("2.50"), ID)) {
+            publishes("key and id " + label, "publish", "json", "1", label, label, label + "|1");
+            publishes("id " + label + " again, as a String", "publish", "json", "2", null, label.toString(), "");
+        }
+        publishes("text", "publish", "text", "a\\", "k", null, "k|a\\");
+        publishes("byte[]", "publish", "bytea", BYTES, 1, null, "1|" + SHOWN_BYTES);
+        publishes("publish_bytea", "publish_bytea", "bytea", BYTES, ID, 1, ID + "|" + SHOWN_BYTES);
+
+        publishes("String[]", "publish_batch", "json", new String[] {EVENT, "2"}, new String[] {"a", null},
+                  new int[] {101, 102}, "a|" + EVENT + ";null|2");
+        publishes("a JSON array", "publish_batch", "json", "[1, [2]]", new long[] {1, Long.MAX_VALUE},
+                  new Long[] {102L, 103L}, Long.MAX_VALUE + "|[2]");
+        publishes("createArrayOf", "publish_batch", "json", conn.createArrayOf("json", new String[] {"1"}),
+                  conn.createArrayOf("uuid", new UUID[] {ID}), null, ID + "|1");
+        publishes("texts", "publish_batch", "text", new String[] {"", "NULL", "a,b"}, null, null,
+                  "null|;null|NULL;null|a,b");
+        publishes("byte[][]", "publish_batch", "bytea", new byte[][] {BYTES, {}}, null, null,
+                  "null|" + SHOWN_BYTES + ";null|[]");
+        publishes("an empty batch", "publish_batch", "json", new String[0], new long[0], new String[0], "");
+        publishes("a null payload", "publish", "json", null, null, null, "22004");
+        publishes("invalid JSON", "publish", "json", "{", null, null, "22P02");
+
+        // Enough rounds for the driver to prepare the statement on the server.
+        String position = rows("SELECT stream_ring.last_seq('json')");
+        try (PreparedStatement insert = conn.prepareStatement("INSERT INTO streams.json (key, payload) VALUES (?, ?::json)")) {
+            for (int n = 1; n <= 20; n++) {
+                insert.setInt(1, n);
+                insert.setString(2, "{}");
+                insert.addBatch();
+                rows("SELECT stream_ring.publish('json', ?, ?)", "{}", n);
+            }
+            insert.executeBatch();
+        }
+        check("prepared calls and executeBatch",
+              rows("SELECT count(*), sum(key::int) FROM stream_ring.read('json', ?)", Long.valueOf(position)), "40|420");
+    }
+
+    static void reading() {
+        rows("SELECT stream_ring.create_stream('jobs', max_events => ?, on_full => ?)", 3, "reject");
+        rows("SELECT stream_ring.create_consumer('jobs', ?)", "solo");
+        rows("SELECT stream_ring.create_consumer('jobs', ?, partitions => ?, max_attempts => ?)", "team", 4, 5);
+        check("wait times out", rows("SELECT stream_ring.wait(?, ?, ?)", "jobs", null, 0.01), "f");
+        check("publish_batch counts", rows("SELECT stream_ring.publish_batch('jobs', ?, ?)", "[1, 2, 3]", new int[] {9, 9, 9}), "3");
+        check("SR003", rows("SELECT stream_ring.publish('jobs', ?)", "4"), "SR003");
+        check("wait", rows("SELECT stream_ring.wait(?, ?, ?)", "jobs", 2L, 5), "t");
+        check("wait_ready", rows("SELECT stream_ring.wait_ready(?, ?)", new String[] {"jobs", "text"}, new Long[] {3L, null}),
+              "{text}");
+        check("read since", rows("SELECT seq, missed FROM stream_ring.read(?, max_events => ?, since => ?)",
+                                 "jobs", 1, OffsetDateTime.parse("2020-01-01T00:00Z")), "1|0");
+        check("read_batch", rows("SELECT * FROM stream_ring.read_batch(?, ?)", "jobs", 1L), "3|2|0|[2,3]");
+        check("SR002", rows("SELECT * FROM stream_ring.read(?, ?)", "jobs", Long.MAX_VALUE), "SR002");
+
+        String consume = "SELECT seq FROM stream_ring.consume(?, ?, ?)";
+        check("consume", rows(consume, "jobs", "solo", 2), "1;2");
+        check("ack of null", rows("SELECT stream_ring.ack(?, ?, ?)", "jobs", "solo", null), "");
+        rows("SELECT stream_ring.ack(?, ?, ?)", "jobs", "solo", 2L);
+        check("ack", rows(consume, "jobs", "solo", 2), "3");
+
+        String claim = " FROM stream_ring.claim('jobs', 'team', ?, ?)";
+        long lease = Long.parseLong(rows("SELECT lease" + claim, 1, 600));
+        rows("SELECT stream_ring.nack('jobs', 'team', ?, ?, ?)", lease, 0, "failed");
+        check("SR005", rows("SELECT stream_ring.ack_lease('jobs', 'team', ?)", lease), "SR005");
+        String[] retry = rows("SELECT lease, attempt, seq" + claim, 1, 600.5).split("\\|", 2);
+        check("claim after nack", retry[1], "2|1");
+        rows("SELECT stream_ring.ack_lease('jobs', 'team', ?, ?)", Long.valueOf(retry[0]), 1L);
+        check("ack_lease", rows("SELECT seq" + claim, 10, 600), "2;3");
+
+        rows("SELECT stream_ring.trim_stream(?, ?)", "text", 1L);
+        check("SR001", rows("SELECT * FROM stream_ring.read_text(?, ?)", "text", 0L), "SR001");
+    }
+
+    public static void main(String[] args) throws SQLException {
+        conn = DriverManager.getConnection(args[0]);
+        publishing();
+        reading();
+    }
+}

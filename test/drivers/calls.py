@@ -1,0 +1,106 @@
+"""The SQL interface through psycopg 3.  Prints a line per check: name, got, expected."""
+
+from datetime import datetime, timezone
+from decimal import Decimal
+from uuid import UUID
+
+import psycopg
+from psycopg.types.json import Json, Jsonb
+
+ID = UUID("0b7e1c5e-3f43-4a55-9a0f-6d1f0e7c2a11")
+BIG = 2**63 - 1
+EVENT = {"name": 'é "quoted" \\ {a,b}', "list": [1, None]}
+BYTES = bytes(range(256))
+
+conn = psycopg.connect(autocommit=True)
+
+
+def rows(sql, *params):
+    """The rows, or the error's SQLSTATE."""
+    try:
+        return conn.execute(sql, params or None).fetchall()
+    except psycopg.Error as error:
+        return error.sqlstate or type(error).__name__
+
+
+def check(name, got, expected):
+    print(name, ascii(got), ascii(expected), sep="\t")
+
+
+def publishes(name, stream, call, params, expected):
+    [(position,)] = rows("SELECT stream_ring.last_seq(%s)", stream)
+    result = rows("SELECT stream_ring." + call, stream, *params)
+    read = "read" if stream == "json" else "read_" + stream
+    if not isinstance(result, str):
+        result = rows(f"SELECT key, payload FROM stream_ring.{read}(%s, %s)", stream, position)
+    check(name, result, expected)
+
+
+for kind in "json", "text", "bytea":
+    rows("SELECT stream_ring.create_stream(%s, retention_seconds => %s, max_bytes => %s,"
+         " payload_type => %s, durable => %s, dedupe_ids => %s)", kind, 3600, 2**32, kind, True, 100)
+check("create_stream", rows("SELECT count(*) FROM stream_ring.streams WHERE max_bytes = %s", 2**32), [(3,)])
+
+one = "publish(%s, %s, %s, %s)"
+publishes("Json", "json", "publish(%s, %s)", [Json(EVENT)], [(None, EVENT)])
+publishes("Jsonb", "json", one, [Jsonb([1]), None, None], [(None, [1])])
+publishes("JSON in a str", "json", one, ['{"a": 1}', None, None], [(None, {"a": 1})])
+publishes("a bare dict", "json", one, [EVENT, None, None], "ProgrammingError")
+for label in "é", 7, 70000, BIG, 2**70, 1.5, Decimal("2.50"), ID:
+    publishes(f"key and id {label!a}", "json", one, [Json(1), label, label], [(str(label), 1)])
+    publishes(f"id {label!a} again, as a str", "json", one, [Json(2), None, str(label)], [])
+publishes("an id alone", "json", "publish(%s, %s, dedupe_id => %s)", [Json(1), 8], [(None, 1)])
+publishes("text", "text", one, ["é\\", "k", None], [("k", "é\\")])
+publishes("bytes", "bytea", one, [BYTES, 1, None], [("1", BYTES)])
+publishes("publish_bytea", "bytea", "publish_bytea(%s, %s, %s, %s)", [BYTES, ID, 1], [(str(ID), BYTES)])
+
+batch = "publish_batch(%s, %s, %s, %s)"
+publishes("a Json list", "json", batch, [Json([EVENT, 2]), ["a", None], [101, 102]], [("a", EVENT), (None, 2)])
+publishes("a list of Json", "json", batch, [[Json(EVENT), Json([2])], [1, BIG], [102, 103]], [(str(BIG), [2])])
+publishes("a list of Jsonb", "json", batch, [[Jsonb(1)], [ID], [UUID(int=1)]], [(str(ID), 1)])
+publishes("a list of JSON in strs", "json", batch, [['{"a": "\\""}'], [None], None], [(None, {"a": '"'})])
+publishes("a list of strs", "text", batch, [["", "NULL", "a,b"], None, None], [(None, ""), (None, "NULL"), (None, "a,b")])
+publishes("a list of bytes", "bytea", batch, [[BYTES, b""], None, None], [(None, BYTES), (None, b"")])
+publishes("an empty list", "json", batch, [[], [], []], [])
+publishes("a None payload", "json", one, [None, None, None], "22004")
+publishes("invalid JSON", "json", one, ["{", None, None], "22P02")
+
+rows("SELECT stream_ring.create_stream('jobs', max_events => %s, on_full => %s)", 3, "reject")
+rows("SELECT stream_ring.create_consumer('jobs', %s)", "solo")
+rows("SELECT stream_ring.create_consumer('jobs', %s, partitions => %s, max_attempts => %s)", "team", 4, 5)
+check("wait times out", rows("SELECT stream_ring.wait(%s, %s, %s)", "jobs", None, 0.01), [(False,)])
+check("publish_batch counts", rows("SELECT stream_ring.publish_batch('jobs', %s, %s)", Json([1, 2, 3]), [9, 9, 9]), [(3,)])
+check("SR003", rows("SELECT stream_ring.publish('jobs', %s)", Json(4)), "SR003")
+check("wait", rows("SELECT stream_ring.wait(%s, %s, %s)", "jobs", 2, 5), [(True,)])
+check("wait_ready", rows("SELECT stream_ring.wait_ready(%s, %s)", ["jobs", "text"], [3, None]), [(["text"],)])
+check("read since", rows("SELECT seq, missed FROM stream_ring.read(%s, max_events => %s, since => %s)",
+                         "jobs", 1, datetime(2020, 1, 1, tzinfo=timezone.utc)), [(1, 0)])
+check("read_batch", rows("SELECT * FROM stream_ring.read_batch(%s, %s)", "jobs", 1), [(3, 2, 0, [2, 3])])
+check("binary results", conn.execute("SELECT seq, key, payload FROM stream_ring.read('jobs', 2)", binary=True).fetchall(),
+      [(3, "9", 3)])
+check("SR002", rows("SELECT * FROM stream_ring.read(%s, %s)", "jobs", BIG), "SR002")
+
+consume = "SELECT seq FROM stream_ring.consume(%s, %s, %s)"
+check("consume", rows(consume, "jobs", "solo", 2), [(1,), (2,)])
+check("ack of None", rows("SELECT stream_ring.ack(%s, %s, %s)", "jobs", "solo", None), [("",)])
+rows("SELECT stream_ring.ack(%s, %s, %s)", "jobs", "solo", 2)
+check("ack", rows(consume, "jobs", "solo", 2), [(3,)])
+
+claim = "SELECT lease, attempt, seq FROM stream_ring.claim('jobs', 'team', %s, %s)"
+[(lease, _, _)] = rows(claim, 1, 600)
+rows("SELECT stream_ring.nack('jobs', 'team', %s, %s, %s)", lease, 0, "failed")
+check("SR005", rows("SELECT stream_ring.ack_lease('jobs', 'team', %s)", lease), "SR005")
+[(lease, attempt, seq)] = rows(claim, 1, 600.5)
+check("claim after nack", (attempt, seq), (2, 1))
+rows("SELECT stream_ring.ack_lease('jobs', 'team', %s, %s)", lease, seq)
+check("ack_lease", [seq for _, _, seq in rows(claim, 10, 600)], [2, 3])
+
+rows("SELECT stream_ring.trim_stream(%s, %s)", "text", 1)
+check("SR001", rows("SELECT * FROM stream_ring.read_text(%s, %s)", "text", 0), "SR001")
+
+[(position,)] = rows("SELECT stream_ring.last_seq('json')")
+conn.cursor().executemany("SELECT stream_ring.publish('json', %s, %s)", [(Json(n), n) for n in range(20)])
+with conn.cursor().copy("COPY streams.json (key, payload) FROM STDIN") as copy:
+    copy.write_row((20, Json(20)))
+check("executemany and COPY", rows("SELECT key, payload FROM stream_ring.read('json', %s)", position),
+      [(str(n), n) for n in range(21)])
