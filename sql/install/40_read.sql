@@ -69,6 +69,5 @@ RETURNS text[] AS 'MODULE_PATHNAME', 'sr_wait_ready' LANGUAGE C;
 COMMENT ON FUNCTION wait_ready IS 'wait on several streams; returns those that have something to read';
 
 CREATE FUNCTION wait_any(streams text[], after_seqs bigint[], timeout_seconds double precision DEFAULT 10)
-RETURNS boolean LANGUAGE sql
-RETURN cardinality(wait_ready(streams, after_seqs, timeout_seconds)) > 0;
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_any' LANGUAGE C;
 COMMENT ON FUNCTION wait_any IS 'wait on several streams; returns whether any has something to read';

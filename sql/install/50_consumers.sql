@@ -8,8 +8,8 @@ CREATE FUNCTION create_consumer(
   on_gap text DEFAULT 'error',
   if_not_exists boolean DEFAULT false,
   owner text DEFAULT NULL,
-  partitions integer DEFAULT NULL,
-  max_attempts integer DEFAULT NULL,
+  partitions bigint DEFAULT NULL,
+  max_attempts bigint DEFAULT NULL,
   dead_letter text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_consumer' LANGUAGE C;
 COMMENT ON FUNCTION create_consumer IS 'create a named position in a stream; with partitions, one that workers share';
@@ -19,7 +19,7 @@ CREATE FUNCTION alter_consumer(
   consumer text,
   on_gap text DEFAULT NULL,
   owner text DEFAULT NULL,
-  max_attempts integer DEFAULT NULL,
+  max_attempts bigint DEFAULT NULL,
   dead_letter text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_consumer' LANGUAGE C;
 COMMENT ON FUNCTION alter_consumer IS 'change a consumer''s settings; an empty dead_letter removes it';
@@ -54,6 +54,6 @@ CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_sec
 RETURNS void AS 'MODULE_PATHNAME', 'sr_extend_lease' LANGUAGE C;
 COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
 
-CREATE FUNCTION partition_of(key text, partitions integer)
+CREATE FUNCTION partition_of(key text, partitions bigint)
 RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
 COMMENT ON FUNCTION partition_of IS 'the partition of a key: its CRC-32C modulo partitions';

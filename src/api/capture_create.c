@@ -171,16 +171,22 @@ admit_trigger(Oid relid, const Trigger *trigger)
 {
 	Relation rel = relation_open(relid, NoLock);
 	CaptureDefinition definition;
-	Stream stream;
+	Oid stream_relid;
 
 	check_table_is_readable(rel);
 	capture_definition_read(&definition, rel, trigger);
+	stream_relid = stream_lookup(definition.stream, STREAM_PUBLISH, false);
+	depend_on_stream(trigger->tgoid, stream_relid);
 
-	stream_open_locked(&stream,
-					   stream_lookup(definition.stream, STREAM_PUBLISH, false));
-	capture_check_payload_type(&stream);
-	depend_on_stream(trigger->tgoid, stream.relid);
-	stream_close(&stream);
+	/* pg_upgrade has not brought the stream's file yet. */
+	if (!IsBinaryUpgrade)
+	{
+		Stream stream;
+
+		stream_open_locked(&stream, stream_relid);
+		capture_check_payload_type(&stream);
+		stream_close(&stream);
+	}
 
 	warn_of_excluded_key(rel, &definition);
 	relation_close(rel, NoLock);

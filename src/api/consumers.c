@@ -57,7 +57,7 @@ optional_count(FunctionCallInfo fcinfo, int arg, const char *name, int max)
 {
 	return PG_ARGISNULL(arg)
 			   ? 0
-			   : (int) arg_in_range(PG_GETARG_INT32(arg), name, 1, max);
+			   : (int) arg_in_range(PG_GETARG_INT64(arg), name, 1, max);
 }
 
 /* dead_letter follows max_attempts. */

@@ -2,35 +2,43 @@
  * observe.c
  *	  What the functions behind the views have in common.
  *
- * Each takes one stream's OID.  It holds that stream's lock only while it
- * looks, so a view of any number of streams fits the lock table.
+ * Each takes one stream's OID.
  */
 #include "postgres.h"
 
 #include "api/observe.h"
 #include "miscadmin.h"
 #include "stream/upkeep.h"
+#include "stream/visit.h"
+
+typedef struct Observation
+{
+	Output result;
+	RowMaker make_rows;
+} Observation;
+
+static void
+observe_stream(Stream *stream, void *arg)
+{
+	Observation *observation = arg;
+	View view;
+
+	if (!stream_permits(stream->relid, STREAM_OBSERVE, GetUserId()))
+		return;
+	upkeep_stream(stream, false);
+	upkeep_view(&view, stream);
+	observation->make_rows(&observation->result, &view);
+}
 
 /* Returns no row for a stream that is gone, or that the caller may not see. */
 Datum
 observe(FunctionCallInfo fcinfo, RowMaker make_rows)
 {
-	Oid relid = PG_GETARG_OID(0);
-	Output result;
-	Stream stream;
-	View view;
+	Observation observation = {.make_rows = make_rows};
 
 	registry_require();
-	result_begin_set(&result, fcinfo);
-	if (!stream_try_open(&stream, relid, true))
-		return (Datum) 0;
-	if (stream_permits(relid, STREAM_OBSERVE, GetUserId()))
-	{
-		upkeep_stream(&stream, false);
-		upkeep_view(&view, &stream);
-		make_rows(&result, &view);
-	}
-	stream_close_unlock(&stream);
+	result_begin_set(&observation.result, fcinfo);
+	visit_stream(PG_GETARG_OID(0), true, observe_stream, &observation);
 	return (Datum) 0;
 }
 

@@ -52,6 +52,12 @@ payload_argument(FunctionCallInfo fcinfo, int arg)
 	return value;
 }
 
+static bool
+is_json_or_text(Oid type)
+{
+	return type == TEXTOID || type == JSONOID || type == JSONBOID;
+}
+
 /* For text, json, jsonb and bytea. */
 static const char *
 value_bytes(Value value, uint32 *bytes)
@@ -180,6 +186,49 @@ explain_array(void *name)
 		(const char *) name);
 }
 
+/* Keys or ids as a JSON array of strings, numbers and nulls. */
+bool
+payload_json_labels(const char *stream, Value array, const char *name,
+					Values *values)
+{
+	uint32 bytes = 0;
+	const char *json =
+		is_json_or_text(array.type) ? value_bytes(array, &bytes) : "";
+	JsonbContainer *root;
+
+	if (!json_is_array(json, bytes))
+		return false;
+	root =
+		&DatumGetJsonbP(DirectFunctionCall1(
+							jsonb_in, CStringGetDatum(pnstrdup(json, bytes))))
+			 ->root;
+	*values = (Values){.type = TEXTOID, .count = (int) JsonContainerSize(root)};
+	values->datums = palloc((values->count + 1) * sizeof(Datum));
+	values->nulls = palloc(values->count + 1);
+	for (int i = 0; i < values->count; i++)
+	{
+		const JsonbValue *item = getIthJsonbValueFromContainer(root, i);
+
+		values->nulls[i] = item->type == jbvNull;
+		if (item->type == jbvString)
+			values->datums[i] = PointerGetDatum(cstring_to_text_with_len(
+				item->val.string.val, item->val.string.len));
+		else if (item->type == jbvNumeric)
+			values->datums[i] =
+				CStringGetTextDatum(DatumGetCString(DirectFunctionCall1(
+					numeric_out, NumericGetDatum(item->val.numeric))));
+		else if (item->type != jbvNull)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 errmsg(
+					 "element %d of %s for stream \"%s\" is not a string, a number or null",
+					 i + 1, name, stream),
+				 errhint("Give text, a number or a uuid.")));
+	}
+	return true;
+}
+
 void
 payload_elements(const char *stream, Value array, const char *name,
 				 Values *values)
@@ -230,8 +279,7 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 	Values values;
 
 	if (stream->settings.payload_type == JSONOID &&
-		(payloads.type == TEXTOID || payloads.type == JSONOID ||
-		 payloads.type == JSONBOID))
+		is_json_or_text(payloads.type))
 	{
 		uint32 bytes;
 		const char *json = value_bytes(payloads, &bytes);

@@ -32,6 +32,8 @@ extern Value payload_argument(FunctionCallInfo fcinfo, int arg);
 extern void payload_from_value(const Stream *stream, Value value, Event *event);
 extern const char *payload_label(const char *stream, Value value,
 								 const char *name, uint32 *bytes);
+extern bool payload_json_labels(const char *stream, Value array,
+								const char *name, Values *values);
 extern void payload_elements(const char *stream, Value array, const char *name,
 							 Values *values);
 extern int payload_batch(const Stream *stream, Value payloads, Event **events);

@@ -51,7 +51,10 @@ parallel_array(FunctionCallInfo fcinfo, int arg, const char *name,
 {
 	if (PG_ARGISNULL(arg))
 		return false;
-	payload_elements(stream->name, payload_argument(fcinfo, arg), name, values);
+	if (!payload_json_labels(stream->name, payload_argument(fcinfo, arg), name,
+							 values))
+		payload_elements(stream->name, payload_argument(fcinfo, arg), name,
+						 values);
 	if (values->count != count)
 		ereport(
 			ERROR,

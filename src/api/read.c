@@ -1,21 +1,14 @@
 /*
  * read.c
- *	  The SQL functions that read by position, and that wait.
+ *	  The SQL functions that  read by position.
  */
 #include "postgres.h"
 
-#include "api/payload.h"
 #include "api/rows.h"
-#include "catalog/pg_type.h"
 #include "stream/upkeep.h"
-#include "stream/wait.h"
-#include "utils/array.h"
-#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
 #include "compat.h"
-
-#define DEFAULT_WAIT_SECONDS 10
 
 /* Leaves room in a value of 1 GB for one more event, or for escapes. */
 #define MAX_BATCH_RESULT_BYTES (128 * 1024 * 1024)
@@ -23,9 +16,6 @@
 PG_FUNCTION_INFO_V1(sr_read);
 PG_FUNCTION_INFO_V1(sr_read_batch);
 PG_FUNCTION_INFO_V1(sr_last_seq);
-PG_FUNCTION_INFO_V1(sr_wait);
-PG_FUNCTION_INFO_V1(sr_wait_ready);
-PG_FUNCTION_INFO_V1(sr_wait_for);
 
 typedef struct JsonArray
 {
@@ -138,71 +128,4 @@ sr_last_seq(PG_FUNCTION_ARGS)
 	view_find_end(&view);
 	stream_close(&stream);
 	PG_RETURN_INT64(view.last_seq);
-}
-
-static bool
-wait_as_asked(FunctionCallInfo fcinfo, Watch *watches, int count)
-{
-	return wait_for_any(
-		watches, count,
-		arg_usecs(fcinfo, 2, "timeout_seconds", 0, DEFAULT_WAIT_SECONDS));
-}
-
-Datum
-sr_wait(PG_FUNCTION_ARGS)
-{
-	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
-				   .after_seq = PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)};
-
-	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
-}
-
-Datum
-sr_wait_for(PG_FUNCTION_ARGS)
-{
-	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
-				   .consumer = arg_text(fcinfo, 1, "consumer")};
-
-	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
-}
-
-Datum
-sr_wait_ready(PG_FUNCTION_ARGS)
-{
-	ArrayBuildState *ready =
-		initArrayResult(TEXTOID, CurrentMemoryContext, false);
-	Values names;
-	Values positions = {0};
-	Watch *watches;
-
-	arg_require(fcinfo, 0, "streams");
-	deconstruct_array(PG_GETARG_ARRAYTYPE_P(0), TEXTOID, -1, false,
-					  TYPALIGN_INT, &names.datums, &names.nulls, &names.count);
-	if (!PG_ARGISNULL(1))
-		deconstruct_array(PG_GETARG_ARRAYTYPE_P(1), INT8OID, sizeof(int64),
-						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &positions.datums,
-						  &positions.nulls, &positions.count);
-	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL)
-		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-						errmsg("streams must not be empty or contain null"),
-						errhint("Name each stream to wait for.")));
-	if (!PG_ARGISNULL(1) && positions.count != names.count)
-		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-						errmsg("cannot wait for %d streams at %d positions",
-							   names.count, positions.count),
-						errhint("Give one position for each stream.")));
-
-	watches = palloc(names.count * sizeof(Watch));
-	for (int i = 0; i < names.count; i++)
-		watches[i] =
-			(Watch){.stream = TextDatumGetCString(names.datums[i]),
-					.after_seq = positions.count == 0 || positions.nulls[i]
-									 ? 0
-									 : DatumGetInt64(positions.datums[i])};
-	wait_as_asked(fcinfo, watches, names.count);
-	for (int i = 0; i < names.count; i++)
-		if (watches[i].ready)
-			accumArrayResult(ready, names.datums[i], false, TEXTOID,
-							 CurrentMemoryContext);
-	return makeArrayResult(ready, CurrentMemoryContext);
 }

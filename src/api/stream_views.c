@@ -15,6 +15,7 @@
 #include "storage/bufmgr.h"
 #include "stream/sample.h"
 #include "stream/upkeep.h"
+#include "stream/visit.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 
@@ -231,6 +232,12 @@ sr_stream_history(PG_FUNCTION_ARGS)
 	return observe(fcinfo, history_rows);
 }
 
+static void
+free_expired(Stream *stream, void *arg)
+{
+	upkeep_stream(stream, false);
+}
+
 Datum
 sr_memory(PG_FUNCTION_ARGS)
 {
@@ -242,14 +249,7 @@ sr_memory(PG_FUNCTION_ARGS)
 	/* So that this view agrees with the others about what has expired. */
 	registry_require();
 	foreach(cell, registry_list(MyDatabaseId))
-	{
-		Stream stream;
-
-		if (!stream_try_open(&stream, lfirst_oid(cell), false))
-			continue;
-		upkeep_stream(&stream, false);
-		stream_close_unlock(&stream);
-	}
+		visit_stream(lfirst_oid(cell), false, free_expired, NULL);
 
 	pool_usage(&reserved, &used);
 	result_begin_row(&result, fcinfo);

@@ -20,10 +20,10 @@
 #include "miscadmin.h"
 #include "stream/sample.h"
 #include "stream/upkeep.h"
+#include "stream/visit.h"
 #include "utils/array.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
-#include "utils/resowner.h"
 #include "utils/timestamp.h"
 
 void
@@ -54,57 +54,24 @@ sample_slowest(View *view, Slowest *slowest)
 	catalog_close(&catalog);
 }
 
-/* Returns false if the stream is locked. */
-static bool
-sample_stream(Oid relid)
+static void
+sample_stream(Stream *stream, void *arg)
 {
-	Stream stream;
+	StreamShared *shared = stream->shared;
 	View view;
 	Slowest slowest;
 	const int64 *counters = view.window.hot.counters;
 
-	if (!stream_try_open(&stream, relid, false))
-		return false;
-	upkeep_stream(&stream, false);
-	upkeep_view(&view, &stream);
+	upkeep_stream(stream, false);
+	upkeep_view(&view, stream);
 	sample_slowest(&view, &slowest);
 
-	LWLockAcquire(&stream.shared->state_lock, LW_EXCLUSIVE);
-	stats_close_period(&stream.shared->stats, slowest.id, slowest.lag.events,
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	stats_close_period(&shared->stats, slowest.id, slowest.lag.events,
 					   slowest.lost_events + counters[COUNT_DROPPED] +
 						   counters[COUNT_REJECTED],
 					   GetCurrentTimestamp());
-	LWLockRelease(&stream.shared->state_lock);
-	stream_close_unlock(&stream);
-	return true;
-}
-
-static bool
-try_sample_stream(Oid relid, MemoryContext context)
-{
-	MemoryContext old = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	volatile bool sampled = false;
-
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		sampled = sample_stream(relid);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		EmitErrorReport();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(old);
-	CurrentResourceOwner = owner;
-	MemoryContextReset(context);
-	return sampled;
+	LWLockRelease(&shared->state_lock);
 }
 
 static List *
@@ -154,9 +121,17 @@ sample_database(void)
 	if (!OidIsValid(access_method))
 		return;
 	foreach(cell, list_streams(access_method))
-		if (!try_sample_stream(lfirst_oid(cell), context))
+	{
+		MemoryContext old = MemoryContextSwitchTo(context);
+		bool sampled =
+			visit_stream(lfirst_oid(cell), false, sample_stream, NULL);
+
+		MemoryContextSwitchTo(old);
+		MemoryContextReset(context);
+		if (!sampled)
 			accumArrayResult(skipped, ObjectIdGetDatum(lfirst_oid(cell)), false,
 							 OIDOID, CurrentMemoryContext);
+	}
 	if (!RecoveryInProgress())
 		log_alerts(skipped);
 }

@@ -315,26 +315,6 @@ stream_open_locked(Stream *stream, Oid relid)
 	stream_attach(stream, relation_open(relid, NoLock));
 }
 
-/*
- * Open a stream for a look; stream_close_unlock ends it.  False if relid is
- * no stream, or if it is locked and the caller would not wait.
- */
-bool
-stream_try_open(Stream *stream, Oid relid, bool wait)
-{
-	if (wait)
-		LockRelationOid(relid, AccessShareLock);
-	else if (!ConditionalLockRelationOid(relid, AccessShareLock))
-		return false;
-	if (!relid_is_stream(relid))
-	{
-		UnlockRelationOid(relid, AccessShareLock);
-		return false;
-	}
-	stream_open_locked(stream, relid);
-	return true;
-}
-
 /* Keeps the lock until the transaction ends. */
 void
 stream_close(Stream *stream)

@@ -54,7 +54,7 @@ extern Oid stream_lookup(const char *name, StreamAccess access,
 
 extern void stream_open(Stream *stream, const char *name, StreamAccess access);
 extern void stream_open_locked(Stream *stream, Oid relid);
-extern bool stream_try_open(Stream *stream, Oid relid, bool wait);
+
 extern void stream_attach(Stream *stream, Relation rel);
 extern bool stream_attach_for_vacuum(Stream *stream, Relation rel);
 extern void stream_close(Stream *stream);

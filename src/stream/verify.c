@@ -32,6 +32,18 @@ verify_pages(View *view, const Batch *batch)
 	}
 }
 
+static void
+verify_ids(const View *view)
+{
+	const IdWindow *ids = &view->window.hot.ids;
+	IdEntry entries[256];
+
+	for (int64 first = ids->oldest; first < ids->next;
+		 first += lengthof(entries))
+		journal_read_ids(view->stream->rel, &view->window.cold, first, entries,
+						 Min(ids->next - first, (int64) lengthof(entries)));
+}
+
 void
 verify_stream(Stream *stream, Verified *verified)
 {
@@ -49,6 +61,8 @@ verify_stream(Stream *stream, Verified *verified)
 					 : (int64) (PosPage(end_pos - 1) -
 								PosPage(view.window.hot.tail.pos) + 1)};
 
+	if (stream->settings.durable)
+		verify_ids(&view);
 	reader_begin(&reader, &view, NULL, 0);
 	reader.skip_invisible = true;
 	while (reader_next(&reader) && reader.batch.pos < end_pos)

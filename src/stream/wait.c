@@ -18,6 +18,7 @@
 #include "stream/upkeep.h"
 #include "stream/wait.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
@@ -28,20 +29,25 @@
 
 /* A gap with no event after it is news only to one who would get an error. */
 static bool
-has_news(Stream *stream, int64 after_seq, bool gap_is_news)
+has_news(Stream *stream, int64 after_seq, bool gap_is_news, bool last_look)
 {
 	View view;
 	Lag lag;
 
 	deliver_require_events(stream);
 	upkeep_view(&view, stream);
+
+	/* A standby may only be lagging, so it has until the timeout. */
+	if (stream->standby && !last_look && after_seq > view.committed_seq &&
+		!range_holding(&view.window.cold.forks, after_seq))
+		return false;
 	view_check_position(&view, after_seq);
 	view_measure(&view, after_seq, &lag);
 	return lag.events > 0 || (gap_is_news && lag.lost > 0);
 }
 
 static bool
-look(const Watch *watch, TimestampTz *retry_at)
+look(const Watch *watch, bool last_look, TimestampTz *retry_at)
 {
 	Stream stream;
 	OpenConsumer open;
@@ -51,13 +57,13 @@ look(const Watch *watch, TimestampTz *retry_at)
 	stream_open(&stream, watch->stream, STREAM_READ);
 	registry_watch(stream.shared);
 	if (watch->consumer == NULL)
-		ready = has_news(&stream, watch->after_seq, false);
+		ready = has_news(&stream, watch->after_seq, false, last_look);
 	else
 	{
 		consumer_open(&open, &stream, watch->consumer, USE_WATCH, false);
-		ready = head->partitions > 0
-					? claim_is_possible(&open, retry_at)
-					: has_news(&stream, head->acked_seq, !head->skip_gaps);
+		ready = head->partitions > 0 ? claim_is_possible(&open, retry_at)
+									 : has_news(&stream, head->acked_seq,
+												!head->skip_gaps, last_look);
 		consumer_close(&open);
 	}
 	stream_close_unlock(&stream);
@@ -124,11 +130,15 @@ wait_for_any(Watch *watches, int count, int64 timeout_usecs)
 		XLogRecPtr replayed = RecoveryInProgress() ? GetXLogReplayRecPtr(NULL)
 												   : InvalidXLogRecPtr;
 		TimestampTz until = deadline;
+		bool last_look = GetCurrentTimestamp() >= deadline;
 
+		PushActiveSnapshot(GetTransactionSnapshot());
 		for (int i = 0; i < count; i++)
-			any |= watches[i].ready = look(&watches[i], &until);
-		if (any || GetCurrentTimestamp() >= deadline)
+			any |= watches[i].ready = look(&watches[i], last_look, &until);
+		PopActiveSnapshot();
+		if (any || last_look)
 			break;
+		InvalidateCatalogSnapshot();
 		MemoryContextReset(context);
 		if (XLogRecPtrIsInvalid(replayed))
 			nap(milliseconds_until(until));

@@ -1,0 +1,154 @@
+/*
+ * waits.c
+ *	  The SQL functions that wait.
+ *
+ * A statement's snapshot holds back vacuum, and on a standby it can stop the
+ * very replay that the waiter needs.  So a statement that is nothing but the
+ * wait gives its snapshot up meanwhile, and takes a new one at the end.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "api/args.h"
+#include "api/payload.h"
+#include "catalog/pg_type.h"
+#include "stream/wait.h"
+#include "tcop/pquery.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/snapmgr.h"
+
+#define DEFAULT_WAIT_SECONDS 10
+
+PG_FUNCTION_INFO_V1(sr_wait);
+PG_FUNCTION_INFO_V1(sr_wait_for);
+PG_FUNCTION_INFO_V1(sr_wait_any);
+PG_FUNCTION_INFO_V1(sr_wait_ready);
+
+/* The running query, if it does nothing after this call but return it. */
+static QueryDesc *
+lone_query(FunctionCallInfo fcinfo)
+{
+	QueryDesc *query = ActivePortal ? ActivePortal->queryDesc : NULL;
+	const Plan *plan = query ? query->plannedstmt->planTree : NULL;
+
+	if (plan == NULL || !IsA(plan, Result) || plan->lefttree != NULL ||
+		plan->initPlan != NIL || list_length(plan->targetlist) != 1 ||
+		(Node *) linitial_node(TargetEntry, plan->targetlist)->expr !=
+			fcinfo->flinfo->fn_expr ||
+		query->snapshot != GetActiveSnapshot() || IsolationUsesXactSnapshot() ||
+		CurrentResourceOwner != ActivePortal->resowner)
+		return NULL;
+	return query;
+}
+
+static void
+give_up_snapshot(QueryDesc *query)
+{
+	PopActiveSnapshot();
+	UnregisterSnapshot(query->estate->es_snapshot);
+	UnregisterSnapshot(query->snapshot);
+	query->snapshot = query->estate->es_snapshot = InvalidSnapshot;
+}
+
+static void
+take_snapshot(QueryDesc *query)
+{
+	query->snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	query->estate->es_snapshot = RegisterSnapshot(query->snapshot);
+	PushActiveSnapshot(query->snapshot);
+}
+
+static bool
+wait_as_asked(FunctionCallInfo fcinfo, Watch *watches, int count)
+{
+	int64 usecs =
+		arg_usecs(fcinfo, 2, "timeout_seconds", 0, DEFAULT_WAIT_SECONDS);
+	QueryDesc *query = lone_query(fcinfo);
+	bool ready;
+
+	if (query != NULL)
+		give_up_snapshot(query);
+	ready = wait_for_any(watches, count, usecs);
+	if (query != NULL)
+		take_snapshot(query);
+	return ready;
+}
+
+Datum
+sr_wait(PG_FUNCTION_ARGS)
+{
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .after_seq = PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+Datum
+sr_wait_for(PG_FUNCTION_ARGS)
+{
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .consumer = arg_text(fcinfo, 1, "consumer")};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+static Watch *
+read_watches(FunctionCallInfo fcinfo, int *count)
+{
+	Values names;
+	Values positions = {0};
+	Watch *watches;
+
+	arg_require(fcinfo, 0, "streams");
+	deconstruct_array(PG_GETARG_ARRAYTYPE_P(0), TEXTOID, -1, false,
+					  TYPALIGN_INT, &names.datums, &names.nulls, &names.count);
+	if (!PG_ARGISNULL(1))
+		deconstruct_array(PG_GETARG_ARRAYTYPE_P(1), INT8OID, sizeof(int64),
+						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &positions.datums,
+						  &positions.nulls, &positions.count);
+	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("streams must not be empty or contain null"),
+						errhint("Name each stream to wait for.")));
+	if (!PG_ARGISNULL(1) && positions.count != names.count)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("cannot wait for %d streams at %d positions",
+							   names.count, positions.count),
+						errhint("Give one position for each stream.")));
+
+	watches = palloc(names.count * sizeof(Watch));
+	for (int i = 0; i < names.count; i++)
+		watches[i] =
+			(Watch){.stream = TextDatumGetCString(names.datums[i]),
+					.after_seq = positions.count == 0 || positions.nulls[i]
+									 ? 0
+									 : DatumGetInt64(positions.datums[i])};
+	*count = names.count;
+	return watches;
+}
+
+Datum
+sr_wait_any(PG_FUNCTION_ARGS)
+{
+	int count;
+	Watch *watches = read_watches(fcinfo, &count);
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, watches, count));
+}
+
+Datum
+sr_wait_ready(PG_FUNCTION_ARGS)
+{
+	ArrayBuildState *ready =
+		initArrayResult(TEXTOID, CurrentMemoryContext, false);
+	int count;
+	Watch *watches = read_watches(fcinfo, &count);
+
+	wait_as_asked(fcinfo, watches, count);
+	for (int i = 0; i < count; i++)
+		if (watches[i].ready)
+			accumArrayResult(ready, CStringGetTextDatum(watches[i].stream),
+							 false, TEXTOID, CurrentMemoryContext);
+	return makeArrayResult(ready, CurrentMemoryContext);
+}
