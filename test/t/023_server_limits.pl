@@ -1,0 +1,61 @@
+# A server with too few slots or too small a pool for its streams.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Ledger;
+use StreamRing::Test;
+use Test::More;
+
+my $node = ledger_node('main', conf => [ 'stream_ring.max_streams = 4', 'stream_ring.max_memory = 16MB' ]);
+
+sub restart_with
+{
+	my ($setting) = @_;
+	$node->append_conf('postgresql.conf', "stream_ring.$setting");
+	$node->restart;
+	return;
+}
+
+ask($node, "SELECT create_stream('s' || n), post('s' || n, 10) FROM generate_series(1, 4) n");
+my $too_many = qr/^53400 .*stream_ring[.]max_streams/s;
+like(error_of($node, "SELECT create_stream('s5')"), $too_many, 'a stream beyond max_streams is refused');
+is(ask($node, 'SELECT count(*) FROM streams'), 4, 'and leaves nothing');
+is(sqlstate($node, "SELECT alter_stream('s1', max_bytes => 100000); VACUUM FULL streams.s2"), '00000', 'streams are rewritten at the limit');
+is(sqlstate($node, "SELECT drop_stream('s4'); BEGIN; SELECT create_stream('undone'); ROLLBACK; SELECT create_stream('s5')"),
+	'00000', 'a drop and a rollback each free a slot');
+ask($node, "SELECT post('s5', 10)");
+my $expected = inventory($node);
+
+restart_with('max_streams = 2');
+my @streams = qw(s1 s2 s3 s5);
+my @refused = grep { error_of($node, "SELECT read('$_')") =~ $too_many } @streams;
+is(scalar @refused, 2, 'under a lower limit, the streams beyond it say why they cannot be opened');
+is(error_of($node, "VACUUM FREEZE streams.$refused[0]; VACUUM FULL streams.$refused[1]"), '00000 ', 'vacuum needs no slot');
+is(sqlstate($node, "BEGIN; SELECT drop_stream('$refused[0]'); ROLLBACK"), '00000', 'nor does a drop');
+restart_with('max_streams = 10');
+same_inventory(inventory($node), $expected, 'all return under a higher limit');
+
+ask(
+	$node, q{
+	SELECT create_stream('large', durable => false, max_bytes => 8000000), create_stream('small', durable => false, max_bytes => 65536),
+		create_stream('ids', dedupe_ids => 100000);
+	SELECT publish('large', '1'), publish('ids', '1', dedupe_id => 1), post('s2', 4000, 1000)});
+restart_with('max_memory = 1MB');
+my $no_room = qr/^SR004 .*stream_ring[.]max_memory/s;
+like(error_of($node, "SELECT publish('large', '2')"), $no_room, 'a memory-only stream that no longer fits the pool says so');
+like(error_of($node, "SELECT publish('ids', '2', dedupe_id => 2)"), $no_room, 'as does a dedupe window');
+is(ask($node, "SELECT count(*) FROM read('ids')"), 1, 'whose events can still be read');
+is(ask($node, "SELECT publish('small', '1'); SELECT count(*) FROM read('small')"), 1, 'one that fits works');
+is(ask($node, "SELECT post('s2', 2000, 1000)") . discrepancies($node, 's2'), '', 'a durable stream does without the memory');
+is(ask($node, 'SELECT count(*) FROM depth; SELECT reserved_bytes <= pool_bytes AND used_bytes <= pool_bytes FROM memory'),
+	"7\nt", 'the views answer, and the pool holds its bound');
+is( ask(
+		$node, q{
+		SELECT alter_stream('large', max_bytes => 65536), alter_stream('ids', dedupe_ids => 10);
+		SELECT publish('large', '2'), publish('ids', '1', dedupe_id => 1), publish('ids', '2', dedupe_id => 2);
+		SELECT seq > 1 FROM read('large'); SELECT count(*) FROM read('ids')}),
+	"t\n2", 'shrinking brings both back into use');
+
+done_testing();
