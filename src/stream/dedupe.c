@@ -326,6 +326,25 @@ dedupe_oldest_xid(Stream *stream, TransactionId horizon)
 	return horizon;
 }
 
+/* Lookups are cache misses, which this lets overlap. */
+void
+dedupe_prefetch(Stream *stream, const uint32 *hashes, int count)
+{
+	const IdTable *table = &stream->shared->ids;
+	const IdWindow *ids = &stream->shared->window.hot.ids;
+
+	for (int i = 0; i < count; i++)
+		__builtin_prefetch(bucket_at(table, hashes[i]));
+	for (int i = 0; i < count; i++)
+	{
+		int64 number = ids->next - (uint32) ((uint32) ids->next -
+											 *bucket_at(table, hashes[i]));
+
+		if (number >= ids->oldest)
+			__builtin_prefetch(&entry_at(table, number)->hash);
+	}
+}
+
 /* With ID_IN_FLIGHT, *xid is the transaction to wait for. */
 IdStatus
 dedupe_lookup(Stream *stream, const DedupeId *id, uint32 hash,

@@ -26,6 +26,7 @@ extern uint32 dedupe_hash(const DedupeId *id);
 extern void dedupe_prepare(Stream *stream, bool resize);
 extern void dedupe_settle(Stream *stream);
 extern TransactionId dedupe_oldest_xid(Stream *stream, TransactionId horizon);
+extern void dedupe_prefetch(Stream *stream, const uint32 *hashes, int count);
 extern IdStatus dedupe_lookup(Stream *stream, const DedupeId *id, uint32 hash,
 							  TransactionId *xid);
 extern void dedupe_remember(Stream *stream, const DedupeId *id, uint32 hash,

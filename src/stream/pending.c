@@ -26,6 +26,8 @@
 /* Past this, repeats within the transaction are only found at commit. */
 #define MAX_LOCAL_IDS 65536
 
+#define PREFETCHED_IDS 128
+
 /* Up to this many stages are found without a hash table. */
 #define FEW_STAGES 8
 
@@ -287,9 +289,13 @@ find_repeats(Stream *stream, Stage *stage, const DedupeId *ids, int count)
 	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
 	dedupe_prepare(stream, !lifecycle_is_altered(stream->relid));
 	for (int i = 0; i < count; i++)
+	{
+		if (i % PREFETCHED_IDS == 0)
+			dedupe_prefetch(stream, hashes + i, Min(count - i, PREFETCHED_IDS));
 		if (DedupeIdIsSet(&ids[i]) && !repeats[i])
 			repeats[i] =
 				dedupe_lookup(stream, &ids[i], hashes[i], &xid) == ID_SEEN;
+	}
 	LWLockRelease(&stream->shared->append_lock);
 	pfree(hashes);
 	return repeats;
