@@ -109,7 +109,7 @@ public class Calls {
     static void reading() {
         rows("SELECT stream_ring.create_stream('jobs', max_events => ?, on_full => ?)", 3, "reject");
         rows("SELECT stream_ring.create_consumer('jobs', ?)", "solo");
-        rows("SELECT stream_ring.create_consumer('jobs', ?, partitions => ?, max_attempts => ?)", "team", 4, 5);
+        rows("SELECT stream_ring.create_consumer('jobs', ?, partitions => ?, max_attempts => ?)", "team", 4L, 5L);
         check("wait times out", rows("SELECT stream_ring.wait(?, ?, ?)", "jobs", null, 0.01), "f");
         check("publish_batch counts", rows("SELECT stream_ring.publish_batch('jobs', ?, ?)", "[1, 2, 3]", new int[] {9, 9, 9}), "3");
         check("SR003", rows("SELECT stream_ring.publish('jobs', ?)", "4"), "SR003");

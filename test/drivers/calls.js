@@ -59,6 +59,8 @@ async function publishing() {
   await publishes('an array of objects', 'json', batch, [[EVENT, {}], ['a', null], [101, 102]], [['a', EVENT], [null, {}]]);
   await publishes('a stringified batch', 'json', batch, [JSON.stringify([EVENT, [2]]), [1, BIG], [102, 103]],
     [[String(BIG), [2]]]);
+  await publishes('stringified keys and ids', 'json', batch,
+    [[1, 2, 3], ['a', 7, null], [103, 'x', null]].map((array) => JSON.stringify(array)), [['7', 2], [null, 3]]);
   await publishes('an array of strings', 'text', batch, [['', 'NULL', 'a,b'], null, null],
     [[null, ''], [null, 'NULL'], [null, 'a,b']]);
   await publishes('an array of Buffers', 'bytea', batch, [[BYTES, likeHex, Buffer.alloc(0)], null, null],

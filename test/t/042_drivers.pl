@@ -39,7 +39,7 @@ sub check_worker
 	my $session = session($node, dbname => $database);
 	my $asleep = qq{SELECT count(*) = 1 FROM pg_stat_activity, stream_ring.delivery_age
 		WHERE datname = '$database' AND query LIKE '%wait_for%' AND wait_event_type = 'Extension'
-		  AND stream = 'emails' AND lag_events = 0};
+		  AND backend_xmin IS NULL AND stream = 'emails' AND lag_events = 0};
 	my ($out, $err) = ('', '');
 
 	$session->query($recipes->sql('outbox_setup'));
@@ -47,7 +47,7 @@ sub check_worker
 	for my $batch ('["a", "b"]', '["c"]')
 	{
 		$session->query("SELECT stream_ring.publish_batch('emails', '$batch')");
-		ok($node->poll_query_until($database, $asleep), "$driver: the worker acknowledges $batch and sleeps");
+		ok($node->poll_query_until($database, $asleep), "$driver: the worker acknowledges $batch and sleeps with no snapshot");
 	}
 
 	$session->query(q{SELECT stream_ring.drop_stream('emails')});

@@ -13,7 +13,7 @@ my @shards = (
 	new_node('shard0', allows_streaming => 1, conf => 'log_statement = mod'),
 	new_node('shard1', conf => 'log_statement = mod'));
 my $router = new_node('router', extension => 0, conf => "shared_preload_libraries = ''");
-my $standby = new_standby($shards[0], 'standby', conf => 'hot_standby_feedback = on');
+my $standby = new_standby($shards[0], 'standby', conf => 'max_standby_streaming_delay = -1');
 my $page = StreamRing::Manual->new('docs/scaling.md');
 
 for my $block ($page->sql_blocks)
@@ -52,18 +52,23 @@ run_blocks(grep { !$_->{name} } $page->sql_blocks);
 
 note 'standbys';
 
+$shards[0]->safe_psql('postgres', 'CREATE TABLE churn AS SELECT generate_series(1, 1000) AS n');
+$shards[0]->wait_for_catchup($standby);
+
 my $reader = session($standby);
 $reader->start(q{SELECT stream_ring.wait('prices', 1, 600); SELECT seq FROM stream_ring.read('prices', 1)});
 $reader->await_blocked('Extension');
 $shards[0]->safe_psql(
 	'postgres', q{
+	UPDATE churn SET n = n + 1;
+	VACUUM churn;
 	SELECT stream_ring.create_stream('hints', durable => false);
 	SELECT stream_ring.create_consumer('prices', 'remote');
 	SELECT stream_ring.create_consumer('prices', 'team', partitions => 2);
 	SELECT stream_ring.ack('prices', 'remote', 1);
 	SELECT stream_ring.publish('prices', '{}');
 });
-is($reader->result, "t\n2", "the primary's commit wakes a standby's reader");
+is($reader->result, "t\n2", "the primary's commit wakes a standby's reader, who holds up no replay");
 is( $reader->query(q{SELECT r.seq FROM stream_ring.consumers c, stream_ring.read(c.stream, c.acked_seq) r
 		WHERE c.consumer = 'remote'}),
 	2, "it can read from a consumer's position");
@@ -80,9 +85,12 @@ $standby->poll_query_until('postgres', q{SELECT pg_get_wal_replay_pause_state() 
 $shards[0]->safe_psql('postgres', q{SELECT stream_ring.publish('prices', '{}')});
 is($reader->sqlstate(q{SELECT stream_ring.read('prices', 3)}), 'SR002', 'a lagging standby refuses a later position');
 like($reader->stderr, qr/lagging/, 'and says why');
-$reader->query('SELECT pg_wal_replay_resume()');
-$shards[0]->wait_for_catchup($standby);
-is($reader->sqlstate(q{SELECT stream_ring.read('prices', 3)}), '00000', 'until it has caught up');
+is($reader->sqlstate(q{SELECT stream_ring.wait('prices', 3, 0.01)}), 'SR002', 'as does a wait that times out');
+$reader->start(q{SELECT stream_ring.wait('prices', 3, 600)});
+$reader->await_blocked('Extension');
+$standby->safe_psql('postgres', 'SELECT pg_wal_replay_resume()');
+$shards[0]->safe_psql('postgres', q{SELECT stream_ring.publish('prices', '{}')});
+is($reader->result, 't', 'a longer wait outlasts the lag');
 $standby->stop;
 
 note 'routing';
