@@ -216,10 +216,8 @@ gap_rows(Output *result, View *view, const Consumer *consumer,
 	LossList gaps = *consumer->gaps.gaps;
 
 	if (progress->lag.lost > 0)
-		progress_add_gaps(
-			view, &consumer->head,
-			Max(progress->acked_seq, consumer->head.f.counted_through) + 1,
-			view->last_seq, progress->lag.lost, &gaps);
+		progress_add_gaps(view, &consumer->head, progress->loss_after + 1,
+						  view->last_seq, progress->lag.lost, &gaps);
 	loss_rows(result, consumer->head.name, &gaps);
 }
 

@@ -155,13 +155,9 @@ next_row(ScanState *node)
 {
 	StreamScanState *state = (StreamScanState *) node;
 
-	if (!state->opened)
-		scan_begin(
-			&state->scan, node->ss_currentRelation, node->ps.state->es_snapshot,
-			linitial_int(((CustomScan *) node->ps.plan)->custom_private));
 	if (!state->positioned)
 		scan_restart(&state->scan, evaluate_bounds(state));
-	state->opened = state->positioned = true;
+	state->positioned = true;
 	scan_next(&state->scan, node->ss_ScanTupleSlot);
 	return node->ss_ScanTupleSlot;
 }
@@ -172,11 +168,18 @@ recheck_row(ScanState *node, TupleTableSlot *slot)
 	return true;
 }
 
+/* Opens the stream now, since parallel mode may begin before the first row. */
 static void
 begin_scan(CustomScanState *node, EState *estate, int flags)
 {
-	((StreamScanState *) node)->values = ExecInitExprList(
-		((CustomScan *) node->ss.ps.plan)->custom_exprs, &node->ss.ps);
+	StreamScanState *state = (StreamScanState *) node;
+	CustomScan *plan = (CustomScan *) node->ss.ps.plan;
+
+	state->values = ExecInitExprList(plan->custom_exprs, &node->ss.ps);
+	state->opened = !(flags & EXEC_FLAG_EXPLAIN_ONLY);
+	if (state->opened)
+		scan_begin(&state->scan, node->ss.ss_currentRelation,
+				   estate->es_snapshot, linitial_int(plan->custom_private));
 }
 
 static TupleTableSlot *

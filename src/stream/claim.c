@@ -155,7 +155,7 @@ count_loss(Search *search, bool report)
 		catalog_fetch(&open->catalog, head->name, PART_GAPS, &gaps);
 		progress.lag.lost =
 			Max(0, progress.lag.lost - (gaps.f.done_events - reported));
-		progress_add_gaps(&view, head, progress.acked_seq + 1, view.last_seq,
+		progress_add_gaps(&view, head, progress.loss_after + 1, view.last_seq,
 						  progress.lag.lost, gaps.gaps);
 		gaps.f.done_events += progress.lag.lost;
 		catalog_store(&open->catalog, &gaps);

@@ -29,6 +29,7 @@ typedef struct Moved
 	Oid relid;
 	StreamShared *shared; /* may be freed by now; use only its atomics */
 	int64 old_seq;		  /* the lowest position that a rollback restores */
+	bool placed; /* a consumer was created or sought, which always counts */
 	bool wake;
 } Moved;
 
@@ -60,9 +61,9 @@ floor_cached(Stream *stream, Floor *floor, TimestampTz now)
 	return exact;
 }
 
-/* Returns the highest position from which an ack could raise the floor. */
-static int64
-find_lowest(Stream *stream, Lag *lag, const char **name, bool *holds)
+/* Measure what is unacknowledged.  Returns whether there is a consumer. */
+static bool
+find_lowest(Stream *stream, Lag *lag, const char **name)
 {
 	const Moved *moved = find_moved(stream->relid);
 	Stream widest = lifecycle_widest(stream);
@@ -97,8 +98,7 @@ find_lowest(Stream *stream, Lag *lag, const char **name, bool *holds)
 	/* With no consumer nothing is acknowledged, and a rollback may leave none.
 	 */
 	view_measure(&view, any_committed ? lowest : 0, lag);
-	*holds = lowest != PG_INT64_MAX;
-	return any_committed ? lowest : PG_INT64_MAX;
+	return lowest != PG_INT64_MAX;
 }
 
 /* The slowest consumer's name, or NULL, and what is unacknowledged. */
@@ -106,23 +106,23 @@ const char *
 floor_slowest(Stream *stream, Lag *lag)
 {
 	const char *name = NULL;
-	bool holds;
 
-	find_lowest(stream, lag, &name, &holds);
+	find_lowest(stream, lag, &name);
 	return name;
 }
 
+/* Only an ack from *watch_seq or before can raise the floor. */
 static Floor
-read_floor(Stream *stream, int64 *lowest)
+read_floor(Stream *stream, int64 *watch_seq)
 {
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring floor", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
-	const char *name;
+	const char *name = NULL;
 	Lag lag;
-	bool holds;
+	bool holds = find_lowest(stream, &lag, &name);
 
-	*lowest = find_lowest(stream, &lag, &name, &holds);
+	*watch_seq = lag.events > 0 ? lag.first_seq - 1 : PG_INT64_MAX;
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
 	return (Floor){holds, lag.batch};
@@ -135,7 +135,7 @@ refresh_cache(Stream *stream, TimestampTz now)
 	StreamShared *shared = stream->shared;
 	FloorCache *cache = &shared->floor;
 	Floor floor;
-	int64 lowest;
+	int64 watch_seq;
 	uint64 changes;
 	uint64 lowerings;
 	bool valid;
@@ -151,7 +151,7 @@ refresh_cache(Stream *stream, TimestampTz now)
 	lowerings = cache->lowerings;
 	LWLockRelease(&shared->state_lock);
 
-	floor = read_floor(stream, &lowest);
+	floor = read_floor(stream, &watch_seq);
 
 	/* This transaction's own moves hold its floor down, but nobody else's. */
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
@@ -164,7 +164,7 @@ refresh_cache(Stream *stream, TimestampTz now)
 	{
 		cache->exact_changes = changes;
 		cache->exact_until = now + EXACT_USECS;
-		pg_atomic_write_u64(&cache->watch_seq, lowest);
+		pg_atomic_write_u64(&cache->watch_seq, watch_seq);
 	}
 	LWLockRelease(&shared->state_lock);
 	return valid;
@@ -176,10 +176,10 @@ floor_get(Stream *stream)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	Floor floor;
-	int64 lowest;
+	int64 watch_seq;
 
 	if (stream->standby)
-		return read_floor(stream, &lowest);
+		return read_floor(stream, &watch_seq);
 	if (floor_cached(stream, &floor, now))
 		return floor;
 	while (!refresh_cache(stream, now))
@@ -202,7 +202,7 @@ floor_moving(Stream *stream, int64 old_seq, bool wake)
 		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
 
 		moved = palloc(sizeof(Moved));
-		*moved = (Moved){stream->relid, stream->shared, old_seq, false};
+		*moved = (Moved){stream->relid, stream->shared, old_seq, false, false};
 		moved_streams = lappend(moved_streams, moved);
 		MemoryContextSwitchTo(old);
 	}
@@ -210,11 +210,14 @@ floor_moving(Stream *stream, int64 old_seq, bool wake)
 	moved->wake |= wake;
 }
 
-/* Call after writing a row that puts a consumer at the mark. */
+/* Call after floor_moving, and after writing a row that puts a consumer at the
+ * mark. */
 void
 floor_lower(Stream *stream, const Mark *mark)
 {
 	StreamShared *shared = stream->shared;
+
+	find_moved(stream->relid)->placed = true;
 
 	/* No publisher is still working from the old floor after this. */
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
@@ -239,8 +242,9 @@ floor_end_transaction(void)
 
 		/* The outcome is visible; pairs with the addition in floor_get. */
 		pg_memory_barrier();
-		if ((uint64) moved->old_seq <=
-			pg_atomic_read_u64(&moved->shared->floor.watch_seq))
+		if (moved->placed ||
+			(uint64) moved->old_seq <=
+				pg_atomic_read_u64(&moved->shared->floor.watch_seq))
 			pg_atomic_fetch_add_u64(&moved->shared->floor.changes, 1);
 	}
 }

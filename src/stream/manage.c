@@ -175,6 +175,7 @@ manage_create(Stream *stream, const char *name, Destination to, int partitions,
 	OpenConsumer open;
 	Row *head = &open.rows.head;
 	View view;
+	int64 position;
 
 	if (!consumer_exists(&open, stream, name))
 	{
@@ -192,9 +193,10 @@ manage_create(Stream *stream, const char *name, Destination to, int partitions,
 		open.rows.parts = palloc0((partitions + 1) * sizeof(Row));
 		apply_options(stream, head, options);
 		view_for_move(&view, stream);
-		place(&open, &view, resolve(&view, to));
+		position = resolve(&view, to);
+		floor_moving(stream, position, false);
+		place(&open, &view, position);
 		place_again(&open, to);
-		floor_moving(stream, head->f.acked_seq, false);
 	}
 	else
 		ereport(
@@ -238,7 +240,7 @@ record_shared_loss(OpenConsumer *open, View *view, const Progress *progress,
 	events = Max(0, progress->lag.lost - ahead.lost);
 	if (events == 0 && rows->gaps.f.done_events == 0)
 		return;
-	progress_add_gaps(view, &rows->head, progress->acked_seq + 1, position,
+	progress_add_gaps(view, &rows->head, progress->loss_after + 1, position,
 					  events, rows->gaps.gaps);
 	rows->head.f.lost_events += rows->gaps.f.done_events + events;
 	rows->gaps.f.done_events = 0;

@@ -192,7 +192,21 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 	lag->lost = Max(0, lost - reported);
 	progress->lost_events = head->lost_events + reported + lag->lost;
 	if (lag->lost > 0)
-		progress->acked_seq = lowest_acked(consumer);
+	{
+		const LossList *gaps = consumer->gaps.gaps;
+
+		/* The new loss follows the last one, unless a lease on that failed. */
+		progress->acked_seq = progress->loss_after = lowest_acked(consumer);
+		if (reported > 0 && gaps->length > 0)
+		{
+			int64 listed = Max(progress->acked_seq,
+							   gaps->losses[gaps->length - 1].range.last);
+
+			view_measure(view, listed, &all);
+			if (all.lost >= lag->lost)
+				progress->loss_after = listed;
+		}
+	}
 }
 
 static void
@@ -200,7 +214,9 @@ measure(View *view, const Consumer *consumer, Progress *progress)
 {
 	const ConsumerRow *head = &consumer->head.f;
 
-	*progress = (Progress){.acked_seq = head->acked_seq};
+	*progress =
+		(Progress){.acked_seq = head->acked_seq,
+				   .loss_after = Max(head->acked_seq, head->counted_through)};
 	if (head->partitions > 0)
 		measure_shared(view, consumer, progress);
 	else

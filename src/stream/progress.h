@@ -10,8 +10,9 @@
 
 typedef struct Progress
 {
-	int64 acked_seq; /* everything up to here is acknowledged or lost */
-	Lag lag;		 /* its lost is what the consumer's rows do not have yet */
+	int64 acked_seq;  /* everything up to here is acknowledged or lost */
+	Lag lag;		  /* its lost is what the consumer's rows do not have yet */
+	int64 loss_after; /* and lies after this position */
 	int64 lost_events;
 	TimestampTz last_ack_at;
 	double drain_rate;

@@ -190,7 +190,12 @@ keep_heap(void)
 	static bool done;
 
 	if (!done)
-		pfree(palloc(KEPT_HEAP_BYTES));
+	{
+		void *block = palloc_extended(KEPT_HEAP_BYTES, MCXT_ALLOC_NO_OOM);
+
+		if (block != NULL)
+			pfree(block);
+	}
 	done = true;
 }
 
