@@ -49,4 +49,10 @@ SELECT wait('bound_disk', 5100, 0.01);
 SELECT count(alter_stream(stream, 3600)), count(publish(stream, '1')) FROM unnest('{bound_disk,bound_memory}'::text[]) stream;
 SELECT stream, seq, missed FROM state, read(stream, 5100, on_gap => 'skip');
 
+-- Nor does it after another change in its transaction.
+SELECT publish('bound_disk', '2'), alter_stream('bound_disk', 0.001);
+SELECT pg_sleep(0.002), pg_temp.held('bound_disk');
+SELECT trim_stream('bound_disk', 6101), alter_stream('bound_disk', 3600);
+SELECT pg_temp.held('bound_disk');
+
 DROP TABLE streams.bound_disk, streams.bound_memory;

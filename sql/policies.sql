@@ -43,6 +43,21 @@ SELECT array_agg(seq) AS before_the_gap FROM read('pol_newest', 2);
 SELECT first_seq, last_seq, events, reason FROM eviction_gaps WHERE stream = 'pol_newest' AND consumer = 'c';
 DROP TABLE streams.pol_reject, streams.pol_newest;
 
+-- A trim that rolls back has made no room.
+SELECT create_stream('pol_reject', max_events => 10, on_full => 'reject'), create_consumer('pol_reject', 'c');
+CALL pg_temp.batches('pol_reject', 10);
+BEGIN;
+SELECT trim_stream('pol_reject', 10), pg_temp.sqlstate($$SELECT publish('pol_reject', '0')$$) IN ('ok', 'SR003') AS tried;
+ROLLBACK;
+SELECT pg_temp.sqlstate($$SELECT pg_temp.fill('pol_reject', 5)$$), pg_temp.held('pol_reject');
+
+-- Past their age, events depend on the consumers, which a parallel query must still be able to ask.
+CREATE TABLE pol_table AS SELECT generate_series(1, 100);
+SELECT alter_stream('pol_reject', 0.001), ack('pol_reject', 'c', 4), pg_sleep(0.002);
+SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0;
+SELECT (SELECT count(*) FROM pol_table) AS rows, (SELECT count(*) FROM streams.pol_reject WHERE seq > 4) AS unacknowledged;
+DROP TABLE streams.pol_reject, pol_table;
+
 -- Far more than the capacity, in mixed sizes, past a slow consumer.  A payload
 -- repeats its key, so that a torn one shows.
 CREATE TEMP TABLE outcome (on_full text, durable boolean, bounded boolean, whole boolean, accounted boolean,

@@ -101,6 +101,31 @@ SELECT role, ARRAY(SELECT m FROM pg_temp.mentions(role, '^\(acl') m WHERE m NOT 
        ARRAY(SELECT pg_temp.mentions(role, 'secret')) AS secret
 FROM unnest('{owner,reader,writer,monitor,stranger}'::text[]) role \g (format=unaligned)
 
+-- A column grant opens those columns of the relation, and no function.
+GRANT SELECT (seq), INSERT (key) ON streams.acl TO regress_stranger;
+SELECT command, pg_temp.may('stranger', command) FROM string_to_table(
+$$SELECT seq FROM streams.acl ORDER BY seq
+SELECT payload FROM streams.acl
+SELECT seq FROM streams.acl WHERE key = 'secret'
+SELECT seq FROM read('acl')
+INSERT INTO streams.acl (payload) VALUES ('1')
+SELECT publish('acl', '1')$$, E'\n') command;
+SELECT pg_temp.mentions('stranger', 'secret');
+
+-- Naming a mightier role as a consumer's owner gives no right to the dead-letter stream.
+SELECT create_stream('acl_target');
+GRANT INSERT ON streams.acl_target TO regress_owner;
+SET ROLE regress_owner;
+SELECT create_consumer('acl_reject', 'w', owner => session_user, partitions => 1, max_attempts => 1, dead_letter => 'acl_target');
+RESET ROLE;
+REVOKE INSERT ON streams.acl_target FROM regress_owner;
+SET ROLE regress_owner;
+SELECT publish('acl_reject', '1');
+SELECT nack('acl_reject', 'w', lease) FROM claim('acl_reject', 'w');
+RESET ROLE;
+SELECT parked, last_seq('acl_target') FROM partitions WHERE stream = 'acl_reject';
+DROP TABLE streams.acl_target;
+
 -- A REVOKE reaches prepared statements and whatever the session has cached.
 GRANT SELECT, INSERT ON streams.acl TO regress_stranger;
 SET ROLE regress_stranger;

@@ -98,4 +98,28 @@ SELECT count(DISTINCT published_at) FROM streams.tx WHERE seq > 1527;
 SELECT count(*) AS backwards
 FROM (SELECT published_at < lag(published_at) OVER (ORDER BY seq) AS back FROM streams.tx) s WHERE back;
 
+-- In a seeded tree of savepoints, the streams keep what a table keeps.
+TRUNCATE streams.tx, streams.tx_memory;
+CREATE TEMP TABLE kept (turn serial, stream text, path text);
+CREATE FUNCTION pg_temp.branch(path text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  dice bytea = sha256(path::bytea);
+  stream text;
+BEGIN
+  FOR i IN 1 .. 3 LOOP
+    stream = CASE WHEN get_byte(dice, i) < 128 THEN 'tx' ELSE 'tx_memory' END;
+    IF get_byte(dice, 10 + i) < 150 AND length(path) < 9 THEN
+      PERFORM pg_temp.branch(path || i);
+    ELSE
+      PERFORM publish(stream, to_json(repeat('x', 100 * get_byte(dice, 20 + i))), path || i);
+      INSERT INTO kept (stream, path) VALUES (stream, path || i);
+    END IF;
+  END LOOP;
+  IF get_byte(dice, 0) < 64 THEN RAISE SQLSTATE 'UNDO0'; END IF;
+EXCEPTION WHEN SQLSTATE 'UNDO0' THEN
+END $$;
+SELECT count(pg_temp.branch(i::text)) FROM generate_series(10, 29) i;
+SELECT stream, count(*), array_agg(path ORDER BY turn) = ARRAY(SELECT key FROM read(stream, NULL, 100000)) AS same
+FROM kept GROUP BY 1 ORDER BY 1;
+
 DROP TABLE streams.tx, streams.tx_memory, tx_unique;

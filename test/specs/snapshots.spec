@@ -17,6 +17,7 @@ step commit { COMMIT; }
 step publish { SELECT FROM stream_ring.publish('memory', '2'); }
 
 session reader
+step later_commit { SELECT FROM pg_current_xact_id(); }
 step read_committed { BEGIN ISOLATION LEVEL READ COMMITTED; }
 step repeatable_read { BEGIN ISOLATION LEVEL REPEATABLE READ; }
 step serializable { BEGIN ISOLATION LEVEL SERIALIZABLE; }
@@ -28,12 +29,13 @@ step look
          (stream_ring.read_batch('memory')).events AS memory, (SELECT count(*) FROM streams.memory) AS memory_scan;
 }
 step claim { SELECT count(*) FROM stream_ring.claim('memory', 'c'); }
+step snapshot { SELECT FROM orders; }
 step end { COMMIT; }
 
 permutation write read_committed look write publish look claim end
 permutation write repeatable_read look write publish look claim end look
 permutation write serializable look write publish look claim end look
-permutation publish repeatable_read look publish look end look
+permutation publish repeatable_read snapshot publish look end look
 
-# The writer is already running when the snapshot is taken.
-permutation begin write repeatable_read look commit look end look
+# The writer is among the transactions that the snapshot lists as running.
+permutation begin write later_commit repeatable_read look commit look end look

@@ -131,6 +131,32 @@ for my $durable (qw(true false))
 	is(lag_and_loss(), '1|0', "durable $durable: nor lag or loss");
 	$main->query("SELECT drop_stream('t')");
 
+	for my $change ("alter_stream('s', 0.001), pg_sleep(0.002)", "alter_stream('s', max_events => 1)",
+		"trim_stream('s', 2)")
+	{
+		new_stream("durable => $durable");
+		$main->query("SELECT publish('s', '0', '$_')") for qw(a b c);
+		arm('error');
+		is( $slow->sqlstate("SELECT $change, publish('s', '0', 'd')") . ' ' . keys_in("read('s')"),
+			'XX000 abc',
+			"durable $durable: $change evicts nothing if its commit fails");
+	}
+
+	# More failed commits than the stream has ranges to remember them by.
+	new_stream("durable => $durable");
+	for (1 .. 100)
+	{
+		$main->query("SELECT publish_batch('s', '[1, 2, 3]')");
+		arm('error');
+		$slow->sqlstate("SELECT publish('s', '0')");
+	}
+	is($main->query("SELECT count(*), sum(missed) FROM read('s', 0)"),
+		'300|0', "durable $durable: many failed commits raise no gap");
+	like(lag_and_loss(), qr/^3\d\d\|0$/, "durable $durable: and no loss");
+	$main->query("SELECT trim_stream('s', 40)");
+	$main->query("SELECT ack('s', 'c', 60)");
+	like(lag_and_loss(), qr/\|(3\d|40)$/, "durable $durable: nor do they hide any of 30 lost events");
+
 	for my $change ("alter_stream('s', max_bytes => 65536)", "trim_stream('s', 0)")
 	{
 		new_stream("durable => $durable");
