@@ -55,7 +55,7 @@ SELECT pg_temp.sqlstate($$SELECT pg_temp.fill('pol_reject', 5)$$), pg_temp.held(
 CREATE TABLE pol_table AS SELECT generate_series(1, 100);
 SELECT alter_stream('pol_reject', 0.001), ack('pol_reject', 'c', 4), pg_sleep(0.002);
 SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0;
-SELECT (SELECT count(*) FROM pol_table) AS rows, (SELECT count(*) FROM streams.pol_reject WHERE seq > 4) AS unacknowledged;
+SELECT (SELECT count(*) FROM pol_table) AS rows, (SELECT count(*) FROM streams.pol_reject) AS unacknowledged;
 DROP TABLE streams.pol_reject, pol_table;
 
 -- Far more than the capacity, in mixed sizes, past a slow consumer.  A payload
