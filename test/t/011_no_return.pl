@@ -51,6 +51,21 @@ is(discrepancies($node, 'aborted'), '', 'numbers of failed commits raise no gap'
 is(discrepancies($node, $_, evicts => 1), '', "$_: the loss is still reported") for qw(aged counted sized shrunk trimmed truncated);
 like(error_of($node, "SELECT read('trimmed', 400)"), qr/^SR001 .*trim/s, 'with its reason');
 
+# Stops the WAL writer in its sleep, where it holds no lock, and returns its pid.
+sub stop_wal_writer
+{
+	my $asleep = "FROM pg_stat_activity WHERE backend_type = 'walwriter' AND wait_event = 'WalWriterMain'";
+	while (1)
+	{
+		await($node, "SELECT true $asleep");
+		my $pid = ask($node, "SELECT pid $asleep") or next;
+		kill 'STOP', $pid;
+		return $pid if ask($node, "SELECT true $asleep");
+		kill 'CONT', $pid;
+	}
+	return;
+}
+
 # With the WAL writer stopped, nothing but a reader flushes an asynchronous commit.
 my %readers = (
 	read => "SELECT max(seq) FROM read('seen')",
@@ -63,10 +78,8 @@ my %readers = (
 ask($node, "SELECT create_stream('seen'), create_consumer('seen', 'worker')");
 for my $reader (sort keys %readers)
 {
-	await($node, "SELECT wait_event = 'WalWriterMain' FROM pg_stat_activity WHERE backend_type = 'walwriter'");
 	my $session = session($node);
-	my $wal_writer = $session->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
-	kill 'STOP', $wal_writer;
+	my $wal_writer = stop_wal_writer();
 	$session->query("SET synchronous_commit = off; SELECT publish('seen', '\"$reader\"')");
 	my $seq = $session->query($readers{$reader});
 	kill_and_recover($node, $wal_writer);

@@ -1,4 +1,4 @@
-# Dedupe ids, consumers, leases and gaps outlast a crash, a failover and a dump.
+# Consumers, leases, gaps and dedupe ids through a crash, a failover and a dump.
 
 use strict;
 use warnings;
@@ -58,6 +58,7 @@ for my $copy ([ 'crash', $node, 'postgres' ], [ 'failover', $standby, 'postgres'
 		"2|1\n1", "$how: attempts count on, to the dead letter");
 	like(error_of($server, "SELECT ack_lease('jobs', 'workers', $lease)", $database), qr/^SR005 /, "$how: an ended lease is refused");
 
+	# A dump does not carry dedupe ids.
 	next if $how eq 'dump';
 	is( ask($server,
 			"SELECT publish('ids', to_json(id), dedupe_id => id) FROM unnest('{1902,2001,failed,1800}'::text[]) id;

@@ -14,13 +14,14 @@ ask(
 	$primary, q{
 	SELECT create_stream('orders'), create_stream('ring', max_bytes => 100000), create_consumer('orders', 'billing');
 	SELECT post('orders', 10); SELECT ack('orders', 'billing', 4)});
-my $standby = new_standby($primary, 'standby');
+my $standby = new_standby($primary, 'standby', conf => 'hot_standby_feedback = on');
 my $reader = session($standby);
 
 same_inventory(inventory($standby), inventory($primary), 'a base backup has the streams');
 is($reader->query("SELECT last_seq, events FROM read_batch('orders', 7)"), '10|3', 'read_batch');
 is(sqlstate($standby, "TABLE stream_ring.$_"), '00000', "the view $_") for qw(depth_history alerts audit memory);
 like(error_of($standby, "SELECT read('orders', 11)"), qr/^SR002 .*standby/s, 'a position that is ahead of the standby');
+is(sqlstate($standby, "SELECT wait('orders', 11, 0.05)"), 'SR002', 'a wait for one that it never reaches');
 
 for my $write (
 	"SELECT publish('orders', '1')", "INSERT INTO streams.orders (payload) VALUES ('1')",
@@ -42,6 +43,11 @@ for my $wait ("wait('orders', 10, 600)", "wait_any('{ring,orders}', '{0,11}', 60
 	ask($primary, "SELECT post('orders')");
 	is($reader->result, 't', "replay ends $wait");
 }
+
+$reader->start("SELECT wait('ring', 1, 600)");
+$reader->await_blocked;
+ask($primary, "SELECT post('ring', 2)");
+is($reader->result, 't', 'a wait that is ahead of the standby lets replay catch up');
 
 my $snapshot = session($standby);
 $snapshot->query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");

@@ -32,6 +32,7 @@ restart_with('max_streams = 2');
 my @streams = qw(s1 s2 s3 s5);
 my @refused = grep { error_of($node, "SELECT read('$_')") =~ $too_many } @streams;
 is(scalar @refused, 2, 'under a lower limit, the streams beyond it say why they cannot be opened');
+like(error_of($node, 'TABLE depth'), qr/^00000 WARNING: .*"$refused[0]"/, 'the views warn of them, and carry on');
 is(error_of($node, "VACUUM FREEZE streams.$refused[0]; VACUUM FULL streams.$refused[1]"), '00000 ', 'vacuum needs no slot');
 is(sqlstate($node, "BEGIN; SELECT drop_stream('$refused[0]'); ROLLBACK"), '00000', 'nor does a drop');
 restart_with('max_streams = 10');

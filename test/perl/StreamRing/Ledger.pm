@@ -178,8 +178,9 @@ sub inventory
 		SET timezone = 'UTC';
 		SELECT 'settings', stream, owner, retention_seconds, max_bytes, max_events, on_full, payload_type,
 			durable, max_delivery_seconds, dedupe_ids, declared FROM streams ORDER BY 2;
-		SELECT 'rights', relname, relacl, obj_description(oid, 'pg_class') FROM pg_class
-			WHERE relnamespace = 'streams'::regnamespace ORDER BY 2;
+		SELECT 'rights', relname, obj_description(oid, 'pg_class'),
+			ARRAY(SELECT (grantee::regrole, privilege_type) FROM aclexplode(relacl) WHERE grantee <> relowner)::text
+			FROM pg_class WHERE relnamespace = 'streams'::regnamespace ORDER BY 2;
 		SELECT format('SELECT ''events'', %L, count(*), min(seq), max(seq), md5(string_agg(s::text, '''' ORDER BY seq)) FROM streams.%1$I s', stream)
 			FROM streams WHERE durable ORDER BY stream \gexec
 		SELECT 'end', stream, last_seq(stream), events FROM depth JOIN streams USING (stream) WHERE durable ORDER BY 2;
