@@ -6,11 +6,11 @@
 #define SR_CATALOG_H
 
 #include "access/htup.h"
+#include "stream/partition.h"
 #include "stream/stream.h"
 #include "utils/snapshot.h"
 
 #define MAX_CONSUMERS 10000
-#define MAX_PARTITIONS 256
 
 /* A consumer has a head row, perhaps a gaps row, and one per partition. */
 #define PART_GAPS (-2)

@@ -24,6 +24,8 @@
 /* A claim that has an event reads at most this much further, or its share. */
 #define MIN_LOOKAHEAD_EVENTS 4096
 
+#define NOT_FREE MAX_SEQ
+
 #define MAX_LEASE_ID ((UINT64CONST(1) << 53) / MAX_PARTITIONS - 1)
 
 typedef struct Search
@@ -31,7 +33,7 @@ typedef struct Search
 	OpenConsumer *open;
 	Row *parts;
 	int partitions;
-	bool free[MAX_PARTITIONS];
+	int64 after[MAX_PARTITIONS]; /* its position, or NOT_FREE */
 	View view;
 	Reader reader;
 } Search;
@@ -94,38 +96,32 @@ begin_search(Search *search, OpenConsumer *open)
 static bool
 begin_reading(Search *search, Snapshot snapshot)
 {
-	int64 lowest = PG_INT64_MAX;
+	int64 lowest = NOT_FREE;
 
 	for (int part = 0; part < search->partitions; part++)
 	{
 		const ConsumerRow *row = &search->parts[part].f;
-
-		search->free[part] =
+		bool free =
 			row->leased_until <= search->view.now &&
 			!partition_is_exhausted(&search->view, &search->open->rows, row);
-		if (search->free[part])
-			lowest = Min(lowest, row->acked_seq);
+
+		search->after[part] = free ? row->acked_seq : NOT_FREE;
+		lowest = Min(lowest, search->after[part]);
 	}
-	if (lowest != PG_INT64_MAX)
-		reader_begin(&search->reader, &search->view, snapshot, lowest);
-	return lowest != PG_INT64_MAX;
+	if (lowest == NOT_FREE)
+		return false;
+	reader_begin(&search->reader, &search->view, snapshot, lowest);
+	reader_want(&search->reader, search->partitions, search->after);
+	return true;
 }
 
 /* Read on to an event that a free partition has yet to do; -1 at the end. */
 static int
 next_work(Search *search)
 {
-	Reader *reader = &search->reader;
-
-	while (reader_next(reader))
-	{
-		int part =
-			partition_of_event(&reader->event, reader->seq, search->partitions);
-
-		if (search->free[part] && reader->seq > search->parts[part].f.acked_seq)
-			return part;
-	}
-	reader_finish_gap(reader);
+	if (reader_next_open(&search->reader, MAX_SEQ, false))
+		return search->reader.part;
+	reader_finish_gap(&search->reader);
 	return -1;
 }
 
@@ -173,8 +169,7 @@ advance_idle(Search *search, int64 seq)
 					  gap->count > 0 ? gap->last : 0);
 
 	for (int part = 0; part < search->partitions; part++)
-		if (search->free[part] && search->parts[part].f.acked_seq < below &&
-			take_partition(search, part))
+		if (search->after[part] < below && take_partition(search, part))
 			lease_advance(search->open, &search->parts[part], seq, 0);
 }
 
@@ -230,20 +225,20 @@ grant_lease(Search *search, int part, int64 missed, Lease *lease,
 	delivery->max_events = Min(delivery->max_events, PG_INT32_MAX);
 	last_seq = reader->seq + Max(MIN_LOOKAHEAD_EVENTS,
 								 2 * delivery->max_events * search->partitions);
+	for (int other = 0; other < search->partitions; other++)
+		search->after[other] = other == part ? 0 : NOT_FREE;
 	reader->gap.count = 0;
 	do
 	{
-		if (partition_of_event(&reader->event, reader->seq,
-							   search->partitions) != part)
-			continue;
+
 		bytes += reader->event.key_bytes + reader->event.payload_bytes;
 		if (delivery->events > 0 && bytes > delivery->max_bytes)
 			break;
 		delivery->emit(delivery->sink, reader,
 					   delivery->events++ == 0 ? missed : 0);
 		row->f.lease_last_seq = reader->seq;
-	} while (delivery->events < delivery->max_events && reader_next(reader) &&
-			 reader->gap.count == 0 && reader->seq <= last_seq);
+	} while (delivery->events < delivery->max_events &&
+			 reader_next_open(reader, last_seq, true));
 	row->f.lease_events = (int32) delivery->events;
 }
 
@@ -276,17 +271,17 @@ claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 		return;
 
 	while ((part = next_work(&search)) >= 0 && !take_partition(&search, part))
-		search.free[part] = false;
+		search.after[part] = NOT_FREE;
 	if (reader->gap.count > 0)
 		lost = count_loss(&search, part >= 0);
 	if (lost > 0 && !open->rows.head.f.skip_gaps)
-		reader_report_gap(&search.view,
-						  &(Range){reader->gap.first, reader->gap.last, lost},
-						  open->rows.head.name);
+		deliver_report_gap(&search.view,
+						   &(Range){reader->gap.first, reader->gap.last, lost},
+						   open->rows.head.name);
 
 	if (part >= 0)
 	{
-		search.free[part] = false;
+		search.after[part] = NOT_FREE;
 		advance_idle(&search,
 					 window_position(&search.view.window, reader->seq - 1));
 		floor_moving(open->stream, PG_INT64_MAX, true);
@@ -333,7 +328,7 @@ claim_is_possible(OpenConsumer *open, TimestampTz *retry_at)
 		return false;
 
 	while ((part = next_work(&search)) >= 0 && !is_unlocked(&search, part))
-		search.free[part] = false;
+		search.after[part] = NOT_FREE;
 	reader_end(&search.reader);
 	return part >= 0 ||
 		   (search.reader.gap.count > 0 && !open->rows.head.f.skip_gaps &&

@@ -133,6 +133,70 @@ deliver_require_events(const Stream *stream)
 				 errhint("Read it on the primary, or use a durable stream.")));
 }
 
+static const char *
+explain_loss(const StreamSettings *settings, LossReason reason)
+{
+	switch (reason)
+	{
+		case LOSS_AGE:
+			return psprintf("were evicted by retention_seconds (%g)",
+							settings->retention_seconds);
+		case LOSS_SIZE:
+			return psprintf("were evicted by max_bytes (%s)",
+							format_bytes(settings->max_bytes));
+		case LOSS_COUNT:
+			return psprintf("were evicted by max_events (%lld)",
+							(long long) settings->max_events);
+		case LOSS_DROPPED:
+			return "were dropped because the stream was full";
+		case LOSS_TRIM:
+			return "were trimmed";
+		case LOSS_RESTART:
+			return "were lost at a restart, if they were published";
+		case LOSS_RESTORE:
+		case LOSS_REASONS:
+			break;
+	}
+	return "were not in the dump that the stream was restored from";
+}
+
+/* Raise SR001.  consumer is NULL for a reader with a position of its own. */
+void
+deliver_report_gap(View *view, const Range *gap, const char *consumer)
+{
+	const Stream *stream = view->stream;
+	char *name = quote_literal_cstr(stream->name);
+	LossList losses = {0};
+	StringInfoData detail;
+
+	window_losses(&view->window, gap->first, gap->last, gap->count, &losses);
+	initStringInfo(&detail);
+	for (int i = 0; i < losses.length; i++)
+		appendStringInfo(&detail, "%sEvents %lld to %lld %s.", i > 0 ? " " : "",
+						 (long long) losses.losses[i].range.first,
+						 (long long) losses.losses[i].range.last,
+						 explain_loss(&stream->settings,
+									  (LossReason) losses.losses[i].reason));
+
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_STREAM_GAP),
+		 errmsg_plural(
+			 "%s lost %lld event of stream \"%s\"",
+			 "%s lost %lld events of stream \"%s\"", (unsigned long) gap->count,
+			 consumer ? psprintf("consumer \"%s\"", consumer) : "reader",
+			 (long long) gap->count, stream->name),
+		 errdetail("%s", detail.data),
+		 consumer
+			 ? errhint(
+				   "Resume with stream_ring.seek(%s, %s, after_seq => %lld), and see stream_ring.advise(%s).",
+				   name, quote_literal_cstr(consumer), (long long) gap->last,
+				   name)
+			 : errhint(
+				   "Resume with after_seq => %lld or on_gap => 'skip', and see stream_ring.advise(%s).",
+				   (long long) gap->last, name)));
+}
+
 static void
 meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
 {
@@ -148,7 +212,7 @@ meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
 		LWLockRelease(&shared->state_lock);
 	}
 	if (!skip_gaps)
-		reader_report_gap(view, gap, consumer);
+		deliver_report_gap(view, gap, consumer);
 }
 
 /*

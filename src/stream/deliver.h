@@ -43,6 +43,8 @@ typedef struct ReadStart
 
 extern void deliver_payload_as_json(StringInfo json, Oid payload_type,
 									const Event *event);
+extern void deliver_report_gap(View *view, const Range *gap,
+							   const char *consumer);
 extern void deliver_require_events(const Stream *stream);
 extern void deliver_to_reader(Stream *stream, ReadStart start, bool skip_gaps,
 							  Delivery *delivery);

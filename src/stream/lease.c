@@ -72,13 +72,16 @@ count_through(OpenConsumer *open, const ConsumerRow *row, int64 seq)
 {
 	View view;
 	Reader reader;
+	int64 after[MAX_PARTITIONS];
 	int64 events = 0;
 
+	for (int part = 0; part < MAX_PARTITIONS; part++)
+		after[part] = part == row->part ? 0 : MAX_SEQ;
 	upkeep_view(&view, open->stream);
 	reader_begin(&reader, &view, NULL, row->acked_seq);
-	while (reader_next(&reader) && reader.seq <= seq)
-		events += partition_of_event(&reader.event, reader.seq,
-									 open->rows.head.f.partitions) == row->part;
+	reader_want(&reader, open->rows.head.f.partitions, after);
+	while (reader_next_open(&reader, seq, false))
+		events++;
 	reader_end(&reader);
 	return events;
 }

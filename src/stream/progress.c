@@ -23,20 +23,6 @@
 /* How often a loss is measured again before it is believed. */
 #define LOSS_RECHECKS 2
 
-int
-partition_of_key(const char *key, size_t bytes, int partitions)
-{
-	return (int) (crc_of(key, bytes) % (uint32) partitions);
-}
-
-int
-partition_of_event(const Event *event, int64 seq, int partitions)
-{
-	return event->key
-			   ? partition_of_key(event->key, event->key_bytes, partitions)
-			   : (int) (seq % partitions);
-}
-
 bool
 partition_is_leased(const ConsumerRow *part, TimestampTz now)
 {
@@ -97,22 +83,22 @@ int64
 progress_position(View *view, const Consumer *consumer)
 {
 	int partitions = consumer->head.f.partitions;
+	int64 acked[MAX_PARTITIONS];
 	int64 position;
 	Reader reader;
 
 	if (partitions == 0)
 		return consumer->head.f.acked_seq;
 
-	position = lowest_acked(consumer);
-	reader_begin(&reader, view, NULL, position);
-	while (reader_next(&reader) &&
-		   reader.seq <= consumer
-							 ->parts[partition_of_event(&reader.event,
-														reader.seq, partitions)]
-							 .f.acked_seq)
-		position = reader.seq;
+	for (int part = 0; part < partitions; part++)
+		acked[part] = consumer->parts[part].f.acked_seq;
+	reader_begin(&reader, view, NULL, lowest_acked(consumer));
+	reader_want(&reader, partitions, acked);
+	position = reader_next_open(&reader, MAX_SEQ, false)
+				   ? window_position(&view->window, reader.seq - 1)
+				   : reader_position(&reader);
 	reader_end(&reader);
-	return position;
+	return Max(position, lowest_acked(consumer));
 }
 
 /*
@@ -137,10 +123,9 @@ count_untouched(View *view, const Consumer *consumer, int64 after_seq,
 		highest = Max(highest, through[part]);
 	}
 	reader_begin(&reader, view, NULL, after_seq);
-	while (reader_next(&reader) && reader.seq <= highest)
-		*events +=
-			reader.seq >
-			through[partition_of_event(&reader.event, reader.seq, partitions)];
+	reader_want(&reader, partitions, through);
+	while (reader_next_open(&reader, highest, false))
+		(*events)++;
 	reader_end(&reader);
 	return highest;
 }

@@ -18,8 +18,6 @@ typedef struct Progress
 	double drain_rate;
 } Progress;
 
-extern int partition_of_key(const char *key, size_t bytes, int partitions);
-extern int partition_of_event(const Event *event, int64 seq, int partitions);
 extern bool partition_is_leased(const ConsumerRow *part, TimestampTz now);
 extern bool partition_is_exhausted(const View *view, const Consumer *consumer,
 								   const ConsumerRow *part);

@@ -13,9 +13,9 @@
 #include "access/transam.h"
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "stream/partition.h"
 #include "stream/reader.h"
 #include "stream/settle.h"
-#include "utils/builtins.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
@@ -64,6 +64,14 @@ reader_begin(Reader *reader, View *view, Snapshot snapshot, int64 after_seq)
 		reader_note_snapshot();
 	}
 	reader_move(reader, after_seq);
+}
+
+/* From now on read with reader_next_open, not reader_next. */
+void
+reader_want(Reader *reader, int partitions, const int64 *part_after)
+{
+	reader->partitions = partitions;
+	reader->part_after = part_after;
 }
 
 static void
@@ -178,9 +186,9 @@ parse_event(Reader *reader)
 								"a batch's events do not match its header");
 }
 
-/* Copy the batch whose header was just read, and skip to next_seq in it. */
+/* Copy the current batch's events, and skip to next_seq in them. */
 static bool
-open_batch(Reader *reader)
+load_events(Reader *reader)
 {
 	Batch *batch = &reader->batch;
 	const BatchHeader *header = &batch->header;
@@ -198,17 +206,41 @@ open_batch(Reader *reader)
 			psprintf("events %lld to %lld do not match their checksum",
 					 (long long) header->first_seq,
 					 (long long) BatchEndSeq(header) - 1));
+	if (reader->partitions > 0)
+		partition_map_build(reader->view->stream->relid, batch,
+							reader->partitions);
 
-	lose_before(reader,
-				Max(header->first_seq, reader->view->window.hot.tail.seq));
 	reader->cursor = batch->events;
 	reader->events_left = header->events;
 	for (int64 seq = header->first_seq;
 		 seq < reader->next_seq && reader->events_left > 0; seq++)
 		parse_event(reader);
+	return true;
+}
+
+/* Bytes from the journal are only trusted with their whole batch's checksum. */
+static const PartitionMap *
+usable_map(const Reader *reader)
+{
+	if (reader->partitions == 0 || reader->buffer_unchecked)
+		return NULL;
+	return partition_map_find(reader->view->stream->relid, &reader->batch,
+							  reader->partitions);
+}
+
+/* Start on the batch whose header was just read. */
+static bool
+open_batch(Reader *reader)
+{
+	const BatchHeader *header = &reader->batch.header;
+
+	lose_before(reader,
+				Max(header->first_seq, reader->view->window.hot.tail.seq));
+	reader->batch.events = NULL;
+	reader->events_left = (int) Max(0, BatchEndSeq(header) - reader->next_seq);
 	reader->published_at = header->published_at;
 	stream_flush(reader->view->stream);
-	return true;
+	return usable_map(reader) != NULL || load_events(reader);
 }
 
 /* Move to the next batch with events to return, dropping the rest of this. */
@@ -279,6 +311,72 @@ reader_next(Reader *reader)
 	return true;
 }
 
+/* Pass the events that the map shows are not wanted, and copy the next. */
+static bool
+next_by_map(Reader *reader, const PartitionMap *map)
+{
+	int64 first_seq = reader->batch.header.first_seq;
+	int i = (int) (reader->next_seq - first_seq);
+	uint32 bytes;
+	const char *event;
+
+	while (i < map->header.events &&
+		   first_seq + i <= reader->part_after[map->parts[i]])
+		i++;
+	reader->next_seq = first_seq + i;
+	reader->events_left = map->header.events - i;
+	if (reader->events_left == 0)
+		return false;
+
+	bytes = map->offsets[i + 1] - map->offsets[i];
+	event =
+		fetch(reader, reader->batch.pos + BATCH_HEADER_BYTES + map->offsets[i],
+			  bytes, 0);
+	if (event == NULL || reader->buffer_unchecked)
+	{
+		/* Evicted, or no longer in the ring; reading it whole tells which. */
+		reader->buffer_unchecked = true;
+		return false;
+	}
+	event_decode(event, event + bytes, &reader->event);
+	reader->part = map->parts[i];
+	reader->seq = reader->next_seq++;
+	reader->events_left--;
+	return true;
+}
+
+/* Read on to an event that is past its partition's position, up to last_seq. */
+bool
+reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap)
+{
+	while ((reader->events_left > 0 || reader_next_batch(reader)) &&
+		   reader->next_seq <= last_seq &&
+		   !(stop_at_gap && reader->gap.count > 0))
+	{
+		const PartitionMap *map;
+
+		if (reader->batch.events != NULL)
+		{
+			reader_next(reader);
+			reader->part = partition_of_event(&reader->event, reader->seq,
+											  reader->partitions);
+			if (reader->seq > reader->part_after[reader->part])
+				return true;
+		}
+		else if ((map = usable_map(reader)) != NULL)
+		{
+			if (next_by_map(reader, map))
+				return reader->seq <= last_seq;
+		}
+		else if (!load_events(reader))
+		{
+			view_refresh(reader->view);
+			find_next(reader);
+		}
+	}
+	return false;
+}
+
 /* After the last event: add what is known to be lost beyond it to the gap. */
 void
 reader_finish_gap(Reader *reader)
@@ -298,68 +396,4 @@ reader_position(const Reader *reader)
 	view_find_end(reader->view);
 	return window_position(&reader->view->window,
 						   Min(reader->next_seq - 1, reader->view->last_seq));
-}
-
-static const char *
-explain_loss(const StreamSettings *settings, LossReason reason)
-{
-	switch (reason)
-	{
-		case LOSS_AGE:
-			return psprintf("were evicted by retention_seconds (%g)",
-							settings->retention_seconds);
-		case LOSS_SIZE:
-			return psprintf("were evicted by max_bytes (%s)",
-							format_bytes(settings->max_bytes));
-		case LOSS_COUNT:
-			return psprintf("were evicted by max_events (%lld)",
-							(long long) settings->max_events);
-		case LOSS_DROPPED:
-			return "were dropped because the stream was full";
-		case LOSS_TRIM:
-			return "were trimmed";
-		case LOSS_RESTART:
-			return "were lost at a restart, if they were published";
-		case LOSS_RESTORE:
-		case LOSS_REASONS:
-			break;
-	}
-	return "were not in the dump that the stream was restored from";
-}
-
-/* Raise SR001.  consumer is NULL for a reader with a position of its own. */
-void
-reader_report_gap(View *view, const Range *gap, const char *consumer)
-{
-	const Stream *stream = view->stream;
-	char *name = quote_literal_cstr(stream->name);
-	LossList losses = {0};
-	StringInfoData detail;
-
-	window_losses(&view->window, gap->first, gap->last, gap->count, &losses);
-	initStringInfo(&detail);
-	for (int i = 0; i < losses.length; i++)
-		appendStringInfo(&detail, "%sEvents %lld to %lld %s.", i > 0 ? " " : "",
-						 (long long) losses.losses[i].range.first,
-						 (long long) losses.losses[i].range.last,
-						 explain_loss(&stream->settings,
-									  (LossReason) losses.losses[i].reason));
-
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_STREAM_GAP),
-		 errmsg_plural(
-			 "%s lost %lld event of stream \"%s\"",
-			 "%s lost %lld events of stream \"%s\"", (unsigned long) gap->count,
-			 consumer ? psprintf("consumer \"%s\"", consumer) : "reader",
-			 (long long) gap->count, stream->name),
-		 errdetail("%s", detail.data),
-		 consumer
-			 ? errhint(
-				   "Resume with stream_ring.seek(%s, %s, after_seq => %lld), and see stream_ring.advise(%s).",
-				   name, quote_literal_cstr(consumer), (long long) gap->last,
-				   name)
-			 : errhint(
-				   "Resume with after_seq => %lld or on_gap => 'skip', and see stream_ring.advise(%s).",
-				   (long long) gap->last, name)));
 }

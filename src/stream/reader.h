@@ -15,12 +15,18 @@ typedef struct Reader
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
 	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
 
+	/* For reader_next_open: the events wanted of each partition follow these.
+	 */
+	int partitions;
+	const int64 *part_after;
+
 	/* The event that reader_next returned, and what was lost before it. */
 	Event event;
 	int64 seq;
 	TimestampTz published_at;
 	Range gap;
-	Batch batch;
+	Batch batch; /* its events are NULL while a map stands in for them */
+	int part;
 
 	/* The rest is private to reader.c. */
 	int64 next_seq; /* every lower number is accounted for */
@@ -44,14 +50,14 @@ extern void reader_forget_snapshot(void);
 
 extern void reader_begin(Reader *reader, View *view, Snapshot snapshot,
 						 int64 after_seq);
+extern void reader_want(Reader *reader, int partitions,
+						const int64 *part_after);
 extern void reader_move(Reader *reader, int64 after_seq);
 extern bool reader_next(Reader *reader);
+extern bool reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap);
 extern bool reader_next_batch(Reader *reader);
 extern void reader_finish_gap(Reader *reader);
 extern int64 reader_position(const Reader *reader);
 extern void reader_end(Reader *reader);
-
-extern void reader_report_gap(View *view, const Range *gap,
-							  const char *consumer);
 
 #endif
