@@ -140,4 +140,19 @@ for my $durable (qw(true false))
 		"$stream: every repeat is counted");
 }
 
+# A claim moves its partition over the dropped event 3, which must not keep
+# publishers from noticing the ack that follows.
+is( $sql->query(<<'END'), "5\n7", 'room that a worker frees is there for the next publisher');
+SELECT FROM create_stream('tight', max_events => 2, on_full => 'drop_newest');
+SELECT FROM create_consumer('tight', 'pool', on_gap => 'skip', partitions => 1);
+SELECT format('SELECT FROM publish(''tight'', ''%s'')', n) FROM generate_series(1, 3) n \gexec
+SELECT ack_lease('tight', 'pool', max(lease)) FROM claim('tight', 'pool') \gset
+SELECT format('SELECT FROM publish(''tight'', ''%s'')', n) FROM generate_series(4, 5) n \gexec
+SELECT max(lease) AS lease FROM claim('tight', 'pool') \gset
+SELECT FROM publish('tight', '6');
+SELECT FROM ack_lease('tight', 'pool', :lease);
+SELECT FROM publish('tight', '7');
+SELECT payload FROM streams.tight
+END
+
 done_testing();
