@@ -48,6 +48,7 @@ my $node = new_node(
 		'deadlock_timeout = 50ms',
 		'max_standby_streaming_delay = 100ms',
 		'wal_retrieve_retry_interval = 20ms',
+		'wal_writer_delay = 10s',
 		'jit = off',
 		'log_statement = none',
 		'log_min_error_statement = panic',
@@ -160,6 +161,27 @@ sub fault
 	return sprintf 'SET stream_ring.fault_countdown = %d;', 1 + int rand 8;
 }
 
+# One client stops between numbering its batch and committing it.  Meanwhile
+# another commits to the same stream, and the followers read as far as they can.
+sub start_overtaking
+{
+	my ($clients) = @_;
+	my @targets = map { pick(grep { !$_->{dedupe_ids} } @lasting) } 1 .. 8;
+	my ($slow, $fast) = ("SET stream_ring.fault_point = before_commit; SET stream_ring.fault_action = hold;\n", '');
+
+	for my $name (map { $_->{name} } @targets)
+	{
+		$txn += 2;
+		$slow .= "SET stream_ring.fault_countdown = 1; SELECT put('$name', $txn - 1, 0, 2, 50);\n";
+		$fast .= "SELECT await_straggler(); SELECT put('$name', $txn, 0, 2, 50);"
+		  . join('', map { "SELECT FROM take('$name', '$_', 10000);" } qw(reader plain shared))
+		  . "SELECT FROM pg_advisory_unlock(0); SELECT pg_advisory_lock(0);\n";
+	}
+	$clients->start($node, 'overtaker', "SELECT pg_advisory_lock(0);\n$fast");
+	$clients->start($node, 'straggler', $slow);
+	return;
+}
+
 sub start_clients
 {
 	my ($kind) = @_;
@@ -167,12 +189,17 @@ sub start_clients
 	my $steps = $calm || $kind eq 'storm' ? 60 : 150;
 	my $clients = StreamRing::Clients->new;
 	my $setup = $round % 4 == 0 ? "SET wal_consistency_checking = generic;\n" : '';
+
+	# With nobody flushing, a crash takes back the latest commits.
+	$setup .= "SET synchronous_commit = off;\n" if chance(0.35);
+
 	my $start = sub {
 		my ($name, $count, $step) = @_;
 		$clients->start($node, $name,
 			$setup . join '', map { ($calm ? '' : fault()) . $step->($calm) . "\n" } 1 .. $count);
 	};
 
+	start_overtaking($clients) if $has_faults && !$calm;
 	$start->("publisher$_", $steps,     \&publishing) for 1 .. 3;
 	$start->("follower$_",  2 * $steps, \&following)  for 1 .. 3;
 	$start->('manager',     $steps / 4, \&managing);
@@ -187,9 +214,22 @@ sub crash
 {
 	my ($clients) = @_;
 	my $offset = -s $node->logfile;
-	my $how = pick('stop', 'kill', $has_faults ? ('fault') x 2 : ());
+	my $how = pick('stop', 'kill', 'lull', $has_faults ? ('fault') x 2 : ());
 
 	$clients->finish('pacer');
+	if ($how eq 'lull')
+	{
+		# With the others gone, only reading can flush these last commits.
+		my $script = "SELECT FROM pg_stat_activity WHERE CASE WHEN backend_type = 'client backend'"
+		  . " AND pid <> pg_backend_pid() THEN pg_terminate_backend(pid) END; SET synchronous_commit = off;\n";
+		for my $stream (map { pick(@lasting) } 1 .. 8)
+		{
+			$txn++;
+			$script .= "SELECT put('$stream->{name}', $txn, 0, 1, 50);" . glimpsing($stream) . "\n";
+		}
+		$clients->start($node, 'last_words', $script);
+		$clients->finish('last_words');
+	}
 	if ($how eq 'stop')
 	{
 		$node->stop('immediate');

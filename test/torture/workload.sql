@@ -162,6 +162,15 @@ BEGIN
   END IF;
 END $$;
 
+-- Gives a publisher a moment to stop at its fault point, behind advisory lock 0.
+CREATE FUNCTION await_straggler() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  FOR attempt IN 1..20 LOOP
+    EXIT WHEN EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND objid = 0 AND NOT granted);
+    PERFORM pg_sleep(0.005);
+  END LOOP;
+END $$;
+
 CREATE FUNCTION glimpse(target text) RETURNS SETOF sighting LANGUAGE sql AS $$
   SELECT target, seq, id_of(payload) FROM read_text(target, max_events => 100000, on_gap => 'skip')
   ORDER BY seq DESC LIMIT 8
