@@ -125,7 +125,7 @@ rules_fire("$_ fires", { %series, %{ $trouble{$_} } }, $_) for sort keys %troubl
 rules_fire('commits that flow are not stuck',
 	{ %series, %{ $trouble{CommitStuck} }, series('stream', 'col="published_events"') => '0+5' });
 
-$node->safe_psql('postgres', 'DROP EXTENSION stream_ring CASCADE');
+$node->safe_psql('postgres', 'REVOKE SELECT ON stream_ring.depth FROM PUBLIC');
 rules_fire('failing queries are noticed', { scrape(sub { /^sql_exporter_last_scrape_failed.* 1$/m }) }, 'MetricsMissing');
 
 done_testing();
