@@ -24,17 +24,13 @@ ALTER TABLE _budget ENABLE REPLICA TRIGGER skip_replicated;
 -- entry as the extension's owner.  A null stage means the soak, and a null
 -- entry removes a stage.
 CREATE TABLE _budget_entry (stream text, stage text, entry jsonb) USING heap;
-COMMENT ON TABLE _budget_entry IS 'internal: the way into _budget, also for pg_dump; always empty';
+COMMENT ON TABLE _budget_entry IS 'internal: the way into _budget; always empty';
 ALTER TABLE _budget_entry REPLICA IDENTITY FULL;
-GRANT SELECT, INSERT ON _budget_entry TO PUBLIC;
+GRANT INSERT ON _budget_entry TO PUBLIC;
 
 CREATE FUNCTION _check_budget_entry() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  -- A dump may leave the stream out.
-  IF NOT EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = NEW.stream) THEN
-    RETURN NULL;
-  END IF;
   PERFORM stream_ring._find_stream(NEW.stream, as_owner => true);
   RETURN NEW;
 END
@@ -91,20 +87,17 @@ ALTER TABLE _budget_entry ENABLE REPLICA TRIGGER skip_replicated;
 
 -- pg_dump may use neither views nor row security, so this runs as the
 -- extension's owner and asks which role the connection acts as.
-CREATE FUNCTION _save_budget() RETURNS SETOF _budget_entry
+CREATE FUNCTION _save_budget(relid oid) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-  SELECT c.relname::text, e.stage, e.entry
-  FROM stream_ring._budget b
-       JOIN pg_class c ON c.oid = b.stream,
+  SELECT jsonb_agg(e ORDER BY e.stage)
+  FROM stream_ring._budget b,
        LATERAL (SELECT g.stage, to_jsonb(g) - 'stage' FROM unnest(b.stages) g
                 UNION ALL
                 SELECT NULL, to_jsonb(b.soak) WHERE (b.soak).passed IS NOT NULL) e (stage, entry)
-  WHERE has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), c.oid, 'SELECT')
-  ORDER BY c.relname, e.stage
+  WHERE b.stream = relid
+    AND has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), relid, 'SELECT')
 $$;
-COMMENT ON FUNCTION _save_budget IS 'internal: what pg_dump writes for _budget_entry';
-SELECT pg_catalog.pg_extension_config_dump('_budget_entry',
-  'WHERE false UNION ALL SELECT * FROM stream_ring._save_budget()');
+COMMENT ON FUNCTION _save_budget IS 'internal: a stream''s stages and soak, for pg_dump';
 
 CREATE FUNCTION declare_stage(
   stream text,

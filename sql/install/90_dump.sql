@@ -1,8 +1,8 @@
 
--- What pg_dump must carry besides a stream's events: its numbering, counters
--- and consumers.  _saved_state stores nothing.  Scanning it calls _save, and
--- inserting into it calls _restore, so the rows name streams and roles instead
--- of their OIDs, and a dump may leave any stream out.
+-- What pg_dump must carry besides a stream's events: its numbering, counters,
+-- consumers and budget.  _saved_state stores nothing.  Scanning it calls _save,
+-- and inserting into it calls _restore, so the rows name streams and roles
+-- instead of their OIDs, and a dump may leave any stream out.
 
 CREATE FUNCTION _save_numbering(relid oid, OUT last_seq bigint, OUT counters bigint[],
   OUT unused bigint[], OUT forks bigint[], OUT evictions bigint[], OUT drops bigint[])
@@ -17,6 +17,7 @@ CREATE FUNCTION _save() RETURNS TABLE (stream text, state text)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
   SELECT c.relname::text, jsonb_build_object(
     'format', 1,
+    'budget', stream_ring._save_budget(c.oid),
     'numbering', to_jsonb(stream_ring._save_numbering(c.oid)),
     'consumers', (SELECT jsonb_agg(to_jsonb(r) - 'stream' || jsonb_build_object('owner', pg_get_userbyid(r.owner)))
                   FROM stream_ring._save_consumers(c.oid) r))::text
@@ -34,6 +35,11 @@ COMMENT ON FUNCTION _restore_stream IS 'internal: gives a new stream its saved n
 
 CREATE FUNCTION _restore(stream text, state text) RETURNS SETOF void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  INSERT INTO stream_ring._budget_entry
+  SELECT _restore.stream, e.stage, e.entry
+  FROM jsonb_to_recordset(nullif(state::jsonb->'budget', 'null')) AS e (stage text, entry jsonb)
+  WHERE EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = _restore.stream);
+
   SELECT stream_ring._restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops,
     ARRAY(SELECT jsonb_populate_record(NULL::stream_ring._consumer, r || jsonb_build_object(
                    'stream', c.oid,
