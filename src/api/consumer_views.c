@@ -108,10 +108,12 @@ list_reader_gaps(const View *view, LossList *gaps)
 {
 	StreamShared *shared = view->stream->shared;
 	RangeSet missed;
+	TimestampTz met_at;
 	int64 total = 0;
 
 	LWLockAcquire(&shared->state_lock, LW_SHARED);
 	missed = shared->stats.readers.gaps;
+	met_at = shared->stats.readers.last_gap_at;
 	LWLockRelease(&shared->state_lock);
 
 	gaps->length = 0;
@@ -125,6 +127,8 @@ list_reader_gaps(const View *view, LossList *gaps)
 		window_losses(&view->window, range->first, range->last, events, gaps);
 		total += events;
 	}
+	if (gaps->length > 0)
+		gaps->losses[gaps->length - 1].detected_at = met_at;
 	return total;
 }
 

@@ -155,6 +155,7 @@ sr_create_stream(PG_FUNCTION_ARGS)
 		read_payload_type(fcinfo, name));
 	command = castNode(CreateStmt, parse_command(sql));
 	command->options = options;
+	command->relation->location = -1; /* the caller's query has no such text */
 	run_command((Node *) command, sql);
 	PG_RETURN_VOID();
 }

@@ -384,7 +384,7 @@ static int64
 locate_ids(const WindowCold *cold, int64 number, int64 count,
 		   BlockNumber *block, int *offset)
 {
-	int64 capacity = journal_id_capacity(cold->dedupe_ids);
+	int64 capacity = Max(1, journal_id_capacity(cold->dedupe_ids));
 	int64 slot = number % capacity;
 
 	*block = (BlockNumber) (META_BLOCK + 1 + slot / IDS_PER_PAGE);

@@ -24,6 +24,8 @@
 #define STAMP_PINNED 1
 #define STAMP_STEP 2
 
+#define NO_FRAME (-1)
+
 typedef struct ChunkKey
 {
 	ChunkOwner *owner;
@@ -154,13 +156,13 @@ pool_init_owner(ChunkOwner *owner)
 	pg_atomic_init_u32(&owner->chunks, 0);
 }
 
-static Frame *
+static int32
 frame_lookup(ChunkOwner *owner, int64 chunk)
 {
 	ChunkKey key = {owner, chunk};
 	ChunkEntry *entry = hash_search(chunk_table, &key, HASH_FIND, NULL);
 
-	return entry ? &pool->frames[entry->frame] : NULL;
+	return entry ? entry->frame : NO_FRAME;
 }
 
 /*
@@ -183,6 +185,15 @@ frame_free(Frame *frame)
 	dlist_push_head(&pool->free, &frame->link);
 	pool->used--;
 	return true;
+}
+
+static void
+chunk_free(ChunkOwner *owner, int64 chunk)
+{
+	int32 frame = frame_lookup(owner, chunk);
+
+	if (frame != NO_FRAME)
+		frame_free(&pool->frames[frame]);
 }
 
 static Frame *
@@ -222,8 +233,7 @@ pool_acquire(ChunkOwner *owner, int64 chunk, int valid_from, ChunkRef *ref)
 	ChunkEntry *entry;
 
 	LWLockAcquire(pool_lock, LW_EXCLUSIVE);
-	if ((frame = frame_lookup(owner, chunk)) != NULL)
-		frame_free(frame);
+	chunk_free(owner, chunk);
 	while ((frame = frame_take()) == NULL)
 	{
 		bool hopeless = owner->cache || dlist_is_empty(&pool->cached);
@@ -253,13 +263,10 @@ pool_acquire(ChunkOwner *owner, int64 chunk, int valid_from, ChunkRef *ref)
 void
 pool_release(ChunkOwner *owner, int64 chunk)
 {
-	Frame *frame;
-
 	if (pg_atomic_read_u32(&owner->chunks) == 0)
 		return;
 	LWLockAcquire(pool_lock, LW_EXCLUSIVE);
-	if ((frame = frame_lookup(owner, chunk)) != NULL)
-		frame_free(frame);
+	chunk_free(owner, chunk);
 	LWLockRelease(pool_lock);
 }
 
@@ -284,18 +291,17 @@ pool_unpin(const ChunkRef *ref)
 bool
 pool_find(ChunkOwner *owner, int64 chunk, int offset, ChunkRef *ref)
 {
-	Frame *frame;
 	bool found;
 
 	if (pg_atomic_read_u32(&owner->chunks) == 0)
 		return false;
 	LWLockAcquire(pool_lock, LW_SHARED);
-	frame = frame_lookup(owner, chunk);
-	found = frame != NULL && offset >= frame->valid_from;
+	ref->frame = frame_lookup(owner, chunk);
+	found =
+		ref->frame != NO_FRAME && offset >= pool->frames[ref->frame].valid_from;
 	if (found)
-		*ref = (ChunkRef){(int32) (frame - pool->frames),
-						  pg_atomic_read_u64(&frame->stamp) &
-							  ~(uint64) STAMP_PINNED};
+		ref->stamp = pg_atomic_read_u64(&pool->frames[ref->frame].stamp) &
+					 ~(uint64) STAMP_PINNED;
 	LWLockRelease(pool_lock);
 	return found;
 }
@@ -313,16 +319,13 @@ pool_still_valid(const ChunkRef *ref)
 void
 pool_set_byte(ChunkOwner *owner, int64 chunk, int offset, uint8 value)
 {
-	Frame *frame;
+	ChunkRef ref = {0};
 
 	if (pg_atomic_read_u32(&owner->chunks) == 0)
 		return;
 	LWLockAcquire(pool_lock, LW_SHARED);
-	if ((frame = frame_lookup(owner, chunk)) != NULL)
-	{
-		ChunkRef ref = {(int32) (frame - pool->frames), 0};
-
+	ref.frame = frame_lookup(owner, chunk);
+	if (ref.frame != NO_FRAME)
 		((volatile uint8 *) pool_data(&ref))[offset] = value;
-	}
 	LWLockRelease(pool_lock);
 }

@@ -201,14 +201,15 @@ static void
 meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
 {
 	StreamShared *shared = view->stream->shared;
+	Readers *readers = &shared->stats.readers;
 
 	if (consumer == NULL)
 	{
-		pg_atomic_write_u64(
-			&shared->stats.readers.age,
-			Max(1, pg_atomic_read_u64(&shared->stats.readers.age)));
+		atomic_raise(&readers->age, 1);
 		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-		range_add(&shared->stats.readers.gaps, gap->first, gap->last);
+		if (range_count(&readers->gaps, gap->first, gap->last) < gap->count)
+			readers->last_gap_at = view->now;
+		range_add(&readers->gaps, gap->first, gap->last);
 		LWLockRelease(&shared->state_lock);
 	}
 	if (!skip_gaps)

@@ -112,7 +112,7 @@ fetch(Reader *reader, uint64 pos, size_t bytes, size_t ahead)
 		reader->buffer_bytes = 0;
 	reader->view_refreshes = reader->view->refreshes;
 
-	if (pos >= reader->buffer_pos &&
+	if (reader->buffer != NULL && pos >= reader->buffer_pos &&
 		pos < reader->buffer_pos + reader->buffer_bytes)
 	{
 		kept = reader->buffer_pos + reader->buffer_bytes - pos;

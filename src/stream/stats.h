@@ -55,6 +55,7 @@ typedef struct Readers
 {
 	pg_atomic_uint64 age; /* microseconds plus one; 0 until someone reads */
 	RangeSet gaps;		  /* the numbers that any of them missed */
+	TimestampTz last_gap_at;
 } Readers;
 
 /* Under the stream's state lock, but for Readers.age. */

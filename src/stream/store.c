@@ -110,8 +110,7 @@ bool
 store_read_header(Stream *stream, const Window *window, uint64 pos,
 				  Batch *batch)
 {
-	batch->pos = pos;
-	batch->events = NULL;
+	*batch = (Batch){.pos = pos};
 	if (!store_read(stream, window, pos, BATCH_HEADER_BYTES,
 					(char *) &batch->header, NULL))
 		return false;
