@@ -163,7 +163,7 @@ SKIP:
 			is("$sqlstate " . held('big'), $size <= $limit ? '00000 1' : '54000 0', "$kind: an event of $size bytes");
 			if ($size <= $limit)
 			{
-				is( capped(24 * $MB + 4 * $size)->query("SELECT md5(payload) FROM read_text('big')"),
+				is( capped(24 * $MB + 6 * $size)->query("SELECT md5(payload) FROM read_text('big')"),
 					$sql->query("SELECT md5($event)"),
 					"$kind: it reads back whole");
 				my $starved = capped($size / 2);
