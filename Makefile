@@ -33,6 +33,10 @@ $(error PostgreSQL's server development files are missing; install them or set P
 endif
 include $(PGXS)
 
+ifeq ($(PORTNAME),linux)
+SHLIB_LINK += -Wl,--version-script=$(here)/src/exports.map
+endif
+
 $(DATA_built): $(call sources,sql/install/*.sql) sql/install
 	cat $(filter %.sql,$^) >$@
 

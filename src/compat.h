@@ -47,6 +47,14 @@ extern PGDLLEXPORT void _PG_init(void);
 #endif
 
 #if PG_VERSION_NUM >= 180000
+#include "rewrite/rewriteHandler.h"
+
+/* The expression of a virtual generated column, or NULL for any other. */
+#define compat_virtual_column(rel, attnum) \
+	(TupleDescAttr(RelationGetDescr(rel), (attnum) -1)->attgenerated == \
+			 ATTRIBUTE_GENERATED_VIRTUAL \
+		 ? (Expr *) build_generation_expression(rel, attnum) \
+		 : NULL)
 #define compat_rewrite_relation(relid, params) \
 	cluster_rel(table_open(relid, AccessExclusiveLock), InvalidOid, params)
 #define compat_index_beginscan(heap, index, snapshot, keys) \
@@ -55,6 +63,7 @@ extern PGDLLEXPORT void _PG_init(void);
 	vac_update_relstats(rel, pages, tuples, 0, 0, false, xid, \
 						InvalidMultiXactId, NULL, NULL, false)
 #else
+#define compat_virtual_column(rel, attnum) ((Expr *) NULL)
 #define compat_rewrite_relation(relid, params) \
 	cluster_rel(relid, InvalidOid, params)
 #define compat_index_beginscan(heap, index, snapshot, keys) \

@@ -19,7 +19,7 @@
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
-#include "api/capture_compat.h"
+#include "compat.h"
 #include "api/capture_definition.h"
 #include "api/capture_plan.h"
 #include "api/row_json_settings.h"
@@ -104,7 +104,7 @@ plan_virtual_columns(Relation rel, List *attnums)
 
 	foreach(cell, attnums)
 	{
-		Expr *expression = virtual_column_expression(rel, lfirst_int(cell));
+		Expr *expression = compat_virtual_column(rel, lfirst_int(cell));
 		VirtualColumn *column;
 		int level;
 

@@ -17,31 +17,6 @@ PG_FUNCTION_INFO_V1(sr_consumer_status);
 PG_FUNCTION_INFO_V1(sr_partition_status);
 PG_FUNCTION_INFO_V1(sr_stream_gaps);
 
-typedef void (*ConsumerRowMaker)(Output *result, View *view,
-								 const Consumer *consumer,
-								 const Progress *progress);
-
-static void
-each_consumer(Output *result, View *view, ConsumerRowMaker make_rows)
-{
-	Catalog catalog;
-	List *consumers;
-	ListCell *cell;
-
-	catalog_open(&catalog, view->stream->relid, false);
-	consumers = catalog_load_all(&catalog);
-	if (consumers != NIL)
-		view_refresh(view);
-	foreach(cell, consumers)
-	{
-		Progress progress;
-
-		progress_measure(view, &catalog, lfirst(cell), &progress);
-		make_rows(result, view, lfirst(cell), &progress);
-	}
-	catalog_close(&catalog);
-}
-
 /* When the first bound takes the consumer's next event, if it stands still. */
 static void
 add_time_to_loss(Output *result, const View *view, const Lag *lag)
@@ -67,8 +42,8 @@ add_time_to_loss(Output *result, const View *view, const Lag *lag)
 }
 
 static void
-status_row(Output *result, View *view, const Consumer *consumer,
-		   const Progress *progress)
+status_row(View *view, const Consumer *consumer, const Progress *progress,
+		   void *result)
 {
 	const ConsumerRow *head = &consumer->head.f;
 	const Lag *lag = &progress->lag;
@@ -138,7 +113,7 @@ status_rows(Output *result, View *view)
 	uint64 age = pg_atomic_read_u64(&view->stream->shared->stats.readers.age);
 	LossList gaps;
 
-	each_consumer(result, view, status_row);
+	progress_of_each(view, status_row, result);
 	if (age == 0)
 		return;
 
@@ -156,8 +131,8 @@ sr_consumer_status(PG_FUNCTION_ARGS)
 }
 
 static void
-partition_rows(Output *result, View *view, const Consumer *consumer,
-			   const Progress *progress)
+partition_rows(View *view, const Consumer *consumer, const Progress *progress,
+			   void *result)
 {
 	/* A worker's error may quote the payload. */
 	bool may_read =
@@ -185,7 +160,7 @@ partition_rows(Output *result, View *view, const Consumer *consumer,
 static void
 all_partition_rows(Output *result, View *view)
 {
-	each_consumer(result, view, partition_rows);
+	progress_of_each(view, partition_rows, result);
 }
 
 Datum
@@ -214,8 +189,8 @@ loss_rows(Output *result, const char *consumer, const LossList *gaps)
 }
 
 static void
-gap_rows(Output *result, View *view, const Consumer *consumer,
-		 const Progress *progress)
+gap_rows(View *view, const Consumer *consumer, const Progress *progress,
+		 void *result)
 {
 	LossList gaps = *consumer->gaps.gaps;
 
@@ -230,7 +205,7 @@ all_gap_rows(Output *result, View *view)
 {
 	LossList gaps;
 
-	each_consumer(result, view, gap_rows);
+	progress_of_each(view, gap_rows, result);
 	list_reader_gaps(view, &gaps);
 	loss_rows(result, NULL, &gaps);
 }

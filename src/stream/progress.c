@@ -259,6 +259,28 @@ progress_measure(View *view, Catalog *catalog, Consumer *consumer,
 	}
 }
 
+/* Measure every consumer of the view's stream. */
+void
+progress_of_each(View *view, ProgressVisitor visitor, void *arg)
+{
+	Catalog catalog;
+	List *consumers;
+	ListCell *cell;
+
+	catalog_open(&catalog, view->stream->relid, false);
+	consumers = catalog_load_all(&catalog);
+	if (consumers != NIL)
+		view_refresh(view);
+	foreach(cell, consumers)
+	{
+		Progress progress;
+
+		progress_measure(view, &catalog, lfirst(cell), &progress);
+		visitor(view, lfirst(cell), &progress, arg);
+	}
+	catalog_close(&catalog);
+}
+
 /* Append a loss to a consumer's list, with its reasons and times. */
 void
 progress_add_gaps(const View *view, const Row *head, int64 first, int64 last,

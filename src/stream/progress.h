@@ -18,6 +18,9 @@ typedef struct Progress
 	double drain_rate;
 } Progress;
 
+typedef void (*ProgressVisitor)(View *view, const Consumer *consumer,
+								const Progress *progress, void *arg);
+
 extern bool partition_is_leased(const ConsumerRow *part, TimestampTz now);
 extern bool partition_is_exhausted(const View *view, const Consumer *consumer,
 								   const ConsumerRow *part);
@@ -25,6 +28,7 @@ extern bool partition_is_exhausted(const View *view, const Consumer *consumer,
 extern void progress_note_ack(ConsumerRow *row, int64 events, TimestampTz now);
 extern TimestampTz progress_unread_since(const View *view, const Lag *lag,
 										 TimestampTz before);
+extern void progress_of_each(View *view, ProgressVisitor visitor, void *arg);
 extern int64 progress_position(View *view, const Consumer *consumer);
 extern void progress_measure(View *view, Catalog *catalog, Consumer *consumer,
 							 Progress *progress);

@@ -26,32 +26,25 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+static void
+note_if_slowest(View *view, const Consumer *consumer, const Progress *progress,
+				void *arg)
+{
+	Slowest *slowest = arg;
+
+	slowest->lost_events += progress->lost_events;
+	if (slowest->id == 0 || progress->lag.events > slowest->lag.events)
+	{
+		slowest->id = consumer->id;
+		slowest->lag = progress->lag;
+	}
+}
+
 void
 sample_slowest(View *view, Slowest *slowest)
 {
-	Catalog catalog;
-	List *consumers;
-	ListCell *cell;
-
 	*slowest = (Slowest){0};
-	catalog_open(&catalog, view->stream->relid, false);
-	consumers = catalog_load_all(&catalog);
-	if (consumers != NIL)
-		view_refresh(view);
-	foreach(cell, consumers)
-	{
-		Consumer *consumer = lfirst(cell);
-		Progress progress;
-
-		progress_measure(view, &catalog, consumer, &progress);
-		slowest->lost_events += progress.lost_events;
-		if (slowest->id == 0 || progress.lag.events > slowest->lag.events)
-		{
-			slowest->id = consumer->id;
-			slowest->lag = progress.lag;
-		}
-	}
-	catalog_close(&catalog);
+	progress_of_each(view, note_if_slowest, slowest);
 }
 
 static void
