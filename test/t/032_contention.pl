@@ -155,4 +155,21 @@ SELECT FROM publish('tight', '7');
 SELECT payload FROM streams.tight
 END
 
+# An open transaction that has moved an idle partition holds the floor there,
+# but no longer than it lasts.
+my $idler = session($node);
+my $send = "SELECT FROM publish_batch('idle', array_fill(0, '{1500}')::text[], array_fill('a'::text, '{1500}'));";
+my $claim = "SELECT max(lease) AS lease FROM claim('idle', 'pool', 1500) \\gset\n";
+my $ack = "SELECT FROM ack_lease('idle', 'pool', :lease);";
+$sql->query("SELECT create_stream('idle', max_events => 3000, on_full => 'reject');"
+	  . "SELECT create_consumer('idle', 'pool', partitions => 2); $send $claim");
+$idler->query("BEGIN; SELECT FROM claim('idle', 'pool')");
+$sql->sqlstate("$ack $send $claim $ack $send $claim $send");
+$idler->query('COMMIT');
+TODO:
+{
+	local $TODO = 'the cached floor outlasts that transaction by up to a second';
+	is($sql->sqlstate("$ack $send"), '00000', 'an idle partition holds no room back once its move has committed');
+}
+
 done_testing();
