@@ -15,8 +15,6 @@
 #define RelationFileId(rel) \
 	(((uint64) (rel)->rd_locator.spcOid << 32) | (rel)->rd_locator.relNumber)
 #define RelationFile(rel) ((rel)->rd_locator)
-#define compat_owns_relation(relid, role) \
-	object_ownercheck(RelationRelationId, relid, role)
 #define compat_set_new_file relation_set_new_filelocator
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
 #else
@@ -25,7 +23,6 @@
 #define RelationFileId(rel) \
 	(((uint64) (rel)->rd_node.spcNode << 32) | (rel)->rd_node.relNode)
 #define RelationFile(rel) ((rel)->rd_node)
-#define compat_owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define compat_set_new_file relation_set_new_filenode
 #define COMPAT_UPDATE_INDEXES bool
 

@@ -205,6 +205,25 @@ take_row(Catalog *catalog, HeapTuple tuple, Row *row)
 		   XidInMVCCSnapshot(xmin, GetTransactionSnapshot());
 }
 
+static bool
+is_row(const Row *row, Oid stream, const char *name, int part)
+{
+	return row->f.stream == stream && row->f.part == part &&
+		   strcmp(row->name, name) == 0;
+}
+
+/* Leaves t_self invalid at the last one.  The buffer is pinned. */
+static void
+step_to_next_version(HeapTuple tuple, Buffer buffer)
+{
+	LockBuffer(buffer, BUFFER_LOCK_SHARE);
+	if (ItemPointerEquals(&tuple->t_self, &tuple->t_data->t_ctid))
+		ItemPointerSetInvalid(&tuple->t_self);
+	else
+		tuple->t_self = tuple->t_data->t_ctid;
+	LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
+}
+
 /* Follow a row's updates from where it was last seen. */
 static bool
 fetch_remembered(Catalog *catalog, const char *name, int part,
@@ -234,18 +253,10 @@ fetch_remembered(Catalog *catalog, const char *name, int part,
 			heap_page_prune_opt(catalog->table, buffer);
 		}
 		else
-		{
-			LockBuffer(buffer, BUFFER_LOCK_SHARE);
-			if (ItemPointerEquals(&tuple.t_self, &tuple.t_data->t_ctid))
-				ItemPointerSetInvalid(&tuple.t_self);
-			else
-				tuple.t_self = tuple.t_data->t_ctid;
-			LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
-		}
+			step_to_next_version(&tuple, buffer);
 		ReleaseBuffer(buffer);
 	}
-	return found && row->f.stream == catalog->stream && row->f.part == part &&
-		   strcmp(row->name, name) == 0;
+	return found && is_row(row, catalog->stream, name, part);
 }
 
 /* Scan the stream's rows in order; name and part narrow it, if given. */
@@ -385,6 +396,34 @@ void
 catalog_load_rest(Catalog *catalog, Consumer *consumer)
 {
 	load_others(catalog, consumer, SnapshotSelf);
+}
+
+/* Replace a row by the version that another transaction is writing, if any. */
+void
+catalog_peek_ahead(Catalog *catalog, Row *row)
+{
+	HeapTupleData tuple = {.t_self = row->tid};
+	SnapshotData dirty;
+
+	InitDirtySnapshot(dirty);
+	for (int hops = 0; hops < MAX_HOPS && ItemPointerIsValid(&tuple.t_self);
+		 hops++)
+	{
+		Buffer buffer;
+		Row version;
+		bool live = heap_fetch(catalog->table, &dirty, &tuple, &buffer, true);
+
+		if (!BufferIsValid(buffer))
+			return;
+		if (live)
+		{
+			catalog_deform(RelationGetDescr(catalog->table), &tuple, &version);
+			if (is_row(&version, row->f.stream, row->name, row->f.part))
+				*row = version;
+		}
+		step_to_next_version(&tuple, buffer);
+		ReleaseBuffer(buffer);
+	}
 }
 
 /* A list of Row, in index order: of one consumer, or of all if name is NULL. */

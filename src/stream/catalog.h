@@ -22,15 +22,21 @@ typedef struct ConsumerRow
 	Oid stream;
 	int32 part;
 
-	/* In a shared consumer's head row, where its partitions started. */
-	int64 acked_seq;
-
 	/*
-	 * Of a partition: events acknowledged or dead-lettered since that start.
-	 * In the gaps row of a shared consumer: lost events reported since then.
+	 * A shared consumer uses these three differently in each kind of row.
+	 *
+	 * head: where its partitions started; nothing; the loss before that start.
+	 *
+	 * partition: its position; the events acknowledged or dead-lettered since
+	 * the start; nothing.
+	 *
+	 * gaps: the stream's end at the last report of loss; the events reported
+	 * since the start; the numbers then in use from the start to that end.
 	 */
+	int64 acked_seq;
 	int64 done_events;
-	int64 lost_events;	   /* before acked_seq */
+	int64 lost_events; /* before acked_seq */
+
 	int64 counted_through; /* a seek back finds no new loss up to here */
 	TimestampTz created_at;
 	TimestampTz unread_since; /* no unacknowledged event is older */
@@ -92,6 +98,7 @@ extern bool catalog_fetch(Catalog *catalog, const char *name, int part,
 extern bool catalog_load(Catalog *catalog, const char *name,
 						 Consumer *consumer);
 extern void catalog_load_rest(Catalog *catalog, Consumer *consumer);
+extern void catalog_peek_ahead(Catalog *catalog, Row *row);
 extern List *catalog_load_all(Catalog *catalog);
 extern List *catalog_latest_rows(Catalog *catalog, const char *name);
 extern List *catalog_rows(Catalog *catalog, const char *name,

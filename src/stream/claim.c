@@ -34,6 +34,7 @@ typedef struct Search
 	Row *parts;
 	int partitions;
 	int64 after[MAX_PARTITIONS]; /* its position, or NOT_FREE */
+	bool taken[MAX_PARTITIONS];	 /* locked, to be leased or moved */
 	View view;
 	Reader reader;
 } Search;
@@ -86,6 +87,7 @@ is_unlocked(Search *search, int part)
 static void
 begin_search(Search *search, OpenConsumer *open)
 {
+	memset(search->taken, false, sizeof(search->taken));
 	search->open = open;
 	search->parts = open->rows.parts;
 	search->partitions = open->rows.head.f.partitions;
@@ -130,7 +132,7 @@ next_work(Search *search)
  * done.  Returns how many are newly lost; with report, writes them down.
  */
 static int64
-count_loss(Search *search, bool report)
+count_loss(Search *search, const bool *taken, bool report)
 {
 	OpenConsumer *open = search->open;
 	const Row *head = &open->rows.head;
@@ -139,7 +141,7 @@ count_loss(Search *search, bool report)
 	View view;
 
 	upkeep_view(&view, open->stream);
-	progress_measure(&view, &open->catalog, &rows, &progress);
+	progress_measure(&view, &open->catalog, &rows, taken, &progress);
 	if (progress.lag.lost > 0 && report && head->f.skip_gaps)
 	{
 		LOCKTAG tag = consumer_lock_tag(open->stream, head->name, PART_GAPS);
@@ -154,14 +156,22 @@ count_loss(Search *search, bool report)
 		progress_add_gaps(&view, head, progress.loss_after + 1, view.last_seq,
 						  progress.lag.lost, gaps.gaps);
 		gaps.f.done_events += progress.lag.lost;
+		gaps.f.lost_events =
+			Max(gaps.f.lost_events,
+				window_used(&view.window, head->f.acked_seq + 1,
+							gaps.f.acked_seq)) +
+			window_used(&view.window,
+						Max(head->f.acked_seq, gaps.f.acked_seq) + 1,
+						view.last_seq);
+		gaps.f.acked_seq = Max(gaps.f.acked_seq, view.last_seq);
 		catalog_store(&open->catalog, &gaps);
 	}
 	return progress.lag.lost;
 }
 
-/* No free partition has work up to seq. */
+/* No free partition has work up to seq.  Take those that are to move there. */
 static void
-advance_idle(Search *search, int64 seq)
+take_idle(Search *search, int64 seq)
 {
 	const Range *gap = &search->reader.gap;
 	int64 below = Max(seq - Max(MIN_IDLE_EVENTS,
@@ -169,8 +179,8 @@ advance_idle(Search *search, int64 seq)
 					  gap->count > 0 ? gap->last : 0);
 
 	for (int part = 0; part < search->partitions; part++)
-		if (search->after[part] < below && take_partition(search, part))
-			lease_advance(search->open, &search->parts[part], seq, 0);
+		if (!search->taken[part] && search->after[part] < below)
+			search->taken[part] = take_partition(search, part);
 }
 
 static void
@@ -230,7 +240,6 @@ grant_lease(Search *search, int part, int64 missed, Lease *lease,
 	reader->gap.count = 0;
 	do
 	{
-
 		bytes += reader->event.key_bytes + reader->event.payload_bytes;
 		if (delivery->events > 0 && bytes > delivery->max_bytes)
 			break;
@@ -262,6 +271,7 @@ claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 	Search search;
 	Reader *reader = &search.reader;
 	int64 lost = 0;
+	int64 position;
 	int part;
 
 	catalog_load_rest(&open->catalog, &open->rows);
@@ -272,29 +282,35 @@ claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 
 	while ((part = next_work(&search)) >= 0 && !take_partition(&search, part))
 		search.after[part] = NOT_FREE;
+	if (part >= 0)
+		search.taken[part] = true;
+	position = part >= 0 ? window_position(&search.view.window, reader->seq - 1)
+						 : reader_position(reader);
+	take_idle(&search, position);
+
 	if (reader->gap.count > 0)
-		lost = count_loss(&search, part >= 0);
+		lost = count_loss(&search, search.taken, part >= 0);
 	if (lost > 0 && !open->rows.head.f.skip_gaps)
 		deliver_report_gap(&search.view,
 						   &(Range){reader->gap.first, reader->gap.last, lost},
 						   open->rows.head.name);
 
+	/* With no event to report a loss on, leave it for the next claim to meet.
+	 */
+	for (int idle = 0; idle < search.partitions; idle++)
+		if (search.taken[idle] && idle != part && (part >= 0 || lost == 0))
+			lease_advance(open, &search.parts[idle], position, 0);
 	if (part >= 0)
 	{
-		search.after[part] = NOT_FREE;
-		advance_idle(&search,
-					 window_position(&search.view.window, reader->seq - 1));
-		floor_moving(open->stream, PG_INT64_MAX, true);
+		Row *row = &search.parts[part];
+
 		/* Its events before this one, if it had any, are gone and counted. */
-		search.parts[part].f.acked_seq =
-			window_position(&search.view.window, reader->seq - 1);
+		row->f.acked_seq = position;
+		row->f.leased_until = search.view.now + usecs;
 		grant_lease(&search, part, lost, lease, delivery);
-		search.parts[part].f.leased_until = search.view.now + usecs;
-		catalog_store(&open->catalog, &search.parts[part]);
+		lease_store(open, row);
 		count_drain(&search, delivery->events);
 	}
-	else if (lost == 0)
-		advance_idle(&search, reader_position(reader));
 	reader_end(reader);
 }
 
@@ -332,5 +348,5 @@ claim_is_possible(OpenConsumer *open, TimestampTz *retry_at)
 	reader_end(&search.reader);
 	return part >= 0 ||
 		   (search.reader.gap.count > 0 && !open->rows.head.f.skip_gaps &&
-			count_loss(&search, false) > 0);
+			count_loss(&search, NULL, false) > 0);
 }

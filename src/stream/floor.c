@@ -63,12 +63,13 @@ floor_cached(Stream *stream, Floor *floor, TimestampTz now)
 
 /* Measure what is unacknowledged.  Returns whether there is a consumer. */
 static bool
-find_lowest(Stream *stream, Lag *lag, const char **name)
+find_lowest(Stream *stream, Lag *lag, const char **name, int64 *watch_seq)
 {
 	const Moved *moved = find_moved(stream->relid);
 	Stream widest = lifecycle_widest(stream);
 	Catalog catalog;
 	View view;
+	int64 uncommitted;
 	int64 lowest;
 	bool any_committed = false;
 	List *consumers;
@@ -76,7 +77,7 @@ find_lowest(Stream *stream, Lag *lag, const char **name)
 
 	/* In this order, so that a row which commits in between is still seen. */
 	catalog_open(&catalog, stream->relid, false);
-	lowest = catalog_lowest_uncommitted(&catalog, name);
+	lowest = uncommitted = catalog_lowest_uncommitted(&catalog, name);
 	consumers = catalog_load_all(&catalog);
 	catalog_close(&catalog);
 
@@ -98,6 +99,8 @@ find_lowest(Stream *stream, Lag *lag, const char **name)
 	/* With no consumer nothing is acknowledged, and a rollback may leave none.
 	 */
 	view_measure(&view, any_committed ? lowest : 0, lag);
+	*watch_seq = lag->events > 0 && uncommitted > lowest ? lag->first_seq - 1
+														 : PG_INT64_MAX;
 	return lowest != PG_INT64_MAX;
 }
 
@@ -106,8 +109,9 @@ const char *
 floor_slowest(Stream *stream, Lag *lag)
 {
 	const char *name = NULL;
+	int64 watch_seq;
 
-	find_lowest(stream, lag, &name);
+	find_lowest(stream, lag, &name, &watch_seq);
 	return name;
 }
 
@@ -120,9 +124,8 @@ read_floor(Stream *stream, int64 *watch_seq)
 	MemoryContext old = MemoryContextSwitchTo(context);
 	const char *name = NULL;
 	Lag lag;
-	bool holds = find_lowest(stream, &lag, &name);
+	bool holds = find_lowest(stream, &lag, &name, watch_seq);
 
-	*watch_seq = lag.events > 0 ? lag.first_seq - 1 : PG_INT64_MAX;
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
 	return (Floor){holds, lag.batch};

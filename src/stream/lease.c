@@ -86,6 +86,28 @@ count_through(OpenConsumer *open, const ConsumerRow *row, int64 seq)
 	return events;
 }
 
+/*
+ * Store a new lease.  Until now no other worker could know that its events
+ * were in hand, and may have counted them lost if they were evicted.
+ */
+void
+lease_store(OpenConsumer *open, Row *part)
+{
+	ConsumerRow *row = &part->f;
+	View view;
+
+	floor_moving(open->stream, PG_INT64_MAX, true);
+	catalog_store(&open->catalog, part);
+	upkeep_view(&view, open->stream);
+	if (window_used(&view.window, row->acked_seq + 1,
+					view.window.hot.tail.seq - 1) > 0)
+	{
+		row->lease_events =
+			(int32) count_through(open, row, row->lease_last_seq);
+		catalog_store(&open->catalog, part);
+	}
+}
+
 /* With seq NULL, acknowledge all of the lease's events. */
 void
 lease_ack(OpenConsumer *open, int64 lease, const int64 *seq)

@@ -243,7 +243,8 @@ record_shared_loss(OpenConsumer *open, View *view, const Progress *progress,
 	progress_add_gaps(view, &rows->head, progress->loss_after + 1, position,
 					  events, rows->gaps.gaps);
 	rows->head.f.lost_events += rows->gaps.f.done_events + events;
-	rows->gaps.f.done_events = 0;
+	rows->gaps.f.acked_seq = rows->gaps.f.done_events =
+		rows->gaps.f.lost_events = 0;
 	catalog_store(&open->catalog, &rows->gaps);
 }
 
@@ -258,7 +259,7 @@ manage_seek(OpenConsumer *open, Destination to)
 
 	catalog_load_rest(&open->catalog, &open->rows);
 	view_for_move(&view, open->stream);
-	progress_measure(&view, &open->catalog, &open->rows, &progress);
+	progress_measure(&view, &open->catalog, &open->rows, NULL, &progress);
 
 	position = resolve(&view, to);
 	floor_moving(open->stream, Min(position, progress.acked_seq), true);

@@ -21,7 +21,7 @@
 #define DRAIN_SECONDS 10.0
 
 /* How often a loss is measured again before it is believed. */
-#define LOSS_RECHECKS 2
+#define LOSS_RECHECKS 3
 
 bool
 partition_is_leased(const ConsumerRow *part, TimestampTz now)
@@ -134,7 +134,8 @@ static void
 measure_shared(View *view, const Consumer *consumer, Progress *progress)
 {
 	const ConsumerRow *head = &consumer->head.f;
-	int64 reported = consumer->gaps.f.done_events;
+	const ConsumerRow *gaps = &consumer->gaps.f;
+	int64 reported = gaps->done_events;
 	TimestampTz now = view->now;
 	Lag *lag = &progress->lag;
 	Lag all;
@@ -163,6 +164,11 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 		lost = window_used(&view->window, head->acked_seq + 1, furthest) -
 			   done - left + rest.lost;
 		left += rest.events;
+
+		/* Numbers once reported lost, and since found unused, are no credit. */
+		lost += Max(0, gaps->lost_events - window_used(&view->window,
+													   head->acked_seq + 1,
+													   gaps->acked_seq));
 	}
 	else
 		left = Max(
@@ -178,14 +184,14 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 	progress->lost_events = head->lost_events + reported + lag->lost;
 	if (lag->lost > 0)
 	{
-		const LossList *gaps = consumer->gaps.gaps;
+		const LossList *list = consumer->gaps.gaps;
 
 		/* The new loss follows the last one, unless a lease on that failed. */
 		progress->acked_seq = progress->loss_after = lowest_acked(consumer);
-		if (reported > 0 && gaps->length > 0)
+		if (reported > 0 && list->length > 0)
 		{
 			int64 listed = Max(progress->acked_seq,
-							   gaps->losses[gaps->length - 1].range.last);
+							   list->losses[list->length - 1].range.last);
 
 			view_measure(view, listed, &all);
 			if (all.lost >= lag->lost)
@@ -233,15 +239,36 @@ measure(View *view, const Consumer *consumer, Progress *progress)
 }
 
 /*
- * The view must be newer than the consumer's rows.  An event that was
- * acknowledged and evicted between the two looks lost, so a loss is measured
- * again, from new rows, and the smallest stands.
+ * A loss that is written down must be certain, or the surplus would hide a
+ * later one.  So count as in hand whatever a worker may yet acknowledge: its
+ * uncommitted claims, and its leases however old.  The caller is ending the
+ * leases on the partitions that it has taken.
+ */
+static void
+assume_in_hand(Catalog *catalog, Consumer *consumer, const bool *taken)
+{
+	for (int part = 0; taken != NULL && part < consumer->head.f.partitions;
+		 part++)
+	{
+		Row *row = &consumer->parts[part];
+
+		catalog_peek_ahead(catalog, row);
+		row->f.leased_until = taken[part] ? 0 : DT_NOEND;
+	}
+}
+
+/*
+ * The view must be newer than the consumer's rows, unless taken is given; see
+ * assume_in_hand.  An event that was acknowledged and evicted between the two
+ * looks lost, so a loss is measured again, and the smallest stands.
  */
 void
 progress_measure(View *view, Catalog *catalog, Consumer *consumer,
-				 Progress *progress)
+				 const bool *taken, Progress *progress)
 {
-	measure(view, consumer, progress);
+	*progress = (Progress){.lag.lost = 1, .lost_events = PG_INT64_MAX};
+	if (taken == NULL)
+		measure(view, consumer, progress);
 	for (int i = 0; i < LOSS_RECHECKS && progress->lag.lost > 0; i++)
 	{
 		Consumer again;
@@ -249,6 +276,7 @@ progress_measure(View *view, Catalog *catalog, Consumer *consumer,
 
 		if (!catalog_load(catalog, consumer->head.name, &again))
 			return;
+		assume_in_hand(catalog, &again, taken);
 		view_refresh(view);
 		measure(view, &again, &other);
 		if (other.lost_events <= progress->lost_events)
@@ -275,7 +303,7 @@ progress_of_each(View *view, ProgressVisitor visitor, void *arg)
 	{
 		Progress progress;
 
-		progress_measure(view, &catalog, lfirst(cell), &progress);
+		progress_measure(view, &catalog, lfirst(cell), NULL, &progress);
 		visitor(view, lfirst(cell), &progress, arg);
 	}
 	catalog_close(&catalog);

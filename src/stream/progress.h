@@ -31,7 +31,7 @@ extern TimestampTz progress_unread_since(const View *view, const Lag *lag,
 extern void progress_of_each(View *view, ProgressVisitor visitor, void *arg);
 extern int64 progress_position(View *view, const Consumer *consumer);
 extern void progress_measure(View *view, Catalog *catalog, Consumer *consumer,
-							 Progress *progress);
+							 const bool *taken, Progress *progress);
 extern void progress_add_gaps(const View *view, const Row *head, int64 first,
 							  int64 last, int64 events, LossList *gaps);
 

@@ -69,34 +69,56 @@ relid_is_stream(Oid relid)
 		   method == get_am_oid(STREAM_ACCESS_METHOD, true);
 }
 
+static bool
+has_rights(Oid relid, Oid role, AclMode any_of)
+{
+	bool missing = false;
+
+	return pg_class_aclcheck_ext(relid, role, any_of, &missing) == ACLCHECK_OK;
+}
+
+static bool
+owns(Oid relid, Oid role)
+{
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
+	Oid owner;
+
+	if (!HeapTupleIsValid(tuple))
+		return false;
+	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
+	ReleaseSysCache(tuple);
+	return has_privs_of_role(role, owner);
+}
+
+/* Needs no lock on the stream; false if it is gone. */
 bool
 stream_permits(Oid relid, StreamAccess access, Oid role)
 {
 	switch (access)
 	{
 		case STREAM_READ:
-			return pg_class_aclcheck(relid, role, ACL_SELECT) == ACLCHECK_OK;
+			return has_rights(relid, role, ACL_SELECT);
 		case STREAM_PUBLISH:
-			return pg_class_aclcheck(relid, role, ACL_INSERT) == ACLCHECK_OK;
+			return has_rights(relid, role, ACL_INSERT);
 		case STREAM_CAPTURE:
 			return true;
 		case STREAM_OBSERVE:
-			return pg_class_aclcheck(relid, role, ACL_SELECT | ACL_INSERT) ==
-					   ACLCHECK_OK ||
-				   compat_owns_relation(relid, role) ||
+			return has_rights(relid, role, ACL_SELECT | ACL_INSERT) ||
+				   owns(relid, role) ||
 				   has_privs_of_role(role, ROLE_PG_MONITOR);
 		case STREAM_TRIM:
 		case STREAM_ALTER:
 			break;
 	}
-	return compat_owns_relation(relid, role);
+	return owns(relid, role);
 }
 
 /* Runs before the lock is taken, so that no stranger can queue for one. */
 static void
 check_access(const char *name, Oid relid, StreamAccess access)
 {
-	if (stream_permits(relid, access, GetUserId()))
+	if (stream_permits(relid, access, GetUserId()) ||
+		!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relid)))
 		return;
 	if (access == STREAM_TRIM || access == STREAM_ALTER)
 		ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),

@@ -166,10 +166,18 @@ $sql->query("SELECT create_stream('idle', max_events => 3000, on_full => 'reject
 $idler->query("BEGIN; SELECT FROM claim('idle', 'pool')");
 $sql->sqlstate("$ack $send $claim $ack $send $claim $send");
 $idler->query('COMMIT');
-TODO:
-{
-	local $TODO = 'the cached floor outlasts that transaction by up to a second';
-	is($sql->sqlstate("$ack $send"), '00000', 'an idle partition holds no room back once its move has committed');
-}
+is($sql->sqlstate("$ack $send"), '00000', 'an idle partition holds no room back once its move has committed');
+
+# Events that are evicted in the hands of an uncommitted claim are not lost,
+# and do not make up for others that are.
+my $claim_held = "SELECT sum(missed) FROM claim('held', 'pool')";
+$sql->query("SELECT create_stream('held'); SELECT create_consumer('held', 'pool', on_gap => 'skip', partitions => 2);"
+	  . "SELECT publish_batch('held', '[1, 2, 3, 4]')");
+$idler->query("BEGIN; SELECT max(lease) AS lease FROM claim('held', 'pool') \\gset\n");
+$sql->query("SELECT trim_stream('held', 4); SELECT publish_batch('held', '[5, 6]')");
+is($sql->query($claim_held), 2, "only the other partition's events are missed");
+$idler->query("SELECT ack_lease('held', 'pool', :lease); COMMIT");
+$sql->query("SELECT trim_stream('held', 5); SELECT publish('held', '7')");
+is($sql->query($claim_held), 1, 'and a later loss is reported in full');
 
 done_testing();
