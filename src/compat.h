@@ -16,6 +16,8 @@
 	(((uint64) (rel)->rd_locator.spcOid << 32) | (rel)->rd_locator.relNumber)
 #define RelationFile(rel) ((rel)->rd_locator)
 #define compat_set_new_file relation_set_new_filelocator
+#define compat_function_aclcheck(function, role, mode) \
+	object_aclcheck(ProcedureRelationId, function, role, mode)
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
 #else
 #define RelFileLocator RelFileNode
@@ -24,6 +26,7 @@
 	(((uint64) (rel)->rd_node.spcNode << 32) | (rel)->rd_node.relNode)
 #define RelationFile(rel) ((rel)->rd_node)
 #define compat_set_new_file relation_set_new_filenode
+#define compat_function_aclcheck pg_proc_aclcheck
 #define COMPAT_UPDATE_INDEXES bool
 
 extern PGDLLEXPORT void _PG_init(void);
@@ -52,6 +55,8 @@ extern PGDLLEXPORT void _PG_init(void);
 			 ATTRIBUTE_GENERATED_VIRTUAL \
 		 ? (Expr *) build_generation_expression(rel, attnum) \
 		 : NULL)
+#define compat_expand_columns(entry, index, columns) \
+	expandRTE(entry, index, 0, VAR_RETURNING_DEFAULT, -1, false, NULL, columns)
 #define compat_rewrite_relation(relid, params) \
 	cluster_rel(table_open(relid, AccessExclusiveLock), InvalidOid, params)
 #define compat_index_beginscan(heap, index, snapshot, keys) \
@@ -61,6 +66,8 @@ extern PGDLLEXPORT void _PG_init(void);
 						InvalidMultiXactId, NULL, NULL, false)
 #else
 #define compat_virtual_column(rel, attnum) ((Expr *) NULL)
+#define compat_expand_columns(entry, index, columns) \
+	expandRTE(entry, index, 0, -1, false, NULL, columns)
 #define compat_rewrite_relation(relid, params) \
 	cluster_rel(relid, InvalidOid, params)
 #define compat_index_beginscan(heap, index, snapshot, keys) \

@@ -11,6 +11,7 @@
 
 #include "access/stratnum.h"
 #include "api/plan.h"
+#include "api/read_scan.h"
 #include "api/scan.h"
 #include "api/tableam.h"
 #include "executor/executor.h"
@@ -162,12 +163,6 @@ next_row(ScanState *node)
 	return node->ss_ScanTupleSlot;
 }
 
-static bool
-recheck_row(ScanState *node, TupleTableSlot *slot)
-{
-	return true;
-}
-
 /* Opens the stream now, since parallel mode may begin before the first row. */
 static void
 begin_scan(CustomScanState *node, EState *estate, int flags)
@@ -185,7 +180,7 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 static TupleTableSlot *
 run_scan(CustomScanState *node)
 {
-	return ExecScan(&node->ss, next_row, recheck_row);
+	return ExecScan(&node->ss, next_row, scan_recheck_nothing);
 }
 
 static void
@@ -366,6 +361,8 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 {
 	if (next_pathlist)
 		next_pathlist(root, rel, index, entry);
+	if (entry->rtekind == RTE_FUNCTION)
+		read_scan_consider(root, rel, entry);
 	if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId ||
 		!relid_is_stream(entry->relid))
 		return;
@@ -402,6 +399,7 @@ void
 plan_install_hooks(void)
 {
 	RegisterCustomScanMethods(&scan_methods);
+	read_scan_register();
 	next_pathlist = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = set_pathlist;
 	next_executor_start = ExecutorStart_hook;

@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "api/rows.h"
+#include "api/read.h"
 #include "stream/upkeep.h"
 #include "utils/timestamp.h"
 
@@ -24,12 +24,13 @@ typedef struct JsonArray
 	const Delivery *delivery;
 } JsonArray;
 
-/* Read as the arguments say: after_seq, max_events, max_bytes, on_gap, since.
+/* The stream is open.  Takes after_seq, max_events, max_bytes, on_gap, since.
  */
-static void
-read_events(FunctionCallInfo fcinfo, Stream *stream, Delivery *delivery,
-			int64 max_bytes)
+void
+read_begin(ReadCall *call, FunctionCallInfo fcinfo)
 {
+	Stream *stream = &call->stream;
+	Delivery *delivery = &call->delivery;
 	ReadStart start = {START_OLDEST, 0};
 
 	if (!PG_ARGISNULL(1) && !PG_ARGISNULL(5))
@@ -46,23 +47,29 @@ read_events(FunctionCallInfo fcinfo, Stream *stream, Delivery *delivery,
 	delivery->max_events =
 		arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS);
 	delivery->max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
-	delivery->max_bytes = Min(delivery->max_bytes, max_bytes);
-	deliver_to_reader(stream, start,
-					  arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1,
-					  delivery);
+	deliver_begin(&call->cursor, &call->view, stream, start,
+				  arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1,
+				  delivery);
+}
+
+static void
+read_all(ReadCall *call)
+{
+	while (deliver_next(&call->cursor))
+		;
+	stream_close(&call->stream);
 }
 
 Datum
 sr_read(PG_FUNCTION_ARGS)
 {
-	Stream stream;
+	ReadCall call;
 	EventRows rows;
-	Delivery delivery;
 
-	arg_stream(fcinfo, &stream, STREAM_READ);
-	rows_begin(&rows, fcinfo, &stream, NULL, &delivery);
-	read_events(fcinfo, &stream, &delivery, PG_INT64_MAX);
-	stream_close(&stream);
+	arg_stream(fcinfo, &call.stream, STREAM_READ);
+	rows_begin(&rows, fcinfo, &call.stream, NULL, &call.delivery);
+	read_begin(&call, fcinfo);
+	read_all(&call);
 	return (Datum) 0;
 }
 
@@ -89,30 +96,41 @@ emit_element(void *sink, const Reader *reader, int64 missed)
 	deliver_payload_as_json(&array->json, array->payload_type, &reader->event);
 }
 
-Datum
-sr_read_batch(PG_FUNCTION_ARGS)
+void
+read_batch_columns(FunctionCallInfo fcinfo, Output *result)
 {
-	Stream stream;
+	ReadCall call;
+	Delivery *delivery = &call.delivery;
 	JsonArray array;
-	Delivery delivery = {.emit = emit_element, .sink = &array};
-	Output result;
 
-	arg_stream(fcinfo, &stream, STREAM_READ);
-	array.payload_type = stream.settings.payload_type;
-	array.delivery = &delivery;
+	arg_stream(fcinfo, &call.stream, STREAM_READ);
+	array.payload_type = call.stream.settings.payload_type;
+	array.delivery = delivery;
 	initStringInfo(&array.json);
 	appendStringInfoSpaces(&array.json, VARHDRSZ);
 	appendStringInfoChar(&array.json, '[');
-	read_events(fcinfo, &stream, &delivery, MAX_BATCH_RESULT_BYTES);
+
+	delivery->emit = emit_element;
+	delivery->sink = &array;
+	read_begin(&call, fcinfo);
+	delivery->max_bytes = Min(delivery->max_bytes, MAX_BATCH_RESULT_BYTES);
+	read_all(&call);
 	appendStringInfoChar(&array.json, ']');
 	SET_VARSIZE(array.json.data, array.json.len);
-	stream_close(&stream);
+
+	result_int64(result, delivery->last_seq);
+	result_add(result, Int32GetDatum((int32) delivery->events), true);
+	result_int64(result, delivery->missed);
+	result_add(result, PointerGetDatum(array.json.data), true);
+}
+
+Datum
+sr_read_batch(PG_FUNCTION_ARGS)
+{
+	Output result;
 
 	result_begin_row(&result, fcinfo);
-	result_int64(&result, delivery.last_seq);
-	result_add(&result, Int32GetDatum((int32) delivery.events), true);
-	result_int64(&result, delivery.missed);
-	result_add(&result, PointerGetDatum(array.json.data), true);
+	read_batch_columns(fcinfo, &result);
 	return result_end_row(&result);
 }
 

@@ -63,17 +63,13 @@ emit_row(void *sink, const Reader *reader, int64 missed)
 	result_end_row(result);
 }
 
-/* The function's declared payload type must suit the stream. */
+/* A function's declared payload type must suit the stream. */
 void
-rows_begin(EventRows *rows, FunctionCallInfo fcinfo, const Stream *stream,
-		   const Lease *lease, Delivery *delivery)
+rows_check_type(const Stream *stream, TupleDesc desc)
 {
 	Oid stored = stream->settings.payload_type;
-	Oid declared;
+	Oid declared = TupleDescAttr(desc, desc->natts - 2)->atttypid;
 
-	result_begin_set(&rows->result, fcinfo);
-	declared = TupleDescAttr(rows->result.desc, rows->result.desc->natts - 2)
-				   ->atttypid;
 	if (declared != stored && !(declared == TEXTOID && stored == JSONOID))
 		ereport(ERROR,
 				(errcode(ERRCODE_DATATYPE_MISMATCH),
@@ -83,6 +79,14 @@ rows_begin(EventRows *rows, FunctionCallInfo fcinfo, const Stream *stream,
 					 ? errhint("Use read, consume or claim.")
 					 : errhint("Use read_%1$s, consume_%1$s or claim_%1$s.",
 							   payload_type_name(stored))));
+}
+
+void
+rows_begin(EventRows *rows, FunctionCallInfo fcinfo, const Stream *stream,
+		   const Lease *lease, Delivery *delivery)
+{
+	result_begin_set(&rows->result, fcinfo);
+	rows_check_type(stream, rows->result.desc);
 	rows_init_space(&rows->space);
 	rows->lease = lease;
 	delivery->emit = emit_row;

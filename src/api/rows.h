@@ -26,6 +26,7 @@ typedef struct EventRows
 extern void rows_init_space(RowSpace *space);
 extern void rows_fill(RowSpace *space, const Reader *reader, Datum *values,
 					  bool *nulls);
+extern void rows_check_type(const Stream *stream, TupleDesc desc);
 extern void rows_begin(EventRows *rows, FunctionCallInfo fcinfo,
 					   const Stream *stream, const Lease *lease,
 					   Delivery *delivery);

@@ -69,6 +69,13 @@ scan_end(StreamScan *scan)
 	reader_end(&scan->reader);
 }
 
+/* For ExecScan.  No condition is left to the scan alone. */
+bool
+scan_recheck_nothing(ScanState *node, TupleTableSlot *slot)
+{
+	return true;
+}
+
 /* Publishers may evict what a slow scan has yet to reach.  Say so. */
 static void
 warn_overtaken(StreamScan *scan)

@@ -6,7 +6,7 @@
 #define SR_SCAN_H
 
 #include "api/rows.h"
-#include "executor/tuptable.h"
+#include "nodes/execnodes.h"
 
 /* Every bound is inclusive. */
 typedef struct ScanBounds
@@ -39,6 +39,7 @@ extern void scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot,
 					   bool backward);
 extern void scan_restart(StreamScan *scan, ScanBounds bounds);
 extern bool scan_next(StreamScan *scan, TupleTableSlot *slot);
+extern bool scan_recheck_nothing(ScanState *node, TupleTableSlot *slot);
 extern void scan_end(StreamScan *scan);
 extern bool scan_fetch(Relation rel, ItemPointer tid, TupleTableSlot *slot);
 

@@ -57,12 +57,20 @@ typedef struct Pool
 	Frame frames[FLEXIBLE_ARRAY_MEMBER];
 } Pool;
 
+typedef struct FoundChunk
+{
+	ChunkKey key;
+	ChunkRef ref;
+	int valid_from;
+} FoundChunk;
+
 int pool_max_memory_kb;
 char *pool_memory;
 
 static Pool *pool;
 static HTAB *chunk_table;
 static LWLock *pool_lock;
+static FoundChunk found_chunks[64];
 
 int64
 pool_total_chunks(void)
@@ -287,23 +295,43 @@ pool_unpin(const ChunkRef *ref)
 							~(uint64) STAMP_PINNED);
 }
 
+/* The chunk as this backend last found it, looked up anew if that is stale. */
+static const FoundChunk *
+find_chunk(ChunkOwner *owner, int64 chunk)
+{
+	ChunkKey key = {owner, chunk};
+	FoundChunk *found =
+		&found_chunks[chunk_hash(&key, sizeof(key)) % lengthof(found_chunks)];
+	int32 frame;
+
+	if (found->key.owner == owner && found->key.chunk == chunk &&
+		pool_still_valid(&found->ref))
+		return found;
+	if (pg_atomic_read_u32(&owner->chunks) == 0)
+		return NULL;
+
+	LWLockAcquire(pool_lock, LW_SHARED);
+	frame = frame_lookup(owner, chunk);
+	if (frame != NO_FRAME)
+		*found = (FoundChunk){
+			key,
+			{frame, pg_atomic_read_u64(&pool->frames[frame].stamp) &
+						~(uint64) STAMP_PINNED},
+			pool->frames[frame].valid_from};
+	LWLockRelease(pool_lock);
+	return frame != NO_FRAME ? found : NULL;
+}
+
 /* Find a chunk whose bytes are valid from offset on. */
 bool
 pool_find(ChunkOwner *owner, int64 chunk, int offset, ChunkRef *ref)
 {
-	bool found;
+	const FoundChunk *found = find_chunk(owner, chunk);
 
-	if (pg_atomic_read_u32(&owner->chunks) == 0)
+	if (found == NULL || offset < found->valid_from)
 		return false;
-	LWLockAcquire(pool_lock, LW_SHARED);
-	ref->frame = frame_lookup(owner, chunk);
-	found =
-		ref->frame != NO_FRAME && offset >= pool->frames[ref->frame].valid_from;
-	if (found)
-		ref->stamp = pg_atomic_read_u64(&pool->frames[ref->frame].stamp) &
-					 ~(uint64) STAMP_PINNED;
-	LWLockRelease(pool_lock);
-	return found;
+	*ref = found->ref;
+	return true;
 }
 
 /* Was what the caller just copied the chunk's? */
@@ -319,13 +347,12 @@ pool_still_valid(const ChunkRef *ref)
 void
 pool_set_byte(ChunkOwner *owner, int64 chunk, int offset, uint8 value)
 {
-	ChunkRef ref = {0};
+	ChunkRef ref;
 
-	if (pg_atomic_read_u32(&owner->chunks) == 0)
+	if (!pool_find(owner, chunk, offset, &ref))
 		return;
 	LWLockAcquire(pool_lock, LW_SHARED);
-	ref.frame = frame_lookup(owner, chunk);
-	if (ref.frame != NO_FRAME)
+	if (pool_still_valid(&ref))
 		((volatile uint8 *) pool_data(&ref))[offset] = value;
 	LWLockRelease(pool_lock);
 }

@@ -109,9 +109,10 @@ ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
 		int offset = PosOffset(pos + done);
 		size_t part = Min(bytes - done, (size_t) (BLCKSZ - offset));
 
-		memcpy(out + done,
-			   pool_data(&ref) + OffsetOfPage(PosPage(pos + done)) + offset,
-			   part);
+		/* GCC would inline memcpy as a string move, which is slower. */
+		memmove(out + done,
+				pool_data(&ref) + OffsetOfPage(PosPage(pos + done)) + offset,
+				part);
 		done += part;
 	}
 	return pool_still_valid(&ref) ? done : 0;

@@ -198,12 +198,14 @@ deliver_report_gap(View *view, const Range *gap, const char *consumer)
 }
 
 static void
-meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
+meet_gap(const DeliveryCursor *cursor)
 {
+	View *view = cursor->reader.view;
+	const Range *gap = &cursor->reader.gap;
 	StreamShared *shared = view->stream->shared;
 	Readers *readers = &shared->stats.readers;
 
-	if (consumer == NULL)
+	if (cursor->consumer == NULL)
 	{
 		atomic_raise(&readers->age, 1);
 		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
@@ -212,87 +214,108 @@ meet_gap(View *view, const Range *gap, const char *consumer, bool skip_gaps)
 		range_add(&readers->gaps, gap->first, gap->last);
 		LWLockRelease(&shared->state_lock);
 	}
-	if (!skip_gaps)
-		deliver_report_gap(view, gap, consumer);
+	if (!cursor->skip_gaps)
+		deliver_report_gap(view, gap, cursor->consumer);
+}
+
+static void
+begin(DeliveryCursor *cursor, View *view, const char *consumer, bool skip_gaps,
+	  Delivery *delivery)
+{
+	*cursor = (DeliveryCursor){
+		.delivery = delivery, .consumer = consumer, .skip_gaps = skip_gaps};
+	delivery->events = delivery->missed = 0;
+	delivery->last_seq = delivery->after_seq;
+	reader_begin(&cursor->reader, view, GetActiveSnapshot(),
+				 delivery->after_seq);
+}
+
+static bool
+finish(DeliveryCursor *cursor)
+{
+	Reader *reader = &cursor->reader;
+
+	if (cursor->delivery->events == 0 && !cursor->skip_gaps &&
+		!cursor->from_oldest)
+	{
+		reader_finish_gap(reader);
+		if (reader->gap.count > 0)
+			meet_gap(cursor);
+	}
+	reader_end(reader);
+	return false;
 }
 
 /*
+ * Hand one event to the sink.  Returns false at the end, and must not be
+ * called again then.
+ *
  * Without skip_gaps, the events before a gap are delivered, and the next call
  * raises the error.  With it, a gap is reported on the event that follows.
  */
-static void
-deliver(View *view, const char *consumer, bool skip_gaps, bool from_oldest,
-		Delivery *delivery)
+bool
+deliver_next(DeliveryCursor *cursor)
 {
-	Reader reader;
-	int64 bytes = 0;
+	Delivery *delivery = cursor->delivery;
+	Reader *reader = &cursor->reader;
+	bool first = delivery->events == 0;
 
-	delivery->events = delivery->missed = 0;
-	delivery->last_seq = delivery->after_seq;
-	reader_begin(&reader, view, GetActiveSnapshot(), delivery->after_seq);
-	while (delivery->events < delivery->max_events && reader_next(&reader))
+	if (delivery->events == delivery->max_events || !reader_next(reader))
+		return finish(cursor);
+	if (first && cursor->from_oldest)
+		reader->gap.count = 0;
+	cursor->bytes += reader->event.key_bytes + reader->event.payload_bytes;
+	if (!first && (cursor->bytes > delivery->max_bytes ||
+				   (reader->gap.count > 0 && !cursor->skip_gaps)))
+		return finish(cursor);
+	if (reader->gap.count > 0)
+		meet_gap(cursor);
+	if (first)
 	{
-		bool first = delivery->events == 0;
-
-		if (first && from_oldest)
-			reader.gap.count = 0;
-		bytes += reader.event.key_bytes + reader.event.payload_bytes;
-		if (!first && (bytes > delivery->max_bytes ||
-					   (reader.gap.count > 0 && !skip_gaps)))
-			break;
-		if (reader.gap.count > 0)
-			meet_gap(view, &reader.gap, consumer, skip_gaps);
-		if (first)
-		{
-			delivery->first_seq = reader.seq;
-			delivery->missed_before_first = reader.gap.count;
-			if (consumer == NULL)
-				pg_atomic_write_u64(&view->stream->shared->stats.readers.age,
-									Max(0, view->now - reader.published_at) +
-										1);
-		}
-		delivery->emit(delivery->sink, &reader, reader.gap.count);
-		delivery->events++;
-		delivery->last_seq = reader.seq;
-		delivery->missed += reader.gap.count;
-		reader.gap.count = 0;
+		delivery->first_seq = reader->seq;
+		delivery->missed_before_first = reader->gap.count;
+		if (cursor->consumer == NULL)
+			pg_atomic_write_u64(
+				&reader->view->stream->shared->stats.readers.age,
+				Max(0, reader->view->now - reader->published_at) + 1);
 	}
-
-	if (delivery->events == 0 && !skip_gaps && !from_oldest)
-	{
-		reader_finish_gap(&reader);
-		if (reader.gap.count > 0)
-			meet_gap(view, &reader.gap, consumer, skip_gaps);
-	}
-	reader_end(&reader);
+	delivery->emit(delivery->sink, reader, reader->gap.count);
+	delivery->events++;
+	delivery->last_seq = reader->seq;
+	delivery->missed += reader->gap.count;
+	reader->gap.count = 0;
+	return true;
 }
 
+/* Start for a reader with no consumer.  This fills in the view. */
 void
-deliver_to_reader(Stream *stream, ReadStart start, bool skip_gaps,
-				  Delivery *delivery)
+deliver_begin(DeliveryCursor *cursor, View *view, Stream *stream,
+			  ReadStart start, bool skip_gaps, Delivery *delivery)
 {
-	View view;
-
 	deliver_require_events(stream);
-	upkeep_view(&view, stream);
+	upkeep_view(view, stream);
 	if (start.kind == START_AFTER_SEQ)
-		view_check_position(&view, delivery->after_seq = start.value);
+		view_check_position(view, delivery->after_seq = start.value);
 	else
 		delivery->after_seq = start.kind == START_SINCE
-								  ? view_position_since(&view, start.value)
-								  : view_earliest(&view);
-	deliver(&view, NULL, skip_gaps, start.kind == START_OLDEST, delivery);
+								  ? view_position_since(view, start.value)
+								  : view_earliest(view);
+	begin(cursor, view, NULL, skip_gaps, delivery);
+	cursor->from_oldest = start.kind == START_OLDEST;
 }
 
 void
 deliver_to_consumer(View *view, const char *consumer, int64 after_seq,
 					bool skip_gaps, Delivery *delivery)
 {
+	DeliveryCursor cursor;
 	Delivered last;
 	DeliveredSlot *slot = delivered_slot(view->stream, consumer, &last);
 
 	delivery->after_seq = after_seq;
-	deliver(view, consumer, skip_gaps, false, delivery);
+	begin(&cursor, view, consumer, skip_gaps, delivery);
+	while (deliver_next(&cursor))
+		;
 	if (delivery->events == 0)
 		return;
 

@@ -20,7 +20,7 @@ typedef struct Delivery
 	EventSink emit;
 	void *sink;
 
-	/* Set by deliver. */
+	/* Set as it goes. */
 	int64 after_seq;
 	int64 events;
 	int64 first_seq;
@@ -28,6 +28,17 @@ typedef struct Delivery
 	int64 missed;
 	int64 missed_before_first;
 } Delivery;
+
+/* A delivery under way. */
+typedef struct DeliveryCursor
+{
+	Delivery *delivery;
+	const char *consumer;
+	bool skip_gaps;
+	bool from_oldest; /* so no gap comes before the first event */
+	int64 bytes;
+	Reader reader;
+} DeliveryCursor;
 
 /* Where a reader with no consumer starts. */
 typedef struct ReadStart
@@ -46,8 +57,9 @@ extern void deliver_payload_as_json(StringInfo json, Oid payload_type,
 extern void deliver_report_gap(View *view, const Range *gap,
 							   const char *consumer);
 extern void deliver_require_events(const Stream *stream);
-extern void deliver_to_reader(Stream *stream, ReadStart start, bool skip_gaps,
-							  Delivery *delivery);
+extern void deliver_begin(DeliveryCursor *cursor, View *view, Stream *stream,
+						  ReadStart start, bool skip_gaps, Delivery *delivery);
+extern bool deliver_next(DeliveryCursor *cursor);
 extern void deliver_to_consumer(View *view, const char *consumer,
 								int64 after_seq, bool skip_gaps,
 								Delivery *delivery);
