@@ -12,6 +12,8 @@
 
 #include "storage/ring.h"
 
+#define PREFETCH_BYTES 512
+
 #define ChunkOfPage(number) ((int64) ((number) / CHUNK_PAGES))
 #define OffsetOfPage(number) ((int) ((number) % CHUNK_PAGES) * BLCKSZ)
 
@@ -74,6 +76,13 @@ ring_append(Ring *ring, const Batch *batch)
 							 number, batch);
 		pool_unpin(&ring->head);
 	}
+
+	/* A full ring's next bytes are in no cache, and a small batch would wait.
+	 */
+	for (int ahead = 0; whole && ahead < PREFETCH_BYTES; ahead += 64)
+		__builtin_prefetch(pool_data(&ring->head) + OffsetOfPage(last) +
+							   PosOffset(BatchEndPos(batch) - 1) + ahead,
+						   1);
 	return whole;
 }
 
