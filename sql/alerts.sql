@@ -51,7 +51,7 @@ SELECT count(*) FROM stream_ring.read('trimmed', 3, on_gap => 'skip') \gset
 TABLE pg_temp.firing;
 
 -- The hint's command gets the consumer going.
-SELECT 'SELECT ' || substring(hint FROM 'stream_ring.seek.*\)') FROM pg_temp.firing WHERE consumer = 'strict' \gexec
+SELECT 'SELECT ' || substring(hint FROM 'stream_ring.skip_gap.*\)') FROM pg_temp.firing WHERE consumer = 'strict' \gexec
 SELECT seq FROM stream_ring.consume('trimmed', 'strict');
 SELECT stream_ring.drop_stream('trimmed') \gset
 

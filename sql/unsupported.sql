@@ -74,3 +74,6 @@ SELECT pg_temp.held('fixed');
 
 DROP MATERIALIZED VIEW fixed_matview;
 DROP TABLE streams.fixed, fixed_plain, fixed_parted, fixed_keyed;
+
+-- A partitioned table can name an access method from PostgreSQL 17 on.
+SELECT pg_temp.sqlstate('CREATE TEMP TABLE parted (a int) PARTITION BY RANGE (a) USING stream_ring');

@@ -33,6 +33,10 @@ CREATE FUNCTION seek(stream text, consumer text, after_seq bigint DEFAULT NULL,
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_seek' LANGUAGE C;
 COMMENT ON FUNCTION seek IS 'move a consumer to a position, a time, earliest or latest; returns the old position';
 
+CREATE FUNCTION skip_gap(stream text, consumer text)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_skip_gap' LANGUAGE C;
+COMMENT ON FUNCTION skip_gap IS 'move a consumer past the gap that it has met, and no further; returns the events lost';
+
 CREATE FUNCTION ack(stream text, consumer text, seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_ack' LANGUAGE C;
 COMMENT ON FUNCTION ack IS 'move a consumer''s position up to seq, with the calling transaction';

@@ -6,7 +6,7 @@
 CREATE VIEW _stream AS
 SELECT c.oid AS relid, c.relname::text COLLATE "default" AS stream, c.relowner
 FROM pg_catalog.pg_class c
-WHERE c.relam = (SELECT a.oid FROM pg_catalog.pg_am a WHERE a.amname = 'stream_ring');
+WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_catalog.pg_am a WHERE a.amname = 'stream_ring');
 COMMENT ON VIEW _stream IS 'internal: the relations that are streams';
 
 CREATE FUNCTION _stream_status(relid oid)

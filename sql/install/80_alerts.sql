@@ -116,7 +116,7 @@ BEGIN
     FOR c IN
       SELECT l.consumer, min(l.detected_at) AS since, sum(l.events) AS events,
              min(l.first_seq) AS first_seq, max(l.last_seq) AS last_seq, string_agg(DISTINCT l.reason, ', ') AS reasons,
-             min(l.last_seq) FILTER (WHERE l.last_seq > r.acked_seq AND r.stops_at_gaps) AS resume_after,
+             bool_or(l.last_seq > r.acked_seq AND r.stops_at_gaps) AS stopped,
              min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
              min(r.lag_events) AS lag_events
       FROM stream_ring._stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
@@ -125,10 +125,10 @@ BEGIN
     LOOP
       RETURN NEXT ROW(c.consumer, 'gap', c.since,
         format('%s events between seq %s and %s were lost (%s).', c.events, c.first_seq, c.last_seq, c.reasons),
-        CASE WHEN c.resume_after IS NULL
+        CASE WHEN c.stopped IS NOT TRUE
           THEN format('Backfill from stream_ring.eviction_gaps, and see stream_ring.advise(%L).', stream)
-          ELSE format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.seek(%L, %L, after_seq => %s).',
-                      stream, c.consumer, c.resume_after) END)::stream_ring._alert_row;
+          ELSE format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.skip_gap(%L, %L).',
+                      stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
       IF c.lag_events > 0 AND moment - c.idle_since > rest AND c.consumer <> ALL (stalled) THEN
         RETURN NEXT stream_ring._stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);

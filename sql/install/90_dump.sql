@@ -22,7 +22,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS
     'consumers', (SELECT jsonb_agg(to_jsonb(r) - 'stream' || jsonb_build_object('owner', pg_get_userbyid(r.owner)))
                   FROM stream_ring._save_consumers(c.oid) r))::text
   FROM pg_class c
-  WHERE c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
+  WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
     AND has_table_privilege(c.oid, 'SELECT')
   ORDER BY c.relname
 $$;
@@ -48,7 +48,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   FROM pg_class c,
        jsonb_to_record(state::jsonb->'numbering') AS n (last_seq bigint, counters bigint[],
          unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
-  WHERE c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring') AND c.relname = stream
+  WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring') AND c.relname = stream
 $$;
 COMMENT ON FUNCTION _restore IS 'internal: applies a row of _saved_state';
 

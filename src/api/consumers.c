@@ -21,6 +21,7 @@ PG_FUNCTION_INFO_V1(sr_create_consumer);
 PG_FUNCTION_INFO_V1(sr_alter_consumer);
 PG_FUNCTION_INFO_V1(sr_drop_consumer);
 PG_FUNCTION_INFO_V1(sr_seek);
+PG_FUNCTION_INFO_V1(sr_skip_gap);
 PG_FUNCTION_INFO_V1(sr_consume);
 PG_FUNCTION_INFO_V1(sr_ack);
 PG_FUNCTION_INFO_V1(sr_claim);
@@ -150,6 +151,18 @@ sr_seek(PG_FUNCTION_ARGS)
 	old_position = manage_seek(&call.consumer, to);
 	end_call(&call);
 	PG_RETURN_INT64(old_position);
+}
+
+Datum
+sr_skip_gap(PG_FUNCTION_ARGS)
+{
+	Call call;
+	int64 lost;
+
+	begin_call(&call, fcinfo, USE_MANAGE);
+	lost = manage_skip_gap(&call.consumer);
+	end_call(&call);
+	PG_RETURN_INT64(lost);
 }
 
 Datum

@@ -134,7 +134,7 @@ sr_save_consumers(PG_FUNCTION_ARGS)
 	catalog_open(&catalog, stream.relid, false);
 	foreach(cell, catalog_rows(&catalog, NULL, GetActiveSnapshot()))
 		tuplestore_puttuple(info->setResult,
-							catalog_form(info->setDesc, lfirst(cell)));
+							row_to_tuple(info->setDesc, lfirst(cell)));
 	catalog_close(&catalog);
 	stream_close(&stream);
 	return (Datum) 0;
@@ -159,7 +159,7 @@ restore_consumers(Stream *stream, ArrayType *array)
 		Row row;
 		Row existing;
 
-		catalog_deform(RelationGetDescr(catalog.table), &tuple, &row);
+		row_from_tuple(RelationGetDescr(catalog.table), &tuple, &row);
 		if (catalog_fetch(&catalog, row.name, row.f.part, &existing))
 			ereport(ERROR,
 					(errcode(ERRCODE_DUPLICATE_OBJECT),

@@ -175,6 +175,17 @@ take_truncate(TruncateStmt *truncate)
 	}
 }
 
+static void
+report_not_stream_shape(void)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("access method %s is only for streams", STREAM_ACCESS_METHOD),
+		 errhint(
+			 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
+}
+
 /* The server would refuse a stream's options, so they are stored apart. */
 static void
 take_create(CreateStmt *create, Command *command)
@@ -188,23 +199,13 @@ take_create(CreateStmt *create, Command *command)
 		return;
 	if (!IsBinaryUpgrade)
 		registry_require();
-	command->may_create = create->inhRelations == NIL &&
-						  create->partspec == NULL &&
-						  create->ofTypename == NULL;
+	if (create->partspec != NULL)
+		report_not_stream_shape();
+	command->may_create =
+		create->inhRelations == NIL && create->ofTypename == NULL;
 	command->options = define_check_options(
 		create->options, create->relation->relname, &settings);
 	create->options = NIL;
-}
-
-static void
-report_not_stream_shape(void)
-{
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		 errmsg("access method %s is only for streams", STREAM_ACCESS_METHOD),
-		 errhint(
-			 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
 }
 
 /* publish would bypass a constraint or a default. */

@@ -5,7 +5,8 @@
  * A function scan copies every row into a tuplestore, on disk past work_mem,
  * before it returns the first.  Where the function is all that a top-level
  * SELECT reads, nothing can scan it twice, and this node takes its place and
- * hands rows straight on.  Other queries call the functions as usual.
+ * hands rows straight on.  Other queries, and cursors, call the functions as
+ *usual.
  */
 #include "postgres.h"
 
@@ -38,6 +39,7 @@ typedef struct ReadScanState
 	CustomScanState node;
 	List *arguments; /* of ExprState */
 	bool is_batch;
+	uint64 file;
 	bool started;
 	bool reading; /* the call has its stream open */
 	ReadCall call;
@@ -84,6 +86,7 @@ start_call(ReadScanState *state, TupleTableSlot *slot)
 
 	arg_stream(fcinfo, &call->stream, STREAM_READ);
 	state->reading = true;
+	state->file = RelationFileId(call->stream.rel);
 	rows_check_type(&call->stream, slot->tts_tupleDescriptor);
 	rows_init_space(&state->space);
 	call->delivery.emit = fill_slot;
@@ -109,6 +112,13 @@ next_row(ScanState *node)
 
 	if (!state->started)
 		start_call(state, slot);
+	if (state->reading && state->file != RelationFileId(state->call.stream.rel))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "a change to stream \"%s\" was rolled back while it was being read",
+				 state->call.stream.name)));
 	if (state->reading && !deliver_next(&state->call.cursor))
 		end_scan(&state->node);
 	return slot;
@@ -239,7 +249,8 @@ read_scan_consider(PlannerInfo *root, RelOptInfo *rel,
 	if (!IsA(call, FuncExpr) || call->funcid < FirstNormalObjectId ||
 		list_length(call->args) != READ_ARGUMENTS ||
 		list_length(entry->functions) != 1 || entry->funcordinality ||
-		root->parent_root != NULL || root->parse->commandType != CMD_SELECT ||
+		root->parent_root != NULL || root->tuple_fraction > 0 ||
+		root->parse->commandType != CMD_SELECT ||
 		rel->reloptkind != RELOPT_BASEREL ||
 		bms_membership(root->all_baserels) != BMS_SINGLETON ||
 		IS_DUMMY_REL(rel) || uses_whole_row(rel))

@@ -32,6 +32,14 @@ typedef struct SavedScan
 	int next;
 } SavedScan;
 
+static void
+report_unsupported_scan(Relation rel)
+{
+	ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("table \"%s\" can only be read whole, and forward",
+						   RelationGetRelationName(rel))));
+}
+
 static TableScanDesc
 begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 		   ParallelTableScanDesc parallel, uint32 flags)
@@ -39,9 +47,7 @@ begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 	SavedScan *scan = palloc0(sizeof(SavedScan));
 
 	if (parallel != NULL || (flags & (SO_TYPE_SEQSCAN | SO_TYPE_ANALYZE)) == 0)
-		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-						errmsg("table \"%s\" can only be read whole",
-							   RelationGetRelationName(rel))));
+		report_unsupported_scan(rel);
 	scan->base = (TableScanDescData){
 		.rs_rd = rel, .rs_snapshot = snapshot, .rs_flags = flags};
 	scan->context = CurrentMemoryContext;
@@ -71,6 +77,8 @@ next_slot(TableScanDesc base, ScanDirection direction, TupleTableSlot *slot)
 {
 	SavedScan *scan = (SavedScan *) base;
 
+	if (ScanDirectionIsBackward(direction))
+		report_unsupported_scan(base->rs_rd);
 	if (!scan->loaded)
 		load_rows(scan);
 	ExecClearTuple(slot);

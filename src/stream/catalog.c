@@ -18,12 +18,9 @@
 #include "access/xact.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
-#include "catalog/pg_collation.h"
-#include "catalog/pg_type.h"
 #include "common/hashfn.h"
 #include "storage/bufmgr.h"
 #include "stream/catalog.h"
-#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -33,18 +30,6 @@
 
 #define TABLE_NAME "_consumer"
 #define INDEX_NAME "_consumer_index"
-
-#define FIXED_COLUMNS 21
-#define FIXED_BYTES (offsetof(ConsumerRow, bury_as_owner) + sizeof(bool))
-
-enum
-{
-	COLUMN_NAME = FIXED_COLUMNS,
-	COLUMN_DEAD_LETTER,
-	COLUMN_LAST_ERROR,
-	COLUMN_GAPS,
-	COLUMNS
-};
 
 #define REMEMBERED_ROWS 4096
 #define MAX_HOPS 10000
@@ -79,7 +64,7 @@ catalog_open(Catalog *catalog, Oid stream, bool write)
 						 .stream = stream};
 	catalog->table =
 		table_open(extension_relation(TABLE_NAME), catalog->lockmode);
-	if (RelationGetDescr(catalog->table)->natts != COLUMNS)
+	if (RelationGetDescr(catalog->table)->natts != ROW_COLUMNS)
 		elog(ERROR, "table \"%s\" does not match the stream_ring library",
 			 TABLE_NAME);
 }
@@ -92,96 +77,6 @@ catalog_close(Catalog *catalog)
 	table_close(catalog->table, catalog->lockmode == AccessShareLock
 									? AccessShareLock
 									: NoLock);
-}
-
-/* Structs of int64 are kept and dumped as bigint[]. */
-Datum
-words_to_array(const void *words, size_t bytes)
-{
-	int count = (int) (bytes / sizeof(int64));
-	Datum *datums = palloc((count + 1) * sizeof(Datum));
-
-	for (int i = 0; i < count; i++)
-		datums[i] = Int64GetDatum(((const int64 *) words)[i]);
-	return PointerGetDatum(construct_array(datums, count, INT8OID,
-										   sizeof(int64), FLOAT8PASSBYVAL,
-										   TYPALIGN_DOUBLE));
-}
-
-/* Returns the number of structs. */
-int64
-words_from_array(Datum array, void *words, size_t item_bytes, int max_items)
-{
-	ArrayType *values = DatumGetArrayTypeP(array);
-	size_t bytes =
-		ArrayGetNItems(ARR_NDIM(values), ARR_DIMS(values)) * sizeof(int64);
-
-	if (ARR_HASNULL(values) || bytes % item_bytes != 0 ||
-		bytes / item_bytes > (size_t) max_items)
-		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
-						errmsg("saved stream state has a malformed list")));
-	memcpy(words, ARR_DATA_PTR(values), bytes);
-	return (int64) (bytes / item_bytes);
-}
-
-HeapTuple
-catalog_form(TupleDesc desc, const Row *row)
-{
-	const char *texts[] = {row->name, row->dead_letter, row->last_error};
-	Datum values[COLUMNS];
-	bool nulls[COLUMNS] = {0};
-	HeapTuple tuple;
-
-	/* The struct overwrites these. */
-	for (int i = 0; i < FIXED_COLUMNS; i++)
-		values[i] = Int64GetDatum(0);
-	for (int i = 0; i < lengthof(texts); i++)
-	{
-		nulls[COLUMN_NAME + i] = texts[i] == NULL;
-		values[COLUMN_NAME + i] =
-			texts[i] ? CStringGetTextDatum(texts[i]) : (Datum) 0;
-	}
-	nulls[COLUMN_GAPS] = row->gaps == NULL;
-	values[COLUMN_GAPS] = row->gaps
-							  ? words_to_array(row->gaps->losses,
-											   row->gaps->length * sizeof(Loss))
-							  : (Datum) 0;
-	tuple = heap_form_tuple(desc, values, nulls);
-	memcpy(GETSTRUCT(tuple), &row->f, FIXED_BYTES);
-	return tuple;
-}
-
-void
-catalog_deform(TupleDesc desc, HeapTuple tuple, Row *row)
-{
-	const char **texts[] = {&row->name, &row->dead_letter, &row->last_error};
-	Datum values[COLUMNS];
-	bool nulls[COLUMNS];
-
-	heap_deform_tuple(tuple, desc, values, nulls);
-	if (memchr(nulls, true, COLUMN_NAME + 1) != NULL)
-		ereport(ERROR,
-				(errcode(ERRCODE_DATA_CORRUPTED),
-				 errmsg("saved consumer has a null where none is allowed")));
-	*row = (Row){.tid = tuple->t_self};
-	memcpy(&row->f, GETSTRUCT(tuple), FIXED_BYTES);
-	for (int i = 0; i < lengthof(texts); i++)
-		*texts[i] = nulls[COLUMN_NAME + i]
-						? NULL
-						: TextDatumGetCString(values[COLUMN_NAME + i]);
-	if (!nulls[COLUMN_GAPS])
-	{
-		row->gaps = palloc(sizeof(LossList));
-		row->gaps->length = words_from_array(
-			values[COLUMN_GAPS], row->gaps->losses, sizeof(Loss), MAX_LOSSES);
-	}
-	if (row->f.part < PART_GAPS || row->f.part >= MAX_PARTITIONS ||
-		row->f.partitions < 0 || row->f.partitions > MAX_PARTITIONS ||
-		row->f.acked_seq < 0 || row->f.acked_seq > MAX_SEQ ||
-		(row->gaps && !loss_list_valid(row->gaps)))
-		ereport(ERROR,
-				(errcode(ERRCODE_DATA_CORRUPTED),
-				 errmsg("saved consumer \"%s\" is malformed", row->name)));
 }
 
 static ItemPointer
@@ -198,7 +93,7 @@ take_row(Catalog *catalog, HeapTuple tuple, Row *row)
 {
 	TransactionId xmin = HeapTupleHeaderGetXmin(tuple->t_data);
 
-	catalog_deform(RelationGetDescr(catalog->table), tuple, row);
+	row_from_tuple(RelationGetDescr(catalog->table), tuple, row);
 	*remembered_tid(row->f.stream, row->name, row->f.part) = row->tid;
 	return IsolationUsesXactSnapshot() &&
 		   !TransactionIdIsCurrentTransactionId(xmin) &&
@@ -417,7 +312,7 @@ catalog_peek_ahead(Catalog *catalog, Row *row)
 			return;
 		if (live)
 		{
-			catalog_deform(RelationGetDescr(catalog->table), &tuple, &version);
+			row_from_tuple(RelationGetDescr(catalog->table), &tuple, &version);
 			if (is_row(&version, row->f.stream, row->name, row->f.part))
 				*row = version;
 		}
@@ -438,7 +333,7 @@ catalog_rows(Catalog *catalog, const char *name, Snapshot snapshot)
 	{
 		Row *row = palloc(sizeof(Row));
 
-		catalog_deform(RelationGetDescr(catalog->table),
+		row_from_tuple(RelationGetDescr(catalog->table),
 					   ExecFetchSlotHeapTuple(slot, false, NULL), row);
 		rows = lappend(rows, row);
 	}
@@ -510,7 +405,7 @@ catalog_lowest_uncommitted(Catalog *catalog, const char **name)
 
 		if (!TransactionIdIsValid(dirty.xmin))
 			continue;
-		catalog_deform(RelationGetDescr(catalog->table),
+		row_from_tuple(RelationGetDescr(catalog->table),
 					   ExecFetchSlotHeapTuple(slot, false, NULL), &row);
 		if (row.f.part != PART_GAPS && row.f.partitions == 0 &&
 			row.f.acked_seq < lowest)
@@ -528,7 +423,7 @@ catalog_lowest_uncommitted(Catalog *catalog, const char **name)
 void
 catalog_store(Catalog *catalog, Row *row)
 {
-	HeapTuple tuple = catalog_form(RelationGetDescr(catalog->table), row);
+	HeapTuple tuple = row_to_tuple(RelationGetDescr(catalog->table), row);
 
 	if (ItemPointerIsValid(&row->tid))
 		CatalogTupleUpdate(catalog->table, &row->tid, tuple);

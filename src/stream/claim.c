@@ -1,187 +1,33 @@
 /*
  * claim.c
- *	  Finding the free partition with the oldest work, and leasing it.
+ *	  Leasing the free partition with the oldest work.
  *
- * The search reads the stream from the lowest position of any free partition,
- * and stops at the first event that one of them has yet to do.  Idle
- * partitions would keep that start low, so a claim moves those that have
- * fallen well behind up to what it found.  Workers never wait for each
- * other's partitions.
+ * A claim stores its lease first, then settles any loss that it crossed, and
+ * only then hands events out, so no event is both delivered and counted lost.
  */
 #include "postgres.h"
 
 #include "common/pg_prng.h"
 #include "stream/claim.h"
-#include "stream/floor.h"
 #include "stream/lease.h"
+#include "stream/search.h"
 #include "stream/upkeep.h"
 #include "utils/snapmgr.h"
-
-/* An idle partition is moved once it is this far behind, per partition. */
-#define IDLE_EVENTS_PER_PARTITION 16
-#define MIN_IDLE_EVENTS 1024
 
 /* A claim that has an event reads at most this much further, or its share. */
 #define MIN_LOOKAHEAD_EVENTS 4096
 
-#define NOT_FREE MAX_SEQ
+#define MAX_CLAIM_TRIES 3
 
 #define MAX_LEASE_ID ((UINT64CONST(1) << 53) / MAX_PARTITIONS - 1)
 
-typedef struct Search
+typedef struct Claimed
 {
-	OpenConsumer *open;
-	Row *parts;
-	int partitions;
-	int64 after[MAX_PARTITIONS]; /* its position, or NOT_FREE */
-	bool taken[MAX_PARTITIONS];	 /* locked, to be leased or moved */
-	View view;
-	Reader reader;
-} Search;
-
-static bool
-try_lock(Search *search, int part, LOCKMODE mode)
-{
-	LOCKTAG tag = consumer_lock_tag(search->open->stream,
-									search->open->rows.head.name, part);
-
-	return LockAcquire(&tag, mode, false, true) != LOCKACQUIRE_NOT_AVAIL;
-}
-
-static void
-unlock(Search *search, int part, LOCKMODE mode)
-{
-	LOCKTAG tag = consumer_lock_tag(search->open->stream,
-									search->open->rows.head.name, part);
-
-	LockRelease(&tag, mode, false);
-}
-
-/* Lock a partition, if it is still as the search saw it. */
-static bool
-take_partition(Search *search, int part)
-{
-	Row *seen = &search->parts[part];
-	Row row;
-
-	if (!try_lock(search, part, ExclusiveLock))
-		return false;
-	if (catalog_fetch(&search->open->catalog, seen->name, part, &row) &&
-		ItemPointerEquals(&row.tid, &seen->tid) &&
-		row.f.acked_seq == seen->f.acked_seq && row.f.lease == seen->f.lease &&
-		row.f.leased_until == seen->f.leased_until)
-		return true;
-	unlock(search, part, ExclusiveLock);
-	return false;
-}
-
-static bool
-is_unlocked(Search *search, int part)
-{
-	if (!try_lock(search, part, ShareLock))
-		return false;
-	unlock(search, part, ShareLock);
-	return true;
-}
-
-static void
-begin_search(Search *search, OpenConsumer *open)
-{
-	memset(search->taken, false, sizeof(search->taken));
-	search->open = open;
-	search->parts = open->rows.parts;
-	search->partitions = open->rows.head.f.partitions;
-	upkeep_view(&search->view, open->stream);
-}
-
-/* Start reading at the lowest free partition.  False if none is free. */
-static bool
-begin_reading(Search *search, Snapshot snapshot)
-{
-	int64 lowest = NOT_FREE;
-
-	for (int part = 0; part < search->partitions; part++)
-	{
-		const ConsumerRow *row = &search->parts[part].f;
-		bool free =
-			row->leased_until <= search->view.now &&
-			!partition_is_exhausted(&search->view, &search->open->rows, row);
-
-		search->after[part] = free ? row->acked_seq : NOT_FREE;
-		lowest = Min(lowest, search->after[part]);
-	}
-	if (lowest == NOT_FREE)
-		return false;
-	reader_begin(&search->reader, &search->view, snapshot, lowest);
-	reader_want(&search->reader, search->partitions, search->after);
-	return true;
-}
-
-/* Read on to an event that a free partition has yet to do; -1 at the end. */
-static int
-next_work(Search *search)
-{
-	if (reader_next_open(&search->reader, MAX_SEQ, false))
-		return search->reader.part;
-	reader_finish_gap(&search->reader);
-	return -1;
-}
-
-/*
- * The search has crossed a gap, which may have held only events that were
- * done.  Returns how many are newly lost; with report, writes them down.
- */
-static int64
-count_loss(Search *search, const bool *taken, bool report)
-{
-	OpenConsumer *open = search->open;
-	const Row *head = &open->rows.head;
-	Consumer rows = open->rows;
-	Progress progress;
-	View view;
-
-	upkeep_view(&view, open->stream);
-	progress_measure(&view, &open->catalog, &rows, taken, &progress);
-	if (progress.lag.lost > 0 && report && head->f.skip_gaps)
-	{
-		LOCKTAG tag = consumer_lock_tag(open->stream, head->name, PART_GAPS);
-		int64 reported = rows.gaps.f.done_events;
-		Row gaps;
-
-		/* Another worker may be reporting the same loss. */
-		LockAcquire(&tag, ExclusiveLock, false, false);
-		catalog_fetch(&open->catalog, head->name, PART_GAPS, &gaps);
-		progress.lag.lost =
-			Max(0, progress.lag.lost - (gaps.f.done_events - reported));
-		progress_add_gaps(&view, head, progress.loss_after + 1, view.last_seq,
-						  progress.lag.lost, gaps.gaps);
-		gaps.f.done_events += progress.lag.lost;
-		gaps.f.lost_events =
-			Max(gaps.f.lost_events,
-				window_used(&view.window, head->f.acked_seq + 1,
-							gaps.f.acked_seq)) +
-			window_used(&view.window,
-						Max(head->f.acked_seq, gaps.f.acked_seq) + 1,
-						view.last_seq);
-		gaps.f.acked_seq = Max(gaps.f.acked_seq, view.last_seq);
-		catalog_store(&open->catalog, &gaps);
-	}
-	return progress.lag.lost;
-}
-
-/* No free partition has work up to seq.  Take those that are to move there. */
-static void
-take_idle(Search *search, int64 seq)
-{
-	const Range *gap = &search->reader.gap;
-	int64 below = Max(seq - Max(MIN_IDLE_EVENTS,
-								IDLE_EVENTS_PER_PARTITION * search->partitions),
-					  gap->count > 0 ? gap->last : 0);
-
-	for (int part = 0; part < search->partitions; part++)
-		if (!search->taken[part] && search->after[part] < below)
-			search->taken[part] = take_partition(search, part);
-}
+	int64 seq;
+	TimestampTz published_at;
+	int bytes;
+	char data[FLEXIBLE_ARRAY_MEMBER]; /* the event, encoded */
+} Claimed;
 
 static void
 bury_exhausted(Search *search)
@@ -193,62 +39,144 @@ bury_exhausted(Search *search)
 		if (!partition_is_exhausted(&search->view, &search->open->rows,
 									&row->f) ||
 			search->open->rows.head.dead_letter == NULL ||
-			!take_partition(search, part))
+			!search_take(search, part))
 			continue;
 		if (lease_can_bury(search->open, &search->view, row, true))
 			lease_advance(search->open, row, row->f.lease_last_seq, 1);
 		else
-			unlock(search, part, ExclusiveLock);
+			search_unlock(search, part, ExclusiveLock);
 	}
 }
 
-/* Deliver the reader's event and the partition's next ones, under a new lease.
- */
+/* Start a new lease on the partition of the reader's event. */
 static void
-grant_lease(Search *search, int part, int64 missed, Lease *lease,
-			Delivery *delivery)
+begin_lease(Row *row, int64 seq, TimestampTz until)
 {
-	Row *row = &search->parts[part];
-	Reader *reader = &search->reader;
-	int64 last_seq;
-	int64 bytes = 0;
-
 	if (row->f.lease != 0)
 	{
 		row->f.retry_through = Max(row->f.retry_through, row->f.lease_last_seq);
 		row->last_error = LEASE_EXPIRED_ERROR;
 	}
-	if (reader->seq <= row->f.retry_through)
-		delivery->max_events = 1;
-	else
+	if (seq > row->f.retry_through)
 		row->f.attempts = 0;
 	/* The event that failed alone was evicted, and this is another. */
-	if (row->f.lease_events == 1 && reader->seq != row->f.lease_last_seq)
+	if (row->f.lease_events == 1 && seq != row->f.lease_last_seq)
 		row->f.attempts = Min(row->f.attempts, 1);
-	lease->id = row->f.lease =
+	row->f.attempts++;
+	row->f.lease =
 		(int64) pg_prng_uint64_range(&pg_global_prng_state, 1, MAX_LEASE_ID) *
 			MAX_PARTITIONS +
-		part;
-	lease->attempt = ++row->f.attempts;
+		row->f.part;
+	row->f.leased_until = until;
+}
 
-	delivery->events = 0;
-	delivery->max_events = Min(delivery->max_events, PG_INT32_MAX);
-	last_seq = reader->seq + Max(MIN_LOOKAHEAD_EVENTS,
-								 2 * delivery->max_events * search->partitions);
+/* Copy the reader's event and its partition's next ones: a list of Claimed. */
+static List *
+gather_events(Search *search, int part, const Delivery *delivery)
+{
+	Reader *reader = &search->reader;
+	int64 max_events = reader->seq <= search->parts[part].f.retry_through
+						   ? 1
+						   : Min(delivery->max_events, PG_INT32_MAX);
+	int64 last_seq = reader->seq + Max(MIN_LOOKAHEAD_EVENTS,
+									   2 * max_events * search->partitions);
+	int64 bytes = 0;
+	List *events = NIL;
+
 	for (int other = 0; other < search->partitions; other++)
 		search->after[other] = other == part ? 0 : NOT_FREE;
 	reader->gap.count = 0;
 	do
 	{
+		Claimed *claimed;
+		size_t encoded = event_bytes(&reader->event);
+
 		bytes += reader->event.key_bytes + reader->event.payload_bytes;
-		if (delivery->events > 0 && bytes > delivery->max_bytes)
+		if (events != NIL && bytes > delivery->max_bytes)
 			break;
-		delivery->emit(delivery->sink, reader,
-					   delivery->events++ == 0 ? missed : 0);
-		row->f.lease_last_seq = reader->seq;
-	} while (delivery->events < delivery->max_events &&
+		claimed = palloc(offsetof(Claimed, data) + encoded);
+		claimed->seq = reader->seq;
+		claimed->published_at = reader->published_at;
+		claimed->bytes = event_encode(&reader->event, claimed->data);
+		events = lappend(events, claimed);
+	} while (list_length(events) < max_events &&
 			 reader_next_open(reader, last_seq, true));
-	row->f.lease_events = (int32) delivery->events;
+	return events;
+}
+
+/*
+ * Store a lease on the events, and return those that it keeps.  Until it is
+ * stored, no other worker can know that they are in hand, and may count them
+ * lost if they are evicted.  So those that are must be lost in earnest.
+ */
+static List *
+store_lease(Search *search, Row *row, List *events)
+{
+	while (events != NIL)
+	{
+		int64 first_seq = ((Claimed *) linitial(events))->seq;
+		int evicted = 0;
+
+		/* Its earlier events, if it had any, are gone. */
+		row->f.acked_seq = window_position(&search->view.window, first_seq - 1);
+		row->f.lease_last_seq = ((Claimed *) llast(events))->seq;
+		row->f.lease_events = list_length(events);
+		catalog_store(&search->open->catalog, row);
+
+		upkeep_view(&search->view, search->open->stream);
+		while (evicted < list_length(events) &&
+			   ((Claimed *) list_nth(events, evicted))->seq <
+				   search->view.window.hot.tail.seq)
+			evicted++;
+		if (evicted == 0)
+			break;
+		search->crossing.gap.first = search->crossing.gap.count > 0
+										 ? search->crossing.gap.first
+										 : first_seq;
+		search->crossing.gap.last =
+			((Claimed *) list_nth(events, evicted - 1))->seq;
+		search->crossing.gap.count += evicted;
+		events = list_delete_first_n(events, evicted);
+	}
+	return events;
+}
+
+/* Returns its events; none, and no lease, if all were evicted meanwhile. */
+static List *
+lease_partition(Search *search, int part, int64 usecs, const Delivery *delivery)
+{
+	Row *row = &search->parts[part];
+	Row before = *row;
+	List *events;
+
+	begin_lease(row, search->reader.seq, search->view.now + usecs);
+	events = store_lease(search, row, gather_events(search, part, delivery));
+	if (events == NIL)
+	{
+		before.tid = row->tid;
+		*row = before;
+		catalog_store(&search->open->catalog, row);
+	}
+	return events;
+}
+
+static void
+emit_events(Search *search, List *events, int64 missed, Delivery *delivery)
+{
+	Reader *reader = &search->reader;
+	ListCell *cell;
+
+	foreach(cell, events)
+	{
+		const Claimed *claimed = lfirst(cell);
+
+		reader->seq = claimed->seq;
+		reader->published_at = claimed->published_at;
+		event_decode(claimed->data, claimed->data + claimed->bytes,
+					 &reader->event);
+		delivery->emit(delivery->sink, reader,
+					   foreach_current_index(cell) == 0 ? missed : 0);
+	}
 }
 
 /* Feed depth_history, for which the rows are at hand here. */
@@ -265,53 +193,84 @@ count_drain(Search *search, int64 events)
 	consumer_count_ack(search->open, events, Max(0, left));
 }
 
-void
-claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
+/* Returns false if eviction took the events that it found. */
+static bool
+try_claim(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 {
+	const Row *head = &open->rows.head;
 	Search search;
-	Reader *reader = &search.reader;
-	int64 lost = 0;
+	List *events = NIL;
+	int64 lost;
 	int64 position;
 	int part;
 
 	catalog_load_rest(&open->catalog, &open->rows);
-	begin_search(&search, open);
+	search_begin(&search, open);
 	bury_exhausted(&search);
-	if (!begin_reading(&search, GetActiveSnapshot()))
-		return;
+	if (!search_begin_reading(&search, GetActiveSnapshot()))
+		return true;
 
-	while ((part = next_work(&search)) >= 0 && !take_partition(&search, part))
-		search.after[part] = NOT_FREE;
+	part = search_take_work(&search, &position);
 	if (part >= 0)
-		search.taken[part] = true;
-	position = part >= 0 ? window_position(&search.view.window, reader->seq - 1)
-						 : reader_position(reader);
-	take_idle(&search, position);
-
-	if (reader->gap.count > 0)
-		lost = count_loss(&search, search.taken, part >= 0);
-	if (lost > 0 && !open->rows.head.f.skip_gaps)
-		deliver_report_gap(&search.view,
-						   &(Range){reader->gap.first, reader->gap.last, lost},
-						   open->rows.head.name);
+	{
+		if ((events = lease_partition(&search, part, usecs, delivery)) == NIL)
+			return false;
+		search.crossing.taken[part] = false;
+		*lease =
+			(Lease){search.parts[part].f.lease, search.parts[part].f.attempts};
+	}
+	lost = search_count_loss(
+		&search, part >= 0 ? search.parts[part].f.acked_seq : position,
+		part >= 0 && head->f.skip_gaps);
+	if (lost > 0 && !head->f.skip_gaps)
+		deliver_report_gap(
+			&search.view,
+			&(Range){search.crossing.gap.first, search.crossing.gap.last, lost},
+			head->name, true);
 
 	/* With no event to report a loss on, leave it for the next claim to meet.
 	 */
-	for (int idle = 0; idle < search.partitions; idle++)
-		if (search.taken[idle] && idle != part && (part >= 0 || lost == 0))
-			lease_advance(open, &search.parts[idle], position, 0);
+	if (part >= 0 || lost == 0)
+		search_advance_idle(&search, position);
+	emit_events(&search, events, lost, delivery);
 	if (part >= 0)
-	{
-		Row *row = &search.parts[part];
+		count_drain(&search, list_length(events));
+	reader_end(&search.reader);
+	return true;
+}
 
-		/* Its events before this one, if it had any, are gone and counted. */
-		row->f.acked_seq = position;
-		row->f.leased_until = search.view.now + usecs;
-		grant_lease(&search, part, lost, lease, delivery);
-		lease_store(open, row);
-		count_drain(&search, delivery->events);
-	}
-	reader_end(reader);
+void
+claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
+{
+	for (int tries = 1;
+		 !try_claim(open, usecs, lease, delivery) && tries < MAX_CLAIM_TRIES;
+		 tries++)
+		;
+}
+
+/* Write down the loss that a claim would meet, and move past nothing else. */
+int64
+claim_skip_gap(OpenConsumer *open)
+{
+	Search search;
+	int64 lost;
+	int64 position;
+	int part;
+
+	catalog_load_rest(&open->catalog, &open->rows);
+	search_begin(&search, open);
+	if (!search_begin_reading(&search, NULL))
+		return 0;
+	part = search_take_work(&search, &position);
+	lost = search_count_loss(&search, position, true);
+
+	/* A partition that is past the gap keeps its count of attempts. */
+	if (part >= 0 && search.after[part] >= search.crossing.gap.last)
+		search.crossing.taken[part] = false;
+	if (search.crossing.gap.count > 0)
+		search_advance_idle(&search, position);
+	reader_end(&search.reader);
+	return lost;
 }
 
 /*
@@ -324,14 +283,14 @@ claim_is_possible(OpenConsumer *open, TimestampTz *retry_at)
 	Search search;
 	int part;
 
-	begin_search(&search, open);
+	search_begin(&search, open);
 	for (part = 0; part < search.partitions; part++)
 	{
 		const Row *row = &search.parts[part];
 
 		if (partition_is_exhausted(&search.view, &open->rows, &row->f))
 		{
-			if (is_unlocked(&search, part) &&
+			if (search_is_unlocked(&search, part, retry_at) &&
 				lease_can_bury(open, &search.view, row, false))
 				return true;
 			/* Nothing says when the dead-letter stream has room again. */
@@ -340,13 +299,21 @@ claim_is_possible(OpenConsumer *open, TimestampTz *retry_at)
 		else if (row->f.leased_until > search.view.now)
 			*retry_at = Min(*retry_at, row->f.leased_until);
 	}
-	if (!begin_reading(&search, NULL))
+	if (!search_begin_reading(&search, NULL))
 		return false;
 
-	while ((part = next_work(&search)) >= 0 && !is_unlocked(&search, part))
+	while ((part = search_next_work(&search)) >= 0 &&
+		   !search_is_unlocked(&search, part, retry_at))
 		search.after[part] = NOT_FREE;
 	reader_end(&search.reader);
-	return part >= 0 ||
-		   (search.reader.gap.count > 0 && !open->rows.head.f.skip_gaps &&
-			count_loss(&search, NULL, false) > 0);
+	if (part >= 0 || search.crossing.gap.count == 0 ||
+		open->rows.head.f.skip_gaps)
+		return part >= 0;
+
+	for (part = 0; part < search.partitions; part++)
+		search.crossing.taken[part] =
+			search.after[part] < search.crossing.gap.last &&
+			search_is_unlocked(&search, part, retry_at);
+	return search_count_loss(&search, reader_position(&search.reader), false) >
+		   0;
 }

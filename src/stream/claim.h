@@ -1,6 +1,6 @@
 /*
  * claim.h
- *	  Finding the free partition with the oldest work, and leasing it.
+ *	  Leasing the free partition with the oldest work.
  */
 #ifndef SR_CLAIM_H
 #define SR_CLAIM_H
@@ -16,6 +16,7 @@ typedef struct Lease
 
 extern void claim_events(OpenConsumer *open, int64 usecs, Lease *lease,
 						 Delivery *delivery);
+extern int64 claim_skip_gap(OpenConsumer *open);
 extern bool claim_is_possible(OpenConsumer *open, TimestampTz *retry_at);
 
 #endif

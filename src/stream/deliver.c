@@ -71,6 +71,19 @@ delivered_slot(const Stream *stream, const char *consumer, Delivered *key)
 	return &deliveries[(key->consumer + MyDatabaseId) % REMEMBERED_DELIVERIES];
 }
 
+/* A consumer that is moved by hand has not dealt with its last delivery. */
+void
+deliver_forget(const Stream *stream, const char *consumer)
+{
+	Delivered key;
+	DeliveredSlot *slot = delivered_slot(stream, consumer, &key);
+
+	SpinLockAcquire(&slot->mutex);
+	if (slot->delivered.consumer == key.consumer)
+		slot->delivered.last_seq = 0;
+	SpinLockRelease(&slot->mutex);
+}
+
 /* What was lost between acked_seq and seq, if the last delivery says. */
 bool
 deliver_known_loss(const View *view, const char *consumer, int64 acked_seq,
@@ -162,7 +175,8 @@ explain_loss(const StreamSettings *settings, LossReason reason)
 
 /* Raise SR001.  consumer is NULL for a reader with a position of its own. */
 void
-deliver_report_gap(View *view, const Range *gap, const char *consumer)
+deliver_report_gap(View *view, const Range *gap, const char *consumer,
+				   bool shared)
 {
 	const Stream *stream = view->stream;
 	char *name = quote_literal_cstr(stream->name);
@@ -187,7 +201,11 @@ deliver_report_gap(View *view, const Range *gap, const char *consumer)
 			 consumer ? psprintf("consumer \"%s\"", consumer) : "reader",
 			 (long long) gap->count, stream->name),
 		 errdetail("%s", detail.data),
-		 consumer
+		 shared
+			 ? errhint(
+				   "Resume with stream_ring.skip_gap(%s, %s), and see stream_ring.advise(%s).",
+				   name, quote_literal_cstr(consumer), name)
+		 : consumer
 			 ? errhint(
 				   "Resume with stream_ring.seek(%s, %s, after_seq => %lld), and see stream_ring.advise(%s).",
 				   name, quote_literal_cstr(consumer), (long long) gap->last,
@@ -215,7 +233,7 @@ meet_gap(const DeliveryCursor *cursor)
 		LWLockRelease(&shared->state_lock);
 	}
 	if (!cursor->skip_gaps)
-		deliver_report_gap(view, gap, cursor->consumer);
+		deliver_report_gap(view, gap, cursor->consumer, false);
 }
 
 static void

@@ -55,7 +55,7 @@ typedef struct ReadStart
 extern void deliver_payload_as_json(StringInfo json, Oid payload_type,
 									const Event *event);
 extern void deliver_report_gap(View *view, const Range *gap,
-							   const char *consumer);
+							   const char *consumer, bool shared);
 extern void deliver_require_events(const Stream *stream);
 extern void deliver_begin(DeliveryCursor *cursor, View *view, Stream *stream,
 						  ReadStart start, bool skip_gaps, Delivery *delivery);
@@ -66,6 +66,7 @@ extern void deliver_to_consumer(View *view, const char *consumer,
 
 extern void deliver_request_shmem(void);
 extern void deliver_init_shmem(void);
+extern void deliver_forget(const Stream *stream, const char *consumer);
 extern bool deliver_known_loss(const View *view, const char *consumer,
 							   int64 acked_seq, int64 seq, Range *loss);
 

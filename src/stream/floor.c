@@ -29,8 +29,8 @@ typedef struct Moved
 	Oid relid;
 	StreamShared *shared; /* may be freed by now; use only its atomics */
 	int64 old_seq;		  /* the lowest position that a rollback restores */
-	bool placed; /* a consumer was created or sought, which always counts */
-	bool wake;
+
+	bool beyond_ack;
 } Moved;
 
 static List *moved_streams; /* in TopTransactionContext */
@@ -192,11 +192,12 @@ floor_get(Stream *stream)
 }
 
 /*
- * Call before changing a consumer that is at old_seq.  With wake, waiters
- * look again when the transaction has ended.
+ * Call before changing a consumer that is at old_seq.  For anything
+ * beyond a plain consumer's ack, waiters and publishers look again when the
+ * transaction has ended, wherever the consumer was.
  */
 void
-floor_moving(Stream *stream, int64 old_seq, bool wake)
+floor_moving(Stream *stream, int64 old_seq, bool beyond_ack)
 {
 	Moved *moved = find_moved(stream->relid);
 
@@ -205,22 +206,20 @@ floor_moving(Stream *stream, int64 old_seq, bool wake)
 		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
 
 		moved = palloc(sizeof(Moved));
-		*moved = (Moved){stream->relid, stream->shared, old_seq, false, false};
+		*moved = (Moved){stream->relid, stream->shared, old_seq, false};
 		moved_streams = lappend(moved_streams, moved);
 		MemoryContextSwitchTo(old);
 	}
 	moved->old_seq = Min(moved->old_seq, old_seq);
-	moved->wake |= wake;
+	moved->beyond_ack |= beyond_ack;
 }
 
-/* Call after floor_moving, and after writing a row that puts a consumer at the
+/* Call after writing a row that puts a consumer at the
  * mark. */
 void
 floor_lower(Stream *stream, const Mark *mark)
 {
 	StreamShared *shared = stream->shared;
-
-	find_moved(stream->relid)->placed = true;
 
 	/* No publisher is still working from the old floor after this. */
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
@@ -245,7 +244,7 @@ floor_end_transaction(void)
 
 		/* The outcome is visible; pairs with the addition in floor_get. */
 		pg_memory_barrier();
-		if (moved->placed ||
+		if (moved->beyond_ack ||
 			(uint64) moved->old_seq <=
 				pg_atomic_read_u64(&moved->shared->floor.watch_seq))
 			pg_atomic_fetch_add_u64(&moved->shared->floor.changes, 1);
@@ -259,7 +258,7 @@ floor_after_locks(void)
 	ListCell *cell;
 
 	foreach(cell, moved_streams)
-		if (((Moved *) lfirst(cell))->wake)
+		if (((Moved *) lfirst(cell))->beyond_ack)
 			registry_wake(((Moved *) lfirst(cell))->shared);
 	moved_streams = NIL;
 }

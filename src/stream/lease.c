@@ -86,29 +86,7 @@ count_through(OpenConsumer *open, const ConsumerRow *row, int64 seq)
 	return events;
 }
 
-/*
- * Store a new lease.  Until now no other worker could know that its events
- * were in hand, and may have counted them lost if they were evicted.
- */
-void
-lease_store(OpenConsumer *open, Row *part)
-{
-	ConsumerRow *row = &part->f;
-	View view;
-
-	floor_moving(open->stream, PG_INT64_MAX, true);
-	catalog_store(&open->catalog, part);
-	upkeep_view(&view, open->stream);
-	if (window_used(&view.window, row->acked_seq + 1,
-					view.window.hot.tail.seq - 1) > 0)
-	{
-		row->lease_events =
-			(int32) count_through(open, row, row->lease_last_seq);
-		catalog_store(&open->catalog, part);
-	}
-}
-
-/* With seq NULL, acknowledge all of the lease's events. */
+/* With seq NULL, acknowledge all of the lease's events.  None is a failure. */
 void
 lease_ack(OpenConsumer *open, int64 lease, const int64 *seq)
 {
@@ -128,6 +106,8 @@ lease_ack(OpenConsumer *open, int64 lease, const int64 *seq)
 				 "Give the seq of a claimed event, or none to acknowledge them all.")));
 	if (seq == NULL || *seq == row->lease_last_seq)
 		lease_advance(open, &part, row->lease_last_seq, row->lease_events);
+	else if (*seq <= row->acked_seq)
+		lease_fail(open, lease, 0, NULL);
 	else
 		lease_advance(open, &part, *seq, count_through(open, row, *seq));
 }
@@ -163,6 +143,17 @@ write_dead_letter(StringInfo json, const OpenConsumer *open, const Row *part,
 	appendStringInfoChar(json, '}');
 }
 
+/* A name may pass to another's stream, whose owner must be fit to read these.
+ */
+bool
+lease_suits_dead_letters(const Stream *source, const Stream *target)
+{
+	return target->relid != source->relid &&
+		   target->settings.payload_type != BYTEAOID &&
+		   stream_permits(source->relid, STREAM_READ,
+						  target->rel->rd_rel->relowner);
+}
+
 /*
  * Can an exhausted partition's event go to the dead-letter stream?  With
  * do_it, publish it there, in this transaction.
@@ -187,7 +178,7 @@ lease_can_bury(OpenConsumer *open, View *view, const Row *part, bool do_it)
 	stream_open_locked(&target, relid);
 
 	reader_begin(&reader, view, NULL, part->f.lease_last_seq - 1);
-	if (target.settings.payload_type != BYTEAOID &&
+	if (lease_suits_dead_letters(open->stream, &target) &&
 		((head->f.bury_as_owner &&
 		  stream_permits(relid, STREAM_PUBLISH,
 						 open->stream->rel->rd_rel->relowner)) ||

@@ -14,9 +14,11 @@ extern void lease_fail(OpenConsumer *open, int64 lease, int64 retry_usecs,
 					   const char *error);
 extern void lease_extend(OpenConsumer *open, int64 lease, int64 usecs);
 
+extern bool lease_suits_dead_letters(const Stream *source,
+									 const Stream *target);
 extern bool lease_can_bury(OpenConsumer *open, View *view, const Row *part,
 						   bool do_it);
-extern void lease_store(OpenConsumer *open, Row *part);
+
 extern void lease_advance(OpenConsumer *open, Row *part, int64 seq,
 						  int64 events);
 

@@ -7,7 +7,9 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "stream/claim.h"
 #include "stream/floor.h"
+#include "stream/lease.h"
 #include "stream/manage.h"
 #include "stream/upkeep.h"
 #include "utils/acl.h"
@@ -37,15 +39,15 @@ check_dead_letter(const Stream *stream, const char *name)
 	Stream target;
 
 	stream_open(&target, name, STREAM_PUBLISH);
-	if (target.relid == stream->relid ||
-		target.settings.payload_type == BYTEAOID)
+	if (!lease_suits_dead_letters(stream, &target))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 			 errmsg(
 				 "stream \"%s\" cannot take the dead letters of stream \"%s\"",
 				 name, stream->name),
-			 errhint("Name another stream, with json or text payloads.")));
+			 errhint(
+				 "Name another stream, with json or text payloads, whose owner may read this one.")));
 	stream_close(&target);
 }
 
@@ -194,7 +196,7 @@ manage_create(Stream *stream, const char *name, Destination to, int partitions,
 		apply_options(stream, head, options);
 		view_for_move(&view, stream);
 		position = resolve(&view, to);
-		floor_moving(stream, position, false);
+		floor_moving(stream, position, true);
 		place(&open, &view, position);
 		place_again(&open, to);
 	}
@@ -223,6 +225,7 @@ void
 manage_drop(OpenConsumer *open)
 {
 	floor_moving(open->stream, open->rows.head.f.acked_seq, true);
+	deliver_forget(open->stream, open->rows.head.name);
 	catalog_delete(&open->catalog, open->rows.head.name);
 }
 
@@ -262,6 +265,7 @@ manage_seek(OpenConsumer *open, Destination to)
 	progress_measure(&view, &open->catalog, &open->rows, NULL, &progress);
 
 	position = resolve(&view, to);
+	deliver_forget(open->stream, open->rows.head.name);
 	floor_moving(open->stream, Min(position, progress.acked_seq), true);
 	if (head->partitions > 0)
 		record_shared_loss(open, &view, &progress, position);
@@ -275,4 +279,25 @@ manage_seek(OpenConsumer *open, Destination to)
 	if (position < progress.acked_seq)
 		place_again(open, to);
 	return progress.acked_seq;
+}
+
+/* Accept the loss that the consumer has met, if any.  Returns its size. */
+int64
+manage_skip_gap(OpenConsumer *open)
+{
+	const ConsumerRow *head = &open->rows.head.f;
+	int64 lost;
+	int64 position;
+	View view;
+	Lag lag;
+
+	if (head->partitions > 0)
+		return claim_skip_gap(open);
+	upkeep_view(&view, open->stream);
+	view_measure(&view, head->acked_seq, &lag);
+	position = view_position_before(&view, &lag);
+	lost = window_used(&view.window, head->acked_seq + 1, position);
+	if (lost > 0)
+		manage_seek(open, (Destination){.start = {START_AFTER_SEQ, position}});
+	return lost;
 }

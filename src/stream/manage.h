@@ -28,6 +28,7 @@ extern void manage_create(Stream *stream, const char *name, Destination to,
 						  bool if_not_exists);
 extern void manage_alter(OpenConsumer *open, const ConsumerOptions *options);
 extern void manage_drop(OpenConsumer *open);
+extern int64 manage_skip_gap(OpenConsumer *open);
 extern int64 manage_seek(OpenConsumer *open, Destination to);
 
 #endif

@@ -23,6 +23,8 @@
 /* How often a loss is measured again before it is believed. */
 #define LOSS_RECHECKS 3
 
+#define NO_GAP PG_INT64_MAX
+
 bool
 partition_is_leased(const ConsumerRow *part, TimestampTz now)
 {
@@ -131,7 +133,8 @@ count_untouched(View *view, const Consumer *consumer, int64 after_seq,
 }
 
 static void
-measure_shared(View *view, const Consumer *consumer, Progress *progress)
+measure_shared(View *view, const Consumer *consumer, int64 gap_after,
+			   Progress *progress)
 {
 	const ConsumerRow *head = &consumer->head.f;
 	const ConsumerRow *gaps = &consumer->gaps.f;
@@ -154,7 +157,7 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 	progress->acked_seq = progress_position(view, consumer);
 	view_measure(view, progress->acked_seq, lag);
 	view_measure(view, lowest_acked(consumer), &all);
-	if (all.lost > 0 || reported > 0)
+	if (gap_after != NO_GAP || all.lost > 0 || reported > 0)
 	{
 		int64 furthest =
 			count_untouched(view, consumer, progress->acked_seq, now, &left);
@@ -187,10 +190,11 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 		const LossList *list = consumer->gaps.gaps;
 
 		/* The new loss follows the last one, unless a lease on that failed. */
-		progress->acked_seq = progress->loss_after = lowest_acked(consumer);
+		progress->acked_seq = lowest_acked(consumer);
+		progress->loss_after = Min(progress->acked_seq, gap_after);
 		if (reported > 0 && list->length > 0)
 		{
-			int64 listed = Max(progress->acked_seq,
+			int64 listed = Max(progress->loss_after,
 							   list->losses[list->length - 1].range.last);
 
 			view_measure(view, listed, &all);
@@ -201,7 +205,8 @@ measure_shared(View *view, const Consumer *consumer, Progress *progress)
 }
 
 static void
-measure(View *view, const Consumer *consumer, Progress *progress)
+measure(View *view, const Consumer *consumer, int64 gap_after,
+		Progress *progress)
 {
 	const ConsumerRow *head = &consumer->head.f;
 
@@ -209,7 +214,7 @@ measure(View *view, const Consumer *consumer, Progress *progress)
 		(Progress){.acked_seq = head->acked_seq,
 				   .loss_after = Max(head->acked_seq, head->counted_through)};
 	if (head->partitions > 0)
-		measure_shared(view, consumer, progress);
+		measure_shared(view, consumer, gap_after, progress);
 	else
 	{
 		Lag uncounted;
@@ -245,30 +250,30 @@ measure(View *view, const Consumer *consumer, Progress *progress)
  * leases on the partitions that it has taken.
  */
 static void
-assume_in_hand(Catalog *catalog, Consumer *consumer, const bool *taken)
+assume_in_hand(Catalog *catalog, Consumer *consumer, const Crossing *crossing)
 {
-	for (int part = 0; taken != NULL && part < consumer->head.f.partitions;
+	for (int part = 0; crossing != NULL && part < consumer->head.f.partitions;
 		 part++)
 	{
 		Row *row = &consumer->parts[part];
 
 		catalog_peek_ahead(catalog, row);
-		row->f.leased_until = taken[part] ? 0 : DT_NOEND;
+		row->f.leased_until = crossing->taken[part] ? 0 : DT_NOEND;
 	}
 }
 
 /*
- * The view must be newer than the consumer's rows, unless taken is given; see
- * assume_in_hand.  An event that was acknowledged and evicted between the two
- * looks lost, so a loss is measured again, and the smallest stands.
+ * The view must be newer than the consumer's rows, unless a claim is crossing a
+ * gap; see assume_in_hand.  An event that was acknowledged and evicted between
+ * the two looks lost, so a loss is measured again, and the smallest stands.
  */
 void
 progress_measure(View *view, Catalog *catalog, Consumer *consumer,
-				 const bool *taken, Progress *progress)
+				 const Crossing *crossing, Progress *progress)
 {
 	*progress = (Progress){.lag.lost = 1, .lost_events = PG_INT64_MAX};
-	if (taken == NULL)
-		measure(view, consumer, progress);
+	if (crossing == NULL)
+		measure(view, consumer, NO_GAP, progress);
 	for (int i = 0; i < LOSS_RECHECKS && progress->lag.lost > 0; i++)
 	{
 		Consumer again;
@@ -276,9 +281,10 @@ progress_measure(View *view, Catalog *catalog, Consumer *consumer,
 
 		if (!catalog_load(catalog, consumer->head.name, &again))
 			return;
-		assume_in_hand(catalog, &again, taken);
+		assume_in_hand(catalog, &again, crossing);
 		view_refresh(view);
-		measure(view, &again, &other);
+		measure(view, &again, crossing ? crossing->gap.first - 1 : NO_GAP,
+				&other);
 		if (other.lost_events <= progress->lost_events)
 		{
 			*consumer = again;

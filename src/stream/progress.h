@@ -18,6 +18,13 @@ typedef struct Progress
 	double drain_rate;
 } Progress;
 
+/* A claim's passage over a gap. */
+typedef struct Crossing
+{
+	Range gap;
+	bool taken[MAX_PARTITIONS]; /* it has these locked, to move them past */
+} Crossing;
+
 typedef void (*ProgressVisitor)(View *view, const Consumer *consumer,
 								const Progress *progress, void *arg);
 
@@ -31,7 +38,7 @@ extern TimestampTz progress_unread_since(const View *view, const Lag *lag,
 extern void progress_of_each(View *view, ProgressVisitor visitor, void *arg);
 extern int64 progress_position(View *view, const Consumer *consumer);
 extern void progress_measure(View *view, Catalog *catalog, Consumer *consumer,
-							 const bool *taken, Progress *progress);
+							 const Crossing *crossing, Progress *progress);
 extern void progress_add_gaps(const View *view, const Row *head, int64 first,
 							  int64 last, int64 events, LossList *gaps);
 

@@ -59,11 +59,15 @@ bool
 relid_is_stream(Oid relid)
 {
 	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
+	Form_pg_class form;
 	Oid method;
 
 	if (!HeapTupleIsValid(tuple))
 		return false;
-	method = ((Form_pg_class) GETSTRUCT(tuple))->relam;
+
+	/* A partitioned table may name an access method, too. */
+	form = (Form_pg_class) GETSTRUCT(tuple);
+	method = form->relkind == RELKIND_RELATION ? form->relam : InvalidOid;
 	ReleaseSysCache(tuple);
 	return method >= FirstNormalObjectId &&
 		   method == get_am_oid(STREAM_ACCESS_METHOD, true);
