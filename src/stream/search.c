@@ -116,13 +116,15 @@ search_next_work(Search *search)
 	return found ? search->reader.part : -1;
 }
 
-/* How many of a loss lie up to a position, and from where. */
+/* A loss, less the dropped events that the search has yet to reach. */
 static Range
 loss_up_to(View *view, const Consumer *rows, const Progress *progress,
 		   int64 position)
 {
 	const LossList *listed = rows->gaps.gaps;
-	int64 after_seq = position;
+
+	/* Of evicted events, only the count knows which were done. */
+	int64 after_seq = Max(position, view->window.hot.tail.seq - 1);
 	Lag ahead;
 
 	/* What another worker has reported further on is not in the count. */
