@@ -14,6 +14,8 @@
 #include "stream/upkeep.h"
 #include "utils/snapmgr.h"
 
+#include "fault.h"
+
 /* A claim that has an event reads at most this much further, or its share. */
 #define MIN_LOOKAHEAD_EVENTS 4096
 
@@ -121,6 +123,7 @@ store_lease(Search *search, Row *row, List *events)
 		row->f.acked_seq = window_position(&search->view.window, first_seq - 1);
 		row->f.lease_last_seq = ((Claimed *) llast(events))->seq;
 		row->f.lease_events = list_length(events);
+		FAULT_POINT("lease_store");
 		catalog_store(&search->open->catalog, row);
 
 		upkeep_view(&search->view, search->open->stream);

@@ -154,6 +154,10 @@ search_count_loss(Search *search, int64 position, bool report)
 
 	if (search->crossing.gap.count == 0)
 		return 0;
+
+	/* A claim that began before a trim must see it, if it is reported. */
+	if (report)
+		upkeep_stream(open->stream, true);
 	upkeep_view(&view, open->stream);
 	progress_measure(&view, &open->catalog, &rows, &search->crossing,
 					 &progress);
