@@ -277,6 +277,7 @@ int
 payload_batch(const Stream *stream, Value payloads, Event **events)
 {
 	Values values;
+	bool as_they_are;
 
 	if (stream->settings.payload_type == JSONOID &&
 		is_json_or_text(payloads.type))
@@ -289,13 +290,25 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 	}
 
 	payload_elements(stream->name, payloads, "payloads", &values);
+	as_they_are =
+		values.type == stream->settings.payload_type && values.type != JSONOID;
 	*events = MemoryContextAllocHuge(CurrentMemoryContext,
 									 (values.count + 1) * sizeof(Event));
 	for (int i = 0; i < values.count; i++)
 	{
+		Event *event = &(*events)[i];
+
 		CHECK_FOR_INTERRUPTS();
-		(*events)[i] = (Event){0};
-		payload_from_value(stream, ValuesAt(&values, i), &(*events)[i]);
+		*event = (Event){0};
+		if (as_they_are && !values.nulls[i])
+		{
+			/* An array's elements are never toasted. */
+			event->payload = VARDATA_ANY(DatumGetPointer(values.datums[i]));
+			event->payload_bytes =
+				VARSIZE_ANY_EXHDR(DatumGetPointer(values.datums[i]));
+		}
+		else
+			payload_from_value(stream, ValuesAt(&values, i), event);
 	}
 	return values.count;
 }

@@ -100,8 +100,53 @@ extern int page_write_batch(char *page, uint64 number, const Batch *batch);
 extern void batch_seal(BatchHeader *header);
 extern bool batch_header_valid(const BatchHeader *header);
 
-extern int event_encode(const Event *event, char *out);
-extern size_t event_bytes(const Event *event);
+static inline int
+varint_encode(uint32 value, char *out)
+{
+	int bytes = 0;
+
+	for (; value >= 0x80; value >>= 7)
+		out[bytes++] = (char) (value | 0x80);
+	out[bytes++] = (char) value;
+	return bytes;
+}
+
+/* Write the lengths that precede an event's key and payload. */
+static inline int
+event_prefix(const Event *event, char *prefix)
+{
+	int bytes =
+		varint_encode(event->payload_bytes << 1 | (event->key != NULL), prefix);
+
+	if (event->key != NULL)
+		bytes += varint_encode(event->key_bytes, prefix + bytes);
+	return bytes;
+}
+
+/* Write an event.  Returns its bytes. */
+static inline int
+event_encode(const Event *event, char *out)
+{
+	size_t bytes = event_prefix(event, out);
+
+	if (event->key != NULL)
+	{
+		memcpy(out + bytes, event->key, event->key_bytes);
+		bytes += event->key_bytes;
+	}
+	memcpy(out + bytes, event->payload, event->payload_bytes);
+	return (int) (bytes + event->payload_bytes);
+}
+
+/* What an event takes inside a batch. */
+static inline size_t
+event_bytes(const Event *event)
+{
+	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
+
+	return (size_t) event_prefix(event, prefix) +
+		   (event->key ? event->key_bytes : 0) + event->payload_bytes;
+}
 
 /* Read a base-128 number of at most five bytes.  NULL if there is none. */
 static inline const char *

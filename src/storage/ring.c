@@ -139,6 +139,16 @@ ring_read_page_header(Ring *ring, uint64 number, StreamPageHeader *out)
 	return pool_still_valid(&ref);
 }
 
+void
+ring_prefetch(Ring *ring, uint64 pos)
+{
+	int offset = OffsetOfPage(PosPage(pos));
+	ChunkRef ref;
+
+	if (pool_find(&ring->owner, ChunkOfPage(PosPage(pos)), offset, &ref))
+		__builtin_prefetch(pool_data(&ref) + offset + PosOffset(pos));
+}
+
 /* Change a batch's state, if the ring has it.  Needs no lock; cannot fail. */
 void
 ring_set_state(Ring *ring, uint64 batch_pos, uint8 state)

@@ -24,6 +24,7 @@ extern void ring_release(Ring *ring, uint64 tail_pos, bool empty);
 extern size_t ring_read(Ring *ring, uint64 pos, size_t bytes, char *out);
 extern bool ring_read_page_header(Ring *ring, uint64 number,
 								  StreamPageHeader *out);
+extern void ring_prefetch(Ring *ring, uint64 pos);
 extern void ring_set_state(Ring *ring, uint64 batch_pos, uint8 state);
 
 #endif

@@ -203,6 +203,10 @@ store_seek(Stream *stream, const Window *window, SeekKey key, int64 target,
 			int64 inside =
 				key == SEEK_SEQ ? Max(0, target - header->first_seq) : 0;
 
+			/* The next eviction will want the next header, long out of cache.
+			 */
+			if (key == SEEK_POS)
+				ring_prefetch(&stream->shared->ring, BatchEndPos(&batch));
 			found->mark.pos = pos;
 			found->mark.ordinal =
 				Max(hot->tail.ordinal,

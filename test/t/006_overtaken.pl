@@ -44,11 +44,12 @@ for my $durable (qw(true false))
 
 	# The second row waits for the lock, in the middle of one call.
 	$main->query('SELECT pg_advisory_lock(0)');
-	$slow->start("SELECT array_agg(seq), bool_and(payload::text::bigint = seq)"
+	$slow->start("SELECT array_agg(seq) FILTER (WHERE seq < 10), count(*) + sum(missed) = max(seq),"
+		  . ' bool_and(payload::text::bigint = seq)'
 		  . " FROM read('$name', 0, on_gap => 'skip') WHERE seq <> 2 OR pg_advisory_xact_lock_shared(0) IS NOT NULL");
 	$slow->await_blocked('Lock');
 	$main->query("CALL fill('$name', 60)");
-	is(resume(), '{1,2}|t', "$name: a read that is lapped ends with the last whole event");
+	is(resume(), '{1,2}|t|t', "$name: a read that is lapped returns whole events, and hides no loss");
 	is($main->query("SELECT seq - missed FROM read('$name', 2, 1, on_gap => 'skip')"), 3, "$name: the next accounts for the rest");
 
 	$slow->query("BEGIN; DECLARE c CURSOR FOR SELECT seq FROM streams.$name; FETCH 1 FROM c");
