@@ -7,9 +7,11 @@ set datafile separator tab
 stats 'ratios.tsv' using 0 skip 1 nooutput
 figures = STATS_records
 
-set terminal svg size 1000, 130 + 24 * figures font 'sans-serif,12' background 'white' noenhanced
+set terminal svg size 1000, 130 + 24 * figures font 'sans-serif,10' background 'white' noenhanced
 set output 'ratios.svg'
-set title 'Speed of stream_ring, as a multiple of the system in brackets'
+set label 'Speed of stream_ring, as a multiple of the system in brackets' at screen 0.5, screen 0.98 center
+set tmargin 2.5
+set lmargin at screen 0.52
 set logscale x 2
 set xrange [0.25:32]
 set format x '%gx'
@@ -21,7 +23,7 @@ set key at screen 0.5, character 1.2 center horizontal maxrows 1
 set style fill solid noborder
 set arrow from 1, graph 0 to 1, graph 1 nohead front linecolor '#444444'
 
-missed(speedup, target) = target == target && speedup < target
+missed(speedup, target) = strcol(4) ne 'nan' && speedup < target
 
 plot 'ratios.tsv' skip 1 \
 		using 3:0:(1):3:($0 - 0.3):($0 + 0.3):(missed($3, $4) ? 0xd55e00 : 0x0072b2) \
