@@ -23,10 +23,10 @@ set key at screen 0.5, character 1.2 center horizontal maxrows 1
 set style fill solid noborder
 set arrow from 1, graph 0 to 1, graph 1 nohead front linecolor '#444444'
 
-missed(speedup, target) = strcol(4) ne 'nan' && speedup < target
+missed(speedup, target) = target ne 'nan' && speedup < real(target)
 
 plot 'ratios.tsv' skip 1 \
-		using 3:0:(1):3:($0 - 0.3):($0 + 0.3):(missed($3, $4) ? 0xd55e00 : 0x0072b2) \
+		using 3:0:(1):3:($0 - 0.3):($0 + 0.3):(missed($3, strcol(4)) ? 0xd55e00 : 0x0072b2) \
 			:ytic(strcol(1) . ' [' . strcol(2) . ']') \
 		with boxxyerror linecolor rgb variable notitle, \
 	keyentry with boxes linecolor '#0072b2' title 'measured', \
