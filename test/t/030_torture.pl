@@ -97,12 +97,13 @@ sub publishing
 	my @targets = !$calm ? @streams : chance(0.3) ? pick(@streams) : @lossy;
 	$txn++;
 
-	my $sql = 'BEGIN;';
+	# A cancel may hit BEGIN itself, and the rest must not run outside a transaction.
+	my $sql = "BEGIN;\n\\if :ERROR\nBEGIN;\n\\endif\n";
 	if (!$calm && chance(0.4))
 	{
 		# Write skew, which often shows only inside COMMIT.
 		$account = int rand 8;
-		$sql = 'BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT FROM account WHERE version < 0;';
+		$sql .= 'SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT FROM account WHERE version < 0;';
 	}
 	$sql .= 'SET LOCAL synchronous_commit = off;' if chance(0.3);
 	for my $part (1 .. $parts)
