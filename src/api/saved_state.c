@@ -122,13 +122,6 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 	SPI_finish();
 }
 
-static void
-insert_one_row(Relation rel, TupleTableSlot *slot, CommandId command,
-			   int options, struct BulkInsertStateData *bulk)
-{
-	insert_rows(rel, &slot, 1, command, options, bulk);
-}
-
 /* Its file stays empty, so it has no transaction ids to freeze. */
 static void
 create_file(Relation rel, const RelFileLocator *file, char persistence,
@@ -182,7 +175,7 @@ fetch_row(Relation rel, ItemPointer tid, Snapshot snapshot,
 	return false;
 }
 
-/* What it does not set, it refuses as a stream does. */
+/* What it does not set, it does or refuses as a stream does. */
 Datum
 sr_saved_state_handler(PG_FUNCTION_ARGS)
 {
@@ -194,7 +187,7 @@ sr_saved_state_handler(PG_FUNCTION_ARGS)
 	routine.scan_rescan = rescan;
 	routine.scan_end = end_scan;
 	routine.tuple_fetch_row_version = fetch_row;
-	routine.tuple_insert = insert_one_row;
+
 	routine.multi_insert = insert_rows;
 	routine.compat_set_new_file = create_file;
 	routine.relation_copy_data = move_file;

@@ -176,11 +176,12 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 	MemoryContextSwitchTo(old);
 }
 
+/* Also serves the table of saved state, which has its own multi_insert. */
 static void
 insert_one_row(Relation rel, TupleTableSlot *slot, CommandId command,
 			   int options, struct BulkInsertStateData *bulk)
 {
-	insert_rows(rel, &slot, 1, command, options, bulk);
+	table_multi_insert(rel, &slot, 1, command, options, bulk);
 }
 
 /* The meta page is written when the stream is first opened. */

@@ -343,8 +343,8 @@ catalog_rows(Catalog *catalog, const char *name, Snapshot snapshot)
 }
 
 /* Rows as last committed, with this transaction's changes. */
-List *
-catalog_latest_rows(Catalog *catalog, const char *name)
+static List *
+latest_rows(Catalog *catalog, const char *name)
 {
 	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
 	List *rows = catalog_rows(catalog, name, snapshot);
@@ -357,7 +357,7 @@ catalog_latest_rows(Catalog *catalog, const char *name)
 List *
 catalog_load_all(Catalog *catalog)
 {
-	List *rows = catalog_latest_rows(catalog, NULL);
+	List *rows = latest_rows(catalog, NULL);
 	List *consumers = NIL;
 
 	for (int i = 0; i < list_length(rows); i++)
@@ -441,7 +441,7 @@ catalog_delete(Catalog *catalog, const char *name)
 {
 	ListCell *cell;
 
-	foreach(cell, catalog_latest_rows(catalog, name))
+	foreach(cell, latest_rows(catalog, name))
 		CatalogTupleDelete(catalog->table, &((Row *) lfirst(cell))->tid);
 	CommandCounterIncrement();
 }

@@ -41,7 +41,7 @@ extern bool catalog_load(Catalog *catalog, const char *name,
 extern void catalog_load_rest(Catalog *catalog, Consumer *consumer);
 extern void catalog_peek_ahead(Catalog *catalog, Row *row);
 extern List *catalog_load_all(Catalog *catalog);
-extern List *catalog_latest_rows(Catalog *catalog, const char *name);
+
 extern List *catalog_rows(Catalog *catalog, const char *name,
 						  Snapshot snapshot);
 extern int64 catalog_lowest_uncommitted(Catalog *catalog, const char **name);

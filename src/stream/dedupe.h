@@ -7,8 +7,6 @@
 
 #include "stream/stream.h"
 
-#define MAX_DEDUPE_ID_BYTES 65535
-
 #define DedupeIdIsSet(id) ((id)->bytes[0] != 0)
 
 typedef enum IdStatus

@@ -25,7 +25,7 @@
 
 #define NO_GAP PG_INT64_MAX
 
-bool
+static bool
 partition_is_leased(const ConsumerRow *part, TimestampTz now)
 {
 	return part->lease != 0 && part->leased_until > now;

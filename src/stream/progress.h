@@ -28,7 +28,6 @@ typedef struct Crossing
 typedef void (*ProgressVisitor)(View *view, const Consumer *consumer,
 								const Progress *progress, void *arg);
 
-extern bool partition_is_leased(const ConsumerRow *part, TimestampTz now);
 extern bool partition_is_exhausted(const View *view, const Consumer *consumer,
 								   const ConsumerRow *part);
 
