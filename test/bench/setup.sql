@@ -15,6 +15,8 @@ CREATE FUNCTION noop.publish_batch(stream text, payloads text) RETURNS integer
 CREATE FUNCTION noop.publish_batch(stream text, payloads text[], dedupe_ids text[] DEFAULT NULL)
   RETURNS integer
   AS 'noop', 'noop_nothing' LANGUAGE c;
+CREATE FUNCTION noop.log(stream text, payload text) RETURNS void
+  AS 'noop', 'noop_log' LANGUAGE c STRICT;
 CREATE FUNCTION noop.ack(stream text, consumer text, seq bigint) RETURNS void
   AS 'noop', 'noop_nothing' LANGUAGE c;
 CREATE FUNCTION noop.capture() RETURNS trigger
@@ -28,6 +30,15 @@ CREATE FUNCTION noop.consume(stream text, consumer text, max_events integer, max
 CREATE FUNCTION noop.read_batch(stream text, after_seq bigint, max_events integer, max_bytes bigint,
     OUT last_seq bigint, OUT events integer, OUT missed bigint, OUT payloads json)
   AS 'noop', 'noop_read_batch' LANGUAGE c STRICT;
+
+-- A server that has run for a while recycles its WAL files.  A new one must
+-- zero-fill them first, which would slow whichever system came first.
+CREATE PROCEDURE bench.fill_wal()
+LANGUAGE sql AS $$
+  SELECT pg_logical_emit_message(false, 'bench', ''), pg_switch_wal()
+  FROM generate_series(1, pg_size_bytes(current_setting('min_wal_size'))
+    / pg_size_bytes(current_setting('wal_segment_size')));
+$$;
 
 CREATE PROCEDURE bench.create_streams(streams integer, max_bytes bigint, is_text boolean,
   durable boolean, dedupe_ids integer)

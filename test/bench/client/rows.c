@@ -10,6 +10,9 @@
 	{"stream_ring", ROLE_SUBJECT, &postgres, &(fixture), &(call), __VA_ARGS__}
 #define CEILING(call) {"ceiling", ROLE_CEILING, &postgres, &nothing, &(call)}
 
+/* What durability alone costs: the payload is logged and flushed, and not kept. */
+#define WAL_ONLY(call) {"wal_only", ROLE_REPORTED, &postgres, &nothing, &(call)}
+
 /*
  * Redis and Valkey; `suffix` is _fsync for the servers that flush every write.
  */
@@ -32,16 +35,17 @@
 #define DURABLE_BATCHES \
 	{ \
 		RING(ring, ring_publish_json), CEILING(noop_publish_json), TABLES, \
+		WAL_ONLY(noop_log_json), \
 		{"pgq_insert", ROLE_PEER, &postgres_with_pgq, &pgq, &pgq_insert}, \
 		{"pgq_copy", ROLE_PEER, &postgres_with_pgq, &pgq, &pgq_copy}, \
 		REDIS(ROLE_PEER, _fsync, redis_stream, redis_add_atomic), \
 	}
 
-#define SINGLES(suffix) \
+#define SINGLES(suffix, ...) \
 	{ \
 		RING(ring, ring_publish), CEILING(noop_publish), \
 		{"table", ROLE_PEER, &postgres, &table, &table_insert_one}, \
-		REDIS(ROLE_REPORTED, suffix, redis_stream, redis_add_one), \
+		REDIS(ROLE_REPORTED, suffix, redis_stream, redis_add_one), __VA_ARGS__ \
 	}
 
 #define DEDUPE \
@@ -132,24 +136,24 @@ const Row comparison_rows[] = {
 		{{"durable JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 3}},
 	},
 	{
-		"single-memory-1", {.memory_only = 1, .batch = 1}, SINGLES(),
+		"single-memory-1", {.memory_only = 1, .batch = 1}, SINGLES(, ),
 		{{"memory-only single events, 1 client", METRIC_RATE, ROLE_PEER}},
 		.time_share = 0.6,
 	},
 	{
-		"single-memory-8", {.memory_only = 1, .batch = 1, .clients = 8}, SINGLES(),
+		"single-memory-8", {.memory_only = 1, .batch = 1, .clients = 8}, SINGLES(, ),
 		{
 			{"memory-only single events, 8 clients", METRIC_RATE, ROLE_PEER, 1.5},
 			{"the same, against the ceiling", METRIC_RATE, ROLE_CEILING, 0.85},
 		},
 	},
 	{
-		"single-durable-1", {.batch = 1}, SINGLES(_fsync),
+		"single-durable-1", {.batch = 1}, SINGLES(_fsync, WAL_ONLY(noop_log)),
 		{{"durable single events, 1 client", METRIC_RATE, ROLE_PEER}},
 		.time_share = 0.6,
 	},
 	{
-		"single-durable-8", {.batch = 1, .clients = 8}, SINGLES(_fsync),
+		"single-durable-8", {.batch = 1, .clients = 8}, SINGLES(_fsync, WAL_ONLY(noop_log)),
 		{{"durable single events, 8 clients", METRIC_RATE, ROLE_PEER, 1}},
 	},
 	{

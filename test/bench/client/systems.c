@@ -129,6 +129,12 @@ const Call noop_publish_deduped = {
 	CALL_WRITES,
 	.request = PUBLISH_DEDUPED("noop"),
 };
+const Call noop_log = {CALL_WRITES,
+					   .request = "SELECT noop.log(@stream, @payload)"};
+const Call noop_log_json = {
+	CALL_WRITES,
+	.request = "SELECT noop.log(@stream, @json_array)",
+};
 const Call noop_read = {CALL_READS, .request = READ("noop")};
 const Call noop_read_batch = {CALL_READS, .request = READ_BATCH("noop")};
 const Call noop_consume = {CALL_READS, CONSUME("noop")};

@@ -21,6 +21,7 @@ extern const Call ring_consume, ring_claim;
 extern const Fixture nothing;
 extern const Call noop_publish, noop_publish_text, noop_publish_json,
 	noop_publish_deduped;
+extern const Call noop_log, noop_log_json;
 extern const Call noop_read, noop_read_batch, noop_consume, noop_ask;
 
 extern const Fixture table, table_queue, pgq;

@@ -7,6 +7,9 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
+#include "access/xloginsert.h"
+#include "catalog/pg_control.h"
 #include "fmgr.h"
 #include "funcapi.h"
 #include "utils/builtins.h"
@@ -19,6 +22,7 @@ PG_MODULE_MAGIC;
 #define HEAP_KEPT_BYTES ((Size) 4 * 1024 * 1024)
 
 PG_FUNCTION_INFO_V1(noop_nothing);
+PG_FUNCTION_INFO_V1(noop_log);
 PG_FUNCTION_INFO_V1(noop_read);
 PG_FUNCTION_INFO_V1(noop_read_batch);
 
@@ -41,6 +45,19 @@ Datum
 noop_nothing(PG_FUNCTION_ARGS)
 {
 	return (Datum) 0;
+}
+
+/* The least that a durable publish does: one WAL record, and a commit. */
+Datum
+noop_log(PG_FUNCTION_ARGS)
+{
+	text *payload = PG_GETARG_TEXT_PP(1);
+
+	GetTopTransactionId();
+	XLogBeginInsert();
+	XLogRegisterData(VARDATA_ANY(payload), VARSIZE_ANY_EXHDR(payload));
+	XLogInsert(RM_XLOG_ID, XLOG_NOOP);
+	PG_RETURN_VOID();
 }
 
 static char *
