@@ -5,7 +5,7 @@
  * The statements of one exchange share a round trip and a transaction.
  * Results are understood by their column names: "payload" rows are events,
  * numbered by "seq" and held under "lease"; "payloads", "events" and
- * "last_seq" are a batch.  A request that starts with COPY is sent its events
+ * "last_seq" are a batch.  A COPY FROM STDIN is sent its events
  * in binary.
  */
 #include <endian.h>
@@ -21,7 +21,7 @@
 #define MAX_STATEMENTS 4
 #define MAX_PARAMETERS 4
 #define TEXT_TYPE_OID 25
-#define DEDUPE_ID_BYTES 16
+#define LABEL_BYTES 16
 #define RECOVERY_WAIT_SECONDS 60
 #define NOTIFY_WAIT_MS 1000
 
@@ -104,6 +104,29 @@ encode_text_array(Buffer *buffer, const Client *client)
 	}
 }
 
+/* An array as drivers send it untyped. */
+static void
+encode_array_literal(Buffer *buffer, const Client *client)
+{
+	Buffer event = {0};
+
+	for (int64_t i = 0; i < client->shape->batch; i++)
+	{
+		event.length = 0;
+		encode_payload(&event, client);
+		buffer_append(buffer, i == 0 ? "{\"" : ",\"", 2);
+		for (const char *c = event.data; c < event.data + event.length; c++)
+		{
+			if (*c == '"' || *c == '\\')
+				buffer_append(buffer, "\\", 1);
+			buffer_append(buffer, c, 1);
+		}
+		buffer_append(buffer, "\"", 1);
+	}
+	buffer_append(buffer, "}", 1);
+	free(event.data);
+}
+
 static void
 encode_json_array(Buffer *buffer, const Client *client)
 {
@@ -133,11 +156,11 @@ encode_copy_data(Buffer *buffer, const Client *client)
 }
 
 /*
- * Ids that look random and never repeat: each comes from its backend and its
- * turn.
+ * Keys or dedupe ids that look random and never repeat: each comes from its
+ * backend and its turn.
  */
 static void
-encode_dedupe_ids(Buffer *buffer, const Client *client)
+encode_labels(Buffer *buffer, const Client *client)
 {
 	uint64_t first = ((uint64_t) PQbackendPID(client->connection) << 40) +
 					 (uint64_t) (client->calls * client->shape->batch);
@@ -148,9 +171,9 @@ encode_dedupe_ids(Buffer *buffer, const Client *client)
 		uint64_t id = scramble(first + (uint64_t) i);
 		char *digits;
 
-		append_int32(buffer, DEDUPE_ID_BYTES);
-		digits = buffer_extend(buffer, DEDUPE_ID_BYTES);
-		for (int digit = 0; digit < DEDUPE_ID_BYTES; digit++, id >>= 4)
+		append_int32(buffer, LABEL_BYTES);
+		digits = buffer_extend(buffer, LABEL_BYTES);
+		for (int digit = 0; digit < LABEL_BYTES; digit++, id >>= 4)
 			digits[digit] = "0123456789abcdef"[id & 15];
 	}
 }
@@ -183,9 +206,11 @@ encode_lease(Buffer *buffer, const Client *client)
 
 static const ParameterKind parameter_kinds[] = {
 	{"payload", TEXT_FORMAT, true, encode_payload},
+	{"binary_payload", BINARY_FORMAT, true, encode_payload},
+	{"array_literal", TEXT_FORMAT, true, encode_array_literal},
 	{"text_array", BINARY_FORMAT, true, encode_text_array},
 	{"json_array", TEXT_FORMAT, true, encode_json_array},
-	{"dedupe_ids", BINARY_FORMAT, false, encode_dedupe_ids},
+	{"labels", BINARY_FORMAT, false, encode_labels},
 	{"stream", TEXT_FORMAT, false, encode_stream},
 	{"consumer", TEXT_FORMAT, false, encode_consumer},
 	{"seq", TEXT_FORMAT, false, encode_seq},
@@ -335,8 +360,7 @@ postgres_prepare(Client *client)
 	prepared->ack_count = prepared->count;
 	prepare_statements(client, call->request);
 
-	if (call->request != NULL &&
-		strncmp(call->request, "COPY", strlen("COPY")) == 0)
+	if (call->request != NULL && strstr(call->request, "FROM STDIN") != NULL)
 		prepared->copy_data = variants_build(client, encode_copy_data);
 	else
 		check_sent(client->connection, PQenterPipelineMode(client->connection));

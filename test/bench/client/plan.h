@@ -12,7 +12,7 @@
 
 #include "driver.h"
 
-#define MAX_ENTRIES 12
+#define MAX_ENTRIES 40
 #define MAX_FIGURES 2
 #define MAX_AXIS_VALUES 8
 

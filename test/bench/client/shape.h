@@ -20,6 +20,7 @@
 	X(event_bytes, 240, "size of an event, from 16") \
 	X(streams, 1, "streams, used in turn") \
 	X(consumers, 0, "consumers of each stream") \
+	X(partitions, 16, "partitions of a shared consumer") \
 	X(max_bytes, 64 * MB, "size bound of each stream") \
 	X(memory_only, 0, "1: memory-only streams and unlogged tables") \
 	X(text, 0, "1: text streams; 0: JSON streams") \

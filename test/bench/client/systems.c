@@ -23,7 +23,7 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 	"SELECT " schema ".publish_batch(@stream, @json_array)"
 #define PUBLISH_DEDUPED(schema) \
 	"SELECT " schema \
-	".publish_batch(@stream, @text_array::text[], dedupe_ids => @dedupe_ids::text[])"
+	".publish_batch(@stream, @text_array::text[], dedupe_ids => @labels::text[])"
 #define READ(schema) \
 	"SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, 67108864)"
 #define READ_BATCH(schema) \
@@ -57,6 +57,33 @@ const Call ring_publish_deduped = {
 	CALL_WRITES,
 	.request = PUBLISH_DEDUPED("stream_ring"),
 };
+const Call ring_publish_literal = {
+	CALL_WRITES,
+	.request = "SELECT stream_ring.publish_batch(@stream, @array_literal)",
+};
+const Call ring_publish_jsonb = {
+	CALL_WRITES,
+	.request = "SELECT stream_ring.publish_batch(@stream, @json_array::jsonb)",
+};
+const Call ring_publish_keyed = {
+	CALL_WRITES,
+	.request =
+		"SELECT stream_ring.publish_batch(@stream, @json_array, keys => @labels::text[])",
+};
+const Call ring_publish_each = {
+	CALL_WRITES,
+	.request =
+		"SELECT count(stream_ring.publish(@stream, p)) FROM unnest(@text_array::text[]) p",
+};
+const Call ring_publish_bytea = {
+	CALL_WRITES,
+	.request = "SELECT stream_ring.publish_bytea(@stream, @binary_payload)",
+};
+static const Call ring_fill_bytea = {
+	CALL_WRITES,
+	.request =
+		"SELECT count(stream_ring.publish_bytea(@stream, convert_to(p, 'UTF8'))) FROM unnest(@text_array::text[]) p",
+};
 const Call ring_insert = {
 	CALL_WRITES,
 	.request =
@@ -68,6 +95,24 @@ const Call ring_copy = {
 };
 const Call ring_read = {CALL_READS, .request = READ("stream_ring")};
 const Call ring_read_batch = {CALL_READS, .request = READ_BATCH("stream_ring")};
+const Call ring_read_text = {
+	CALL_READS,
+	.request =
+		"SELECT seq, payload FROM stream_ring.read_text(@stream, @seq, {batch}, 67108864)",
+};
+const Call ring_read_bytea = {
+	CALL_READS,
+	.request =
+		"SELECT seq, payload FROM stream_ring.read_bytea(@stream, @seq, {batch}, 67108864)",
+};
+const Call ring_read_nested = {
+	CALL_READS,
+	.request = "SELECT * FROM (" READ("stream_ring") " OFFSET 0) r",
+};
+const Call ring_copy_out = {
+	CALL_ASKS,
+	.request = "COPY (SELECT * FROM streams.s0 LIMIT {batch}) TO '/dev/null'",
+};
 const Call ring_select = {
 	CALL_READS,
 	.request =
@@ -106,6 +151,21 @@ const Fixture ring = {
 	RING_PUBLISHED,
 	RING_RETAINED,
 };
+const Fixture ring_bytea = {
+	"SELECT stream_ring.create_stream('s0', max_bytes => {max_bytes}, durable => {memory_only} = 0, payload_type => 'bytea')",
+	&ring_fill_bytea,
+	NULL,
+	RING_PUBLISHED,
+	RING_RETAINED,
+};
+const Fixture ring_attended = {
+	CREATE_STREAMS,
+	&ring_publish_text,
+	"CALL bench.create_consumers({streams}, {consumers});"
+	"SELECT stream_ring.create_consumer('s0', 'shared', partitions => {partitions}, max_attempts => 1000000)",
+	RING_PUBLISHED,
+	RING_RETAINED,
+};
 const Fixture ring_empty = {CREATE_STREAMS, .published = RING_PUBLISHED};
 const Fixture ring_deduping = {
 	CREATE_STREAMS, &ring_publish_deduped, NULL, RING_PUBLISHED, RING_RETAINED,
@@ -113,7 +173,7 @@ const Fixture ring_deduping = {
 const Fixture ring_shared = {
 	CREATE_STREAMS,
 	&ring_publish_text,
-	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => 16)",
+	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => {partitions})",
 	RING_PUBLISHED,
 	RING_RETAINED,
 };

@@ -10,10 +10,14 @@
 extern const Server postgres, postgres_with_pgq, redis, redis_fsync, valkey,
 	valkey_fsync, nats;
 
-extern const Fixture ring, ring_empty, ring_deduping, ring_shared;
+extern const Fixture ring, ring_empty, ring_bytea, ring_deduping, ring_shared,
+	ring_attended;
 extern const Call ring_publish, ring_publish_text, ring_publish_json,
 	ring_publish_deduped;
-extern const Call ring_insert, ring_copy;
+extern const Call ring_publish_literal, ring_publish_jsonb, ring_publish_keyed,
+	ring_publish_each, ring_publish_bytea;
+extern const Call ring_insert, ring_copy, ring_copy_out;
+extern const Call ring_read_text, ring_read_bytea, ring_read_nested;
 extern const Call ring_read, ring_read_batch, ring_select, ring_follow,
 	ring_wait_elsewhere;
 extern const Call ring_consume, ring_claim;
@@ -42,8 +46,10 @@ extern const Fixture pgbench_uncaptured, pgbench_by_ring, pgbench_by_outbox,
 	pgbench_by_noop;
 extern const Call pgbench;
 
+/* A call that moves no events. */
+#define ASK_CALL(sql) (&(const Call){CALL_ASKS, .request = (sql)})
+
 /* A call that fetches every row and column of one of the extension's views. */
-#define VIEW_CALL(view) \
-	(&(const Call){CALL_ASKS, .request = "TABLE stream_ring." view})
+#define VIEW_CALL(view) ASK_CALL("TABLE stream_ring." view)
 
 #endif /* BENCH_SYSTEMS_H */
