@@ -113,6 +113,12 @@ page_write_batch(char *page, uint64 number, const Batch *batch)
 				  ? BLCKSZ
 				  : PosOffset(BatchEndPos(batch));
 
+	/*
+	 * Each process maps shared memory page by page as it first touches it.
+	 * Linux maps one page for a write, but sixteen for a read.
+	 */
+	(void) *(volatile char *) &page[end - 1];
+
 	if (batch->pos <= PageStartPos(number))
 		page_init(page, number, batch);
 	page_copy_run(page, number, batch->pos, (const char *) &batch->header,
