@@ -2,8 +2,10 @@
  * report.c
  *	  Results as Markdown on stdout, and as tab-separated files.
  *
- * A value is the median of its rounds, and its spread is half their range.  A
- * figure gets no verdict unless every entry that it depends on succeeded.
+ * A value is the median of its rounds, and its spread is half the range of the
+ * middle half of them.  A ratio is taken within each round, so that a drift in
+ * the machine's speed cancels.  A figure gets no verdict unless every entry
+ *that it depends on succeeded.
  */
 #include "report.h"
 
@@ -31,6 +33,8 @@ typedef struct Value
 	const char *label; /* NULL if there is no value */
 	double median;
 	double spread;
+	double rounds[MAX_ROUNDS];
+	int count;
 } Value;
 
 static bool
@@ -55,18 +59,29 @@ is_measured(const Outcome *outcome, Metric metric)
 }
 
 static Value
-summarize(const Outcome *outcome, Metric metric, double baseline)
+with_median(Value value)
 {
-	double values[MAX_ROUNDS] = {0};
-	double median;
+	Value sorted = value;
+	int quarter = value.count / 4;
+
+	value.median = percentile(sorted.rounds, (size_t) value.count, 0.5);
+	value.spread =
+		(sorted.rounds[value.count - 1 - quarter] - sorted.rounds[quarter]) / 2;
+	return value;
+}
+
+/* base, if given, is subtracted round by round. */
+static Value
+summarize(const Outcome *outcome, Metric metric, const Value *base)
+{
+	Value value = {.label = outcome->entry->label, .count = outcome->rounds};
 
 	if (!is_measured(outcome, metric))
 		return (Value){0};
-	for (int i = 0; i < outcome->rounds; i++)
-		values[i] = outcome->samples[i].metrics[metric] - baseline;
-	median = percentile(values, (size_t) outcome->rounds, 0.5);
-	return (Value){outcome->entry->label, median,
-				   (values[outcome->rounds - 1] - values[0]) / 2};
+	for (int i = 0; i < value.count; i++)
+		value.rounds[i] =
+			outcome->samples[i].metrics[metric] - (base ? base->rounds[i] : 0);
+	return with_median(value);
 }
 
 /*
@@ -74,7 +89,8 @@ summarize(const Outcome *outcome, Metric metric, double baseline)
  * failed.
  */
 static Value
-representative(const Result *result, Role role, Metric metric, double baseline)
+representative(const Result *result, Role role, Metric metric,
+			   const Value *base)
 {
 	bool want_highest = higher_is_better(metric) != (role == ROLE_SUBJECT);
 	Value chosen = {0};
@@ -85,7 +101,7 @@ representative(const Result *result, Role role, Metric metric, double baseline)
 
 		if (result->outcomes[i].entry->role != role)
 			continue;
-		value = summarize(&result->outcomes[i], metric, baseline);
+		value = summarize(&result->outcomes[i], metric, base);
 		if (value.label == NULL)
 			return value;
 		if (chosen.label == NULL ||
@@ -93,6 +109,13 @@ representative(const Result *result, Role role, Metric metric, double baseline)
 			chosen = value;
 	}
 	return chosen;
+}
+
+static void
+print_spread(Value value)
+{
+	if (value.spread > 0)
+		printf(" ±%.0f%%", 100 * value.spread / fabs(value.median));
 }
 
 static void
@@ -108,14 +131,13 @@ print_value(Value value, Metric metric)
 	else
 		printf(size >= 100 ? "%.0f" : "%.3g", value.median);
 	fputs(metrics[metric].unit, stdout);
-	if (value.spread > 0)
-		printf(" ±%.0f%%", 100 * value.spread / size);
+	print_spread(value);
 }
 
 /* A cell with every entry whose role is in the mask, labelled if need be. */
 static void
 print_entries(const Result *result, unsigned roles, bool labelled,
-			  Metric metric, double baseline)
+			  Metric metric, const Value *base)
 {
 	const char *separator = " ";
 
@@ -124,7 +146,7 @@ print_entries(const Result *result, unsigned roles, bool labelled,
 		const Outcome *outcome = &result->outcomes[i];
 		Role role = outcome->entry->role;
 		Value value =
-			summarize(outcome, metric, role == ROLE_BASELINE ? 0 : baseline);
+			summarize(outcome, metric, role == ROLE_BASELINE ? NULL : base);
 
 		if ((roles & 1U << role) == 0)
 			continue;
@@ -162,12 +184,15 @@ verdict(const Result *result, const Figure *figure, double ratio)
 	return "**missed**";
 }
 
-static double
+/* Its median is NaN if either is missing. */
+static Value
 quotient(Value dividend, Value divisor)
 {
-	return dividend.label != NULL && divisor.median > 0
-			   ? dividend.median / divisor.median
-			   : NAN;
+	if (dividend.label == NULL || !(divisor.median > 0))
+		return (Value){.median = NAN};
+	for (int i = 0; i < divisor.count; i++)
+		dividend.rounds[i] /= divisor.rounds[i];
+	return with_median(dividend);
 }
 
 static void
@@ -177,30 +202,33 @@ report_figure(const Result *result, const Figure *figure, FILE *ratios)
 	bool relative = figure->against != ROLE_NONE;
 	const char *unit = relative ? "x" : metrics[metric].unit;
 	Value base = figure->added
-					 ? representative(result, ROLE_BASELINE, metric, 0)
+					 ? representative(result, ROLE_BASELINE, metric, NULL)
 					 : (Value){0};
 	bool judged = !figure->added || base.label != NULL;
-	Value divisor =
-		relative ? representative(result, figure->against, metric, base.median)
-				 : (Value){.median = 1};
-	double ratio = judged ? quotient(representative(result, ROLE_SUBJECT,
-													metric, base.median),
-									 divisor)
-						  : NAN;
-	double ceiling = quotient(
-		representative(result, ROLE_CEILING, metric, base.median), divisor);
+	Value divisor = relative
+						? representative(result, figure->against, metric, &base)
+						: (Value){.median = 1};
+	Value measured =
+		quotient(representative(result, ROLE_SUBJECT, metric, &base), divisor);
+	double ratio = judged ? measured.median : NAN;
+	double ceiling =
+		quotient(representative(result, ROLE_CEILING, metric, &base), divisor)
+			.median;
 
 	printf("| %s | %s%s |", result->row->name, figure->title,
 		   judged ? "" : " (total cost: no baseline)");
 	print_entries(result, 1U << ROLE_SUBJECT, result->row->shared, metric,
-				  base.median);
+				  &base);
 	print_entries(result,
 				  1U << ROLE_PEER | 1U << ROLE_BASELINE | 1U << ROLE_REPORTED,
-				  true, metric, base.median);
-	print_entries(result, 1U << ROLE_CEILING, false, metric, base.median);
+				  true, metric, &base);
+	print_entries(result, 1U << ROLE_CEILING, false, metric, &base);
 	if (!isnan(ratio))
+	{
 		printf(relative ? " %.3g%s %s" : " %.4g%s%s", ratio, unit,
 			   relative ? divisor.label : "");
+		print_spread(measured);
+	}
 	if (relative && judged && !isnan(ceiling) &&
 		figure->against != ROLE_CEILING)
 		printf(" (ceiling %.3gx)", ceiling);
@@ -254,7 +282,7 @@ print_sweep_cell(const Outcome *outcome)
 
 	for (size_t i = 0; i < lengthof(parts); i++)
 	{
-		Value value = summarize(outcome, parts[i].metric, 0);
+		Value value = summarize(outcome, parts[i].metric, NULL);
 
 		if (value.label == NULL ||
 			parts[i].paced != is_measured(outcome, METRIC_P50))
