@@ -44,8 +44,9 @@ SELECT pg_temp.both('c');
 COMMIT;
 SELECT * FROM pg_temp.after(2);
 
--- Past 1 MB, events wait in a file, which must outlive the savepoint that made it.
+-- Past work_mem, events wait in a file, which must outlive the savepoint that made it.
 BEGIN;
+SET LOCAL work_mem = '1MB';
 SELECT pg_temp.both('in memory', 10, 1000);
 SAVEPOINT one;
 SELECT pg_temp.both('undone', 3000, 1000);

@@ -78,7 +78,7 @@ BEGIN
   RETURN NEXT ROW('pending transaction', 'hold',
     CASE s.on_full WHEN 'reject' THEN s.max_bytes ELSE greatest(2 * s.max_bytes, 1::bigint << 36) END, NULL, 'bytes',
     'raises an error', NULL, 'pass',
-    'Per transaction: 1 MB in memory (8 MB over all streams), the rest in a temporary file under temp_file_limit.'
+    'Per transaction: work_mem in memory (twice that over all streams), the rest in a temporary file under temp_file_limit.'
     )::stream_ring._audit_row;
   RETURN NEXT ROW('dedupe window', 'hold', s.dedupe_ids, s.dedupe_in_use, 'ids', 'forgets the oldest id',
     CASE WHEN s.dedupe_ids > 0 THEN true END, 'pass',

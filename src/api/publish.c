@@ -14,7 +14,7 @@ PG_FUNCTION_INFO_V1(sr_publish_batch);
 PG_FUNCTION_INFO_V1(sr_last_published_seq);
 
 static void
-make_id(const Stream *stream, Value value, DedupeId *id)
+make_id(const Stream *stream, Value value, HashedId *id)
 {
 	uint32 bytes;
 	const char *text = payload_label(stream->name, value, "dedupe_id", &bytes);
@@ -30,7 +30,7 @@ sr_publish(PG_FUNCTION_ARGS)
 {
 	Stream stream;
 	Event event = {0};
-	DedupeId id;
+	HashedId id;
 
 	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
 	payload_from_value(&stream, payload_argument(fcinfo, 1), &event);
@@ -71,7 +71,7 @@ sr_publish_batch(PG_FUNCTION_ARGS)
 {
 	Stream stream;
 	Event *events;
-	DedupeId *ids = NULL;
+	HashedId *ids = NULL;
 	Values values;
 	int count;
 
@@ -85,7 +85,7 @@ sr_publish_batch(PG_FUNCTION_ARGS)
 	if (parallel_array(fcinfo, 3, "dedupe_ids", &stream, count, &values))
 	{
 		ids = MemoryContextAllocHuge(CurrentMemoryContext,
-									 (count + 1) * sizeof(DedupeId));
+									 (count + 1) * sizeof(HashedId));
 		for (int i = 0; i < count; i++)
 			make_id(&stream, ValuesAt(&values, i), &ids[i]);
 	}

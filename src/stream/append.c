@@ -13,7 +13,7 @@
 #include "access/transam.h"
 #include "access/xact.h"
 #include "miscadmin.h"
-#include "storage/lmgr.h"
+#include "storage/proc.h"
 #include "stream/append.h"
 #include "stream/dedupe.h"
 #include "stream/floor.h"
@@ -44,7 +44,6 @@ typedef struct Writer
 	int64 events_left;
 	int64 skipped; /* leading events that later ones would only evict */
 	LossReason skip_reason;
-	StringInfoData batch;
 	int batch_events;
 	RestoreNote batch_start;
 	int64 first_id;
@@ -55,7 +54,7 @@ append_is_one_batch(const StreamSettings *settings, const Stage *stage)
 {
 	const StageTotals *totals = &stage->totals;
 
-	return stage->kind == STAGE_PLAIN && stage->file_bytes == 0 &&
+	return stage->kind != STAGE_RESTORE && stage->file_bytes == 0 &&
 		   totals->oversized == 0 && totals->events > 0 &&
 		   (totals->events == 1
 				? totals->largest <= policy_largest_event(settings)
@@ -136,24 +135,21 @@ reject_stage(Writer *writer)
 					   writer->stage->totals.events);
 }
 
-/* Write the batch being gathered; events says where its bytes are. */
+/* Write the batch being gathered. */
 static void
-close_batch(Writer *writer, const char *events, int bytes)
+flush_batch(Writer *writer)
 {
+	const char *events;
+	int bytes;
+
 	if (writer->batch_events == 0)
 		return;
+	events = stage_take_kept(&writer->cursor, &bytes);
 	dedupe_log(writer->stream, writer->first_id);
 	writer->first_id = writer->window->hot.ids.next;
 	write_batch(writer, events, bytes, writer->batch_events,
 				checksum(writer, events, bytes), writer->batch_start);
 	writer->batch_events = 0;
-	resetStringInfo(&writer->batch);
-}
-
-static void
-flush_batch(Writer *writer)
-{
-	close_batch(writer, writer->batch.data, writer->batch.len);
 }
 
 static void
@@ -176,7 +172,7 @@ joins_batch(const Writer *writer)
 	const StageCursor *cursor = &writer->cursor;
 
 	if (writer->batch_events == 0 ||
-		!space_fits((Space){writer->batch.len + cursor->bytes,
+		!space_fits((Space){(int64) cursor->kept_bytes + cursor->bytes,
 							writer->batch_events + 1},
 					writer->limit))
 		return false;
@@ -187,11 +183,31 @@ joins_batch(const Writer *writer)
 				writer->batch_start.published_at);
 }
 
+/* The dedupe id of the cursor's event, or NULL. */
+static const HashedId *
+current_id(const Writer *writer)
+{
+	const HashedId *id = &writer->cursor.note.id;
+
+	return writer->stage->kind == STAGE_IDS && DedupeIdIsSet(&id->id) ? id
+																	  : NULL;
+}
+
+static IdStatus
+current_id_status(Writer *writer, IdGiver *rival)
+{
+	const HashedId *id = current_id(writer);
+
+	return id == NULL ? ID_NEW
+					  : dedupe_lookup(writer->stream, id,
+									  writer->stage->checked, rival);
+}
+
 /* Add the cursor's event to the batch.  False if the policy has no room. */
 static bool
-gather_event(Writer *writer, uint32 id_hash)
+gather_event(Writer *writer)
 {
-	const StageCursor *cursor = &writer->cursor;
+	StageCursor *cursor = &writer->cursor;
 	bool joins = joins_batch(writer);
 	Space more = {cursor->bytes + (joins ? 0 : BATCH_HEADER_BYTES), 1};
 
@@ -207,14 +223,13 @@ gather_event(Writer *writer, uint32 id_hash)
 								  ? cursor->note.restore
 								  : at_head(writer);
 	}
-	if (writer->stage->kind == STAGE_IDS && DedupeIdIsSet(&cursor->note.id))
-		dedupe_remember(writer->stream, &cursor->note.id, id_hash,
-						writer->header.xid);
+	if (current_id(writer) != NULL)
+		dedupe_remember(writer->stream, current_id(writer),
+						&writer->receipt->giver);
+	stage_keep(cursor);
 	writer->batch_events++;
 	if (cursor->bytes > writer->limit.bytes)
-		close_batch(writer, cursor->event, cursor->bytes);
-	else
-		appendBinaryStringInfoNT(&writer->batch, cursor->event, cursor->bytes);
+		flush_batch(writer);
 	return true;
 }
 
@@ -237,22 +252,14 @@ write_events(Writer *writer)
 
 	for (; writer->events_left > 0; writer->events_left--)
 	{
-		uint32 hash = 0;
-		TransactionId xid;
+		IdGiver giver;
 
 		stage_next(cursor);
-		if (writer->stage->kind == STAGE_IDS && DedupeIdIsSet(&cursor->note.id))
-		{
-			hash = dedupe_hash(&cursor->note.id);
-			if (dedupe_lookup(stream, &cursor->note.id, hash, &xid) == ID_SEEN)
-			{
-				writer->window->hot.counters[COUNT_DUPLICATES]++;
-				continue;
-			}
-		}
-		if (cursor->event == NULL || cursor->bytes > largest)
+		if (current_id_status(writer, &giver) == ID_SEEN)
+			writer->window->hot.counters[COUNT_DUPLICATES]++;
+		else if (cursor->event == NULL || cursor->bytes > largest)
 			drop_events(writer, 1, too_large);
-		else if (!gather_event(writer, hash))
+		else if (!gather_event(writer))
 		{
 			if (writer->stage->kind == STAGE_RESTORE)
 				reject_stage(writer);
@@ -298,30 +305,23 @@ start_events(Writer *writer)
 	}
 }
 
-/* A transaction that is committing one of the stage's ids, if there is one. */
-static TransactionId
-find_rival(Writer *writer)
+/* Is another transaction committing one of the stage's ids? */
+static bool
+find_rival(Writer *writer, IdGiver *rival)
 {
 	const IdWindow *ids = &writer->window->hot.ids;
-	StageCursor *cursor = &writer->cursor;
-	TransactionId rival = InvalidTransactionId;
+	bool found = false;
 
 	dedupe_prepare(writer->stream, true);
 	if (ids->settled == ids->next)
-		return InvalidTransactionId;
-	for (int64 i = 0; i < writer->events_left && !TransactionIdIsValid(rival);
-		 i++)
+		return false;
+	for (int64 i = 0; i < writer->events_left && !found; i++)
 	{
-		TransactionId xid;
-
-		stage_next(cursor);
-		if (DedupeIdIsSet(&cursor->note.id) &&
-			dedupe_lookup(writer->stream, &cursor->note.id,
-						  dedupe_hash(&cursor->note.id), &xid) == ID_IN_FLIGHT)
-			rival = xid;
+		stage_next(&writer->cursor);
+		found = current_id_status(writer, rival) == ID_IN_FLIGHT;
 	}
-	stage_rewind(cursor, writer->stage);
-	return rival;
+	stage_rewind(&writer->cursor, writer->stage);
+	return found;
 }
 
 static Space
@@ -352,11 +352,12 @@ lock_stream(Writer *writer)
 
 	for (bool refreshed = false;;)
 	{
-		TransactionId rival = InvalidTransactionId;
+		IdGiver rival;
+		bool has_rival;
 		Floor floor = {.holds = true};
 		bool exact = true;
 
-		LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
+		registry_lock_append(stream->shared);
 		writer->now = Max(GetCurrentTimestamp(), writer->window->hot.head_time);
 		settle_batches(stream, NULL);
 		if (holding)
@@ -364,18 +365,18 @@ lock_stream(Writer *writer)
 		evict_expired(&writer->widest, writer->window, &floor, writer->now);
 		writer->room = holding ? find_room(writer, &floor)
 							   : (Space){PG_INT64_MAX, PG_INT64_MAX};
-		if (writer->stage->kind == STAGE_IDS)
-			rival = find_rival(writer);
-		if (!TransactionIdIsValid(rival) &&
+		has_rival =
+			writer->stage->kind == STAGE_IDS && find_rival(writer, &rival);
+		if (!has_rival &&
 			(exact || refreshed || space_fits(writer->needed, writer->room)))
 			return;
 
 		LWLockRelease(&stream->shared->append_lock);
-		refreshed = !TransactionIdIsValid(rival);
+		refreshed = !has_rival;
 		if (refreshed)
 			floor_get(stream);
 		else
-			XactLockTableWait(rival, NULL, NULL, XLTW_None);
+			dedupe_wait_for(&rival);
 	}
 }
 
@@ -433,7 +434,8 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 	StreamShared *shared = stream->shared;
 	const StreamSettings *settings = &stream->settings;
 	const StageTotals *totals = &stage->totals;
-	bool one_batch = append_is_one_batch(settings, stage);
+	bool as_it_stands =
+		stage->kind == STAGE_PLAIN && append_is_one_batch(settings, stage);
 	uint32 crc = 0;
 	Writer writer = {
 		.stream = stream,
@@ -455,8 +457,14 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 					stream->name),
 			 errdetail("They were changed while stream_ring was not loaded."),
 			 errhint("Run VACUUM FULL on the stream.")));
-	if (one_batch)
+	if (as_it_stands)
 		crc = checksum(&writer, stage->memory.data, stage->memory.len);
+	if (stage->kind == STAGE_IDS)
+	{
+		receipt->giver.xid =
+			with_xid ? writer.header.xid : InvalidTransactionId;
+		GET_VXID_FROM_PGPROC(receipt->giver.vxid, *MyProc);
+	}
 	start_events(&writer);
 
 	lock_stream(&writer);
@@ -470,17 +478,11 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 	else if (writer.window->cold.restoring)
 		recovery_end_restore(stream);
 
-	if (one_batch && space_fits(writer.needed, writer.room))
+	if (as_it_stands && space_fits(writer.needed, writer.room))
 		write_batch(&writer, stage->memory.data, stage->memory.len,
 					(int) totals->events, crc, at_head(&writer));
 	else
-	{
-		initStringInfo(&writer.batch);
-		enlargeStringInfo(&writer.batch,
-						  (int) Min(totals->event_bytes, writer.limit.bytes));
 		write_events(&writer);
-		pfree(writer.batch.data);
-	}
 
 	if (stage->kind != STAGE_RESTORE && totals->events > 0)
 	{

@@ -15,6 +15,7 @@ typedef struct Receipt
 	Range dropped;
 	int64 batches;
 	uint64 batch_pos; /* of the last batch */
+	IdGiver giver;	  /* of its dedupe ids; zero if it has none */
 } Receipt;
 
 extern bool append_is_one_batch(const StreamSettings *settings,

@@ -152,11 +152,28 @@ retract(const Appended *record)
 	pg_atomic_fetch_add_u64(&shared->floor.changes, 1);
 }
 
+/* Nothing else knows the fate of a transaction with no id. */
+static void
+retract_ids(const Appended *record)
+{
+	const IdGiver *giver = &record->receipt.giver;
+
+	if (TransactionIdIsValid(giver->xid) ||
+		!VirtualTransactionIdIsValid(giver->vxid))
+		return;
+	LWLockAcquire(&record->shared->append_lock, LW_EXCLUSIVE);
+	dedupe_retract(record->shared, giver->vxid);
+	LWLockRelease(&record->shared->append_lock);
+}
+
 static void
 end_transaction(bool commit)
 {
 	for (int i = 0; i < appended_count; i++)
 	{
+		if (!commit)
+			retract_ids(&appended[i]);
+
 		if (appended[i].receipt.stored.count == 0 &&
 			appended[i].receipt.dropped.count == 0)
 			continue;

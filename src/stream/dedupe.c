@@ -5,12 +5,15 @@
  * Ids are numbered as they arrive and kept in a circle, apart from the
  * events, which may be evicted long before them.  Like batches, they are
  * written before their transaction commits and settled later; a failed
- * transaction's are blanked.  Only committed ids push older ones out.
+ * transaction's are blanked.  Only committed ids push older ones out.  A
+ * transaction with no id blanks its own when it fails, before it releases its
+ * virtual id, so what it leaves after that is committed.
  *
  * The index chains each entry to the previous one of its bucket.  Chains run
  * from new to old and end at the window's edge, so nothing is ever unlinked.
- * A durable stream has the entries in its journal too, and builds the index
- * from there when it is first needed.
+ * A bucket also has a Bloom filter of its chain, so that a new id costs one
+ * cache miss.  A durable stream has the entries in its journal too, and builds
+ *the index from there when it is first needed.
  */
 #include "postgres.h"
 
@@ -20,6 +23,8 @@
 #include "common/hashfn.h"
 #include "common/sha2.h"
 #include "port/pg_bitutils.h"
+#include "storage/lmgr.h"
+#include "storage/proc.h"
 #include "stream/dedupe.h"
 #include "stream/settle.h"
 
@@ -33,11 +38,18 @@ typedef struct IndexEntry
 {
 	IdEntry entry;
 	uint32 hash;
-	uint32 back; /* the distance to the bucket's previous entry */
+	uint32 back;			   /* the distance to the bucket's previous entry */
+	VirtualTransactionId vxid; /* invalid if it came from the journal */
 } IndexEntry;
 
+typedef struct Bucket
+{
+	uint32 latest; /* the low bits of its latest entry's number */
+	uint32 filter; /* 0 until it has an entry */
+} Bucket;
+
 #define ENTRIES_PER_CHUNK ((int64) ((Size) CHUNK_BYTES / sizeof(IndexEntry)))
-#define BUCKETS_PER_CHUNK ((int64) ((Size) CHUNK_BYTES / sizeof(uint32)))
+#define BUCKETS_PER_CHUNK ((int64) ((Size) CHUNK_BYTES / sizeof(Bucket)))
 
 static int64
 entry_chunks_for(int64 capacity)
@@ -48,7 +60,7 @@ entry_chunks_for(int64 capacity)
 static int64
 buckets_for(int64 capacity)
 {
-	return Max(BUCKETS_PER_CHUNK, (int64) pg_nextpower2_64(2 * capacity));
+	return Max(BUCKETS_PER_CHUNK, (int64) pg_nextpower2_64(capacity));
 }
 
 /* One chunk lists the frames of the others. */
@@ -62,9 +74,24 @@ dedupe_chunks_for(int64 dedupe_ids)
 							   buckets_for(capacity) / BUCKETS_PER_CHUNK;
 }
 
-void
-dedupe_make_id(const char *text, size_t bytes, DedupeId *id)
+static uint32
+hash_text(const void *text, size_t bytes)
 {
+	return murmurhash32(crc_of(text, bytes));
+}
+
+static uint32
+hash_id(const DedupeId *id)
+{
+	return hash_text(id->bytes + 1, id->bytes[0] > DEDUPE_ID_BYTES
+										? PG_SHA256_DIGEST_LENGTH
+										: Max(id->bytes[0] - 1, 0));
+}
+
+void
+dedupe_make_id(const char *text, size_t bytes, HashedId *made)
+{
+	DedupeId *id = &made->id;
 	pg_cryptohash_ctx *context;
 
 	memset(id, 0, sizeof(*id));
@@ -72,6 +99,7 @@ dedupe_make_id(const char *text, size_t bytes, DedupeId *id)
 	{
 		id->bytes[0] = (uint8) (bytes + 1);
 		memcpy(id->bytes + 1, text, bytes);
+		made->hash = hash_text(text, bytes);
 		return;
 	}
 
@@ -84,12 +112,7 @@ dedupe_make_id(const char *text, size_t bytes, DedupeId *id)
 		elog(ERROR, "could not compute SHA-256 digest: %s",
 			 pg_cryptohash_error(context));
 	pg_cryptohash_free(context);
-}
-
-uint32
-dedupe_hash(const DedupeId *id)
-{
-	return murmurhash32(crc_of(id->bytes, DEDUPE_ID_BYTES));
+	made->hash = hash_id(id);
 }
 
 static char *
@@ -109,25 +132,40 @@ entry_at(const IdTable *table, int64 number)
 		   slot % ENTRIES_PER_CHUNK;
 }
 
-/* Holds the low bits of the number of the bucket's latest entry. */
-static uint32 *
+static Bucket *
 bucket_at(const IdTable *table, uint32 hash)
 {
 	uint32 bucket = hash & table->bucket_mask;
 
-	return (uint32 *) chunk_at(table, table->entry_chunks +
+	return (Bucket *) chunk_at(table, table->entry_chunks +
 										  bucket / BUCKETS_PER_CHUNK) +
 		   bucket % BUCKETS_PER_CHUNK;
 }
 
-static void
-index_add(IdTable *table, int64 number, const IdEntry *entry, uint32 hash)
+/* From the top of the hash, which no table is large enough to use. */
+static uint32
+filter_bits(uint32 hash)
 {
-	uint32 *bucket = bucket_at(table, hash);
+	return 1U << (hash >> 27) | 1U << (hash >> 22 & 31);
+}
 
-	*entry_at(table, number) =
-		(IndexEntry){*entry, hash, (uint32) number - *bucket};
-	*bucket = (uint32) number;
+/* Add entry number, to a window that starts at oldest. */
+static IndexEntry *
+index_add(IdTable *table, int64 oldest, int64 number, const IdEntry *entry,
+		  uint32 hash)
+{
+	Bucket *bucket = bucket_at(table, hash);
+	IndexEntry *added = entry_at(table, number);
+	uint32 back = (uint32) number - bucket->latest;
+
+	/* A mask, since a branch on this could not be predicted. */
+	uint32 chained =
+		-(uint32) ((bucket->filter != 0) & (back <= number - oldest));
+
+	*added = (IndexEntry){*entry, hash, back & chained};
+	*bucket = (Bucket){(uint32) number,
+					   (bucket->filter & chained) | filter_bits(hash)};
+	return added;
 }
 
 static void
@@ -138,6 +176,7 @@ index_create(Stream *stream, int64 dedupe_ids)
 	int32 *frames = NULL;
 
 	registry_drop_ids(stream->shared);
+	table->builds++;
 	table->entry_chunks = (int32) entry_chunks_for(capacity);
 	table->bucket_mask = (uint32) buckets_for(capacity) - 1;
 	for (int64 chunk = 0; chunk < dedupe_chunks_for(dedupe_ids); chunk++)
@@ -151,9 +190,8 @@ index_create(Stream *stream, int64 dedupe_ids)
 			table->frames = frames = (int32 *) pool_data(&ref);
 		else
 			frames[chunk - 1] = ref.frame;
-		/* No entry has this number for the first 2^31 ids. */
 		if (chunk > table->entry_chunks)
-			memset(pool_data(&ref), 0x80, (Size) CHUNK_BYTES);
+			memset(pool_data(&ref), 0, (Size) CHUNK_BYTES);
 	}
 }
 
@@ -244,8 +282,8 @@ dedupe_prepare(Stream *stream, bool resize)
 	built = *table;
 	built.capacity = journal_id_capacity(wanted);
 	for (int64 number = ids.oldest; number < ids.next; number++)
-		index_add(&built, number, &entries[number - ids.oldest],
-				  dedupe_hash(&entries[number - ids.oldest].id));
+		index_add(&built, ids.oldest, number, &entries[number - ids.oldest],
+				  hash_id(&entries[number - ids.oldest].id));
 	table->capacity = built.capacity;
 	window->cold.dedupe_ids = wanted;
 	window->hot.ids = ids;
@@ -280,29 +318,83 @@ blank_entry(Stream *stream, int64 number)
 		entry_at(&shared->ids, number)->entry = blank;
 }
 
+/* For a transaction with no id, from its abort callback.  Cannot fail. */
+void
+dedupe_retract(StreamShared *shared, VirtualTransactionId vxid)
+{
+	const IdWindow *ids = &shared->window.hot.ids;
+
+	for (int64 number = ids->settled; number < ids->next; number++)
+	{
+		IndexEntry *found = entry_at(&shared->ids, number);
+
+		if (VirtualTransactionIdEquals(found->vxid, vxid))
+			found->entry = (IdEntry){.number = (uint32) number};
+	}
+}
+
+static IdGiver
+giver_of(Stream *stream, int64 number, const IdEntry *entry)
+{
+	IdGiver giver = {entry->xid};
+
+	if (!TransactionIdIsValid(giver.xid))
+		giver.vxid = entry_at(&stream->shared->ids, number)->vxid;
+	return giver;
+}
+
+static Fate
+giver_fate(Stream *stream, const IdGiver *giver)
+{
+	if (TransactionIdIsValid(giver->xid))
+		return settle_xid_fate(stream, giver->xid);
+	return VirtualXactLock(giver->vxid, false) ? FATE_COMMITTED : FATE_RUNNING;
+}
+
+/* The caller holds no LWLock. */
+void
+dedupe_wait_for(const IdGiver *rival)
+{
+	if (TransactionIdIsValid(rival->xid))
+		XactLockTableWait(rival->xid, NULL, NULL, XLTW_None);
+	else
+		VirtualXactLock(rival->vxid, true);
+}
+
 void
 dedupe_settle(Stream *stream)
 {
 	Window *window = &stream->shared->window;
 	IdWindow *ids = &window->hot.ids;
-	TransactionId xid = InvalidTransactionId;
+	IdGiver last = {0};
 	Fate fate = FATE_RUNNING;
 
 	for (; ids->settled < ids->next; ids->settled++)
 	{
 		IdEntry space;
 		const IdEntry *entry = read_entry(stream, ids->settled, &space);
+		IdGiver giver;
 
 		if (!DedupeIdIsSet(&entry->id))
 			continue;
-		if (entry->xid != xid)
-			fate = settle_xid_fate(stream, xid = entry->xid);
+		giver = giver_of(stream, ids->settled, entry);
+		if (memcmp(&giver, &last, sizeof(giver)) != 0)
+			fate = giver_fate(stream, &giver);
+		last = giver;
 		if (fate == FATE_RUNNING)
 			break;
 		if (fate == FATE_COMMITTED)
 			ids->live++;
 		else
 			blank_entry(stream, ids->settled);
+	}
+
+	/* Where no entry is blank, none need be read. */
+	if (ids->live == ids->settled - ids->oldest &&
+		ids->live > window->cold.dedupe_ids)
+	{
+		ids->live = window->cold.dedupe_ids;
+		ids->oldest = ids->settled - ids->live;
 	}
 	while (ids->live > window->cold.dedupe_ids)
 		forget_oldest(stream);
@@ -319,55 +411,59 @@ dedupe_oldest_xid(Stream *stream, TransactionId horizon)
 		IdEntry space;
 		const IdEntry *entry = read_entry(stream, number, &space);
 
-		if (DedupeIdIsSet(&entry->id) &&
+		if (TransactionIdIsValid(entry->xid) &&
 			TransactionIdPrecedes(entry->xid, horizon))
 			horizon = entry->xid;
 	}
 	return horizon;
 }
 
-/* Lookups are cache misses, which this lets overlap. */
-void
-dedupe_prefetch(Stream *stream, const uint32 *hashes, int count)
+/* An id that is not found now can only be among the entries from here on. */
+IdCheck
+dedupe_check_point(Stream *stream)
 {
-	const IdTable *table = &stream->shared->ids;
-	const IdWindow *ids = &stream->shared->window.hot.ids;
-
-	for (int i = 0; i < count; i++)
-		__builtin_prefetch(bucket_at(table, hashes[i]));
-	for (int i = 0; i < count; i++)
-	{
-		int64 number = ids->next - (uint32) ((uint32) ids->next -
-											 *bucket_at(table, hashes[i]));
-
-		if (number >= ids->oldest)
-			__builtin_prefetch(&entry_at(table, number)->hash);
-	}
+	return (IdCheck){stream->shared->ids.builds,
+					 stream->shared->window.hot.ids.settled};
 }
 
-/* With ID_IN_FLIGHT, *xid is the transaction to wait for. */
+/* Lookups are cache misses, which this lets overlap. */
+void
+dedupe_prefetch(Stream *stream, const HashedId *ids, int count)
+{
+	for (int i = 0; i < count; i++)
+		__builtin_prefetch(bucket_at(&stream->shared->ids, ids[i].hash));
+}
+
+/* With ID_IN_FLIGHT, *rival is the transaction to wait for. */
 IdStatus
-dedupe_lookup(Stream *stream, const DedupeId *id, uint32 hash,
-			  TransactionId *xid)
+dedupe_lookup(Stream *stream, const HashedId *id, IdCheck checked,
+			  IdGiver *rival)
 {
 	const IdTable *table = &stream->shared->ids;
 	const IdWindow *ids = &stream->shared->window.hot.ids;
-	uint32 back = (uint32) ids->next - *bucket_at(table, hash);
+	const Bucket *bucket = bucket_at(table, id->hash);
+	uint32 back = (uint32) ids->next - bucket->latest;
+	int64 first =
+		Max(ids->oldest, checked.build == table->builds ? checked.next : 0);
 
-	for (int64 number = ids->next - back; back > 0 && number >= ids->oldest;
+	if ((filter_bits(id->hash) & ~bucket->filter) != 0)
+		return ID_NEW;
+	for (int64 number = ids->next - back; back > 0 && number >= first;
 		 number -= back)
 	{
 		const IndexEntry *found = entry_at(table, number);
 
-		if (found->hash == hash &&
-			memcmp(&found->entry.id, id, sizeof(*id)) == 0)
+		if (found->hash == id->hash &&
+			memcmp(&found->entry.id, &id->id, sizeof(DedupeId)) == 0)
 		{
 			Fate fate = FATE_COMMITTED;
+			VirtualTransactionId mine;
 
-			*xid = found->entry.xid;
+			GET_VXID_FROM_PGPROC(mine, *MyProc);
+			*rival = giver_of(stream, number, &found->entry);
 			if (number >= ids->settled &&
-				!TransactionIdIsCurrentTransactionId(*xid))
-				fate = settle_xid_fate(stream, *xid);
+				!VirtualTransactionIdEquals(found->vxid, mine))
+				fate = giver_fate(stream, rival);
 			if (fate != FATE_ABORTED)
 				return fate == FATE_RUNNING ? ID_IN_FLIGHT : ID_SEEN;
 		}
@@ -377,15 +473,16 @@ dedupe_lookup(Stream *stream, const DedupeId *id, uint32 hash,
 }
 
 void
-dedupe_remember(Stream *stream, const DedupeId *id, uint32 hash,
-				TransactionId xid)
+dedupe_remember(Stream *stream, const HashedId *id, const IdGiver *giver)
 {
 	IdTable *table = &stream->shared->ids;
 	IdWindow *ids = &stream->shared->window.hot.ids;
 
 	if (ids->next - ids->oldest == table->capacity)
 		forget_oldest(stream);
-	index_add(table, ids->next, &(IdEntry){*id, xid, (uint32) ids->next}, hash);
+	index_add(table, ids->oldest, ids->next,
+			  &(IdEntry){id->id, giver->xid, (uint32) ids->next}, id->hash)
+		->vxid = giver->vxid;
 	ids->next++;
 }
 

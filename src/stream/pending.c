@@ -11,6 +11,7 @@
 #include "access/xact.h"
 #include "stream/budget.h"
 #include "stream/lifecycle.h"
+#include "stream/local_ids.h"
 #include "stream/pending.h"
 #include "stream/policy.h"
 #include "utils/builtins.h"
@@ -23,9 +24,6 @@
 /* A stage may always reach this, or twice its stream's max_bytes. */
 #define MAX_STAGED_BYTES ((int64) 64 * 1024 * 1024 * 1024)
 
-/* Past this, repeats within the transaction are only found at commit. */
-#define MAX_LOCAL_IDS 65536
-
 #define PREFETCHED_IDS 128
 
 /* Up to this many stages are found without a hash table. */
@@ -33,26 +31,6 @@
 
 /* JavaScript's integers end here. */
 #define MAX_RESTORED_SEQ ((int64) 1 << 53)
-
-typedef struct LocalId
-{
-	DedupeId id;
-	uint32 hash;
-	char status;
-} LocalId;
-
-#define SH_PREFIX idset
-#define SH_ELEMENT_TYPE LocalId
-#define SH_KEY_TYPE DedupeId
-#define SH_KEY id
-#define SH_HASH_KEY(table, key) dedupe_hash(&(key))
-#define SH_EQUAL(table, a, b) (memcmp(&(a), &(b), sizeof(DedupeId)) == 0)
-#define SH_STORE_HASH
-#define SH_GET_HASH(table, entry) ((entry)->hash)
-#define SH_SCOPE static inline
-#define SH_DECLARE
-#define SH_DEFINE
-#include "lib/simplehash.h"
 
 typedef struct StageEntry
 {
@@ -228,84 +206,44 @@ require_room(Stream *stream, Stage *stage, int64 bytes, int64 events)
 		policy_report_full(stream, needed, events);
 }
 
-/* False if the transaction has used the id already. */
-static bool
-add_local_id(Stage *stage, const DedupeId *id, uint32 hash)
-{
-	bool found;
-
-	if (stage->ids->members >= MAX_LOCAL_IDS)
-	{
-		idset_reset(stage->ids);
-		resetStringInfo(&stage->id_order);
-	}
-	enlargeStringInfo(&stage->id_order, sizeof(*id));
-	idset_insert_hash(stage->ids, *id, hash, &found);
-	if (found)
-		return false;
-	appendBinaryStringInfoNT(&stage->id_order, (const char *) id, sizeof(*id));
-	stage->totals.local_ids++;
-	return true;
-}
-
-static void
-forget_local_ids(Stage *stage, int64 count)
-{
-	StringInfo order = &stage->id_order;
-
-	while (count-- > 0 && order->len > 0)
-	{
-		order->len -= sizeof(DedupeId);
-		idset_delete(stage->ids,
-					 *(const DedupeId *) (order->data + order->len));
-	}
-}
-
 /* Mark the ids that are committed, or that this transaction has used. */
 static bool *
-find_repeats(Stream *stream, Stage *stage, const DedupeId *ids, int count)
+find_repeats(Stream *stream, Stage *stage, const HashedId *ids, int count)
 {
 	bool *repeats = palloc0(count * sizeof(bool));
-	uint32 *hashes = palloc(count * sizeof(uint32));
-	TransactionId xid;
+	IdGiver rival;
 
 	if (stage->ids == NULL)
-	{
-		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
-
-		initStringInfo(&stage->id_order);
-		stage->ids = idset_create(TopTransactionContext,
-								  Min(count, MAX_LOCAL_IDS), NULL);
-		MemoryContextSwitchTo(old);
-	}
+		stage->ids = local_ids_create(count);
 	for (int i = 0; i < count; i++)
 	{
-		hashes[i] = dedupe_hash(&ids[i]);
-		if (!DedupeIdIsSet(&ids[i]))
+		if (!DedupeIdIsSet(&ids[i].id))
 			continue;
-		repeats[i] = !add_local_id(stage, &ids[i], hashes[i]);
+		repeats[i] = !local_ids_add(stage->ids, &ids[i]);
+		stage->totals.local_ids += !repeats[i];
 	}
 
-	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
+	registry_lock_append(stream->shared);
 	dedupe_prepare(stream, !lifecycle_is_altered(stream->relid));
+	if (stage->checked.build == 0)
+		stage->checked = dedupe_check_point(stream);
 	for (int i = 0; i < count; i++)
 	{
 		if (i % PREFETCHED_IDS == 0)
-			dedupe_prefetch(stream, hashes + i, Min(count - i, PREFETCHED_IDS));
-		if (DedupeIdIsSet(&ids[i]) && !repeats[i])
+			dedupe_prefetch(stream, ids + i, Min(count - i, PREFETCHED_IDS));
+		if (DedupeIdIsSet(&ids[i].id) && !repeats[i])
 			repeats[i] =
-				dedupe_lookup(stream, &ids[i], hashes[i], &xid) == ID_SEEN;
+				dedupe_lookup(stream, &ids[i], (IdCheck){0}, &rival) == ID_SEEN;
 	}
 	LWLockRelease(&stream->shared->append_lock);
-	pfree(hashes);
 	return repeats;
 }
 
-static const DedupeId no_id;
+static const HashedId no_id;
 
 /* ids may be NULL.  Returns how many events were not repeats. */
 int
-pending_publish(Stream *stream, const Event *events, const DedupeId *ids,
+pending_publish(Stream *stream, const Event *events, const HashedId *ids,
 				int count)
 {
 	Stage *stage = open_stage(stream, false);
@@ -341,7 +279,7 @@ pending_publish(Stream *stream, const Event *events, const DedupeId *ids,
 	require_room(stream, stage, bytes, taken);
 
 	stage_expect(stage, bytes + MAX_EVENT_PREFIX_BYTES +
-							(ids ? (int64) sizeof(DedupeId) * count : 0));
+							(ids ? (int64) sizeof(HashedId) * count : 0));
 	for (int i = 0; i < count; i++)
 		if (repeats == NULL || !repeats[i])
 			stage_add(stage, ids ? &ids[i] : &no_id, &events[i]);
@@ -476,7 +414,7 @@ pending_end_subtransaction(bool commit)
 		}
 		if (!commit)
 		{
-			forget_local_ids(stage,
+			local_ids_forget(stage->ids,
 							 stage->totals.local_ids - saved->totals.local_ids);
 			stage_roll_back(stage, &saved->totals);
 		}

@@ -11,7 +11,7 @@
 #include "stream/stream.h"
 
 extern int pending_publish(Stream *stream, const Event *events,
-						   const DedupeId *ids, int count);
+						   const HashedId *ids, int count);
 extern void pending_capture(Stream *stream, const Event *event);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);

@@ -10,6 +10,7 @@
 
 #include "miscadmin.h"
 #include "port/pg_bitutils.h"
+#include "portability/instr_time.h"
 #include "storage/proc.h"
 #include "storage/shmem.h"
 #include "stream/registry.h"
@@ -17,6 +18,9 @@
 
 #define REGISTRY_TRANCHE "StreamRingRegistry"
 #define NO_SLOT (-1)
+
+#define SPIN_USECS 20
+#define SPINS_PER_TRY 16
 
 typedef struct RegistryEntry
 {
@@ -347,6 +351,31 @@ registry_wake(StreamShared *shared)
 				&ProcGlobal->allProcs[i * 64 + pg_rightmost_one_pos64(bits)]
 					 .procLatch);
 	}
+}
+
+/*
+ * For publishers.  An append is usually over sooner than a process can sleep
+ * and be woken, so try for that long first.
+ */
+void
+registry_lock_append(StreamShared *shared)
+{
+	instr_time start;
+	instr_time waited;
+
+	if (LWLockConditionalAcquire(&shared->append_lock, LW_EXCLUSIVE))
+		return;
+	INSTR_TIME_SET_CURRENT(start);
+	do
+	{
+		for (int i = 0; i < SPINS_PER_TRY; i++)
+			pg_spin_delay();
+		if (LWLockConditionalAcquire(&shared->append_lock, LW_EXCLUSIVE))
+			return;
+		INSTR_TIME_SET_CURRENT(waited);
+		INSTR_TIME_SUBTRACT(waited, start);
+	} while (INSTR_TIME_GET_MICROSEC(waited) < SPIN_USECS);
+	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 }
 
 void

@@ -43,6 +43,7 @@ typedef struct IdTable
 {
 	ChunkOwner owner;
 	int64 capacity; /* 0 until built */
+	uint64 builds;	/* how often it has been built */
 	uint32 bucket_mask;
 	int32 entry_chunks;
 	const int32 *frames;
@@ -103,6 +104,7 @@ extern bool registry_reserve(StreamShared *shared, int64 chunks);
 extern void registry_role_usage(Oid role, int64 *chunks, int *streams);
 extern void registry_drop_ids(StreamShared *shared);
 
+extern void registry_lock_append(StreamShared *shared);
 extern void registry_watch(StreamShared *shared);
 extern void registry_wake(StreamShared *shared);
 extern void atomic_raise(pg_atomic_uint64 *value, uint64 at_least);

@@ -4,12 +4,13 @@
  *
  * Memory and file belong to the top transaction, so they outlive the
  * subtransaction that made them.  A write that fails leaves the stage as it
- * was.  A transaction of any size keeps about STAGE_BYTES per stream and
- * ALL_STAGES_BYTES in all in memory, plus its latest event.
+ * was.  A transaction of any size keeps about work_mem per stream and twice
+ * that in all in memory, plus its latest event.
  */
 #include "postgres.h"
 
 #include "commands/tablespace.h"
+#include "miscadmin.h"
 #include "stream/stage.h"
 #include "utils/memutils.h"
 #include "utils/resowner.h"
@@ -17,8 +18,10 @@
 
 #include "fault.h"
 
-#define STAGE_BYTES (1024 * 1024)
-#define ALL_STAGES_BYTES (8 * 1024 * 1024)
+/* Leaves room in one allocation for the largest event as well. */
+#define STAGE_BYTES (Min(work_mem, 256 * 1024) * 1024)
+
+#define ALL_STAGES_BYTES (2 * STAGE_BYTES)
 #define READ_BYTES (256 * 1024)
 #define NO_FILE (-1)
 
@@ -26,7 +29,7 @@
 static const char placeholder[2] = {(char) 0x80, 0};
 
 static const int note_bytes[] = {[STAGE_PLAIN] = 0,
-								 [STAGE_IDS] = sizeof(DedupeId),
+								 [STAGE_IDS] = sizeof(HashedId),
 								 [STAGE_RESTORE] = sizeof(RestoreNote)};
 
 static int64 bytes_in_memory;
@@ -155,39 +158,48 @@ stage_rewind(StageCursor *cursor, Stage *stage)
 		spill(stage);
 	if (stage->file_bytes > 0)
 		resetStringInfo(&stage->memory);
-	cursor->stage = stage;
-	cursor->file_offset = 0;
-	cursor->offset = 0;
+	*cursor = (StageCursor){.stage = stage};
 }
 
-/* Have that many bytes from the cursor on in memory, or all that are left. */
-static const char *
-load(StageCursor *cursor, int bytes)
+/* Drop from memory what is read and not kept, and read more from the file. */
+static void
+refill(StageCursor *cursor, int bytes)
 {
 	Stage *stage = cursor->stage;
 	StringInfo memory = &stage->memory;
-	int kept = memory->len - cursor->offset;
+	int unread = memory->len - cursor->offset;
+	int more = (int) Min(Max(bytes - unread, READ_BYTES),
+						 stage->file_bytes - cursor->file_offset);
 
-	if (kept < bytes && cursor->file_offset < stage->file_bytes)
-	{
-		int more = (int) Min(Max(bytes - kept, READ_BYTES),
-							 stage->file_bytes - cursor->file_offset);
+	memmove(memory->data, memory->data + cursor->kept_offset,
+			cursor->kept_bytes);
+	memmove(memory->data + cursor->kept_bytes, memory->data + cursor->offset,
+			unread);
+	cursor->kept_offset = 0;
+	cursor->offset = cursor->kept_bytes;
+	memory->len = cursor->offset + unread;
 
-		memmove(memory->data, memory->data + cursor->offset, kept);
-		memory->len = kept;
-		cursor->offset = 0;
-		enlargeStringInfo(memory, more);
-		if (FileRead(stage->file, memory->data + kept, more,
-					 cursor->file_offset, WAIT_EVENT_BUFFILE_READ) != more)
-			ereport(
-				ERROR,
+	enlargeStringInfo(memory, more);
+	if (FileRead(stage->file, memory->data + memory->len, more,
+				 cursor->file_offset, WAIT_EVENT_BUFFILE_READ) != more)
+		ereport(ERROR,
 				(errcode_for_file_access(),
 				 errmsg("could not read pending events from file \"%s\": %m",
 						FilePathName(stage->file))));
-		memory->len += more;
-		cursor->file_offset += more;
-	}
-	return memory->data + cursor->offset;
+	memory->len += more;
+	cursor->file_offset += more;
+}
+
+/* Have that many bytes from the cursor on in memory, or all that are left. */
+static inline const char *
+load(StageCursor *cursor, int bytes)
+{
+	const Stage *stage = cursor->stage;
+
+	if (cursor->file_offset < stage->file_bytes &&
+		stage->memory.len - cursor->offset < bytes)
+		refill(cursor, bytes);
+	return stage->memory.data + cursor->offset;
 }
 
 /* The caller counts the events. */
@@ -207,9 +219,37 @@ stage_next(StageCursor *cursor)
 	cursor->bytes =
 		(int) (body - start + event.key_bytes + event.payload_bytes);
 	start = load(cursor, noted + cursor->bytes);
-	memcpy(&cursor->note, start, noted);
+	if (noted > 0)
+		memcpy(&cursor->note, start, noted);
 	cursor->event = oversized ? NULL : start + noted;
 	cursor->offset += noted + cursor->bytes;
+}
+
+/*
+ * Join the current event to those kept so far.  They are joined where they
+ * lie, so the stage cannot be read again.
+ */
+void
+stage_keep(StageCursor *cursor)
+{
+	char *data = cursor->stage->memory.data;
+	char *end;
+
+	if (cursor->kept_bytes == 0)
+		cursor->kept_offset = (int) (cursor->event - data);
+	end = data + cursor->kept_offset + cursor->kept_bytes;
+	if (end != cursor->event)
+		memmove(end, cursor->event, cursor->bytes);
+	cursor->kept_bytes += cursor->bytes;
+}
+
+/* The kept events, good until the cursor is next used. */
+const char *
+stage_take_kept(StageCursor *cursor, int *bytes)
+{
+	*bytes = cursor->kept_bytes;
+	cursor->kept_bytes = 0;
+	return cursor->stage->memory.data + cursor->kept_offset;
 }
 
 /* Call before commit; an abort releases everything by itself. */

@@ -8,13 +8,13 @@
 #include "datatype/timestamp.h"
 #include "lib/stringinfo.h"
 #include "storage/fd.h"
-#include "storage/journal.h"
+#include "stream/dedupe.h"
 
 /* Says which note precedes each event. */
 typedef enum StageKind
 {
 	STAGE_PLAIN,  /* none: the bytes are a batch's, ready to store */
-	STAGE_IDS,	  /* a DedupeId */
+	STAGE_IDS,	  /* a HashedId */
 	STAGE_RESTORE /* a RestoreNote */
 } StageKind;
 
@@ -45,9 +45,8 @@ typedef struct Stage
 	StageTotals totals;
 	int level; /* the latest subtransaction to have saved the totals */
 
-	/* The latest ids, up to MAX_LOCAL_IDS; id_order has them as they came. */
-	struct idset_hash *ids;
-	StringInfoData id_order;
+	struct LocalIds *ids;
+	IdCheck checked; /* what its ids have been compared with */
 
 	/* The first file_bytes are in the file, and the rest in memory. */
 	File file;
@@ -61,10 +60,14 @@ typedef struct StageCursor
 	int64 file_offset; /* of the end of the stage's memory */
 	int offset;		   /* in that memory */
 
+	/* The events that stage_keep has joined, in that memory too. */
+	int kept_offset;
+	int kept_bytes;
+
 	/* The current event. */
 	union
 	{
-		DedupeId id;
+		HashedId id;
 		RestoreNote restore;
 	} note;
 	const char *event; /* NULL for a placeholder */
@@ -77,6 +80,8 @@ extern void stage_add(Stage *stage, const void *note, const Event *event);
 extern void stage_roll_back(Stage *stage, const StageTotals *totals);
 extern void stage_rewind(StageCursor *cursor, Stage *stage);
 extern void stage_next(StageCursor *cursor);
+extern void stage_keep(StageCursor *cursor);
+extern const char *stage_take_kept(StageCursor *cursor, int *bytes);
 extern void stage_release(Stage *stage);
 extern void stage_forget_all(void);
 

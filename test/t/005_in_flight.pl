@@ -12,8 +12,9 @@ my ($main, $slow, $other) = map { session($node) } 1 .. 3;
 
 sub arm
 {
-	my ($action) = @_;
-	$slow->query("SET stream_ring.fault_point = 'before_commit';"
+	my ($action, $point) = @_;
+	$point //= 'before_commit';
+	$slow->query("SET stream_ring.fault_point = '$point';"
 		  . "SET stream_ring.fault_action = '$action'; SET stream_ring.fault_countdown = 1");
 	return;
 }
@@ -101,6 +102,14 @@ for my $durable (qw(true false))
 		$other->result;
 		is(keys_in("read('s', 0)"), $commits ? 'a' : 'b', "$case: an id in flight is kept once");
 
+		new_stream("durable => $durable, dedupe_ids => 10");
+		stall("SELECT publish('s', '0', 'a', 'id')");
+		$other->query("BEGIN; SELECT publish('s', '0', 'b', 'id')");
+		release($fate);
+		$main->query("SELECT publish('s', '0', 'c', 'later')");
+		$other->query("SELECT publish('s', '0', 'd', 'last'); COMMIT");
+		is(keys_in("read('s', 0)"), $commits ? 'acd' : 'cbd', "$case: so is one that was in flight at the call");
+
 		# Others lap the batch while it is in flight.
 		new_stream("durable => $durable, max_events => 1");
 		stall("SELECT publish('s', '0', 'a')");
@@ -118,6 +127,25 @@ for my $durable (qw(true false))
 			$commits ? 'SR003' : '00000',
 			"$case: and keeps it only if it commits");
 	}
+
+	new_stream("durable => $durable, dedupe_ids => 10");
+	arm('error', 'append');
+	is( $slow->sqlstate("SELECT publish('s', '0', 'a', 'id')")
+		  . $main->query("SELECT publish('s', '0', 'b', 'id')")
+		  . keys_in("read('s', 0)"),
+		'XX000b',
+		"durable $durable: a commit that fails before its batch is written leaves its ids free");
+
+	# The events that stay are joined across the reads of a temporary file.
+	new_stream("durable => $durable, dedupe_ids => 10000");
+	my $some = "SELECT count(publish('s', to_json(repeat(md5(n::text), n % 13)), n, n)) FROM generate_series";
+	$other->query("BEGIN; SET LOCAL work_mem = '64kB'; $some(1, 3000) n");
+	$main->query("$some(3, 3000, 3) n");
+	$other->query('COMMIT');
+	is( $main->query(
+			"SELECT count(*), count(DISTINCT key), bool_and(payload #>> '{}' = repeat(md5(key), key::int % 13)) FROM streams.s"),
+		'3000|3000|t',
+		"durable $durable: repeats found at commit leave a spilled transaction's other events whole");
 
 	new_stream("durable => $durable");
 	$main->query("SELECT drop_stream('t', true), create_stream('t')");
@@ -175,6 +203,12 @@ for my $durable (qw(true false))
 		is($other->finish, '42P01', "durable $durable: dropping the stream ends $call");
 	}
 }
+
+new_stream('durable => false, dedupe_ids => 10');
+my $next_xid = 'SELECT pg_snapshot_xmax(pg_current_snapshot())';
+my $before = $main->query($next_xid);
+$main->query("SELECT publish('s', '0', 'a', $_)") for 1 .. 100;
+cmp_ok($main->query($next_xid) - $before, '<', 50, 'memory-only publishers with dedupe ids take no transaction ids');
 
 new_stream('durable => true');
 $main->query("SELECT publish('s', '0')");

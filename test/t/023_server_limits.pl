@@ -41,7 +41,7 @@ same_inventory(inventory($node), $expected, 'all return under a higher limit');
 ask(
 	$node, q{
 	SELECT create_stream('large', durable => false, max_bytes => 8000000), create_stream('small', durable => false, max_bytes => 65536),
-		create_stream('ids', dedupe_ids => 100000);
+		create_stream('ids', dedupe_ids => 50000);
 	SELECT publish('large', '1'), publish('ids', '1', dedupe_id => 1), post('s2', 4000, 1000)});
 restart_with('max_memory = 1MB');
 my $no_room = qr/^SR004 .*stream_ring[.]max_memory/s;

@@ -42,7 +42,7 @@ my @scenarios = (
 		points  => 'spill',
 		only    => 'spill',
 		options => 'max_bytes => 6000000',
-		work    => "CALL put('a', 25, 100000)"
+		work    => "SET work_mem = '1MB'; CALL put('a', 25, 100000)"
 	},
 	{
 		name    => 'commit to two streams with dedupe ids',

@@ -16,7 +16,10 @@ my $events = is_long_run() ? 10_000_000 : 500_000;
 local $PostgreSQL::Test::Utils::timeout_default = $PostgreSQL::Test::Utils::timeout_default * (is_long_run() ? 50 : 1);
 
 my $node = new_node('main',
-	conf => [ "search_path = 'public, stream_ring'", 'jit = off', 'synchronous_commit = off', 'log_statement = none' ]);
+	conf => [
+		"search_path = 'public, stream_ring'", 'jit = off', 'synchronous_commit = off', 'log_statement = none',
+		'work_mem = 1MB'
+	]);
 my $sql = session($node);
 
 $sql->query(<<'END');
@@ -96,7 +99,7 @@ my %all = (%lasting, %writes);
 cmp_ok(growth($all{$_}, $calls, $writes{$_} ? 1 : 2, 1000), '<', $slack, "$_: flat over $calls calls")
   for sort keys %all;
 
-# Pending events take a megabyte before they spill, so the warm-up passes that.
+# Pending events fill work_mem before they spill, so the warm-up passes that.
 cmp_ok(growth($lasting{$_}, $calls, 2 * $calls + 20_001, $publishes{$_} ? 20_000 : 100),
 	'<', $slack, "$_: flat within one transaction")
   for sort keys %lasting;
