@@ -145,6 +145,33 @@ SELECT DISTINCT ON (key) key, value AS wanted, got->key AS got
 FROM typed.compared, json_each(wanted)
 WHERE got::text <> wanted::text AND value::text IS DISTINCT FROM (got->key)::text;
 
+-- Timestamps in every zone: anywhere, and either side of a change of the clocks.
+CREATE TABLE typed.times (id serial, zoned timestamptz, plain timestamp);
+CREATE TABLE typed.wanted_times (id int, wanted json);
+CREATE TRIGGER by_row AFTER INSERT ON typed.times FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('typed');
+TRUNCATE streams.typed;
+DO $$
+DECLARE
+  zone text;
+BEGIN
+  FOR zone IN SELECT name FROM pg_timezone_names WHERE name !~ '^(posix|right)/'
+              UNION ALL VALUES ('-167'), ('15.999'), ('AAA3BBB,M3.2.0,M11.1.0')
+  LOOP
+    PERFORM set_config('timezone', zone, true);
+    WITH moments (moment) AS (
+      SELECT to_timestamp(round((random() * 2 ^ (20 + random() * 18))::numeric, n % 7)) FROM generate_series(1, 40) n
+      UNION ALL
+      SELECT change + step
+      FROM unnest('{2025-03-30 01:00Z,2025-11-02 06:00Z,2500-03-28 01:00Z}'::timestamptz[]) change,
+           unnest('{-0.000001 s,0 s}'::interval[]) step),
+    added AS (INSERT INTO typed.times (zoned, plain) SELECT moment, moment FROM moments RETURNING *)
+    INSERT INTO typed.wanted_times SELECT id, to_json(added) FROM added;
+  END LOOP;
+END
+$$;
+SELECT count(*) > 20000 AS many, min(wanted::text) FILTER (WHERE (payload->'new')::text <> wanted::text) AS differing
+FROM streams.typed JOIN typed.wanted_times ON id = (payload->'new'->>'id')::int;
+
 SET client_min_messages = warning;
 DROP SCHEMA typed CASCADE;
 SELECT stream_ring.drop_stream('typed');

@@ -84,10 +84,10 @@ begin_event(Capture *capture, JsonWriter *out, const char *op)
 						.strict = capture->plan->strict,
 						.depth = 1};
 	initStringInfo(&out->buf);
-	appendStringInfoString(&out->buf, "{\"op\":\"");
-	appendStringInfoString(&out->buf, op);
-	appendStringInfoString(&out->buf, "\",");
-	appendStringInfoString(&out->buf, capture->plan->table);
+	json_write_text(out, "{\"op\":\"");
+	json_write_text(out, op);
+	json_write_text(out, "\",");
+	json_write_text(out, capture->plan->table);
 }
 
 /* Writes the member "new" or "old", and the names of any stringified columns.
@@ -99,9 +99,9 @@ write_row_member(Capture *capture, JsonWriter *out, const char *name,
 	List *stringified = NIL;
 	ListCell *cell;
 
-	appendStringInfoString(&out->buf, ",\"");
-	appendStringInfoString(&out->buf, name);
-	appendStringInfoString(&out->buf, "\":");
+	json_write_text(out, ",\"");
+	json_write_text(out, name);
+	json_write_text(out, "\":");
 	json_write_row(out, capture->plan->row, row, &stringified);
 
 	if (stringified == NIL)

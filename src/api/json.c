@@ -19,6 +19,7 @@
 #include "utils/jsonfuncs.h"
 
 #include "compat.h"
+#include "json_string.h"
 
 static inline bool
 is_digit(const char *p, const char *end)

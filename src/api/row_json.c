@@ -170,7 +170,7 @@ write_array(JsonWriter *out, ValueFormat *format, ArrayType *array)
 
 	if (ARR_NDIM(array) == 0)
 	{
-		appendStringInfoString(&out->buf, "[]");
+		json_write_text(out, "[]");
 		return;
 	}
 	elements = array_create_iterator(array, 0, &format->element_storage);
@@ -198,7 +198,7 @@ static void
 write_value(JsonWriter *out, ValueFormat *format, Datum value, bool isnull)
 {
 	if (isnull)
-		appendStringInfoString(&out->buf, "null");
+		json_write_text(out, "null");
 	else if (format->element != NULL)
 		write_array(out, format, DatumGetArrayTypeP(value));
 	else if (format->fields != NULL)
@@ -234,7 +234,7 @@ json_write_row(JsonWriter *out, RowFormat *format, RowValues row,
 		ColumnFormat *column = &format->columns[i];
 		int start;
 
-		appendBinaryStringInfo(&out->buf, column->label, column->label_bytes);
+		json_write_bytes(out, column->label, column->label_bytes);
 		start = out->buf.len;
 		write_value(out, &column->value, row.values[column->index],
 					row.nulls[column->index]);

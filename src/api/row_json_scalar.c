@@ -23,16 +23,14 @@
 #include "parser/parse_coerce.h"
 #include "utils/builtins.h"
 #include "utils/cash.h"
-#include "utils/datetime.h"
-#include "utils/json.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
-#include "utils/numeric.h"
 #include "utils/syscache.h"
 #include "utils/uuid.h"
 
 #include "api/row_json_scalar.h"
 #include "api/row_json_settings.h"
+#include "api/row_json_time.h"
 #include "compat.h"
 
 /*
@@ -128,15 +126,6 @@ scalar_format_init(ScalarFormat *format, Oid base_type)
 	fmgr_info(function, &format->function);
 }
 
-/* Makes room at the end of the buffer; the caller adds what it uses to len. */
-static inline char *
-reserve(JsonWriter *out, int bytes)
-{
-	if (out->buf.maxlen - out->buf.len <= bytes)
-		enlargeStringInfo(&out->buf, bytes);
-	return out->buf.data + out->buf.len;
-}
-
 /* Opens or closes a string that needs no escapes. */
 static inline void
 write_quote(JsonWriter *out)
@@ -148,7 +137,7 @@ write_quote(JsonWriter *out)
 static void
 write_integer(JsonWriter *out, int64 value)
 {
-	int bytes = pg_lltoa(value, reserve(out, MAXINT8LEN + 1));
+	int bytes = pg_lltoa(value, json_reserve(&out->buf, MAXINT8LEN + 1));
 
 	out->buf.len += bytes;
 }
@@ -158,7 +147,7 @@ static void
 write_number(JsonWriter *out, const char *number, bool finite)
 {
 	if (finite)
-		appendStringInfoString(&out->buf, number);
+		json_write_text(out, number);
 	else
 		json_write_string(out, number, strlen(number));
 }
@@ -182,12 +171,12 @@ write_float8(JsonWriter *out, float8 value)
 }
 
 static void
-write_numeric(JsonWriter *out, Numeric value)
+write_numeric(JsonWriter *out, Datum value)
 {
-	write_number(out,
-				 DatumGetCString(
-					 DirectFunctionCall1(numeric_out, NumericGetDatum(value))),
-				 !numeric_is_nan(value) && !numeric_is_inf(value));
+	const char *number =
+		DatumGetCString(DirectFunctionCall1(numeric_out, value));
+
+	write_number(out, number, number[number[0] == '-'] <= '9');
 }
 
 /* As in the C locale.  Pinning lc_monetary would reload the locale each time.
@@ -217,7 +206,7 @@ write_money(JsonWriter *out, Cash value)
 static void
 write_hex(JsonWriter *out, const char *data, int bytes)
 {
-	hex_encode(data, bytes, reserve(out, 2 * bytes));
+	hex_encode(data, bytes, json_reserve(&out->buf, 2 * bytes));
 	out->buf.len += 2 * bytes;
 }
 
@@ -225,7 +214,7 @@ static void
 write_bytea(JsonWriter *out, bytea *value)
 {
 	write_quote(out);
-	appendStringInfoString(&out->buf, out->bare ? "\\x" : "\\\\x");
+	json_write_text(out, out->bare ? "\\x" : "\\\\x");
 	write_hex(
 		out, VARDATA_ANY(value),
 		(int) Min(VARSIZE_ANY_EXHDR(value), (size_t) out->max_bytes / 2 + 1));
@@ -252,13 +241,8 @@ write_uuid(JsonWriter *out, const pg_uuid_t *value)
 static void
 write_datetime(JsonWriter *out, Datum value, Oid type)
 {
-	static const int utc_offset = 0;
-	const char *text;
-
 	write_quote(out);
-	text = JsonEncodeDateTime(reserve(out, MAXDATELEN + 1), value, type,
-							  out->utc ? &utc_offset : NULL);
-	out->buf.len += (int) strlen(text);
+	json_write_time(out, value, type);
 	write_quote(out);
 }
 
@@ -288,8 +272,7 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 	switch (format->kind)
 	{
 		case SCALAR_BOOL:
-			appendStringInfoString(&out->buf,
-								   DatumGetBool(value) ? "true" : "false");
+			json_write_text(out, DatumGetBool(value) ? "true" : "false");
 			break;
 		case SCALAR_INT2:
 			write_integer(out, DatumGetInt16(value));
@@ -307,7 +290,7 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 			write_float8(out, DatumGetFloat8(value));
 			break;
 		case SCALAR_NUMERIC:
-			write_numeric(out, DatumGetNumeric(value));
+			write_numeric(out, value);
 			break;
 		case SCALAR_MONEY:
 			write_money(out, DatumGetCash(value));

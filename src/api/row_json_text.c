@@ -2,9 +2,8 @@
  * row_json_text.c
  *	  The buffer that a row's JSON goes to, and how text gets into it.
  *
- * Strings are escaped exactly as the server's escape_json does it, but need no
- * terminator and are copied in runs.  The text of a json value is copied as it
- * is, and marked if a JSON stream would refuse it.
+ * The text of a json value is copied as it is, and marked if a JSON stream
+ * would refuse it.
  */
 #include "postgres.h"
 
@@ -12,52 +11,20 @@
 #include "api/row_json_text.h"
 #include "compat.h"
 
-static void
-write_escape(JsonWriter *out, unsigned char c)
-{
-	static const char short_forms['\\' + 1] = {
-		['\b'] = 'b', ['\f'] = 'f', ['\n'] = 'n', ['\r'] = 'r',
-		['\t'] = 't', ['"'] = '"',	['\\'] = '\\'};
-
-	if (short_forms[c] != '\0')
-	{
-		json_write_char(out, '\\');
-		json_write_char(out, short_forms[c]);
-	}
-	else
-		appendStringInfo(&out->buf, "\\u%04x", c);
-}
-
 /* Copies bytes, but no more than it takes to overflow. */
 static void
 write_bytes(JsonWriter *out, const char *data, size_t bytes)
 {
-	appendBinaryStringInfo(&out->buf, data,
-						   (int) Min(bytes, (size_t) out->max_bytes + 1));
+	json_write_bytes(out, data, (int) Min(bytes, (size_t) out->max_bytes + 1));
 }
 
 void
 json_write_string(JsonWriter *out, const char *string, size_t bytes)
 {
 	if (out->bare)
-	{
 		write_bytes(out, string, bytes);
-		return;
-	}
-
-	json_write_char(out, '"');
-	while (bytes > 0 && !json_writer_overflowed(out))
-	{
-		size_t run = json_skip_plain(string, string + bytes) - string;
-
-		if (run > 0)
-			write_bytes(out, string, run);
-		else
-			write_escape(out, string[run++]);
-		string += run;
-		bytes -= run;
-	}
-	json_write_char(out, '"');
+	else
+		json_append_string(&out->buf, string, bytes, out->max_bytes);
 }
 
 void

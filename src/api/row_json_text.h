@@ -5,12 +5,12 @@
 #ifndef SR_ROW_JSON_TEXT_H
 #define SR_ROW_JSON_TEXT_H
 
-#include "lib/stringinfo.h"
+#include "json_string.h"
 
 /* Where values are written, and in which form. */
 typedef struct JsonWriter
 {
-	StringInfoData buf;
+	StringInfoData buf; /* not terminated */
 
 	/*
 	 * Once buf is longer than this the caller has no use for it, so values may
@@ -28,7 +28,21 @@ typedef struct JsonWriter
 static inline void
 json_write_char(JsonWriter *out, char c)
 {
-	appendStringInfoCharMacro(&out->buf, c);
+	*json_reserve(&out->buf, 1) = c;
+	out->buf.len++;
+}
+
+static inline void
+json_write_bytes(JsonWriter *out, const char *data, int bytes)
+{
+	memcpy(json_reserve(&out->buf, bytes), data, bytes);
+	out->buf.len += bytes;
+}
+
+static inline void
+json_write_text(JsonWriter *out, const char *text)
+{
+	json_write_bytes(out, text, (int) strlen(text));
 }
 
 static inline bool

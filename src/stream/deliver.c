@@ -17,8 +17,9 @@
 #include "stream/deliver.h"
 #include "stream/upkeep.h"
 #include "utils/builtins.h"
-#include "utils/json.h"
 #include "utils/snapmgr.h"
+
+#include "json_string.h"
 
 #define REMEMBERED_DELIVERIES 16384
 
@@ -119,12 +120,8 @@ deliver_payload_as_json(StringInfo json, Oid payload_type, const Event *event)
 		appendBinaryStringInfoNT(json, event->payload,
 								 (int) event->payload_bytes);
 	else if (payload_type == TEXTOID)
-	{
-		char *text = pnstrdup(event->payload, event->payload_bytes);
-
-		escape_json(json, text);
-		pfree(text);
-	}
+		json_append_string(json, event->payload, event->payload_bytes,
+						   PG_INT32_MAX);
 	else
 	{
 		appendStringInfoString(json, "\"\\\\x");
