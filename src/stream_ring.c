@@ -36,6 +36,7 @@ request_shmem(void)
 	pool_request_shmem();
 	registry_request_shmem();
 	deliver_request_shmem();
+	wake_request_shmem();
 }
 
 static void
@@ -47,6 +48,7 @@ start_shmem(void)
 	pool_init_shmem();
 	registry_init_shmem();
 	deliver_init_shmem();
+	wake_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }
 

@@ -14,7 +14,8 @@ BEGIN
         max_events bigint DEFAULT 1000,
         max_bytes bigint DEFAULT 16777216,
         on_gap text DEFAULT 'error',
-        since timestamptz DEFAULT NULL)
+        since timestamptz DEFAULT NULL,
+        wait_seconds double precision DEFAULT 0)
       RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
       AS 'MODULE_PATHNAME', 'sr_read' LANGUAGE C;
       COMMENT ON FUNCTION stream_ring.read%1$s IS 'events after a position or since a time, with %2$s payloads';
@@ -52,6 +53,7 @@ CREATE FUNCTION read_batch(
   max_bytes bigint DEFAULT 16777216,
   on_gap text DEFAULT 'error',
   since timestamptz DEFAULT NULL,
+  wait_seconds double precision DEFAULT 0,
   OUT last_seq bigint, OUT events integer, OUT missed bigint, OUT payloads json)
 AS 'MODULE_PATHNAME', 'sr_read_batch' LANGUAGE C;
 COMMENT ON FUNCTION read_batch IS 'like read, as one row with the payloads in a JSON array';

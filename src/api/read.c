@@ -1,10 +1,11 @@
 /*
  * read.c
- *	  The SQL functions that  read by position.
+ *	  The SQL functions that read by position.
  */
 #include "postgres.h"
 
 #include "api/read.h"
+#include "api/waits.h"
 #include "stream/upkeep.h"
 #include "utils/timestamp.h"
 
@@ -24,32 +25,53 @@ typedef struct JsonArray
 	const Delivery *delivery;
 } JsonArray;
 
-/* The stream is open.  Takes after_seq, max_events, max_bytes, on_gap, since.
+/*
+ * Take stream, after_seq, max_events, max_bytes, on_gap, since and
+ * wait_seconds; wait if asked to; and open the stream.
  */
 void
-read_begin(ReadCall *call, FunctionCallInfo fcinfo)
+read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
 {
-	Stream *stream = &call->stream;
-	Delivery *delivery = &call->delivery;
-	ReadStart start = {START_OLDEST, 0};
+	const char *name = arg_text(fcinfo, 0, "stream");
+	int64 usecs = arg_usecs(fcinfo, 6, "wait_seconds", 0, 0);
 
 	if (!PG_ARGISNULL(1) && !PG_ARGISNULL(5))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 			 errmsg("cannot read stream \"%s\" with both after_seq and since",
-					stream->name),
+					name),
 			 errhint("Start with since, and go on with after_seq alone.")));
 	if (!PG_ARGISNULL(1))
-		start = (ReadStart){START_AFTER_SEQ, PG_GETARG_INT64(1)};
+		call->start = (ReadStart){START_AFTER_SEQ, PG_GETARG_INT64(1)};
 	else if (!PG_ARGISNULL(5))
-		start = (ReadStart){START_SINCE, PG_GETARG_TIMESTAMPTZ(5)};
-	delivery->max_events =
+		call->start = (ReadStart){START_SINCE, PG_GETARG_TIMESTAMPTZ(5)};
+	else
+		call->start = (ReadStart){START_OLDEST, 0};
+	call->delivery.max_events =
 		arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS);
-	delivery->max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
-	deliver_begin(&call->cursor, &call->view, stream, start,
-				  arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1,
-				  delivery);
+	call->delivery.max_bytes =
+		arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
+	call->skip_gaps = arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1;
+
+	if (usecs > 0)
+	{
+		Watch watch = {.stream = name,
+					   .start = call->start,
+					   .gap_is_news = !call->skip_gaps &&
+									  call->start.kind != START_OLDEST};
+
+		wait_before_read(&watch, usecs, caller);
+	}
+	stream_open(&call->stream, name, STREAM_READ);
+}
+
+/* The delivery's sink is set. */
+void
+read_begin(ReadCall *call)
+{
+	deliver_begin(&call->cursor, &call->view, &call->stream, call->start,
+				  call->skip_gaps, &call->delivery);
 }
 
 static void
@@ -66,9 +88,9 @@ sr_read(PG_FUNCTION_ARGS)
 	ReadCall call;
 	EventRows rows;
 
-	arg_stream(fcinfo, &call.stream, STREAM_READ);
+	read_open(&call, fcinfo, fcinfo->flinfo->fn_expr);
 	rows_begin(&rows, fcinfo, &call.stream, NULL, &call.delivery);
-	read_begin(&call, fcinfo);
+	read_begin(&call);
 	read_all(&call);
 	return (Datum) 0;
 }
@@ -97,13 +119,13 @@ emit_element(void *sink, const Reader *reader, int64 missed)
 }
 
 void
-read_batch_columns(FunctionCallInfo fcinfo, Output *result)
+read_batch_columns(FunctionCallInfo fcinfo, const Node *caller, Output *result)
 {
 	ReadCall call;
 	Delivery *delivery = &call.delivery;
 	JsonArray array;
 
-	arg_stream(fcinfo, &call.stream, STREAM_READ);
+	read_open(&call, fcinfo, caller);
 	array.payload_type = call.stream.settings.payload_type;
 	array.delivery = delivery;
 	initStringInfo(&array.json);
@@ -112,7 +134,7 @@ read_batch_columns(FunctionCallInfo fcinfo, Output *result)
 
 	delivery->emit = emit_element;
 	delivery->sink = &array;
-	read_begin(&call, fcinfo);
+	read_begin(&call);
 	delivery->max_bytes = Min(delivery->max_bytes, MAX_BATCH_RESULT_BYTES);
 	read_all(&call);
 	appendStringInfoChar(&array.json, ']');
@@ -130,7 +152,7 @@ sr_read_batch(PG_FUNCTION_ARGS)
 	Output result;
 
 	result_begin_row(&result, fcinfo);
-	read_batch_columns(fcinfo, &result);
+	read_batch_columns(fcinfo, fcinfo->flinfo->fn_expr, &result);
 	return result_end_row(&result);
 }
 

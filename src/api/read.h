@@ -7,12 +7,14 @@
 
 #include "api/rows.h"
 
-#define READ_ARGUMENTS 6
+#define READ_ARGUMENTS 7
 
 /* A call of read or read_batch.  The caller sets the delivery's sink. */
 typedef struct ReadCall
 {
 	Stream stream;
+	ReadStart start;
+	bool skip_gaps;
 	View view;
 	Delivery delivery;
 	DeliveryCursor cursor;
@@ -21,7 +23,11 @@ typedef struct ReadCall
 extern PGDLLEXPORT Datum sr_read(PG_FUNCTION_ARGS);
 extern PGDLLEXPORT Datum sr_read_batch(PG_FUNCTION_ARGS);
 
-extern void read_begin(ReadCall *call, FunctionCallInfo fcinfo);
-extern void read_batch_columns(FunctionCallInfo fcinfo, Output *result);
+/* caller is the function call, or the plan node that stands in for it. */
+extern void read_open(ReadCall *call, FunctionCallInfo fcinfo,
+					  const Node *caller);
+extern void read_begin(ReadCall *call);
+extern void read_batch_columns(FunctionCallInfo fcinfo, const Node *caller,
+							   Output *result);
 
 #endif

@@ -6,7 +6,7 @@
  * before it returns the first.  Where the function is all that a top-level
  * SELECT reads, nothing can scan it twice, and this node takes its place and
  * hands rows straight on.  Other queries, and cursors, call the functions as
- *usual.
+ * usual.
  */
 #include "postgres.h"
 
@@ -64,6 +64,7 @@ start_call(ReadScanState *state, TupleTableSlot *slot)
 {
 	LOCAL_FCINFO(fcinfo, READ_ARGUMENTS);
 	ReadCall *call = &state->call;
+	const Node *caller = (const Node *) state->node.ss.ps.plan;
 
 	InitFunctionCallInfoData(*fcinfo, NULL, READ_ARGUMENTS, InvalidOid, NULL,
 							 NULL);
@@ -77,21 +78,21 @@ start_call(ReadScanState *state, TupleTableSlot *slot)
 	{
 		Output row = {0};
 
-		read_batch_columns(fcinfo, &row);
+		read_batch_columns(fcinfo, caller, &row);
 		memcpy(slot->tts_values, row.values, row.columns * sizeof(Datum));
 		memcpy(slot->tts_isnull, row.nulls, row.columns * sizeof(bool));
 		ExecStoreVirtualTuple(slot);
 		return;
 	}
 
-	arg_stream(fcinfo, &call->stream, STREAM_READ);
+	read_open(call, fcinfo, caller);
 	state->reading = true;
 	state->file = RelationFileId(call->stream.rel);
 	rows_check_type(&call->stream, slot->tts_tupleDescriptor);
 	rows_init_space(&state->space);
 	call->delivery.emit = fill_slot;
 	call->delivery.sink = state;
-	read_begin(call, fcinfo);
+	read_begin(call);
 }
 
 static void

@@ -4,15 +4,16 @@
  *
  * A statement's snapshot holds back vacuum, and on a standby it can stop the
  * very replay that the waiter needs.  So a statement that is nothing but the
- * wait gives its snapshot up meanwhile, and takes a new one at the end.
+ * wait, or a read that waits, gives its snapshot up meanwhile, and takes a new
+ * one at the end.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "api/args.h"
 #include "api/payload.h"
+#include "api/waits.h"
 #include "catalog/pg_type.h"
-#include "stream/wait.h"
 #include "tcop/pquery.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
@@ -25,38 +26,60 @@ PG_FUNCTION_INFO_V1(sr_wait_for);
 PG_FUNCTION_INFO_V1(sr_wait_any);
 PG_FUNCTION_INFO_V1(sr_wait_ready);
 
-/* The running query, if it does nothing after this call but return it. */
+/* The running SELECT, if it has no subquery and its snapshot is in use. */
 static QueryDesc *
-lone_query(FunctionCallInfo fcinfo)
+simple_query(void)
 {
 	QueryDesc *query = ActivePortal ? ActivePortal->queryDesc : NULL;
-	const Plan *plan = query ? query->plannedstmt->planTree : NULL;
 
-	if (plan == NULL || !IsA(plan, Result) || plan->lefttree != NULL ||
-		plan->initPlan != NIL || list_length(plan->targetlist) != 1 ||
-		(Node *) linitial_node(TargetEntry, plan->targetlist)->expr !=
-			fcinfo->flinfo->fn_expr ||
+	if (query == NULL || query->operation != CMD_SELECT ||
+		query->plannedstmt->subplans != NIL ||
 		query->snapshot != GetActiveSnapshot() || IsolationUsesXactSnapshot() ||
 		CurrentResourceOwner != ActivePortal->resowner)
 		return NULL;
 	return query;
 }
 
-static void
-give_up_snapshot(QueryDesc *query)
+/* Does the plan do nothing after this call but return it? */
+static bool
+returns_only(const Plan *plan, const Node *call)
 {
+	return IsA(plan, Result) && plan->lefttree == NULL &&
+		   list_length(plan->targetlist) == 1 &&
+		   (Node *) linitial_node(TargetEntry, plan->targetlist)->expr == call;
+}
+
+/* Is the caller, a function call or a scan, the plan's one source of rows? */
+static bool
+reads_only(const Plan *plan, const Node *caller)
+{
+	const List *functions;
+
+	while (plan->lefttree != NULL && plan->righttree == NULL)
+		plan = plan->lefttree;
+	if (!IsA(plan, FunctionScan))
+		return (const Node *) plan == caller;
+	functions = ((const FunctionScan *) plan)->functions;
+	return list_length(functions) == 1 &&
+		   linitial_node(RangeTblFunction, functions)->funcexpr == caller;
+}
+
+static bool
+wait_without_snapshot(QueryDesc *query, Watch *watches, int count, int64 usecs)
+{
+	bool ready;
+
 	PopActiveSnapshot();
 	UnregisterSnapshot(query->estate->es_snapshot);
 	UnregisterSnapshot(query->snapshot);
 	query->snapshot = query->estate->es_snapshot = InvalidSnapshot;
-}
 
-static void
-take_snapshot(QueryDesc *query)
-{
+	ready = wait_for_any(watches, count, usecs);
+
 	query->snapshot = RegisterSnapshot(GetTransactionSnapshot());
 	query->estate->es_snapshot = RegisterSnapshot(query->snapshot);
 	PushActiveSnapshot(query->snapshot);
+	return ready;
 }
 
 static bool
@@ -64,22 +87,48 @@ wait_as_asked(FunctionCallInfo fcinfo, Watch *watches, int count)
 {
 	int64 usecs =
 		arg_usecs(fcinfo, 2, "timeout_seconds", 0, DEFAULT_WAIT_SECONDS);
-	QueryDesc *query = lone_query(fcinfo);
-	bool ready;
+	QueryDesc *query = simple_query();
 
-	if (query != NULL)
-		give_up_snapshot(query);
-	ready = wait_for_any(watches, count, usecs);
-	if (query != NULL)
-		take_snapshot(query);
-	return ready;
+	if (query != NULL &&
+		returns_only(query->plannedstmt->planTree, fcinfo->flinfo->fn_expr))
+		return wait_without_snapshot(query, watches, count, usecs);
+	return wait_for_any(watches, count, usecs);
+}
+
+/* Is the active snapshot the only one on the stack? */
+static bool
+is_outermost(QueryDesc *query)
+{
+	bool outermost;
+
+	PopActiveSnapshot();
+	outermost = !ActiveSnapshotSet();
+	PushActiveSnapshot(query->snapshot);
+	return outermost;
+}
+
+/*
+ * A statement that has read anything else, or that runs inside another, keeps
+ * its snapshot.  What arrives during the wait is then left for the next one.
+ */
+void
+wait_before_read(Watch *watch, int64 usecs, const Node *caller)
+{
+	QueryDesc *query = simple_query();
+
+	if (query != NULL && reads_only(query->plannedstmt->planTree, caller) &&
+		is_outermost(query))
+		wait_without_snapshot(query, watch, 1, usecs);
+	else
+		wait_for_any(watch, 1, usecs);
 }
 
 Datum
 sr_wait(PG_FUNCTION_ARGS)
 {
-	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
-				   .after_seq = PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)};
+	Watch watch = {
+		.stream = arg_text(fcinfo, 0, "stream"),
+		.start = {START_AFTER_SEQ, PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)}};
 
 	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
 }
@@ -121,9 +170,10 @@ read_watches(FunctionCallInfo fcinfo, int *count)
 	for (int i = 0; i < names.count; i++)
 		watches[i] =
 			(Watch){.stream = TextDatumGetCString(names.datums[i]),
-					.after_seq = positions.count == 0 || positions.nulls[i]
-									 ? 0
-									 : DatumGetInt64(positions.datums[i])};
+					.start = {START_AFTER_SEQ,
+							  positions.count == 0 || positions.nulls[i]
+								  ? 0
+								  : DatumGetInt64(positions.datums[i])}};
 	*count = names.count;
 	return watches;
 }

@@ -181,7 +181,7 @@ end_transaction(bool commit)
 			confirm(&appended[i]);
 		else
 			retract(&appended[i]);
-		registry_wake(appended[i].shared);
+		wake_all(appended[i].shared->waiters);
 	}
 	appended_count = 0;
 	pending_forget();

@@ -259,6 +259,6 @@ floor_after_locks(void)
 
 	foreach(cell, moved_streams)
 		if (((Moved *) lfirst(cell))->beyond_ack)
-			registry_wake(((Moved *) lfirst(cell))->shared);
+			wake_all(((Moved *) lfirst(cell))->shared->waiters);
 	moved_streams = NIL;
 }

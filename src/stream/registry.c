@@ -9,10 +9,9 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "port/pg_bitutils.h"
 #include "portability/instr_time.h"
-#include "storage/proc.h"
 #include "storage/shmem.h"
+#include "storage/spin.h"
 #include "stream/registry.h"
 #include "utils/hsearch.h"
 
@@ -44,17 +43,11 @@ static char *slots;
 static HTAB *stream_table;
 static LWLock *registry_lock;
 
-static int
-waiter_words(void)
-{
-	return (MaxBackends + 63) / 64;
-}
-
 static Size
 slot_bytes(void)
 {
 	return CACHELINEALIGN(offsetof(StreamShared, waiters) +
-						  waiter_words() * sizeof(pg_atomic_uint64));
+						  wake_set_words() * sizeof(pg_atomic_uint64));
 }
 
 static StreamShared *
@@ -163,7 +156,7 @@ slot_take(void)
 	else if (registry->untouched < registry_max_streams)
 	{
 		slot = registry->untouched++;
-		for (int i = 0; i < waiter_words(); i++)
+		for (int i = 0; i < wake_set_words(); i++)
 			pg_atomic_init_u64(&slot_at(slot)->waiters[i], 0);
 	}
 	return slot;
@@ -228,7 +221,7 @@ slot_free(int slot)
 	shared->key.relid = InvalidOid;
 	shared->next_free = registry->first_free;
 	registry->first_free = slot;
-	registry_wake(shared);
+	wake_all(shared->waiters);
 }
 
 /* Free the slot of a stream that nobody can open any more.  Cannot fail. */
@@ -319,38 +312,6 @@ registry_role_usage(Oid role, int64 *chunks, int *streams)
 		}
 	}
 	LWLockRelease(registry_lock);
-}
-
-/*
- * Ask to be woken once.  Call this before looking at the stream: the atomic
- * is a full barrier that pairs with the one in registry_wake, so either the
- * caller sees a change or its maker sees the bit.
- */
-void
-registry_watch(StreamShared *shared)
-{
-	int backend = (int) (MyProc - ProcGlobal->allProcs);
-
-	pg_atomic_fetch_or_u64(&shared->waiters[backend / 64],
-						   UINT64CONST(1) << (backend % 64));
-}
-
-void
-registry_wake(StreamShared *shared)
-{
-	/* Pairs with registry_watch. */
-	pg_memory_barrier();
-	for (int i = 0; i < waiter_words(); i++)
-	{
-		uint64 bits = pg_atomic_read_u64(&shared->waiters[i])
-						  ? pg_atomic_exchange_u64(&shared->waiters[i], 0)
-						  : 0;
-
-		for (; bits != 0; bits &= bits - 1)
-			SetLatch(
-				&ProcGlobal->allProcs[i * 64 + pg_rightmost_one_pos64(bits)]
-					 .procLatch);
-	}
 }
 
 /*

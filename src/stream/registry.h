@@ -10,6 +10,7 @@
 #include "storage/lwlock.h"
 #include "storage/ring.h"
 #include "stream/stats.h"
+#include "stream/wake.h"
 
 typedef struct StreamKey
 {
@@ -80,7 +81,7 @@ typedef struct StreamShared
 	Window window;
 	Stats stats;
 
-	/* One bit per backend that wants its latch set at the next change. */
+	/* The backends to wake at the next change; see wake.c. */
 	pg_atomic_uint64 waiters[FLEXIBLE_ARRAY_MEMBER];
 } StreamShared;
 
@@ -105,8 +106,6 @@ extern void registry_role_usage(Oid role, int64 *chunks, int *streams);
 extern void registry_drop_ids(StreamShared *shared);
 
 extern void registry_lock_append(StreamShared *shared);
-extern void registry_watch(StreamShared *shared);
-extern void registry_wake(StreamShared *shared);
 extern void atomic_raise(pg_atomic_uint64 *value, uint64 at_least);
 
 #endif

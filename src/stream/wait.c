@@ -6,36 +6,40 @@
  * it delays no DDL, and a drop or a REVOKE ends the wait with an error.  On a
  * primary, commits set its latch.  Replay calls no extension, so on a standby
  * it watches the replay position, which costs no look at any stream.
+ *
+ * One event is work for one worker, so those of a shared consumer queue.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
+#include "common/hashfn.h"
 #include "miscadmin.h"
-#include "storage/latch.h"
+#include "storage/ipc.h"
 #include "stream/claim.h"
 #include "stream/upkeep.h"
 #include "stream/wait.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
-
-#include "compat.h"
 
 #define MIN_STANDBY_NAP_MS 1
 #define MAX_STANDBY_NAP_MS 16
 
 /* A gap with no event after it is news only to one who would get an error. */
 static bool
-has_news(Stream *stream, int64 after_seq, bool gap_is_news, bool last_look)
+has_news(Stream *stream, ReadStart start, bool gap_is_news, bool last_look)
 {
 	View view;
 	Lag lag;
+	int64 after_seq;
 
 	deliver_require_events(stream);
 	upkeep_view(&view, stream);
+	after_seq = start.kind == START_SINCE
+					? view_position_since(&view, start.value)
+					: start.value;
 
 	/* A standby may only be lagging, so it has until the timeout. */
 	if (stream->standby && !last_look && after_seq > view.committed_seq &&
@@ -47,7 +51,7 @@ has_news(Stream *stream, int64 after_seq, bool gap_is_news, bool last_look)
 }
 
 static bool
-look(const Watch *watch, bool last_look, TimestampTz *retry_at)
+look(Watch *watch, bool last_look, TimestampTz *retry_at)
 {
 	Stream stream;
 	OpenConsumer open;
@@ -55,35 +59,22 @@ look(const Watch *watch, bool last_look, TimestampTz *retry_at)
 	bool ready;
 
 	stream_open(&stream, watch->stream, STREAM_READ);
-	registry_watch(stream.shared);
+	wake_watch(stream.shared->waiters);
 	if (watch->consumer == NULL)
-		ready = has_news(&stream, watch->after_seq, false, last_look);
+		ready = has_news(&stream, watch->start, watch->gap_is_news, last_look);
 	else
 	{
 		consumer_open(&open, &stream, watch->consumer, USE_WATCH, false);
-		ready = head->partitions > 0 ? claim_is_possible(&open, retry_at)
-									 : has_news(&stream, head->acked_seq,
-												!head->skip_gaps, last_look);
+		watch->shared = head->partitions > 0;
+		ready = watch->shared
+					? claim_is_possible(&open, retry_at)
+					: has_news(&stream,
+							   (ReadStart){START_AFTER_SEQ, head->acked_seq},
+							   !head->skip_gaps, last_look);
 		consumer_close(&open);
 	}
 	stream_close_unlock(&stream);
 	return ready;
-}
-
-/* Returns whether the latch was set. */
-static bool
-nap(long milliseconds)
-{
-	static uint32 wait_event;
-	int events;
-
-	if (wait_event == 0)
-		wait_event = compat_wait_event("StreamRingWait");
-	events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-					   milliseconds, wait_event);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
-	return (events & WL_LATCH_SET) != 0;
 }
 
 static long
@@ -98,21 +89,81 @@ sleep_on_standby(XLogRecPtr replayed, TimestampTz until)
 {
 	long step = MIN_STANDBY_NAP_MS;
 
-	while (!nap(Min(step, milliseconds_until(until))) &&
+	while (!wake_nap(Min(step, milliseconds_until(until))) &&
 		   GetXLogReplayRecPtr(NULL) == replayed && RecoveryInProgress() &&
 		   GetCurrentTimestamp() < until)
 		step = Min(2 * step, MAX_STANDBY_NAP_MS);
 }
 
-/* Sets each watch's ready, and returns whether any is. */
+/*
+ * Workers with the same role see the same, so the first can look for all.  One
+ * whose transaction has written may not, and must not queue.
+ */
+static void
+await_turn(const Watch *watch, TimestampTz deadline)
+{
+	uint64 queue = (uint64) MyDatabaseId << 32 | GetUserId();
+
+	queue = hash_bytes_extended((const unsigned char *) watch->stream,
+								(int) strlen(watch->stream), queue);
+	wake_join_queue(hash_bytes_extended((const unsigned char *) watch->consumer,
+										(int) strlen(watch->consumer), queue));
+	while (!wake_is_first() && GetCurrentTimestamp() < deadline)
+		wake_nap(milliseconds_until(deadline));
+}
+
+static bool
+look_until(Watch *watches, int count, TimestampTz deadline)
+{
+	bool may_queue = !TransactionIdIsValid(GetTopTransactionIdIfAny());
+
+	for (;;)
+	{
+		XLogRecPtr replayed = RecoveryInProgress() ? GetXLogReplayRecPtr(NULL)
+												   : InvalidXLogRecPtr;
+		TimestampTz until = deadline;
+		bool last_look = GetCurrentTimestamp() >= deadline;
+		bool any = false;
+
+		PushActiveSnapshot(GetTransactionSnapshot());
+		for (int i = 0; i < count; i++)
+			any |= watches[i].ready = look(&watches[i], last_look, &until);
+		PopActiveSnapshot();
+		if (any || last_look)
+			return any;
+		InvalidateCatalogSnapshot();
+		MemoryContextReset(CurrentMemoryContext);
+		if (!XLogRecPtrIsInvalid(replayed))
+			sleep_on_standby(replayed, until);
+		else if (watches[0].shared && may_queue)
+		{
+			may_queue = false;
+			await_turn(&watches[0], deadline);
+		}
+		else
+			wake_nap(milliseconds_until(until));
+	}
+}
+
+static void
+leave_queue(int code, Datum arg)
+{
+	wake_leave_queue();
+}
+
+/*
+ * Sets each watch's ready, and returns whether any is.  A consumer must be the
+ * only watch.
+ */
 bool
 wait_for_any(Watch *watches, int count, int64 timeout_usecs)
 {
-	TimestampTz deadline = GetCurrentTimestamp() + timeout_usecs;
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring wait", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
-	bool any = false;
+	bool any;
+
+	registry_require();
 
 	if (IsolationUsesXactSnapshot())
 		ereport(
@@ -125,26 +176,12 @@ wait_for_any(Watch *watches, int count, int64 timeout_usecs)
 			 errhint(
 				 "Wait in a READ COMMITTED transaction, then read in a new one.")));
 
-	for (;;)
+	PG_ENSURE_ERROR_CLEANUP(leave_queue, 0);
 	{
-		XLogRecPtr replayed = RecoveryInProgress() ? GetXLogReplayRecPtr(NULL)
-												   : InvalidXLogRecPtr;
-		TimestampTz until = deadline;
-		bool last_look = GetCurrentTimestamp() >= deadline;
-
-		PushActiveSnapshot(GetTransactionSnapshot());
-		for (int i = 0; i < count; i++)
-			any |= watches[i].ready = look(&watches[i], last_look, &until);
-		PopActiveSnapshot();
-		if (any || last_look)
-			break;
-		InvalidateCatalogSnapshot();
-		MemoryContextReset(context);
-		if (XLogRecPtrIsInvalid(replayed))
-			nap(milliseconds_until(until));
-		else
-			sleep_on_standby(replayed, until);
+		any = look_until(watches, count, GetCurrentTimestamp() + timeout_usecs);
 	}
+	PG_END_ENSURE_ERROR_CLEANUP(leave_queue, 0);
+	wake_leave_queue();
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
 	return any;

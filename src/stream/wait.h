@@ -5,14 +5,18 @@
 #ifndef SR_WAIT_H
 #define SR_WAIT_H
 
-#include "stream/stream.h"
+#include "stream/deliver.h"
 
 typedef struct Watch
 {
 	const char *stream;
-	const char *consumer; /* NULL: after_seq is the position */
-	int64 after_seq;
+	const char *consumer; /* NULL: start is the position */
+	ReadStart start;
+	bool gap_is_news; /* a read from start would raise SR001 */
+
+	/* What the last look found. */
 	bool ready;
+	bool shared; /* the consumer is */
 } Watch;
 
 extern bool wait_for_any(Watch *watches, int count, int64 timeout_usecs);

@@ -127,7 +127,7 @@ subtest 'feed' => sub {
 };
 
 subtest 'LISTEN and NOTIFY' => sub {
-	my ($wait, $read) = round('notify_round');
+	my $read = $page->sql('notify_round') =~ s/wait_seconds => 10/wait_seconds => 600/r;
 	my $notify = q{SELECT stream_ring.publish('invalidations', repeat('x', 9000));};
 	my $long = 'x' x 9000;
 	my @listeners = map { session($node) } 1 .. 2;
@@ -136,20 +136,22 @@ subtest 'LISTEN and NOTIFY' => sub {
 	for my $listener (@listeners)
 	{
 		$listener->query('\set position 1');
-		start_idle_round($listener, $wait, $read);
+		$listener->start($read);
+		$listener->await_blocked('Extension');
 	}
 	sql("BEGIN; $notify $notify COMMIT");
-	ok($_->result eq "t\n2|$long|0\n3|$long|0", 'each listener gets long and repeated payloads')
+	ok($_->result eq "2|$long|0\n3|$long|0", 'each listener gets long and repeated payloads')
 	  for @listeners;
 
 	sql($notify);
 	$node->restart;
 	my $listener = session($node);
 	$listener->query('\set position 3');
-	ok(sleeps($listener, $wait), 'with only a gap ahead, the loop sleeps');
 	is($listener->sqlstate($read =~ s/skip/error/r), 'SR001', 'a listener can learn of the gap at once');
+	$listener->start($read);
+	$listener->await_blocked('Extension');
 	sql(q{SELECT stream_ring.publish('invalidations', 'user:7')});
-	like($listener->query("$wait $read"), qr/^t\n\d+\|user:7\|[1-9]\d*$/, 'or with the next event');
+	like($listener->result, qr/^\d+\|user:7\|[1-9]\d*$/, 'or with the next event');
 };
 
 subtest 'gap' => sub {

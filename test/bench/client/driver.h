@@ -17,6 +17,7 @@ typedef enum CallKind
 	CALL_READS,	  /* returns a batch, from a position that it is given */
 	CALL_DRAINS,  /* returns up to a batch, from a backlog that it shortens */
 	CALL_FOLLOWS, /* waits for new events, and returns them */
+	CALL_WORKS,	  /* as CALL_FOLLOWS, but each event goes to one client */
 	CALL_ASKS,	  /* moves no events, and counts as one */
 	CALL_PGBENCH, /* is pgbench's standard transaction, run by pgbench */
 } CallKind;

@@ -6,6 +6,7 @@
  * sent until the last follower has its events, or, with no followers, until
  * the call returns.  One publisher's events arrive in order, so the nth event
  * that a follower receives is the nth sent, and payloads need carry no time.
+ * Where followers share the events, one at a time, its number says which.
  *
  * Followers never stop; they end with the process.
  */
@@ -41,6 +42,7 @@ struct Load
 	Worker *followers; /* or NULL */
 	double *sent;	   /* paced: when each call was sent */
 	double *returned;  /* paced: when it returned */
+	Worker *team;	   /* paced: counts for all followers that share events */
 
 	Limit limit;
 
@@ -103,19 +105,44 @@ follow_forever(void *argument)
 	return NULL;
 }
 
+static void *
+work_forever(void *argument)
+{
+	Worker *follower = argument;
+	Client *client = &follower->client;
+	Load *load = follower->load;
+
+	for (;; client->calls++)
+	{
+		if (client->driver->exchange(client, true) == 0)
+			continue;
+		load->team->arrivals[client->position - load->window.last - 1] = now();
+		load->team->received++;
+	}
+	return NULL;
+}
+
 void
 load_start_followers(Load *load, const Server *server, const Call *follow)
 {
 	load->followers = allocate((size_t) load->shape->followers, sizeof(Worker));
+	if (follow->kind == CALL_WORKS)
+	{
+		if (load->sent == NULL || load->shape->batch != 1)
+			fail("followers that share events need paced calls of one event");
+		load->team = &load->followers[0];
+	}
 	for (int64_t i = 0; i < load->shape->followers; i++)
 	{
 		Worker *follower = &load->followers[i];
 
 		client_open(&follower->client, server, follow, load->shape, i);
 		follower->client.position = load->window.last;
+		follower->load = load;
 		if (load->sent != NULL)
 			follower->arrivals = allocate(MAX_PACED_CALLS, sizeof(double));
-		start_thread(follower, follow_forever);
+		start_thread(follower,
+					 load->team != NULL ? work_forever : follow_forever);
 	}
 	sleep_until(now() + FOLLOWER_START_SECONDS);
 }
@@ -218,7 +245,8 @@ collect_latencies(Load *load, int64_t calls)
 	for (int64_t i = 0; load->followers == NULL && i < calls; i++)
 		latencies[i] = load->returned[first + i] - load->sent[first + i];
 
-	for (int64_t f = 0; load->followers != NULL && f < load->shape->followers;
+	for (int64_t f = 0; load->followers != NULL &&
+						f < (load->team != NULL ? 1 : load->shape->followers);
 		 f++)
 	{
 		Worker *follower = &load->followers[f];

@@ -229,6 +229,7 @@ const Row comparison_rows[] = {
 		"latency-memory", {.memory_only = 1, .batch = 1, .pace = 1000, .followers = 1},
 		{
 			RING(ring, ring_publish, &ring_follow), CEILING(noop_publish),
+			{"wait_then_read", ROLE_REPORTED, &postgres, &ring, &ring_publish, &ring_wait_then_read},
 			{"notify", ROLE_PEER, &postgres, &nothing, &notify, &notify_follow},
 			REDIS(ROLE_REPORTED, , redis_stream, redis_add_one, &redis_follow),
 		},
@@ -242,6 +243,7 @@ const Row comparison_rows[] = {
 		"latency-durable", {.batch = 1, .pace = 1000, .followers = 1},
 		{
 			RING(ring, ring_publish, &ring_follow), CEILING(noop_publish),
+			{"wait_then_read", ROLE_REPORTED, &postgres, &ring, &ring_publish, &ring_wait_then_read},
 			{"table_notify", ROLE_PEER, &postgres, &table, &table_notify, &table_follow},
 			REDIS(ROLE_REPORTED, _fsync, redis_stream, redis_add_one, &redis_follow),
 		},

@@ -149,6 +149,7 @@ const Row sweep_rows[] = {
 		"waiters", {.memory_only = 1, .batch = 1, .max_bytes = 8 * MB},
 		{
 			CELL("delivery", &ring_publish, &ring_follow, .shape = {.pace = 200}),
+			CELL("delivery_to_one_worker", &ring_publish, &ring_work, .shape = {.pace = 200, .async_commit = 1}),
 			CELL("publish_followed", &ring_publish, &ring_follow),
 			CELL("publish_batch_followed", &ring_publish_json, &ring_follow, .shape = {.batch = 100}),
 			CELL("publish_beside_idle", &ring_publish, &ring_wait_elsewhere),

@@ -121,8 +121,21 @@ const Call ring_select = {
 const Call ring_follow = {
 	CALL_FOLLOWS,
 	.request =
+		"SELECT seq, payload FROM stream_ring.read('s0', @seq, on_gap => 'skip', wait_seconds => 1)",
+};
+const Call ring_wait_then_read = {
+	CALL_FOLLOWS,
+	.request =
 		"SELECT stream_ring.wait('s0', @seq, 1);"
 		"SELECT seq, payload FROM stream_ring.read('s0', @seq, on_gap => 'skip')",
+};
+const Call ring_work = {
+	CALL_WORKS,
+	.before =
+		"SELECT stream_ring.drop_consumer('s0', 'pool', true), stream_ring.create_consumer('s0', 'pool', 'latest', partitions => {partitions})",
+	.request =
+		"SELECT stream_ring.wait_for('s0', 'pool', 1);"
+		"SELECT seq, payload, stream_ring.ack_lease('s0', 'pool', lease) FROM stream_ring.claim('s0', 'pool', 1)",
 };
 const Call ring_wait_elsewhere = {
 	CALL_ASKS,

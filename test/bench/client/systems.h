@@ -19,7 +19,7 @@ extern const Call ring_publish_literal, ring_publish_jsonb, ring_publish_keyed,
 extern const Call ring_insert, ring_copy, ring_copy_out;
 extern const Call ring_read_text, ring_read_bytea, ring_read_nested;
 extern const Call ring_read, ring_read_batch, ring_select, ring_follow,
-	ring_wait_elsewhere;
+	ring_wait_then_read, ring_work, ring_wait_elsewhere;
 extern const Call ring_consume, ring_claim;
 
 extern const Fixture nothing;
