@@ -38,6 +38,8 @@ typedef struct Call
 
 	/* CALL_DRAINS: a number that rises by each event settled */
 	const char *drained;
+
+	bool own_backlog; /* CALL_DRAINS: every client gets every event */
 } Call;
 
 typedef struct Client Client;

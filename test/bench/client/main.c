@@ -22,7 +22,7 @@ typedef struct Mode
 	int rounds;
 } Mode;
 
-static const Mode comparison_mode = {comparison_rows, 0.5, 3};
+static const Mode comparison_mode = {comparison_rows, 0.4, 5};
 static const Mode wide_mode = {sweep_rows, 0.25, 1};
 
 typedef struct Request

@@ -194,13 +194,13 @@ const Row comparison_rows[] = {
 	 */
 	{
 		"old-snapshot",
-		{.batch = 10, .fill = 450000, .warm_events = 300000, .max_bytes = 128 * MB, .async_commit = 1},
+		{.clients = 4, .batch = 10, .fill = 450000, .warm_events = 4 * 300000, .max_bytes = 128 * MB, .async_commit = 1},
 		{
 			RING(ring, ring_consume, .shape = {.old_snapshot = 1}),
 			{"no_snapshot", ROLE_BASELINE, &postgres, &ring, &ring_consume},
 			{"ceiling", ROLE_CEILING, &postgres, &nothing, &noop_consume, .shape = {.warm_events = 1000}},
 		},
-		{{"consume and ack, after 300,000 events under one snapshot", METRIC_RATE, ROLE_BASELINE, 0.95}},
+		{{"4 consumers, each after 300,000 events under one snapshot", METRIC_RATE, ROLE_BASELINE, 0.95}},
 	},
 	CAPTURE_ROW("capture-3", 3),
 	CAPTURE_ROW("capture-10", 10),

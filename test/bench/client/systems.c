@@ -148,6 +148,7 @@ const Call ring_consume = {
 	.before = "CALL bench.rewind_consumers({clients})",
 	CONSUME("stream_ring"),
 	.drained = RING_DRAINED,
+	.own_backlog = true,
 };
 const Call ring_claim = {
 	CALL_DRAINS,

@@ -136,7 +136,8 @@ run_clients(const Trial *trial, const Control *control, Window window,
 
 	if (entry->call->kind == CALL_DRAINS)
 		backlog =
-			(int64_t) ((double) (window.last - window.after) * DRAIN_SHARE);
+			(int64_t) ((double) (window.last - window.after) * DRAIN_SHARE) *
+			(entry->call->own_backlog ? shape->clients : 1);
 	if (warm.events == 0 && shape->events == 0)
 		warm = (Limit){trial->seconds * WARM_UP_SHARE,
 					   (int64_t) ((double) backlog * WARM_UP_SHARE)};
