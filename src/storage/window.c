@@ -242,6 +242,29 @@ window_used(const Window *window, int64 first, int64 last)
 					  range_count(&window->cold.holes, first, last));
 }
 
+/* How many of the set's numbers could be on either side of a cut after seq. */
+static int64
+range_doubt(const RangeSet *set, int64 seq)
+{
+	for (int i = 0; i < set->length; i++)
+	{
+		const Range *range = &set->ranges[i];
+
+		if (range->first <= seq && seq < range->last)
+			return range->count - range_overlap(range, range->first, seq) -
+				   range_overlap(range, seq + 1, range->last);
+	}
+	return 0;
+}
+
+/* The most by which window_used overstates for counting to or from seq. */
+int64
+window_doubt(const Window *window, int64 seq)
+{
+	return range_doubt(&window->cold.voids, seq) +
+		   range_doubt(&window->cold.holes, seq);
+}
+
 /*
  * How many of the events after after_seq, up to last_seq, are not stored.
  * from is the mark that follows after_seq, and to the one at which reading
@@ -359,8 +382,12 @@ window_losses(const Window *window, int64 first, int64 last, int64 total,
 		}
 	}
 
-	if (listed < total)
-		loss_add(out, &(Loss){{first, last, total},
+	/* Only a restore loses events unlisted; any other rest is an overstatement.
+	 */
+	if (listed > 0 && !window->cold.restoring && window->cold.forks.length == 0)
+		out->losses[out->length - 1].range.count += total - listed;
+	else if (listed < total)
+		loss_add(out, &(Loss){{first, last, total - listed},
 							  LOSS_RESTORE,
 							  PG_INT64_MIN,
 							  window->hot.head_time,

@@ -157,6 +157,7 @@ extern bool loss_list_valid(const LossList *list);
 extern void window_init(Window *window);
 extern bool window_valid(const Window *window);
 extern int64 window_used(const Window *window, int64 first, int64 last);
+extern int64 window_doubt(const Window *window, int64 seq);
 extern int64 window_stored(const Window *window, const Mark *from,
 						   const Mark *to);
 extern int64 window_lost(const Window *window, int64 after_seq,

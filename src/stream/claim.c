@@ -209,6 +209,7 @@ try_claim(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
 
 	catalog_load_rest(&open->catalog, &open->rows);
 	search_begin(&search, open);
+	search_note_unused(&search);
 	bury_exhausted(&search);
 	if (!search_begin_reading(&search, GetActiveSnapshot()))
 		return true;

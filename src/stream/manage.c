@@ -247,7 +247,7 @@ record_shared_loss(OpenConsumer *open, View *view, const Progress *progress,
 					  events, rows->gaps.gaps);
 	rows->head.f.lost_events += rows->gaps.f.done_events + events;
 	rows->gaps.f.acked_seq = rows->gaps.f.done_events =
-		rows->gaps.f.lost_events = 0;
+		rows->gaps.f.lost_events = rows->gaps.f.counted_through = 0;
 	catalog_store(&open->catalog, &rows->gaps);
 }
 

@@ -132,6 +132,17 @@ count_untouched(View *view, const Consumer *consumer, int64 after_seq,
 	return highest;
 }
 
+/* Numbers that were in use at the last report of loss, and no longer are. */
+int64
+progress_found_unused(const View *view, const Consumer *consumer)
+{
+	const ConsumerRow *gaps = &consumer->gaps.f;
+
+	return Max(0, gaps->lost_events -
+					  window_used(&view->window, consumer->head.f.acked_seq + 1,
+								  gaps->acked_seq));
+}
+
 static void
 measure_shared(View *view, const Consumer *consumer, int64 gap_after,
 			   Progress *progress)
@@ -168,10 +179,12 @@ measure_shared(View *view, const Consumer *consumer, int64 gap_after,
 			   done - left + rest.lost;
 		left += rest.events;
 
-		/* Numbers once reported lost, and since found unused, are no credit. */
-		lost += Max(0, gaps->lost_events - window_used(&view->window,
-													   head->acked_seq + 1,
-													   gaps->acked_seq));
+		/* What may have been reported in excess is no credit. */
+		lost += gaps->counted_through + progress_found_unused(view, consumer);
+		progress->doubt = window_doubt(&view->window, furthest);
+		if (view->window.hot.tail.seq - 1 > furthest)
+			progress->doubt +=
+				window_doubt(&view->window, view->window.hot.tail.seq - 1);
 	}
 	else
 		left = Max(

@@ -14,6 +14,7 @@ typedef struct Progress
 	Lag lag;		  /* its lost is what the consumer's rows do not have yet */
 	int64 loss_after; /* and lies after this position */
 	int64 lost_events;
+	int64 doubt; /* shared: by how much forgotten failures may overstate it */
 	TimestampTz last_ack_at;
 	double drain_rate;
 } Progress;
@@ -38,6 +39,7 @@ extern void progress_of_each(View *view, ProgressVisitor visitor, void *arg);
 extern int64 progress_position(View *view, const Consumer *consumer);
 extern void progress_measure(View *view, Catalog *catalog, Consumer *consumer,
 							 const Crossing *crossing, Progress *progress);
+extern int64 progress_found_unused(const View *view, const Consumer *consumer);
 extern void progress_add_gaps(const View *view, const Row *head, int64 first,
 							  int64 last, int64 events, LossList *gaps);
 

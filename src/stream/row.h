@@ -33,6 +33,7 @@ typedef struct ConsumerRow
 	 *
 	 * gaps: the stream's end at the last report of loss; the events reported
 	 * since the start; the numbers then in use from the start to that end.
+	 * Its counted_through is how many may have been reported in excess.
 	 */
 	int64 acked_seq;
 	int64 done_events;

@@ -150,7 +150,8 @@ search_count_loss(Search *search, int64 position, bool report)
 	Progress progress;
 	View view;
 	Range loss;
-	Row gaps;
+	ConsumerRow *gaps = &rows.gaps.f;
+	int64 reported;
 
 	if (search->crossing.gap.count == 0)
 		return 0;
@@ -166,21 +167,41 @@ search_count_loss(Search *search, int64 position, bool report)
 		return loss.count;
 
 	/* Another worker may be reporting the same loss. */
+	reported = rows.gaps.f.done_events;
 	LockAcquire(&tag, ExclusiveLock, false, false);
-	catalog_fetch(&open->catalog, head->name, PART_GAPS, &gaps);
-	loss.count =
-		Max(0, loss.count - (gaps.f.done_events - rows.gaps.f.done_events));
+	catalog_fetch(&open->catalog, head->name, PART_GAPS, &rows.gaps);
+	loss.count = Max(0, loss.count - (gaps->done_events - reported));
 	progress_add_gaps(&view, head, loss.first, loss.last, loss.count,
-					  gaps.gaps);
-	gaps.f.done_events += loss.count;
-	gaps.f.lost_events =
-		Max(gaps.f.lost_events, window_used(&view.window, head->f.acked_seq + 1,
-											gaps.f.acked_seq)) +
-		window_used(&view.window, Max(head->f.acked_seq, gaps.f.acked_seq) + 1,
-					view.last_seq);
-	gaps.f.acked_seq = Max(gaps.f.acked_seq, view.last_seq);
-	catalog_store(&open->catalog, &gaps);
+					  rows.gaps.gaps);
+	gaps->done_events += loss.count;
+	gaps->counted_through +=
+		Min(loss.count, progress.doubt) + progress_found_unused(&view, &rows);
+	gaps->acked_seq = Max(gaps->acked_seq, view.last_seq);
+	gaps->lost_events =
+		window_used(&view.window, head->f.acked_seq + 1, gaps->acked_seq);
+	catalog_store(&open->catalog, &rows.gaps);
 	return loss.count;
+}
+
+/*
+ * Write down that numbers which were reported lost are unused after all,
+ * before the stream merges the range that says so.
+ */
+void
+search_note_unused(Search *search)
+{
+	OpenConsumer *open = search->open;
+	Consumer *rows = &open->rows;
+	int64 unused;
+
+	if (progress_found_unused(&search->view, rows) == 0 ||
+		!try_lock(search, PART_GAPS, ExclusiveLock))
+		return;
+	catalog_fetch(&open->catalog, rows->head.name, PART_GAPS, &rows->gaps);
+	unused = progress_found_unused(&search->view, rows);
+	rows->gaps.f.counted_through += unused;
+	rows->gaps.f.lost_events -= unused;
+	catalog_store(&open->catalog, &rows->gaps);
 }
 
 /* No free partition has work up to seq.  Take those that are to move there. */

@@ -28,6 +28,7 @@ extern void search_begin(Search *search, OpenConsumer *open);
 extern bool search_begin_reading(Search *search, Snapshot snapshot);
 extern int search_next_work(Search *search);
 extern int64 search_count_loss(Search *search, int64 position, bool report);
+extern void search_note_unused(Search *search);
 extern int search_take_work(Search *search, int64 *position);
 extern void search_advance_idle(Search *search, int64 position);
 

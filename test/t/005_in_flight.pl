@@ -64,6 +64,33 @@ sub lag_and_loss
 	return $main->query("SELECT lag_events, lost_events FROM delivery_age WHERE consumer = 'c'");
 }
 
+sub fail_often
+{
+	for (1 .. 100)
+	{
+		$main->query("SELECT publish_batch('s', '[1, 2, 3]')");
+		arm('error');
+		$slow->sqlstate("SELECT publish('s', '0')");
+	}
+	return;
+}
+
+# Has the shared consumer do so many events.  Returns how many it was told it missed.
+sub work
+{
+	my ($events) = @_;
+	my ($missed, $lease) = split /\|/, $main->query("SELECT sum(missed), max(lease) FROM claim('s', 'w', $events)");
+	$main->query("SELECT ack_lease('s', 'w', $lease)");
+	return $missed;
+}
+
+sub lose_ten
+{
+	$main->query("SELECT publish('s', '0') FROM generate_series(1, 11)");
+	$main->query("SELECT trim_stream('s', last_seq('s') - 1)");
+	return;
+}
+
 sub start_waiting
 {
 	my ($call) = @_;
@@ -172,12 +199,7 @@ for my $durable (qw(true false))
 
 	# More failed commits than the stream has ranges to remember them by.
 	new_stream("durable => $durable");
-	for (1 .. 100)
-	{
-		$main->query("SELECT publish_batch('s', '[1, 2, 3]')");
-		arm('error');
-		$slow->sqlstate("SELECT publish('s', '0')");
-	}
+	fail_often();
 	is($main->query("SELECT count(*), sum(missed) FROM read('s', 0)"),
 		'300|0', "durable $durable: many failed commits raise no gap");
 	like(lag_and_loss(), qr/^3\d\d\|0$/, "durable $durable: and no loss");
@@ -203,6 +225,38 @@ for my $durable (qw(true false))
 		is($other->finish, '42P01', "durable $durable: dropping the stream ends $call");
 	}
 }
+
+# A shared consumer finds its loss by counting, so what it once reported in
+# excess must not be taken off a later loss.
+my $shared = "SELECT create_consumer('s', 'w', on_gap => 'skip', partitions => 1)";
+new_stream('durable => true');
+$main->query($shared);
+fail_often();
+$main->query("SELECT trim_stream('s', 160)");
+cmp_ok(work(1), '>', 120, 'a loss among forgotten failures is overstated');
+work(1000);
+lose_ten();
+cmp_ok(work(1), '>=', 10, 'and the next is not understated');
+lose_ten();
+is(work(1), 10, 'and the one after is exact');
+is( $main->query(
+		"SELECT sum(events) = (SELECT lost_events FROM delivery_age WHERE consumer = 'w') FROM eviction_gaps WHERE consumer = 'w'"),
+	't', 'its gaps add up to its loss');
+
+new_stream('max_events => 1');
+$main->query($shared);
+stall("SELECT publish('s', '0')");
+$main->query("SELECT publish('s', '0')");
+is(work(1), 1, 'an event that is evicted in flight is reported');
+release('cancel');
+$main->query("SELECT alter_stream('s', max_events => 1000); SELECT publish('s', '0')");
+work(1);
+arm('error');
+$slow->sqlstate("SELECT publish('s', '0')");
+fail_often();
+work(1000);
+lose_ten();
+cmp_ok(work(1), '>=', 10, 'and is no credit once its commit has failed, even after many more');
 
 new_stream('durable => false, dedupe_ids => 10');
 my $next_xid = 'SELECT pg_snapshot_xmax(pg_current_snapshot())';
