@@ -61,7 +61,8 @@ read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
 					   .gap_is_news = !call->skip_gaps &&
 									  call->start.kind != START_OLDEST};
 
-		wait_before_read(&watch, usecs, caller);
+		if (!wait_before_read(&watch, usecs, caller))
+			call->delivery.max_events = 0;
 	}
 	stream_open(&call->stream, name, STREAM_READ);
 }

@@ -55,7 +55,10 @@ reads_only(const Plan *plan, const Node *caller)
 {
 	const List *functions;
 
-	while (plan->lefttree != NULL && plan->righttree == NULL)
+	/* A Result's filter may have read tables before the call. */
+	while (plan->lefttree != NULL && plan->righttree == NULL &&
+		   !(IsA(plan, Result) &&
+			 ((const Result *) plan)->resconstantqual != NULL))
 		plan = plan->lefttree;
 	if (!IsA(plan, FunctionScan))
 		return (const Node *) plan == caller;
@@ -108,10 +111,11 @@ is_outermost(QueryDesc *query)
 }
 
 /*
- * A statement that has read anything else, or that runs inside another, keeps
- * its snapshot.  What arrives during the wait is then left for the next one.
+ * Only a client's own SELECT of nothing but this read can take a new snapshot.
+ * Returns false if another had to sleep, since whatever there is to read is
+ * then newer than its snapshot.
  */
-void
+bool
 wait_before_read(Watch *watch, int64 usecs, const Node *caller)
 {
 	QueryDesc *query = simple_query();
@@ -120,7 +124,11 @@ wait_before_read(Watch *watch, int64 usecs, const Node *caller)
 		is_outermost(query))
 		wait_without_snapshot(query, watch, 1, usecs);
 	else
+	{
 		wait_for_any(watch, 1, usecs);
+		return watch->looks == 1;
+	}
+	return true;
 }
 
 Datum

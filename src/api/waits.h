@@ -8,6 +8,6 @@
 #include "nodes/nodes.h"
 #include "stream/wait.h"
 
-extern void wait_before_read(Watch *watch, int64 usecs, const Node *caller);
+extern bool wait_before_read(Watch *watch, int64 usecs, const Node *caller);
 
 #endif

@@ -250,8 +250,9 @@ finish(DeliveryCursor *cursor)
 {
 	Reader *reader = &cursor->reader;
 
-	if (cursor->delivery->events == 0 && !cursor->skip_gaps &&
-		!cursor->from_oldest)
+	/* With max_events at 0, the reader has not looked for a gap. */
+	if (cursor->delivery->events == 0 && cursor->delivery->max_events > 0 &&
+		!cursor->skip_gaps && !cursor->from_oldest)
 	{
 		reader_finish_gap(reader);
 		if (reader->gap.count > 0)

@@ -5,7 +5,7 @@
  * Memory and file belong to the top transaction, so they outlive the
  * subtransaction that made them.  A write that fails leaves the stage as it
  * was.  A transaction of any size keeps about work_mem per stream and twice
- * that in all in memory, plus its latest event.
+ * that in all in memory, plus one large event.
  */
 #include "postgres.h"
 
@@ -22,6 +22,7 @@
 #define STAGE_BYTES (Min(work_mem, 256 * 1024) * 1024)
 
 #define ALL_STAGES_BYTES (2 * STAGE_BYTES)
+#define MIN_STAGE_BYTES BLCKSZ
 #define READ_BYTES (256 * 1024)
 #define NO_FILE (-1)
 
@@ -32,7 +33,7 @@ static const int note_bytes[] = {[STAGE_PLAIN] = 0,
 								 [STAGE_IDS] = sizeof(HashedId),
 								 [STAGE_RESTORE] = sizeof(RestoreNote)};
 
-static int64 bytes_in_memory;
+static int64 allocated_bytes; /* by all stages */
 
 static void
 init_memory(Stage *stage)
@@ -41,6 +42,7 @@ init_memory(Stage *stage)
 
 	initStringInfo(&stage->memory);
 	MemoryContextSwitchTo(old);
+	allocated_bytes += stage->memory.maxlen;
 }
 
 void
@@ -74,7 +76,6 @@ spill(Stage *stage)
 				 errmsg("could not write pending events to file \"%s\": %m",
 						FilePathName(stage->file))));
 	stage->file_bytes += memory->len;
-	bytes_in_memory -= memory->len;
 	resetStringInfo(memory);
 }
 
@@ -83,17 +84,40 @@ free_memory(Stage *stage)
 {
 	char *data = stage->memory.data;
 
+	allocated_bytes -= stage->memory.maxlen;
 	init_memory(stage);
 	pfree(data);
+}
+
+static int64
+others_bytes(const Stage *stage)
+{
+	return allocated_bytes - stage->memory.maxlen;
+}
+
+/* How much the stage may hold in memory. */
+static int
+share_of(const Stage *stage)
+{
+	return (int) Max(MIN_STAGE_BYTES,
+					 Min(STAGE_BYTES, ALL_STAGES_BYTES - others_bytes(stage)));
+}
+
+static void
+enlarge(Stage *stage, int bytes)
+{
+	int64 others = others_bytes(stage);
+
+	enlargeStringInfo(&stage->memory, bytes);
+	allocated_bytes = others + stage->memory.maxlen;
 }
 
 /* Save growing the memory step by step. */
 void
 stage_expect(Stage *stage, int64 bytes)
 {
-	if (stage->memory.len < STAGE_BYTES)
-		enlargeStringInfo(&stage->memory,
-						  (int) Min(bytes, STAGE_BYTES - stage->memory.len));
+	enlarge(stage,
+			(int) Max(0, Min(bytes, share_of(stage) - stage->memory.len - 1)));
 }
 
 /* With event NULL, add a placeholder. */
@@ -108,15 +132,12 @@ stage_add(Stage *stage, const void *note, const Event *event)
 	char *out;
 	int bytes;
 
-	if (memory->len >= STAGE_BYTES)
-		spill(stage);
-	else if (bytes_in_memory >= ALL_STAGES_BYTES && memory->len >= BLCKSZ)
-	{
-		spill(stage);
-		free_memory(stage);
-	}
 	if (memory->maxlen - memory->len <= most)
-		enlargeStringInfo(memory, most);
+	{
+		if (memory->len > 0 && memory->len + most >= share_of(stage))
+			spill(stage);
+		enlarge(stage, most);
+	}
 
 	out = memory->data + memory->len;
 	if (noted > 0)
@@ -137,7 +158,14 @@ stage_add(Stage *stage, const void *note, const Event *event)
 	totals->events++;
 	totals->staged_bytes += noted + bytes;
 	memory->len += noted + bytes;
-	bytes_in_memory += noted + bytes;
+
+	/* One stage at most keeps an event that is larger than its share. */
+	if (others_bytes(stage) >= ALL_STAGES_BYTES &&
+		memory->maxlen > 2 * MIN_STAGE_BYTES)
+	{
+		spill(stage);
+		free_memory(stage);
+	}
 }
 
 void
@@ -145,9 +173,7 @@ stage_roll_back(Stage *stage, const StageTotals *totals)
 {
 	stage->totals = *totals;
 	stage->file_bytes = Min(stage->file_bytes, totals->staged_bytes);
-	bytes_in_memory -= stage->memory.len;
 	stage->memory.len = (int) (totals->staged_bytes - stage->file_bytes);
-	bytes_in_memory += stage->memory.len;
 }
 
 /* Nothing can be added afterwards: with a file, the memory buffers reads. */
@@ -179,7 +205,7 @@ refill(StageCursor *cursor, int bytes)
 	cursor->offset = cursor->kept_bytes;
 	memory->len = cursor->offset + unread;
 
-	enlargeStringInfo(memory, more);
+	enlarge(stage, more);
 	if (FileRead(stage->file, memory->data + memory->len, more,
 				 cursor->file_offset, WAIT_EVENT_BUFFILE_READ) != more)
 		ereport(ERROR,
@@ -266,5 +292,5 @@ stage_release(Stage *stage)
 void
 stage_forget_all(void)
 {
-	bytes_in_memory = 0;
+	allocated_bytes = 0;
 }

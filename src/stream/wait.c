@@ -58,6 +58,7 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 	const ConsumerRow *head = &open.rows.head.f;
 	bool ready;
 
+	watch->looks++;
 	stream_open(&stream, watch->stream, STREAM_READ);
 	wake_watch(stream.shared->waiters);
 	if (watch->consumer == NULL)

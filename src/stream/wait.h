@@ -14,6 +14,8 @@ typedef struct Watch
 	ReadStart start;
 	bool gap_is_news; /* a read from start would raise SR001 */
 
+	int64 looks;
+
 	/* What the last look found. */
 	bool ready;
 	bool shared; /* the consumer is */

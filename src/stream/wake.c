@@ -31,6 +31,7 @@
 typedef struct Sleeper
 {
 	pg_atomic_uint32 napping;
+	pg_atomic_uint32 woken; /* a wait for a lock would reset the latch */
 
 	/* Under queue_lock. */
 	bool first;
@@ -75,6 +76,7 @@ wake_init_shmem(void)
 	{
 		sleepers[i] = (Sleeper){0};
 		pg_atomic_init_u32(&sleepers[i].napping, false);
+		pg_atomic_init_u32(&sleepers[i].woken, false);
 	}
 }
 
@@ -111,6 +113,7 @@ relay(void)
 				 BackendBit(backend)) == 0)
 				continue;
 			napping = pg_atomic_read_u32(&sleepers[backend].napping);
+			pg_atomic_write_u32(&sleepers[backend].woken, true);
 			SetLatch(&ProcGlobal->allProcs[backend].procLatch);
 			if (napping && ++relayers == RELAY_FANOUT)
 				return;
@@ -137,20 +140,23 @@ wake_all(pg_atomic_uint64 *set)
 		relay();
 }
 
-/* Sleep until woken, or for that long.  Returns whether the latch was set. */
+/* Sleep until woken, or for that long.  Returns whether it was woken. */
 bool
 wake_nap(long milliseconds)
 {
 	static uint32 wait_event;
-	pg_atomic_uint32 *napping = &sleepers[MyBackend()].napping;
-	int events;
+	Sleeper *me = &sleepers[MyBackend()];
+	int events = WL_LATCH_SET;
 
 	if (wait_event == 0)
 		wait_event = compat_wait_event("StreamRingWait");
-	pg_atomic_write_u32(napping, true);
-	events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-					   milliseconds, wait_event);
-	pg_atomic_write_u32(napping, false);
+	pg_atomic_write_u32(&me->napping, true);
+	if (!pg_atomic_read_u32(&me->woken))
+		events =
+			WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+					  milliseconds, wait_event);
+	pg_atomic_write_u32(&me->napping, false);
+	pg_atomic_write_u32(&me->woken, false);
 
 	/* Whoever saw this backend napping has left the rest to it. */
 	pg_memory_barrier();

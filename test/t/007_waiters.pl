@@ -85,6 +85,18 @@ for my $halves ([ @crowd[ 0 .. 5 ] ], [ @crowd[ 6 .. 11 ] ])
 	is(results(@asleep), 't' x @asleep, 'and they wake the rest');
 }
 
+new_stream();
+$main->query("SELECT create_stream('locked')");
+$crowd[0]->query("BEGIN; SELECT alter_stream('locked', 60)");
+$crowd[1]->start("SELECT wait_any('{s,locked}', '{0,0}', 600)");
+$crowd[1]->await_blocked('Lock');
+$main->query($publish);
+$crowd[0]->query('COMMIT');
+my $activity = 'FROM pg_stat_activity WHERE pid = ' . $crowd[1]->pid;
+$node->poll_query_until('postgres', "SELECT state = 'idle' OR wait_event_type = 'Extension' $activity");
+is($main->query("SELECT state $activity"), 'idle', 'a waiter that a lock held up does not sleep on an event');
+$crowd[1]->result;
+
 my @workers = @crowd[ 0 .. 3 ];
 my ($first, @rest) = @workers;
 
@@ -168,6 +180,14 @@ for my $query (
 	is($reader->result, 0, "$query wakes, and leaves the event to the next statement");
 	$main->query('DELETE FROM orders');
 }
+
+# An event with no transaction id follows the last transaction to finish.
+$main->query("SELECT create_stream('m', max_bytes => 65536, durable => false)");
+$rest[1]->query('BEGIN; INSERT INTO orders VALUES (1)');
+$main->query('SELECT pg_current_xact_id()');
+fall_asleep("SELECT count(*) FROM read('m', wait_seconds => 600) LEFT JOIN orders ON id = seq", $reader);
+$rest[1]->query("COMMIT; SELECT publish('m', '0')");
+is($reader->result, 0, 'likewise for a memory-only event that follows its row');
 
 is($reader->query("SELECT count(*) FROM read('s', 1, wait_seconds => 0.01)"), 0, 'a read that times out is empty');
 $main->query("SELECT trim_stream('s', 1)");

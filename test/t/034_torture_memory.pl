@@ -128,6 +128,16 @@ SKIP:
 
 	is(capped(24 * $MB)->sqlstate("SELECT length(repeat('x', 40 * $MB))"), '53200', 'the cap binds');
 
+	$sql->query("SELECT create_stream('wide' || n, max_bytes => 4 * $MB, payload_type => 'text') FROM generate_series(1, 30) n");
+	for my $bytes (1000, 2 * $MB)
+	{
+		is( capped(24 * $MB)->sqlstate(
+				"SELECT count(publish('wide' || i / (2 * $MB / $bytes), repeat('x', $bytes)))"
+				  . " FROM generate_series(2 * $MB / $bytes, 30 * (2 * $MB / $bytes)) i"),
+			'00000',
+			"events of $bytes bytes to many streams share one bound");
+	}
+
 	for my $durable (qw(true false))
 	{
 		my $kind = "durable => $durable";
