@@ -20,6 +20,7 @@
 
 #include "api/capture_plan.h"
 #include "api/row_json_settings.h"
+#include "stream/lifecycle.h"
 #include "stream/pending.h"
 
 /* One firing of a trigger. */
@@ -298,6 +299,23 @@ capture_change(Capture *capture, TriggerData *data)
 	}
 }
 
+/* The trigger's FmgrInfo lasts one statement, and the stream's lock longer. */
+static void
+open_stream(Capture *capture, FmgrInfo *function)
+{
+	Oid *relid = function->fn_extra;
+
+	if (relid != NULL && !lifecycle_is_dropped(*relid))
+	{
+		stream_open_locked(&capture->stream, *relid);
+		return;
+	}
+	stream_open(&capture->stream, capture->plan->stream, STREAM_CAPTURE);
+	function->fn_extra = relid =
+		MemoryContextAlloc(function->fn_mcxt, sizeof(Oid));
+	*relid = capture->stream.relid;
+}
+
 /* The executor resets the current memory context between firings. */
 Datum
 sr_capture(PG_FUNCTION_ARGS)
@@ -317,7 +335,7 @@ sr_capture(PG_FUNCTION_ARGS)
 	capture.plan = capture_plan_acquire(capture.rel, data->tg_trigger);
 	PG_TRY();
 	{
-		stream_open(&capture.stream, capture.plan->stream, STREAM_CAPTURE);
+		open_stream(&capture, fcinfo->flinfo);
 		capture_change(&capture, data);
 		stream_close(&capture.stream);
 	}
