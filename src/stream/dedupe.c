@@ -13,7 +13,7 @@
  * from new to old and end at the window's edge, so nothing is ever unlinked.
  * A bucket also has a Bloom filter of its chain, so that a new id costs one
  * cache miss.  A durable stream has the entries in its journal too, and builds
- *the index from there when it is first needed.
+ * the index from there when it is first needed.
  */
 #include "postgres.h"
 
