@@ -361,32 +361,63 @@ dedupe_wait_for(const IdGiver *rival)
 		VirtualXactLock(rival->vxid, true);
 }
 
+/* False if the entry is blank. */
+static bool
+read_giver(Stream *stream, int64 number, IdGiver *giver)
+{
+	IdEntry space;
+	const IdEntry *entry = read_entry(stream, number, &space);
+
+	if (DedupeIdIsSet(&entry->id))
+		*giver = giver_of(stream, number, entry);
+	return DedupeIdIsSet(&entry->id);
+}
+
+/* A giver's entries are together, so halving finds where they end. */
+static int64
+run_end(Stream *stream, int64 first, const IdGiver *giver)
+{
+	int64 end = stream->shared->window.hot.ids.next;
+
+	for (int64 probe = end - 1; probe > first; probe = (first + end) / 2)
+	{
+		IdGiver other;
+
+		if (read_giver(stream, probe, &other) &&
+			memcmp(&other, giver, sizeof(other)) == 0)
+			first = probe;
+		else
+			end = probe;
+	}
+	return end;
+}
+
 void
 dedupe_settle(Stream *stream)
 {
 	Window *window = &stream->shared->window;
 	IdWindow *ids = &window->hot.ids;
-	IdGiver last = {0};
-	Fate fate = FATE_RUNNING;
 
-	for (; ids->settled < ids->next; ids->settled++)
+	while (ids->settled < ids->next)
 	{
-		IdEntry space;
-		const IdEntry *entry = read_entry(stream, ids->settled, &space);
 		IdGiver giver;
+		Fate fate;
+		int64 end;
 
-		if (!DedupeIdIsSet(&entry->id))
+		if (!read_giver(stream, ids->settled, &giver))
+		{
+			ids->settled++;
 			continue;
-		giver = giver_of(stream, ids->settled, entry);
-		if (memcmp(&giver, &last, sizeof(giver)) != 0)
-			fate = giver_fate(stream, &giver);
-		last = giver;
+		}
+		fate = giver_fate(stream, &giver);
 		if (fate == FATE_RUNNING)
 			break;
+		end = run_end(stream, ids->settled, &giver);
 		if (fate == FATE_COMMITTED)
-			ids->live++;
-		else
+			ids->live += end - ids->settled;
+		for (; fate == FATE_ABORTED && ids->settled < end; ids->settled++)
 			blank_entry(stream, ids->settled);
+		ids->settled = end;
 	}
 
 	/* Where no entry is blank, none need be read. */
