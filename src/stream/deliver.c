@@ -117,8 +117,11 @@ void
 deliver_payload_as_json(StringInfo json, Oid payload_type, const Event *event)
 {
 	if (payload_type == JSONOID)
-		appendBinaryStringInfoNT(json, event->payload,
-								 (int) event->payload_bytes);
+	{
+		memcpy(json_reserve(json, (int) event->payload_bytes), event->payload,
+			   event->payload_bytes);
+		json->len += (int) event->payload_bytes;
+	}
 	else if (payload_type == TEXTOID)
 		json_append_string(json, event->payload, event->payload_bytes,
 						   PG_INT32_MAX);
