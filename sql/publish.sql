@@ -41,6 +41,13 @@ SELECT publish_batch('pub_text', '{a,"","NULL"}'), publish_batch('pub_bytea', AR
 SELECT array_agg(payload) FROM read_text('pub_text', 3);
 SELECT array_agg(payload) FROM read_bytea('pub_bytea', 5);
 
+-- A key in a JSON array is the text that ->> gives for it as jsonb.
+SELECT '[ "a" , "", "\"\\\u00e9\ud83d\ude00", "é", "null", null, 0, 42, -0, -7, 1.50, 1e2, 12345678901234567890123]' AS keys \gset
+SELECT create_stream('pub_keys');
+SELECT publish_batch('pub_keys', :'keys', :'keys');
+SELECT key, key IS NOT DISTINCT FROM payload::jsonb #>> '{}' AS same FROM read('pub_keys');
+SELECT drop_stream('pub_keys');
+
 -- Compressed and out-of-line values arrive whole, though their table is gone.
 CREATE TABLE pub_wide AS
 SELECT repeat('ab', 100000) AS v UNION ALL SELECT string_agg(md5(i::text), '') FROM generate_series(1, 5000) i;
@@ -77,6 +84,12 @@ publish_batch('pub_json', '{{1},{2}}')
 publish_batch('pub_json', '{"a": 1}'::jsonb)
 publish_batch('pub_text', '["a"]')
 publish_batch('pub_json', '[1, 2]', '{a}')
+publish_batch('pub_json', '[1, 2]', '["a"]')
+publish_batch('pub_json', '[1, 2]', '["a", true]')
+publish_batch('pub_json', '[1, 2]', '["a", ["b"]]')
+publish_batch('pub_json', '[1, 2]', '["a", b]')
+publish_batch('pub_json', '[1, 2]', '["a", "\u0000"]')
+publish_batch('pub_json', '[1, 2]', ARRAY[true, false])
 publish_batch('pub_json', '[1, 2]', 5)$$, E'\n') call;
 SELECT last_seq('pub_json'), last_seq('pub_text'), last_seq('pub_bytea');
 

@@ -198,31 +198,29 @@ skip_value(const char *p, const char *end, int max_depth, bool *too_deep)
 }
 
 static void
-name_stream(void *stream)
+name_subject(void *subject)
 {
-	errcontext("payload for stream \"%s\"", (const char *) stream);
+	errcontext("%s", (const char *) subject);
 }
 
 static void
-report_refused(const char *json, size_t bytes, const char *stream,
-			   bool too_deep)
+report_refused(const char *json, size_t bytes, const char *name,
+			   const char *stream, bool too_deep)
 {
-	ErrorContextCallback context = {error_context_stack, name_stream,
-									unconstify(char *, stream)};
+	char *subject = psprintf("%s for stream \"%s\"", name, stream);
+	ErrorContextCallback context = {error_context_stack, name_subject, subject};
 
 	if (too_deep)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg("payload for stream \"%s\" is nested too deeply", stream),
-			 errhint("Nest JSON at most %d deep, or use a text stream.",
-					 MAX_JSON_DEPTH)));
+		ereport(ERROR,
+				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				 errmsg("%s is nested too deeply", subject),
+				 errhint("Nest JSON at most %d deep, or use a text stream.",
+						 MAX_JSON_DEPTH)));
 	if (bytes >= 3 && memcmp(json, "\xEF\xBB\xBF", 3) == 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
-			 errmsg("payload for stream \"%s\" starts with a byte order mark",
-					stream),
+			 errmsg("%s starts with a byte order mark", subject),
 			 errhint(
 				 "JSON does not allow one. Save or send the text without it.")));
 
@@ -256,7 +254,7 @@ json_check(const char *json, size_t bytes, const char *stream)
 	bool too_deep = false;
 
 	if (!is_document(json, json + bytes, MAX_JSON_DEPTH, &too_deep))
-		report_refused(json, bytes, stream, too_deep);
+		report_refused(json, bytes, "payload", stream, too_deep);
 }
 
 bool
@@ -269,8 +267,8 @@ json_is_array(const char *json, size_t bytes)
 
 /* Check an array, and point one event at each element.  Returns how many. */
 int
-json_split_array(const char *json, size_t bytes, const char *stream,
-				 Event **events)
+json_split_array(const char *json, size_t bytes, const char *name,
+				 const char *stream, Event **events)
 {
 	const char *end = json + bytes;
 	const char *p = skip_space(skip_space(json, end) + 1, end);
@@ -295,6 +293,6 @@ json_split_array(const char *json, size_t bytes, const char *stream,
 	}
 
 	if (p == NULL || p == end || *p != ']' || skip_space(p + 1, end) != end)
-		report_refused(json, bytes, stream, too_deep);
+		report_refused(json, bytes, name, stream, too_deep);
 	return count;
 }

@@ -12,7 +12,7 @@
 extern bool json_accepts(const char *json, size_t bytes, int depth);
 extern void json_check(const char *json, size_t bytes, const char *stream);
 extern bool json_is_array(const char *json, size_t bytes);
-extern int json_split_array(const char *json, size_t bytes, const char *stream,
-							Event **events);
+extern int json_split_array(const char *json, size_t bytes, const char *name,
+							const char *stream, Event **events);
 
 #endif

@@ -1,6 +1,6 @@
 /*
  * payload.c
- *	  Turning SQL values into the bytes of payloads, keys and ids.
+ *	  Turning SQL values into the bytes of payloads.
  *
  * An untyped literal or parameter arrives as text.  The results point into
  * the values where they can, so a payload is first copied when it is staged.
@@ -10,10 +10,8 @@
 #include "api/json.h"
 #include "api/payload.h"
 #include "catalog/pg_type.h"
-#include "common/shortest_dec.h"
 #include "common/string.h"
 #include "miscadmin.h"
-#include "parser/parse_coerce.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
@@ -52,15 +50,9 @@ payload_argument(FunctionCallInfo fcinfo, int arg)
 	return value;
 }
 
-static bool
-is_json_or_text(Oid type)
-{
-	return type == TEXTOID || type == JSONOID || type == JSONBOID;
-}
-
 /* For text, json, jsonb and bytea. */
-static const char *
-value_bytes(Value value, uint32 *bytes)
+const char *
+payload_value_bytes(Value value, uint32 *bytes)
 {
 	struct varlena *data;
 
@@ -88,7 +80,7 @@ text_to_bytes(const Stream *stream, Event *event)
 	char *text = pnstrdup(event->payload, event->payload_bytes);
 
 	if (text[0] == '\\' && text[1] == 'x')
-		event->payload = value_bytes(
+		event->payload = payload_value_bytes(
 			(Value){DirectFunctionCall1(byteain, CStringGetDatum(text)),
 					BYTEAOID},
 			&event->payload_bytes);
@@ -126,56 +118,11 @@ payload_from_value(const Stream *stream, Value value, Event *event)
 								   : errhint("Cast the value to %s.",
 											 payload_type_name(wanted))));
 
-	event->payload = value_bytes(value, &event->payload_bytes);
+	event->payload = payload_value_bytes(value, &event->payload_bytes);
 	if (wanted == JSONOID)
 		json_check(event->payload, event->payload_bytes, stream->name);
 	else if (wanted == BYTEAOID && value.type == TEXTOID)
 		text_to_bytes(stream, event);
-}
-
-/* A key or a dedupe id as text, or NULL.  Its text depends on no setting. */
-const char *
-payload_label(const char *stream, Value value, const char *name, uint32 *bytes)
-{
-	Oid output;
-	bool varlena;
-	char *text;
-
-	*bytes = 0;
-	if (value.isnull)
-		return NULL;
-	if (value.type == TEXTOID)
-		return value_bytes(value, bytes);
-
-	if (value.type == INT4OID || value.type == INT8OID)
-	{
-		text = palloc(MAXINT8LEN + 1);
-		pg_lltoa(value.type == INT4OID ? DatumGetInt32(value.datum)
-									   : DatumGetInt64(value.datum),
-				 text);
-	}
-	else if (value.type == FLOAT8OID || value.type == FLOAT4OID)
-	{
-		text = palloc(DOUBLE_SHORTEST_DECIMAL_LEN);
-		if (value.type == FLOAT8OID)
-			double_to_shortest_decimal_buf(DatumGetFloat8(value.datum), text);
-		else
-			float_to_shortest_decimal_buf(DatumGetFloat4(value.datum), text);
-	}
-	else if (value.type == UUIDOID || value.type == NUMERICOID ||
-			 value.type == INT2OID || value.type == OIDOID ||
-			 TypeCategory(value.type) == TYPCATEGORY_STRING)
-	{
-		getTypeOutputInfo(value.type, &output, &varlena);
-		text = OidOutputFunctionCall(output, value.datum);
-	}
-	else
-		ereport(ERROR, (errcode(ERRCODE_DATATYPE_MISMATCH),
-						errmsg("%s for stream \"%s\" cannot be of type %s",
-							   name, stream, format_type_be(value.type)),
-						errhint("Give text, a number or a uuid.")));
-	*bytes = (uint32) strlen(text);
-	return text;
 }
 
 static void
@@ -186,47 +133,17 @@ explain_array(void *name)
 		(const char *) name);
 }
 
-/* Keys or ids as a JSON array of strings, numbers and nulls. */
-bool
-payload_json_labels(const char *stream, Value array, const char *name,
-					Values *values)
+/* The text of a value that holds a JSON array, or else NULL. */
+const char *
+payload_json_array(Value value, uint32 *bytes)
 {
-	uint32 bytes = 0;
-	const char *json =
-		is_json_or_text(array.type) ? value_bytes(array, &bytes) : "";
-	JsonbContainer *root;
+	const char *json;
 
-	if (!json_is_array(json, bytes))
-		return false;
-	root =
-		&DatumGetJsonbP(DirectFunctionCall1(
-							jsonb_in, CStringGetDatum(pnstrdup(json, bytes))))
-			 ->root;
-	*values = (Values){.type = TEXTOID, .count = (int) JsonContainerSize(root)};
-	values->datums = palloc((values->count + 1) * sizeof(Datum));
-	values->nulls = palloc(values->count + 1);
-	for (int i = 0; i < values->count; i++)
-	{
-		const JsonbValue *item = getIthJsonbValueFromContainer(root, i);
-
-		values->nulls[i] = item->type == jbvNull;
-		if (item->type == jbvString)
-			values->datums[i] = PointerGetDatum(cstring_to_text_with_len(
-				item->val.string.val, item->val.string.len));
-		else if (item->type == jbvNumeric)
-			values->datums[i] =
-				CStringGetTextDatum(DatumGetCString(DirectFunctionCall1(
-					numeric_out, NumericGetDatum(item->val.numeric))));
-		else if (item->type != jbvNull)
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_DATATYPE_MISMATCH),
-				 errmsg(
-					 "element %d of %s for stream \"%s\" is not a string, a number or null",
-					 i + 1, name, stream),
-				 errhint("Give text, a number or a uuid.")));
-	}
-	return true;
+	if (value.type != TEXTOID && value.type != JSONOID &&
+		value.type != JSONBOID)
+		return NULL;
+	json = payload_value_bytes(value, bytes);
+	return json_is_array(json, *bytes) ? json : NULL;
 }
 
 void
@@ -278,16 +195,12 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 {
 	Values values;
 	bool as_they_are;
+	const char *json;
+	uint32 bytes;
 
 	if (stream->settings.payload_type == JSONOID &&
-		is_json_or_text(payloads.type))
-	{
-		uint32 bytes;
-		const char *json = value_bytes(payloads, &bytes);
-
-		if (json_is_array(json, bytes))
-			return json_split_array(json, bytes, stream->name, events);
-	}
+		(json = payload_json_array(payloads, &bytes)) != NULL)
+		return json_split_array(json, bytes, "payload", stream->name, events);
 
 	payload_elements(stream->name, payloads, "payloads", &values);
 	as_they_are =

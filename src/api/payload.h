@@ -1,6 +1,6 @@
 /*
  * payload.h
- *	  Turning SQL values into the bytes of payloads, keys and ids.
+ *	  Turning SQL values into the bytes of payloads.
  */
 #ifndef SR_PAYLOAD_H
 #define SR_PAYLOAD_H
@@ -30,10 +30,8 @@ typedef struct Values
 
 extern Value payload_argument(FunctionCallInfo fcinfo, int arg);
 extern void payload_from_value(const Stream *stream, Value value, Event *event);
-extern const char *payload_label(const char *stream, Value value,
-								 const char *name, uint32 *bytes);
-extern bool payload_json_labels(const char *stream, Value array,
-								const char *name, Values *values);
+extern const char *payload_value_bytes(Value value, uint32 *bytes);
+extern const char *payload_json_array(Value value, uint32 *bytes);
 extern void payload_elements(const char *stream, Value array, const char *name,
 							 Values *values);
 extern int payload_batch(const Stream *stream, Value payloads, Event **events);

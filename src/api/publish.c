@@ -5,7 +5,7 @@
 #include "postgres.h"
 
 #include "api/args.h"
-#include "api/payload.h"
+#include "api/label.h"
 #include "stream/commit.h"
 #include "stream/pending.h"
 
@@ -14,13 +14,17 @@ PG_FUNCTION_INFO_V1(sr_publish_batch);
 PG_FUNCTION_INFO_V1(sr_last_published_seq);
 
 static void
-make_id(const Stream *stream, Value value, HashedId *id)
+set_key(Event *event, Label key)
 {
-	uint32 bytes;
-	const char *text = payload_label(stream->name, value, "dedupe_id", &bytes);
+	event->key = key.text;
+	event->key_bytes = key.bytes;
+}
 
-	if (text != NULL)
-		dedupe_make_id(text, bytes, id);
+static void
+make_id(Label label, HashedId *id)
+{
+	if (label.text != NULL)
+		dedupe_make_id(label.text, label.bytes, id);
 	else
 		memset(id, 0, sizeof(*id));
 }
@@ -35,35 +39,38 @@ sr_publish(PG_FUNCTION_ARGS)
 	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
 	payload_from_value(&stream, payload_argument(fcinfo, 1), &event);
 	if (!PG_ARGISNULL(2))
-		event.key = payload_label(stream.name, payload_argument(fcinfo, 2),
-								  "key", &event.key_bytes);
+		set_key(&event, label_from_value(stream.name,
+										 payload_argument(fcinfo, 2), "key"));
 	if (!PG_ARGISNULL(3))
-		make_id(&stream, payload_argument(fcinfo, 3), &id);
+		make_id(label_from_value(stream.name, payload_argument(fcinfo, 3),
+								 "dedupe_id"),
+				&id);
 	pending_publish(&stream, &event, PG_ARGISNULL(3) ? NULL : &id, 1);
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }
 
-/* An array with one element per payload.  False if it was not given. */
-static bool
+/* An array with one element per payload, or NULL if it was not given. */
+static Label *
 parallel_array(FunctionCallInfo fcinfo, int arg, const char *name,
-			   const Stream *stream, int count, Values *values)
+			   const Stream *stream, int count)
 {
+	Label *labels;
+	int given;
+
 	if (PG_ARGISNULL(arg))
-		return false;
-	if (!payload_json_labels(stream->name, payload_argument(fcinfo, arg), name,
-							 values))
-		payload_elements(stream->name, payload_argument(fcinfo, arg), name,
-						 values);
-	if (values->count != count)
+		return NULL;
+	given =
+		label_batch(stream->name, payload_argument(fcinfo, arg), name, &labels);
+	if (given != count)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 			 errmsg("batch for stream \"%s\" has %d payloads but %d %s",
-					stream->name, count, values->count, name),
+					stream->name, count, given, name),
 			 errhint(
 				 "Give one for each payload; use NULL where there is none.")));
-	return true;
+	return labels;
 }
 
 Datum
@@ -72,22 +79,22 @@ sr_publish_batch(PG_FUNCTION_ARGS)
 	Stream stream;
 	Event *events;
 	HashedId *ids = NULL;
-	Values values;
+	Label *labels;
 	int count;
 
 	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
 	arg_require(fcinfo, 1, "payloads");
 	count = payload_batch(&stream, payload_argument(fcinfo, 1), &events);
-	if (parallel_array(fcinfo, 2, "keys", &stream, count, &values))
-		for (int i = 0; i < count; i++)
-			events[i].key = payload_label(stream.name, ValuesAt(&values, i),
-										  "key", &events[i].key_bytes);
-	if (parallel_array(fcinfo, 3, "dedupe_ids", &stream, count, &values))
+	labels = parallel_array(fcinfo, 2, "keys", &stream, count);
+	for (int i = 0; labels != NULL && i < count; i++)
+		set_key(&events[i], labels[i]);
+	labels = parallel_array(fcinfo, 3, "dedupe_ids", &stream, count);
+	if (labels != NULL)
 	{
 		ids = MemoryContextAllocHuge(CurrentMemoryContext,
 									 (count + 1) * sizeof(HashedId));
 		for (int i = 0; i < count; i++)
-			make_id(&stream, ValuesAt(&values, i), &ids[i]);
+			make_id(labels[i], &ids[i]);
 	}
 	if (count > 0)
 		count = pending_publish(&stream, events, ids, count);

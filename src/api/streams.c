@@ -10,7 +10,7 @@
 #include "access/xact.h"
 #include "api/args.h"
 #include "api/define.h"
-#include "api/payload.h"
+#include "api/label.h"
 #include "catalog/namespace.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -53,8 +53,7 @@ options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
 	for (int i = 0; i < count; i++)
 	{
 		Value value = payload_argument(fcinfo, i + 1);
-		uint32 bytes;
-		const char *text;
+		Label label;
 
 		if (names[i] == NULL || value.isnull)
 			continue;
@@ -62,11 +61,12 @@ options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
 			value = (Value){CStringGetTextDatum(
 								DatumGetBool(value.datum) ? "true" : "false"),
 							TEXTOID};
-		text = payload_label(stream, value, names[i], &bytes);
+		label = label_from_value(stream, value, names[i]);
 		options = lappend(
 			options,
 			makeDefElem(pstrdup(names[i]),
-						(Node *) makeString(pnstrdup(text, bytes)), -1));
+						(Node *) makeString(pnstrdup(label.text, label.bytes)),
+						-1));
 	}
 	return options;
 }

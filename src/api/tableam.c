@@ -120,10 +120,9 @@ insert_row(Stream *stream, TupleTableSlot *slot)
 							   stream->settings.payload_type,
 							   nulls[Anum_stream_payload - 1]},
 					   &event);
-	event.key = payload_label(stream->name,
-							  (Value){values[Anum_stream_key - 1], TEXTOID,
-									  nulls[Anum_stream_key - 1]},
-							  "key", &event.key_bytes);
+	if (!nulls[Anum_stream_key - 1])
+		event.key = payload_value_bytes(
+			(Value){values[Anum_stream_key - 1], TEXTOID}, &event.key_bytes);
 	if (nulls[Anum_stream_seq - 1] && nulls[Anum_stream_published_at - 1])
 	{
 		pending_publish(stream, &event, NULL, 1);
