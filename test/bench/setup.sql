@@ -10,10 +10,10 @@ CREATE SCHEMA work;
 
 CREATE FUNCTION noop.publish(stream text, payload text) RETURNS void
   AS 'noop', 'noop_nothing' LANGUAGE c;
-CREATE FUNCTION noop.publish_batch(stream text, payloads text) RETURNS integer
-  AS 'noop', 'noop_nothing' LANGUAGE c;
-CREATE FUNCTION noop.publish_batch(stream text, payloads text[], dedupe_ids text[] DEFAULT NULL)
+CREATE FUNCTION noop.publish_batch(stream text, payloads text, dedupe_ids text DEFAULT NULL)
   RETURNS integer
+  AS 'noop', 'noop_nothing' LANGUAGE c;
+CREATE FUNCTION noop.publish_batch(stream text, payloads text[]) RETURNS integer
   AS 'noop', 'noop_nothing' LANGUAGE c;
 CREATE FUNCTION noop.log(stream text, payload text) RETURNS void
   AS 'noop', 'noop_log' LANGUAGE c STRICT;

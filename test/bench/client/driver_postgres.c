@@ -21,7 +21,7 @@
 #define MAX_STATEMENTS 4
 #define MAX_PARAMETERS 4
 #define TEXT_TYPE_OID 25
-#define LABEL_BYTES 16
+#define EACH_BYTE(byte) (UINT64_C(0x0101010101010101) * (byte))
 #define RECOVERY_WAIT_SECONDS 60
 #define NOTIFY_WAIT_MS 1000
 
@@ -156,8 +156,8 @@ encode_copy_data(Buffer *buffer, const Client *client)
 }
 
 /*
- * Keys or dedupe ids that look random and never repeat: each comes from its
- * backend and its turn.
+ * A JSON array of keys or dedupe ids.  They have 16 letters, look random and
+ * never repeat: each comes from its backend and its turn.
  */
 static void
 encode_labels(Buffer *buffer, const Client *client)
@@ -165,17 +165,18 @@ encode_labels(Buffer *buffer, const Client *client)
 	uint64_t first = ((uint64_t) PQbackendPID(client->connection) << 40) +
 					 (uint64_t) (client->calls * client->shape->batch);
 
-	append_text_array_header(buffer, client->shape->batch);
 	for (int64_t i = 0; i < client->shape->batch; i++)
 	{
 		uint64_t id = scramble(first + (uint64_t) i);
-		char *digits;
+		uint64_t letters[2] = {(id & EACH_BYTE(15)) + EACH_BYTE('a'),
+							   (id >> 4 & EACH_BYTE(15)) + EACH_BYTE('a')};
+		char *out = buffer_extend(buffer, sizeof(letters) + 3);
 
-		append_int32(buffer, LABEL_BYTES);
-		digits = buffer_extend(buffer, LABEL_BYTES);
-		for (int digit = 0; digit < LABEL_BYTES; digit++, id >>= 4)
-			digits[digit] = "0123456789abcdef"[id & 15];
+		out[0] = i == 0 ? '[' : ',';
+		out[1] = out[sizeof(letters) + 2] = '"';
+		memcpy(out + 2, letters, sizeof(letters));
 	}
+	buffer_append(buffer, "]", 1);
 }
 
 static void
@@ -210,7 +211,7 @@ static const ParameterKind parameter_kinds[] = {
 	{"array_literal", TEXT_FORMAT, true, encode_array_literal},
 	{"text_array", BINARY_FORMAT, true, encode_text_array},
 	{"json_array", TEXT_FORMAT, true, encode_json_array},
-	{"labels", BINARY_FORMAT, false, encode_labels},
+	{"labels", TEXT_FORMAT, false, encode_labels},
 	{"stream", TEXT_FORMAT, false, encode_stream},
 	{"consumer", TEXT_FORMAT, false, encode_consumer},
 	{"seq", TEXT_FORMAT, false, encode_seq},

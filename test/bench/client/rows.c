@@ -51,7 +51,7 @@
 #define DEDUPE \
 	{ \
 		RING(ring_deduping, ring_publish_deduped, .shape = {.dedupe_ids = 100000}), \
-		{"without_ids", ROLE_BASELINE, &postgres, &ring, &ring_publish_text}, \
+		{"without_ids", ROLE_BASELINE, &postgres, &ring, &ring_publish_json}, \
 		CEILING(noop_publish_deduped), \
 	}
 

@@ -23,7 +23,7 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 	"SELECT " schema ".publish_batch(@stream, @json_array)"
 #define PUBLISH_DEDUPED(schema) \
 	"SELECT " schema \
-	".publish_batch(@stream, @text_array::text[], dedupe_ids => @labels::text[])"
+	".publish_batch(@stream, @json_array, dedupe_ids => @labels)"
 #define READ(schema) \
 	"SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, 67108864)"
 #define READ_BATCH(schema) \
@@ -68,7 +68,7 @@ const Call ring_publish_jsonb = {
 const Call ring_publish_keyed = {
 	CALL_WRITES,
 	.request =
-		"SELECT stream_ring.publish_batch(@stream, @json_array, keys => @labels::text[])",
+		"SELECT stream_ring.publish_batch(@stream, @json_array, keys => @labels)",
 };
 const Call ring_publish_each = {
 	CALL_WRITES,
