@@ -33,8 +33,22 @@ CREATE FUNCTION _restore_stream(relid oid, last_seq bigint, counters bigint[],
 RETURNS void AS 'MODULE_PATHNAME', 'sr_restore_stream' LANGUAGE C STRICT;
 COMMENT ON FUNCTION _restore_stream IS 'internal: gives a new stream its saved numbering and consumers';
 
+CREATE FUNCTION _check_format(stream text, format jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF format IS DISTINCT FROM '1' THEN
+    RAISE feature_not_supported USING
+      MESSAGE = format('saved state of stream "%s" has format %s, and this release reads format 1',
+                       stream, coalesce(format, 'null')),
+      HINT = 'Restore it with the release of stream_ring that dumped it, or a later one.';
+  END IF;
+END $$;
+COMMENT ON FUNCTION _check_format IS 'internal: refuses saved state that this release would misread';
+
 CREATE FUNCTION _restore(stream text, state text) RETURNS SETOF void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  SELECT stream_ring._check_format(stream, state::jsonb->'format');
+
   INSERT INTO stream_ring._budget_entry
   SELECT _restore.stream, e.stage, e.entry
   FROM jsonb_to_recordset(nullif(state::jsonb->'budget', 'null')) AS e (stage text, entry jsonb)
