@@ -44,7 +44,12 @@ for my $wait ("wait('orders', 10, 600)", "wait_any('{ring,orders}', '{0,11}', 60
 	is($reader->result, 't', "replay ends $wait");
 }
 
-$reader->start("SELECT wait('ring', 1, 600)");
+$reader->start("SELECT seq FROM read('ring', 0, wait_seconds => 600)");
+$reader->await_blocked;
+ask($primary, "SELECT post('ring')");
+is($reader->result, 1, 'a read that waits gets the event that replay brings');
+
+$reader->start("SELECT wait('ring', 2, 600)");
 $reader->await_blocked;
 ask($primary, "SELECT post('ring', 2)");
 is($reader->result, 't', 'a wait that is ahead of the standby lets replay catch up');
