@@ -19,6 +19,8 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "compat.h"
+
 /* Small batches are copied several at a time. */
 #define READ_AHEAD_BYTES 8192
 
@@ -53,8 +55,10 @@ widen_xid(FullTransactionId next, TransactionId xid)
 void
 reader_begin(Reader *reader, View *view, Snapshot snapshot, int64 after_seq)
 {
-	*reader = (Reader){
-		.view = view, .snapshot = snapshot, .context = CurrentMemoryContext};
+	*reader = (Reader){.view = view,
+					   .snapshot = snapshot,
+					   .oldest_clog_xid = TransamVariables->oldestClogXid,
+					   .context = CurrentMemoryContext};
 	if (snapshot != NULL)
 	{
 		FullTransactionId next = ReadNextFullTransactionId();
@@ -243,6 +247,23 @@ open_batch(Reader *reader)
 	return usable_map(reader) != NULL || load_events(reader);
 }
 
+/*
+ * Can the current batch no longer be judged by this copy of the window?  A
+ * cursor may keep one until vacuum has settled the batch, and the commit log
+ * has forgotten its transaction.
+ */
+static bool
+view_is_outdated(Reader *reader)
+{
+	const WindowHot *hot = &reader->view->window.hot;
+	TransactionId known = reader->oldest_clog_xid;
+
+	if (reader->batch.pos >= hot->settled_pos)
+		reader->oldest_clog_xid = TransamVariables->oldestClogXid;
+	return reader->batch.pos < hot->tail.pos ||
+		   reader->oldest_clog_xid != known;
+}
+
 /* Move to the next batch with events to return, dropping the rest of this. */
 bool
 reader_next_batch(Reader *reader)
@@ -261,7 +282,7 @@ reader_next_batch(Reader *reader)
 
 		CHECK_FOR_INTERRUPTS();
 		batch->pos = reader->next_pos;
-		header = batch->pos < view->window.hot.tail.pos
+		header = view_is_outdated(reader)
 					 ? NULL
 					 : fetch(reader, batch->pos, BATCH_HEADER_BYTES, 0);
 		if (header != NULL)

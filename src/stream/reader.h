@@ -36,6 +36,7 @@ typedef struct Reader
 	int events_left;
 	uint64 xmin; /* of the snapshot, with their epochs */
 	uint64 xmax;
+	TransactionId oldest_clog_xid;
 	MemoryContext context;
 	char *buffer;
 	size_t buffer_space;
