@@ -8,6 +8,9 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_conversion.h"
+#include "catalog/pg_namespace.h"
+#include "mb/pg_wchar.h"
 #include "stream/partition.h"
 #include "utils/memutils.h"
 
@@ -19,10 +22,37 @@
 static PartitionMap *maps[MAP_SLOTS];
 static MemoryContext map_context;
 
+/* Of the key in UTF-8, or as it is if it has no such form. */
+static uint32
+converted_crc(const char *key, int bytes)
+{
+	int encoding = GetDatabaseEncoding();
+	Oid conversion =
+		FindDefaultConversion(PG_CATALOG_NAMESPACE, encoding, PG_UTF8);
+	Size space = (Size) bytes * MAX_CONVERSION_GROWTH + 1;
+	char *utf8 = palloc(space);
+	bool converted = OidIsValid(conversion) &&
+					 pg_do_encoding_conversion_buf(
+						 conversion, encoding, PG_UTF8,
+						 (unsigned char *) unconstify(char *, key), bytes,
+						 (unsigned char *) utf8, (int) space, true) == bytes;
+	uint32 crc = converted ? crc_of(utf8, strlen(utf8)) : crc_of(key, bytes);
+
+	pfree(utf8);
+	return crc;
+}
+
+/* A restore into another encoding must leave each key in its partition. */
 int
 partition_of_key(const char *key, size_t bytes, int partitions)
 {
-	return (int) (crc_of(key, bytes) % (uint32) partitions);
+	size_t same = GetDatabaseEncoding() == PG_UTF8 ? bytes : 0;
+
+	while (same < bytes && !IS_HIGHBIT_SET(key[same]))
+		same++;
+	return (int) ((same == bytes ? crc_of(key, bytes)
+								 : converted_crc(key, (int) bytes)) %
+				  (uint32) partitions);
 }
 
 int

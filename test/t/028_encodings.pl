@@ -43,7 +43,18 @@ for my $encoding (qw(latin1 sql_ascii))
 	is(ask($node, $events, "${encoding}_copy"), $expected, "$encoding: after a restore");
 }
 
+# One of two partitions is done before the dump.
+my $work = q{SELECT ack_lease('jobs', 'pool', lease), array_agg(seq) FROM claim('jobs', 'pool') GROUP BY lease};
+my $done = ask(
+	$node, qq{
+	SELECT create_stream('jobs'), create_consumer('jobs', 'pool', partitions => 2);
+	SELECT count(publish('jobs', '1', 'clé' || n || repeat('é', n % 3))) FROM generate_series(1, 20) n \\gset
+	$work}, 'latin1');
+
 dump_and_restore($node, 'converted', from => 'latin1');
+is(join(' ', sort { $a <=> $b } map { /[{,](\d+)/g } $done, map { ask($node, $work, 'converted') } 1, 2),
+	join(' ', 1 .. 20), 'keys keep their partitions in another encoding');
+ask($node, "SELECT drop_stream('jobs')", 'converted');
 is(ask($node, $events, 'converted'), $expected, 'a restore converts LATIN1 to UTF8');
 is(ask($node, "SELECT octet_length(payload) FROM read_text('thé')", 'latin1'), 5, 'events are stored in the encoding of their database');
 is(ask($node, q{SELECT publish('thé', E'\xff\xfe'); SELECT md5(payload) = md5('\xfffe'::bytea) FROM read_text('thé', 1)}, 'sql_ascii'),
