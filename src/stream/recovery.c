@@ -91,8 +91,9 @@ follow_history(Stream *stream)
 	bool from_backup = backup != 0 && backup != cold->backup_id;
 
 	/* pg_upgrade starts the timelines afresh under a new system identifier. */
-	if (cold->system_id == GetSystemIdentifier() &&
-		(timeline > cold->timeline || from_backup))
+	if (cold->system_id != GetSystemIdentifier())
+		cold->timeline = 1;
+	if (cold->system_id != 0 && (timeline > cold->timeline || from_backup))
 	{
 		settle_batches(stream, &cold->forks);
 		fork_history(window, Max(1, timeline - cold->timeline) * FORK_STRIDE +

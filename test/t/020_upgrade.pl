@@ -35,7 +35,7 @@ $old->stop;
 
 sub upgrade
 {
-	my ($name, $libraries) = @_;
+	my ($name, $libraries, $as_standby) = @_;
 	my $node = ledger_node($name, start => 0, allows_streaming => 1, install_path => upgrade_install());
 	my $port = $node->port;
 	$node->command_ok(
@@ -46,14 +46,22 @@ sub upgrade
 			map { "--$_-options=-c shared_preload_libraries=$libraries" } qw(old new)
 		],
 		"$name: pg_upgrade from " . $old->pg_version . ' to ' . $node->pg_version);
+	$node->set_standby_mode if $as_standby;
 	$node->start;
+	$node->promote if $as_standby;
 	same_inventory(inventory($node), $before, "$name: all is as it was");
 	return $node;
 }
 
 # pg_upgrade writes to its working directory.
 chdir $old->basedir or die "could not change directory: $!";
-upgrade('not_preloaded', '')->stop;
+
+# As a standby that is upgraded by rsync, and promoted before it has any WAL.
+my $copy = upgrade('not_preloaded', '', 1);
+my $upgraded_end = ask($copy, "SELECT last_seq('ring')");
+is(sqlstate($copy, "SELECT post('ring', 5); SELECT read('ring', $upgraded_end + 1)"), 'SR002', 'a promotion straight after it forks');
+$copy->stop;
+
 my $new = upgrade('preloaded', 'stream_ring');
 chdir '/' or die "could not change directory: $!";
 
