@@ -24,7 +24,7 @@ typedef enum FaultAction
 	FAULT_ERROR,
 	FAULT_FATAL,
 	FAULT_CRASH, /* flush the WAL, so that recovery meets the half-done work */
-	FAULT_HOLD	 /* wait for advisory lock 0; only where no LWLock is held */
+	FAULT_HOLD	 /* wait for advisory lock 0; under an LWLock, with no cancel */
 } FaultAction;
 
 static const struct config_enum_entry fault_actions[] = {

@@ -390,7 +390,7 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 static void
 executor_start(QueryDesc *query, int flags)
 {
-	reader_note_snapshot();
+	visibility_note_snapshot();
 	(next_executor_start ? next_executor_start : standard_ExecutorStart)(query,
 																		 flags);
 }

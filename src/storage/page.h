@@ -49,8 +49,13 @@ typedef struct StreamPageHeader
 #define BATCH_COMMITTED 0xA5 /* a hint, set in the ring alone */
 #define BATCH_VOID 0x5A		 /* the transaction failed inside COMMIT */
 
-/* The transaction had no id; xid is the last one to finish before it. */
+/*
+ * The transaction had no id.  xid is the xmax of its last snapshot, and the
+ * other flags count the transactions running in that.  Never on disk.
+ */
 #define BATCH_NO_XID 0x01
+#define BATCH_RUNNING_SHIFT 1
+#define BATCH_MAX_RUNNING (PG_UINT8_MAX >> BATCH_RUNNING_SHIFT)
 
 typedef struct BatchHeader
 {

@@ -21,6 +21,7 @@
 #include "stream/policy.h"
 #include "stream/recovery.h"
 #include "stream/settle.h"
+#include "stream/visibility.h"
 #include "utils/timestamp.h"
 
 #include "compat.h"
@@ -408,26 +409,6 @@ continue_restore(Writer *writer)
 				writer->limit.events};
 }
 
-static BatchHeader
-header_for_transaction(bool with_xid)
-{
-	FullTransactionId xid;
-
-	/* Before any WAL is written, or the commit would not flush it. */
-	if (with_xid)
-		xid = GetTopFullTransactionId();
-	else
-	{
-		LWLockAcquire(ProcArrayLock, LW_SHARED);
-		xid = TransamVariables->latestCompletedXid;
-		LWLockRelease(ProcArrayLock);
-	}
-	return (BatchHeader){.state = BATCH_OPEN,
-						 .flags = with_xid ? 0 : BATCH_NO_XID,
-						 .xid = XidFromFullTransactionId(xid),
-						 .epoch = (uint16) EpochFromFullTransactionId(xid)};
-}
-
 void
 append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 {
@@ -443,7 +424,8 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 		.window = &shared->window,
 		.stage = stage,
 		.receipt = receipt,
-		.header = header_for_transaction(with_xid),
+		/* An id comes before any WAL, or the commit would not flush that. */
+		.header = visibility_stamp(with_xid),
 		.limit = policy_batch_limit(settings),
 		.needed = policy_needed(settings, totals->event_bytes, totals->events)};
 
@@ -461,8 +443,7 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 		crc = checksum(&writer, stage->memory.data, stage->memory.len);
 	if (stage->kind == STAGE_IDS)
 	{
-		receipt->giver.xid =
-			with_xid ? writer.header.xid : InvalidTransactionId;
+		receipt->giver.xid = GetTopTransactionIdIfAny();
 		GET_VXID_FROM_PGPROC(receipt->giver.vxid, *MyProc);
 	}
 	start_events(&writer);

@@ -17,7 +17,7 @@
 #include "stream/floor.h"
 #include "stream/lifecycle.h"
 #include "stream/pending.h"
-#include "stream/reader.h"
+#include "stream/visibility.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/resowner.h"
@@ -185,7 +185,7 @@ end_transaction(bool commit)
 	}
 	appended_count = 0;
 	pending_forget();
-	reader_forget_snapshot();
+	visibility_end_transaction();
 	floor_end_transaction();
 	lifecycle_end_transaction(commit);
 }

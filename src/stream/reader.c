@@ -11,62 +11,24 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "access/xact.h"
 #include "miscadmin.h"
 #include "stream/partition.h"
 #include "stream/reader.h"
 #include "stream/settle.h"
-#include "utils/snapmgr.h"
-#include "utils/timestamp.h"
 
 #include "compat.h"
 
 /* Small batches are copied several at a time. */
 #define READ_AHEAD_BYTES 8192
 
-/* A batch header has 48 bits of a transaction id. */
-#define XID_MASK ((UINT64CONST(1) << 48) - 1)
-
-/* When a REPEATABLE READ transaction ran its first query, or 0. */
-static TimestampTz snapshot_time;
-
-/* A batch with no transaction id is told from a later one by the clock. */
-void
-reader_note_snapshot(void)
-{
-	if (snapshot_time == 0 && IsolationUsesXactSnapshot())
-		snapshot_time = GetCurrentTimestamp();
-}
-
-void
-reader_forget_snapshot(void)
-{
-	snapshot_time = 0;
-}
-
-static uint64
-widen_xid(FullTransactionId next, TransactionId xid)
-{
-	return (U64FromFullTransactionId(next) +
-			(int32) (xid - XidFromFullTransactionId(next))) &
-		   XID_MASK;
-}
-
+/* With snapshot NULL, it reads whatever has committed by now. */
 void
 reader_begin(Reader *reader, View *view, Snapshot snapshot, int64 after_seq)
 {
 	*reader = (Reader){.view = view,
-					   .snapshot = snapshot,
 					   .oldest_clog_xid = TransamVariables->oldestClogXid,
 					   .context = CurrentMemoryContext};
-	if (snapshot != NULL)
-	{
-		FullTransactionId next = ReadNextFullTransactionId();
-
-		reader->xmin = widen_xid(next, snapshot->xmin);
-		reader->xmax = widen_xid(next, snapshot->xmax);
-		reader_note_snapshot();
-	}
+	visibility_begin(&reader->visibility, view, snapshot);
 	reader_move(reader, after_seq);
 }
 
@@ -144,21 +106,6 @@ fetch(Reader *reader, uint64 pos, size_t bytes, size_t ahead)
 		return reader->buffer;
 	reader->buffer_bytes = 0;
 	return NULL;
-}
-
-static bool
-snapshot_sees(const Reader *reader, const BatchHeader *header)
-{
-	uint64 xid = (uint64) header->epoch << 32 | header->xid;
-
-	if (reader->snapshot == NULL)
-		return true;
-	if (header->flags & BATCH_NO_XID)
-		return xid < reader->xmax &&
-			   (snapshot_time == 0 || header->published_at <= snapshot_time);
-	return xid < reader->xmin ||
-		   (xid < reader->xmax &&
-			!XidInMVCCSnapshot(header->xid, reader->snapshot));
 }
 
 /* Account for the numbers before seq as lost. */
@@ -289,10 +236,9 @@ reader_next_batch(Reader *reader)
 		{
 			memcpy(&batch->header, header, BATCH_HEADER_BYTES);
 			store_check_header(view->stream, &view->window, batch);
-			fate = settle_batch_fate(view->stream, &view->window, batch);
-			if (fate == FATE_COMMITTED &&
-				!snapshot_sees(reader, &batch->header))
-				fate = FATE_RUNNING;
+			fate = visibility_judge(
+				&reader->visibility, &batch->header,
+				settle_batch_fate(view->stream, &view->window, batch));
 		}
 
 		if (header == NULL || (fate == FATE_COMMITTED && !open_batch(reader)))

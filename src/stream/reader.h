@@ -5,13 +5,11 @@
 #ifndef SR_READER_H
 #define SR_READER_H
 
-#include "stream/view.h"
-#include "utils/snapshot.h"
+#include "stream/visibility.h"
 
 typedef struct Reader
 {
 	View *view;
-	Snapshot snapshot;	 /* NULL: whatever has committed by now */
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
 	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
 
@@ -34,8 +32,7 @@ typedef struct Reader
 	int64 stop_seq; /* of the batch that reading stopped at, or 0 */
 	const char *cursor;
 	int events_left;
-	uint64 xmin; /* of the snapshot, with their epochs */
-	uint64 xmax;
+	Visibility visibility;
 	TransactionId oldest_clog_xid;
 	MemoryContext context;
 	char *buffer;
@@ -45,9 +42,6 @@ typedef struct Reader
 	bool buffer_unchecked;
 	int view_refreshes;
 } Reader;
-
-extern void reader_note_snapshot(void);
-extern void reader_forget_snapshot(void);
 
 extern void reader_begin(Reader *reader, View *view, Snapshot snapshot,
 						 int64 after_seq);
