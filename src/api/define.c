@@ -178,7 +178,8 @@ define_alter(const char *name, List *set, List *reset)
 	stream_close(&stream);
 
 	settings_store_options(stream.relid, options);
-	if (budget_chunks(&settings) > budget_chunks(old))
+	if (budget_chunks(&settings) > budget_chunks(old) ||
+		settings.dedupe_ids > old->dedupe_ids)
 		reserve_memory(stream.relid);
 	if (settings.durable && (settings.max_bytes != old->max_bytes ||
 							 settings.dedupe_ids != old->dedupe_ids))
@@ -218,7 +219,7 @@ define_trim(const char *name, int64 seq)
 	trim(&stream, seq >= view.window.hot.tail.seq ? seq : 0);
 }
 
-/* Reads no page, so that it can discard damaged ones. */
+/* Reads no page of events, so that it can discard damaged ones. */
 void
 define_truncate(const char *name)
 {
@@ -226,7 +227,13 @@ define_truncate(const char *name)
 	Window window;
 
 	stream_open(&stream, name, STREAM_ALTER);
-	store_copy_window(&stream, &window);
+
+	/* A failed commit may have moved the head, and a crash must not undo that.
+	 */
+	LWLockAcquire(&stream.shared->append_lock, LW_EXCLUSIVE);
+	window = stream.shared->window;
+	journal_save(&stream.shared->journal, stream.rel, &window);
+	LWLockRelease(&stream.shared->append_lock);
 	trim(&stream, WindowIsEmpty(&window) ? 0 : window.hot.head.seq - 1);
 }
 

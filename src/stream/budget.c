@@ -12,6 +12,7 @@
 #include "miscadmin.h"
 #include "stream/budget.h"
 #include "stream/dedupe.h"
+#include "stream/lifecycle.h"
 #include "utils/builtins.h"
 
 #define ChunkBytes(chunks) format_bytes((chunks) * (int64) CHUNK_BYTES)
@@ -23,11 +24,23 @@ budget_chunks(const StreamSettings *settings)
 		   dedupe_chunks_for(settings->dedupe_ids);
 }
 
+/* A ring shrinks only after the commit, but a dedupe window grows before it. */
+static int64
+chunks_needed(const Stream *stream)
+{
+	Stream widest;
+
+	if (stream->settings.durable || !lifecycle_is_altered(stream->relid))
+		return budget_chunks(&stream->settings);
+	widest = lifecycle_widest(stream);
+	return budget_chunks(&widest.settings);
+}
+
 /* Raise the stream's reservation to what its settings need, if possible. */
 bool
 budget_claim(Stream *stream)
 {
-	int64 chunks = budget_chunks(&stream->settings);
+	int64 chunks = chunks_needed(stream);
 
 	return chunks <= stream->shared->reserved_chunks ||
 		   registry_reserve(stream->shared, chunks);
@@ -63,7 +76,7 @@ budget_require(Stream *stream)
 		 errmsg("the memory pool has no room for stream \"%s\"", stream->name),
 		 errdetail(
 			 "It needs %s, and other streams have reserved %s of the pool's %s.",
-			 ChunkBytes(budget_chunks(&stream->settings)),
+			 ChunkBytes(chunks_needed(stream)),
 			 ChunkBytes(reserved - stream->shared->reserved_chunks),
 			 ChunkBytes(pool_total_chunks())),
 		 errhint(

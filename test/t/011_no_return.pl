@@ -51,6 +51,23 @@ is(discrepancies($node, 'aborted'), '', 'numbers of failed commits raise no gap'
 is(discrepancies($node, $_, evicts => 1), '', "$_: the loss is still reported") for qw(aged counted sized shrunk trimmed truncated);
 like(error_of($node, "SELECT read('trimmed', 400)"), qr/^SR001 .*trim/s, 'with its reason');
 
+# A restored stream's first publish jumps by a random distance, and then fails.
+SKIP:
+{
+	skip 'needs fault points', 1 if !has_fault_points();
+	my $session = session($node);
+	for my $stream (map { "jumped$_" } 1 .. 12)
+	{
+		$session->query("SELECT create_stream('$stream'); INSERT INTO streams.$stream VALUES (1, now(), NULL, '1')");
+		$session->sqlstate(at_fault('append', 'error') . "SELECT publish('$stream', '2')");
+		$session->query("TRUNCATE streams.$stream");
+	}
+	crash_and_restart($node);
+	my $jumped = "FROM streams WHERE stream LIKE 'jumped%'";
+	is(ask($node, "SELECT publish(stream, '3') $jumped; SELECT sum((read_batch(stream)).events) $jumped"),
+		12, 'a TRUNCATE after that covers no later event');
+}
+
 # Stops the WAL writer in its sleep, where it holds no lock, and returns its pid.
 sub stop_wal_writer
 {

@@ -38,6 +38,18 @@ is(sqlstate($node, "BEGIN; SELECT drop_stream('$refused[0]'); ROLLBACK"), '00000
 restart_with('max_streams = 10');
 same_inventory(inventory($node), $expected, 'all return under a higher limit');
 
+# The window grows while the ring still has its old size.
+ask(
+	$node, q{
+	SELECT create_stream('full', durable => false, max_bytes => 15000000, dedupe_ids => 1000);
+	SELECT count(publish('full', to_json(repeat('x', 1000)), dedupe_id => n)) FROM generate_series(1, 15000) n});
+my $repeat = "SELECT publish_batch('full', '[1]', dedupe_ids => '{15000}')";
+is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 4000000, dedupe_ids => 50000)"),
+	'SR004', 'trading ring for ids in one step needs room for both');
+is(ask($node, $repeat), 0, 'and the refusal forgets no id');
+ask($node, "SELECT alter_stream('full', max_bytes => 4000000); SELECT alter_stream('full', dedupe_ids => 50000)");
+is(ask($node, "$repeat; SELECT drop_stream('full')"), 0, 'two steps need no more');
+
 ask(
 	$node, q{
 	SELECT create_stream('large', durable => false, max_bytes => 8000000), create_stream('small', durable => false, max_bytes => 65536),
