@@ -92,7 +92,8 @@ journal_limit_bytes(const WindowCold *cold)
 }
 
 static void
-report_corrupt_block(Relation rel, BlockNumber block, const char *page)
+report_corrupt_block(Relation rel, BlockNumber block, const char *page,
+					 uint64 number)
 {
 	int version = ((const StreamPageHeader *) page)->version;
 
@@ -106,11 +107,14 @@ report_corrupt_block(Relation rel, BlockNumber block, const char *page)
 				   "It claims format version %d, and this library reads version %d.",
 				   version, FORMAT_VERSION)
 			 : 0,
-		 block >= META_BLOCK + 1
+		 number == META_PAGE_NUMBER
 			 ? errhint(
-				   "Restore it from a backup, or discard the stream's events with TRUNCATE.")
+				   "Restore it from a backup, or drop the stream and create it again.")
+		 : number == ID_PAGE_NUMBER
+			 ? errhint(
+				   "Restore it from a backup, or discard the stream's dedupe ids by setting dedupe_ids to 0.")
 			 : errhint(
-				   "Restore it from a backup, or drop the stream and create it again.")));
+				   "Restore it from a backup, or discard the stream's events with TRUNCATE.")));
 }
 
 static void
@@ -119,7 +123,7 @@ check_page(Relation rel, BlockNumber block, const char *page, uint64 number)
 	const StreamPageHeader *header = (const StreamPageHeader *) page;
 
 	if (!page_header_valid(header) || header->number != number)
-		report_corrupt_block(rel, block, page);
+		report_corrupt_block(rel, block, page, number);
 }
 
 static Buffer
@@ -154,7 +158,8 @@ journal_load(Relation rel, Window *window)
 		if (meta->hot_crc != crc_of(&window->hot, sizeof(WindowHot)) ||
 			meta->cold_crc != crc_of(&window->cold, sizeof(WindowCold)) ||
 			!window_valid(window))
-			report_corrupt_block(rel, META_BLOCK, (const char *) meta);
+			report_corrupt_block(rel, META_BLOCK, (const char *) meta,
+								 META_PAGE_NUMBER);
 	}
 	UnlockReleaseBuffer(buffer);
 	return found;

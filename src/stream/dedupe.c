@@ -5,7 +5,8 @@
  * Ids are numbered as they arrive and kept in a circle, apart from the
  * events, which may be evicted long before them.  Like batches, they are
  * written before their transaction commits and settled later; a failed
- * transaction's are blanked.  Only committed ids push older ones out.  A
+ * transaction's are blanked, and taken back if none follow them.  Only
+ * committed ids push older ones out, until the circle's spare room is full.  A
  * transaction with no id blanks its own when it fails, before it releases its
  * virtual id, so what it leaves after that is committed.
  *
@@ -226,7 +227,7 @@ IdEntry *
 dedupe_collect(Stream *stream, int64 limit, IdWindow *window)
 {
 	const IdWindow *ids = &stream->shared->window.hot.ids;
-	int64 count = ids->next - ids->oldest;
+	int64 count = limit > 0 ? ids->next - ids->oldest : 0;
 	IdEntry *entries = palloc((count + 1) * sizeof(IdEntry));
 	int64 skip = ids->live - limit;
 	int64 kept = 0;
@@ -392,11 +393,31 @@ run_end(Stream *stream, int64 first, const IdGiver *giver)
 	return end;
 }
 
+/* Undo the latest entries, all blank, so that they push out no others. */
+static void
+take_back(Stream *stream, int64 first)
+{
+	IdTable *table = &stream->shared->ids;
+	IdWindow *ids = &stream->shared->window.hot.ids;
+
+	for (int64 number = ids->next - 1; table->capacity > 0 && number >= first;
+		 number--)
+	{
+		const IndexEntry *undone = entry_at(table, number);
+		Bucket *bucket = bucket_at(table, undone->hash);
+
+		*bucket = (Bucket){(uint32) number - undone->back,
+						   undone->back > 0 ? bucket->filter : 0};
+	}
+	ids->settled = ids->next = first;
+}
+
 void
 dedupe_settle(Stream *stream)
 {
 	Window *window = &stream->shared->window;
 	IdWindow *ids = &window->hot.ids;
+	int64 blank_from = ids->settled;
 
 	while (ids->settled < ids->next)
 	{
@@ -414,11 +435,16 @@ dedupe_settle(Stream *stream)
 			break;
 		end = run_end(stream, ids->settled, &giver);
 		if (fate == FATE_COMMITTED)
+		{
 			ids->live += end - ids->settled;
+			blank_from = end;
+		}
 		for (; fate == FATE_ABORTED && ids->settled < end; ids->settled++)
 			blank_entry(stream, ids->settled);
 		ids->settled = end;
 	}
+	if (ids->settled == ids->next)
+		take_back(stream, blank_from);
 
 	/* Where no entry is blank, none need be read. */
 	if (ids->live == ids->settled - ids->oldest &&

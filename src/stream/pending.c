@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "storage/lmgr.h"
 #include "stream/budget.h"
 #include "stream/lifecycle.h"
 #include "stream/local_ids.h"
@@ -17,6 +18,7 @@
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
+#include "utils/resowner.h"
 #include "utils/timestamp.h"
 
 #include "fault.h"
@@ -87,6 +89,27 @@ new_stage(Oid relid)
 	return stage;
 }
 
+/*
+ * The lock must last as long as the events.  The caller's may be a cursor's,
+ * which goes when the cursor fails, even in a later subtransaction.
+ */
+static void
+keep_lock(Oid relid)
+{
+	ResourceOwner owner = CurrentResourceOwner;
+
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	LockRelationOid(relid, RowExclusiveLock);
+	CurrentResourceOwner = owner;
+}
+
+static bool
+stage_has_work(const Stage *stage)
+{
+	return stage != NULL &&
+		   (stage->totals.events > 0 || stage->totals.duplicates > 0);
+}
+
 /* The stream's stage, ready for the current subtransaction to add to. */
 static Stage *
 open_stage(Stream *stream, bool restore)
@@ -107,6 +130,8 @@ open_stage(Stream *stream, bool restore)
 				 stream->name)));
 	FAULT_POINT("publish");
 	budget_require(stream);
+	if (!stage_has_work(stage))
+		keep_lock(stream->relid);
 
 	old = MemoryContextSwitchTo(TopTransactionContext);
 	if (stage == NULL)
@@ -352,13 +377,6 @@ pending_restore(Stream *stream, const Event *event, int64 seq,
 		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
 	stage_add(stage, &note, event);
 	stage->totals.last = note;
-}
-
-static bool
-stage_has_work(const Stage *stage)
-{
-	return stage != NULL &&
-		   (stage->totals.events > 0 || stage->totals.duplicates > 0);
 }
 
 bool

@@ -65,7 +65,7 @@ for my $checksums (1, 0)
 		$events{$stream} = $session->query($read->($stream));
 		$files{$stream} = $node->data_dir . '/' . $session->query("SELECT pg_relation_filepath('streams.$stream')");
 	}
-	$session->query("SELECT create_stream('ids', dedupe_ids => 10); SELECT publish('ids', '1', dedupe_id => 1)");
+	$session->query("SELECT create_stream('ids', dedupe_ids => 10); SELECT publish('ids', '1', dedupe_id => 1); VACUUM streams.ids");
 	my $ids = stream_file($node, 'ids');
 	$node->stop;
 	damage($ids, flip($block + 33));
@@ -86,6 +86,10 @@ for my $checksums (1, 0)
 	}
 	is($session->sqlstate("SELECT $_"), 'XX001', "checksums $checksums, page of dedupe ids: $_")
 	  for "verify_stream('ids')", "publish('ids', '1', dedupe_id => 1)";
+	like($session->stderr, qr/HINT: .*dedupe_ids to 0/, 'whose hint is to forget them') if !$checksums;
+	$session->query("SELECT alter_stream('ids', dedupe_ids => $_)") for 0, 10;
+	is($session->query("SELECT publish_batch('ids', '[2]', dedupe_ids => '{2}'); SELECT events FROM verify_stream('ids')"),
+		"1\n2", 'which mends it, and keeps the events');
 	is($session->query("SELECT array_agg(stream) @> '{intact}' FROM depth"), 't', 'the views still show healthy streams');
 	like($session->stderr, qr/WARNING: .*leaving out stream "s\d+"/, 'and name those that they leave out');
 	is($session->sqlstate('TABLE alerts; TABLE delivery_age; TABLE eviction_gaps; TABLE audit'), '00000', 'and alerts go on');
