@@ -128,6 +128,14 @@ at_head(const Writer *writer)
 	return (RestoreNote){writer->window->hot.head.seq, writer->now};
 }
 
+static bool
+may_drop(const Writer *writer)
+{
+	return writer->stage->kind != STAGE_RESTORE &&
+		   writer->stream->settings.on_full != ON_FULL_REJECT &&
+		   !writer->stage->totals.must_fit;
+}
+
 static void
 reject_stage(Writer *writer)
 {
@@ -234,6 +242,59 @@ gather_event(Writer *writer)
 	return true;
 }
 
+/*
+ * Read the next so many events, and return what those that are no repeats
+ * take, without framing.
+ */
+static Space
+measure_new_events(Writer *writer, int64 events)
+{
+	Space total = {0, 0};
+
+	while (events-- > 0)
+	{
+		IdGiver giver;
+
+		stage_next(&writer->cursor);
+		if (current_id_status(writer, &giver) == ID_SEEN)
+			continue;
+		total.bytes += writer->cursor.event ? writer->cursor.bytes : 0;
+		total.events++;
+	}
+	return total;
+}
+
+/* The cursor's event has no room.  A repeat after it is still no loss. */
+static void
+drop_rest(Writer *writer)
+{
+	int64 rest = writer->events_left - 1;
+	int64 lost = writer->stage->kind == STAGE_IDS
+					 ? measure_new_events(writer, rest).events
+					 : rest;
+
+	drop_events(writer, 1 + lost, LOSS_DROPPED);
+	writer->window->hot.counters[COUNT_DUPLICATES] += rest - lost;
+}
+
+/* Repeats that have come up since the call need no room. */
+static bool
+stage_fits(Writer *writer)
+{
+	Space total;
+
+	if (space_fits(writer->needed, writer->room))
+		return true;
+	if (writer->stage->kind != STAGE_IDS)
+		return false;
+	total = measure_new_events(writer, writer->events_left);
+	stage_rewind(&writer->cursor, writer->stage);
+	return total.events == 0 ||
+		   space_fits(policy_needed(&writer->stream->settings, total.bytes,
+									total.events),
+					  writer->room);
+}
+
 static void
 write_events(Writer *writer)
 {
@@ -262,9 +323,9 @@ write_events(Writer *writer)
 			drop_events(writer, 1, too_large);
 		else if (!gather_event(writer))
 		{
-			if (writer->stage->kind == STAGE_RESTORE)
+			if (!may_drop(writer))
 				reject_stage(writer);
-			drop_events(writer, writer->events_left, LOSS_DROPPED);
+			drop_rest(writer);
 			break;
 		}
 	}
@@ -451,9 +512,8 @@ append_stage(Stream *stream, Stage *stage, bool with_xid, Receipt *receipt)
 	lock_stream(&writer);
 	if (stage->kind == STAGE_RESTORE)
 		continue_restore(&writer);
-	else if ((settings->on_full == ON_FULL_REJECT || totals->must_fit) &&
-			 totals->events > 0 &&
-			 (!space_fits(writer.needed, writer.room) ||
+	else if (!may_drop(&writer) && totals->events > 0 &&
+			 (!stage_fits(&writer) ||
 			  (totals->oversized > 0 && settings->on_full == ON_FULL_REJECT)))
 		reject_stage(&writer);
 	else if (writer.window->cold.restoring)

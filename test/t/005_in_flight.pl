@@ -163,6 +163,20 @@ for my $durable (qw(true false))
 		'XX000b',
 		"durable $durable: a commit that fails before its batch is written leaves its ids free");
 
+	# Repeats that come up only at commit take no room, and are no loss.
+	for my $case ([ 'reject', '[1, 4, 2]', 4, '4|0|2' ], [ 'reject', '[1, 2]', 3, '3|0|2' ],
+		[ 'drop_newest', '[4, 1, 5, 2]', 4, '4|1|2' ])
+	{
+		my ($policy, $events, $limit, $counts) = @{$case};
+		new_stream("durable => $durable, dedupe_ids => 10, max_events => $limit, on_full => '$policy'");
+		$other->query("BEGIN; SELECT publish_batch('s', '$events', dedupe_ids => '$events')");
+		$main->query("SELECT publish_batch('s', '[1, 2, 3]', dedupe_ids => '[1, 2, 3]')");
+		is( $other->sqlstate('COMMIT') . ' '
+			  . $main->query('SELECT events, dropped_events, duplicate_events FROM streams JOIN depth USING (stream)'),
+			"00000 $counts",
+			"durable $durable: $events races under $policy");
+	}
+
 	# More ids fail than the window has room to spare.
 	new_stream("durable => $durable, dedupe_ids => 1000");
 	my $ids = "SELECT publish_batch('s', array_agg(to_json(n)), dedupe_ids => array_agg(n)) FROM generate_series";
