@@ -153,3 +153,14 @@ END $$;
 SELECT last_seq('sh'), * FROM lag;
 
 DROP TABLE streams.sh, streams.sh_dead;
+
+-- A dead letter is deeper than its event, and must still be one that a stream takes.
+SELECT create_stream('sh'), create_stream('sh_dead');
+SELECT create_consumer('sh', 'w', partitions => 1, max_attempts => 1, dead_letter => 'sh_dead');
+SELECT count(publish('sh', repeat('[', depth) || repeat(']', depth))) FROM generate_series(999, 1000) depth;
+SELECT nack('sh', 'w', lease) FROM claim('sh', 'w', 1);
+SELECT nack('sh', 'w', lease) FROM claim('sh', 'w', 1);
+SELECT json_typeof(payload->'payload'), length(payload->>'payload'), payload->'payload_stringified' AS stringified,
+       publish('sh', payload)
+FROM read('sh_dead');
+DROP TABLE streams.sh, streams.sh_dead;

@@ -8,7 +8,6 @@
 
 #include <ctype.h>
 
-#include "api/json.h"
 #include "api/label.h"
 #include "catalog/pg_type.h"
 #include "common/shortest_dec.h"
@@ -17,8 +16,10 @@
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 
 #include "compat.h"
+#include "json_check.h"
 
 /* name says what the value is, in an error. */
 Label
@@ -90,6 +91,8 @@ label_from_json(const char *stream, const char *json, uint32 bytes,
 		return (Label){json + 1, bytes - 2};
 	if (is_all_digits(json, bytes))
 		return (Label){json, bytes};
+	if (json[0] == 'n')
+		return (Label){0};
 
 	parsed =
 		DirectFunctionCall1(jsonb_in, CStringGetDatum(pnstrdup(json, bytes)));
@@ -104,8 +107,6 @@ label_from_json(const char *stream, const char *json, uint32 bytes,
 			 errhint("Give text, a number or a uuid.")));
 	if (scalar.type == jbvString)
 		return (Label){scalar.val.string.val, (uint32) scalar.val.string.len};
-	if (scalar.type == jbvNull)
-		return (Label){0};
 	return label_from_value(
 		stream, (Value){NumericGetDatum(scalar.val.numeric), NUMERICOID}, name);
 }
@@ -118,6 +119,7 @@ label_batch(const char *stream, Value array, const char *name, Label **labels)
 	const char *json = payload_json_array(array, &bytes);
 	Event *elements = NULL;
 	Values values = {0};
+	MemoryContext scratch;
 
 	if (json != NULL)
 		values.count = json_split_array(json, bytes, name, stream, &elements);
@@ -126,14 +128,19 @@ label_batch(const char *stream, Value array, const char *name, Label **labels)
 
 	*labels = MemoryContextAllocHuge(CurrentMemoryContext,
 									 (values.count + 1) * sizeof(Label));
+	scratch = payload_scratch();
 	for (int i = 0; i < values.count; i++)
 	{
+		Label *label = &(*labels)[i];
+
 		CHECK_FOR_INTERRUPTS();
-		(*labels)[i] =
-			json != NULL
-				? label_from_json(stream, elements[i].payload,
-								  elements[i].payload_bytes, name, i + 1)
-				: label_from_value(stream, ValuesAt(&values, i), name);
+		MemoryContextSwitchTo(scratch);
+		*label = json != NULL
+					 ? label_from_json(stream, elements[i].payload,
+									   elements[i].payload_bytes, name, i + 1)
+					 : label_from_value(stream, ValuesAt(&values, i), name);
+		label->text = payload_keep(scratch, label->text, label->bytes);
 	}
+	MemoryContextDelete(scratch);
 	return values.count;
 }

@@ -7,7 +7,6 @@
  */
 #include "postgres.h"
 
-#include "api/json.h"
 #include "api/payload.h"
 #include "catalog/pg_type.h"
 #include "common/string.h"
@@ -17,8 +16,10 @@
 #include "utils/fmgroids.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 
 #include "compat.h"
+#include "json_check.h"
 
 const char *
 payload_type_name(Oid type)
@@ -125,11 +126,35 @@ payload_from_value(const Stream *stream, Value value, Event *event)
 		text_to_bytes(stream, event);
 }
 
+/* For the conversion of one element of an array at a time. */
+MemoryContext
+payload_scratch(void)
+{
+	return AllocSetContextCreate(CurrentMemoryContext, "stream_ring element",
+								 ALLOCSET_DEFAULT_SIZES);
+}
+
+/*
+ * Switch from a scratch context to its parent, and empty it of all but these
+ * bytes.  The server's converters take a kilobyte or two for the least value.
+ */
+const char *
+payload_keep(MemoryContext scratch, const char *data, uint32 bytes)
+{
+	MemoryContextSwitchTo(MemoryContextGetParent(scratch));
+	if (MemoryContextIsEmpty(scratch))
+		return data;
+	if (data != NULL)
+		data = memcpy(palloc(bytes), data, bytes);
+	MemoryContextReset(scratch);
+	return data;
+}
+
 static void
 explain_array(void *name)
 {
 	errcontext(
-		"%s, which must be an SQL array such as '{a,b}'; a JSON stream also takes payloads as a JSON array",
+		"%s, which must be an SQL array such as '{a,b}'; keys, dedupe_ids and a JSON stream's payloads may also be a JSON array",
 		(const char *) name);
 }
 
@@ -172,7 +197,7 @@ payload_elements(const char *stream, Value array, const char *name,
 			 errmsg("%s for stream \"%s\" must be an array, not %s", name,
 					stream, format_type_be(array.type)),
 			 errhint(
-				 "Give an SQL array; a JSON stream also takes payloads as a JSON array.")));
+				 "Give an SQL array. For keys, dedupe_ids and a JSON stream's payloads, a JSON array works too.")));
 
 	elements = DatumGetArrayTypeP(array.datum);
 	if (ARR_NDIM(elements) > 1)
@@ -195,6 +220,7 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 {
 	Values values;
 	bool as_they_are;
+	MemoryContext scratch;
 	const char *json;
 	uint32 bytes;
 
@@ -207,6 +233,7 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 		values.type == stream->settings.payload_type && values.type != JSONOID;
 	*events = MemoryContextAllocHuge(CurrentMemoryContext,
 									 (values.count + 1) * sizeof(Event));
+	scratch = payload_scratch();
 	for (int i = 0; i < values.count; i++)
 	{
 		Event *event = &(*events)[i];
@@ -221,7 +248,13 @@ payload_batch(const Stream *stream, Value payloads, Event **events)
 				VARSIZE_ANY_EXHDR(DatumGetPointer(values.datums[i]));
 		}
 		else
+		{
+			MemoryContextSwitchTo(scratch);
 			payload_from_value(stream, ValuesAt(&values, i), event);
+			event->payload =
+				payload_keep(scratch, event->payload, event->payload_bytes);
+		}
 	}
+	MemoryContextDelete(scratch);
 	return values.count;
 }

@@ -32,6 +32,9 @@ extern Value payload_argument(FunctionCallInfo fcinfo, int arg);
 extern void payload_from_value(const Stream *stream, Value value, Event *event);
 extern const char *payload_value_bytes(Value value, uint32 *bytes);
 extern const char *payload_json_array(Value value, uint32 *bytes);
+extern MemoryContext payload_scratch(void);
+extern const char *payload_keep(MemoryContext scratch, const char *data,
+								uint32 bytes);
 extern void payload_elements(const char *stream, Value array, const char *name,
 							 Values *values);
 extern int payload_batch(const Stream *stream, Value payloads, Event **events);

@@ -7,9 +7,9 @@
  */
 #include "postgres.h"
 
-#include "api/json.h"
 #include "api/row_json_text.h"
 #include "compat.h"
+#include "json_check.h"
 
 /* Copies bytes, but no more than it takes to overflow. */
 static void

@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
+#include "catalog/pg_type.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -19,6 +20,8 @@
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/timestamp.h"
+
+#include "json_check.h"
 
 #define MAX_ERROR_BYTES 1000
 
@@ -127,6 +130,7 @@ write_dead_letter(StringInfo json, const OpenConsumer *open, const Row *part,
 				  const Reader *reader)
 {
 	const Event *event = &reader->event;
+	Oid type = open->stream->settings.payload_type;
 
 	appendStringInfo(json, "{\"seq\": %lld, \"attempts\": %d",
 					 (long long) reader->seq, part->f.attempts);
@@ -138,8 +142,16 @@ write_dead_letter(StringInfo json, const OpenConsumer *open, const Row *part,
 	append_json_field(json, "error",
 					  part->f.lease != 0 ? LEASE_EXPIRED_ERROR
 										 : part->last_error);
+
+	/* The letter is one level deeper, and a restore checks it. */
+	if (type == JSONOID &&
+		!json_accepts(event->payload, event->payload_bytes, 1))
+	{
+		appendStringInfoString(json, ", \"payload_stringified\": true");
+		type = TEXTOID;
+	}
 	appendStringInfoString(json, ", \"payload\": ");
-	deliver_payload_as_json(json, open->stream->settings.payload_type, event);
+	deliver_payload_as_json(json, type, event);
 	appendStringInfoChar(json, '}');
 }
 

@@ -138,6 +138,13 @@ SKIP:
 			"events of $bytes bytes to many streams share one bound");
 	}
 
+	# The server converts each of these, in a buffer of a kilobyte or two.
+	for my $arguments ('array_agg(to_jsonb(n))', 'json_agg(n), json_agg(-n)', 'json_agg(n), array_agg(md5(n::text)::uuid)')
+	{
+		is(capped(48 * $MB)->sqlstate("SELECT publish_batch('j', $arguments) FROM generate_series(1, 100000) n"),
+			'00000', "a batch of $arguments takes memory for its bytes only");
+	}
+
 	for my $durable (qw(true false))
 	{
 		my $kind = "durable => $durable";

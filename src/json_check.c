@@ -1,5 +1,5 @@
 /*
- * json.c
+ * json_check.c
  *	  Deciding what a JSON stream accepts.
  *
  * That is whatever the server's parser accepts when it unescapes strings, as
@@ -12,13 +12,13 @@
 
 #include <ctype.h>
 
-#include "api/json.h"
 #include "catalog/namespace.h"
 #include "common/jsonapi.h"
 #include "mb/pg_wchar.h"
 #include "utils/jsonfuncs.h"
 
 #include "compat.h"
+#include "json_check.h"
 #include "json_string.h"
 
 static inline bool

@@ -1,9 +1,9 @@
 /*
- * json.h
+ * json_check.h
  *	  Deciding what a JSON stream accepts.
  */
-#ifndef SR_JSON_H
-#define SR_JSON_H
+#ifndef SR_JSON_CHECK_H
+#define SR_JSON_CHECK_H
 
 #include "storage/page.h"
 
