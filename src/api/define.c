@@ -228,8 +228,7 @@ define_truncate(const char *name)
 
 	stream_open(&stream, name, STREAM_ALTER);
 
-	/* A failed commit may have moved the head, and a crash must not undo that.
-	 */
+	/* A crash must not undo where a failed commit has moved the head. */
 	LWLockAcquire(&stream.shared->append_lock, LW_EXCLUSIVE);
 	window = stream.shared->window;
 	journal_save(&stream.shared->journal, stream.rel, &window);
