@@ -15,18 +15,61 @@
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
+#include "utils/resowner.h"
 
 /* The last field of an advisory lock's tag; SQL's own locks use 1 and 2. */
 #define LOCK_FIELD_BASE 0x5352
 
-LOCKTAG
-consumer_lock_tag(const Stream *stream, const char *name, int part)
+static LOCKTAG
+lock_tag(const Stream *stream, const char *name, int part)
 {
 	LOCKTAG tag;
 
 	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, stream->relid, catalog_id(name),
 						 LOCK_FIELD_BASE + part);
 	return tag;
+}
+
+/* The lock is the subtransaction's, for the reason at stream_keep_lock. */
+bool
+consumer_lock(const Stream *stream, const char *name, int part, LOCKMODE mode,
+			  bool wait)
+{
+	LOCKTAG tag = lock_tag(stream, name, part);
+	ResourceOwner owner = CurrentResourceOwner;
+	LockAcquireResult result;
+
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	result = LockAcquire(&tag, mode, false, !wait);
+	CurrentResourceOwner = owner;
+	return result != LOCKACQUIRE_NOT_AVAIL;
+}
+
+void
+consumer_unlock(const Stream *stream, const char *name, int part, LOCKMODE mode)
+{
+	LOCKTAG tag = lock_tag(stream, name, part);
+	ResourceOwner owner = CurrentResourceOwner;
+
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	LockRelease(&tag, mode, false);
+	CurrentResourceOwner = owner;
+}
+
+static void
+hold_consumer(const Stream *stream, const char *name, ConsumerUse use)
+{
+	stream_keep_lock(stream->relid, AccessShareLock);
+	consumer_lock(stream, name, PART_HEAD,
+				  use == USE_LEASE ? ShareLock : ExclusiveLock, true);
+
+	/* A cursor may also go on returning events after a rollback. */
+	if (use == USE_CONSUME)
+	{
+		LOCKTAG tag = lock_tag(stream, name, PART_HEAD);
+
+		LockAcquire(&tag, ExclusiveLock, false, false);
+	}
 }
 
 static void
@@ -71,7 +114,6 @@ bool
 consumer_open(OpenConsumer *open, Stream *stream, const char *name,
 			  ConsumerUse use, bool missing_ok)
 {
-	LOCKTAG tag = consumer_lock_tag(stream, name, PART_HEAD);
 	bool write = use != USE_WATCH && use != USE_CONSUME;
 	bool found;
 
@@ -79,8 +121,7 @@ consumer_open(OpenConsumer *open, Stream *stream, const char *name,
 		PreventCommandIfReadOnly("a change to a consumer");
 	deliver_require_events(stream);
 	if (use != USE_WATCH)
-		LockAcquire(&tag, use == USE_LEASE ? ShareLock : ExclusiveLock, false,
-					false);
+		hold_consumer(stream, name, use);
 
 	open->stream = stream;
 	open->rows.id = catalog_id(name);
@@ -104,14 +145,12 @@ consumer_open(OpenConsumer *open, Stream *stream, const char *name,
 bool
 consumer_exists(OpenConsumer *open, Stream *stream, const char *name)
 {
-	LOCKTAG tag = consumer_lock_tag(stream, name, PART_HEAD);
-
 	PreventCommandIfReadOnly("a change to a consumer");
 	open->stream = stream;
 	catalog_open(&open->catalog, stream->relid, true);
 	if (catalog_load(&open->catalog, name, &open->rows))
 		return true;
-	LockAcquire(&tag, ExclusiveLock, false, false);
+	hold_consumer(stream, name, USE_MANAGE);
 	return catalog_load(&open->catalog, name, &open->rows);
 }
 

@@ -27,8 +27,10 @@ typedef struct OpenConsumer
 	Consumer rows;
 } OpenConsumer;
 
-extern LOCKTAG consumer_lock_tag(const Stream *stream, const char *name,
-								 int part);
+extern bool consumer_lock(const Stream *stream, const char *name, int part,
+						  LOCKMODE mode, bool wait);
+extern void consumer_unlock(const Stream *stream, const char *name, int part,
+							LOCKMODE mode);
 extern bool consumer_open(OpenConsumer *open, Stream *stream, const char *name,
 						  ConsumerUse use, bool missing_ok);
 extern bool consumer_exists(OpenConsumer *open, Stream *stream,

@@ -31,9 +31,8 @@ fetch_leased(OpenConsumer *open, int64 lease, Row *part)
 {
 	const Row *head = &open->rows.head;
 	int number = (int) ((uint64) lease % MAX_PARTITIONS);
-	LOCKTAG tag = consumer_lock_tag(open->stream, head->name, number);
 
-	LockAcquire(&tag, ExclusiveLock, false, false);
+	consumer_lock(open->stream, head->name, number, ExclusiveLock, true);
 	if (lease <= 0 ||
 		!catalog_fetch(&open->catalog, head->name, number, part) ||
 		part->f.lease != lease)

@@ -58,6 +58,7 @@ note_change(ChangeKind kind, Oid oid)
 void
 lifecycle_created(Oid relid)
 {
+	stream_keep_lock(relid, AccessExclusiveLock);
 	note_change(CHANGE_CREATED, relid);
 }
 
@@ -75,6 +76,7 @@ lifecycle_altering(Stream *stream)
 void
 lifecycle_dropped(Oid relid)
 {
+	stream_keep_lock(relid, AccessExclusiveLock);
 	note_change(CHANGE_DROPPED, relid);
 }
 

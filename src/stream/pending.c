@@ -9,7 +9,6 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "storage/lmgr.h"
 #include "stream/budget.h"
 #include "stream/lifecycle.h"
 #include "stream/local_ids.h"
@@ -18,7 +17,6 @@
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
-#include "utils/resowner.h"
 #include "utils/timestamp.h"
 
 #include "fault.h"
@@ -89,20 +87,6 @@ new_stage(Oid relid)
 	return stage;
 }
 
-/*
- * The lock must last as long as the events.  The caller's may be a cursor's,
- * which goes when the cursor fails, even in a later subtransaction.
- */
-static void
-keep_lock(Oid relid)
-{
-	ResourceOwner owner = CurrentResourceOwner;
-
-	CurrentResourceOwner = CurTransactionResourceOwner;
-	LockRelationOid(relid, RowExclusiveLock);
-	CurrentResourceOwner = owner;
-}
-
 static bool
 stage_has_work(const Stage *stage)
 {
@@ -131,7 +115,7 @@ open_stage(Stream *stream, bool restore)
 	FAULT_POINT("publish");
 	budget_require(stream);
 	if (!stage_has_work(stage))
-		keep_lock(stream->relid);
+		stream_keep_lock(stream->relid, RowExclusiveLock);
 
 	old = MemoryContextSwitchTo(TopTransactionContext);
 	if (stage == NULL)

@@ -24,19 +24,15 @@
 static bool
 try_lock(Search *search, int part, LOCKMODE mode)
 {
-	LOCKTAG tag = consumer_lock_tag(search->open->stream,
-									search->open->rows.head.name, part);
-
-	return LockAcquire(&tag, mode, false, true) != LOCKACQUIRE_NOT_AVAIL;
+	return consumer_lock(search->open->stream, search->open->rows.head.name,
+						 part, mode, false);
 }
 
 void
 search_unlock(Search *search, int part, LOCKMODE mode)
 {
-	LOCKTAG tag = consumer_lock_tag(search->open->stream,
-									search->open->rows.head.name, part);
-
-	LockRelease(&tag, mode, false);
+	consumer_unlock(search->open->stream, search->open->rows.head.name, part,
+					mode);
 }
 
 /* Lock a partition, if it is still as the search saw it. */
@@ -146,7 +142,6 @@ search_count_loss(Search *search, int64 position, bool report)
 	OpenConsumer *open = search->open;
 	const Row *head = &open->rows.head;
 	Consumer rows = open->rows;
-	LOCKTAG tag = consumer_lock_tag(open->stream, head->name, PART_GAPS);
 	Progress progress;
 	View view;
 	Range loss;
@@ -168,7 +163,7 @@ search_count_loss(Search *search, int64 position, bool report)
 
 	/* Another worker may be reporting the same loss. */
 	reported = rows.gaps.f.done_events;
-	LockAcquire(&tag, ExclusiveLock, false, false);
+	consumer_lock(open->stream, head->name, PART_GAPS, ExclusiveLock, true);
 	catalog_fetch(&open->catalog, head->name, PART_GAPS, &rows.gaps);
 	loss.count = Max(0, loss.count - (gaps->done_events - reported));
 	progress_add_gaps(&view, head, loss.first, loss.last, loss.count,

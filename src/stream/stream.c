@@ -25,6 +25,7 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/resowner.h"
 #include "utils/syscache.h"
 
 #include "compat.h"
@@ -147,15 +148,30 @@ report_no_stream(const char *name)
 			 "Names are taken exactly, with no schema and no quotes. The view stream_ring.streams lists them.")));
 }
 
+/*
+ * Make a lock last as long as the current subtransaction's work.  The caller's
+ * may be a cursor's, which goes when the cursor fails, even in a later one.
+ */
+void
+stream_keep_lock(Oid relid, LOCKMODE mode)
+{
+	ResourceOwner owner = CurrentResourceOwner;
+
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	LockRelationOid(relid, mode);
+	CurrentResourceOwner = owner;
+}
+
 /* As RangeVarGetRelid, but a captured table's writer needs no USAGE. */
 static Oid
 lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 {
 	Oid relid = InvalidOid;
+	bool alters = access == STREAM_TRIM || access == STREAM_ALTER;
 
 	if (access == STREAM_PUBLISH || access == STREAM_CAPTURE)
 		PreventCommandIfReadOnly("publish");
-	else if (access == STREAM_TRIM || access == STREAM_ALTER)
+	else if (alters)
 		PreventCommandIfReadOnly("a change to a stream");
 
 	while (strlen(name) < NAMEDATALEN)
@@ -182,6 +198,8 @@ lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 	}
 	if (!OidIsValid(relid) && !missing_ok)
 		report_no_stream(name);
+	if (OidIsValid(relid) && alters)
+		stream_keep_lock(relid, access_locks[access]);
 	return relid;
 }
 

@@ -51,6 +51,7 @@ extern bool relid_is_stream(Oid relid);
 extern bool stream_permits(Oid relid, StreamAccess access, Oid role);
 extern Oid stream_lookup(const char *name, StreamAccess access,
 						 bool missing_ok);
+extern void stream_keep_lock(Oid relid, LOCKMODE mode);
 
 extern void stream_open(Stream *stream, const char *name, StreamAccess access);
 extern void stream_open_locked(Stream *stream, Oid relid);

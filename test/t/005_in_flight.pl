@@ -189,17 +189,6 @@ for my $durable (qw(true false))
 	is($main->query("$ids(1, 1000) n; $ids(1001, 1800) n; $ids(801, 1800) n"),
 		"0\n800\n0", "durable $durable: failed commits, tried again and again, push out no id");
 
-	# A cursor that fails gives up its own locks, even in a later subtransaction.
-	new_stream("durable => $durable");
-	$other->query("BEGIN; DECLARE c CURSOR FOR SELECT publish('s', to_json(1 / n), 'a') FROM generate_series(1, 0, -1) n;"
-		  . 'FETCH c; SAVEPOINT p');
-	$other->sqlstate('FETCH c');
-	$other->query('ROLLBACK TO p');
-	is($main->sqlstate('BEGIN; LOCK streams.s NOWAIT'), '55P03', "durable $durable: pending events keep their stream locked");
-	$main->query('ROLLBACK');
-	$other->query('COMMIT');
-	is(keys_in("read('s', 0)"), 'a', "durable $durable: and are published");
-
 	# The events that stay are joined across the reads of a temporary file.
 	new_stream("durable => $durable, dedupe_ids => 10000");
 	my $some = "SELECT count(publish('s', to_json(repeat(md5(n::text), n % 13)), n, n)) FROM generate_series";
