@@ -14,8 +14,11 @@
 #include "postgres.h"
 
 #include "access/transam.h"
+#include "access/twophase.h"
 #include "access/xact.h"
+#include "lib/qunique.h"
 #include "stream/visibility.h"
+#include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -45,17 +48,35 @@ widen_xid(FullTransactionId next, TransactionId xid)
 		   XID_MASK;
 }
 
+/* A snapshot lists a transaction twice while that is being prepared. */
+static int
+count_running(Snapshot snapshot)
+{
+	size_t count = snapshot->xcnt;
+	TransactionId *xids;
+
+	if (max_prepared_xacts == 0 || count < 2)
+		return (int) count;
+	xids = palloc(count * sizeof(TransactionId));
+	memcpy(xids, snapshot->xip, count * sizeof(TransactionId));
+	qsort(xids, count, sizeof(TransactionId), xidComparator);
+	count = qunique(xids, count, sizeof(TransactionId), xidComparator);
+	pfree(xids);
+	return (int) count;
+}
+
 /* What all of this transaction's batches in one stream start from. */
 BatchHeader
 visibility_stamp(bool needs_xid)
 {
 	Snapshot latest = needs_xid ? NULL : GetLatestSnapshot();
+	int running = needs_xid ? 0 : count_running(latest);
 	BatchHeader header = {.state = BATCH_OPEN};
 	uint64 xid;
 
-	if (latest != NULL && latest->xcnt <= BATCH_MAX_RUNNING)
+	if (!needs_xid && running <= BATCH_MAX_RUNNING)
 	{
-		header.flags = BATCH_NO_XID | latest->xcnt << BATCH_RUNNING_SHIFT;
+		header.flags = BATCH_NO_XID | running << BATCH_RUNNING_SHIFT;
 		xid = widen_xid(ReadNextFullTransactionId(), latest->xmax);
 	}
 	else
@@ -111,13 +132,15 @@ visibility_begin(Visibility *visibility, const View *view, Snapshot snapshot)
 	next = ReadNextFullTransactionId();
 	visibility->xmin = widen_xid(next, snapshot->xmin);
 	visibility->xmax = widen_xid(next, snapshot->xmax);
+	visibility_note_snapshot();
+	if (view->stream->settings.durable)
+		return;
 
 	/* A snapshot leaves its taker's own id out. */
 	visibility->running =
-		(int) snapshot->xcnt + (TransactionIdIsValid(own) &&
-								TransactionIdPrecedes(own, snapshot->xmax));
-	visibility_note_snapshot();
-	if (snapshot_time != 0 && !view->stream->settings.durable)
+		count_running(snapshot) + (TransactionIdIsValid(own) &&
+								   TransactionIdPrecedes(own, snapshot->xmax));
+	if (snapshot_time != 0)
 		visibility->unseen = unseen_in(view);
 }
 

@@ -7,11 +7,11 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
-my $node = ledger_node('main', conf => [ 'autovacuum = off', 'max_prepared_transactions = 130' ]);
+my $node = ledger_node('main', allows_streaming => 1, conf => [ 'autovacuum = off', 'max_prepared_transactions = 130' ]);
 my ($writer, $reader, $other) = map { session($node) } 1 .. 3;
 $writer->query("SELECT create_stream('s', max_bytes => 65536, durable => false); CREATE TABLE orders (id integer)");
 
-my $count = "SELECT count(*) FROM read('s')";
+my $count = "SELECT count(*) FROM read('s', on_gap => 'skip')";
 my $overtake = 'SELECT pg_current_xact_id()';
 
 # A row is committed and then announced, after a later transaction has finished.
@@ -49,6 +49,38 @@ is($reader->query("FETCH events; $count; COMMIT"), "1\n2", 'a reader with an id 
 $other->query("BEGIN; $overtake; PREPARE TRANSACTION 't$_'") for 1 .. 130;
 announce_behind_cursor('many running');
 $other->query("ROLLBACK PREPARED 't$_'") for 1 .. 130;
+
+# A transaction that waits inside PREPARE is in a snapshot twice.
+$other->query("ALTER SYSTEM SET synchronous_commit = local; ALTER SYSTEM SET synchronous_standby_names = 'absent'");
+$node->restart;
+($writer, $reader, $other, my $preparer) = map { session($node) } 1 .. 4;
+
+sub while_preparing
+{
+	my ($before, $during) = @_;
+	$preparer->query('SET synchronous_commit = on; BEGIN; INSERT INTO orders VALUES (0)');
+	$before->();
+	$preparer->start("PREPARE TRANSACTION 'p'");
+	$preparer->await_blocked('IPC');
+	$during->();
+	$other->query('SELECT pg_cancel_backend(' . $preparer->pid . ')');
+	$preparer->finish;
+	$other->query("COMMIT PREPARED 'p'");
+	return;
+}
+
+while_preparing(
+	sub { $writer->query("$overtake; SELECT publish('s', '1')") },
+	sub { is($reader->query($count), 1, 'a reader counts a preparing transaction once') });
+while_preparing(
+	sub {
+		$writer->query('BEGIN; INSERT INTO orders VALUES (1)');
+		$reader->query("$overtake; BEGIN; DECLARE events CURSOR FOR $count");
+	},
+	sub {
+		$writer->query("COMMIT; SELECT publish('s', '1')");
+		is($reader->query("FETCH events; $count; COMMIT"), "1\n2", 'and so does a publisher');
+	});
 
 # The publisher has its time before the snapshot, and finishes after the first read.
 for my $point (qw(append before_commit))
