@@ -101,7 +101,8 @@ next_forward(StreamScan *scan, TupleTableSlot *slot)
 	if (scan->first_seq > scan->last_seq)
 		return false;
 	found = reader_next(reader) && reader->seq <= scan->last_seq;
-	if (scan->started && refreshes != scan->view.refreshes)
+	if (scan->started && refreshes != scan->view.refreshes &&
+		scan->view.window.hot.tail.seq > scan->first_seq)
 		warn_overtaken(scan);
 	scan->started = true;
 	scan->first_seq = found ? reader->seq + 1 : PG_INT64_MAX;

@@ -71,5 +71,6 @@ ok(!-e $node->data_dir . '/pg_xact/0191', 'the commit log forgets that transacti
 ask($node, 'INSERT INTO write_skew VALUES (0)');
 $cursor->query('TABLE write_skew');
 is($cursor->query('FETCH ALL events'), join("\n", 2 .. 100), 'and the cursor still gets its events');
+is($cursor->stderr, '', 'with no warning of a loss');
 
 done_testing();
