@@ -171,6 +171,7 @@ define_alter(const char *name, List *set, List *reset)
 			"This transaction has published to it. Commit first.");
 
 	/* A wider bound must not bring back what the old one evicted. */
+	stream.skip_ids = settings.durable && settings.dedupe_ids == 0;
 	upkeep_stream(&stream, true);
 	if (settings.on_full == ON_FULL_REJECT)
 		check_unacknowledged_fit(&stream, &settings);
@@ -178,7 +179,7 @@ define_alter(const char *name, List *set, List *reset)
 	stream_close(&stream);
 
 	settings_store_options(stream.relid, options);
-	if (budget_chunks(&settings) > budget_chunks(old) ||
+	if ((!settings.durable && settings.max_bytes > old->max_bytes) ||
 		settings.dedupe_ids > old->dedupe_ids)
 		reserve_memory(stream.relid);
 	if (settings.durable && (settings.max_bytes != old->max_bytes ||

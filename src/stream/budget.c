@@ -24,7 +24,7 @@ budget_chunks(const StreamSettings *settings)
 		   dedupe_chunks_for(settings->dedupe_ids);
 }
 
-/* A ring shrinks only after the commit, but a dedupe window grows before it. */
+/* A ring or a dedupe window grows before the commit, and shrinks after it. */
 static int64
 chunks_needed(const Stream *stream)
 {

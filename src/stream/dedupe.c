@@ -27,6 +27,7 @@
 #include "storage/lmgr.h"
 #include "storage/proc.h"
 #include "stream/dedupe.h"
+#include "stream/lifecycle.h"
 #include "stream/settle.h"
 
 /* The length byte of an id that is stored as its SHA-256 digest. */
@@ -219,16 +220,20 @@ read_entry(Stream *stream, int64 number, IdEntry *space)
 	return space;
 }
 
-/*
- * The latest ids, at most limit, numbered from 0 as window says.  All must
- * be settled.
- */
-IdEntry *
-dedupe_collect(Stream *stream, int64 limit, IdWindow *window)
+static Size
+window_bytes(const Stream *stream)
+{
+	const IdWindow *ids = &stream->shared->window.hot.ids;
+
+	return (ids->next - ids->oldest + 1) * sizeof(IdEntry);
+}
+
+/* entries has room for the whole window. */
+static IdWindow
+collect(Stream *stream, int64 limit, IdEntry *entries)
 {
 	const IdWindow *ids = &stream->shared->window.hot.ids;
 	int64 count = limit > 0 ? ids->next - ids->oldest : 0;
-	IdEntry *entries = palloc((count + 1) * sizeof(IdEntry));
 	int64 skip = ids->live - limit;
 	int64 kept = 0;
 
@@ -242,53 +247,85 @@ dedupe_collect(Stream *stream, int64 limit, IdWindow *window)
 		entries[kept].number = (uint32) kept;
 		kept++;
 	}
-	*window = (IdWindow){0, kept, kept, kept};
-	return entries;
+	return (IdWindow){0, kept, kept, kept};
 }
 
 /*
- * Build the index, and settle.  With resize, a memory-only stream's window
- * takes the size in its settings; a durable one's does so by a rewrite.
+ * The latest ids, at most limit, numbered from 0 as window says.  All must
+ * be settled.
  */
-void
-dedupe_prepare(Stream *stream, bool resize)
+IdEntry *
+dedupe_collect(Stream *stream, int64 limit, IdWindow *window)
+{
+	IdEntry *entries = palloc(window_bytes(stream));
+
+	*window = collect(stream, limit, entries);
+	return entries;
+}
+
+/* entries has room for the whole window, and is freed. */
+static void
+index_build(Stream *stream, int64 dedupe_ids, IdEntry *entries)
 {
 	Window *window = &stream->shared->window;
 	IdTable *table = &stream->shared->ids;
-	int64 wanted = stream->settings.dedupe_ids;
-	IdWindow ids;
-	IdEntry *entries;
+	IdWindow ids = window->hot.ids;
 	IdTable built;
 
-	dedupe_settle(stream);
-	if (stream->settings.durable || (!resize && table->capacity > 0))
-		wanted = window->cold.dedupe_ids;
-	if (wanted == window->cold.dedupe_ids &&
-		(wanted == 0 || table->capacity > 0))
-		return;
-
 	if (stream->settings.durable)
-	{
-		ids = window->hot.ids;
-		entries = palloc((ids.next - ids.oldest + 1) * sizeof(IdEntry));
 		read_entries(stream, ids.oldest, entries, ids.next - ids.oldest);
-	}
 	else
 	{
-		entries = dedupe_collect(stream, wanted, &ids);
+		ids = collect(stream, dedupe_ids, entries);
 		window->hot.ids = (IdWindow){0};
 	}
 
-	index_create(stream, wanted);
+	index_create(stream, dedupe_ids);
 	built = *table;
-	built.capacity = journal_id_capacity(wanted);
+	built.capacity = journal_id_capacity(dedupe_ids);
 	for (int64 number = ids.oldest; number < ids.next; number++)
 		index_add(&built, ids.oldest, number, &entries[number - ids.oldest],
 				  hash_id(&entries[number - ids.oldest].id));
 	table->capacity = built.capacity;
-	window->cold.dedupe_ids = wanted;
+	window->cold.dedupe_ids = dedupe_ids;
 	window->hot.ids = ids;
 	pfree(entries);
+}
+
+/*
+ * Build the index, and settle.  With resize, a memory-only stream's window
+ * takes the size in its settings, or in those that a rollback would bring back
+ * if that is larger; a durable one's changes by a rewrite.
+ */
+void
+dedupe_prepare(Stream *stream, bool resize)
+{
+	int64 current = stream->shared->window.cold.dedupe_ids;
+	bool built = stream->shared->ids.capacity > 0;
+	int64 wanted = stream->settings.durable || (built && !resize)
+					   ? current
+					   : lifecycle_widest(stream).settings.dedupe_ids;
+
+	dedupe_settle(stream);
+	if (wanted != current || (wanted > 0 && !built))
+		index_build(stream, wanted, palloc(window_bytes(stream)));
+}
+
+/*
+ * For the commit callback of a transaction that lowered a memory-only stream's
+ * dedupe_ids.  It had the stream to itself and has prepared it, so whatever is
+ * unsettled is its own.  Short of memory, this leaves the work to upkeep.
+ */
+void
+dedupe_shrink(Stream *stream)
+{
+	IdWindow *ids = &stream->shared->window.hot.ids;
+	IdEntry *entries = palloc_extended(window_bytes(stream), MCXT_ALLOC_NO_OOM);
+
+	ids->live += ids->next - ids->settled;
+	ids->settled = ids->next;
+	if (entries != NULL)
+		index_build(stream, stream->settings.dedupe_ids, entries);
 }
 
 static void

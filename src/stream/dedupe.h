@@ -44,6 +44,7 @@ extern void dedupe_wait_for(const IdGiver *rival);
 
 /* These need the append lock. */
 extern void dedupe_prepare(Stream *stream, bool resize);
+extern void dedupe_shrink(Stream *stream);
 extern void dedupe_settle(Stream *stream);
 extern TransactionId dedupe_oldest_xid(Stream *stream, TransactionId horizon);
 extern IdCheck dedupe_check_point(Stream *stream);

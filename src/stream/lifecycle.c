@@ -35,6 +35,7 @@ typedef struct Change
 	int64 old_chunks;
 	StreamSettings old_settings;
 	Stream stream;
+	bool shrinks_ids; /* known just before the commit */
 } Change;
 
 static List *changes;	/* oldest first, in TopTransactionContext */
@@ -137,8 +138,13 @@ lifecycle_widest(const Stream *stream)
 		settings->trimmed_through = old->trimmed_through;
 		if (old->on_full == ON_FULL_REJECT)
 			settings->on_full = ON_FULL_REJECT;
-		if (!settings->durable)
+
+		/* One that the pool had no room for has nothing to keep. */
+		if (!settings->durable && change->old_chunks >= budget_chunks(old))
+		{
 			settings->max_bytes = Max(settings->max_bytes, old->max_bytes);
+			settings->dedupe_ids = Max(settings->dedupe_ids, old->dedupe_ids);
+		}
 		if (settings->max_events > 0)
 			settings->max_events =
 				old->max_events > 0 ? Max(settings->max_events, old->max_events)
@@ -173,15 +179,18 @@ lifecycle_pre_commit(void)
 			LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
 			dedupe_prepare(stream, true);
 			LWLockRelease(&stream->shared->append_lock);
+			change->shrinks_ids =
+				stream->settings.dedupe_ids < change->old_settings.dedupe_ids;
 		}
 		stream_close(stream);
 	}
 }
 
-/* A memory-only ring must fit its new reservation; this reads only the ring. */
+/* A memory-only stream must fit its new reservation; this reads only memory. */
 static void
-shrink(Stream *stream)
+shrink(Change *change)
 {
+	Stream *stream = &change->stream;
 	StreamShared *shared = stream->shared;
 
 	if (!stream->settings.durable)
@@ -189,6 +198,8 @@ shrink(Stream *stream)
 		LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 		evict_for_space(stream, &shared->window, (Space){0, 0},
 						GetCurrentTimestamp());
+		if (change->shrinks_ids)
+			dedupe_shrink(stream);
 		LWLockRelease(&shared->append_lock);
 	}
 	budget_release(shared, budget_chunks(&stream->settings));
@@ -223,7 +234,7 @@ lifecycle_end_transaction(bool commit)
 
 		if (change->kind == CHANGE_ALTERED &&
 			!lifecycle_is_dropped(change->oid))
-			shrink(&change->stream);
+			shrink(change);
 		else if (change->kind == CHANGE_DROPPED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_DATABASE_DROPPED)

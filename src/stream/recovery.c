@@ -185,7 +185,8 @@ void
 recovery_save(Stream *stream)
 {
 	settle_batches(stream, NULL);
-	dedupe_settle(stream);
+	if (!stream->skip_ids)
+		dedupe_settle(stream);
 	if (stream->settings.durable)
 		journal_save(&stream->shared->journal, stream->rel,
 					 &stream->shared->window);

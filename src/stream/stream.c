@@ -280,6 +280,7 @@ describe(Stream *stream, Relation rel)
 	stream->shared = cache.shared;
 	stream->standby = RecoveryInProgress();
 	stream->skip_ring = false;
+	stream->skip_ids = false;
 }
 
 /* A standby hears of no drop.  A stream being created is locked. */

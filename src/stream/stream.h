@@ -42,6 +42,8 @@ typedef struct Stream
 	StreamShared *shared;
 	bool standby;	/* in recovery: the state is the meta page's */
 	bool skip_ring; /* read the journal even where the ring has a copy */
+	bool skip_ids; /* read no dedupe id: a rewrite discards them, damaged or not
+					*/
 } Stream;
 
 extern const struct TableAmRoutine *stream_table_am;

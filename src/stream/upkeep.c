@@ -86,7 +86,9 @@ upkeep_freeze(Stream *stream, TransactionId horizon)
 {
 	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
 	recovery_save(stream);
-	horizon = dedupe_oldest_xid(stream, settle_oldest_xid(stream, horizon));
+	horizon = settle_oldest_xid(stream, horizon);
+	if (!stream->skip_ids)
+		horizon = dedupe_oldest_xid(stream, horizon);
 	LWLockRelease(&stream->shared->append_lock);
 	return horizon;
 }
@@ -106,6 +108,7 @@ upkeep_rewrite(Stream *stream, Relation to)
 	Window *window = &view.window;
 	IdEntry *ids;
 
+	stream->skip_ids = settings->durable && settings->dedupe_ids == 0;
 	upkeep_freeze(stream, InvalidTransactionId);
 	if (!settings->durable)
 	{

@@ -48,7 +48,18 @@ is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 4000000, dedupe_ids
 	'SR004', 'trading ring for ids in one step needs room for both');
 is(ask($node, $repeat), 0, 'and the refusal forgets no id');
 ask($node, "SELECT alter_stream('full', max_bytes => 4000000); SELECT alter_stream('full', dedupe_ids => 50000)");
-is(ask($node, "$repeat; SELECT drop_stream('full')"), 0, 'two steps need no more');
+is(ask($node, $repeat), 0, 'two steps need no more');
+is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 15000000, dedupe_ids => 1000)"), 'SR004', 'so does trading ids for ring');
+
+my $reserved = 'SELECT reserved_bytes FROM memory';
+my $before = ask($node, $reserved);
+my $three = "SELECT publish_batch('full', '[1, 2, 3]', dedupe_ids => '{14998, 14999, 15000}')";
+fail_in_commit($node, "SELECT alter_stream('full', dedupe_ids => 1); SELECT publish('full', '1', dedupe_id => 'failed')");
+is(ask($node, "$three; $reserved"), "0\n$before", 'a smaller window that fails to commit forgets no id');
+ask($node, "BEGIN; SELECT alter_stream('full', dedupe_ids => 2); SELECT publish('full', '1', dedupe_id => 'own'); COMMIT");
+cmp_ok(ask($node, $reserved), '<', $before - 4_000_000, 'one that commits frees its memory at once');
+is(ask($node, "SELECT publish_batch('full', '[1]', dedupe_ids => '{own}'); $three; SELECT drop_stream('full')"),
+	"0\n2", 'and keeps the latest ids');
 
 ask(
 	$node, q{
@@ -66,8 +77,10 @@ is(ask($node, 'SELECT count(*) FROM depth; SELECT reserved_bytes <= pool_bytes A
 	"7\nt", 'the views answer, and the pool holds its bound');
 is( ask(
 		$node, q{
-		SELECT alter_stream('large', max_bytes => 65536), alter_stream('ids', dedupe_ids => 10);
+		BEGIN;
+		SELECT alter_stream('large', max_bytes => 65536, dedupe_ids => 10), alter_stream('ids', dedupe_ids => 10);
 		SELECT publish('large', '2'), publish('ids', '1', dedupe_id => 1), publish('ids', '2', dedupe_id => 2);
+		COMMIT;
 		SELECT seq > 1 FROM read('large'); SELECT count(*) FROM read('ids')}),
 	"t\n2", 'shrinking brings both back into use');
 

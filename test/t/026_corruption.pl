@@ -65,7 +65,7 @@ for my $checksums (1, 0)
 		$events{$stream} = $session->query($read->($stream));
 		$files{$stream} = $node->data_dir . '/' . $session->query("SELECT pg_relation_filepath('streams.$stream')");
 	}
-	$session->query("SELECT create_stream('ids', dedupe_ids => 10); SELECT publish('ids', '1', dedupe_id => 1); VACUUM streams.ids");
+	$session->query("SELECT create_stream('ids', dedupe_ids => 10); SELECT publish('ids', '1', dedupe_id => 1)");
 	my $ids = stream_file($node, 'ids');
 	$node->stop;
 	damage($ids, flip($block + 33));
