@@ -17,11 +17,16 @@
 
 #define ChunkBytes(chunks) format_bytes((chunks) * (int64) CHUNK_BYTES)
 
+static int64
+ring_budget(const StreamSettings *settings)
+{
+	return settings->durable ? 0 : ring_chunks_for(settings->max_bytes);
+}
+
 int64
 budget_chunks(const StreamSettings *settings)
 {
-	return (settings->durable ? 0 : ring_chunks_for(settings->max_bytes)) +
-		   dedupe_chunks_for(settings->dedupe_ids);
+	return ring_budget(settings) + dedupe_chunks_for(settings->dedupe_ids);
 }
 
 /* A ring or a dedupe window grows before the commit, and shrinks after it. */
@@ -47,18 +52,21 @@ budget_claim(Stream *stream)
 }
 
 /*
- * Lower a reservation to chunks.  A commit that failed under wider settings
- * may have left more in use, which stays reserved until upkeep frees it.
+ * Lower a reservation to what settings need.  A transaction that failed under
+ * wider ones may have left a larger ring or dedupe window, which stays reserved
+ * until upkeep frees it.  The other of the two keeps its room to grow.
  */
 void
-budget_release(StreamShared *shared, int64 chunks)
+budget_release(StreamShared *shared, const StreamSettings *settings)
 {
-	int64 in_use = pg_atomic_read_u32(&shared->ids.owner.chunks);
+	int64 ids = pg_atomic_read_u32(&shared->ids.owner.chunks);
+	int64 ring =
+		settings->durable ? 0 : pg_atomic_read_u32(&shared->ring.owner.chunks);
+	int64 chunks = Max(ring, ring_budget(settings)) +
+				   Max(ids, dedupe_chunks_for(settings->dedupe_ids));
 
-	if (!shared->ring.owner.cache)
-		in_use += pg_atomic_read_u32(&shared->ring.owner.chunks);
-	if (Max(chunks, in_use) < shared->reserved_chunks)
-		registry_reserve(shared, Max(chunks, in_use));
+	if (chunks < shared->reserved_chunks)
+		registry_reserve(shared, chunks);
 }
 
 void

@@ -9,7 +9,8 @@
 
 extern int64 budget_chunks(const StreamSettings *settings);
 extern bool budget_claim(Stream *stream);
-extern void budget_release(StreamShared *shared, int64 chunks);
+extern void budget_release(StreamShared *shared,
+						   const StreamSettings *settings);
 extern void budget_require(Stream *stream);
 extern void budget_check_role(Stream *stream);
 

@@ -5,7 +5,7 @@
  * Whatever can fail happens at pre-commit.  The transaction may still fail
  * after that, on a serialization conflict or a signal, so its batches count
  * only by its fate.  The commit and abort callbacks spare readers a look at
- * the commit log and wake them; they allocate nothing and open nothing.
+ * the commit log and wake them; they raise no error and open nothing.
  */
 #include "postgres.h"
 

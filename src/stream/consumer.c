@@ -64,7 +64,7 @@ hold_consumer(const Stream *stream, const char *name, ConsumerUse use)
 				  use == USE_LEASE ? ShareLock : ExclusiveLock, true);
 
 	/* A cursor may also go on returning events after a rollback. */
-	if (use == USE_CONSUME)
+	if (use == USE_CONSUME || use == USE_ACK)
 	{
 		LOCKTAG tag = lock_tag(stream, name, PART_HEAD);
 

@@ -170,18 +170,20 @@ index_add(IdTable *table, int64 oldest, int64 number, const IdEntry *entry,
 	return added;
 }
 
+/* Reuses the chunks that it has, so a smaller index cannot fail. */
 static void
 index_create(Stream *stream, int64 dedupe_ids)
 {
 	IdTable *table = &stream->shared->ids;
 	int64 capacity = journal_id_capacity(dedupe_ids);
-	int32 *frames = NULL;
+	int64 chunks = dedupe_chunks_for(dedupe_ids);
 
-	registry_drop_ids(stream->shared);
+	registry_drop_ids(stream->shared, chunks);
 	table->builds++;
 	table->entry_chunks = (int32) entry_chunks_for(capacity);
 	table->bucket_mask = (uint32) buckets_for(capacity) - 1;
-	for (int64 chunk = 0; chunk < dedupe_chunks_for(dedupe_ids); chunk++)
+	for (int64 chunk = pg_atomic_read_u32(&table->owner.chunks); chunk < chunks;
+		 chunk++)
 	{
 		ChunkRef ref;
 
@@ -189,12 +191,12 @@ index_create(Stream *stream, int64 dedupe_ids)
 			elog(ERROR, "the memory pool has run out of reserved chunks");
 		pool_unpin(&ref);
 		if (chunk == 0)
-			table->frames = frames = (int32 *) pool_data(&ref);
+			table->frames = (int32 *) pool_data(&ref);
 		else
-			frames[chunk - 1] = ref.frame;
-		if (chunk > table->entry_chunks)
-			memset(pool_data(&ref), 0, (Size) CHUNK_BYTES);
+			table->frames[chunk - 1] = ref.frame;
 	}
+	for (int64 chunk = table->entry_chunks; chunk < chunks - 1; chunk++)
+		memset(chunk_at(table, chunk), 0, (Size) CHUNK_BYTES);
 }
 
 /* Entries from the index if it is built, or else from the journal. */

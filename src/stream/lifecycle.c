@@ -32,8 +32,9 @@ typedef struct Change
 	SubTransactionId subtransaction;
 
 	/* For CHANGE_ALTERED.  The relation is not open. */
-	int64 old_chunks;
+	bool was_reserved;
 	StreamSettings old_settings;
+	StreamSettings old_widest;
 	Stream stream;
 	bool shrinks_ids; /* known just before the commit */
 } Change;
@@ -67,9 +68,12 @@ lifecycle_created(Oid relid)
 void
 lifecycle_altering(Stream *stream)
 {
+	Stream widest = lifecycle_widest(stream);
 	Change *change = note_change(CHANGE_ALTERED, stream->relid);
 
-	change->old_chunks = stream->shared->reserved_chunks;
+	change->was_reserved =
+		stream->shared->reserved_chunks >= budget_chunks(&stream->settings);
+	change->old_widest = widest.settings;
 	change->old_settings = stream->settings;
 	change->stream = *stream;
 }
@@ -140,7 +144,7 @@ lifecycle_widest(const Stream *stream)
 			settings->on_full = ON_FULL_REJECT;
 
 		/* One that the pool had no room for has nothing to keep. */
-		if (!settings->durable && change->old_chunks >= budget_chunks(old))
+		if (!settings->durable && change->was_reserved)
 		{
 			settings->max_bytes = Max(settings->max_bytes, old->max_bytes);
 			settings->dedupe_ids = Max(settings->dedupe_ids, old->dedupe_ids);
@@ -202,7 +206,7 @@ shrink(Change *change)
 			dedupe_shrink(stream);
 		LWLockRelease(&shared->append_lock);
 	}
-	budget_release(shared, budget_chunks(&stream->settings));
+	budget_release(shared, &stream->settings);
 }
 
 /* Undo what the subtransaction, and those begun after it, have claimed. */
@@ -216,7 +220,7 @@ lifecycle_roll_back(SubTransactionId id)
 		if (change->kind == CHANGE_CREATED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_ALTERED)
-			budget_release(change->stream.shared, change->old_chunks);
+			budget_release(change->stream.shared, &change->old_widest);
 		changes = list_delete_last(changes);
 	}
 }

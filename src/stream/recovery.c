@@ -121,7 +121,7 @@ load_window(Stream *stream)
 	const StreamSettings *settings = &stream->settings;
 
 	ring_release(&shared->ring, 0, true);
-	registry_drop_ids(shared);
+	registry_drop_ids(shared, 0);
 	shared->ring.owner.cache = settings->durable;
 	shared->floor.floor = (Floor){.holds = true};
 	pg_atomic_fetch_add_u64(&shared->floor.changes, 1);

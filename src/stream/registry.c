@@ -199,14 +199,15 @@ registry_private(void)
 	return shared;
 }
 
-/* Give back the dedupe index.  The caller excludes other writers. */
+/* Discard the dedupe index.  The caller excludes other writers. */
 void
-registry_drop_ids(StreamShared *shared)
+registry_drop_ids(StreamShared *shared, int64 keep_chunks)
 {
+	int64 chunks = pg_atomic_read_u32(&shared->ids.owner.chunks);
+
 	shared->ids.capacity = 0;
-	for (int64 chunk = 0; pg_atomic_read_u32(&shared->ids.owner.chunks) > 0;
-		 chunk++)
-		pool_release(&shared->ids.owner, chunk);
+	while (chunks > keep_chunks)
+		pool_release(&shared->ids.owner, --chunks);
 }
 
 static void
@@ -215,7 +216,7 @@ slot_free(int slot)
 	StreamShared *shared = slot_at(slot);
 
 	ring_release(&shared->ring, 0, true);
-	registry_drop_ids(shared);
+	registry_drop_ids(shared, 0);
 	pool_reserve(-shared->reserved_chunks);
 	hash_search(stream_table, &shared->key, HASH_REMOVE, NULL);
 	shared->key.relid = InvalidOid;

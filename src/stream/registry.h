@@ -47,7 +47,7 @@ typedef struct IdTable
 	uint64 builds;	/* how often it has been built */
 	uint32 bucket_mask;
 	int32 entry_chunks;
-	const int32 *frames;
+	int32 *frames;
 } IdTable;
 
 /*
@@ -103,7 +103,7 @@ extern int registry_count(void);
 
 extern bool registry_reserve(StreamShared *shared, int64 chunks);
 extern void registry_role_usage(Oid role, int64 *chunks, int *streams);
-extern void registry_drop_ids(StreamShared *shared);
+extern void registry_drop_ids(StreamShared *shared, int64 keep_chunks);
 
 extern void registry_lock_append(StreamShared *shared);
 extern void atomic_raise(pg_atomic_uint64 *value, uint64 at_least);

@@ -74,7 +74,7 @@ upkeep_stream(Stream *stream, bool wait)
 	recovery_save(stream);
 	LWLockRelease(&shared->append_lock);
 	if (committed)
-		budget_release(shared, budget_chunks(settings));
+		budget_release(shared, settings);
 }
 
 /*

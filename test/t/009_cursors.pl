@@ -57,9 +57,14 @@ is($rival->sqlstate("SELECT count(*) FROM claim('s', 'many')") . ' ' . $rival->s
 $holder->query('ROLLBACK');
 
 new_stream();
-$holder->query("BEGIN; DECLARE c CURSOR FOR SELECT seq FROM consume('s', 'one'); SAVEPOINT p; FETCH c; ROLLBACK TO p");
-is($rival->sqlstate("SELECT consume('s', 'one')"), '55P03', 'a cursor that outlives a rollback keeps its consumer');
-$holder->query("ROLLBACK; BEGIN; SAVEPOINT p; SELECT consume('s', 'one'); ROLLBACK TO p");
+for my $ack (qw(false true))
+{
+	$holder->query("BEGIN; DECLARE c CURSOR FOR SELECT seq FROM consume('s', 'one', auto_ack => $ack);"
+		  . 'SAVEPOINT p; FETCH c; ROLLBACK TO p');
+	is($rival->sqlstate("SELECT consume('s', 'one')"), '55P03', "auto_ack $ack: a cursor that outlives a rollback keeps its consumer");
+	$holder->query('ROLLBACK');
+}
+$holder->query("BEGIN; SAVEPOINT p; SELECT consume('s', 'one'); ROLLBACK TO p");
 is($rival->query("SELECT count(*) FROM consume('s', 'one')"), 2, 'a statement that is rolled back does not');
 
 done_testing();

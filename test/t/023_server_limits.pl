@@ -51,15 +51,28 @@ ask($node, "SELECT alter_stream('full', max_bytes => 4000000); SELECT alter_stre
 is(ask($node, $repeat), 0, 'two steps need no more');
 is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 15000000, dedupe_ids => 1000)"), 'SR004', 'so does trading ids for ring');
 
-my $reserved = 'SELECT reserved_bytes FROM memory';
-my $before = ask($node, $reserved);
+# A view would run upkeep, which also frees memory, so the pool is probed with a stream.
+my $probe = "BEGIN; SELECT create_stream('probe', durable => false, max_bytes => 11000000); ROLLBACK";
 my $three = "SELECT publish_batch('full', '[1, 2, 3]', dedupe_ids => '{14998, 14999, 15000}')";
 fail_in_commit($node, "SELECT alter_stream('full', dedupe_ids => 1); SELECT publish('full', '1', dedupe_id => 'failed')");
-is(ask($node, "$three; $reserved"), "0\n$before", 'a smaller window that fails to commit forgets no id');
+is(sqlstate($node, $probe) . ' ' . ask($node, $three), 'SR004 0', 'a smaller window that fails to commit forgets no id');
 ask($node, "BEGIN; SELECT alter_stream('full', dedupe_ids => 2); SELECT publish('full', '1', dedupe_id => 'own'); COMMIT");
-cmp_ok(ask($node, $reserved), '<', $before - 4_000_000, 'one that commits frees its memory at once');
+is(sqlstate($node, $probe), '00000', 'one that commits frees its memory at once');
 is(ask($node, "SELECT publish_batch('full', '[1]', dedupe_ids => '{own}'); $three; SELECT drop_stream('full')"),
 	"0\n2", 'and keeps the latest ids');
+
+# The window outlives the rollback until upkeep, and the ring has yet to grow.
+ask(
+	$node, q{
+	SELECT create_stream('a', durable => false, max_bytes => 5000000);
+	BEGIN; SELECT alter_stream('a', dedupe_ids => 50000); SELECT publish('a', '1', dedupe_id => 1); ROLLBACK});
+my $fill = "SELECT count(publish(s, to_json(repeat('x', 1000)))) FROM unnest('{a, b}'::text[]) s, generate_series(1, 11000)";
+like(
+	sqlstate($node, "SELECT create_stream('b', durable => false, max_bytes => 11000000)") eq '00000' ? sqlstate($node, $fill) : 'refused',
+	qr/^(refused|00000)$/,
+	'a window that was rolled back does not overrun the pool');
+ask($node, "TABLE depth; SELECT drop_stream('b', true), create_stream('b', durable => false, max_bytes => 11000000)");
+is(sqlstate($node, "$fill; SELECT drop_stream('a'), drop_stream('b')"), '00000', 'and upkeep frees it');
 
 ask(
 	$node, q{
