@@ -62,7 +62,7 @@ entry_chunks_for(int64 capacity)
 static int64
 buckets_for(int64 capacity)
 {
-	return Max(BUCKETS_PER_CHUNK, (int64) pg_nextpower2_64(capacity));
+	return (int64) pg_nextpower2_64(Max(capacity, BUCKETS_PER_CHUNK));
 }
 
 /* One chunk lists the frames of the others. */
