@@ -170,8 +170,9 @@ define_alter(const char *name, List *set, List *reset)
 			&stream, "dedupe_ids",
 			"This transaction has published to it. Commit first.");
 
-	/* A wider bound must not bring back what the old one evicted. */
 	stream.skip_ids = settings.durable && settings.dedupe_ids == 0;
+
+	/* A wider bound must not bring back what the old one evicted. */
 	upkeep_stream(&stream, true);
 	if (settings.on_full == ON_FULL_REJECT)
 		check_unacknowledged_fit(&stream, &settings);

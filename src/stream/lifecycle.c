@@ -33,8 +33,7 @@ typedef struct Change
 
 	/* For CHANGE_ALTERED.  The relation is not open. */
 	bool was_reserved;
-	StreamSettings old_settings;
-	StreamSettings old_widest;
+	StreamSettings old_settings; /* the widest, as they were before it */
 	Stream stream;
 	bool shrinks_ids; /* known just before the commit */
 } Change;
@@ -73,8 +72,7 @@ lifecycle_altering(Stream *stream)
 
 	change->was_reserved =
 		stream->shared->reserved_chunks >= budget_chunks(&stream->settings);
-	change->old_widest = widest.settings;
-	change->old_settings = stream->settings;
+	change->old_settings = widest.settings;
 	change->stream = *stream;
 }
 
@@ -202,7 +200,8 @@ shrink(Change *change)
 		LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 		evict_for_space(stream, &shared->window, (Space){0, 0},
 						GetCurrentTimestamp());
-		if (change->shrinks_ids)
+		if (change->shrinks_ids &&
+			shared->window.cold.dedupe_ids > stream->settings.dedupe_ids)
 			dedupe_shrink(stream);
 		LWLockRelease(&shared->append_lock);
 	}
@@ -220,7 +219,7 @@ lifecycle_roll_back(SubTransactionId id)
 		if (change->kind == CHANGE_CREATED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_ALTERED)
-			budget_release(change->stream.shared, &change->old_widest);
+			budget_release(change->stream.shared, &change->old_settings);
 		changes = list_delete_last(changes);
 	}
 }

@@ -42,8 +42,7 @@ typedef struct Stream
 	StreamShared *shared;
 	bool standby;	/* in recovery: the state is the meta page's */
 	bool skip_ring; /* read the journal even where the ring has a copy */
-	bool skip_ids; /* read no dedupe id: a rewrite discards them, damaged or not
-					*/
+	bool skip_ids;	/* read no dedupe id, since a rewrite discards them */
 } Stream;
 
 extern const struct TableAmRoutine *stream_table_am;
