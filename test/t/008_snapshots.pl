@@ -9,9 +9,10 @@ use Test::More;
 
 my $node = ledger_node('main', allows_streaming => 1, conf => [ 'autovacuum = off', 'max_prepared_transactions = 130' ]);
 my ($writer, $reader, $other) = map { session($node) } 1 .. 3;
-$writer->query("SELECT create_stream('s', max_bytes => 65536, durable => false); CREATE TABLE orders (id integer)");
+my $create = "SELECT create_stream('s', max_bytes => 65536, durable => false)";
+$writer->query("$create; CREATE TABLE orders (id integer)");
 
-my $count = "SELECT count(*) FROM read('s', on_gap => 'skip')";
+my $count = "SELECT count(*) FROM read('s')";
 my $overtake = 'SELECT pg_current_xact_id()';
 
 # A row is committed and then announced, after a later transaction has finished.
@@ -54,6 +55,7 @@ $other->query("ROLLBACK PREPARED 't$_'") for 1 .. 130;
 $other->query("ALTER SYSTEM SET synchronous_commit = local; ALTER SYSTEM SET synchronous_standby_names = 'absent'");
 $node->restart;
 ($writer, $reader, $other, my $preparer) = map { session($node) } 1 .. 4;
+$writer->query("SELECT drop_stream('s'); $create");
 
 sub while_preparing
 {

@@ -13,8 +13,10 @@ $rival->query('SET lock_timeout = 20');
 
 sub new_stream
 {
+	my ($durable) = @_;
+	$durable //= 'false';
 	$holder->query(
-		q{SELECT drop_stream('s', true), create_stream('s', max_bytes => 65536, durable => false);
+		qq{SELECT drop_stream('s', true), create_stream('s', max_bytes => 65536, durable => $durable);
 		SELECT create_consumer('s', 'one'), create_consumer('s', 'many', partitions => 1);
 		SELECT publish_batch('s', '[1, 2]')});
 	return;
@@ -23,8 +25,8 @@ sub new_stream
 # Leaves $holder in a transaction where a cursor has run the query and failed.
 sub fail_after
 {
-	my ($query) = @_;
-	new_stream();
+	my ($query, $durable) = @_;
+	new_stream($durable);
 	$holder->query("BEGIN; DECLARE c CURSOR FOR SELECT CASE n WHEN 1 THEN (SELECT count(q::text) FROM ($query) q) ELSE 1 / n END"
 		  . ' FROM generate_series(1, 0, -1) n; FETCH c; SAVEPOINT p');
 	$holder->sqlstate('FETCH c') eq '22012' or BAIL_OUT('the cursor did not fail');
@@ -49,8 +51,13 @@ for my $conflict (@conflicts)
 	$holder->query('ROLLBACK');
 }
 
-fail_after("SELECT publish('s', '3')");
-is($holder->query("COMMIT; SELECT count(*) FROM read('s')"), 3, 'the pending event is published');
+for my $durable (qw(true false))
+{
+	fail_after("SELECT publish('s', '3', 'a')", $durable);
+	is($rival->sqlstate('BEGIN; LOCK streams.s NOWAIT'), '55P03', "durable $durable: pending events keep their stream locked");
+	$rival->query('ROLLBACK');
+	is($holder->query("COMMIT; SELECT seq, key FROM read('s', 2)"), '3|a', "durable $durable: and are published");
+}
 
 fail_after("SELECT claim('s', 'many')");
 is($rival->sqlstate("SELECT count(*) FROM claim('s', 'many')") . ' ' . $rival->stdout, '00000 0', 'a claimed partition is passed over');

@@ -49,7 +49,7 @@ is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 4000000, dedupe_ids
 is(ask($node, $repeat), 0, 'and the refusal forgets no id');
 ask($node, "SELECT alter_stream('full', max_bytes => 4000000); SELECT alter_stream('full', dedupe_ids => 50000)");
 is(ask($node, $repeat), 0, 'two steps need no more');
-is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 15000000, dedupe_ids => 1000)"), 'SR004', 'so does trading ids for ring');
+is(sqlstate($node, "SELECT alter_stream('full', max_bytes => 15000000, dedupe_ids => 1000)"), 'SR004', 'trading ids for ring in one step needs room for both');
 
 # A view would run upkeep, which also frees memory, so the pool is probed with a stream.
 my $probe = "BEGIN; SELECT create_stream('probe', durable => false, max_bytes => 11000000); ROLLBACK";
@@ -90,11 +90,15 @@ is(ask($node, 'SELECT count(*) FROM depth; SELECT reserved_bytes <= pool_bytes A
 	"7\nt", 'the views answer, and the pool holds its bound');
 is( ask(
 		$node, q{
-		BEGIN;
-		SELECT alter_stream('large', max_bytes => 65536, dedupe_ids => 10), alter_stream('ids', dedupe_ids => 10);
+		SELECT alter_stream('large', max_bytes => 65536), alter_stream('ids', dedupe_ids => 10);
 		SELECT publish('large', '2'), publish('ids', '1', dedupe_id => 1), publish('ids', '2', dedupe_id => 2);
-		COMMIT;
 		SELECT seq > 1 FROM read('large'); SELECT count(*) FROM read('ids')}),
 	"t\n2", 'shrinking brings both back into use');
+
+restart_with('max_memory = 16MB');
+ask($node, "SELECT alter_stream('large', max_bytes => 8000000)");
+restart_with('max_memory = 1MB');
+is(sqlstate($node, "BEGIN; SELECT alter_stream('large', max_bytes => 65536, dedupe_ids => 10); SELECT publish('large', '3'); COMMIT"),
+	'00000', 'one transaction may shrink a stream and use it');
 
 done_testing();

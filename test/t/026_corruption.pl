@@ -65,10 +65,12 @@ for my $checksums (1, 0)
 		$events{$stream} = $session->query($read->($stream));
 		$files{$stream} = $node->data_dir . '/' . $session->query("SELECT pg_relation_filepath('streams.$stream')");
 	}
-	$session->query("SELECT create_stream('ids', dedupe_ids => 10); SELECT publish('ids', '1', dedupe_id => 1)");
-	my $ids = stream_file($node, 'ids');
+	my @id_streams = qw(settled unsettled);
+	$session->query("SELECT create_stream('$_', dedupe_ids => 10); SELECT publish('$_', '1', dedupe_id => 1)") for @id_streams;
+	$session->query('VACUUM streams.settled');
+	my @id_files = map { stream_file($node, $_) } @id_streams;
 	$node->stop;
-	damage($ids, flip($block + 33));
+	damage($_, flip($block + 33)) for @id_files;
 	damage($files{"s$_"}, $damage{ $names[$_] }) for 0 .. $#names;
 	$node->start;
 
@@ -84,12 +86,15 @@ for my $checksums (1, 0)
 		  or diag $state, ' ', $session->stderr;
 		$session->sqlstate("SELECT post('$stream'); TABLE streams.$stream; VACUUM streams.$stream; VACUUM FULL streams.$stream");
 	}
-	is($session->sqlstate("SELECT $_"), 'XX001', "checksums $checksums, page of dedupe ids: $_")
-	  for "verify_stream('ids')", "publish('ids', '1', dedupe_id => 1)";
-	like($session->stderr, qr/HINT: .*dedupe_ids to 0/, 'whose hint is to forget them') if !$checksums;
-	$session->query("SELECT alter_stream('ids', dedupe_ids => $_)") for 0, 10;
-	is($session->query("SELECT publish_batch('ids', '[2]', dedupe_ids => '{2}'); SELECT events FROM verify_stream('ids')"),
-		"1\n2", 'which mends it, and keeps the events');
+	for my $ids (@id_streams)
+	{
+		is($session->sqlstate("SELECT $_"), 'XX001', "checksums $checksums, page of $ids dedupe ids: $_")
+		  for "verify_stream('$ids')", "publish('$ids', '1', dedupe_id => 1)";
+		like($session->stderr, qr/HINT: .*dedupe_ids to 0/, 'whose hint is to forget them') if !$checksums;
+		$session->query("SELECT alter_stream('$ids', dedupe_ids => $_)") for 0, 10;
+		is($session->query("SELECT publish_batch('$ids', '[2]', dedupe_ids => '{2}'); SELECT events FROM verify_stream('$ids')"),
+			"1\n2", 'which mends it, and keeps the events');
+	}
 	is($session->query("SELECT array_agg(stream) @> '{intact}' FROM depth"), 't', 'the views still show healthy streams');
 	like($session->stderr, qr/WARNING: .*leaving out stream "s\d+"/, 'and name those that they leave out');
 	is($session->sqlstate('TABLE alerts; TABLE delivery_age; TABLE eviction_gaps; TABLE audit'), '00000', 'and alerts go on');
