@@ -1,4 +1,4 @@
--- The alerts that do not depend on the sampling period.  test/t/050_alerts.pl
+-- The alerts that do not depend on the sampling period.  test/t/alerts.pl
 -- has the others, and the log.
 SET search_path = '';
 \pset format unaligned
@@ -26,8 +26,8 @@ TABLE pg_temp.firing;
 CREATE ROLE regress_alerted;
 SET ROLE regress_alerted;
 SELECT count(*) AS without_rights FROM pg_temp.firing;
-SELECT stream_ring._log_alerts('{}');
-SELECT stream_ring._forget_stream(0, '');
+SELECT stream_ring_internal.log_alerts('{}');
+SELECT stream_ring_internal.forget_stream(0, '');
 RESET ROLE;
 GRANT pg_monitor TO regress_alerted;
 SET ROLE regress_alerted;

@@ -72,7 +72,7 @@ SELECT stream_ring.drop_stage('chosen', 'ring');
 CREATE ROLE regress_auditor;
 SET ROLE regress_auditor;
 SELECT count(*) AS audited FROM stream_ring.audit;
-SELECT count(*) AS dumped FROM jsonb_array_elements(stream_ring._save_budget('streams.chosen'::regclass));
+SELECT count(*) AS dumped FROM jsonb_array_elements(stream_ring_internal.save_budget('streams.chosen'::regclass));
 RESET ROLE;
 GRANT SELECT ON streams.chosen TO regress_auditor;
 SET ROLE regress_auditor;

@@ -1,4 +1,4 @@
--- The soak's arguments and its verdicts.  test/t/051_soak.pl runs real loads.
+-- The soak's arguments and its verdicts.  test/t/soak.pl runs real loads.
 \set SHOW_CONTEXT never
 SET search_path = '';
 SET client_min_messages = warning;
@@ -52,7 +52,7 @@ BEGIN
   EXECUTE format('SELECT array_agg(ROW(t, %s, %s, 1000, %s, %s, %s, %s)::stream_ring._soak_sample)
                   FROM generate_series(1, 100) t', scheduled, memory, age, lost, refused, within_bounds)
   INTO run.samples;
-  RETURN (SELECT verdict || ': ' || detail FROM stream_ring._soak_judge(run));
+  RETURN (SELECT verdict || ': ' || detail FROM stream_ring_internal.soak_judge(run));
 END
 $$;
 \pset format unaligned

@@ -7,21 +7,22 @@
  */
 #include "postgres.h"
 
-#include "api/define.h"
-#include "api/guard.h"
-#include "api/plan.h"
-#include "api/tableam.h"
+#include "am/define.h"
+#include "am/guard.h"
+#include "am/plan.h"
+#include "am/tableam.h"
+#include "consumer/lowest.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/shmem.h"
-#include "stream/commit.h"
-#include "stream/deliver.h"
-#include "stream/worker.h"
+#include "runtime/commit.h"
+#include "consumer/delivered.h"
+#include "runtime/worker.h"
 #include "utils/guc.h"
 
-#include "compat.h"
-#include "fault.h"
+#include "util/compat.h"
+#include "util/fault.h"
 
 PG_MODULE_MAGIC;
 
@@ -92,6 +93,7 @@ define_settings(void)
 void
 _PG_init(void)
 {
+	ack_horizon_find_lowest = lowest_ack;
 	tableam_init();
 	guard_install_hooks();
 	plan_install_hooks();

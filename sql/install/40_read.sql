@@ -19,28 +19,6 @@ BEGIN
       RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
       AS 'MODULE_PATHNAME', 'sr_read' LANGUAGE C;
       COMMENT ON FUNCTION stream_ring.read%1$s IS 'events after a position or since a time, with %2$s payloads';
-
-      CREATE FUNCTION stream_ring.consume%1$s(
-        stream text,
-        consumer text,
-        max_events bigint DEFAULT 1000,
-        max_bytes bigint DEFAULT 16777216,
-        auto_ack boolean DEFAULT false)
-      RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
-      AS 'MODULE_PATHNAME', 'sr_consume' LANGUAGE C;
-      COMMENT ON FUNCTION stream_ring.consume%1$s IS
-        'events after a consumer''s position, with %2$s payloads; holds the consumer until the transaction ends';
-
-      CREATE FUNCTION stream_ring.claim%1$s(
-        stream text,
-        consumer text,
-        max_events bigint DEFAULT 100,
-        lease_seconds double precision DEFAULT 30)
-      RETURNS TABLE (lease bigint, attempt integer,
-                     seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
-      AS 'MODULE_PATHNAME', 'sr_claim' LANGUAGE C ROWS 100;
-      COMMENT ON FUNCTION stream_ring.claim%1$s IS
-        'lease the free partition with the oldest work and return its events, with %2$s payloads';
     $sql$, f.suffix, f.type);
   END LOOP;
 END

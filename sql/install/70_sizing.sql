@@ -1,7 +1,7 @@
 -- Sizing: the arithmetic of a retention budget, and advise, which applies it
 -- to a stream's measured traffic.
 
-CREATE FUNCTION _check_range(argument text, value double precision, low double precision, high double precision)
+CREATE FUNCTION stream_ring_internal.check_range(argument text, value double precision, low double precision, high double precision)
 RETURNS void LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   IF (value BETWEEN low AND high) IS NOT TRUE THEN
@@ -11,9 +11,9 @@ BEGIN
   END IF;
 END
 $$;
-COMMENT ON FUNCTION _check_range IS 'internal: raises an error for an argument that is null or out of range';
+COMMENT ON FUNCTION stream_ring_internal.check_range IS 'internal: raises an error for an argument that is null or out of range';
 
-CREATE FUNCTION _find_stream(stream text, as_owner boolean)
+CREATE FUNCTION stream_ring_internal.find_stream(stream text, as_owner boolean)
 RETURNS oid LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   s record;
@@ -21,35 +21,35 @@ BEGIN
   IF stream IS NULL THEN
     RAISE null_value_not_allowed USING MESSAGE = 'stream must not be null';
   END IF;
-  SELECT * INTO s FROM stream_ring._stream x WHERE x.stream = _find_stream.stream;
+  SELECT * INTO s FROM stream_ring._stream x WHERE x.stream = find_stream.stream;
   IF NOT FOUND THEN
     RAISE undefined_table USING
       MESSAGE = format('stream "%s" does not exist', stream),
       HINT = 'The view stream_ring.streams lists the streams.';
   ELSIF as_owner AND NOT pg_has_role(s.relowner, 'USAGE') THEN
     RAISE insufficient_privilege USING MESSAGE = format('must be owner of stream "%s"', stream);
-  ELSIF NOT EXISTS (SELECT FROM stream_ring._stream_status(s.relid)) THEN
+  ELSIF NOT EXISTS (SELECT FROM stream_ring_internal.stream_status(s.relid)) THEN
     RAISE insufficient_privilege USING MESSAGE = format('permission denied for stream "%s"', stream);
   END IF;
   RETURN s.relid;
 END
 $$;
-COMMENT ON FUNCTION _find_stream IS 'internal: the relation of a stream that the caller may see, or owns';
+COMMENT ON FUNCTION stream_ring_internal.find_stream IS 'internal: the relation of a stream that the caller may see, or owns';
 
-CREATE FUNCTION _round_seconds(seconds numeric) RETURNS numeric
+CREATE FUNCTION stream_ring_internal.round_seconds(seconds numeric) RETURNS numeric
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN trim_scale(trunc(seconds, CASE WHEN seconds >= 100 THEN 0 WHEN seconds >= 1 THEN 2 ELSE 4 END));
-COMMENT ON FUNCTION _round_seconds IS 'internal: a duration rounded down for display';
+COMMENT ON FUNCTION stream_ring_internal.round_seconds IS 'internal: a duration rounded down for display';
 
-CREATE FUNCTION _enough_traffic(active_seconds bigint, events bigint) RETURNS boolean
+CREATE FUNCTION stream_ring_internal.enough_traffic(active_seconds bigint, events bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN active_seconds >= 3 AND events >= 100;
-COMMENT ON FUNCTION _enough_traffic IS 'internal: whether a stream has seen enough traffic to be sized by it';
+COMMENT ON FUNCTION stream_ring_internal.enough_traffic IS 'internal: whether a stream has seen enough traffic to be sized by it';
 
-CREATE FUNCTION _seconds_at_peak(max_bytes bigint, max_events bigint, peak_bytes bigint, peak_events bigint)
+CREATE FUNCTION stream_ring_internal.seconds_at_peak(max_bytes bigint, max_events bigint, peak_bytes bigint, peak_events bigint)
 RETURNS double precision LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN least(max_bytes::double precision / nullif(peak_bytes, 0), max_events::double precision / nullif(peak_events, 0));
-COMMENT ON FUNCTION _seconds_at_peak IS 'internal: how long the size and count bounds last at the peak rate';
+COMMENT ON FUNCTION stream_ring_internal.seconds_at_peak IS 'internal: how long the size and count bounds last at the peak rate';
 
 CREATE FUNCTION size_retention(
   event_bytes double precision,
@@ -66,20 +66,20 @@ LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp A
 DECLARE
   bytes_per_second numeric;
 BEGIN
-  PERFORM stream_ring._check_range('event_bytes', event_bytes, 0, 2 ^ 30),
-          stream_ring._check_range('batch_events', batch_events, 1, 1e9),
-          stream_ring._check_range('peak_batches_per_second', peak_batches_per_second, 0, 1e9),
-          stream_ring._check_range('retention_seconds', retention_seconds, 0.001, 3153600000),
-          stream_ring._check_range('max_bytes', max_bytes, 1, 1e18),
-          stream_ring._check_range('framing_bytes', coalesce(framing_bytes, 0), 0, 1e12);
+  PERFORM stream_ring_internal.check_range('event_bytes', event_bytes, 0, 2 ^ 30),
+          stream_ring_internal.check_range('batch_events', batch_events, 1, 1e9),
+          stream_ring_internal.check_range('peak_batches_per_second', peak_batches_per_second, 0, 1e9),
+          stream_ring_internal.check_range('retention_seconds', retention_seconds, 0.001, 3153600000),
+          stream_ring_internal.check_range('max_bytes', max_bytes, 1, 1e18),
+          stream_ring_internal.check_range('framing_bytes', coalesce(framing_bytes, 0), 0, 1e12);
 
   batch_bytes := round(coalesce(event_bytes * batch_events + framing_bytes,
-    stream_ring._batch_bytes(ceil(event_bytes)::bigint, ceil(batch_events)::bigint))::numeric, 2);
+    stream_ring_internal.batch_bytes(ceil(event_bytes)::bigint, ceil(batch_events)::bigint))::numeric, 2);
   bytes_per_second := batch_bytes::numeric * peak_batches_per_second::numeric;
   needed_bytes := ceil(bytes_per_second * retention_seconds::numeric);
   bounds_agree := needed_bytes <= max_bytes;
   effective_retention_seconds := CASE WHEN bounds_agree THEN retention_seconds
-    ELSE stream_ring._round_seconds(max_bytes::numeric / bytes_per_second) END;
+    ELSE stream_ring_internal.round_seconds(max_bytes::numeric / bytes_per_second) END;
 END
 $$;
 COMMENT ON FUNCTION size_retention IS 'the bytes that a retention needs at the peak rate, and how long max_bytes lasts';
@@ -95,10 +95,10 @@ CREATE FUNCTION size_capacity(
   OUT binding_bound text)
 LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM stream_ring._check_range('item_bytes', item_bytes, 1, 1e12),
-          stream_ring._check_range('spare_bytes', spare_bytes, 0, 1e18),
-          stream_ring._check_range('drain_per_second', drain_per_second, 0, 1e9),
-          stream_ring._check_range('delivery_age_seconds', delivery_age_seconds, 0, 3153600000);
+  PERFORM stream_ring_internal.check_range('item_bytes', item_bytes, 1, 1e12),
+          stream_ring_internal.check_range('spare_bytes', spare_bytes, 0, 1e18),
+          stream_ring_internal.check_range('drain_per_second', drain_per_second, 0, 1e9),
+          stream_ring_internal.check_range('delivery_age_seconds', delivery_age_seconds, 0, 3153600000);
 
   memory_bound := div(spare_bytes::numeric, item_bytes::numeric);
   age_bound := floor(drain_per_second::numeric * delivery_age_seconds::numeric);
@@ -127,28 +127,28 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   megabyte CONSTANT bigint := 1024 * 1024;
   largest_stream CONSTANT bigint := megabyte * megabyte;
-  relid CONSTANT oid := stream_ring._find_stream(stream, as_owner => false);
+  relid CONSTANT oid := stream_ring_internal.find_stream(stream, as_owner => false);
   command CONSTANT text := 'SELECT stream_ring.alter_stream(%L, %s);';
-  s record := stream_ring._stream_status(relid);
-  m record := stream_ring._stream_internals(relid);
-  lasts numeric := stream_ring._seconds_at_peak(s.max_bytes, s.max_events,
+  s record := stream_ring_internal.stream_status(relid);
+  m record := stream_ring_internal.stream_internals(relid);
+  lasts numeric := stream_ring_internal.seconds_at_peak(s.max_bytes, s.max_events,
                                                 m.peak_bytes_per_second, m.peak_events_per_second);
   retention numeric := s.retention_seconds;
   wanted numeric := retention;
-  drain double precision := (SELECT min(c.drain_rate) FROM stream_ring._consumer_status(relid) c);
+  drain double precision := (SELECT min(c.drain_rate) FROM stream_ring_internal.consumer_status(relid) c);
   new_bytes bigint;
   new_events bigint;
   pool_free bigint;
   lines text[];
 BEGIN
-  PERFORM stream_ring._check_range('margin', margin, 0, 10);
+  PERFORM stream_ring_internal.check_range('margin', margin, 0, 10);
   IF outage_seconds IS NOT NULL THEN
-    PERFORM stream_ring._check_range('outage_seconds', outage_seconds, 0.001, 1e8);
+    PERFORM stream_ring_internal.check_range('outage_seconds', outage_seconds, 0.001, 1e8);
     wanted := ceil(outage_seconds::numeric * (1 + margin::numeric));
   END IF;
   needed_retention_seconds := wanted;
 
-  IF lasts IS NULL OR NOT stream_ring._enough_traffic(m.active_seconds, m.measured_events) THEN
+  IF lasts IS NULL OR NOT stream_ring_internal.enough_traffic(m.active_seconds, m.measured_events) THEN
     verdict := 'too little traffic';
     summary := format(E'Stream "%s" has had too little traffic to judge: %s events in %s different seconds.\n'
                       'It takes 100 events in 3, since the server started, and some within the last day.\n'
@@ -160,7 +160,7 @@ BEGIN
   event_bytes := ceil(m.measured_bytes::numeric / m.measured_events);
   peak_bytes_per_second := m.peak_bytes_per_second;
   needed_bytes := ceil(peak_bytes_per_second * wanted);
-  effective_retention_seconds := least(retention, stream_ring._round_seconds(lasts));
+  effective_retention_seconds := least(retention, stream_ring_internal.round_seconds(lasts));
   verdict := CASE WHEN least(lasts, retention) >= wanted THEN 'fits' ELSE 'too small' END;
   lines := ARRAY[
     format('Stream "%s" peaks at %s events and %s a second; an event takes %s bytes.',
@@ -192,7 +192,7 @@ BEGIN
 
   IF lasts < greatest(wanted, retention) THEN
     shorter_retention := format(command, stream,
-                                'retention_seconds => ' || greatest(stream_ring._round_seconds(lasts), 0.001));
+                                'retention_seconds => ' || greatest(stream_ring_internal.round_seconds(lasts), 0.001));
     lines := lines || ARRAY['To promise only what the present size holds:', '  ' || shorter_retention];
   END IF;
 

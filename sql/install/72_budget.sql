@@ -15,7 +15,7 @@ CREATE TABLE _budget (
 ) USING heap;
 COMMENT ON TABLE _budget IS 'internal: each stream''s declared stages and latest soak; see the view audit';
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget
-  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
 ALTER TABLE _budget ENABLE REPLICA TRIGGER skip_replicated;
 
 -- _budget is private and keyed by OID.  The only way in, for the functions here
@@ -28,21 +28,21 @@ COMMENT ON TABLE _budget_entry IS 'internal: the way into _budget; always empty'
 ALTER TABLE _budget_entry REPLICA IDENTITY FULL;
 GRANT INSERT ON _budget_entry TO PUBLIC;
 
-CREATE FUNCTION _check_budget_entry() RETURNS trigger
+CREATE FUNCTION stream_ring_internal.check_budget_entry() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM stream_ring._find_stream(NEW.stream, as_owner => true);
+  PERFORM stream_ring_internal.find_stream(NEW.stream, as_owner => true);
   RETURN NEW;
 END
 $$;
-COMMENT ON FUNCTION _check_budget_entry IS 'internal: lets only a stream''s owner change its budget';
+COMMENT ON FUNCTION stream_ring_internal.check_budget_entry IS 'internal: lets only a stream''s owner change its budget';
 
-CREATE FUNCTION _file_budget_entry() RETURNS trigger
+CREATE FUNCTION stream_ring_internal.file_budget_entry() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   max_stages CONSTANT integer := 100;
   max_entry_bytes CONSTANT integer := 2000;
-  relid CONSTANT oid := stream_ring._find_stream(NEW.stream, as_owner => false);
+  relid CONSTANT oid := stream_ring_internal.find_stream(NEW.stream, as_owner => false);
   total integer;
 BEGIN
   IF octet_length(concat(NEW.stage, NEW.entry)) > max_entry_bytes THEN
@@ -73,21 +73,21 @@ BEGIN
   RETURN NULL;
 END
 $$;
-COMMENT ON FUNCTION _file_budget_entry IS 'internal: applies a row of _budget_entry to _budget';
-REVOKE ALL ON FUNCTION _file_budget_entry FROM PUBLIC;
+COMMENT ON FUNCTION stream_ring_internal.file_budget_entry IS 'internal: applies a row of _budget_entry to _budget';
+REVOKE ALL ON FUNCTION stream_ring_internal.file_budget_entry FROM PUBLIC;
 
 -- Triggers fire in the order of their names.
 CREATE TRIGGER check_entry BEFORE INSERT ON _budget_entry
-  FOR EACH ROW EXECUTE FUNCTION _check_budget_entry();
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.check_budget_entry();
 CREATE TRIGGER file_entry BEFORE INSERT ON _budget_entry
-  FOR EACH ROW EXECUTE FUNCTION _file_budget_entry();
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.file_budget_entry();
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget_entry
-  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
 ALTER TABLE _budget_entry ENABLE REPLICA TRIGGER skip_replicated;
 
 -- pg_dump may use neither views nor row security, so this runs as the
 -- extension's owner and asks which role the connection acts as.
-CREATE FUNCTION _save_budget(relid oid) RETURNS jsonb
+CREATE FUNCTION stream_ring_internal.save_budget(relid oid) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT jsonb_agg(e ORDER BY e.stage)
   FROM stream_ring._budget b,
@@ -97,7 +97,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   WHERE b.stream = relid
     AND has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), relid, 'SELECT')
 $$;
-COMMENT ON FUNCTION _save_budget IS 'internal: a stream''s stages and soak, for pg_dump';
+COMMENT ON FUNCTION stream_ring_internal.save_budget IS 'internal: a stream''s stages and soak, for pg_dump';
 
 CREATE FUNCTION declare_stage(
   stream text,
@@ -108,8 +108,8 @@ CREATE FUNCTION declare_stage(
   grows_with_rate boolean DEFAULT false)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM stream_ring._find_stream(stream, as_owner => true),
-          stream_ring._check_range('bound', coalesce(bound, 1), 1, 1e18);
+  PERFORM stream_ring_internal.find_stream(stream, as_owner => true),
+          stream_ring_internal.check_range('bound', coalesce(bound, 1), 1, 1e18);
   IF (octet_length(stage) BETWEEN 1 AND 63) IS NOT TRUE THEN
     RAISE invalid_parameter_value USING MESSAGE = 'stage must be a name of 1 to 63 bytes';
   ELSIF (unit IN ('events', 'bytes', 'seconds')) IS NOT TRUE THEN
@@ -131,7 +131,7 @@ COMMENT ON FUNCTION declare_stage IS 'add a stage of your own pipeline to a stre
 CREATE FUNCTION drop_stage(stream text, stage text, if_exists boolean DEFAULT false)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM stream_ring._find_stream(stream, as_owner => true);
+  PERFORM stream_ring_internal.find_stream(stream, as_owner => true);
   IF EXISTS (SELECT FROM stream_ring.audit a
              WHERE a.stream = drop_stage.stream AND a.point = stage AND a.kind = 'stage') THEN
     INSERT INTO stream_ring._budget_entry VALUES (stream, stage, NULL);

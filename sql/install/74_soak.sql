@@ -19,39 +19,39 @@ CREATE TYPE _soak_run AS (
   started_at timestamptz, ticks bigint, samples _soak_sample[], done boolean);
 COMMENT ON TYPE _soak_run IS 'internal: the plan and progress of a soak';
 
-CREATE FUNCTION _soak_settings(
+CREATE FUNCTION stream_ring_internal.soak_settings(
   retention_seconds double precision, max_bytes bigint, max_events bigint, on_full text, durable boolean,
   max_delivery_seconds double precision, dedupe_ids bigint)
 RETURNS text LANGUAGE sql STABLE PARALLEL SAFE
 RETURN ROW(retention_seconds::numeric, max_bytes, max_events, on_full, durable,
            max_delivery_seconds::numeric, dedupe_ids)::text;
-COMMENT ON FUNCTION _soak_settings IS 'internal: the settings that a soak''s verdict depends on, as one value';
+COMMENT ON FUNCTION stream_ring_internal.soak_settings IS 'internal: the settings that a soak''s verdict depends on, as one value';
 
 -- A scratch stream's name says which statement made it, so nothing else need
 -- be recorded to find one that was left behind.
-CREATE FUNCTION _scratch_name(pid integer, statement_start timestamptz) RETURNS text
+CREATE FUNCTION stream_ring_internal.scratch_name(pid integer, statement_start timestamptz) RETURNS text
 LANGUAGE sql STABLE PARALLEL SAFE
 RETURN format('_soak_%s_%s', pid, (extract(epoch FROM statement_start) * 1000000)::bigint);
-COMMENT ON FUNCTION _scratch_name IS 'internal: the name of the scratch stream of a CALL of soak';
+COMMENT ON FUNCTION stream_ring_internal.scratch_name IS 'internal: the name of the scratch stream of a CALL of soak';
 
-CREATE FUNCTION _is_scratch(stream text) RETURNS boolean
+CREATE FUNCTION stream_ring_internal.is_scratch(stream text) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN stream COLLATE "C" ~ '^_soak_[0-9]+_[0-9]{16}$';
-COMMENT ON FUNCTION _is_scratch IS 'internal: whether a stream is the scratch copy of a soak';
+COMMENT ON FUNCTION stream_ring_internal.is_scratch IS 'internal: whether a stream is the scratch copy of a soak';
 
-CREATE FUNCTION _drop_abandoned_scratch(locked oid[]) RETURNS void
+CREATE FUNCTION stream_ring_internal.drop_abandoned_scratch(locked oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   scratch text;
 BEGIN
   FOR scratch IN
     SELECT s.stream FROM stream_ring._stream s
-    WHERE stream_ring._is_scratch(s.stream) AND s.relid <> ALL (locked)
+    WHERE stream_ring_internal.is_scratch(s.stream) AND s.relid <> ALL (locked)
   LOOP
     -- With track_activities off, only the end of the connection can be seen.
     CONTINUE WHEN EXISTS (
       SELECT FROM pg_stat_activity a
-      WHERE a.state = 'active' AND stream_ring._scratch_name(a.pid, a.query_start) = scratch
+      WHERE a.state = 'active' AND stream_ring_internal.scratch_name(a.pid, a.query_start) = scratch
          OR a.state = 'disabled' AND a.pid::text = split_part(scratch, '_', 3));
     BEGIN
       PERFORM stream_ring.drop_stream(scratch, if_exists => true);
@@ -62,19 +62,19 @@ BEGIN
   END LOOP;
 END
 $$;
-COMMENT ON FUNCTION _drop_abandoned_scratch IS 'internal: drops the scratch streams of soaks that no longer run';
-REVOKE ALL ON FUNCTION _drop_abandoned_scratch FROM PUBLIC;
+COMMENT ON FUNCTION stream_ring_internal.drop_abandoned_scratch IS 'internal: drops the scratch streams of soaks that no longer run';
+REVOKE ALL ON FUNCTION stream_ring_internal.drop_abandoned_scratch FROM PUBLIC;
 
 -- Checks the arguments, predicts the outcome and creates the scratch stream.
-CREATE FUNCTION _soak_start(
+CREATE FUNCTION stream_ring_internal.soak_start(
   stream text, publish_rate double precision, drain_rate double precision,
   seconds double precision, event_bytes integer)
 RETURNS _soak_run LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   max_tick_bytes CONSTANT integer := 4 * 1024 * 1024;
-  relid CONSTANT oid := stream_ring._find_stream(stream, as_owner => true);
-  s record := stream_ring._stream_status(relid);
-  m record := stream_ring._stream_internals(relid);
+  relid CONSTANT oid := stream_ring_internal.find_stream(stream, as_owner => true);
+  s record := stream_ring_internal.stream_status(relid);
+  m record := stream_ring_internal.stream_internals(relid);
   deficit CONSTANT double precision := CASE WHEN publish_rate > drain_rate THEN publish_rate - drain_rate END;
   age_limit double precision := CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END;
   batch_events bigint;
@@ -82,10 +82,10 @@ DECLARE
 BEGIN
   run.event_bytes := coalesce(event_bytes, m.measured_bytes / nullif(m.measured_events, 0),
                               s.published_bytes / nullif(s.published_events, 0), 240);
-  PERFORM stream_ring._check_range('publish_per_second', publish_rate, 0.001, 1e9),
-          stream_ring._check_range('drain_per_second', drain_rate, 0.001, 1e9),
-          stream_ring._check_range('seconds', coalesce(seconds, 1), 0.1, 1e9),
-          stream_ring._check_range('event_bytes', run.event_bytes, 1, least(s.max_bytes / 2, 1e9));
+  PERFORM stream_ring_internal.check_range('publish_per_second', publish_rate, 0.001, 1e9),
+          stream_ring_internal.check_range('drain_per_second', drain_rate, 0.001, 1e9),
+          stream_ring_internal.check_range('seconds', coalesce(seconds, 1), 0.1, 1e9),
+          stream_ring_internal.check_range('event_bytes', run.event_bytes, 1, least(s.max_bytes / 2, 1e9));
   IF seconds IS NULL AND deficit IS NULL THEN
     RAISE invalid_parameter_value USING
       MESSAGE = format('a soak of stream "%s" would never reach its bound', stream),
@@ -99,7 +99,7 @@ BEGIN
   run.tick_seconds := least(run.tick_seconds, greatest(max_tick_bytes / run.event_bytes, 1) / publish_rate);
   batch_events := greatest(1, round(publish_rate * run.tick_seconds));
   run.capacity := least(s.max_events,
-                        floor(s.max_bytes / stream_ring._batch_bytes(run.event_bytes, batch_events) * batch_events));
+                        floor(s.max_bytes / stream_ring_internal.batch_bytes(run.event_bytes, batch_events) * batch_events));
 
   -- An event's age at delivery grows by deficit / publish_rate each second,
   -- until it meets the age bound or the age that a full stream imposes.
@@ -109,8 +109,8 @@ BEGIN
   run.seconds := coalesce(seconds, ceil(run.settle_seconds * 1.5) + 2);
 
   run.stream := stream;
-  run.scratch := stream_ring._scratch_name(pg_backend_pid(), statement_timestamp());
-  run.settings := stream_ring._soak_settings(s.retention_seconds, s.max_bytes, s.max_events, s.on_full,
+  run.scratch := stream_ring_internal.scratch_name(pg_backend_pid(), statement_timestamp());
+  run.settings := stream_ring_internal.soak_settings(s.retention_seconds, s.max_bytes, s.max_events, s.on_full,
                                              s.durable, s.max_delivery_seconds, s.dedupe_ids);
   run.on_full := s.on_full;
   run.max_delivery_seconds := s.max_delivery_seconds;
@@ -133,9 +133,9 @@ BEGIN
   RETURN run;
 END
 $$;
-COMMENT ON FUNCTION _soak_start IS 'internal: plans a soak and creates its scratch stream';
+COMMENT ON FUNCTION stream_ring_internal.soak_start IS 'internal: plans a soak and creates its scratch stream';
 
-CREATE FUNCTION _soak_measure(run _soak_run, seconds double precision, age_seconds double precision)
+CREATE FUNCTION stream_ring_internal.soak_measure(run _soak_run, seconds double precision, age_seconds double precision)
 RETURNS _soak_sample LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   sample stream_ring._soak_sample;
@@ -143,8 +143,8 @@ BEGIN
   SELECT seconds, run.ticks * run.tick_seconds, d.resident_bytes, d.backlog_events, age_seconds, c.lost_events,
          s.dropped_events + s.rejected_events, d.bytes <= s.max_bytes AND d.events <= coalesce(s.max_events, d.events)
   INTO STRICT sample
-  FROM stream_ring._stream r, stream_ring._stream_status(r.relid) s, stream_ring._stream_depth(r.relid) d,
-       stream_ring._consumer_status(r.relid) c
+  FROM stream_ring._stream r, stream_ring_internal.stream_status(r.relid) s, stream_ring_internal.stream_depth(r.relid) d,
+       stream_ring_internal.consumer_status(r.relid) c
   WHERE r.stream = run.scratch AND c.consumer = 'soak';
 
   IF pg_has_role('pg_read_all_stats', 'USAGE') THEN
@@ -153,9 +153,9 @@ BEGIN
   RETURN sample;
 END
 $$;
-COMMENT ON FUNCTION _soak_measure IS 'internal: measures a soak''s scratch stream';
+COMMENT ON FUNCTION stream_ring_internal.soak_measure IS 'internal: measures a soak''s scratch stream';
 
-CREATE FUNCTION _soak_tick(run _soak_run)
+CREATE FUNCTION stream_ring_internal.soak_tick(run _soak_run)
 RETURNS _soak_run LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   max_samples CONSTANT integer := 120;
@@ -181,7 +181,7 @@ BEGIN
   END IF;
 
   IF run.done OR (to_drain > 0 AND elapsed >= run.seconds * (cardinality(run.samples) + 1) / max_samples) THEN
-    sample := stream_ring._soak_measure(run, elapsed, age);
+    sample := stream_ring_internal.soak_measure(run, elapsed, age);
     run.samples := run.samples || sample;
     IF cardinality(run.samples) % samples_per_notice = 0 THEN
       RAISE NOTICE '% of % s: backlog % events, delivery age % s, memory %, % events lost or refused',
@@ -203,9 +203,9 @@ BEGIN
   RETURN run;
 END
 $$;
-COMMENT ON FUNCTION _soak_tick IS 'internal: drains and publishes one tick of a soak';
+COMMENT ON FUNCTION stream_ring_internal.soak_tick IS 'internal: drains and publishes one tick of a soak';
 
-CREATE FUNCTION _soak_judge(
+CREATE FUNCTION stream_ring_internal.soak_judge(
   run _soak_run,
   OUT verdict text, OUT measured_seconds double precision, OUT backlog_events bigint,
   OUT memory_growth_bytes bigint, OUT shed_events bigint, OUT detail text)
@@ -273,7 +273,7 @@ BEGIN
   LIMIT 1;
 END
 $$;
-COMMENT ON FUNCTION _soak_judge IS 'internal: the verdict on a soak''s samples';
+COMMENT ON FUNCTION stream_ring_internal.soak_judge IS 'internal: the verdict on a soak''s samples';
 
 -- A procedure that commits can have no SET clause, so this one uses no operator
 -- and qualifies every name.
@@ -295,12 +295,12 @@ LANGUAGE plpgsql AS $$
 DECLARE
   run stream_ring._soak_run;
 BEGIN
-  run := stream_ring._soak_start(stream, publish_per_second, drain_per_second, seconds, event_bytes);
+  run := stream_ring_internal.soak_start(stream, publish_per_second, drain_per_second, seconds, event_bytes);
   LOOP
     COMMIT;
-    -- An interruption that misses this block is left to _drop_abandoned_scratch.
+    -- An interruption that misses this block is left to stream_ring_internal.drop_abandoned_scratch.
     BEGIN
-      run := stream_ring._soak_tick(run);
+      run := stream_ring_internal.soak_tick(run);
     EXCEPTION WHEN query_canceled OR OTHERS THEN
       PERFORM stream_ring.drop_stream(run.scratch, if_exists => true);
       COMMIT;
@@ -313,19 +313,19 @@ BEGIN
   COMMIT;
 
   SELECT * INTO verdict, measured_age_seconds, backlog_events, memory_growth_bytes, shed_events, detail
-  FROM stream_ring._soak_judge(run);
+  FROM stream_ring_internal.soak_judge(run);
   predicted_age_seconds := pg_catalog.round(run.predicted_seconds::numeric, 3);
   capacity := run.capacity;
-  PERFORM stream_ring._soak_record(run, verdict, detail);
+  PERFORM stream_ring_internal.soak_record(run, verdict, detail);
 END
 $$;
 COMMENT ON PROCEDURE soak IS 'try a stream''s settings on a scratch copy, under a sustained deficit';
 
-CREATE FUNCTION _soak_record(run _soak_run, verdict text, detail text) RETURNS void LANGUAGE sql
+CREATE FUNCTION stream_ring_internal.soak_record(run _soak_run, verdict text, detail text) RETURNS void LANGUAGE sql
 BEGIN ATOMIC
   INSERT INTO _budget_entry
   SELECT (run).stream, NULL,
          to_jsonb(ROW((run).settings, verdict = 'pass', (run).drain_rate, detail, clock_timestamp())::_soak_result)
   WHERE verdict <> 'inconclusive';
 END;
-COMMENT ON FUNCTION _soak_record IS 'internal: keeps a soak''s verdict for the audit';
+COMMENT ON FUNCTION stream_ring_internal.soak_record IS 'internal: keeps a soak''s verdict for the audit';

@@ -8,7 +8,7 @@ CREATE TYPE _audit_row AS (
   declared boolean, verdict text, detail text);
 COMMENT ON TYPE _audit_row IS 'internal: a row of the view audit';
 
-CREATE FUNCTION _audit_delivery(
+CREATE FUNCTION stream_ring_internal.audit_delivery(
   capacity bigint, drain_rate double precision, age_limit double precision, max_delivery_seconds double precision)
 RETURNS _audit_row LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -32,9 +32,9 @@ BEGIN
   RETURN result;
 END
 $$;
-COMMENT ON FUNCTION _audit_delivery IS 'internal: whether capacity over drain rate meets max_delivery_seconds';
+COMMENT ON FUNCTION stream_ring_internal.audit_delivery IS 'internal: whether capacity over drain rate meets max_delivery_seconds';
 
-CREATE FUNCTION _stream_audit(relid oid, stages _stage[], soak _soak_result)
+CREATE FUNCTION stream_ring_internal.stream_audit(relid oid, stages _stage[], soak _soak_result)
 RETURNS SETOF _audit_row LANGUAGE plpgsql ROWS 10 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   s record;
@@ -48,17 +48,17 @@ BEGIN
          m.journal_bytes, m.journal_limit_bytes, m.dedupe_bytes, m.dedupe_in_use, m.gap_entries, m.history_entries,
          d.bytes, c.*
   INTO s
-  FROM stream_ring._stream_status(relid) t, stream_ring._stream_internals(relid) m, stream_ring._stream_depth(relid) d,
+  FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m, stream_ring_internal.stream_depth(relid) d,
        (SELECT count(*) AS readers,
                sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL) AS consumer_rows,
                bool_or(lost_events > 0) AS any_loss,
                min(drain_rate) AS drain_rate,
                min(drain_rate) FILTER (WHERE delivery_age >= interval '1 second') AS lagging_drain_rate
-        FROM stream_ring._consumer_status(relid)) c;
+        FROM stream_ring_internal.consumer_status(relid)) c;
   IF NOT FOUND THEN
     RETURN;
   ELSIF s.any_loss THEN
-    s.gap_entries := s.gap_entries + (SELECT count(*) FROM stream_ring._stream_gaps(relid));
+    s.gap_entries := s.gap_entries + (SELECT count(*) FROM stream_ring_internal.stream_gaps(relid));
   END IF;
 
   chosen := s.declared @> '{retention_seconds,max_bytes,on_full}';
@@ -96,7 +96,7 @@ BEGIN
     NULL, 'pass', 'Per call: its max_bytes argument (16 MB by default) plus one batch.')::stream_ring._audit_row;
 
   IF soak.passed IS NOT NULL THEN
-    soak_applies := soak.settings = stream_ring._soak_settings(s.retention_seconds, s.max_bytes, s.max_events,
+    soak_applies := soak.settings = stream_ring_internal.soak_settings(s.retention_seconds, s.max_bytes, s.max_events,
       s.on_full, s.durable, s.max_delivery_seconds, s.dedupe_ids);
   END IF;
   -- A consumer that keeps up drains only as fast as events arrive, so the rate
@@ -108,7 +108,7 @@ BEGIN
     RETURN NEXT ROW('delivery age', 'check', NULL, NULL, 'seconds', NULL, false, 'unknown',
       'Set max_delivery_seconds to the delivery age that consumers need.')::stream_ring._audit_row;
   ELSE
-    RETURN NEXT stream_ring._audit_delivery(
+    RETURN NEXT stream_ring_internal.audit_delivery(
       least(s.max_events, s.max_bytes / coalesce(s.measured_bytes::double precision / nullif(s.measured_events, 0),
                                                  nullif(s.published_bytes, 0) / nullif(s.published_events, 0)))::bigint,
       s.drain_rate, CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END, s.max_delivery_seconds);
@@ -129,11 +129,11 @@ BEGIN
   END LOOP;
 END
 $$;
-COMMENT ON FUNCTION _stream_audit IS 'internal: rows of the view audit';
+COMMENT ON FUNCTION stream_ring_internal.stream_audit IS 'internal: rows of the view audit';
 
 CREATE VIEW audit AS
 SELECT s.stream, f.*
-FROM _stream s LEFT JOIN _budget b ON b.stream = s.relid, _stream_audit(s.relid, b.stages, b.soak) f
-WHERE NOT _is_scratch(s.stream);
+FROM _stream s LEFT JOIN _budget b ON b.stream = s.relid, stream_ring_internal.stream_audit(s.relid, b.stages, b.soak) f
+WHERE NOT stream_ring_internal.is_scratch(s.stream);
 COMMENT ON VIEW audit IS 'every place that holds a stream''s data, its bound, and whether the budget holds';
 GRANT SELECT ON audit TO PUBLIC;

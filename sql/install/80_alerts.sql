@@ -10,7 +10,7 @@ CREATE TABLE _logged_alert (
 ) USING heap;
 COMMENT ON TABLE _logged_alert IS 'internal: the alerts logged as firing; see the view alerts';
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _logged_alert
-  FOR EACH ROW EXECUTE FUNCTION _skip_row();
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
 ALTER TABLE _logged_alert ENABLE REPLICA TRIGGER skip_replicated;
 
 CREATE TYPE _alert_row AS (consumer text, alert text, since timestamptz, detail text, hint text);
@@ -20,31 +20,31 @@ CREATE TYPE _position AS (
   consumer text, acked_seq bigint, last_ack_at timestamptz, lag_events bigint, stops_at_gaps boolean);
 COMMENT ON TYPE _position IS 'internal: what the gap alert needs to know of a consumer';
 
-CREATE FUNCTION _seconds(span interval) RETURNS numeric
+CREATE FUNCTION stream_ring_internal.seconds(span interval) RETURNS numeric
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN round(extract(epoch FROM span), 1);
-COMMENT ON FUNCTION _seconds IS 'internal: an interval in seconds, for messages';
+COMMENT ON FUNCTION stream_ring_internal.seconds IS 'internal: an interval in seconds, for messages';
 
 -- How long a consumer may rest before it has stalled, and a gap stays news.
-CREATE FUNCTION _alert_patience() RETURNS interval
+CREATE FUNCTION stream_ring_internal.alert_patience() RETURNS interval
 LANGUAGE sql STABLE PARALLEL SAFE
 RETURN current_setting('stream_ring.sample_seconds')::interval * current_setting('stream_ring.recovery_periods')::integer;
-COMMENT ON FUNCTION _alert_patience IS 'internal: the length of recovery_periods sampling periods';
+COMMENT ON FUNCTION stream_ring_internal.alert_patience IS 'internal: the length of recovery_periods sampling periods';
 
-CREATE FUNCTION _stalled_alert(
+CREATE FUNCTION stream_ring_internal.stalled_alert(
   stream text, consumer text, lag_events bigint, idle_since timestamptz, rest interval, moment timestamptz)
 RETURNS _alert_row LANGUAGE sql STABLE PARALLEL SAFE
 RETURN ROW(consumer, 'stalled', idle_since + rest,
-  format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, _seconds(moment - idle_since)),
+  format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, stream_ring_internal.seconds(moment - idle_since)),
   format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
   )::_alert_row;
-COMMENT ON FUNCTION _stalled_alert IS 'internal: the alert for a consumer that has rested too long';
+COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
 
-CREATE FUNCTION _stream_alerts(relid oid, stream text)
+CREATE FUNCTION stream_ring_internal.stream_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   moment CONSTANT timestamptz := clock_timestamp();
-  patience CONSTANT interval := stream_ring._alert_patience();
+  patience CONSTANT interval := stream_ring_internal.alert_patience();
   s record;
   c record;
   needed interval;
@@ -60,14 +60,14 @@ BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.evicted_by_size,
          t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
          m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
-  INTO s FROM stream_ring._stream_status(relid) t, stream_ring._stream_internals(relid) m;
+  INTO s FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m;
   IF NOT FOUND THEN
     RETURN;
   END IF;
   needed := make_interval(secs => s.max_delivery_seconds);
   rest := greatest(patience, needed);
 
-  FOR c IN SELECT * FROM stream_ring._consumer_status(relid) LOOP
+  FOR c IN SELECT * FROM stream_ring_internal.consumer_status(relid) LOOP
     any_loss := any_loss OR c.lost_events > 0;
     any_shared := any_shared OR c.partitions IS NOT NULL;
     CONTINUE WHEN c.consumer IS NULL;
@@ -83,11 +83,11 @@ BEGIN
     IF c.delivery_age > needed THEN
       RETURN NEXT ROW(c.consumer, 'delivery_age', moment - (c.delivery_age - needed),
         format('The oldest of %s unacknowledged events is %s s old, and max_delivery_seconds is %s.',
-               c.lag_events, stream_ring._seconds(c.delivery_age), s.max_delivery_seconds::numeric),
+               c.lag_events, stream_ring_internal.seconds(c.delivery_age), s.max_delivery_seconds::numeric),
         format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
     END IF;
     IF c.lag_events > 0 AND least(moment - c.last_ack_at, c.delivery_age) > rest THEN
-      RETURN NEXT stream_ring._stalled_alert(stream, c.consumer, c.lag_events,
+      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events,
                                              greatest(c.last_ack_at, moment - c.delivery_age), rest, moment);
       stalled := stalled || c.consumer;
     END IF;
@@ -101,13 +101,13 @@ BEGIN
       )::stream_ring._alert_row;
   END IF;
 
-  lasts := stream_ring._seconds_at_peak(s.max_bytes, s.max_events, s.peak_bytes_per_second, s.peak_events_per_second);
-  IF lasts < s.retention_seconds AND (stream_ring._enough_traffic(s.active_seconds, s.measured_events)
+  lasts := stream_ring_internal.seconds_at_peak(s.max_bytes, s.max_events, s.peak_bytes_per_second, s.peak_events_per_second);
+  IF lasts < s.retention_seconds AND (stream_ring_internal.enough_traffic(s.active_seconds, s.measured_events)
                                       OR s.evicted_by_size + s.dropped_events + s.rejected_events > 0) THEN
     RETURN NEXT ROW(NULL, 'bounds_disagree', NULL,
       format('At its peak of %s events and %s a second the stream is full in %s s, but retention_seconds is %s.',
              s.peak_events_per_second, pg_size_pretty(s.peak_bytes_per_second),
-             stream_ring._round_seconds(lasts::numeric), s.retention_seconds::numeric),
+             stream_ring_internal.round_seconds(lasts::numeric), s.retention_seconds::numeric),
       format('Enlarge the stream or shorten its retention: stream_ring.advise(%L) gives both commands.', stream)
       )::stream_ring._alert_row;
   END IF;
@@ -119,7 +119,7 @@ BEGIN
              bool_or(l.last_seq > r.acked_seq AND r.stops_at_gaps) AS stopped,
              min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
              min(r.lag_events) AS lag_events
-      FROM stream_ring._stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
+      FROM stream_ring_internal.stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
       WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
       GROUP BY l.consumer
     LOOP
@@ -131,7 +131,7 @@ BEGIN
                       stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
       IF c.lag_events > 0 AND moment - c.idle_since > rest AND c.consumer <> ALL (stalled) THEN
-        RETURN NEXT stream_ring._stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);
+        RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);
       END IF;
     END LOOP;
   END IF;
@@ -143,45 +143,45 @@ BEGIN
                   string_agg(p.partition::text, ', ' ORDER BY p.partition)),
            format('Mend the last_error in stream_ring.partitions, then raise max_attempts or name a dead_letter '
                   'stream with stream_ring.alter_consumer(%L, %L, ...).', stream, p.consumer)
-    FROM stream_ring._partition_status(relid) p
+    FROM stream_ring_internal.partition_status(relid) p
     WHERE p.parked
     GROUP BY p.consumer;
   END IF;
 END
 $$;
-COMMENT ON FUNCTION _stream_alerts IS 'internal: the alerts that are firing on a stream';
+COMMENT ON FUNCTION stream_ring_internal.stream_alerts IS 'internal: the alerts that are firing on a stream';
 
 CREATE VIEW alerts AS
 SELECT s.stream, f.consumer, f.alert, coalesce(l.since, f.since, pg_catalog.statement_timestamp()) AS since,
        f.detail, f.hint, pg_catalog.obj_description(s.relid, 'pg_class') COLLATE "default" AS responder
 FROM _stream s
-     CROSS JOIN _stream_alerts(s.relid, s.stream) f
+     CROSS JOIN stream_ring_internal.stream_alerts(s.relid, s.stream) f
      LEFT JOIN _logged_alert l ON (l.stream, l.consumer, l.alert) = (s.relid, coalesce(f.consumer, ''), f.alert)
-WHERE NOT _is_scratch(s.stream);
+WHERE NOT stream_ring_internal.is_scratch(s.stream);
 COMMENT ON VIEW alerts IS 'the alerts that are firing, what to do about each, and who responds';
 GRANT SELECT ON alerts TO PUBLIC;
 
-CREATE FUNCTION _alert_subject(alert text, stream text, consumer text) RETURNS text
+CREATE FUNCTION stream_ring_internal.alert_subject(alert text, stream text, consumer text) RETURNS text
 LANGUAGE sql STABLE PARALLEL SAFE
 RETURN format('alert %s on stream %s%s of database %s', alert, to_json(stream),
               ', consumer ' || to_json(nullif(consumer, '')) || ',', to_json(current_database()::text));
-COMMENT ON FUNCTION _alert_subject IS 'internal: how the server log names an alert, on one line';
+COMMENT ON FUNCTION stream_ring_internal.alert_subject IS 'internal: how the server log names an alert, on one line';
 
 -- The background worker calls this once a period.  Streams in "locked" cannot
 -- be looked at without waiting, so their alerts stay as they are.
-CREATE FUNCTION _log_alerts(locked oid[]) RETURNS void
+CREATE FUNCTION stream_ring_internal.log_alerts(locked oid[]) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
   change record;
 BEGIN
   locked := coalesce(locked, '{}');
-  PERFORM stream_ring._drop_abandoned_scratch(locked);
+  PERFORM stream_ring_internal.drop_abandoned_scratch(locked);
 
   FOR change IN
     WITH firing AS MATERIALIZED (
       SELECT s.relid AS stream, coalesce(f.consumer, '') AS consumer, f.alert, f.since, f.detail, f.hint
-      FROM stream_ring._stream s, stream_ring._stream_alerts(s.relid, s.stream) f
-      WHERE s.relid <> ALL (locked) AND NOT stream_ring._is_scratch(s.stream)
+      FROM stream_ring._stream s, stream_ring_internal.stream_alerts(s.relid, s.stream) f
+      WHERE s.relid <> ALL (locked) AND NOT stream_ring_internal.is_scratch(s.stream)
     ), fired AS (
       INSERT INTO stream_ring._logged_alert
       SELECT f.stream, f.consumer, f.alert, coalesce(f.since, clock_timestamp()) FROM firing f
@@ -193,7 +193,7 @@ BEGIN
         AND NOT EXISTS (SELECT FROM firing f WHERE (f.stream, f.consumer, f.alert) = (l.stream, l.consumer, l.alert))
       RETURNING *
     )
-    SELECT stream_ring._alert_subject(l.alert, coalesce(s.stream, l.stream::text), l.consumer) AS subject,
+    SELECT stream_ring_internal.alert_subject(l.alert, coalesce(s.stream, l.stream::text), l.consumer) AS subject,
            l.since, f.detail, f.hint, obj_description(l.stream, 'pg_class') AS responder
     FROM (TABLE fired UNION ALL TABLE cleared) l
          LEFT JOIN firing f ON (f.stream, f.consumer, f.alert) = (l.stream, l.consumer, l.alert)
@@ -201,7 +201,7 @@ BEGIN
     ORDER BY 1
   LOOP
     IF change.detail IS NULL THEN
-      RAISE LOG 'stream_ring: % cleared after % s', change.subject, stream_ring._seconds(clock_timestamp() - change.since);
+      RAISE LOG 'stream_ring: % cleared after % s', change.subject, stream_ring_internal.seconds(clock_timestamp() - change.since);
     ELSE
       RAISE LOG 'stream_ring: % fired', change.subject
         USING DETAIL = change.detail, HINT = concat(change.hint, '  Responder: ' || change.responder);
@@ -209,10 +209,10 @@ BEGIN
   END LOOP;
 END
 $$;
-COMMENT ON FUNCTION _log_alerts IS 'internal: logs the alerts that have fired or cleared since the last call';
-REVOKE ALL ON FUNCTION _log_alerts FROM PUBLIC;
+COMMENT ON FUNCTION stream_ring_internal.log_alerts IS 'internal: logs the alerts that have fired or cleared since the last call';
+REVOKE ALL ON FUNCTION stream_ring_internal.log_alerts FROM PUBLIC;
 
-CREATE FUNCTION _forget_stream(relid oid, stream text) RETURNS void
+CREATE FUNCTION stream_ring_internal.forget_stream(relid oid, stream text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   cleared record;
@@ -220,9 +220,9 @@ BEGIN
   DELETE FROM stream_ring._budget b WHERE b.stream = relid;
   FOR cleared IN DELETE FROM stream_ring._logged_alert l WHERE l.stream = relid RETURNING l.* LOOP
     RAISE LOG 'stream_ring: % cleared, as the stream is being dropped',
-      stream_ring._alert_subject(cleared.alert, stream, cleared.consumer);
+      stream_ring_internal.alert_subject(cleared.alert, stream, cleared.consumer);
   END LOOP;
 END
 $$;
-COMMENT ON FUNCTION _forget_stream IS 'internal: removes a dropped stream''s stages, soak and alerts';
-REVOKE ALL ON FUNCTION _forget_stream FROM PUBLIC;
+COMMENT ON FUNCTION stream_ring_internal.forget_stream IS 'internal: removes a dropped stream''s stages, soak and alerts';
+REVOKE ALL ON FUNCTION stream_ring_internal.forget_stream FROM PUBLIC;

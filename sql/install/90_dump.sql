@@ -1,39 +1,39 @@
 
 -- What pg_dump must carry besides a stream's events: its numbering, counters,
--- consumers and budget.  _saved_state stores nothing.  Scanning it calls _save,
--- and inserting into it calls _restore, so the rows name streams and roles
+-- consumers and budget.  _saved_state stores nothing.  Scanning it calls stream_ring_internal.save,
+-- and inserting into it calls stream_ring_internal.restore, so the rows name streams and roles
 -- instead of their OIDs, and a dump may leave any stream out.
 
-CREATE FUNCTION _save_numbering(relid oid, OUT last_seq bigint, OUT counters bigint[],
+CREATE FUNCTION stream_ring_internal.save_numbering(relid oid, OUT last_seq bigint, OUT counters bigint[],
   OUT unused bigint[], OUT forks bigint[], OUT evictions bigint[], OUT drops bigint[])
 AS 'MODULE_PATHNAME', 'sr_save_numbering' LANGUAGE C STRICT;
-COMMENT ON FUNCTION _save_numbering IS 'internal: a stream''s numbering, for pg_dump';
+COMMENT ON FUNCTION stream_ring_internal.save_numbering IS 'internal: a stream''s numbering, for pg_dump';
 
-CREATE FUNCTION _save_consumers(relid oid) RETURNS SETOF _consumer
+CREATE FUNCTION stream_ring_internal.save_consumers(relid oid) RETURNS SETOF _consumer
 AS 'MODULE_PATHNAME', 'sr_save_consumers' LANGUAGE C STRICT;
-COMMENT ON FUNCTION _save_consumers IS 'internal: a stream''s consumers, for pg_dump';
+COMMENT ON FUNCTION stream_ring_internal.save_consumers IS 'internal: a stream''s consumers, for pg_dump';
 
-CREATE FUNCTION _save() RETURNS TABLE (stream text, state text)
+CREATE FUNCTION stream_ring_internal.save() RETURNS TABLE (stream text, state text)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
   SELECT c.relname::text, jsonb_build_object(
     'format', 1,
-    'budget', stream_ring._save_budget(c.oid),
-    'numbering', to_jsonb(stream_ring._save_numbering(c.oid)),
+    'budget', stream_ring_internal.save_budget(c.oid),
+    'numbering', to_jsonb(stream_ring_internal.save_numbering(c.oid)),
     'consumers', (SELECT jsonb_agg(to_jsonb(r) - 'stream' || jsonb_build_object('owner', pg_get_userbyid(r.owner)))
-                  FROM stream_ring._save_consumers(c.oid) r))::text
+                  FROM stream_ring_internal.save_consumers(c.oid) r))::text
   FROM pg_class c
   WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
     AND has_table_privilege(c.oid, 'SELECT')
   ORDER BY c.relname
 $$;
-COMMENT ON FUNCTION _save IS 'internal: the rows of _saved_state';
+COMMENT ON FUNCTION stream_ring_internal.save IS 'internal: the rows of _saved_state';
 
-CREATE FUNCTION _restore_stream(relid oid, last_seq bigint, counters bigint[],
+CREATE FUNCTION stream_ring_internal.restore_stream(relid oid, last_seq bigint, counters bigint[],
   unused bigint[], forks bigint[], evictions bigint[], drops bigint[], consumers _consumer[])
 RETURNS void AS 'MODULE_PATHNAME', 'sr_restore_stream' LANGUAGE C STRICT;
-COMMENT ON FUNCTION _restore_stream IS 'internal: gives a new stream its saved numbering and consumers';
+COMMENT ON FUNCTION stream_ring_internal.restore_stream IS 'internal: gives a new stream its saved numbering and consumers';
 
-CREATE FUNCTION _check_format(stream text, format jsonb) RETURNS void
+CREATE FUNCTION stream_ring_internal.check_format(stream text, format jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   IF format IS DISTINCT FROM '1' THEN
@@ -43,18 +43,18 @@ BEGIN
       HINT = 'Restore it with the release of stream_ring that dumped it, or a later one.';
   END IF;
 END $$;
-COMMENT ON FUNCTION _check_format IS 'internal: refuses saved state that this release would misread';
+COMMENT ON FUNCTION stream_ring_internal.check_format IS 'internal: refuses saved state that this release would misread';
 
-CREATE FUNCTION _restore(stream text, state text) RETURNS SETOF void
+CREATE FUNCTION stream_ring_internal.restore(stream text, state text) RETURNS SETOF void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-  SELECT stream_ring._check_format(stream, state::jsonb->'format');
+  SELECT stream_ring_internal.check_format(stream, state::jsonb->'format');
 
   INSERT INTO stream_ring._budget_entry
-  SELECT _restore.stream, e.stage, e.entry
+  SELECT restore.stream, e.stage, e.entry
   FROM jsonb_to_recordset(nullif(state::jsonb->'budget', 'null')) AS e (stage text, entry jsonb)
-  WHERE EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = _restore.stream);
+  WHERE EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = restore.stream);
 
-  SELECT stream_ring._restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops,
+  SELECT stream_ring_internal.restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops,
     ARRAY(SELECT jsonb_populate_record(NULL::stream_ring._consumer, r || jsonb_build_object(
                    'stream', c.oid,
                    'owner', coalesce((SELECT oid FROM pg_roles WHERE rolname = r->>'owner'), c.relowner)))
@@ -64,12 +64,12 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
          unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
   WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring') AND c.relname = stream
 $$;
-COMMENT ON FUNCTION _restore IS 'internal: applies a row of _saved_state';
+COMMENT ON FUNCTION stream_ring_internal.restore IS 'internal: applies a row of _saved_state';
 
-CREATE FUNCTION _saved_state_handler(internal) RETURNS table_am_handler
+CREATE FUNCTION stream_ring_internal.saved_state_handler(internal) RETURNS table_am_handler
   AS 'MODULE_PATHNAME', 'sr_saved_state_handler' LANGUAGE C;
-COMMENT ON FUNCTION _saved_state_handler IS 'internal: table access method of _saved_state';
-CREATE ACCESS METHOD stream_ring_saved_state TYPE TABLE HANDLER _saved_state_handler;
+COMMENT ON FUNCTION stream_ring_internal.saved_state_handler IS 'internal: table access method of _saved_state';
+CREATE ACCESS METHOD stream_ring_saved_state TYPE TABLE HANDLER stream_ring_internal.saved_state_handler;
 COMMENT ON ACCESS METHOD stream_ring_saved_state IS 'internal: carries streams'' state through pg_dump';
 
 CREATE TABLE _saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);

@@ -2,8 +2,8 @@
  * journal.c
  *	  One stream's pages in its relation.
  *
- * Block 0 is the meta page, which holds the Window.  The pages of the dedupe
- * window follow, and then the data pages, used in a circle.
+ * Block 0 is the meta page, which holds the StreamState.  The pages of the
+ *dedupe window follow, and then the data pages, used in a circle.
  *
  * The meta page is the truth.  Its head passes a batch in the batch's last
  * WAL record, so a crash leaves no torn batch to find, and its tail passes a
@@ -33,7 +33,7 @@ typedef struct MetaPage
 	StreamPageHeader header;
 	uint32 cold_crc;
 	uint32 hot_crc;
-	Window window;
+	StreamState state;
 } MetaPage;
 
 StaticAssertDecl(sizeof(MetaPage) <= BLCKSZ,
@@ -54,22 +54,21 @@ data_pages_for(int64 max_bytes)
 
 /* Size a new file.  max_bytes is 0 for one that holds only the meta page. */
 void
-journal_plan(WindowCold *cold, int64 max_bytes, int64 dedupe_ids)
+journal_plan(StateCold *cold, int64 max_bytes, int64 dedupe_ids)
 {
 	cold->data_pages = data_pages_for(max_bytes);
 	cold->dedupe_ids = dedupe_ids;
 }
 
 bool
-journal_is_planned_for(const WindowCold *cold, int64 max_bytes,
-					   int64 dedupe_ids)
+journal_is_planned_for(const StateCold *cold, int64 max_bytes, int64 dedupe_ids)
 {
 	return cold->data_pages == data_pages_for(max_bytes) &&
 		   cold->dedupe_ids == dedupe_ids;
 }
 
 static BlockNumber
-first_data_block(const WindowCold *cold)
+first_data_block(const StateCold *cold)
 {
 	int64 ids =
 		cold->data_pages == 0 ? 0 : journal_id_capacity(cold->dedupe_ids);
@@ -79,14 +78,14 @@ first_data_block(const WindowCold *cold)
 }
 
 static BlockNumber
-data_block(const WindowCold *cold, uint64 number)
+data_block(const StateCold *cold, uint64 number)
 {
 	return first_data_block(cold) +
 		   (BlockNumber) ((number - cold->base_page) % cold->data_pages);
 }
 
 int64
-journal_limit_bytes(const WindowCold *cold)
+journal_limit_bytes(const StateCold *cold)
 {
 	return (int64) (first_data_block(cold) + cold->data_pages) * BLCKSZ;
 }
@@ -137,7 +136,7 @@ read_block(Relation rel, BlockNumber block)
 
 /* Read the meta page.  False if the stream has none yet. */
 bool
-journal_load(Relation rel, Window *window)
+journal_load(Relation rel, StreamState *state)
 {
 	BlockNumber blocks = RelationGetNumberOfBlocks(rel);
 	Buffer buffer;
@@ -154,10 +153,10 @@ journal_load(Relation rel, Window *window)
 	if (found)
 	{
 		check_page(rel, META_BLOCK, (const char *) meta, META_PAGE_NUMBER);
-		*window = meta->window;
-		if (meta->hot_crc != crc_of(&window->hot, sizeof(WindowHot)) ||
-			meta->cold_crc != crc_of(&window->cold, sizeof(WindowCold)) ||
-			!window_valid(window))
+		*state = meta->state;
+		if (meta->hot_crc != crc_of(&state->hot, sizeof(StateHot)) ||
+			meta->cold_crc != crc_of(&state->cold, sizeof(StateCold)) ||
+			!state_valid(state))
 			report_corrupt_block(rel, META_BLOCK, (const char *) meta,
 								 META_PAGE_NUMBER);
 	}
@@ -211,8 +210,8 @@ meta_update(RecordPage *page, size_t offset, const void *value, size_t bytes,
 }
 
 static void
-meta_write(Journal *journal, RecordPage *page, const WindowHot *hot,
-		   const WindowCold *cold)
+meta_write(Journal *journal, RecordPage *page, const StateHot *hot,
+		   const StateCold *cold)
 {
 	MetaPage *meta = (MetaPage *) page->data;
 	size_t crcs = offsetof(MetaPage, cold_crc);
@@ -226,14 +225,14 @@ meta_write(Journal *journal, RecordPage *page, const WindowHot *hot,
 		page_init(page->data, META_PAGE_NUMBER, NULL);
 		page_set_end(page->data, sizeof(*meta));
 	}
-	if (meta_update(page, offsetof(MetaPage, window.cold), cold, sizeof(*cold),
+	if (meta_update(page, offsetof(MetaPage, state.cold), cold, sizeof(*cold),
 					&from, &to))
 	{
 		meta->cold_crc = crc_of(cold, sizeof(*cold));
 		record_changed(page, from, to - from);
-		through = offsetof(MetaPage, window);
+		through = offsetof(MetaPage, state);
 	}
-	if (meta_update(page, offsetof(MetaPage, window.hot), hot, sizeof(*hot),
+	if (meta_update(page, offsetof(MetaPage, state.hot), hot, sizeof(*hot),
 					&from, &through))
 		meta->hot_crc = crc_of(hot, sizeof(*hot));
 	if (through > crcs)
@@ -243,7 +242,7 @@ meta_write(Journal *journal, RecordPage *page, const WindowHot *hot,
 
 /* Start writing to a file, and write its meta page afresh. */
 XLogRecPtr
-journal_open(Journal *journal, Relation rel, const Window *window)
+journal_open(Journal *journal, Relation rel, const StreamState *state)
 {
 	Record record;
 	RecordPage *page;
@@ -252,13 +251,13 @@ journal_open(Journal *journal, Relation rel, const Window *window)
 	record_start(&record, rel);
 	page = lock_fresh_page(journal, &record, META_BLOCK);
 	record_begin_changes();
-	meta_write(journal, page, &window->hot, &window->cold);
+	meta_write(journal, page, &state->hot, &state->cold);
 	return record_finish(&record);
 }
 
 /* Bring the meta page up to date.  Logs nothing if it is. */
 XLogRecPtr
-journal_save(Journal *journal, Relation rel, const Window *window)
+journal_save(Journal *journal, Relation rel, const StreamState *state)
 {
 	Record record;
 	RecordPage *page;
@@ -266,22 +265,22 @@ journal_save(Journal *journal, Relation rel, const Window *window)
 	record_start(&record, rel);
 	page = record_lock_page(&record, META_BLOCK, false);
 	record_begin_changes();
-	meta_write(journal, page, &window->hot, &window->cold);
+	meta_write(journal, page, &state->hot, &state->cold);
 	return record_finish(&record);
 }
 
 /* Write a batch at the window's head, and leave the meta page showing next. */
 void
-journal_append(Journal *journal, Relation rel, const Window *window,
-			   const WindowHot *next, const Batch *batch)
+journal_append(Journal *journal, Relation rel, const StreamState *state,
+			   const StateHot *next, const Batch *batch)
 {
-	const WindowCold *cold = &window->cold;
+	const StateCold *cold = &state->cold;
 	uint64 number = PosPage(batch->pos);
 	uint64 end_page = PosPage(BatchEndPos(batch) - 1) + 1;
 	RecordPage *meta = NULL;
 
 	if (end_page - PosPage(journal->saved_tail_pos) > cold->data_pages)
-		journal_save(journal, rel, window);
+		journal_save(journal, rel, state);
 
 	while (meta == NULL)
 	{
@@ -324,7 +323,7 @@ journal_append(Journal *journal, Relation rel, const Window *window,
 }
 
 void
-journal_set_void(Relation rel, const WindowCold *cold, uint64 batch_pos)
+journal_set_void(Relation rel, const StateCold *cold, uint64 batch_pos)
 {
 	BlockNumber block = data_block(cold, PosPage(batch_pos));
 	Record record;
@@ -341,7 +340,7 @@ journal_set_void(Relation rel, const WindowCold *cold, uint64 batch_pos)
 
 /* Copy part of a data page.  False if its block now holds another page. */
 bool
-journal_read(Relation rel, const WindowCold *cold, uint64 number, int offset,
+journal_read(Relation rel, const StateCold *cold, uint64 number, int offset,
 			 size_t bytes, char *out)
 {
 	Buffer buffer = read_block(rel, data_block(cold, number));
@@ -357,11 +356,11 @@ journal_read(Relation rel, const WindowCold *cold, uint64 number, int offset,
 
 /* Copy the pages that a window holds into a file planned for it. */
 void
-journal_copy_pages(Journal *journal, Relation to, const Window *window,
-				   Relation from, const WindowCold *from_cold)
+journal_copy_pages(Journal *journal, Relation to, const StreamState *state,
+				   Relation from, const StateCold *from_cold)
 {
-	for (uint64 number = PosPage(window->hot.tail.pos);
-		 !WindowIsEmpty(window) && PageStartPos(number) < window->hot.head.pos;
+	for (uint64 number = PosPage(state->hot.tail.pos);
+		 !StateIsEmpty(state) && PageStartPos(number) < state->hot.head.pos;
 		 number++)
 	{
 		Buffer buffer;
@@ -376,8 +375,8 @@ journal_copy_pages(Journal *journal, Relation to, const Window *window,
 		check_page(from, data_block(from_cold, number), copy.data, number);
 
 		record_start(&record, to);
-		page = lock_fresh_page(journal, &record,
-							   data_block(&window->cold, number));
+		page =
+			lock_fresh_page(journal, &record, data_block(&state->cold, number));
 		record_begin_changes();
 		memcpy(page->data, copy.data, BLCKSZ);
 		record_finish(&record);
@@ -386,8 +385,8 @@ journal_copy_pages(Journal *journal, Relation to, const Window *window,
 
 /* Where entry number lies, and how many of count entries follow it there. */
 static int64
-locate_ids(const WindowCold *cold, int64 number, int64 count,
-		   BlockNumber *block, int *offset)
+locate_ids(const StateCold *cold, int64 number, int64 count, BlockNumber *block,
+		   int *offset)
 {
 	int64 capacity = Max(1, journal_id_capacity(cold->dedupe_ids));
 	int64 slot = number % capacity;
@@ -398,7 +397,7 @@ locate_ids(const WindowCold *cold, int64 number, int64 count,
 }
 
 void
-journal_write_ids(Journal *journal, Relation rel, const WindowCold *cold,
+journal_write_ids(Journal *journal, Relation rel, const StateCold *cold,
 				  int64 first, const IdEntry *entries, int64 count)
 {
 	for (int64 done = 0; done < count;)
@@ -434,7 +433,7 @@ journal_write_ids(Journal *journal, Relation rel, const WindowCold *cold,
  * transaction failed before writing it.
  */
 void
-journal_read_ids(Relation rel, const WindowCold *cold, int64 first,
+journal_read_ids(Relation rel, const StateCold *cold, int64 first,
 				 IdEntry *entries, int64 count)
 {
 	BlockNumber blocks = RelationGetNumberOfBlocks(rel);

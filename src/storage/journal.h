@@ -7,7 +7,7 @@
 
 #include "access/xlogdefs.h"
 #include "storage/block.h"
-#include "storage/window.h"
+#include "format/state.h"
 #include "utils/relcache.h"
 
 /* A dedupe id: a length byte and the id, or a digest of a longer one. */
@@ -33,30 +33,31 @@ typedef struct Journal
 } Journal;
 
 extern int64 journal_id_capacity(int64 dedupe_ids);
-extern void journal_plan(WindowCold *cold, int64 max_bytes, int64 dedupe_ids);
-extern bool journal_is_planned_for(const WindowCold *cold, int64 max_bytes,
+extern void journal_plan(StateCold *cold, int64 max_bytes, int64 dedupe_ids);
+extern bool journal_is_planned_for(const StateCold *cold, int64 max_bytes,
 								   int64 dedupe_ids);
-extern int64 journal_limit_bytes(const WindowCold *cold);
+extern int64 journal_limit_bytes(const StateCold *cold);
 
-extern bool journal_load(Relation rel, Window *window);
+extern bool journal_load(Relation rel, StreamState *state);
 extern XLogRecPtr journal_open(Journal *journal, Relation rel,
-							   const Window *window);
+							   const StreamState *state);
 extern XLogRecPtr journal_save(Journal *journal, Relation rel,
-							   const Window *window);
-extern void journal_append(Journal *journal, Relation rel, const Window *window,
-						   const WindowHot *next, const Batch *batch);
-extern void journal_set_void(Relation rel, const WindowCold *cold,
+							   const StreamState *state);
+extern void journal_append(Journal *journal, Relation rel,
+						   const StreamState *state, const StateHot *next,
+						   const Batch *batch);
+extern void journal_set_void(Relation rel, const StateCold *cold,
 							 uint64 batch_pos);
-extern bool journal_read(Relation rel, const WindowCold *cold, uint64 number,
+extern bool journal_read(Relation rel, const StateCold *cold, uint64 number,
 						 int offset, size_t bytes, char *out);
 extern void journal_copy_pages(Journal *journal, Relation to,
-							   const Window *window, Relation from,
-							   const WindowCold *from_cold);
+							   const StreamState *state, Relation from,
+							   const StateCold *from_cold);
 
 extern void journal_write_ids(Journal *journal, Relation rel,
-							  const WindowCold *cold, int64 first,
+							  const StateCold *cold, int64 first,
 							  const IdEntry *entries, int64 count);
-extern void journal_read_ids(Relation rel, const WindowCold *cold, int64 first,
+extern void journal_read_ids(Relation rel, const StateCold *cold, int64 first,
 							 IdEntry *entries, int64 count);
 
 #endif

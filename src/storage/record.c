@@ -17,7 +17,7 @@
 #include "storage/bufmgr.h"
 #include "storage/record.h"
 
-#include "fault.h"
+#include "util/fault.h"
 
 void
 record_start(Record *record, Relation rel)

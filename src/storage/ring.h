@@ -5,7 +5,7 @@
 #ifndef SR_RING_H
 #define SR_RING_H
 
-#include "storage/page.h"
+#include "format/page.h"
 #include "storage/pool.h"
 
 /* Changed only by the holder of the stream's append lock. */

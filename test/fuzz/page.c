@@ -8,7 +8,7 @@
  */
 #include "postgres_fe.h"
 
-#include "storage/window.h"
+#include "format/state.h"
 
 extern int LLVMFuzzerTestOneInput(const uint8 *data, size_t size);
 
@@ -59,36 +59,36 @@ parse_batches(const char *p, const char *end)
 
 /* A window that passes for valid must stay so, and every loop must end. */
 static void
-use_window(Window *window)
+use_window(StreamState *state)
 {
-	int64 last = window->hot.head.seq - 1;
+	int64 last = state->hot.head.seq - 1;
 	LossList losses = {0};
 
-	require(window_position(window, last) <= last &&
-			window_next_used(window, 1) >= 1);
-	require(window_used(window, 1, last) >= 0);
-	window_losses(window, 1, last, window_used(window, 1, last), &losses);
+	require(state_position(state, last) <= last &&
+			state_next_used(state, 1) >= 1);
+	require(state_used(state, 1, last) >= 0);
+	state_losses(state, 1, last, state_used(state, 1, last), &losses);
 	require(losses.length <= MAX_LOSSES);
-	range_add(&window->cold.holes, window->hot.tail.seq, last);
-	require(window_valid(window));
+	range_add(&state->cold.holes, state->hot.tail.seq, last);
+	require(state_valid(state));
 }
 
 int
 LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 {
 	StreamPageHeader page = {0};
-	Window window;
+	StreamState state;
 
 	memcpy(&page, data, Min(size, sizeof(page)));
 	require(!page_header_valid(&page) || page.version == FORMAT_VERSION);
 	parse_batches((const char *) data, (const char *) data + size);
 
 	/* The input changes a valid window, so that short inputs reach far. */
-	window_init(&window);
+	state_init(&state);
 	for (size_t i = 0; i + 3 <= size; i += 3)
-		((uint8 *) &window)[(data[i] | data[i + 1] << 8) % sizeof(window)] =
+		((uint8 *) &state)[(data[i] | data[i + 1] << 8) % sizeof(state)] =
 			data[i + 2];
-	if (window_valid(&window))
-		use_window(&window);
+	if (state_valid(&state))
+		use_window(&state);
 	return 0;
 }

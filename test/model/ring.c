@@ -10,7 +10,7 @@
 #include "postgres_fe.h"
 
 #include "common/pg_prng.h"
-#include "storage/window.h"
+#include "format/state.h"
 
 #define ROUNDS 60
 #define STEPS 400
@@ -31,7 +31,7 @@ typedef struct Model
 	uint64 pages;
 	int failures; /* voids and forks so far; past MAX_RANGES, ranges may merge
 				   */
-	Window window;
+	StreamState state;
 	State states[MAX_NUMBERS];
 	uint32 payload_bytes[MAX_NUMBERS];
 	PGAlignedBlock blocks[MAX_PAGES];
@@ -120,28 +120,27 @@ batch_at(uint64 pos)
 static void
 evict(LossReason reason, bool inside)
 {
-	Window *window = &model.window;
-	Batch batch = batch_at(window->hot.tail.pos);
+	StreamState *state = &model.state;
+	Batch batch = batch_at(state->hot.tail.pos);
 	const BatchHeader *header = &batch.header;
-	int64 seq = inside ? between(Max(header->first_seq, window->hot.tail.seq),
+	int64 seq = inside ? between(Max(header->first_seq, state->hot.tail.seq),
 								 BatchEndSeq(header) - 1)
 					   : BatchEndSeq(header);
 	Mark to = {inside ? batch.pos : BatchEndPos(&batch), seq,
-			   window_ordinal(window, header->ordinal) + seq -
-				   header->first_seq};
+			   state_ordinal(state, header->ordinal) + seq - header->first_seq};
 
 	for (int64 n = header->first_seq; n < seq; n++)
 		model.states[n] = model.states[n] == STORED		   ? LOST
 						  : model.states[n] == STORED_VOID ? UNUSED
 														   : model.states[n];
-	window_evict(window, &to, reason, 0, 0, 0);
+	state_evict(state, &to, reason, 0, 0, 0);
 }
 
 static void
 append(bool commit)
 {
 	static char events[MAX_PAGES * BLCKSZ];
-	WindowHot *hot = &model.window.hot;
+	StateHot *hot = &model.state.hot;
 	int64 capacity = (int64) page_data_capacity(model.max_bytes);
 	int count = (int) between(1, between(1, 60));
 	int64 largest =
@@ -165,28 +164,28 @@ append(bool commit)
 	while (hot->head.pos + BatchBytes(&batch.header) - hot->tail.pos >
 		   (uint64) capacity)
 		evict(LOSS_SIZE, false);
-	window_place(hot, &batch);
+	state_place(hot, &batch);
 	for (uint64 number = PosPage(batch.pos);
 		 PageStartPos(number) < BatchEndPos(&batch); number++)
 		page_write_batch(page_at(number), number, &batch);
-	window_settle(&model.window, &batch, commit);
+	state_settle(&model.state, &batch, commit);
 	model.failures += !commit;
 }
 
 static void
-skip_numbers(State state)
+skip_numbers(State kind)
 {
-	Window *window = &model.window;
+	StreamState *state = &model.state;
 	int64 count = between(1, 40);
 
-	for (int64 seq = window->hot.head.seq; seq < window->hot.head.seq + count;
+	for (int64 seq = state->hot.head.seq; seq < state->hot.head.seq + count;
 		 seq++)
-		model.states[seq] = state;
-	if (state == LOST)
-		window_drop(window, count, LOSS_DROPPED, 0);
+		model.states[seq] = kind;
+	if (kind == LOST)
+		state_drop(state, count, LOSS_DROPPED, 0);
 	else
 	{
-		window_fork(window, window->hot.head.seq - 1, count);
+		state_fork(state, state->hot.head.seq - 1, count);
 		model.failures++;
 	}
 }
@@ -208,7 +207,7 @@ check_batch(const Batch *batch)
 	static char events[MAX_PAGES * BLCKSZ];
 	const BatchHeader *header = &batch->header;
 	const char *p = events;
-	int64 first = Max(header->first_seq, model.window.hot.tail.seq);
+	int64 first = Max(header->first_seq, model.state.hot.tail.seq);
 
 	read_bytes(batch->pos + BATCH_HEADER_BYTES, header->bytes, events);
 	for (int64 seq = header->first_seq; seq < BatchEndSeq(header) && p != NULL;
@@ -247,7 +246,7 @@ check_batch(const Batch *batch)
 static void
 check_pages(void)
 {
-	const WindowHot *hot = &model.window.hot;
+	const StateHot *hot = &model.state.hot;
 	int64 events = 0;
 	Batch batch;
 
@@ -276,30 +275,30 @@ check_count(int64 found, int64 wanted)
 static void
 check_numbers(void)
 {
-	const Window *window = &model.window;
-	int64 last = between(0, window->hot.head.seq - 1);
+	const StreamState *state = &model.state;
+	int64 last = between(0, state->hot.head.seq - 1);
 	int64 first = between(1, last + 1);
-	int64 position = window_position(window, last);
+	int64 position = state_position(state, last);
 	int64 lost = count_states(first, last, LOST, LOST);
 	LossList losses = {0};
 
-	check(CHECK_VALID, window_valid(window));
+	check(CHECK_VALID, state_valid(state));
 	check(CHECK_EXACT,
-		  window_lost(window, window->hot.tail.seq - 1, &window->hot.tail,
-					  &window->hot.head, window->hot.head.seq - 1) ==
-			  count_states(window->hot.tail.seq, window->hot.head.seq - 1, LOST,
+		  state_lost(state, state->hot.tail.seq - 1, &state->hot.tail,
+					 &state->hot.head, state->hot.head.seq - 1) ==
+			  count_states(state->hot.tail.seq, state->hot.head.seq - 1, LOST,
 						   LOST));
-	check_count(window_used(window, first, last),
+	check_count(state_used(state, first, last),
 				count_states(first, last, STORED, LOST));
-	check_count(window_stored(window, &window->hot.tail, &window->hot.head),
-				count_states(1, window->hot.head.seq - 1, STORED, STORED));
+	check_count(state_stored(state, &state->hot.tail, &state->hot.head),
+				count_states(1, state->hot.head.seq - 1, STORED, STORED));
 	check(CHECK_POSITION,
 		  position <= last &&
 			  count_states(position + 1, last, STORED, LOST) == 0 &&
 			  (model.failures > MAX_RANGES || position == 0 ||
 			   count_states(position, position, STORED, LOST) == 1));
 
-	window_losses(window, first, last, lost, &losses);
+	state_losses(state, first, last, lost, &losses);
 	for (int i = 0; i < losses.length; i++)
 	{
 		check(CHECK_LOSSES, losses.losses[i].range.first >= first &&
@@ -318,10 +317,10 @@ run_round(void)
 	memset(&model, 0, sizeof(model));
 	model.max_bytes = between(8 * BLCKSZ, (MAX_PAGES - 2) * BLCKSZ);
 	model.pages = model.max_bytes / BLCKSZ + 2;
-	window_init(&model.window);
+	state_init(&model.state);
 
 	/* Headers keep 32 bits of the ordinal, so start just short of a wrap. */
-	model.window.hot.tail.ordinal = model.window.hot.head.ordinal =
+	model.state.hot.tail.ordinal = model.state.hot.head.ordinal =
 		PG_UINT32_MAX - between(0, 2000);
 
 	for (int step = 0; step < STEPS; step++)
@@ -334,7 +333,7 @@ run_round(void)
 			skip_numbers(choice < 85 ? LOST : UNUSED);
 		else
 			for (int64 times = between(1, 9);
-				 times > 0 && !WindowIsEmpty(&model.window); times--)
+				 times > 0 && !StateIsEmpty(&model.state); times--)
 				evict(choice < 93 ? LOSS_AGE : LOSS_TRIM, choice >= 96);
 		check_pages();
 		check_numbers();

@@ -1,7 +1,7 @@
 # Builds test/model/NAME.c or test/fuzz/NAME.c as OUT/model/NAME or
 # OUT/fuzz/NAME, with the parts of src that need no server.
 
-plain_sources := $(wildcard src/storage/page.c src/storage/window.c)
+plain_sources := $(wildcard src/format/*.c)
 # A program may also include a source file.
 included := $(wildcard src/*.h src/*/*.[ch] test/model/*.h test/fuzz/*.h)
 

@@ -13,7 +13,7 @@ StreamRing::Manual - runs the examples on a page of the manual
 
 =head1 DESCRIPTION
 
-test/t/040_manual.pl describes what a page may contain.
+test/t/manual.pl describes what a page may contain.
 
 =over
 

@@ -1,0 +1,404 @@
+/*
+ * guard.c
+ *	  Deciding which commands a stream's relation takes.
+ *
+ * A stream is a table to the server, and most of what can be done to a table
+ * would break it or be bypassed by read().  The utility hook takes over
+ * options and TRUNCATE, and refuses what is not known to work.  The object
+ * access hook catches what no single statement shows: every way to make a
+ * relation of this access method, to inherit from one, and to drop one.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "capture/capture.h"
+#include "am/define.h"
+#include "am/guard.h"
+#include "am/tableam.h"
+#include "catalog/dependency.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
+#include "commands/defrem.h"
+#include "miscadmin.h"
+#include "relation/lifecycle.h"
+#include "tcop/utility.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+
+typedef struct DroppedStream
+{
+	Oid relid;
+	char name[NAMEDATALEN];
+} DroppedStream;
+
+/* What the innermost CREATE TABLE or DROP has done to streams. */
+typedef struct Command
+{
+	bool may_create;
+	List *options;
+	Oid created;
+	List *dropped;
+} Command;
+
+static Command *current_command;
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+static bool
+names_stream(const RangeVar *relation)
+{
+	return relation != NULL &&
+		   relid_is_stream(RangeVarGetRelid(relation, NoLock, true));
+}
+
+static void
+refuse_on_stream(const RangeVar *relation, const char *what, const char *hint)
+{
+	if (names_stream(relation))
+		tableam_refuse(relation->relname, what, hint);
+}
+
+static void
+check_published(List *objects)
+{
+	ListCell *cell;
+
+	foreach(cell, objects)
+		if (lfirst_node(PublicationObjSpec, cell)->pubtable != NULL)
+			refuse_on_stream(
+				lfirst_node(PublicationObjSpec, cell)->pubtable->relation,
+				"logical replication", REPLICATION_HINT);
+}
+
+static void
+check_rename(const RenameStmt *rename)
+{
+	if (rename->renameType == OBJECT_SCHEMA &&
+		strcmp(rename->subname, STREAM_SCHEMA) == 0 &&
+		OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
+		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+						errmsg("cannot rename the schema of streams")));
+	refuse_on_stream(
+		rename->relation, "renaming",
+		"Triggers and programs know it by name. Create another stream.");
+}
+
+static void
+check_unsupported(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_IndexStmt:
+			refuse_on_stream(((const IndexStmt *) statement)->relation,
+							 "indexes", INDEX_HINT);
+			break;
+		case T_CreateTrigStmt:
+			refuse_on_stream(((const CreateTrigStmt *) statement)->relation,
+							 "triggers",
+							 "React to its events with a consumer.");
+			break;
+		case T_RuleStmt:
+			refuse_on_stream(((const RuleStmt *) statement)->relation, "rules",
+							 "Create a view of it.");
+			break;
+		case T_CreatePolicyStmt:
+			refuse_on_stream(((const CreatePolicyStmt *) statement)->table,
+							 "row-level security",
+							 "Grant SELECT on a view of it instead.");
+			break;
+		case T_AlterObjectSchemaStmt:
+			refuse_on_stream(
+				((const AlterObjectSchemaStmt *) statement)->relation,
+				"another schema", "Create a view of it there.");
+			break;
+		case T_RenameStmt:
+			check_rename((const RenameStmt *) statement);
+			break;
+
+		case T_CreatePublicationStmt:
+			check_published(
+				((const CreatePublicationStmt *) statement)->pubobjects);
+			break;
+		case T_AlterPublicationStmt:
+			check_published(
+				((const AlterPublicationStmt *) statement)->pubobjects);
+			break;
+		default:
+			break;
+	}
+}
+
+/* Carry out the subcommands about options, and leave the harmless rest. */
+static void
+take_alter(AlterTableStmt *alter)
+{
+	ListCell *cell;
+
+	foreach(cell, alter->cmds)
+	{
+		AlterTableCmd *command = lfirst_node(AlterTableCmd, cell);
+		AlterTableType type = command->subtype;
+
+		if (type == AT_SetRelOptions || type == AT_ResetRelOptions)
+		{
+			List *options = castNode(List, command->def);
+
+			define_alter(alter->relation->relname,
+						 type == AT_SetRelOptions ? options : NIL,
+						 type == AT_SetRelOptions ? NIL : options);
+			alter->cmds = foreach_delete_current(alter->cmds, cell);
+		}
+		else if (type != AT_ChangeOwner && type != AT_SetTableSpace &&
+				 type != AT_EnableTrigAll && type != AT_DisableTrigAll)
+			tableam_refuse(
+				alter->relation->relname, "this form of ALTER TABLE",
+				"A stream's columns are fixed. It takes OWNER TO, SET TABLESPACE and stream_ring.alter_stream.");
+	}
+}
+
+static void
+take_truncate(TruncateStmt *truncate)
+{
+	ListCell *cell;
+
+	foreach(cell, truncate->relations)
+	{
+		if (!names_stream(lfirst_node(RangeVar, cell)))
+			continue;
+		define_truncate(lfirst_node(RangeVar, cell)->relname);
+		truncate->relations = foreach_delete_current(truncate->relations, cell);
+	}
+}
+
+static void
+report_not_stream_shape(void)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("access method %s is only for streams", STREAM_ACCESS_METHOD),
+		 errhint(
+			 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
+}
+
+/* The server would refuse a stream's options, so they are stored apart. */
+static void
+take_create(CreateStmt *create, Command *command)
+{
+	const char *method = create->accessMethod ? create->accessMethod
+						 : create->partspec	  ? ""
+											  : default_table_access_method;
+	StreamSettings settings;
+
+	if (strcmp(method, STREAM_ACCESS_METHOD) != 0)
+		return;
+	if (!IsBinaryUpgrade)
+		registry_require();
+	if (create->partspec != NULL)
+		report_not_stream_shape();
+	command->may_create =
+		create->inhRelations == NIL && create->ofTypename == NULL;
+	command->options = define_check_options(
+		create->options, create->relation->relname, &settings);
+	create->options = NIL;
+}
+
+/* publish would bypass a constraint or a default. */
+static void
+check_unconstrained(Oid relid)
+{
+	Relation rel = relation_open(relid, NoLock);
+
+	if (RelationGetDescr(rel)->constr != NULL || rel->rd_rel->relhastriggers)
+		report_not_stream_shape();
+	relation_close(rel, NoLock);
+}
+
+static void
+finish_command(const Command *command)
+{
+	ListCell *cell;
+
+	CommandCounterIncrement();
+	if (OidIsValid(command->created))
+	{
+		check_unconstrained(command->created);
+		define_created(command->created);
+	}
+	foreach(cell, command->dropped)
+		define_dropped(((DroppedStream *) lfirst(cell))->relid,
+					   ((DroppedStream *) lfirst(cell))->name);
+}
+
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	ProcessUtility_hook_type next =
+		next_utility ? next_utility : standard_ProcessUtility;
+	Node *statement = planned->utilityStmt;
+	Command command = {0};
+	Command *outer = current_command;
+
+	check_unsupported(statement);
+	if (IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
+		(IsA(statement, AlterTableStmt) &&
+		 names_stream(((AlterTableStmt *) statement)->relation)))
+	{
+		planned = copyObject(planned);
+		statement = planned->utilityStmt;
+		read_only_tree = false;
+		if (IsA(statement, CreateStmt))
+			take_create((CreateStmt *) statement, &command);
+		else if (IsA(statement, TruncateStmt))
+			take_truncate((TruncateStmt *) statement);
+		else
+			take_alter((AlterTableStmt *) statement);
+	}
+
+	if (!IsA(statement, CreateStmt) && !IsA(statement, DropStmt) &&
+		!IsA(statement, DropOwnedStmt))
+	{
+		next(planned, sql, read_only_tree, context, params, environment, dest,
+			 completion);
+		return;
+	}
+
+	current_command = &command;
+	PG_TRY();
+	{
+		next(planned, sql, read_only_tree, context, params, environment, dest,
+			 completion);
+	}
+	PG_FINALLY();
+	{
+		current_command = outer;
+	}
+	PG_END_TRY();
+	if (OidIsValid(command.created) || command.dropped != NIL)
+		finish_command(&command);
+}
+
+static bool
+has_stream_shape(Relation rel)
+{
+	static const struct
+	{
+		const char *name;
+		Oid type;
+	} columns[Natts_stream] = {{"seq", INT8OID},
+							   {"published_at", TIMESTAMPTZOID},
+							   {"key", TEXTOID},
+							   {"payload", JSONOID}};
+	TupleDesc desc = RelationGetDescr(rel);
+
+	if (desc->natts != Natts_stream ||
+		rel->rd_rel->relkind != RELKIND_RELATION || !RelationIsPermanent(rel) ||
+		RelationGetNamespace(rel) != get_namespace_oid(STREAM_SCHEMA, false))
+		return false;
+	for (int i = 0; i < Natts_stream; i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(desc, i);
+		bool other_payload =
+			i == Anum_stream_payload - 1 &&
+			(column->atttypid == TEXTOID || column->atttypid == BYTEAOID);
+
+		if (strcmp(NameStr(column->attname), columns[i].name) != 0 ||
+			(column->atttypid != columns[i].type && !other_payload) ||
+			column->attnotnull || column->attgenerated || column->attidentity)
+			return false;
+	}
+	return true;
+}
+
+/* The relation is in the relation cache, but not yet visible in the catalog. */
+static void
+relation_created(Oid relid)
+{
+	Relation rel = RelationIdGetRelation(relid);
+	Command *command = current_command;
+	bool is_stream = RelationIsValid(rel) && relation_is_stream(rel);
+	bool valid;
+
+	/* A rewrite's new relation lives only until it gives up its file. */
+	if (!is_stream || relid_is_stream(rel->rd_rel->relrewrite))
+	{
+		if (RelationIsValid(rel))
+			RelationClose(rel);
+		return;
+	}
+
+	valid = command != NULL && command->may_create &&
+			!OidIsValid(command->created) && has_stream_shape(rel);
+	RelationClose(rel);
+	if (!valid)
+		report_not_stream_shape();
+	command->created = relid;
+	lifecycle_created(relid);
+	CommandCounterIncrement();
+	settings_store_options(relid, command->options);
+}
+
+static void
+stream_dropped(Oid relid)
+{
+	lifecycle_dropped(relid);
+	if (current_command != NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+		DroppedStream *dropped = palloc(sizeof(DroppedStream));
+
+		dropped->relid = relid;
+		strlcpy(dropped->name, get_rel_name(relid), sizeof(dropped->name));
+		current_command->dropped = lappend(current_command->dropped, dropped);
+		MemoryContextSwitchTo(old);
+	}
+}
+
+static void
+check_inheritance(Oid child, Oid parent)
+{
+	if (relid_is_stream(child) || relid_is_stream(parent))
+		tableam_refuse(get_rel_name(relid_is_stream(child) ? child : parent),
+					   "inheritance or partitioning",
+					   "Use a view, or a foreign table over the stream.");
+}
+
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+
+	if (access == OAT_POST_CREATE && class == RelationRelationId && column == 0)
+		relation_created(object);
+	else if (access == OAT_POST_CREATE && class == TriggerRelationId)
+		capture_trigger_created(object);
+	else if (access == OAT_POST_ALTER && class == InheritsRelationId)
+		check_inheritance(object,
+						  ((ObjectAccessPostAlter *) arg)->auxiliary_id);
+	else if (access == OAT_DROP && class == DatabaseRelationId)
+		lifecycle_database_dropped(object);
+	else if (access == OAT_DROP && class == RelationRelationId && column == 0 &&
+			 relid_is_stream(object) &&
+			 !(((ObjectAccessDrop *) arg)->dropflags &
+			   PERFORM_DELETION_INTERNAL))
+		stream_dropped(object);
+}
+
+void
+guard_install_hooks(void)
+{
+	next_utility = ProcessUtility_hook;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+}

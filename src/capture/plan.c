@@ -1,0 +1,244 @@
+/*
+ * plan.c
+ *	  What a capture trigger works out once and keeps for every row.
+ *
+ * A backend keeps one plan per trigger that it has fired, until a catalog that
+ * went into the plan changes.  Word of that can come at any catalog access,
+ * while the plan is in use, and a cast can fire another capture trigger.  So a
+ * stale plan is only retired, and is freed once no plan is in use.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "executor/executor.h"
+#include "optimizer/optimizer.h"
+#include "utils/hsearch.h"
+#include "utils/inval.h"
+#include "utils/json.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/syscache.h"
+
+#include "util/compat.h"
+#include "capture/definition.h"
+#include "capture/plan.h"
+#include "capture/row_json_settings.h"
+
+typedef struct PlanEntry
+{
+	Oid trigger_oid;
+	CapturePlan *plan;
+} PlanEntry;
+
+static HTAB *plans;
+static MemoryContext retired_context; /* parent of every plan not in plans */
+static int plans_in_use;
+static uint64 invalidations;
+
+/* Retires the plans that depend on a relation; InvalidOid means all. */
+static void
+relation_changed(Datum arg, Oid relid)
+{
+	HASH_SEQ_STATUS scan;
+	PlanEntry *entry;
+
+	invalidations++;
+	hash_seq_init(&scan, plans);
+	while ((entry = hash_seq_search(&scan)) != NULL)
+	{
+		if (OidIsValid(relid) && !list_member_oid(entry->plan->relids, relid))
+			continue;
+		MemoryContextSetParent(entry->plan->context, retired_context);
+		hash_search(plans, &entry->trigger_oid, HASH_REMOVE, NULL);
+	}
+}
+
+static void
+catalog_changed(Datum arg, int cache_id, uint32 hash)
+{
+	relation_changed(arg, InvalidOid);
+}
+
+static void
+create_cache(void)
+{
+	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(PlanEntry)};
+
+	retired_context = AllocSetContextCreate(
+		CacheMemoryContext, "stream_ring retired plans", ALLOCSET_SMALL_SIZES);
+	plans = hash_create("stream_ring capture plans", 16, &control,
+						HASH_ELEM | HASH_BLOBS);
+
+	CacheRegisterRelcacheCallback(relation_changed, (Datum) 0);
+	CacheRegisterSyscacheCallback(NAMESPACEOID, catalog_changed, (Datum) 0);
+
+	/* Which casts there are, and whether a superuser owns them. */
+	CacheRegisterSyscacheCallback(CASTSOURCETARGET, catalog_changed, (Datum) 0);
+	CacheRegisterSyscacheCallback(PROCOID, catalog_changed, (Datum) 0);
+	CacheRegisterSyscacheCallback(AUTHOID, catalog_changed, (Datum) 0);
+}
+
+static char *
+table_members(Oid relid)
+{
+	char *schema = get_namespace_name(get_rel_namespace(relid));
+	char *table = get_rel_name(relid);
+	StringInfoData members;
+
+	if (schema == NULL || table == NULL)
+		elog(ERROR, "cache lookup failed for relation %u", relid);
+
+	initStringInfo(&members);
+	appendStringInfoString(&members, "\"schema\":");
+	escape_json(&members, schema);
+	appendStringInfoString(&members, ",\"table\":");
+	escape_json(&members, table);
+	return repalloc(members.data, members.len + 1);
+}
+
+static List *
+plan_virtual_columns(Relation rel, List *attnums)
+{
+	List *columns = NIL;
+	ListCell *cell;
+
+	foreach(cell, attnums)
+	{
+		Expr *expression = compat_virtual_column(rel, lfirst_int(cell));
+		VirtualColumn *column;
+		int level;
+
+		if (expression == NULL)
+			continue;
+		column = palloc(sizeof(VirtualColumn));
+		column->index = lfirst_int(cell) - 1;
+
+		/* Planning evaluates the expression's constant parts. */
+		level = pin_settings(SETTINGS_STYLES);
+		column->expression = ExecInitExpr(expression_planner(expression), NULL);
+		unpin_settings(level);
+
+		columns = lappend(columns, column);
+	}
+	return columns;
+}
+
+/* The dependency keeps the name on this stream for as long as the trigger
+ * lasts. */
+static void
+plan_stream(CapturePlan *plan, const Trigger *trigger)
+{
+	Stream stream;
+
+	stream_open(&stream, plan->stream, STREAM_CAPTURE);
+	if (!capture_trigger_feeds(trigger->tgoid, stream.relid))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "capture trigger \"%s\" is not authorized to publish to stream \"%s\"",
+				 trigger->tgname, plan->stream),
+			 errdetail(
+				 "Its creator's rights were not checked, as happens when stream_ring is not in "
+				 "shared_preload_libraries."),
+			 errhint("Drop the trigger and create it again.")));
+	capture_check_payload_type(&stream);
+	plan->strict = stream.settings.payload_type == JSONOID;
+	stream_close(&stream);
+}
+
+/* The plan starts out retired, so that an error leaves nothing behind. */
+static CapturePlan *
+build_plan(Relation rel, const Trigger *trigger)
+{
+	MemoryContext context = AllocSetContextCreate(
+		retired_context, "stream_ring capture plan", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller_context;
+	CaptureDefinition definition;
+	CapturePlan *plan;
+
+	capture_definition_read(&definition, rel, trigger);
+	plan = MemoryContextAllocZero(context, sizeof(CapturePlan));
+	plan->context = context;
+	plan->stream = MemoryContextStrdup(context, definition.stream);
+	plan_stream(plan, trigger);
+
+	caller_context = MemoryContextSwitchTo(context);
+	plan->relids = list_copy(definition.lineage);
+	plan->table = table_members(llast_oid(definition.lineage));
+	if (list_length(definition.lineage) > 1)
+		plan->partition = table_members(RelationGetRelid(rel));
+	plan->row = row_format_create(RelationGetDescr(rel), definition.columns,
+								  &plan->relids);
+	plan->key =
+		row_format_create(RelationGetDescr(rel), definition.key, &plan->relids);
+	plan->virtual_columns = plan_virtual_columns(
+		rel, list_union_int(definition.columns, definition.key));
+	MemoryContextSwitchTo(caller_context);
+
+	return plan;
+}
+
+/* A statement keeps firing the trigger that it began with, even if replaced. */
+static bool
+trigger_is_current(Relation rel, const Trigger *trigger)
+{
+	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers;
+		 i++)
+	{
+		const Trigger *current = &rel->trigdesc->triggers[i];
+		bool same = current->tgoid == trigger->tgoid &&
+					current->tgnargs == trigger->tgnargs;
+
+		for (int arg = 0; same && arg < trigger->tgnargs; arg++)
+			same = strcmp(current->tgargs[arg], trigger->tgargs[arg]) == 0;
+		if (same)
+			return true;
+	}
+	return false;
+}
+
+/* A plan that a change may have overtaken while it was built is used once. */
+static CapturePlan *
+build_and_keep_plan(Relation rel, const Trigger *trigger)
+{
+	uint64 invalidations_before = invalidations;
+	CapturePlan *plan = build_plan(rel, trigger);
+
+	if (invalidations == invalidations_before &&
+		trigger_is_current(rel, trigger))
+	{
+		PlanEntry *entry =
+			hash_search(plans, &trigger->tgoid, HASH_ENTER, NULL);
+
+		entry->plan = plan;
+		MemoryContextSetParent(plan->context, CacheMemoryContext);
+	}
+	return plan;
+}
+
+/* The plan lasts until capture_plan_release, which must follow even an error.
+ */
+CapturePlan *
+capture_plan_acquire(Relation rel, const Trigger *trigger)
+{
+	PlanEntry *entry;
+	CapturePlan *plan;
+
+	if (plans == NULL)
+		create_cache();
+	if (plans_in_use == 0)
+		MemoryContextDeleteChildren(retired_context);
+
+	entry = hash_search(plans, &trigger->tgoid, HASH_FIND, NULL);
+	plan = entry != NULL ? entry->plan : build_and_keep_plan(rel, trigger);
+	plans_in_use++;
+	return plan;
+}
+
+void
+capture_plan_release(void)
+{
+	Assert(plans_in_use > 0);
+	plans_in_use--;
+}

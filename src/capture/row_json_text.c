@@ -1,0 +1,54 @@
+/*
+ * row_json_text.c
+ *	  The buffer that a row's JSON goes to, and how text gets into it.
+ *
+ * The text of a json value is copied as it is, and marked if a JSON stream
+ * would refuse it.
+ */
+#include "postgres.h"
+
+#include "capture/row_json_text.h"
+#include "util/compat.h"
+#include "util/json_check.h"
+
+/* Copies bytes, but no more than it takes to overflow. */
+static void
+write_bytes(JsonWriter *out, const char *data, size_t bytes)
+{
+	json_write_bytes(out, data, (int) Min(bytes, (size_t) out->max_bytes + 1));
+}
+
+void
+json_write_string(JsonWriter *out, const char *string, size_t bytes)
+{
+	if (out->bare)
+		write_bytes(out, string, bytes);
+	else
+		json_append_string(&out->buf, string, bytes, out->max_bytes);
+}
+
+void
+json_write_json(JsonWriter *out, const text *json)
+{
+	int start = out->buf.len;
+
+	write_bytes(out, VARDATA_ANY(json), VARSIZE_ANY_EXHDR(json));
+	json_check_written(out, start);
+}
+
+/* Sets refused if the valid JSON written from start on breaks a stream's
+ * limits. */
+void
+json_check_written(JsonWriter *out, int start)
+{
+	const char *json = out->buf.data + start;
+	int bytes = out->buf.len - start;
+
+	if (!out->strict)
+		return;
+	if (out->depth + bytes / 2 <= MAX_JSON_DEPTH &&
+		memchr(json, '\\', bytes) == NULL)
+		return;
+	if (!json_accepts(json, bytes, out->depth))
+		out->refused = true;
+}

@@ -1,0 +1,198 @@
+/*
+ * saved_state.c
+ *	  The table through which pg_dump carries numbering and consumers.
+ *
+ * pg_dump copies an extension's configuration tables out and in.  This one
+ * stores nothing: a scan asks stream_ring_internal.save for its rows, under the
+ * dump's snapshot, and an insert hands each to stream_ring_internal.restore.  A
+ * trigger could do the second, but pg_restore can disable triggers.
+ */
+#include "postgres.h"
+
+#include "access/multixact.h"
+#include "access/skey.h"
+#include "access/tableam.h"
+#include "catalog/pg_type.h"
+#include "catalog/storage.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "replication/walsender.h"
+#include "relation/open.h"
+
+#include "util/compat.h"
+
+PG_FUNCTION_INFO_V1(sr_saved_state_handler);
+
+typedef struct SavedScan
+{
+	TableScanDescData base;
+	MemoryContext context;
+	bool loaded;
+	List *rows;
+	int next;
+} SavedScan;
+
+static void
+report_unsupported_scan(Relation rel)
+{
+	ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					errmsg("table \"%s\" can only be read whole, and forward",
+						   RelationGetRelationName(rel))));
+}
+
+static TableScanDesc
+begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
+		   ParallelTableScanDesc parallel, uint32 flags)
+{
+	SavedScan *scan = palloc0(sizeof(SavedScan));
+
+	if (parallel != NULL || (flags & (SO_TYPE_SEQSCAN | SO_TYPE_ANALYZE)) == 0)
+		report_unsupported_scan(rel);
+	scan->base = (TableScanDescData){
+		.rs_rd = rel, .rs_snapshot = snapshot, .rs_flags = flags};
+	scan->context = CurrentMemoryContext;
+	return &scan->base;
+}
+
+static void
+load_rows(SavedScan *scan)
+{
+	MemoryContext old;
+
+	scan->loaded = true;
+	/* Logical replication carries no stream, so it must carry no state. */
+	if (am_walsender)
+		return;
+	SPI_connect();
+	SPI_execute("SELECT * FROM stream_ring_internal.save()", true, 0);
+	old = MemoryContextSwitchTo(scan->context);
+	for (uint64 i = 0; i < SPI_processed; i++)
+		scan->rows = lappend(scan->rows, heap_copytuple(SPI_tuptable->vals[i]));
+	MemoryContextSwitchTo(old);
+	SPI_finish();
+}
+
+static bool
+next_slot(TableScanDesc base, ScanDirection direction, TupleTableSlot *slot)
+{
+	SavedScan *scan = (SavedScan *) base;
+
+	if (ScanDirectionIsBackward(direction))
+		report_unsupported_scan(base->rs_rd);
+	if (!scan->loaded)
+		load_rows(scan);
+	ExecClearTuple(slot);
+	if (scan->next == list_length(scan->rows))
+		return false;
+	ExecForceStoreHeapTuple(list_nth(scan->rows, scan->next++), slot, false);
+	return true;
+}
+
+static void
+rescan(TableScanDesc base, ScanKey keys, bool set_params, bool allow_strategy,
+	   bool allow_sync, bool allow_pagemode)
+{
+	((SavedScan *) base)->next = 0;
+}
+
+static void
+end_scan(TableScanDesc base)
+{
+	pfree(base);
+}
+
+static void
+insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
+			int options, struct BulkInsertStateData *bulk)
+{
+	Oid types[] = {TEXTOID, TEXTOID};
+
+	SPI_connect();
+	for (int i = 0; i < count; i++)
+	{
+		char nulls[lengthof(types)];
+
+		slot_getallattrs(slots[i]);
+		for (int column = 0; column < lengthof(types); column++)
+			nulls[column] = slots[i]->tts_isnull[column] ? 'n' : ' ';
+		SPI_execute_with_args("SELECT stream_ring_internal.restore($1, $2)",
+							  lengthof(types), types, slots[i]->tts_values,
+							  nulls, false, 0);
+	}
+	SPI_finish();
+}
+
+/* Its file stays empty, so it has no transaction ids to freeze. */
+static void
+create_file(Relation rel, const RelFileLocator *file, char persistence,
+			TransactionId *frozen_xid, MultiXactId *min_multi)
+{
+	if (!superuser())
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("this access method is internal to stream_ring")));
+	*frozen_xid = InvalidTransactionId;
+	*min_multi = InvalidMultiXactId;
+	smgrclose(RelationCreateStorage(*file, persistence, true));
+}
+
+static void
+move_file(Relation rel, const RelFileLocator *file)
+{
+	smgrclose(RelationCreateStorage(*file, rel->rd_rel->relpersistence, true));
+	RelationDropStorage(rel);
+}
+
+static void
+rewrite(Relation from, Relation to, Relation index, bool use_sort,
+		TransactionId oldest_xmin, TransactionId *xid_cutoff,
+		MultiXactId *multi_cutoff, double *rows, double *rows_removed,
+		double *rows_recently_dead)
+{
+	*xid_cutoff = InvalidTransactionId;
+	*multi_cutoff = InvalidMultiXactId;
+}
+
+static void
+vacuum_nothing(Relation rel, struct VacuumParams *params,
+			   BufferAccessStrategy strategy)
+{
+}
+
+static void
+estimate_size(Relation rel, int32 *widths, BlockNumber *pages, double *rows,
+			  double *all_visible)
+{
+	*pages = 0;
+	*rows = 10;
+	*all_visible = 0;
+}
+
+static bool
+fetch_row(Relation rel, ItemPointer tid, Snapshot snapshot,
+		  TupleTableSlot *slot)
+{
+	return false;
+}
+
+/* What it does not set, it does or refuses as a stream does. */
+Datum
+sr_saved_state_handler(PG_FUNCTION_ARGS)
+{
+	static TableAmRoutine routine;
+
+	routine = *stream_table_am;
+	routine.scan_begin = begin_scan;
+	routine.scan_getnextslot = next_slot;
+	routine.scan_rescan = rescan;
+	routine.scan_end = end_scan;
+	routine.tuple_fetch_row_version = fetch_row;
+
+	routine.multi_insert = insert_rows;
+	routine.compat_set_new_file = create_file;
+	routine.relation_copy_data = move_file;
+	routine.relation_copy_for_cluster = rewrite;
+	routine.relation_vacuum = vacuum_nothing;
+	routine.relation_estimate_size = estimate_size;
+	PG_RETURN_POINTER(&routine);
+}

@@ -1,0 +1,182 @@
+/*
+ * state.h
+ *	  What a stream holds and what became of every other number.
+ *
+ * A StreamState is the whole state of a stream apart from its pages.  The same
+ * struct sits in shared memory, on the meta page and in a reader's private
+ * copy, so its layout is part of the format.  Needs no server.
+ */
+#ifndef SR_FORMAT_STATE_H
+#define SR_FORMAT_STATE_H
+
+#include "format/page.h"
+
+#define MAX_RANGES 32
+#define MAX_LOSSES 16
+
+/* How far the numbering jumps per timeline. */
+#define FORK_STRIDE ((int64) 1 << 40)
+
+/* A batch header has 32 bits for its ordinal. */
+#define MAX_RETAINED_EVENTS ((int64) 4000000000)
+
+/* count of the numbers first to last; fewer than all once ranges merge. */
+typedef struct Range
+{
+	int64 first;
+	int64 last;
+	int64 count;
+} Range;
+
+/* Disjoint ranges, ascending. */
+typedef struct RangeSet
+{
+	int64 length;
+	Range ranges[MAX_RANGES];
+} RangeSet;
+
+typedef enum LossReason
+{
+	LOSS_AGE,
+	LOSS_SIZE,
+	LOSS_COUNT,
+	LOSS_DROPPED,
+	LOSS_TRIM,
+	LOSS_RESTART,
+	LOSS_RESTORE, /* absent from the dump that the stream came from */
+	LOSS_REASONS
+} LossReason;
+
+typedef struct Loss
+{
+	Range range;
+	int64 reason;
+	int64 first_time; /* these two bound the events' published_at */
+	int64 last_time;
+	int64 detected_at;
+} Loss;
+
+/* Oldest first. */
+typedef struct LossList
+{
+	int64 length;
+	Loss losses[MAX_LOSSES];
+} LossList;
+
+/* A point in the stream. */
+typedef struct Mark
+{
+	uint64 pos;	   /* of the batch that the point is in or before */
+	int64 seq;	   /* the first number at or after the point */
+	int64 ordinal; /* events ever stored before the point, void ones too */
+} Mark;
+
+typedef enum Counter
+{
+	COUNT_PUBLISHED,
+	COUNT_PUBLISHED_BYTES,
+	COUNT_PUBLISHED_BATCHES,
+	COUNT_EVICTED_BY_AGE,
+	COUNT_EVICTED_BY_SIZE,
+	COUNT_TRIMMED,
+	COUNT_DROPPED,
+	COUNT_REJECTED,
+	COUNT_DUPLICATES,
+	COUNTERS
+} Counter;
+
+/* The dedupe window: entries oldest <= settled <= next, numbered from 0. */
+typedef struct IdWindow
+{
+	int64 oldest;
+	int64 settled;
+	int64 next;
+	int64 live; /* committed entries below settled */
+} IdWindow;
+
+/* What an append changes. */
+typedef struct StateHot
+{
+	Mark head;
+	int64 head_time;
+
+	/* Batches before this point are committed unless marked void. */
+	uint64 settled_pos;
+	int64 settled_seq;
+
+	int64 counters[COUNTERS];
+	Mark tail;
+	int64 tail_time;
+	Loss evicting; /* the latest run of evictions, if range.first > 0 */
+	IdWindow ids;
+} StateHot;
+
+/* What changes rarely. */
+typedef struct StateCold
+{
+	/* Page base_page is the first of the file's circle of data_pages. */
+	uint64 base_page;
+	uint64 data_pages;
+	int64 dedupe_ids;
+
+	/* The history that the numbers belong to. */
+	uint64 system_id;
+	int64 timeline;
+	int64 backup_id; /* of the base backup that the cluster began as, or 0 */
+
+	int64 reserved_seq; /* memory-only: no number above this was given out */
+	int64 restored_seq; /* the dumped stream's last number, or -1 */
+	int64 restoring;	/* the numbering jumps before the next publish */
+
+	/* A number that no committed event has is in one of these two. */
+	RangeSet voids; /* it was in a batch whose transaction failed */
+	RangeSet holes; /* it was never stored */
+
+	RangeSet forks; /* unused numbers that another history may have used */
+
+	LossList evictions;
+	LossList drops; /* events that got a number but were never stored */
+} StateCold;
+
+typedef struct StreamState
+{
+	StateHot hot;
+	StateCold cold;
+} StreamState;
+
+#define StateIsEmpty(state) ((state)->hot.tail.pos == (state)->hot.head.pos)
+
+extern const char *const loss_reason_names[LOSS_REASONS];
+
+extern void range_add(RangeSet *set, int64 first, int64 last);
+extern int64 range_count(const RangeSet *set, int64 first, int64 last);
+extern const Range *range_holding(const RangeSet *set, int64 seq);
+extern void loss_add(LossList *list, const Loss *loss);
+extern bool loss_list_valid(const LossList *list);
+
+extern void state_init(StreamState *state);
+extern bool state_valid(const StreamState *state);
+extern int64 state_used(const StreamState *state, int64 first, int64 last);
+extern int64 state_doubt(const StreamState *state, int64 seq);
+extern int64 state_stored(const StreamState *state, const Mark *from,
+						  const Mark *to);
+extern int64 state_lost(const StreamState *state, int64 after_seq,
+						const Mark *from, const Mark *to, int64 last_seq);
+extern int64 state_position(const StreamState *state, int64 seq);
+extern int64 state_next_used(const StreamState *state, int64 seq);
+extern int64 state_ordinal(const StreamState *state, uint32 ordinal);
+extern void state_losses(const StreamState *state, int64 first, int64 last,
+						 int64 total, LossList *out);
+extern void state_evictions(const StreamState *state, LossList *out);
+
+extern void state_place(StateHot *hot, Batch *batch);
+extern void state_void(StreamState *state, const BatchHeader *header);
+extern void state_settle(StreamState *state, const Batch *batch,
+						 bool committed);
+extern void state_evict(StreamState *state, const Mark *to, LossReason reason,
+						int64 last_time, int64 next_time, int64 now);
+extern void state_drop(StreamState *state, int64 events, LossReason reason,
+					   int64 now);
+extern void state_fork(StreamState *state, int64 last_seq, int64 distance);
+
+#endif

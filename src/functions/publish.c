@@ -1,0 +1,117 @@
+/*
+ * publish.c
+ *	  The SQL functions that publish.
+ */
+#include "postgres.h"
+
+#include "value/args.h"
+#include "value/label.h"
+#include "runtime/commit.h"
+#include "publish/pending.h"
+
+PG_FUNCTION_INFO_V1(sr_publish);
+PG_FUNCTION_INFO_V1(sr_publish_batch);
+PG_FUNCTION_INFO_V1(sr_last_published_seq);
+
+static void
+set_key(Event *event, Label key)
+{
+	event->key = key.text;
+	event->key_bytes = key.bytes;
+}
+
+static void
+make_id(Label label, HashedId *id)
+{
+	if (label.text != NULL)
+		dedupe_make_id(label.text, label.bytes, id);
+	else
+		memset(id, 0, sizeof(*id));
+}
+
+Datum
+sr_publish(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	Event event = {0};
+	HashedId id;
+
+	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
+	payload_from_value(&stream, payload_argument(fcinfo, 1), &event);
+	if (!PG_ARGISNULL(2))
+		set_key(&event, label_from_value(stream.name,
+										 payload_argument(fcinfo, 2), "key"));
+	if (!PG_ARGISNULL(3))
+		make_id(label_from_value(stream.name, payload_argument(fcinfo, 3),
+								 "dedupe_id"),
+				&id);
+	pending_publish(&stream, &event, PG_ARGISNULL(3) ? NULL : &id, 1);
+	stream_close(&stream);
+	PG_RETURN_VOID();
+}
+
+/* An array with one element per payload, or NULL if it was not given. */
+static Label *
+parallel_array(FunctionCallInfo fcinfo, int arg, const char *name,
+			   const Stream *stream, int count)
+{
+	Label *labels;
+	int given;
+
+	if (PG_ARGISNULL(arg))
+		return NULL;
+	given =
+		label_batch(stream->name, payload_argument(fcinfo, arg), name, &labels);
+	if (given != count)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("batch for stream \"%s\" has %d payloads but %d %s",
+					stream->name, count, given, name),
+			 errhint(
+				 "Give one for each payload; use NULL where there is none.")));
+	return labels;
+}
+
+Datum
+sr_publish_batch(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	Event *events;
+	HashedId *ids = NULL;
+	Label *labels;
+	int count;
+
+	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
+	arg_require(fcinfo, 1, "payloads");
+	count = payload_batch(&stream, payload_argument(fcinfo, 1), &events);
+	labels = parallel_array(fcinfo, 2, "keys", &stream, count);
+	for (int i = 0; labels != NULL && i < count; i++)
+		set_key(&events[i], labels[i]);
+	labels = parallel_array(fcinfo, 3, "dedupe_ids", &stream, count);
+	if (labels != NULL)
+	{
+		ids = MemoryContextAllocHuge(CurrentMemoryContext,
+									 (count + 1) * sizeof(HashedId));
+		for (int i = 0; i < count; i++)
+			make_id(labels[i], &ids[i]);
+	}
+	if (count > 0)
+		count = pending_publish(&stream, events, ids, count);
+	stream_close(&stream);
+	PG_RETURN_INT32(count);
+}
+
+Datum
+sr_last_published_seq(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	int64 seq;
+
+	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
+	seq = commit_last_published(&stream);
+	stream_close(&stream);
+	if (seq == 0)
+		PG_RETURN_NULL();
+	PG_RETURN_INT64(seq);
+}

@@ -1,0 +1,174 @@
+/*
+ * read.c
+ *	  The SQL functions that read by position.
+ */
+#include "postgres.h"
+
+#include "functions/read.h"
+#include "functions/waits.h"
+#include "log/upkeep.h"
+#include "utils/timestamp.h"
+
+#include "util/compat.h"
+
+/* Leaves room in a value of 1 GB for one more event, or for escapes. */
+#define MAX_BATCH_RESULT_BYTES (128 * 1024 * 1024)
+
+PG_FUNCTION_INFO_V1(sr_read);
+PG_FUNCTION_INFO_V1(sr_read_batch);
+PG_FUNCTION_INFO_V1(sr_last_seq);
+
+typedef struct JsonArray
+{
+	StringInfoData json; /* starts with room for a varlena header */
+	Oid payload_type;
+	const Delivery *delivery;
+	const StateCopy *copy;
+} JsonArray;
+
+/*
+ * Take stream, after_seq, max_events, max_bytes, on_gap, since and
+ * wait_seconds; wait if asked to; and open the stream.
+ */
+void
+read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
+{
+	const char *name = arg_text(fcinfo, 0, "stream");
+	int64 usecs = arg_usecs(fcinfo, 6, "wait_seconds", 0, 0);
+
+	if (!PG_ARGISNULL(1) && !PG_ARGISNULL(5))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("cannot read stream \"%s\" with both after_seq and since",
+					name),
+			 errhint("Start with since, and go on with after_seq alone.")));
+	if (!PG_ARGISNULL(1))
+		call->start = (ReadStart){START_AFTER_SEQ, PG_GETARG_INT64(1)};
+	else if (!PG_ARGISNULL(5))
+		call->start = (ReadStart){START_SINCE, PG_GETARG_TIMESTAMPTZ(5)};
+	else
+		call->start = (ReadStart){START_OLDEST, 0};
+	call->delivery.max_events =
+		arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS);
+	call->delivery.max_bytes =
+		arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
+	call->skip_gaps = arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1;
+
+	if (usecs > 0)
+	{
+		Watch watch = {.stream = name,
+					   .start = call->start,
+					   .gap_is_news = !call->skip_gaps &&
+									  call->start.kind != START_OLDEST};
+
+		if (!wait_before_read(&watch, usecs, caller))
+			call->delivery.max_events = 0;
+	}
+	stream_open(&call->stream, name, STREAM_READ);
+}
+
+/* The delivery's sink is set. */
+void
+read_begin(ReadCall *call)
+{
+	deliver_begin(&call->cursor, &call->copy, &call->stream, call->start,
+				  call->skip_gaps, &call->delivery);
+}
+
+static void
+read_all(ReadCall *call)
+{
+	while (deliver_next(&call->cursor))
+		;
+	stream_close(&call->stream);
+}
+
+Datum
+sr_read(PG_FUNCTION_ARGS)
+{
+	ReadCall call;
+	EventRows rows;
+
+	read_open(&call, fcinfo, fcinfo->flinfo->fn_expr);
+	rows_begin(&rows, fcinfo, &call.stream, 0, &call.delivery);
+	read_begin(&call);
+	read_all(&call);
+	return (Datum) 0;
+}
+
+static void
+emit_element(void *sink, const StoredEvent *stored, int64 missed)
+{
+	JsonArray *array = sink;
+	const Delivery *delivery = array->delivery;
+
+	if (delivery->events > 0)
+		appendStringInfoCharMacro(&array->json, ',');
+	else
+	{
+		/* Guess from the first event, to save growing step by step. */
+		int64 events = Min(delivery->max_events,
+						   array->copy->state.hot.head.seq - stored->seq);
+
+		enlargeStringInfo(
+			&array->json,
+			(int) Min(Min(events, DEFAULT_READ_BYTES) *
+						  (stored->event.payload_bytes + 1),
+					  Min(delivery->max_bytes, DEFAULT_READ_BYTES)));
+	}
+	deliver_payload_as_json(&array->json, array->payload_type, &stored->event);
+}
+
+void
+read_batch_columns(FunctionCallInfo fcinfo, const Node *caller, Output *result)
+{
+	ReadCall call;
+	Delivery *delivery = &call.delivery;
+	JsonArray array;
+
+	read_open(&call, fcinfo, caller);
+	array.payload_type = call.stream.settings.payload_type;
+	array.delivery = delivery;
+	array.copy = &call.copy;
+	initStringInfo(&array.json);
+	appendStringInfoSpaces(&array.json, VARHDRSZ);
+	appendStringInfoChar(&array.json, '[');
+
+	delivery->emit = emit_element;
+	delivery->sink = &array;
+	read_begin(&call);
+	delivery->max_bytes = Min(delivery->max_bytes, MAX_BATCH_RESULT_BYTES);
+	read_all(&call);
+	appendStringInfoChar(&array.json, ']');
+	SET_VARSIZE(array.json.data, array.json.len);
+
+	result_int64(result, delivery->last_seq);
+	result_add(result, Int32GetDatum((int32) delivery->events), true);
+	result_int64(result, delivery->missed);
+	result_add(result, PointerGetDatum(array.json.data), true);
+}
+
+Datum
+sr_read_batch(PG_FUNCTION_ARGS)
+{
+	Output result;
+
+	result_begin_row(&result, fcinfo);
+	read_batch_columns(fcinfo, fcinfo->flinfo->fn_expr, &result);
+	return result_end_row(&result);
+}
+
+Datum
+sr_last_seq(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	StateCopy copy;
+
+	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
+	deliver_require_events(&stream);
+	copy_take(&copy, &stream, NULL);
+	copy_find_end(&copy);
+	stream_close(&stream);
+	PG_RETURN_INT64(copy.last_seq);
+}

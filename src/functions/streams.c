@@ -1,0 +1,246 @@
+/*
+ * streams.c
+ *	  The SQL functions that create, change, check and drop streams.
+ *
+ * create_stream and drop_stream run the commands that pg_dump writes, so
+ * there is one way in, through guard.c, and event triggers see it.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "value/args.h"
+#include "am/define.h"
+#include "value/label.h"
+#include "catalog/namespace.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "parser/parser.h"
+#include "storage/lmgr.h"
+#include "consumer/catalog.h"
+#include "read/verify.h"
+#include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+
+PG_FUNCTION_INFO_V1(sr_create_stream);
+PG_FUNCTION_INFO_V1(sr_alter_stream);
+PG_FUNCTION_INFO_V1(sr_trim_stream);
+PG_FUNCTION_INFO_V1(sr_drop_stream);
+PG_FUNCTION_INFO_V1(sr_verify_stream);
+
+bool define_require_budget;
+
+/* create_stream's arguments after the name, and alter_stream's. */
+static const char *const create_options[] = {"retention_seconds",
+											 "max_bytes",
+											 "max_events",
+											 "on_full",
+											 NULL,
+											 "durable",
+											 "max_delivery_seconds",
+											 "dedupe_ids"};
+static const char *const alter_options[] = {
+	"retention_seconds",	"max_bytes", "max_events", "on_full",
+	"max_delivery_seconds", "dedupe_ids"};
+
+/* The arguments that were given, as options. */
+static List *
+options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
+					   const char *const *names, int count)
+{
+	List *options = NIL;
+
+	for (int i = 0; i < count; i++)
+	{
+		Value value = payload_argument(fcinfo, i + 1);
+		Label label;
+
+		if (names[i] == NULL || value.isnull)
+			continue;
+		if (value.type == BOOLOID)
+			value = (Value){CStringGetTextDatum(
+								DatumGetBool(value.datum) ? "true" : "false"),
+							TEXTOID};
+		label = label_from_value(stream, value, names[i]);
+		options = lappend(
+			options,
+			makeDefElem(pstrdup(names[i]),
+						(Node *) makeString(pnstrdup(label.text, label.bytes)),
+						-1));
+	}
+	return options;
+}
+
+static Node *
+parse_command(const char *sql)
+{
+	return linitial_node(RawStmt, raw_parser(sql, RAW_PARSE_DEFAULT))->stmt;
+}
+
+static void
+run_command(Node *command, const char *sql)
+{
+	PlannedStmt *planned = makeNode(PlannedStmt);
+
+	planned->commandType = CMD_UTILITY;
+	planned->utilityStmt = command;
+	ProcessUtility(planned, sql, false, PROCESS_UTILITY_QUERY, NULL, NULL,
+				   None_Receiver, NULL);
+	CommandCounterIncrement();
+}
+
+static const char *
+read_payload_type(FunctionCallInfo fcinfo, const char *stream)
+{
+	static const char *const types[] = {"json", "text", "bytea"};
+	char *type = arg_text_or_null(fcinfo, 5);
+
+	for (int i = 0; i < lengthof(types); i++)
+		if (type == NULL || pg_strcasecmp(type, types[i]) == 0)
+			return types[i];
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+		 errmsg("invalid value \"%s\" for payload_type of stream \"%s\"", type,
+				stream),
+		 errhint(
+			 "Choose json, text or bytea. A json stream takes jsonb values too.")));
+	pg_unreachable();
+}
+
+Datum
+sr_create_stream(PG_FUNCTION_ARGS)
+{
+	char *name = arg_new_name(fcinfo, 0, "stream");
+	List *options = options_from_arguments(fcinfo, name, create_options,
+										   lengthof(create_options));
+	Oid schema = get_namespace_oid(STREAM_SCHEMA, false);
+	bool if_not_exists = arg_flag(fcinfo, 9);
+	char *sql;
+	CreateStmt *command;
+
+	registry_require();
+	PreventCommandIfReadOnly("create_stream");
+	/* Workers that start together must not race to create it. */
+	if (if_not_exists && !OidIsValid(get_relname_relid(name, schema)))
+		LockDatabaseObject(RelationRelationId, catalog_id(name), 1,
+						   ExclusiveLock);
+	if (relid_is_stream(get_relname_relid(name, schema)))
+	{
+		ereport(
+			if_not_exists ? NOTICE : ERROR,
+			(errcode(ERRCODE_DUPLICATE_TABLE),
+			 errmsg("stream \"%s\" already exists%s", name,
+					if_not_exists ? ", skipping" : ""),
+			 if_not_exists
+				 ? 0
+				 : errhint(
+					   "Use if_not_exists => true, or stream_ring.alter_stream.")));
+		PG_RETURN_VOID();
+	}
+	if (define_require_budget &&
+		(PG_ARGISNULL(1) || PG_ARGISNULL(2) || PG_ARGISNULL(4)))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("stream \"%s\" must declare its budget", name),
+			 errdetail("stream_ring.require_declared_budget is on."),
+			 errhint(
+				 "Give retention_seconds, max_bytes and on_full. stream_ring.size_retention helps to choose them.")));
+
+	sql = psprintf(
+		"CREATE TABLE %s (seq pg_catalog.int8, published_at pg_catalog.timestamptz, key pg_catalog.text, "
+		"payload pg_catalog.%s) USING " STREAM_ACCESS_METHOD,
+		quote_qualified_identifier(STREAM_SCHEMA, name),
+		read_payload_type(fcinfo, name));
+	command = castNode(CreateStmt, parse_command(sql));
+	command->options = options;
+	command->relation->location = -1; /* the caller's query has no such text */
+	run_command((Node *) command, sql);
+	PG_RETURN_VOID();
+}
+
+static List *
+read_reset(FunctionCallInfo fcinfo, const char *stream)
+{
+	List *reset = NIL;
+	Values names = {0};
+
+	if (!PG_ARGISNULL(7))
+		payload_elements(stream, payload_argument(fcinfo, 7), "reset", &names);
+	for (int i = 0; i < names.count; i++)
+	{
+		char *name =
+			names.nulls[i] ? "NULL" : TextDatumGetCString(names.datums[i]);
+		int known = 0;
+
+		while (known < lengthof(alter_options) &&
+			   strcmp(name, alter_options[known]) != 0)
+			known++;
+		if (known == lengthof(alter_options))
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("cannot reset \"%s\" of stream \"%s\"", name, stream),
+				 errhint(
+					 "Name arguments of alter_stream, as in reset => '{max_events}'.")));
+		reset = lappend(reset, makeDefElem(name, NULL, -1));
+	}
+	return reset;
+}
+
+Datum
+sr_alter_stream(PG_FUNCTION_ARGS)
+{
+	char *name = arg_text(fcinfo, 0, "stream");
+
+	define_alter(name,
+				 options_from_arguments(fcinfo, name, alter_options,
+										lengthof(alter_options)),
+				 read_reset(fcinfo, name));
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_trim_stream(PG_FUNCTION_ARGS)
+{
+	arg_require(fcinfo, 1, "through_seq");
+	define_trim(arg_text(fcinfo, 0, "stream"), PG_GETARG_INT64(1));
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_drop_stream(PG_FUNCTION_ARGS)
+{
+	char *name = arg_text(fcinfo, 0, "stream");
+
+	if (OidIsValid(stream_lookup(name, STREAM_ALTER, arg_flag(fcinfo, 1))))
+	{
+		char *sql = psprintf("DROP TABLE %s",
+							 quote_qualified_identifier(STREAM_SCHEMA, name));
+
+		run_command(parse_command(sql), sql);
+	}
+	else
+		ereport(NOTICE,
+				(errmsg("stream \"%s\" does not exist, skipping", name)));
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_verify_stream(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	Verified verified;
+	Output result;
+
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	verify_stream(&stream, &verified);
+	stream_close(&stream);
+
+	result_begin_row(&result, fcinfo);
+	result_int64(&result, verified.pages);
+	result_int64(&result, verified.batches);
+	result_int64(&result, verified.events);
+	return result_end_row(&result);
+}

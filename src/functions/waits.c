@@ -1,0 +1,212 @@
+/*
+ * waits.c
+ *	  The SQL functions that wait.
+ *
+ * A statement's snapshot holds back vacuum, and on a standby it can stop the
+ * very replay that the waiter needs.  So a statement that is nothing but the
+ * wait, or a read that waits, gives its snapshot up meanwhile, and takes a new
+ * one at the end.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "value/args.h"
+#include "value/payload.h"
+#include "functions/waits.h"
+#include "catalog/pg_type.h"
+#include "tcop/pquery.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/snapmgr.h"
+
+#define DEFAULT_WAIT_SECONDS 10
+
+PG_FUNCTION_INFO_V1(sr_wait);
+PG_FUNCTION_INFO_V1(sr_wait_for);
+PG_FUNCTION_INFO_V1(sr_wait_any);
+PG_FUNCTION_INFO_V1(sr_wait_ready);
+
+/* The running SELECT, if it has no subquery and its snapshot is in use. */
+static QueryDesc *
+simple_query(void)
+{
+	QueryDesc *query = ActivePortal ? ActivePortal->queryDesc : NULL;
+
+	if (query == NULL || query->operation != CMD_SELECT ||
+		query->plannedstmt->subplans != NIL ||
+		query->snapshot != GetActiveSnapshot() || IsolationUsesXactSnapshot() ||
+		CurrentResourceOwner != ActivePortal->resowner)
+		return NULL;
+	return query;
+}
+
+/* Does the plan do nothing after this call but return it? */
+static bool
+returns_only(const Plan *plan, const Node *call)
+{
+	return IsA(plan, Result) && plan->lefttree == NULL &&
+		   list_length(plan->targetlist) == 1 &&
+		   (Node *) linitial_node(TargetEntry, plan->targetlist)->expr == call;
+}
+
+/* Is the caller, a function call or a scan, the plan's one source of rows? */
+static bool
+reads_only(const Plan *plan, const Node *caller)
+{
+	const List *functions;
+
+	/* A Result's filter may have read tables before the call. */
+	while (plan->lefttree != NULL && plan->righttree == NULL &&
+		   !(IsA(plan, Result) &&
+			 ((const Result *) plan)->resconstantqual != NULL))
+		plan = plan->lefttree;
+	if (!IsA(plan, FunctionScan))
+		return (const Node *) plan == caller;
+	functions = ((const FunctionScan *) plan)->functions;
+	return list_length(functions) == 1 &&
+		   linitial_node(RangeTblFunction, functions)->funcexpr == caller;
+}
+
+static bool
+wait_without_snapshot(QueryDesc *query, Watch *watches, int count, int64 usecs)
+{
+	bool ready;
+
+	PopActiveSnapshot();
+	UnregisterSnapshot(query->estate->es_snapshot);
+	UnregisterSnapshot(query->snapshot);
+	query->snapshot = query->estate->es_snapshot = InvalidSnapshot;
+
+	ready = wait_for_any(watches, count, usecs);
+
+	query->snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	query->estate->es_snapshot = RegisterSnapshot(query->snapshot);
+	PushActiveSnapshot(query->snapshot);
+	return ready;
+}
+
+static bool
+wait_as_asked(FunctionCallInfo fcinfo, Watch *watches, int count)
+{
+	int64 usecs =
+		arg_usecs(fcinfo, 2, "timeout_seconds", 0, DEFAULT_WAIT_SECONDS);
+	QueryDesc *query = simple_query();
+
+	if (query != NULL &&
+		returns_only(query->plannedstmt->planTree, fcinfo->flinfo->fn_expr))
+		return wait_without_snapshot(query, watches, count, usecs);
+	return wait_for_any(watches, count, usecs);
+}
+
+/* Is the active snapshot the only one on the stack? */
+static bool
+is_outermost(QueryDesc *query)
+{
+	bool outermost;
+
+	PopActiveSnapshot();
+	outermost = !ActiveSnapshotSet();
+	PushActiveSnapshot(query->snapshot);
+	return outermost;
+}
+
+/*
+ * Only a client's own SELECT of nothing but this read can take a new snapshot.
+ * Returns false if another had to sleep, since whatever there is to read is
+ * then newer than its snapshot.
+ */
+bool
+wait_before_read(Watch *watch, int64 usecs, const Node *caller)
+{
+	QueryDesc *query = simple_query();
+
+	if (query != NULL && reads_only(query->plannedstmt->planTree, caller) &&
+		is_outermost(query))
+		wait_without_snapshot(query, watch, 1, usecs);
+	else
+	{
+		wait_for_any(watch, 1, usecs);
+		return watch->looks == 1;
+	}
+	return true;
+}
+
+Datum
+sr_wait(PG_FUNCTION_ARGS)
+{
+	Watch watch = {
+		.stream = arg_text(fcinfo, 0, "stream"),
+		.start = {START_AFTER_SEQ, PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)}};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+Datum
+sr_wait_for(PG_FUNCTION_ARGS)
+{
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .consumer = arg_text(fcinfo, 1, "consumer")};
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+static Watch *
+read_watches(FunctionCallInfo fcinfo, int *count)
+{
+	Values names;
+	Values positions = {0};
+	Watch *watches;
+
+	arg_require(fcinfo, 0, "streams");
+	deconstruct_array(PG_GETARG_ARRAYTYPE_P(0), TEXTOID, -1, false,
+					  TYPALIGN_INT, &names.datums, &names.nulls, &names.count);
+	if (!PG_ARGISNULL(1))
+		deconstruct_array(PG_GETARG_ARRAYTYPE_P(1), INT8OID, sizeof(int64),
+						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &positions.datums,
+						  &positions.nulls, &positions.count);
+	if (names.count == 0 || memchr(names.nulls, true, names.count) != NULL)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("streams must not be empty or contain null"),
+						errhint("Name each stream to wait for.")));
+	if (!PG_ARGISNULL(1) && positions.count != names.count)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("cannot wait for %d streams at %d positions",
+							   names.count, positions.count),
+						errhint("Give one position for each stream.")));
+
+	watches = palloc(names.count * sizeof(Watch));
+	for (int i = 0; i < names.count; i++)
+		watches[i] =
+			(Watch){.stream = TextDatumGetCString(names.datums[i]),
+					.start = {START_AFTER_SEQ,
+							  positions.count == 0 || positions.nulls[i]
+								  ? 0
+								  : DatumGetInt64(positions.datums[i])}};
+	*count = names.count;
+	return watches;
+}
+
+Datum
+sr_wait_any(PG_FUNCTION_ARGS)
+{
+	int count;
+	Watch *watches = read_watches(fcinfo, &count);
+
+	PG_RETURN_BOOL(wait_as_asked(fcinfo, watches, count));
+}
+
+Datum
+sr_wait_ready(PG_FUNCTION_ARGS)
+{
+	ArrayBuildState *ready =
+		initArrayResult(TEXTOID, CurrentMemoryContext, false);
+	int count;
+	Watch *watches = read_watches(fcinfo, &count);
+
+	wait_as_asked(fcinfo, watches, count);
+	for (int i = 0; i < count; i++)
+		if (watches[i].ready)
+			accumArrayResult(ready, CStringGetTextDatum(watches[i].stream),
+							 false, TEXTOID, CurrentMemoryContext);
+	return makeArrayResult(ready, CurrentMemoryContext);
+}

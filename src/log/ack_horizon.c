@@ -1,0 +1,247 @@
+/*
+ * ack_horizon.c
+ *	  How far every consumer of a stream has acknowledged.
+ *
+ * Publishers work from a cached floor, and read the consumers' rows only when
+ * it leaves them no room and a consumer at the floor has moved since.  So the
+ * number of consumers does not slow them.
+ *
+ * The floor must never be too high.  An ack counts only once committed, but a
+ * new consumer or a seek backward counts at once: its transaction writes the
+ * row, where a dirty snapshot sees it, and then lowers the cached floor.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "log/ack_horizon.h"
+#include "relation/lifecycle.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+/* COMMIT PREPARED moves consumers without telling anyone. */
+#define EXACT_USECS USECS_PER_SEC
+
+/* A stream whose consumers this transaction has changed. */
+typedef struct Moved
+{
+	Oid relid;
+	StreamShared *shared; /* may be freed by now; use only its atomics */
+	int64 old_seq;		  /* the lowest position that a rollback restores */
+
+	bool beyond_ack;
+} Moved;
+
+LowestAck (*ack_horizon_find_lowest)(StateCopy *copy, bool moved_here);
+
+static List *moved_streams; /* in TopTransactionContext */
+
+static Moved *
+find_moved(Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, moved_streams)
+		if (((Moved *) lfirst(cell))->relid == relid)
+			return lfirst(cell);
+	return NULL;
+}
+
+/* Returns whether reading the consumers' rows would give the same. */
+bool
+ack_horizon_cached(Stream *stream, AckHorizon *horizon, TimestampTz now)
+{
+	AckHorizonCache *cache = &stream->shared->horizon;
+	bool exact;
+
+	LWLockAcquire(&stream->shared->state_lock, LW_SHARED);
+	*horizon = cache->horizon;
+	exact = now < cache->exact_until &&
+			cache->exact_changes == pg_atomic_read_u64(&cache->changes);
+	LWLockRelease(&stream->shared->state_lock);
+	return exact;
+}
+
+/* Measure what is unacknowledged.  Returns whether there is a consumer. */
+static bool
+find_lowest(Stream *stream, Lag *lag, const char **name, int64 *watch_seq)
+{
+	const Moved *moved = find_moved(stream->relid);
+	Stream widest = lifecycle_widest(stream);
+	StateCopy copy;
+	LowestAck found;
+	int64 lowest;
+
+	copy_take(&copy, &widest, NULL);
+	found = ack_horizon_find_lowest(&copy, moved != NULL);
+	*name = found.name;
+	lowest = Min(found.position, moved ? moved->old_seq : PG_INT64_MAX);
+
+	/* With no consumer nothing is acknowledged, and a rollback may leave none.
+	 */
+	copy_measure(&copy, found.any_committed ? lowest : 0, lag);
+	*watch_seq = lag->events > 0 && found.uncommitted > lowest
+					 ? lag->first_seq - 1
+					 : PG_INT64_MAX;
+	return lowest != PG_INT64_MAX;
+}
+
+/* The slowest consumer's name, or NULL, and what is unacknowledged. */
+const char *
+ack_horizon_slowest(Stream *stream, Lag *lag)
+{
+	const char *name = NULL;
+	int64 watch_seq;
+
+	find_lowest(stream, lag, &name, &watch_seq);
+	return name;
+}
+
+/* Only an ack from *watch_seq or before can raise the floor. */
+static AckHorizon
+read_floor(Stream *stream, int64 *watch_seq)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring floor", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	const char *name = NULL;
+	Lag lag;
+	bool holds = find_lowest(stream, &lag, &name, watch_seq);
+
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+	return (AckHorizon){holds, lag.batch};
+}
+
+/* Returns false if a consumer moved back meanwhile, unseen. */
+static bool
+refresh_cache(Stream *stream, TimestampTz now)
+{
+	StreamShared *shared = stream->shared;
+	AckHorizonCache *cache = &shared->horizon;
+	AckHorizon horizon;
+	int64 watch_seq;
+	uint64 changes;
+	uint64 lowerings;
+	bool valid;
+	bool exact;
+
+	/*
+	 * Every ack counts as a change until this is done.  The addition is a
+	 * full barrier, and pairs with the one in ack_horizon_end_transaction.
+	 */
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	pg_atomic_write_u64(&cache->watch_seq, PG_INT64_MAX);
+	changes = pg_atomic_add_fetch_u64(&cache->changes, 1);
+	lowerings = cache->lowerings;
+	LWLockRelease(&shared->state_lock);
+
+	horizon = read_floor(stream, &watch_seq);
+
+	/* This transaction's own moves hold its floor down, but nobody else's. */
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	valid = cache->lowerings == lowerings;
+	exact = pg_atomic_read_u64(&cache->changes) == changes &&
+			find_moved(stream->relid) == NULL;
+	if (valid && (exact || horizon.mark.pos >= cache->horizon.mark.pos))
+		cache->horizon = horizon;
+	if (exact)
+	{
+		cache->exact_changes = changes;
+		cache->exact_until = now + EXACT_USECS;
+		pg_atomic_write_u64(&cache->watch_seq, watch_seq);
+	}
+	LWLockRelease(&shared->state_lock);
+	return valid;
+}
+
+/* The floor, read anew if it may have moved.  The caller holds no LWLock. */
+AckHorizon
+ack_horizon_get(Stream *stream)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	AckHorizon horizon;
+	int64 watch_seq;
+
+	if (stream->standby)
+		return read_floor(stream, &watch_seq);
+	if (ack_horizon_cached(stream, &horizon, now))
+		return horizon;
+	while (!refresh_cache(stream, now))
+		CHECK_FOR_INTERRUPTS();
+	ack_horizon_cached(stream, &horizon, now);
+	return horizon;
+}
+
+/*
+ * Call before changing a consumer that is at old_seq.  For anything
+ * beyond a plain consumer's ack, waiters and publishers look again when the
+ * transaction has ended, wherever the consumer was.
+ */
+void
+ack_horizon_moving(Stream *stream, int64 old_seq, bool beyond_ack)
+{
+	Moved *moved = find_moved(stream->relid);
+
+	if (moved == NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+		moved = palloc(sizeof(Moved));
+		*moved = (Moved){stream->relid, stream->shared, old_seq, false};
+		moved_streams = lappend(moved_streams, moved);
+		MemoryContextSwitchTo(old);
+	}
+	moved->old_seq = Min(moved->old_seq, old_seq);
+	moved->beyond_ack |= beyond_ack;
+}
+
+/* Call after writing a row that puts a consumer at the
+ * mark. */
+void
+ack_horizon_lower(Stream *stream, const Mark *mark)
+{
+	StreamShared *shared = stream->shared;
+
+	/* No publisher is still working from the old floor after this. */
+	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	shared->horizon.horizon.holds = true;
+	if (mark->pos < shared->horizon.horizon.mark.pos)
+		shared->horizon.horizon.mark = *mark;
+	shared->horizon.lowerings++;
+	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+	LWLockRelease(&shared->state_lock);
+	LWLockRelease(&shared->append_lock);
+}
+
+void
+ack_horizon_end_transaction(void)
+{
+	ListCell *cell;
+
+	foreach(cell, moved_streams)
+	{
+		const Moved *moved = lfirst(cell);
+
+		/* The outcome is visible; pairs with the addition in ack_horizon_get.
+		 */
+		pg_memory_barrier();
+		if (moved->beyond_ack ||
+			(uint64) moved->old_seq <=
+				pg_atomic_read_u64(&moved->shared->horizon.watch_seq))
+			pg_atomic_fetch_add_u64(&moved->shared->horizon.changes, 1);
+	}
+}
+
+/* A waiter woken any earlier would find the partition still locked. */
+void
+ack_horizon_after_locks(void)
+{
+	ListCell *cell;
+
+	foreach(cell, moved_streams)
+		if (((Moved *) lfirst(cell))->beyond_ack)
+			wake_all(((Moved *) lfirst(cell))->shared->waiters);
+	moved_streams = NIL;
+}

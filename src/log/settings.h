@@ -1,0 +1,57 @@
+/*
+ * settings.h
+ *	  A stream's bounds and policy, as kept in pg_class.reloptions.
+ */
+#ifndef SR_LOG_SETTINGS_H
+#define SR_LOG_SETTINGS_H
+
+#include "catalog/pg_type_d.h"
+#include "nodes/pg_list.h"
+#include "utils/relcache.h"
+
+#define MIN_STREAM_BYTES ((int64) 64 * 1024)
+#define MAX_STREAM_BYTES ((int64) 1 << 40)
+#define MAX_DEDUPE_IDS 2000000
+#define MAX_SECONDS 3153600000.0 /* 100 years */
+
+/* The option through which trim_stream takes effect with its transaction. */
+#define OPTION_TRIMMED_THROUGH "trimmed_through"
+
+/* Attribute numbers of a stream's relation. */
+enum
+{
+	Anum_stream_seq = 1,
+	Anum_stream_published_at,
+	Anum_stream_key,
+	Anum_stream_payload,
+	Natts_stream = Anum_stream_payload
+};
+
+typedef enum FullPolicy
+{
+	ON_FULL_DROP_OLDEST,
+	ON_FULL_DROP_NEWEST,
+	ON_FULL_REJECT
+} FullPolicy;
+
+typedef struct StreamSettings
+{
+	double retention_seconds;
+	int64 max_bytes;
+	int64 max_events; /* 0: no count bound */
+	FullPolicy on_full;
+	Oid payload_type; /* JSONOID, TEXTOID or BYTEAOID */
+	bool durable;
+	double max_delivery_seconds; /* 0: none */
+	int64 dedupe_ids;
+	int64 trimmed_through;
+} StreamSettings;
+
+extern const char *const full_policy_names[];
+
+extern List *settings_fetch_options(Oid relid);
+extern List *settings_parse(List *options, const char *stream,
+							StreamSettings *settings);
+extern void settings_store_options(Oid relid, List *options);
+
+#endif

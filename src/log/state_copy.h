@@ -1,0 +1,51 @@
+/*
+ * state_copy.h
+ *	  A private copy of a stream's window, with its bounds applied.
+ */
+#ifndef SR_LOG_STATE_COPY_H
+#define SR_LOG_STATE_COPY_H
+
+#include "log/store.h"
+
+typedef struct StateCopy
+{
+	Stream *stream;
+	AckHorizon horizon;
+	TimestampTz now;
+	int64 committed_seq;
+	StreamState state;
+	int refreshes;
+
+	/* Where reading stops for now; set by copy_find_end. */
+	bool end_known;
+	Mark end;
+	int64 last_seq;
+	int blocking_pid; /* of the commit in flight at the end, or 0 */
+} StateCopy;
+
+/* What lies between a position and the end. */
+typedef struct Lag
+{
+	int64 events; /* that can still be read */
+	int64 bytes;
+	int64 lost;
+
+	/* The first of those events, and the start of its batch; or the end. */
+	int64 first_seq;
+	TimestampTz first_time;
+	Mark batch;
+} Lag;
+
+extern void copy_take(StateCopy *copy, Stream *stream,
+					  const AckHorizon *horizon);
+extern void copy_refresh(StateCopy *copy);
+extern void copy_find_end(StateCopy *copy);
+extern void copy_seek(StateCopy *copy, SeekKey key, int64 target, Found *found);
+extern int64 copy_position_before(const StateCopy *copy, const Lag *lag);
+extern int64 copy_earliest(StateCopy *copy);
+extern int64 copy_position_since(StateCopy *copy, TimestampTz since);
+extern void copy_check_position(StateCopy *copy, int64 after_seq);
+extern void copy_check_destination(StateCopy *copy, int64 seq);
+extern void copy_measure(StateCopy *copy, int64 after_seq, Lag *lag);
+
+#endif

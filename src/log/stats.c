@@ -1,0 +1,134 @@
+/*
+ * stats.c
+ *	  A stream's measurements since the server started.
+ *
+ * All of it has a fixed size and none of it is logged.  Callers hold the
+ * stream's state lock.
+ */
+#include "postgres.h"
+
+#include "log/stats.h"
+#include "utils/timestamp.h"
+
+int stats_recovery_periods;
+
+static void
+start_period(Stats *stats, int64 backlog, TimestampTz now)
+{
+	stats->backlog.current =
+		(Period){now, backlog, backlog, stats->traffic.total.events, 0};
+}
+
+/* The caller has zeroed the struct. */
+void
+stats_init(Stats *stats)
+{
+	start_period(stats, 0, GetCurrentTimestamp());
+	/* Nothing is known of the backlog until it is first seen. */
+	stats->backlog.current.min_backlog = PG_INT64_MAX;
+}
+
+void
+stats_published(Traffic *traffic, const Flow *flow, TimestampTz now)
+{
+	int64 second = Max(now / USECS_PER_SEC, traffic->second);
+	int64 day = second / SECS_PER_DAY;
+	Flow *bucket = &traffic->seconds[second % RATE_SECONDS];
+	Flow *peak = &traffic->peak[day % 2];
+
+	if (second != traffic->second)
+	{
+		for (int64 s = Max(traffic->second + 1, second - RATE_SECONDS + 1);
+			 s <= second; s++)
+			traffic->seconds[s % RATE_SECONDS] = (Flow){0, 0};
+		for (int64 d = Max(traffic->second / SECS_PER_DAY + 1, day - 1);
+			 d <= day; d++)
+			traffic->peak[d % 2] = (Flow){0, 0};
+		if (traffic->active_seconds++ == 0)
+			traffic->since = now;
+		traffic->second = second;
+	}
+	bucket->events += flow->events;
+	bucket->bytes += flow->bytes;
+	peak->events = Max(peak->events, bucket->events);
+	peak->bytes = Max(peak->bytes, bucket->bytes);
+	traffic->total.events += flow->events;
+	traffic->total.bytes += flow->bytes;
+	traffic->batches++;
+}
+
+/* The busiest second of today and yesterday. */
+Flow
+stats_peak(const Traffic *traffic, TimestampTz now)
+{
+	int64 last_day = traffic->second / SECS_PER_DAY;
+	Flow peak = {0, 0};
+
+	for (int64 day = Max(now / USECS_PER_DAY, last_day) - 1; day <= last_day;
+		 day++)
+	{
+		peak.events = Max(peak.events, traffic->peak[day & 1].events);
+		peak.bytes = Max(peak.bytes, traffic->peak[day & 1].bytes);
+	}
+	return peak;
+}
+
+/* Events and bytes per second, over the last RATE_SECONDS. */
+void
+stats_rates(const Traffic *traffic, TimestampTz now, double *events,
+			double *bytes)
+{
+	int64 first = Max(now / USECS_PER_SEC, traffic->second) - RATE_SECONDS + 1;
+	double seconds =
+		Max(1.0, (double) (now - Max(first * USECS_PER_SEC, traffic->since)) /
+					 USECS_PER_SEC);
+
+	*events = *bytes = 0;
+	for (int64 s = first; s <= traffic->second; s++)
+	{
+		*events += (double) traffic->seconds[s % RATE_SECONDS].events / seconds;
+		*bytes += (double) traffic->seconds[s % RATE_SECONDS].bytes / seconds;
+	}
+}
+
+static void
+observe_backlog(Period *period, int64 low, int64 high)
+{
+	period->min_backlog = Min(period->min_backlog, low);
+	period->max_backlog = Max(period->max_backlog, high);
+}
+
+/* The backlog is at its highest just before an ack, and lowest just after. */
+void
+stats_acked(Backlog *backlog, uint32 consumer, int64 events, int64 lag_after)
+{
+	if (backlog->slowest != 0 && backlog->slowest != consumer)
+		return;
+	observe_backlog(&backlog->current, lag_after, lag_after + events);
+	backlog->current.drained += events;
+}
+
+void
+stats_close_period(Stats *stats, uint32 slowest, int64 events, int64 pressure,
+				   TimestampTz now)
+{
+	Backlog *backlog = &stats->backlog;
+	Period *period = &backlog->history[backlog->periods % HISTORY_PERIODS];
+
+	*period = backlog->current;
+	observe_backlog(period, events, events);
+	period->published = stats->traffic.total.events - period->published;
+	trend_observe(&backlog->trend, period->min_backlog, period->max_backlog,
+				  period->published,
+				  backlog->periods > 0 && pressure > backlog->pressure,
+				  stats_recovery_periods);
+	if (!backlog->trend.firing)
+		backlog->firing_since = 0;
+	else if (backlog->firing_since == 0)
+		backlog->firing_since = now;
+
+	backlog->periods++;
+	backlog->slowest = slowest;
+	backlog->pressure = pressure;
+	start_period(stats, events, now);
+}

@@ -1,0 +1,16 @@
+/*
+ * observe.h
+ *	  What the functions behind the views have in common.
+ */
+#ifndef SR_MONITOR_OBSERVE_H
+#define SR_MONITOR_OBSERVE_H
+
+#include "log/measure.h"
+#include "value/args.h"
+#include "log/state_copy.h"
+
+typedef void (*RowMaker)(Output *result, StateCopy *copy);
+
+extern Datum observe(FunctionCallInfo fcinfo, RowMaker make_rows);
+
+#endif

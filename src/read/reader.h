@@ -1,0 +1,56 @@
+/*
+ * reader.h
+ *	  Reading events in order, and noticing what is missing between them.
+ */
+#ifndef SR_READ_READER_H
+#define SR_READ_READER_H
+
+#include "read/visibility.h"
+
+typedef struct Reader
+{
+	StateCopy *copy;
+	bool skip_invisible; /* pass over unfinished batches instead of stopping */
+	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
+
+	/* For reader_next_open: the events wanted of each partition follow these.
+	 */
+	int partitions;
+	const int64 *part_after;
+
+	/* The event that reader_next returned, and what was lost before it. */
+	StoredEvent current;
+	Range gap;
+	Batch batch; /* its events are NULL while a map stands in for them */
+	int part;
+
+	/* The rest is private to reader.c. */
+	int64 next_seq; /* every lower number is accounted for */
+	uint64 next_pos;
+	int64 stop_seq; /* of the batch that reading stopped at, or 0 */
+	const char *cursor;
+	int events_left;
+	Visibility visibility;
+	TransactionId oldest_clog_xid;
+	MemoryContext context;
+	char *buffer;
+	size_t buffer_space;
+	size_t buffer_bytes;
+	uint64 buffer_pos;
+	bool buffer_unchecked;
+	int copy_refreshes;
+} Reader;
+
+extern void reader_begin(Reader *reader, StateCopy *copy, Snapshot snapshot,
+						 int64 after_seq);
+extern void reader_want(Reader *reader, int partitions,
+						const int64 *part_after);
+extern void reader_move(Reader *reader, int64 after_seq);
+extern bool reader_next(Reader *reader);
+extern bool reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap);
+extern bool reader_next_batch(Reader *reader);
+extern void reader_finish_gap(Reader *reader);
+extern int64 reader_position(const Reader *reader);
+extern void reader_end(Reader *reader);
+
+#endif

@@ -1,0 +1,24 @@
+/*
+ * lifecycle.h
+ *	  Making shared memory follow DDL when its transaction ends.
+ */
+#ifndef SR_RELATION_LIFECYCLE_H
+#define SR_RELATION_LIFECYCLE_H
+
+#include "relation/open.h"
+
+extern void lifecycle_created(Oid relid);
+extern void lifecycle_altering(Stream *stream);
+extern void lifecycle_dropped(Oid relid);
+extern void lifecycle_database_dropped(Oid database);
+
+extern bool lifecycle_has_changes(void);
+extern bool lifecycle_is_altered(Oid relid);
+extern Stream lifecycle_widest(const Stream *stream);
+extern bool lifecycle_is_dropped(Oid relid);
+
+extern void lifecycle_pre_commit(void);
+extern void lifecycle_end_transaction(bool commit);
+extern void lifecycle_roll_back(SubTransactionId id);
+
+#endif

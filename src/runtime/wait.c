@@ -1,0 +1,189 @@
+/*
+ * wait.c
+ *	  Sleeping until there is something to read.
+ *
+ * A waiter opens its streams for each look and holds no lock in between, so
+ * it delays no DDL, and a drop or a REVOKE ends the wait with an error.  On a
+ * primary, commits set its latch.  Replay calls no extension, so on a standby
+ * it watches the replay position, which costs no look at any stream.
+ *
+ * One event is work for one worker, so those of a shared consumer queue.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "access/xlogrecovery.h"
+#include "common/hashfn.h"
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "consumer/claim.h"
+#include "log/upkeep.h"
+#include "runtime/wait.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#define MIN_STANDBY_NAP_MS 1
+#define MAX_STANDBY_NAP_MS 16
+
+/* A gap with no event after it is news only to one who would get an error. */
+static bool
+has_news(Stream *stream, ReadStart start, bool gap_is_news, bool last_look)
+{
+	StateCopy copy;
+	Lag lag;
+	int64 after_seq;
+
+	deliver_require_events(stream);
+	copy_take_for_reading(&copy, stream);
+	after_seq = start.kind == START_SINCE
+					? copy_position_since(&copy, start.value)
+					: start.value;
+
+	/* A standby may only be lagging, so it has until the timeout. */
+	if (stream->standby && !last_look && after_seq > copy.committed_seq &&
+		!range_holding(&copy.state.cold.forks, after_seq))
+		return false;
+	copy_check_position(&copy, after_seq);
+	copy_measure(&copy, after_seq, &lag);
+	return lag.events > 0 || (gap_is_news && lag.lost > 0);
+}
+
+static bool
+look(Watch *watch, bool last_look, TimestampTz *retry_at)
+{
+	Stream stream;
+	OpenConsumer open;
+	const ConsumerRow *head = &open.rows.head.f;
+	bool ready;
+
+	watch->looks++;
+	stream_open(&stream, watch->stream, STREAM_READ);
+	stream_watch(&stream);
+	if (watch->consumer == NULL)
+		ready = has_news(&stream, watch->start, watch->gap_is_news, last_look);
+	else
+	{
+		consumer_open(&open, &stream, watch->consumer, USE_WATCH, false);
+		watch->shared = head->partitions > 0;
+		ready = watch->shared
+					? claim_is_possible(&open, retry_at)
+					: has_news(&stream,
+							   (ReadStart){START_AFTER_SEQ, head->acked_seq},
+							   !head->skip_gaps, last_look);
+		consumer_close(&open);
+	}
+	stream_close_unlock(&stream);
+	return ready;
+}
+
+static long
+milliseconds_until(TimestampTz time)
+{
+	return (long) Min(PG_INT32_MAX,
+					  (Max(0, time - GetCurrentTimestamp()) + 999) / 1000);
+}
+
+static void
+sleep_on_standby(XLogRecPtr replayed, TimestampTz until)
+{
+	long step = MIN_STANDBY_NAP_MS;
+
+	while (!wake_nap(Min(step, milliseconds_until(until))) &&
+		   GetXLogReplayRecPtr(NULL) == replayed && RecoveryInProgress() &&
+		   GetCurrentTimestamp() < until)
+		step = Min(2 * step, MAX_STANDBY_NAP_MS);
+}
+
+/*
+ * Workers with the same role see the same, so the first can look for all.  One
+ * whose transaction has written may not, and must not queue.
+ */
+static void
+await_turn(const Watch *watch, TimestampTz deadline)
+{
+	uint64 queue = (uint64) MyDatabaseId << 32 | GetUserId();
+
+	queue = hash_bytes_extended((const unsigned char *) watch->stream,
+								(int) strlen(watch->stream), queue);
+	wake_join_queue(hash_bytes_extended((const unsigned char *) watch->consumer,
+										(int) strlen(watch->consumer), queue));
+	while (!wake_is_first() && GetCurrentTimestamp() < deadline)
+		wake_nap(milliseconds_until(deadline));
+}
+
+static bool
+look_until(Watch *watches, int count, TimestampTz deadline)
+{
+	bool may_queue = !TransactionIdIsValid(GetTopTransactionIdIfAny());
+
+	for (;;)
+	{
+		XLogRecPtr replayed = RecoveryInProgress() ? GetXLogReplayRecPtr(NULL)
+												   : InvalidXLogRecPtr;
+		TimestampTz until = deadline;
+		bool last_look = GetCurrentTimestamp() >= deadline;
+		bool any = false;
+
+		PushActiveSnapshot(GetTransactionSnapshot());
+		for (int i = 0; i < count; i++)
+			any |= watches[i].ready = look(&watches[i], last_look, &until);
+		PopActiveSnapshot();
+		if (any || last_look)
+			return any;
+		InvalidateCatalogSnapshot();
+		MemoryContextReset(CurrentMemoryContext);
+		if (!XLogRecPtrIsInvalid(replayed))
+			sleep_on_standby(replayed, until);
+		else if (watches[0].shared && may_queue)
+		{
+			may_queue = false;
+			await_turn(&watches[0], deadline);
+		}
+		else
+			wake_nap(milliseconds_until(until));
+	}
+}
+
+static void
+leave_queue(int code, Datum arg)
+{
+	wake_leave_queue();
+}
+
+/*
+ * Sets each watch's ready, and returns whether any is.  A consumer must be the
+ * only watch.
+ */
+bool
+wait_for_any(Watch *watches, int count, int64 timeout_usecs)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring wait", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	bool any;
+
+	registry_require();
+
+	if (IsolationUsesXactSnapshot())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_TRANSACTION_STATE),
+			 errmsg("cannot wait for stream \"%s\" at this isolation level",
+					watches[0].stream),
+			 errdetail(
+				 "A REPEATABLE READ or SERIALIZABLE transaction cannot see events that commit after it began."),
+			 errhint(
+				 "Wait in a READ COMMITTED transaction, then read in a new one.")));
+
+	PG_ENSURE_ERROR_CLEANUP(leave_queue, 0);
+	{
+		any = look_until(watches, count, GetCurrentTimestamp() + timeout_usecs);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(leave_queue, 0);
+	wake_leave_queue();
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+	return any;
+}

@@ -1,0 +1,26 @@
+/*
+ * wait.h
+ *	  Sleeping until there is something to read.
+ */
+#ifndef SR_RUNTIME_WAIT_H
+#define SR_RUNTIME_WAIT_H
+
+#include "read/deliver.h"
+
+typedef struct Watch
+{
+	const char *stream;
+	const char *consumer; /* NULL: start is the position */
+	ReadStart start;
+	bool gap_is_news; /* a read from start would raise SR001 */
+
+	int64 looks;
+
+	/* What the last look found. */
+	bool ready;
+	bool shared; /* the consumer is */
+} Watch;
+
+extern bool wait_for_any(Watch *watches, int count, int64 timeout_usecs);
+
+#endif

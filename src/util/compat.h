@@ -1,0 +1,88 @@
+/*
+ * compat.h
+ *	  Every difference between the supported versions of PostgreSQL.
+ */
+#ifndef SR_UTIL_COMPAT_H
+#define SR_UTIL_COMPAT_H
+
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 190000
+#error "stream_ring supports PostgreSQL 15 to 18"
+#endif
+
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+
+#define RelationFileId(rel) \
+	(((uint64) (rel)->rd_locator.spcOid << 32) | (rel)->rd_locator.relNumber)
+#define RelationFile(rel) ((rel)->rd_locator)
+#define compat_set_new_file relation_set_new_filelocator
+#define compat_function_aclcheck(function, role, mode) \
+	object_aclcheck(ProcedureRelationId, function, role, mode)
+#define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
+#else
+#define RelFileLocator RelFileNode
+#define RelFileLocatorEquals RelFileNodeEquals
+#define RelationFileId(rel) \
+	(((uint64) (rel)->rd_node.spcNode << 32) | (rel)->rd_node.relNode)
+#define RelationFile(rel) ((rel)->rd_node)
+#define compat_set_new_file relation_set_new_filenode
+#define compat_function_aclcheck pg_proc_aclcheck
+#define COMPAT_UPDATE_INDEXES bool
+
+extern PGDLLEXPORT void _PG_init(void);
+#endif
+
+#if PG_VERSION_NUM >= 170000
+#define compat_wait_event(name) WaitEventExtensionNew(name)
+#define compat_json_lexer(json, bytes) \
+	makeJsonLexContextCstringLen(NULL, json, bytes, GetDatabaseEncoding(), true)
+#define COMPAT_ANALYZE_BLOCK_ARGS ReadStream *blocks
+#else
+#define TransamVariables ShmemVariableCache
+#define compat_wait_event(name) PG_WAIT_EXTENSION
+#define compat_json_lexer(json, bytes) \
+	makeJsonLexContextCstringLen(json, bytes, GetDatabaseEncoding(), true)
+#define COMPAT_ANALYZE_BLOCK_ARGS \
+	BlockNumber block, BufferAccessStrategy strategy
+#endif
+
+#if PG_VERSION_NUM >= 180000
+#include "rewrite/rewriteHandler.h"
+
+/* The expression of a virtual generated column, or NULL for any other. */
+#define compat_virtual_column(rel, attnum) \
+	(TupleDescAttr(RelationGetDescr(rel), (attnum) -1)->attgenerated == \
+			 ATTRIBUTE_GENERATED_VIRTUAL \
+		 ? (Expr *) build_generation_expression(rel, attnum) \
+		 : NULL)
+#define compat_expand_columns(entry, index, columns) \
+	expandRTE(entry, index, 0, VAR_RETURNING_DEFAULT, -1, false, NULL, columns)
+#define compat_rewrite_relation(relid, params) \
+	cluster_rel(table_open(relid, AccessExclusiveLock), InvalidOid, params)
+#define compat_index_beginscan(heap, index, snapshot, keys) \
+	index_beginscan(heap, index, snapshot, NULL, keys, 0)
+#define compat_set_frozen_xid(rel, pages, tuples, xid) \
+	vac_update_relstats(rel, pages, tuples, 0, 0, false, xid, \
+						InvalidMultiXactId, NULL, NULL, false)
+#else
+#define compat_virtual_column(rel, attnum) ((Expr *) NULL)
+#define compat_expand_columns(entry, index, columns) \
+	expandRTE(entry, index, 0, -1, false, NULL, columns)
+#define compat_rewrite_relation(relid, params) \
+	cluster_rel(relid, InvalidOid, params)
+#define compat_index_beginscan(heap, index, snapshot, keys) \
+	index_beginscan(heap, index, snapshot, keys, 0)
+#define compat_set_frozen_xid(rel, pages, tuples, xid) \
+	vac_update_relstats(rel, pages, tuples, 0, false, xid, InvalidMultiXactId, \
+						NULL, NULL, false)
+#endif
+
+#if PG_VERSION_NUM >= 160000
+#define compat_expression_pathkeys(root, expr, op, relids) \
+	build_expression_pathkey(root, expr, op, relids, false)
+#else
+#define compat_expression_pathkeys(root, expr, op, relids) \
+	build_expression_pathkey(root, expr, NULL, op, relids, false)
+#endif
+
+#endif
