@@ -13,7 +13,9 @@ ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
 
 EXTENSION = stream_ring
 EXTVERSION := $(shell $(here)/test/tools/version)
-DATA_built = $(EXTENSION)--$(EXTVERSION).sql
+INSTALL_SQL = $(EXTENSION)--$(EXTVERSION).sql
+UPGRADE_SQL = $(EXTENSION)--1.0.0--$(EXTVERSION).sql
+DATA_built = $(INSTALL_SQL) $(UPGRADE_SQL)
 
 MODULE_big = stream_ring
 OBJS = $(patsubst %.c,%.o,$(call sources,src/*.c src/*/*.c))
@@ -37,8 +39,11 @@ ifeq ($(PORTNAME),linux)
 SHLIB_LINK += -Wl,--version-script=$(here)/src/exports.map
 endif
 
-$(DATA_built): $(call sources,sql/install/*.sql) sql/install
+$(INSTALL_SQL): $(call sources,sql/install/*.sql) sql/install
 	cat $(filter %.sql,$^) >$@
+
+$(UPGRADE_SQL): $(call sources,sql/*/*.sql test/tools/upgrade-script) sql/install sql/upgrade
+	$(here)/test/tools/upgrade-script >$@
 
 $(OBJS): %.o: %.c Makefile
 	@$(MKDIR_P) $(@D)

@@ -11,7 +11,7 @@
 #include "am/guard.h"
 #include "am/plan.h"
 #include "am/tableam.h"
-#include "consumer/lowest.h"
+#include "dump/upgrade.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
@@ -93,7 +93,7 @@ define_settings(void)
 void
 _PG_init(void)
 {
-	ack_horizon_find_lowest = lowest_ack;
+	ack_horizon_find_lowest = upgrade_lowest_ack;
 	tableam_init();
 	guard_install_hooks();
 	plan_install_hooks();

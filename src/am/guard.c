@@ -24,9 +24,11 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
+#include "dump/upgrade.h"
 #include "miscadmin.h"
 #include "relation/lifecycle.h"
 #include "tcop/utility.h"
+#include "util/extension.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -198,7 +200,10 @@ take_create(CreateStmt *create, Command *command)
 	if (strcmp(method, STREAM_ACCESS_METHOD) != 0)
 		return;
 	if (!IsBinaryUpgrade)
+	{
 		registry_require();
+		extension_require_current();
+	}
 	if (create->partspec != NULL)
 		report_not_stream_shape();
 	command->may_create =
@@ -225,6 +230,8 @@ finish_command(const Command *command)
 	ListCell *cell;
 
 	CommandCounterIncrement();
+	if (command->dropped != NIL)
+		extension_require_current();
 	if (OidIsValid(command->created))
 	{
 		check_unconstrained(command->created);
@@ -378,7 +385,10 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	if (next_object_access)
 		next_object_access(access, class, object, column, arg);
 
-	if (access == OAT_POST_CREATE && class == RelationRelationId && column == 0)
+	if (access == OAT_FUNCTION_EXECUTE)
+		upgrade_check_function(object);
+	else if (access == OAT_POST_CREATE && class == RelationRelationId &&
+			 column == 0)
 		relation_created(object);
 	else if (access == OAT_POST_CREATE && class == TriggerRelationId)
 		capture_trigger_created(object);

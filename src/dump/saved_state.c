@@ -20,6 +20,7 @@
 #include "relation/open.h"
 
 #include "util/compat.h"
+#include "util/extension.h"
 
 PG_FUNCTION_INFO_V1(sr_saved_state_handler);
 
@@ -63,6 +64,7 @@ load_rows(SavedScan *scan)
 	/* Logical replication carries no stream, so it must carry no state. */
 	if (am_walsender)
 		return;
+	extension_require_current();
 	SPI_connect();
 	SPI_execute("SELECT * FROM stream_ring_internal.save()", true, 0);
 	old = MemoryContextSwitchTo(scan->context);
@@ -107,6 +109,7 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 {
 	Oid types[] = {TEXTOID, TEXTOID};
 
+	extension_require_current();
 	SPI_connect();
 	for (int i = 0; i < count; i++)
 	{

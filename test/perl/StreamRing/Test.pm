@@ -39,7 +39,7 @@ use Test::More;
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(new_node new_standby session sqlstate crash_and_restart
-  kill_and_recover seed is_long_run upgrade_install);
+  kill_and_recover seed is_long_run upgrade_install released_install use_install);
 ## use critic
 
 # Dying runs the END block that stops the nodes; a bare signal would not.
@@ -105,7 +105,7 @@ C<allows_streaming>.
 sub new_standby
 {
 	my ($primary, $name, %options) = @_;
-	my $standby = PostgreSQL::Test::Cluster->new($name);
+	my $standby = PostgreSQL::Test::Cluster->new($name, install_path => $primary->install_path);
 	$primary->backup($name);
 	$standby->init_from_backup($primary, $name, has_streaming => 1);
 	_configure($standby, $options{conf});
@@ -206,6 +206,30 @@ newer version if the run has one, and otherwise the version under test.
 sub upgrade_install
 {
 	return $ENV{STREAM_RING_UPGRADE_INSTALL};
+}
+
+=item released_install()
+
+The C<install_path> of release 1.0.0, or nothing if git's history is not here.
+
+=cut
+
+sub released_install
+{
+	return $ENV{STREAM_RING_RELEASED_INSTALL};
+}
+
+=item use_install($node, $install_path)
+
+Moves a stopped node to another installation: with C<undef>, the one under test.
+
+=cut
+
+sub use_install
+{
+	my ($node, $install_path) = @_;
+	$node->{_install_path} = $install_path;
+	return;
 }
 
 sub _configure

@@ -1,0 +1,9 @@
+
+-- Stages, soaks and logged alerts.  The old rows have the old composite types,
+-- so they go by the names of their fields.
+
+INSERT INTO _budget
+SELECT n.* FROM stream_ring_1_0._budget o, jsonb_populate_record(NULL::_budget, to_jsonb(o)) n;
+
+INSERT INTO _logged_alert (stream, consumer, alert, since)
+SELECT stream, consumer, alert, since FROM stream_ring_1_0._logged_alert;

@@ -1,0 +1,103 @@
+/*
+ * extension.c
+ *	  Whether a database's SQL objects are those that this library expects.
+ *
+ * A server restarts with the new library before anyone can run ALTER EXTENSION
+ * UPDATE, and a standby runs it until its primary has been updated.  All that
+ * time the database has the functions and tables of the previous release.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_extension.h"
+#include "util/extension.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+
+#define EXTENSION_NAME "stream_ring"
+#define PREVIOUS_VERSION "1.0.0"
+
+static bool answer_is_known;
+
+/* Changes to pg_extension are not announced, but each comes with functions'. */
+static void
+forget_answer(Datum arg, int cache, uint32 hash)
+{
+	answer_is_known = false;
+}
+
+/* Looks in pg_extension.  False if the extension is not installed. */
+static bool
+has_version(const char *version)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	bool matches = false;
+	bool null;
+
+	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber,
+				F_NAMEEQ, CStringGetDatum(EXTENSION_NAME));
+	scan =
+		systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
+	tuple = systable_getnext(scan);
+	if (tuple != NULL)
+		matches = strcmp(version, TextDatumGetCString(heap_getattr(
+									  tuple, Anum_pg_extension_extversion,
+									  RelationGetDescr(catalog), &null))) == 0;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return matches;
+}
+
+/* Is this database still waiting for ALTER EXTENSION UPDATE?  Cheap. */
+bool
+extension_is_outdated(void)
+{
+	static bool watching;
+	static bool outdated;
+
+	if (!watching)
+		CacheRegisterSyscacheCallback(PROCOID, forget_answer, (Datum) 0);
+	watching = true;
+
+	/* The lookup may itself take in a change, or fail. */
+	while (!answer_is_known)
+	{
+		answer_is_known = true;
+		PG_TRY();
+		{
+			outdated = has_version(PREVIOUS_VERSION);
+		}
+		PG_CATCH();
+		{
+			answer_is_known = false;
+			PG_RE_THROW();
+		}
+		PG_END_TRY();
+	}
+	return outdated;
+}
+
+/* For work that needs this release's tables or functions. */
+void
+extension_require_current(void)
+{
+	if (extension_is_outdated())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("extension %s must be updated in this database",
+					EXTENSION_NAME),
+			 errdetail(
+				 "It is at version %s, and the server has loaded a later library. Publishing and capture work meanwhile.",
+				 PREVIOUS_VERSION),
+			 errhint("Run ALTER EXTENSION %s UPDATE, on the primary.",
+					 EXTENSION_NAME)));
+}

@@ -1,0 +1,11 @@
+/*
+ * extension.h
+ *	  Whether a database's SQL objects are those that this library expects.
+ */
+#ifndef SR_UTIL_EXTENSION_H
+#define SR_UTIL_EXTENSION_H
+
+extern bool extension_is_outdated(void);
+extern void extension_require_current(void);
+
+#endif
