@@ -26,7 +26,7 @@ TABLE pg_temp.firing;
 CREATE ROLE regress_alerted;
 SET ROLE regress_alerted;
 SELECT count(*) AS without_rights FROM pg_temp.firing;
-SELECT stream_ring_internal.log_alerts('{}');
+SELECT stream_ring_internal.log_alerts(0, 0);
 SELECT stream_ring_internal.forget_stream(0, '');
 RESET ROLE;
 GRANT pg_monitor TO regress_alerted;

@@ -43,6 +43,14 @@ groups:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a parked partition.
           action: Mend the error in stream_ring.partitions, then raise max_attempts or name a dead_letter stream.
 
+      - alert: StreamUnobserved
+        expr: sql_stream_ring_alert{alert="unobserved"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Stream {{ $labels.stream }} is locked or damaged, and its metrics are missing.
+          action: Follow the hint in stream_ring.alerts.
+
       - alert: StreamBoundsDisagree
         expr: sql_stream_ring_alert{alert="bounds_disagree"}
         labels: {severity: info}

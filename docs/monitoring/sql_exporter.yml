@@ -4,10 +4,11 @@ jobs:
   - name: stream_ring
     interval: 15s
     # One connection per database that has streams, as a member of pg_monitor.
+    # The settings are in the address because the exporter reconnects now and
+    # then, and runs startup_sql only on its first connection.
     connections:
-      - postgres://stream_monitor@localhost/postgres?sslmode=disable
-    startup_sql:
-      - SET lock_timeout = '5s'
+      - "postgres://stream_monitor@localhost/postgres?sslmode=disable&connect_timeout=5\
+        &statement_timeout=30s&lock_timeout=5s&search_path=pg_catalog&default_transaction_deferrable=off"
     queries:
       - name: stream_ring_depth
         help: What each stream holds, and the backlog of its slowest consumer.

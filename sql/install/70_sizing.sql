@@ -29,7 +29,11 @@ BEGIN
   ELSIF as_owner AND NOT pg_has_role(s.relowner, 'USAGE') THEN
     RAISE insufficient_privilege USING MESSAGE = format('must be owner of stream "%s"', stream);
   ELSIF NOT EXISTS (SELECT FROM stream_ring_internal.stream_status(s.relid)) THEN
-    RAISE insufficient_privilege USING MESSAGE = format('permission denied for stream "%s"', stream);
+    IF NOT EXISTS (SELECT FROM stream_ring_internal.left_out(s.relid)) THEN
+      RAISE insufficient_privilege USING MESSAGE = format('permission denied for stream "%s"', stream);
+    END IF;
+    -- The views pass over a stream that is locked or damaged.  This waits for it, or raises its error.
+    PERFORM stream_ring.last_seq(stream);
   END IF;
   RETURN s.relid;
 END

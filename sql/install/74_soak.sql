@@ -39,14 +39,14 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN stream COLLATE "C" ~ '^_soak_[0-9]+_[0-9]{16}$';
 COMMENT ON FUNCTION stream_ring_internal.is_scratch IS 'internal: whether a stream is the scratch copy of a soak';
 
-CREATE FUNCTION stream_ring_internal.drop_abandoned_scratch(locked oid[]) RETURNS void
+CREATE FUNCTION stream_ring_internal.drop_abandoned_scratch(after oid, through oid) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   scratch text;
 BEGIN
   FOR scratch IN
     SELECT s.stream FROM stream_ring._stream s
-    WHERE stream_ring_internal.is_scratch(s.stream) AND s.relid <> ALL (locked)
+    WHERE stream_ring_internal.is_scratch(s.stream) AND s.relid > after AND s.relid <= through
   LOOP
     -- With track_activities off, only the end of the connection can be seen.
     CONTINUE WHEN EXISTS (
@@ -54,9 +54,12 @@ BEGIN
       WHERE a.state = 'active' AND stream_ring_internal.scratch_name(a.pid, a.query_start) = scratch
          OR a.state = 'disabled' AND a.pid::text = split_part(scratch, '_', 3));
     BEGIN
-      PERFORM stream_ring.drop_stream(scratch, if_exists => true);
+      EXECUTE format('LOCK streams.%I NOWAIT', scratch);
+      PERFORM stream_ring.drop_stream(scratch);
       RAISE LOG 'stream_ring: dropped stream "%", which an interrupted soak left behind', scratch;
-    EXCEPTION WHEN OTHERS THEN
+    EXCEPTION WHEN lock_not_available OR undefined_table THEN
+      NULL;  -- in use, so the next period tries again; or dropped just now
+    WHEN OTHERS THEN
       RAISE LOG 'stream_ring: could not drop stream "%", which an interrupted soak left behind: %', scratch, SQLERRM;
     END;
   END LOOP;

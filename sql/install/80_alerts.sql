@@ -40,6 +40,10 @@ RETURN ROW(consumer, 'stalled', idle_since + rest,
   )::_alert_row;
 COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
 
+CREATE FUNCTION stream_ring_internal.left_out(relid oid) RETURNS TABLE (reason text, hint text)
+AS 'MODULE_PATHNAME', 'sr_left_out' LANGUAGE C STRICT ROWS 1;
+COMMENT ON FUNCTION stream_ring_internal.left_out IS 'internal: why the functions just called returned nothing for a stream';
+
 CREATE FUNCTION stream_ring_internal.stream_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -151,11 +155,24 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.stream_alerts IS 'internal: the alerts that are firing on a stream';
 
+-- A stream that stream_alerts could not look at has an alert for that.
+CREATE FUNCTION stream_ring_internal.firing_alerts(relid oid, stream text)
+RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN QUERY SELECT * FROM stream_ring_internal.stream_alerts(relid, stream);
+  RETURN QUERY
+  SELECT NULL::text, 'unobserved', NULL::timestamptz, format('The views leave the stream out: %s.', l.reason),
+         coalesce(nullif(l.hint, ''), format('Run stream_ring.verify_stream(%L).', stream))
+  FROM stream_ring_internal.left_out(relid) l;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.firing_alerts IS 'internal: a stream''s rows of the view alerts';
+
 CREATE VIEW alerts AS
 SELECT s.stream, f.consumer, f.alert, coalesce(l.since, f.since, pg_catalog.statement_timestamp()) AS since,
        f.detail, f.hint, pg_catalog.obj_description(s.relid, 'pg_class') COLLATE "default" AS responder
 FROM _stream s
-     CROSS JOIN stream_ring_internal.stream_alerts(s.relid, s.stream) f
+     CROSS JOIN stream_ring_internal.firing_alerts(s.relid, s.stream) f
      LEFT JOIN _logged_alert l ON (l.stream, l.consumer, l.alert) = (s.relid, coalesce(f.consumer, ''), f.alert)
 WHERE NOT stream_ring_internal.is_scratch(s.stream);
 COMMENT ON VIEW alerts IS 'the alerts that are firing, what to do about each, and who responds';
@@ -167,30 +184,36 @@ RETURN format('alert %s on stream %s%s of database %s', alert, to_json(stream),
               ', consumer ' || to_json(nullif(consumer, '')) || ',', to_json(current_database()::text));
 COMMENT ON FUNCTION stream_ring_internal.alert_subject IS 'internal: how the server log names an alert, on one line';
 
--- The background worker calls this once a period.  Streams in "locked" cannot
--- be looked at without waiting, so their alerts stay as they are.
-CREATE FUNCTION stream_ring_internal.log_alerts(locked oid[]) RETURNS void
+-- The sampler calls this once a period for each range of streams.  The alerts
+-- of an unobserved stream stay as they are.  An open transaction that drops a
+-- stream has deleted its rows, and this must not wait for it.
+CREATE FUNCTION stream_ring_internal.log_alerts(after oid, through oid) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
   change record;
 BEGIN
-  locked := coalesce(locked, '{}');
-  PERFORM stream_ring_internal.drop_abandoned_scratch(locked);
+  PERFORM stream_ring_internal.drop_abandoned_scratch(after, through);
 
   FOR change IN
     WITH firing AS MATERIALIZED (
       SELECT s.relid AS stream, coalesce(f.consumer, '') AS consumer, f.alert, f.since, f.detail, f.hint
-      FROM stream_ring._stream s, stream_ring_internal.stream_alerts(s.relid, s.stream) f
-      WHERE s.relid <> ALL (locked) AND NOT stream_ring_internal.is_scratch(s.stream)
+      FROM stream_ring._stream s, stream_ring_internal.firing_alerts(s.relid, s.stream) f
+      WHERE s.relid > after AND s.relid <= through AND NOT stream_ring_internal.is_scratch(s.stream)
     ), fired AS (
       INSERT INTO stream_ring._logged_alert
       SELECT f.stream, f.consumer, f.alert, coalesce(f.since, clock_timestamp()) FROM firing f
+      WHERE NOT EXISTS (SELECT FROM stream_ring._logged_alert l
+                        WHERE (l.stream, l.consumer, l.alert) = (f.stream, f.consumer, f.alert))
       ON CONFLICT DO NOTHING
       RETURNING *
     ), cleared AS (
-      DELETE FROM stream_ring._logged_alert l
-      WHERE l.stream <> ALL (locked)
-        AND NOT EXISTS (SELECT FROM firing f WHERE (f.stream, f.consumer, f.alert) = (l.stream, l.consumer, l.alert))
+      DELETE FROM stream_ring._logged_alert
+      WHERE ctid = ANY (ARRAY(
+        SELECT l.ctid FROM stream_ring._logged_alert l
+        WHERE l.stream > after AND l.stream <= through
+          AND l.stream NOT IN (SELECT f.stream FROM firing f WHERE f.alert = 'unobserved')
+          AND (l.stream, l.consumer, l.alert) NOT IN (SELECT f.stream, f.consumer, f.alert FROM firing f)
+        FOR UPDATE SKIP LOCKED))
       RETURNING *
     )
     SELECT stream_ring_internal.alert_subject(l.alert, coalesce(s.stream, l.stream::text), l.consumer) AS subject,

@@ -2,7 +2,9 @@
  * observe.c
  *	  What the functions behind the views have in common.
  *
- * Each takes one stream's OID.
+ * Each takes one stream's OID.  A stream that is locked or damaged has no rows.
+ * The client gets a warning, and the view alerts asks sr_left_out for the
+ * reason, so that such a stream does not pass for a healthy one.
  */
 #include "postgres.h"
 
@@ -10,6 +12,8 @@
 #include "miscadmin.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
+
+PG_FUNCTION_INFO_V1(sr_left_out);
 
 typedef struct Observation
 {
@@ -23,8 +27,6 @@ observe_stream(Stream *stream, void *arg)
 	Observation *observation = arg;
 	StateCopy copy;
 
-	if (!stream_permits(stream->relid, STREAM_OBSERVE, GetUserId()))
-		return;
 	upkeep_stream(stream, false);
 	copy_take_for_reading(&copy, stream);
 	observation->make_rows(&observation->result, &copy);
@@ -34,10 +36,38 @@ observe_stream(Stream *stream, void *arg)
 Datum
 observe(FunctionCallInfo fcinfo, RowMaker make_rows)
 {
+	Oid relid = PG_GETARG_OID(0);
 	Observation observation = {.make_rows = make_rows};
+	bool warned = visit_failure(relid) != NULL;
 
 	registry_require();
 	result_begin_set(&observation.result, fcinfo);
-	visit_stream(PG_GETARG_OID(0), true, observe_stream, &observation);
+	if (!stream_permits(relid, STREAM_OBSERVE, GetUserId()) ||
+		visit_stream(relid, true, observe_stream, &observation))
+		return (Datum) 0;
+
+	/* The server log has the alert once, and needs no line for each scrape. */
+	tuplestore_clear(observation.result.store);
+	if (!warned && visit_failure(relid) != NULL)
+		visit_report(visit_failure(relid), WARNING_CLIENT_ONLY);
+	return (Datum) 0;
+}
+
+/* One row if the functions just called left the stream out, saying why. */
+Datum
+sr_left_out(PG_FUNCTION_ARGS)
+{
+	const VisitFailure *failure = visit_failure(PG_GETARG_OID(0));
+	Output result;
+
+	result_begin_set(&result, fcinfo);
+	if (failure != NULL &&
+		stream_permits(failure->relid, STREAM_OBSERVE, GetUserId()))
+	{
+		result_text(&result, failure->message);
+		result_text(&result, failure->hint);
+		result_end_row(&result);
+	}
+	visit_forget_failure();
 	return (Datum) 0;
 }

@@ -3,8 +3,10 @@
  *	  The periodic visit to one database's streams.
  *
  * It frees what has expired, closes each stream's period of depth_history,
- * and has the alerts logged.  It waits for no stream's lock, and one damaged
- * stream does not keep it from the others.
+ * and has the alerts logged.  Each stream is tended in a transaction of its
+ * own, and alerts are logged for a few streams at a time, so a visit holds no
+ * old snapshot.  It queues for no stream's lock, and one damaged stream does
+ * not keep it from the others.
  */
 #include "postgres.h"
 
@@ -22,10 +24,12 @@
 #include "runtime/sample.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
-#include "utils/array.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+
+#define STREAMS_PER_GROUP 100
 
 static void
 note_if_slowest(StateCopy *copy, const Consumer *consumer,
@@ -48,6 +52,7 @@ sample_slowest(StateCopy *copy, Slowest *slowest)
 	progress_of_each(copy, note_if_slowest, slowest);
 }
 
+/* Free what has expired, and close the period of depth_history. */
 static void
 sample_stream(Stream *stream, void *arg)
 {
@@ -64,6 +69,38 @@ sample_stream(Stream *stream, void *arg)
 							 counters[COUNT_REJECTED]);
 }
 
+static void
+begin_transaction(void)
+{
+	StartTransactionCommand();
+	PushActiveSnapshot(GetTransactionSnapshot());
+}
+
+static void
+commit_transaction(void)
+{
+	PopActiveSnapshot();
+	CommitTransactionCommand();
+}
+
+/* All that is done for one stream.  Runs outside any transaction. */
+static void
+tend_stream(Oid relid)
+{
+	begin_transaction();
+	if (!visit_stream(relid, false, sample_stream, NULL))
+	{
+		const VisitFailure *failure = visit_failure(relid);
+
+		if (failure != NULL && failure->code != ERRCODE_LOCK_NOT_AVAILABLE)
+			visit_report(failure, WARNING);
+	}
+	commit_transaction();
+
+	/* Upkeep that needs transactions of its own goes here. */
+}
+
+/* The database's streams, in a list that outlasts the transaction. */
 static List *
 list_streams(Oid access_method)
 {
@@ -77,51 +114,74 @@ list_streams(Oid access_method)
 				ObjectIdGetDatum(access_method));
 	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 1, &key);
 	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
+
 		streams = lappend_oid(streams, ((Form_pg_class) GETSTRUCT(tuple))->oid);
+		MemoryContextSwitchTo(old);
+	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return streams;
 }
 
+/*
+ * Log the alerts that have fired or cleared on the streams whose OIDs are
+ * above "after", up to "through".  A range also covers streams that are gone.
+ */
 static void
-log_alerts(ArrayBuildState *skipped)
+log_alerts(Oid after, Oid through)
 {
-	Oid type = OIDARRAYOID;
-	Datum array = makeArrayResult(skipped, CurrentMemoryContext);
+	Oid types[] = {OIDOID, OIDOID};
+	Datum range[] = {ObjectIdGetDatum(after), ObjectIdGetDatum(through)};
+	const char *name = INTERNAL_SCHEMA ".log_alerts(oid, oid)";
 
+	if (RecoveryInProgress())
+		return;
+	begin_transaction();
 	SPI_connect();
-	if (SPI_execute_with_args("SELECT stream_ring_internal.log_alerts($1)", 1,
-							  &type, &array, NULL, false, 0) != SPI_OK_SELECT)
+
+	/* It is missing if the extension was just dropped, or is not updated. */
+	if (SPI_execute(
+			psprintf("SELECT WHERE to_regprocedure('%s') IS NOT NULL", name),
+			true, 0) == SPI_OK_SELECT &&
+		SPI_processed > 0 &&
+		SPI_execute_with_args("SELECT " INTERNAL_SCHEMA ".log_alerts($1, $2)",
+							  2, types, range, NULL, false, 0) != SPI_OK_SELECT)
 		elog(ERROR, "could not log the alerts of streams");
 	SPI_finish();
+	commit_transaction();
 }
 
-/* Call in a transaction, with a snapshot. */
+/* Call outside any transaction. */
 void
 sample_database(void)
 {
-	Oid access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring sample", ALLOCSET_DEFAULT_SIZES);
-	ArrayBuildState *skipped =
-		initArrayResult(OIDOID, CurrentMemoryContext, false);
+	Oid access_method;
+	List *streams = NIL;
+	Oid logged_through = InvalidOid;
 	ListCell *cell;
 
+	/* The visit is one statement, so it waits for locked streams only once. */
+	SetCurrentStatementStartTimestamp();
+	begin_transaction();
 	stream_free_dropped();
+	access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
+	if (OidIsValid(access_method))
+		streams = list_streams(access_method);
+	commit_transaction();
 	if (!OidIsValid(access_method))
 		return;
-	foreach(cell, list_streams(access_method))
-	{
-		MemoryContext old = MemoryContextSwitchTo(context);
-		bool sampled =
-			visit_stream(lfirst_oid(cell), false, sample_stream, NULL);
 
-		MemoryContextSwitchTo(old);
-		MemoryContextReset(context);
-		if (!sampled)
-			accumArrayResult(skipped, ObjectIdGetDatum(lfirst_oid(cell)), false,
-							 OIDOID, CurrentMemoryContext);
+	list_sort(streams, list_oid_cmp);
+	foreach(cell, streams)
+	{
+		tend_stream(lfirst_oid(cell));
+		if ((foreach_current_index(cell) + 1) % STREAMS_PER_GROUP == 0)
+		{
+			log_alerts(logged_through, lfirst_oid(cell));
+			logged_through = lfirst_oid(cell);
+		}
 	}
-	if (!RecoveryInProgress())
-		log_alerts(skipped);
+	log_alerts(logged_through, OID_MAX);
 }

@@ -1,11 +1,12 @@
 /*
  * worker.c
- *	  The background processes.
+ *	  The launcher, and the samplers that it starts.
  *
- * The launcher is connected to no database.  Each period it starts a sampler
- * in each database that has streams, one after another.  A sampler lives for
- * one visit, so it does not keep a database from being dropped or copied.
- * Every database gets one visit to learn whether it has streams.
+ * The launcher is connected to no database.  Each period it makes a round: it
+ * starts a sampler in each database that has streams, one after another.  A
+ * sampler lives for one visit, so it does not keep a database from being
+ * dropped or copied.  Every database gets one visit to learn whether it has
+ * streams.  The launcher never waits for anything but its latch.
  */
 #include "postgres.h"
 
@@ -15,93 +16,53 @@
 #include "access/xlog.h"
 #include "catalog/pg_database.h"
 #include "miscadmin.h"
-#include "postmaster/bgworker.h"
 #include "postmaster/interrupt.h"
-#include "storage/latch.h"
 #include "runtime/sample.h"
 #include "runtime/worker.h"
 #include "tcop/tcopprot.h"
+#include "util/background.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
-#include "util/compat.h"
+/* Nothing tells a process of a promotion, so on a standby it looks. */
+#define PROMOTION_CHECK_USECS USECS_PER_SEC
 
-#define RESTART_SECONDS 5
+/* The launcher's progress.  Its lists of databases are in TopMemoryContext. */
+typedef struct Round
+{
+	TimestampTz began;
+	bool on_standby;
+	List *to_visit;
+	BackgroundWorkerHandle *sampler; /* of the visit under way, or NULL */
+	List *known;					 /* have had their first visit */
+	bool starved;					 /* the last sampler could not start */
+} Round;
 
 int worker_sample_seconds;
-
-static BackgroundWorker
-describe_worker(const char *name, const char *function, int restart_seconds)
-{
-	BackgroundWorker worker = {.bgw_flags =
-								   BGWORKER_SHMEM_ACCESS |
-								   BGWORKER_BACKEND_DATABASE_CONNECTION,
-							   .bgw_start_time = BgWorkerStart_ConsistentState,
-							   .bgw_restart_time = restart_seconds,
-							   .bgw_library_name = "stream_ring"};
-
-	strlcpy(worker.bgw_name, name, sizeof(worker.bgw_name));
-	strlcpy(worker.bgw_type, name, sizeof(worker.bgw_type));
-	strlcpy(worker.bgw_function_name, function,
-			sizeof(worker.bgw_function_name));
-	return worker;
-}
 
 void
 worker_register(void)
 {
-	BackgroundWorker worker = describe_worker(
-		"stream_ring launcher", "sr_launcher_main", RESTART_SECONDS);
-
-	RegisterBackgroundWorker(&worker);
+	background_register("launcher", "sr_launcher_main");
 }
 
 void
 sr_sampler_main(Datum arg)
 {
-	pqsignal(SIGTERM, die);
-	BackgroundWorkerUnblockSignals();
-	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(arg), InvalidOid,
-											  0);
+	background_connect(DatumGetObjectId(arg));
 
-	/* The database's owner may have set any of these. */
-	SetConfigOption("search_path", "pg_catalog, pg_temp", PGC_SUSET,
-					PGC_S_OVERRIDE);
-	SetConfigOption("default_transaction_isolation", "read committed",
-					PGC_SUSET, PGC_S_OVERRIDE);
-	SetConfigOption("default_transaction_read_only", "off", PGC_SUSET,
-					PGC_S_OVERRIDE);
-	SetConfigOption("synchronous_commit", "local", PGC_SUSET, PGC_S_OVERRIDE);
-	SetConfigOption("lock_timeout", "200ms", PGC_SUSET, PGC_S_OVERRIDE);
-	SetConfigOption("jit", "off", PGC_SUSET, PGC_S_OVERRIDE);
-
-	SetCurrentStatementStartTimestamp();
-	StartTransactionCommand();
-	PushActiveSnapshot(GetTransactionSnapshot());
+	/* Whatever the server's defaults are, this must write, and not wait. */
+	background_set("default_transaction_isolation", "read committed");
+	background_set("default_transaction_read_only", "off");
+	background_set("synchronous_commit", "local");
+	background_set("lock_timeout", "200ms");
+	background_set("jit", "off");
 	sample_database();
-	PopActiveSnapshot();
-	CommitTransactionCommand();
 }
 
-/* Returns false if the server had no worker to spare. */
-static bool
-visit(Oid database)
-{
-	BackgroundWorker worker = describe_worker(
-		"stream_ring sampler", "sr_sampler_main", BGW_NEVER_RESTART);
-	BackgroundWorkerHandle *handle;
-
-	worker.bgw_main_arg = ObjectIdGetDatum(database);
-	worker.bgw_notify_pid = MyProcPid;
-	if (!RegisterDynamicBackgroundWorker(&worker, &handle))
-		return false;
-	WaitForBackgroundWorkerShutdown(handle);
-	return true;
-}
-
+/* All databases, and those of them that take connections. */
 static void
 list_databases(List **existing, List **connectable)
 {
@@ -117,11 +78,14 @@ list_databases(List **existing, List **connectable)
 	while ((tuple = heap_getnext(scan, ForwardScanDirection)) != NULL)
 	{
 		Form_pg_database database = (Form_pg_database) GETSTRUCT(tuple);
-		MemoryContext old = MemoryContextSwitchTo(context);
+		MemoryContext old;
 
 		/* A limit below -1 marks one that is half dropped. */
+		if (database->datconnlimit < -1)
+			continue;
+		old = MemoryContextSwitchTo(context);
 		*existing = lappend_oid(*existing, database->oid);
-		if (database->datallowconn && database->datconnlimit >= -1)
+		if (database->datallowconn)
 			*connectable = lappend_oid(*connectable, database->oid);
 		MemoryContextSwitchTo(old);
 	}
@@ -132,47 +96,91 @@ list_databases(List **existing, List **connectable)
 	MemoryContextSwitchTo(context);
 }
 
-/* Takes and returns the databases that have had their first visit. */
-static List *
-visit_databases(List *known)
+/* Replace one of the round's lists with a lasting copy of another list. */
+static void
+keep_list(List **kept, const List *databases)
 {
-	static bool starved;
+	MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
 
+	list_free(*kept);
+	*kept = list_copy(databases);
+	MemoryContextSwitchTo(old);
+}
+
+static List *
+databases_in_both(const List *some, const List *others)
+{
+	return list_difference_oid(some, list_difference_oid(some, others));
+}
+
+/* Decide which databases to visit, and forget those that are gone. */
+static void
+begin_round(Round *round, TimestampTz now)
+{
 	/* In this order, or a new database's streams could look orphaned. */
 	List *in_use = registry_list(InvalidOid);
 	List *existing = NIL;
 	List *connectable = NIL;
-	List *visited = NIL;
+	bool promoted = round->on_standby && !RecoveryInProgress();
 	ListCell *cell;
 
 	list_databases(&existing, &connectable);
 	foreach(cell, list_difference_oid(in_use, existing))
 		registry_remove_database(lfirst_oid(cell));
 
-	foreach(cell, connectable)
+	/* A promotion brings streams that no backend here has opened. */
+	keep_list(&round->known,
+			  promoted ? NIL : databases_in_both(round->known, existing));
+	keep_list(&round->to_visit,
+			  list_union_oid(databases_in_both(in_use, existing),
+							 list_difference_oid(connectable, round->known)));
+	round->on_standby = RecoveryInProgress();
+	round->began = now;
+}
+
+/* Start a sampler, unless the database or the server has no room for one. */
+static void
+begin_visit(Round *round, Oid database)
+{
+	if (!background_can_connect(database))
+		return;
+	round->sampler = background_start("sampler", "sr_sampler_main",
+									  ObjectIdGetDatum(database));
+	if (round->sampler != NULL)
+		keep_list(&round->known,
+				  list_append_unique_oid(list_copy(round->known), database));
+	else if (!round->starved)
+		ereport(
+			WARNING,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg("no background worker is free to sample streams"),
+			 errdetail(
+				 "depth_history and the logging of alerts pause until one is."),
+			 errhint("Raise max_worker_processes.")));
+	round->starved = round->sampler == NULL;
+}
+
+/* Do what is due of the rounds.  Returns when to come back, at the latest. */
+static TimestampTz
+advance_round(Round *round, TimestampTz now)
+{
+	int64 period = worker_sample_seconds * USECS_PER_SEC;
+
+	if (round->sampler != NULL && !background_has_ended(round->sampler))
+		return now + period;
+	round->sampler = NULL;
+
+	if (round->to_visit == NIL &&
+		(now >= round->began + period || now < round->began ||
+		 round->on_standby != RecoveryInProgress()))
+		begin_round(round, now);
+	while (round->to_visit != NIL && round->sampler == NULL)
 	{
-		Oid database = lfirst_oid(cell);
-
-		if (list_member_oid(in_use, database) ||
-			!list_member_oid(known, database))
-		{
-			bool was_starved = starved;
-
-			starved = !visit(database);
-			if (starved && !was_starved)
-				ereport(
-					WARNING,
-					(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-					 errmsg("no background worker is free to sample streams"),
-					 errdetail(
-						 "depth_history and the logging of alerts pause until one is."),
-					 errhint("Raise max_worker_processes.")));
-			if (starved)
-				continue;
-		}
-		visited = lappend_oid(visited, database);
+		begin_visit(round, linitial_oid(round->to_visit));
+		round->to_visit = list_delete_first(round->to_visit);
 	}
-	return visited;
+	return Min(round->began + period,
+			   now + (round->on_standby ? PROMOTION_CHECK_USECS : period));
 }
 
 void
@@ -180,46 +188,24 @@ sr_launcher_main(Datum arg)
 {
 	MemoryContext context = AllocSetContextCreate(
 		TopMemoryContext, "stream_ring launcher", ALLOCSET_DEFAULT_SIZES);
-	List *known = NIL;
-	TimestampTz last_round = 0;
-	bool standby = false;
-	uint32 wait_event;
+	Round round = {0};
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
-	SetConfigOption("default_transaction_isolation", "read committed",
-					PGC_SUSET, PGC_S_OVERRIDE);
-	wait_event = compat_wait_event("StreamRingLauncherMain");
+	background_set("default_transaction_isolation", "read committed");
 
 	for (;;)
 	{
-		TimestampTz now = GetCurrentTimestamp();
-		int64 period = worker_sample_seconds * USECS_PER_SEC;
+		TimestampTz wake_at;
 
-		if (now >= last_round + period || now < last_round)
-		{
-			List *visited;
+		MemoryContextSwitchTo(context);
+		wake_at = advance_round(&round, GetCurrentTimestamp());
+		MemoryContextReset(context);
 
-			MemoryContextSwitchTo(context);
-			/* A promotion brings streams that no backend here has opened. */
-			visited =
-				visit_databases(standby && !RecoveryInProgress() ? NIL : known);
-			MemoryContextSwitchTo(TopMemoryContext);
-			list_free(known);
-			known = list_copy(visited);
-			MemoryContextReset(context);
-			standby = RecoveryInProgress();
-			last_round = now;
-		}
-
-		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-				  TimestampDifferenceMilliseconds(GetCurrentTimestamp(),
-												  last_round + period),
-				  wait_event);
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
+		wake_nap(
+			TimestampDifferenceMilliseconds(GetCurrentTimestamp(), wake_at));
 		if (ConfigReloadPending)
 		{
 			ConfigReloadPending = false;

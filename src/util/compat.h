@@ -19,6 +19,7 @@
 #define compat_function_aclcheck(function, role, mode) \
 	object_aclcheck(ProcedureRelationId, function, role, mode)
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
+#define compat_all_settings(count) get_guc_variables(count)
 #else
 #define RelFileLocator RelFileNode
 #define RelFileLocatorEquals RelFileNodeEquals
@@ -28,6 +29,8 @@
 #define compat_set_new_file relation_set_new_filenode
 #define compat_function_aclcheck pg_proc_aclcheck
 #define COMPAT_UPDATE_INDEXES bool
+#define compat_all_settings(count) \
+	(*(count) = GetNumConfigOptions(), get_guc_variables())
 
 extern PGDLLEXPORT void _PG_init(void);
 #endif

@@ -37,6 +37,7 @@ my $config = slurp_file('docs/monitoring/sql_exporter.yml');
 my $server = 'host=' . $node->host . '&port=' . $node->port;
 $config =~ s{\@localhost/postgres[?]}{\@/postgres?$server&} or BAIL_OUT('the connection has changed');
 $config =~ s/interval: \w+/interval: 200ms/;
+$config =~ s/lock_timeout=\w+/lock_timeout=1s/;
 append_to_file("$directory/exporter.yml", $config);
 
 my $address = '127.0.0.1:' . PostgreSQL::Test::Cluster::get_free_port();
@@ -111,7 +112,11 @@ sub rules_fire
 rules_fire('each alert has a rule',
 	\%series, qw(BacklogNotRecovering DeliveryAge ConsumerStalled Gap PartitionParked BoundsDisagree));
 
-$node->safe_psql('postgres', "SELECT stream_ring.drop_stream('orders')");
+my $owner = session($node);
+$owner->query('BEGIN; DROP TABLE streams.orders');
+rules_fire('a locked stream is noticed, and stops no query',
+	{ scrape(sub { /alert="unobserved"/ && !/^sql_stream_ring_[^a].*stream="orders"/m }) }, 'Unobserved');
+$owner->query('COMMIT');
 %series = scrape(sub { /stream="calm"/ && !/stream="orders"/ });
 rules_fire('a healthy server fires nothing', \%series);
 
@@ -124,6 +129,12 @@ my %trouble = (
 rules_fire("$_ fires", { %series, %{ $trouble{$_} } }, $_) for sort keys %trouble;
 rules_fire('commits that flow are not stuck',
 	{ %series, %{ $trouble{CommitStuck} }, series('stream', 'col="published_events"') => '0+5' });
+
+$owner->query('BEGIN; LOCK stream_ring.memory');
+$node->safe_psql('postgres', "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'stream_monitor'");
+ok($node->wait_for_log(qr/canceling statement due to lock timeout/), 'a new connection of the exporter has its timeouts');
+$owner->query('COMMIT');
+scrape(sub { !/^sql_exporter_last_scrape_failed.* 1$/m });
 
 $node->safe_psql('postgres', 'REVOKE SELECT ON stream_ring.depth FROM PUBLIC');
 rules_fire('failing queries are noticed', { scrape(sub { /^sql_exporter_last_scrape_failed.* 1$/m }) }, 'MetricsMissing');
