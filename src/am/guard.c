@@ -13,6 +13,7 @@
 #include "access/relation.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "am/unloaded.h"
 #include "capture/capture.h"
 #include "am/define.h"
 #include "am/guard.h"
@@ -27,10 +28,14 @@
 #include "dump/upgrade.h"
 #include "miscadmin.h"
 #include "relation/lifecycle.h"
+#include "relation/shape.h"
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+
+#define INHERITANCE "inheritance or partitioning"
+#define INHERITANCE_HINT "Use a view, or a foreign table over the stream."
 
 typedef struct DroppedStream
 {
@@ -90,11 +95,55 @@ check_rename(const RenameStmt *rename)
 		"Triggers and programs know it by name. Create another stream.");
 }
 
+/*
+ * A table's definition can name a stream as a parent, a partition or the target
+ * of a foreign key.  None of those can work, but the server would find that
+ * out, and check the rights, only after it had queued for a strong lock on the
+ * stream, with every publisher waiting behind it.
+ */
+static void
+check_mentions(const Node *part)
+{
+	ListCell *cell;
+
+	if (part == NULL)
+		return;
+	if (IsA(part, List))
+	{
+		foreach(cell, (const List *) part)
+			check_mentions(lfirst(cell));
+	}
+	else if (IsA(part, AlterTableCmd))
+		check_mentions(((const AlterTableCmd *) part)->def);
+	else if (IsA(part, ColumnDef))
+		check_mentions((const Node *) ((const ColumnDef *) part)->constraints);
+	else if (IsA(part, PartitionCmd))
+		check_mentions((const Node *) ((const PartitionCmd *) part)->name);
+	else if (IsA(part, RangeVar))
+		refuse_on_stream((const RangeVar *) part, INHERITANCE,
+						 INHERITANCE_HINT);
+	else if (IsA(part, Constraint))
+		refuse_on_stream(((const Constraint *) part)->pktable, "foreign keys",
+						 "Its events leave by the stream's bounds.");
+}
+
+/* Refuses by names alone, so before any lock is asked for. */
 static void
 check_unsupported(const Node *statement)
 {
 	switch (nodeTag(statement))
 	{
+		case T_CreateStmt:
+		case T_CreateForeignTableStmt:
+			check_mentions(
+				(const Node *) ((const CreateStmt *) statement)->tableElts);
+			check_mentions(
+				(const Node *) ((const CreateStmt *) statement)->inhRelations);
+			break;
+		case T_AlterTableStmt:
+			check_mentions(
+				(const Node *) ((const AlterTableStmt *) statement)->cmds);
+			break;
 		case T_IndexStmt:
 			refuse_on_stream(((const IndexStmt *) statement)->relation,
 							 "indexes", INDEX_HINT);
@@ -135,7 +184,12 @@ check_unsupported(const Node *statement)
 	}
 }
 
-/* Carry out the subcommands about options, and leave the harmless rest. */
+/*
+ * Carry out the subcommands about options, which the server would refuse, and
+ * leave it the harmless rest.  Each of the first kind becomes SET WITHOUT
+ * CLUSTER.  That changes nothing and blocks no reader or publisher, but event
+ * triggers and audit hooks are told only of a command that has a subcommand.
+ */
 static void
 take_alter(AlterTableStmt *alter)
 {
@@ -150,10 +204,12 @@ take_alter(AlterTableStmt *alter)
 		{
 			List *options = castNode(List, command->def);
 
+			extension_require_current();
 			define_alter(alter->relation->relname,
 						 type == AT_SetRelOptions ? options : NIL,
 						 type == AT_SetRelOptions ? NIL : options);
-			alter->cmds = foreach_delete_current(alter->cmds, cell);
+			command->subtype = AT_DropCluster;
+			command->def = NULL;
 		}
 		else if (type != AT_ChangeOwner && type != AT_SetTableSpace &&
 				 type != AT_EnableTrigAll && type != AT_DisableTrigAll)
@@ -213,13 +269,13 @@ take_create(CreateStmt *create, Command *command)
 	create->options = NIL;
 }
 
-/* publish would bypass a constraint or a default. */
+/* Constraints and defaults are added after the relation is created. */
 static void
 check_unconstrained(Oid relid)
 {
 	Relation rel = relation_open(relid, NoLock);
 
-	if (RelationGetDescr(rel)->constr != NULL || rel->rd_rel->relhastriggers)
+	if (!shape_is_intact(rel))
 		report_not_stream_shape();
 	relation_close(rel, NoLock);
 }
@@ -235,6 +291,9 @@ finish_command(const Command *command)
 	if (OidIsValid(command->created))
 	{
 		check_unconstrained(command->created);
+		/* pg_upgrade goes on to set the columns that the old server had. */
+		if (!IsBinaryUpgrade)
+			shape_add_missing_columns(command->created);
 		define_created(command->created);
 	}
 	foreach(cell, command->dropped)
@@ -293,38 +352,6 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 		finish_command(&command);
 }
 
-static bool
-has_stream_shape(Relation rel)
-{
-	static const struct
-	{
-		const char *name;
-		Oid type;
-	} columns[Natts_stream] = {{"seq", INT8OID},
-							   {"published_at", TIMESTAMPTZOID},
-							   {"key", TEXTOID},
-							   {"payload", JSONOID}};
-	TupleDesc desc = RelationGetDescr(rel);
-
-	if (desc->natts != Natts_stream ||
-		rel->rd_rel->relkind != RELKIND_RELATION || !RelationIsPermanent(rel) ||
-		RelationGetNamespace(rel) != get_namespace_oid(STREAM_SCHEMA, false))
-		return false;
-	for (int i = 0; i < Natts_stream; i++)
-	{
-		Form_pg_attribute column = TupleDescAttr(desc, i);
-		bool other_payload =
-			i == Anum_stream_payload - 1 &&
-			(column->atttypid == TEXTOID || column->atttypid == BYTEAOID);
-
-		if (strcmp(NameStr(column->attname), columns[i].name) != 0 ||
-			(column->atttypid != columns[i].type && !other_payload) ||
-			column->attnotnull || column->attgenerated || column->attidentity)
-			return false;
-	}
-	return true;
-}
-
 /* The relation is in the relation cache, but not yet visible in the catalog. */
 static void
 relation_created(Oid relid)
@@ -343,7 +370,7 @@ relation_created(Oid relid)
 	}
 
 	valid = command != NULL && command->may_create &&
-			!OidIsValid(command->created) && has_stream_shape(rel);
+			!OidIsValid(command->created) && shape_is_intact(rel);
 	RelationClose(rel);
 	if (!valid)
 		report_not_stream_shape();
@@ -374,8 +401,7 @@ check_inheritance(Oid child, Oid parent)
 {
 	if (relid_is_stream(child) || relid_is_stream(parent))
 		tableam_refuse(get_rel_name(relid_is_stream(child) ? child : parent),
-					   "inheritance or partitioning",
-					   "Use a view, or a foreign table over the stream.");
+					   INHERITANCE, INHERITANCE_HINT);
 }
 
 static void
@@ -411,4 +437,6 @@ guard_install_hooks(void)
 	ProcessUtility_hook = process_utility;
 	next_object_access = object_access_hook;
 	object_access_hook = object_access;
+	if (!process_shared_preload_libraries_in_progress)
+		unloaded_install_hooks();
 }

@@ -14,13 +14,16 @@
 #include "access/tableam.h"
 #include "catalog/pg_type.h"
 #include "catalog/storage.h"
+#include "commands/vacuum.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "replication/walsender.h"
 #include "relation/open.h"
 
+#include "storage/procarray.h"
 #include "util/compat.h"
 #include "util/extension.h"
+#include "utils/snapmgr.h"
 
 PG_FUNCTION_INFO_V1(sr_saved_state_handler);
 
@@ -125,7 +128,11 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 	SPI_finish();
 }
 
-/* Its file stays empty, so it has no transaction ids to freeze. */
+/*
+ * The file stays empty, so there is nothing to freeze.  The table still keeps
+ * its horizons like any other, because monitoring takes an unset one for the
+ * oldest possible.
+ */
 static void
 create_file(Relation rel, const RelFileLocator *file, char persistence,
 			TransactionId *frozen_xid, MultiXactId *min_multi)
@@ -134,8 +141,8 @@ create_file(Relation rel, const RelFileLocator *file, char persistence,
 		ereport(ERROR,
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("this access method is internal to stream_ring")));
-	*frozen_xid = InvalidTransactionId;
-	*min_multi = InvalidMultiXactId;
+	*frozen_xid = RecentXmin;
+	*min_multi = GetOldestMultiXactId();
 	smgrclose(RelationCreateStorage(*file, persistence, true));
 }
 
@@ -152,14 +159,13 @@ rewrite(Relation from, Relation to, Relation index, bool use_sort,
 		MultiXactId *multi_cutoff, double *rows, double *rows_removed,
 		double *rows_recently_dead)
 {
-	*xid_cutoff = InvalidTransactionId;
-	*multi_cutoff = InvalidMultiXactId;
 }
 
 static void
-vacuum_nothing(Relation rel, struct VacuumParams *params,
-			   BufferAccessStrategy strategy)
+advance_horizons(Relation rel, struct VacuumParams *params,
+				 BufferAccessStrategy strategy)
 {
+	compat_set_frozen_xid(rel, 0, 0, GetOldestNonRemovableTransactionId(rel));
 }
 
 static void
@@ -195,7 +201,7 @@ sr_saved_state_handler(PG_FUNCTION_ARGS)
 	routine.compat_set_new_file = create_file;
 	routine.relation_copy_data = move_file;
 	routine.relation_copy_for_cluster = rewrite;
-	routine.relation_vacuum = vacuum_nothing;
+	routine.relation_vacuum = advance_horizons;
 	routine.relation_estimate_size = estimate_size;
 	PG_RETURN_POINTER(&routine);
 }

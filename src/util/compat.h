@@ -66,7 +66,7 @@ extern PGDLLEXPORT void _PG_init(void);
 	index_beginscan(heap, index, snapshot, NULL, keys, 0)
 #define compat_set_frozen_xid(rel, pages, tuples, xid) \
 	vac_update_relstats(rel, pages, tuples, 0, 0, false, xid, \
-						InvalidMultiXactId, NULL, NULL, false)
+						ReadNextMultiXactId(), NULL, NULL, false)
 #else
 #define compat_virtual_column(rel, attnum) ((Expr *) NULL)
 #define compat_expand_columns(entry, index, columns) \
@@ -76,8 +76,8 @@ extern PGDLLEXPORT void _PG_init(void);
 #define compat_index_beginscan(heap, index, snapshot, keys) \
 	index_beginscan(heap, index, snapshot, keys, 0)
 #define compat_set_frozen_xid(rel, pages, tuples, xid) \
-	vac_update_relstats(rel, pages, tuples, 0, false, xid, InvalidMultiXactId, \
-						NULL, NULL, false)
+	vac_update_relstats(rel, pages, tuples, 0, false, xid, \
+						ReadNextMultiXactId(), NULL, NULL, false)
 #endif
 
 #if PG_VERSION_NUM >= 160000

@@ -91,12 +91,14 @@ is(error_of($node, $_, 'unloaded'), '00000 ', "not preloaded: $_") for @commands
 ask($node, "CREATE DATABASE $_ TEMPLATE unloaded") for qw(copied doomed);
 is(sqlstate($node, 'DROP TABLE streams.ring; DROP EXTENSION stream_ring CASCADE', dbname => 'doomed'), '00000', 'not preloaded: DROP EXTENSION');
 is(sqlstate($node, 'DROP DATABASE doomed'), '00000', 'not preloaded: DROP DATABASE');
-ask($node, 'CREATE DATABASE altered TEMPLATE unloaded');
-ask($node, 'ALTER TABLE streams.ring RESET (max_bytes)', 'altered');
+like(error_of($node, $_, 'unloaded'), $hint, "not preloaded: $_")
+  for (map { "ALTER TABLE streams.ring $_" } 'ADD COLUMN note text', 'DROP COLUMN key', 'RENAME key TO other',
+	'ENABLE ROW LEVEL SECURITY', "ALTER key SET DEFAULT 'k'", "ADD CHECK (key <> '') NOT VALID", 'RENAME TO other',
+	'SET SCHEMA public', 'RESET (max_bytes)'),
+  'CREATE RULE r AS ON INSERT TO streams.ring DO INSTEAD NOTHING',
+  'CREATE TRIGGER t BEFORE UPDATE ON streams.ring FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()',
+  'DO $$BEGIN ALTER TABLE streams.ring ADD COLUMN note text; END$$';
 preload('stream_ring');
-like(error_of($node, "SELECT post('ring')", 'altered'), qr/VACUUM FULL/, 'a bound that was changed behind the library is noticed');
-is(ask($node, "VACUUM FULL streams.ring; SELECT post('ring', 5000)", 'altered') . discrepancies($node, 'ring', dbname => 'altered', evicts => 1),
-	'', 'and the hint mends the stream');
 same_inventory(inventory($node, $_), $expected, "$_: everything is there once the library is back") for qw(unloaded copied);
 
 done_testing();
