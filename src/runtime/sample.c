@@ -24,6 +24,7 @@
 #include "runtime/sample.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
+#include "util/extension.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -134,19 +135,12 @@ log_alerts(Oid after, Oid through)
 {
 	Oid types[] = {OIDOID, OIDOID};
 	Datum range[] = {ObjectIdGetDatum(after), ObjectIdGetDatum(through)};
-	const char *name = INTERNAL_SCHEMA ".log_alerts(oid, oid)";
 
 	if (RecoveryInProgress())
 		return;
 	begin_transaction();
 	SPI_connect();
-
-	/* It is missing if the extension was just dropped, or is not updated. */
-	if (SPI_execute(
-			psprintf("SELECT WHERE to_regprocedure('%s') IS NOT NULL", name),
-			true, 0) == SPI_OK_SELECT &&
-		SPI_processed > 0 &&
-		SPI_execute_with_args("SELECT " INTERNAL_SCHEMA ".log_alerts($1, $2)",
+	if (SPI_execute_with_args("SELECT " INTERNAL_SCHEMA ".log_alerts($1, $2)",
 							  2, types, range, NULL, false, 0) != SPI_OK_SELECT)
 		elog(ERROR, "could not log the alerts of streams");
 	SPI_finish();
@@ -158,6 +152,7 @@ void
 sample_database(void)
 {
 	Oid access_method;
+	bool usable;
 	List *streams = NIL;
 	Oid logged_through = InvalidOid;
 	ListCell *cell;
@@ -167,10 +162,11 @@ sample_database(void)
 	begin_transaction();
 	stream_free_dropped();
 	access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
-	if (OidIsValid(access_method))
+	usable = OidIsValid(access_method) && !extension_is_outdated();
+	if (usable)
 		streams = list_streams(access_method);
 	commit_transaction();
-	if (!OidIsValid(access_method))
+	if (!usable)
 		return;
 
 	list_sort(streams, list_oid_cmp);
