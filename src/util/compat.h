@@ -18,6 +18,12 @@
 #define compat_set_new_file relation_set_new_filelocator
 #define compat_function_aclcheck(function, role, mode) \
 	object_aclcheck(ProcedureRelationId, function, role, mode)
+#define compat_owns_relation(relid, role) \
+	object_ownercheck(RelationRelationId, relid, role)
+#define compat_owns_schema(schema, role) \
+	object_ownercheck(NamespaceRelationId, schema, role)
+#define compat_tuplesort_copy_datum(sort, value, isnull) \
+	tuplesort_getdatum(sort, true, true, value, isnull, NULL)
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
 #define compat_all_settings(count) get_guc_variables(count)
 #else
@@ -28,6 +34,10 @@
 #define RelationFile(rel) ((rel)->rd_node)
 #define compat_set_new_file relation_set_new_filenode
 #define compat_function_aclcheck pg_proc_aclcheck
+#define compat_owns_relation pg_class_ownercheck
+#define compat_owns_schema pg_namespace_ownercheck
+#define compat_tuplesort_copy_datum(sort, value, isnull) \
+	tuplesort_getdatum(sort, true, value, isnull, NULL)
 #define COMPAT_UPDATE_INDEXES bool
 #define compat_all_settings(count) \
 	(*(count) = GetNumConfigOptions(), get_guc_variables())
@@ -58,6 +68,8 @@ extern PGDLLEXPORT void _PG_init(void);
 			 ATTRIBUTE_GENERATED_VIRTUAL \
 		 ? (Expr *) build_generation_expression(rel, attnum) \
 		 : NULL)
+#define compat_expand_virtual_columns(expression, rel) \
+	expand_generated_columns_in_expr(expression, rel, 1)
 #define compat_expand_columns(entry, index, columns) \
 	expandRTE(entry, index, 0, VAR_RETURNING_DEFAULT, -1, false, NULL, columns)
 #define compat_rewrite_relation(relid, params) \
@@ -69,6 +81,7 @@ extern PGDLLEXPORT void _PG_init(void);
 						ReadNextMultiXactId(), NULL, NULL, false)
 #else
 #define compat_virtual_column(rel, attnum) ((Expr *) NULL)
+#define compat_expand_virtual_columns(expression, rel) (expression)
 #define compat_expand_columns(entry, index, columns) \
 	expandRTE(entry, index, 0, -1, false, NULL, columns)
 #define compat_rewrite_relation(relid, params) \
