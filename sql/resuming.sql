@@ -45,7 +45,7 @@ SELECT ack_lease('early', 'c', max(lease)), array_agg(seq) FROM claim('early', '
 SELECT seq FROM claim('early', 'c');
 
 -- Acknowledging none of a lease is a failed attempt.
-SELECT FROM create_stream('stuck'), create_consumer('stuck', 'c', partitions => 1, max_attempts => 2);
+SELECT FROM create_stream('stuck'), create_consumer('stuck', 'c', partitions => 1, max_attempts => 2, backoff_seconds => 0);
 SELECT FROM publish('stuck', '1');
 SELECT ack_lease('stuck', 'c', lease, seq - 1), attempt FROM claim('stuck', 'c');
 SELECT ack_lease('stuck', 'c', lease, seq - 1), attempt FROM claim('stuck', 'c');

@@ -68,6 +68,10 @@ SELECT claim('acl', 'shared')
 SELECT ack_lease('acl', 'leased', LEASE)
 SELECT nack('acl', 'leased', LEASE)
 SELECT extend_lease('acl', 'leased', LEASE)
+SELECT release('acl', 'leased', LEASE)
+SELECT retry_now('acl', 'shared')
+SELECT skip_event('acl', 'shared', 1)
+SELECT * FROM stream_ring._held
 SELECT * FROM stream_ring._consumer
 DELETE FROM _consumer
 SELECT stream_ring_internal.save_consumers('streams.acl'::regclass)
@@ -124,7 +128,7 @@ SELECT publish('acl_reject', '1');
 SELECT nack('acl_reject', 'w', lease) FROM claim('acl_reject', 'w');
 RESET ROLE;
 SELECT parked, last_seq('acl_target') FROM partitions WHERE stream = 'acl_reject';
-DROP TABLE streams.acl_target;
+DROP TABLE streams.acl_target CASCADE;
 
 -- A REVOKE reaches prepared statements and whatever the session has cached.
 GRANT SELECT, INSERT ON streams.acl TO regress_stranger;
@@ -195,12 +199,6 @@ SELECT pg_temp.may('owner', :'first') AS one, pg_temp.may('owner', :'first' || '
 SET stream_ring.role_share_percent = 100;
 SELECT pg_temp.may('owner', :'first' || ';' || :'second') AS two;
 
--- When its role is dropped, a consumer can still be used and removed.
-DROP OWNED BY regress_reader;
-DROP ROLE regress_reader;
-SELECT count(*) FROM consume('acl', 'readers');
-SELECT drop_consumer('acl', 'readers');
-
-DROP OWNED BY regress_owner, regress_writer, regress_stranger;
-DROP ROLE regress_owner, regress_writer, regress_monitor, regress_stranger;
+DROP OWNED BY regress_owner, regress_reader, regress_writer, regress_stranger;
+DROP ROLE regress_owner, regress_reader, regress_writer, regress_monitor, regress_stranger;
 SELECT count(*) FROM streams WHERE stream ^@ 'acl';

@@ -8,7 +8,7 @@ SELECT min(k) FILTER (WHERE partition_of(k, 2) = 0) AS even, min(k) FILTER (WHER
 FROM unnest('{a,b,c,d,e,f}'::text[]) k \gset
 
 SELECT create_stream('sh'), create_stream('sh_dead', max_events => 1, on_full => 'drop_newest');
-SELECT create_consumer('sh', 'w', partitions => 2, max_attempts => 3, dead_letter => 'sh_dead');
+SELECT create_consumer('sh', 'w', partitions => 2, max_attempts => 3, dead_letter => 'sh_dead', backoff_seconds => 0);
 CREATE TEMP VIEW parts AS
 SELECT partition, leased_until > clock_timestamp() AS busy, attempts, last_error, parked FROM partitions WHERE stream = 'sh' ORDER BY 1;
 CREATE TEMP VIEW lag AS SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'sh' AND consumer = 'w';
@@ -41,7 +41,7 @@ ROLLBACK;
 SELECT nack('sh', 'w', :lease, error => 'bad "five"');
 SELECT key = :'odd' AS same_key, jsonb_pretty(payload::jsonb - 'key') FROM read('sh_dead');
 
--- The dead-letter stream is now full, so the next poison parks its partition alone.
+-- The dead-letter stream is now full, so the next poison parks its key alone.
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, nack('sh', 'w', :lease);
 :claim('sh', 'w') \gset
@@ -105,7 +105,7 @@ alter_consumer('sh', 'w', dead_letter => 'sh_none')$$, E'\n') call;
 SELECT drop_stream('sh');
 
 -- Three leases at a time, some failed and some half done: each event takes effect once, in order per key.
-SELECT create_stream('sh'), create_consumer('sh', 'w', partitions => 8, max_attempts => 1000);
+SELECT create_stream('sh'), create_consumer('sh', 'w', partitions => 8, max_attempts => 1000, backoff_seconds => 0);
 SELECT count(publish('sh', '0', CASE WHEN i % 3 > 0 THEN i * i % 37 END)) FROM generate_series(1, 2400) i;
 CREATE TEMP TABLE done (turn serial, seq bigint, key text);
 DO $$

@@ -7,17 +7,19 @@
  */
 #include "postgres.h"
 
+#include "am/consumer_ddl.h"
 #include "am/define.h"
 #include "am/guard.h"
 #include "am/plan.h"
 #include "am/tableam.h"
+#include "consumer/plain.h"
 #include "dump/upgrade.h"
 #include "fmgr.h"
+#include "functions/early_stop.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 #include "runtime/commit.h"
-#include "consumer/delivered.h"
 #include "runtime/worker.h"
 #include "utils/guc.h"
 
@@ -36,7 +38,7 @@ request_shmem(void)
 		next_shmem_request();
 	pool_request_shmem();
 	registry_request_shmem();
-	deliver_request_shmem();
+	hints_request_shmem();
 	wake_request_shmem();
 }
 
@@ -48,7 +50,7 @@ start_shmem(void)
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
 	pool_init_shmem();
 	registry_init_shmem();
-	deliver_init_shmem();
+	hints_init_shmem();
 	wake_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }
@@ -96,8 +98,11 @@ _PG_init(void)
 	ack_horizon_find_lowest = upgrade_lowest_ack;
 	tableam_init();
 	guard_install_hooks();
+	consumer_ddl_install_hooks();
 	plan_install_hooks();
+	plain_register_callbacks();
 	commit_register_callbacks();
+	early_stop_install_hooks();
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 

@@ -40,8 +40,53 @@ groups:
         expr: sql_stream_ring_alert{alert="parked"}
         labels: {severity: critical}
         annotations:
-          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a parked partition.
-          action: Mend the error in stream_ring.partitions, then raise max_attempts or name a dead_letter stream.
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has an event that is out of attempts.
+          action: Mend the error in stream_ring.held_keys, then run stream_ring.retry_now.
+
+      - alert: StreamWorkerHung
+        expr: sql_stream_ring_alert{alert="hung"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a worker that does not finish.
+          action: Run the command in the hint of stream_ring.alerts.
+
+      - alert: StreamKeysFailing
+        expr: sql_stream_ring_alert{alert="failing"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has keys that keep failing.
+          action: Mend the error in stream_ring.held_keys, then run stream_ring.retry_now.
+
+      - alert: StreamConsumerPaused
+        expr: sql_stream_ring_alert{alert="paused"}
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is paused while events wait.
+          action: Resume it with stream_ring.alter_consumer.
+
+      - alert: StreamHoldFull
+        expr: sql_stream_ring_alert{alert="hold_full"}
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a partition that waits for room in its hold.
+          action: Mend the failure, or raise hold_bytes.
+
+      - alert: StreamDeadLettersUnread
+        expr: sql_stream_ring_alert{alert="dead_letters"}
+        labels: {severity: warning}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has dead letters that nobody reads.
+          action: Mend their error and run stream_ring.redrive, or give their stream a consumer.
+
+      - alert: StreamNearlyFull
+        expr: sql_stream_ring_alert{alert="nearly_full"}
+        labels: {severity: critical}
+        annotations:
+          summary: Stream {{ $labels.stream }} will soon reject its publishers.
+          action: Get its consumers going, or enlarge it.
 
       - alert: StreamUnobserved
         expr: sql_stream_ring_alert{alert="unobserved"}

@@ -14,7 +14,8 @@ BEGIN
         max_events bigint DEFAULT 1000,
         max_bytes bigint DEFAULT 16777216,
         auto_ack boolean DEFAULT false)
-      RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
+      RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
+                     headers jsonb, txn bigint, last_in_txn boolean)
       AS 'MODULE_PATHNAME', 'sr_consume' LANGUAGE C;
       COMMENT ON FUNCTION stream_ring.consume%1$s IS
         'events after a consumer''s position, with %2$s payloads; holds the consumer until the transaction ends';
@@ -25,7 +26,8 @@ BEGIN
         max_events bigint DEFAULT 100,
         lease_seconds double precision DEFAULT 30)
       RETURNS TABLE (lease bigint, attempt integer,
-                     seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint)
+                     seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
+                     headers jsonb, txn bigint, last_in_txn boolean)
       AS 'MODULE_PATHNAME', 'sr_claim' LANGUAGE C ROWS 100;
       COMMENT ON FUNCTION stream_ring.claim%1$s IS
         'lease the free partition with the oldest work and return its events, with %2$s payloads';
@@ -43,7 +45,13 @@ CREATE FUNCTION create_consumer(
   owner text DEFAULT NULL,
   partitions bigint DEFAULT NULL,
   max_attempts bigint DEFAULT NULL,
-  dead_letter text DEFAULT NULL)
+  dead_letter text DEFAULT NULL,
+  paused boolean DEFAULT NULL,
+  backoff_seconds double precision DEFAULT NULL,
+  max_backoff_seconds double precision DEFAULT NULL,
+  hold_bytes bigint DEFAULT NULL,
+  handler text DEFAULT NULL,
+  handler_timeout_seconds double precision DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_consumer' LANGUAGE C;
 COMMENT ON FUNCTION create_consumer IS 'create a named position in a stream; with partitions, one that workers share';
 
@@ -53,9 +61,16 @@ CREATE FUNCTION alter_consumer(
   on_gap text DEFAULT NULL,
   owner text DEFAULT NULL,
   max_attempts bigint DEFAULT NULL,
-  dead_letter text DEFAULT NULL)
+  dead_letter text DEFAULT NULL,
+  partitions bigint DEFAULT NULL,
+  paused boolean DEFAULT NULL,
+  backoff_seconds double precision DEFAULT NULL,
+  max_backoff_seconds double precision DEFAULT NULL,
+  hold_bytes bigint DEFAULT NULL,
+  handler text DEFAULT NULL,
+  handler_timeout_seconds double precision DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_consumer' LANGUAGE C;
-COMMENT ON FUNCTION alter_consumer IS 'change a consumer''s settings; an empty dead_letter removes it';
+COMMENT ON FUNCTION alter_consumer IS 'change a consumer''s settings; an empty dead_letter or handler removes it';
 
 CREATE FUNCTION drop_consumer(stream text, consumer text, if_exists boolean DEFAULT false)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_drop_consumer' LANGUAGE C;
@@ -83,13 +98,29 @@ RETURNS void AS 'MODULE_PATHNAME', 'sr_ack_lease' LANGUAGE C;
 COMMENT ON FUNCTION ack_lease IS 'end a lease, acknowledging its events up to seq (by default, all of them)';
 
 CREATE FUNCTION nack(stream text, consumer text, lease bigint,
-                     retry_seconds double precision DEFAULT 0, error text DEFAULT NULL)
+                     retry_seconds double precision DEFAULT NULL, error text DEFAULT NULL, seq bigint DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_nack' LANGUAGE C;
-COMMENT ON FUNCTION nack IS 'end a lease as failed; its events come back one at a time';
+COMMENT ON FUNCTION nack IS 'end a lease as failed; with seq, only that event failed and those before it are acknowledged';
+
+CREATE FUNCTION release(stream text, consumer text, lease bigint)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_release' LANGUAGE C;
+COMMENT ON FUNCTION release IS 'hand a lease back without using an attempt';
 
 CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_seconds double precision DEFAULT 30)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_extend_lease' LANGUAGE C;
 COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
+
+CREATE FUNCTION retry_now(stream text, consumer text, key text DEFAULT NULL)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_retry_now' LANGUAGE C;
+COMMENT ON FUNCTION retry_now IS 'end the delay of a failed or parked key (by default, of all); returns how many keys';
+
+CREATE FUNCTION skip_event(stream text, consumer text, seq bigint)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_skip_event' LANGUAGE C;
+COMMENT ON FUNCTION skip_event IS 'acknowledge one event that is held, or is next in line, without doing it';
+
+CREATE FUNCTION redrive(stream text, consumer text, max_events bigint DEFAULT NULL)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_redrive' LANGUAGE C;
+COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back; returns how many';
 
 CREATE FUNCTION partition_of(key text, partitions bigint)
 RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;

@@ -5,16 +5,32 @@ RETURNS TABLE (
   consumer text, owner name, acked_seq bigint, on_gap text, last_ack_at timestamptz,
   partitions integer, max_attempts integer, dead_letter text,
   lag_events bigint, lag_bytes bigint, delivery_age interval, drain_rate double precision,
-  time_to_loss interval, lost_events bigint)
+  time_to_loss interval, lost_events bigint,
+  paused boolean, backoff_seconds double precision, max_backoff_seconds double precision, hold_bytes bigint,
+  handler text, handler_timeout_seconds double precision, holds_publishers boolean,
+  state text, unattended_since timestamptz, worker_pid integer, working_since timestamptz, lease bigint,
+  in_transaction boolean, last_error text, held_events bigint, held_bytes bigint, failing_keys bigint,
+  parked_keys bigint, hold_is_full boolean, dead_letters bigint, share_needed double precision)
 AS 'MODULE_PATHNAME', 'sr_consumer_status' LANGUAGE C STRICT ROWS 2;
 COMMENT ON FUNCTION stream_ring_internal.consumer_status IS 'internal: rows of the views consumers and delivery_age';
 
+-- How long a consumer may rest before it is absent, and a gap stays news.
+CREATE FUNCTION stream_ring_internal.alert_patience() RETURNS interval
+LANGUAGE sql STABLE PARALLEL SAFE
+RETURN current_setting('stream_ring.sample_seconds')::interval * current_setting('stream_ring.recovery_periods')::integer;
+COMMENT ON FUNCTION stream_ring_internal.alert_patience IS 'internal: the length of recovery_periods sampling periods';
+
 CREATE VIEW consumers AS
 SELECT s.stream, f.consumer, f.owner, f.acked_seq, f.on_gap, f.last_ack_at,
-       f.partitions, f.max_attempts, f.dead_letter
+       f.partitions, f.max_attempts, f.dead_letter,
+       CASE WHEN f.unattended_since < pg_catalog.clock_timestamp() - stream_ring_internal.alert_patience() THEN 'absent'
+            ELSE f.state END AS state,
+       f.worker_pid, f.working_since, f.last_error, f.held_events, f.dead_letters,
+       f.paused, f.backoff_seconds, f.max_backoff_seconds, f.hold_bytes, f.handler, f.handler_timeout_seconds,
+       f.holds_publishers
 FROM _stream s, stream_ring_internal.consumer_status(s.relid) f
 WHERE f.consumer IS NOT NULL;
-COMMENT ON VIEW consumers IS 'each consumer''s settings and position';
+COMMENT ON VIEW consumers IS 'each consumer''s settings and position, and what it is doing';
 
 CREATE VIEW delivery_age AS
 SELECT s.stream, f.consumer, f.lag_events, f.lag_bytes, f.delivery_age, f.drain_rate,
@@ -25,13 +41,25 @@ COMMENT ON VIEW delivery_age IS 'each consumer''s lag, loss and the age of its o
 CREATE FUNCTION stream_ring_internal.partition_status(relid oid)
 RETURNS TABLE (
   consumer text, partition integer, acked_seq bigint, leased_until timestamptz,
-  attempts integer, last_error text, parked boolean)
+  attempts integer, last_error text, parked boolean,
+  worker_pid integer, working_since timestamptz, held_events bigint, failed_seq bigint)
 AS 'MODULE_PATHNAME', 'sr_partition_status' LANGUAGE C STRICT ROWS 2;
 COMMENT ON FUNCTION stream_ring_internal.partition_status IS 'internal: rows of the view partitions';
 
 CREATE VIEW partitions AS
 SELECT s.stream, f.* FROM _stream s, stream_ring_internal.partition_status(s.relid) f;
 COMMENT ON VIEW partitions IS 'the partitions of each shared consumer';
+
+CREATE FUNCTION stream_ring_internal.held_keys(relid oid)
+RETURNS TABLE (
+  consumer text, key text, partition integer, events bigint, seq bigint, published_at timestamptz,
+  attempts integer, retry_at timestamptz, parked boolean, last_error text)
+AS 'MODULE_PATHNAME', 'sr_held_keys' LANGUAGE C STRICT ROWS 2;
+COMMENT ON FUNCTION stream_ring_internal.held_keys IS 'internal: rows of the view held_keys';
+
+CREATE VIEW held_keys AS
+SELECT s.stream, f.* FROM _stream s, stream_ring_internal.held_keys(s.relid) f;
+COMMENT ON VIEW held_keys IS 'the keys whose events wait in a shared consumer''s hold, each with its first event';
 
 CREATE FUNCTION stream_ring_internal.stream_gaps(relid oid)
 RETURNS TABLE (
@@ -44,4 +72,4 @@ CREATE VIEW eviction_gaps AS
 SELECT s.stream, f.* FROM _stream s, stream_ring_internal.stream_gaps(s.relid) f;
 COMMENT ON VIEW eviction_gaps IS 'the ranges of events that each consumer lost, and why';
 
-GRANT SELECT ON consumers, delivery_age, partitions, eviction_gaps TO PUBLIC;
+GRANT SELECT ON consumers, delivery_age, partitions, held_keys, eviction_gaps TO PUBLIC;

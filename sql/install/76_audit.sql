@@ -51,6 +51,7 @@ BEGIN
   FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m, stream_ring_internal.stream_depth(relid) d,
        (SELECT count(*) AS readers,
                sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL) AS consumer_rows,
+               sum(hold_bytes) AS hold_bytes, sum(held_bytes) AS held_bytes,
                bool_or(lost_events > 0) AS any_loss,
                min(drain_rate) AS drain_rate,
                min(drain_rate) FILTER (WHERE delivery_age >= interval '1 second') AS lagging_drain_rate
@@ -86,8 +87,12 @@ BEGIN
          ELSE 'The stream keeps no ids.' END)::stream_ring._audit_row;
   RETURN NEXT ROW('consumer rows', 'hold', 10000 * 256, coalesce(s.consumer_rows, 0), 'rows', 'refuses a new consumer',
     NULL, 'pass',
-    'Up to 10000 consumers of 256 partitions.  Each ack also leaves a dead row of about 170 bytes until the oldest snapshot ends.'
+    'Up to 10000 consumers of 256 partitions.  Each ack also leaves a dead row of up to 400 bytes until the oldest snapshot ends.'
     )::stream_ring._audit_row;
+  IF s.hold_bytes IS NOT NULL THEN
+    RETURN NEXT ROW('held events', 'hold', s.hold_bytes, s.held_bytes, 'bytes', 'the partition waits', NULL, 'pass',
+      'The hold_bytes of its shared consumers, for failed events and later ones of their keys.')::stream_ring._audit_row;
+  END IF;
   RETURN NEXT ROW('gap list', 'hold', 33 + 16 * s.readers, s.gap_entries, 'entries', 'merges the oldest entries',
     NULL, 'pass', '33 entries for the stream, and 16 per consumer.')::stream_ring._audit_row;
   RETURN NEXT ROW('history', 'hold', 60, s.history_entries, 'periods', 'overwrites the oldest period',

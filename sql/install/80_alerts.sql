@@ -17,19 +17,14 @@ CREATE TYPE _alert_row AS (consumer text, alert text, since timestamptz, detail 
 COMMENT ON TYPE _alert_row IS 'internal: a firing alert';
 
 CREATE TYPE _position AS (
-  consumer text, acked_seq bigint, last_ack_at timestamptz, lag_events bigint, stops_at_gaps boolean);
+  consumer text, acked_seq bigint, last_ack_at timestamptz, lag_events bigint, stops_at_gaps boolean,
+  may_stall boolean);
 COMMENT ON TYPE _position IS 'internal: what the gap alert needs to know of a consumer';
 
 CREATE FUNCTION stream_ring_internal.seconds(span interval) RETURNS numeric
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN round(extract(epoch FROM span), 1);
 COMMENT ON FUNCTION stream_ring_internal.seconds IS 'internal: an interval in seconds, for messages';
-
--- How long a consumer may rest before it has stalled, and a gap stays news.
-CREATE FUNCTION stream_ring_internal.alert_patience() RETURNS interval
-LANGUAGE sql STABLE PARALLEL SAFE
-RETURN current_setting('stream_ring.sample_seconds')::interval * current_setting('stream_ring.recovery_periods')::integer;
-COMMENT ON FUNCTION stream_ring_internal.alert_patience IS 'internal: the length of recovery_periods sampling periods';
 
 CREATE FUNCTION stream_ring_internal.stalled_alert(
   stream text, consumer text, lag_events bigint, idle_since timestamptz, rest interval, moment timestamptz)
@@ -39,6 +34,22 @@ RETURN ROW(consumer, 'stalled', idle_since + rest,
   format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
   )::_alert_row;
 COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
+
+-- A dead-letter stream that has a consumer gets alerts of its own.  In any
+-- other, nothing says that a letter was read, but a trim.
+CREATE FUNCTION stream_ring_internal.dead_letter_alert(stream text, consumer text, target text, letters bigint)
+RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+  SELECT consumer, 'dead_letters', NULL::timestamptz,
+         format('%s dead letters have gone to stream %s, which has no consumer.%s', letters, to_json(target),
+                '  It has evicted ' || nullif(t.evicted_by_age + t.evicted_by_size, 0) || ' events unread.'),
+         format('Mend their error and run stream_ring.redrive(%L, %L), or give that stream a consumer.', stream, consumer)
+  FROM stream_ring._stream s
+       LEFT JOIN stream_ring_internal.stream_status(s.relid) t ON true
+       LEFT JOIN stream_ring_internal.stream_depth(s.relid) d ON true
+  WHERE s.stream = target AND NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = s.relid)
+    AND coalesce(d.events + t.evicted_by_age + t.evicted_by_size, 1) > 0
+$$;
+COMMENT ON FUNCTION stream_ring_internal.dead_letter_alert IS 'internal: the alert for dead letters that nobody reads';
 
 CREATE FUNCTION stream_ring_internal.left_out(relid oid) RETURNS TABLE (reason text, hint text)
 AS 'MODULE_PATHNAME', 'sr_left_out' LANGUAGE C STRICT ROWS 1;
@@ -56,12 +67,15 @@ DECLARE
   lasts double precision;
   backlog bigint := 0;
   slowest text;
-  stalled text[] := '{}';
+  idle_since timestamptz;
+  resting boolean;
+  hung boolean;
+  may_stall boolean;
+  fullest double precision;
   with_loss stream_ring._position[];
   any_loss boolean;
-  any_shared boolean;
 BEGIN
-  SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.evicted_by_size,
+  SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.on_full, t.evicted_by_size,
          t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
          m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
   INTO s FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m;
@@ -73,12 +87,19 @@ BEGIN
 
   FOR c IN SELECT * FROM stream_ring_internal.consumer_status(relid) LOOP
     any_loss := any_loss OR c.lost_events > 0;
-    any_shared := any_shared OR c.partitions IS NOT NULL;
     CONTINUE WHEN c.consumer IS NULL;
 
+    idle_since := greatest(c.last_ack_at, moment - c.delivery_age);
+    resting := c.lag_events > 0 AND moment - idle_since > rest;
+    hung := (c.in_transaction OR c.lease IS NOT NULL) AND coalesce(c.working_since < moment - rest, resting);
+    may_stall := NOT c.paused AND NOT hung AND NOT c.in_transaction AND
+                 (c.failing_keys + c.parked_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN
       with_loss := array_append(with_loss, ROW(c.consumer, c.acked_seq, c.last_ack_at, c.lag_events,
-                                         c.on_gap = 'error')::stream_ring._position);
+                                         c.on_gap = 'error', may_stall AND NOT resting)::stream_ring._position);
+    END IF;
+    IF c.holds_publishers THEN
+      fullest := greatest(fullest, c.share_needed);
     END IF;
     IF c.lag_events > backlog THEN
       backlog := c.lag_events;
@@ -90,12 +111,65 @@ BEGIN
                c.lag_events, stream_ring_internal.seconds(c.delivery_age), s.max_delivery_seconds::numeric),
         format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
     END IF;
-    IF c.lag_events > 0 AND least(moment - c.last_ack_at, c.delivery_age) > rest THEN
-      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events,
-                                             greatest(c.last_ack_at, moment - c.delivery_age), rest, moment);
-      stalled := stalled || c.consumer;
+    IF resting AND may_stall THEN
+      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events, idle_since, rest, moment);
+    ELSIF resting AND c.paused THEN
+      RETURN NEXT ROW(c.consumer, 'paused', idle_since + rest,
+        format('%s events are waiting while the consumer is paused.', c.lag_events),
+        format('Resume it with stream_ring.alter_consumer(%L, %L, paused => false).', stream, c.consumer)
+        )::stream_ring._alert_row;
+    END IF;
+    IF hung THEN
+      RETURN NEXT ROW(c.consumer, 'hung', coalesce(c.working_since, idle_since) + rest,
+        format('A worker%s has %s for %s s.', ' (process ' || c.worker_pid || ')',
+               CASE WHEN c.in_transaction THEN 'kept its transaction open' ELSE 'kept its lease' END,
+               stream_ring_internal.seconds(moment - coalesce(c.working_since, idle_since))),
+        CASE WHEN c.in_transaction THEN format('End it with pg_terminate_backend(%s); its events come again.', c.worker_pid)
+             ELSE format('Stop the worker, and hand its events on with stream_ring.release(%L, %L, %s).',
+                         stream, c.consumer, c.lease) END)::stream_ring._alert_row;
+    END IF;
+    CONTINUE WHEN c.partitions IS NULL;
+
+    IF c.failing_keys > 0 AND c.delivery_age > rest THEN
+      RETURN NEXT ROW(c.consumer, 'failing', moment - (c.delivery_age - rest),
+        format('%s keys wait for another attempt, with %s events held.', c.failing_keys, c.held_events),
+        format('Mend the last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L).', stream, c.consumer)
+        )::stream_ring._alert_row;
+    END IF;
+    IF c.parked_keys > 0 THEN
+      RETURN NEXT ROW(c.consumer, 'parked', NULL,
+        format('%s of its events failed max_attempts times, and %s.', c.parked_keys,
+               coalesce('stream ' || to_json(c.dead_letter) || ' cannot take them', 'there is no dead_letter stream')),
+        format('Mend the last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L).  '
+               'To give an event up, use skip_event, or a dead_letter stream that has room.', stream, c.consumer)
+        )::stream_ring._alert_row;
+    END IF;
+    IF c.hold_is_full THEN
+      RETURN NEXT ROW(c.consumer, 'hold_full', NULL,
+        format('A partition waits, because its failed events do not fit its share of the hold: %s among %s partitions.',
+               pg_size_pretty(c.hold_bytes), c.partitions),
+        format('Mend the failure, or make room with stream_ring.alter_consumer(%L, %L, hold_bytes => %s).',
+               stream, c.consumer, least(2 * c.hold_bytes, 1::bigint << 40)))::stream_ring._alert_row;
+    END IF;
+    IF c.dead_letters > 0 AND c.dead_letter IS NOT NULL THEN
+      RETURN QUERY SELECT * FROM stream_ring_internal.dead_letter_alert(stream, c.consumer, c.dead_letter, c.dead_letters);
     END IF;
   END LOOP;
+
+  IF s.on_full = 'reject' THEN
+    IF fullest IS NULL THEN
+      fullest := (SELECT d.fill_ratio FROM stream_ring_internal.stream_depth(relid) d WHERE d.backlog_events > 0 OR
+                  NOT EXISTS (SELECT FROM pg_policy p WHERE p.polrelid = relid));
+    END IF;
+    IF fullest >= 0.8 THEN
+      RETURN NEXT ROW(NULL, 'nearly_full', NULL,
+        format('Unacknowledged events take %s%% of the stream%s.  At 100%% publishers get SR003.',
+               floor(100 * fullest), ' (consumer "' || slowest || '")'),
+        format('Get its consumers going, or gain time with stream_ring.alter_stream(%L, max_bytes => %s%s).',
+               stream, least(2 * s.max_bytes, 1::bigint << 40), ', max_events => ' || 2 * s.max_events)
+        )::stream_ring._alert_row;
+    END IF;
+  END IF;
 
   IF s.not_recovering_since IS NOT NULL THEN
     RETURN NEXT ROW(NULL, 'backlog_not_recovering', s.not_recovering_since,
@@ -118,11 +192,11 @@ BEGIN
 
   IF any_loss THEN
     FOR c IN
-      SELECT l.consumer, min(l.detected_at) AS since, sum(l.events) AS events,
+      SELECT l.consumer, nullif(min(l.detected_at), '-infinity') AS since, sum(l.events) AS events,
              min(l.first_seq) AS first_seq, max(l.last_seq) AS last_seq, string_agg(DISTINCT l.reason, ', ') AS reasons,
              bool_or(l.last_seq > r.acked_seq AND r.stops_at_gaps) AS stopped,
              min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
-             min(r.lag_events) AS lag_events
+             min(r.lag_events) AS lag_events, bool_or(r.may_stall) AS may_stall
       FROM stream_ring_internal.stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
       WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
       GROUP BY l.consumer
@@ -134,22 +208,10 @@ BEGIN
           ELSE format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.skip_gap(%L, %L).',
                       stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
-      IF c.lag_events > 0 AND moment - c.idle_since > rest AND c.consumer <> ALL (stalled) THEN
+      IF c.may_stall AND c.lag_events > 0 AND isfinite(c.idle_since) AND c.idle_since < moment - rest THEN
         RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);
       END IF;
     END LOOP;
-  END IF;
-
-  IF any_shared THEN
-    RETURN QUERY
-    SELECT p.consumer, 'parked', NULL::timestamptz,
-           format('An event has failed max_attempts times in partition %s.',
-                  string_agg(p.partition::text, ', ' ORDER BY p.partition)),
-           format('Mend the last_error in stream_ring.partitions, then raise max_attempts or name a dead_letter '
-                  'stream with stream_ring.alter_consumer(%L, %L, ...).', stream, p.consumer)
-    FROM stream_ring_internal.partition_status(relid) p
-    WHERE p.parked
-    GROUP BY p.consumer;
   END IF;
 END
 $$;

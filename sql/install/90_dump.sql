@@ -9,18 +9,13 @@ CREATE FUNCTION stream_ring_internal.save_numbering(relid oid, OUT last_seq bigi
 AS 'MODULE_PATHNAME', 'sr_save_numbering' LANGUAGE C STRICT;
 COMMENT ON FUNCTION stream_ring_internal.save_numbering IS 'internal: a stream''s numbering, for pg_dump';
 
-CREATE FUNCTION stream_ring_internal.save_consumers(relid oid) RETURNS SETOF _consumer
-AS 'MODULE_PATHNAME', 'sr_save_consumers' LANGUAGE C STRICT;
-COMMENT ON FUNCTION stream_ring_internal.save_consumers IS 'internal: a stream''s consumers, for pg_dump';
-
 CREATE FUNCTION stream_ring_internal.save() RETURNS TABLE (stream text, state text)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
   SELECT c.relname::text, jsonb_build_object(
     'format', 1,
     'budget', stream_ring_internal.save_budget(c.oid),
     'numbering', to_jsonb(stream_ring_internal.save_numbering(c.oid)),
-    'consumers', (SELECT jsonb_agg(to_jsonb(r) - 'stream' || jsonb_build_object('owner', pg_get_userbyid(r.owner)))
-                  FROM stream_ring_internal.save_consumers(c.oid) r))::text
+    'consumer_items', (SELECT jsonb_agg(i) FROM stream_ring_internal.save_consumers(c.oid) i))::text
   FROM pg_class c
   WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
     AND has_table_privilege(c.oid, 'SELECT')
@@ -29,9 +24,9 @@ $$;
 COMMENT ON FUNCTION stream_ring_internal.save IS 'internal: the rows of _saved_state';
 
 CREATE FUNCTION stream_ring_internal.restore_stream(relid oid, last_seq bigint, counters bigint[],
-  unused bigint[], forks bigint[], evictions bigint[], drops bigint[], consumers _consumer[])
+  unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
 RETURNS void AS 'MODULE_PATHNAME', 'sr_restore_stream' LANGUAGE C STRICT;
-COMMENT ON FUNCTION stream_ring_internal.restore_stream IS 'internal: gives a new stream its saved numbering and consumers';
+COMMENT ON FUNCTION stream_ring_internal.restore_stream IS 'internal: gives a new stream its saved numbering';
 
 CREATE FUNCTION stream_ring_internal.check_format(stream text, format jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -54,11 +49,10 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   FROM jsonb_to_recordset(nullif(state::jsonb->'budget', 'null')) AS e (stage text, entry jsonb)
   WHERE EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = restore.stream);
 
-  SELECT stream_ring_internal.restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops,
-    ARRAY(SELECT jsonb_populate_record(NULL::stream_ring._consumer, r || jsonb_build_object(
-                   'stream', c.oid,
-                   'owner', coalesce((SELECT oid FROM pg_roles WHERE rolname = r->>'owner'), c.relowner)))
-          FROM jsonb_array_elements(nullif(state::jsonb->'consumers', 'null')) r))
+  SELECT stream_ring_internal.restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops),
+         stream_ring_internal.restore_consumers_1(c.oid, state::jsonb->'consumers'),
+         (SELECT count(stream_ring_internal.restore_consumer(c.oid, i))
+          FROM jsonb_array_elements(nullif(state::jsonb->'consumer_items', 'null')) i)
   FROM pg_class c,
        jsonb_to_record(state::jsonb->'numbering') AS n (last_seq bigint, counters bigint[],
          unused bigint[], forks bigint[], evictions bigint[], drops bigint[])

@@ -15,7 +15,7 @@
 #include "nodes/makefuncs.h"
 #include "parser/parse_func.h"
 #include "log/reservation.h"
-#include "consumer/catalog.h"
+#include "consumer/table.h"
 #include "log/ack_horizon.h"
 #include "relation/lifecycle.h"
 #include "publish/pending.h"
@@ -84,16 +84,6 @@ reserve_memory(Oid relid)
 	stream_close(&stream);
 }
 
-static void
-delete_consumers(Oid relid)
-{
-	Catalog catalog;
-
-	catalog_open(&catalog, relid, true);
-	catalog_delete(&catalog, NULL);
-	catalog_close(&catalog);
-}
-
 /* The relation exists and has its options. */
 void
 define_created(Oid relid)
@@ -102,8 +92,6 @@ define_created(Oid relid)
 	if (IsBinaryUpgrade)
 		return;
 	reserve_memory(relid);
-	/* A drop without the library loaded leaves rows behind. */
-	delete_consumers(relid);
 }
 
 /* Shrinking a stream under reject must not cost an unacknowledged event. */
@@ -248,9 +236,8 @@ define_dropped(Oid relid, const char *name)
 	Oid user;
 	int security;
 
-	if (!catalog_exists())
+	if (!tables_exist())
 		return;
-	delete_consumers(relid);
 
 	function = LookupFuncName(
 		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),

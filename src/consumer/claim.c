@@ -2,325 +2,754 @@
  * claim.c
  *	  Leasing the free partition with the oldest work.
  *
- * A claim stores its lease first, then settles any loss that it crossed, and
- * only then hands events out, so no event is both delivered and counted lost.
+ * A claim first attends to the partitions whose hints say that something is
+ * due, and leases a retry from the hold if one is.  Otherwise it searches the
+ * stream.  It never waits for another worker's partition.
+ *
+ * A claim that meets a gap starts again with LOCK_SEARCH to itself.  It stores
+ * its lease, counts the loss, and only then hands events out, so no event is
+ * both delivered and counted lost.
  */
 #include "postgres.h"
 
 #include "common/pg_prng.h"
 #include "consumer/claim.h"
+#include "consumer/hold.h"
 #include "consumer/lease.h"
-#include "consumer/search.h"
+#include "consumer/progress.h"
+#include "consumer/tend.h"
+#include "log/measure.h"
 #include "log/upkeep.h"
+#include "miscadmin.h"
 #include "utils/snapmgr.h"
 
 #include "util/fault.h"
+#include "util/seq_set.h"
 
 /* A claim that has an event reads at most this much further, or its share. */
 #define MIN_LOOKAHEAD_EVENTS 4096
 
-#define MAX_CLAIM_TRIES 3
-
+/* A lease must be exact as a JavaScript number. */
 #define MAX_LEASE_ID ((UINT64CONST(1) << 53) / MAX_PARTITIONS - 1)
 
-typedef struct Claimed
-{
-	int64 seq;
-	TimestampTz published_at;
-	int bytes;
-	char data[FLEXIBLE_ARRAY_MEMBER]; /* the event, encoded */
-} Claimed;
+/* An error or a rollback to a savepoint frees a partition, and wakes nobody. */
+#define BUSY_RETRY_USECS (USECS_PER_SEC / 2)
 
+/* Nor does anything say when a dead-letter stream has room again. */
+#define PARKED_RETRY_USECS USECS_PER_SEC
+
+typedef struct Claim
+{
+	Search search; /* first, for its callback */
+	Consumer *consumer;
+	StateCopy copy;
+	bool behind_barrier;  /* one that was evicted is still under lease */
+	TimestampTz retry_at; /* when a partition that is not free may be */
+	List *unreported;	  /* the partitions that have a loss to tell of */
+
+	const Delivery *limits; /* NULL if no lease is wanted */
+	int64 usecs;
+	Lease lease;
+	List *events; /* of StoredEvent */
+	int64 bytes;
+} Claim;
+
+/* Start a pass over the consumer. */
 static void
-bury_exhausted(Search *search)
+begin_pass(Claim *claim, bool (*wants)(Search *, const PartitionRow *),
+		   Snapshot snapshot)
 {
-	for (int part = 0; part < search->partitions; part++)
-	{
-		Row *row = &search->parts[part];
-
-		if (!partition_is_exhausted(&search->copy, &search->open->rows,
-									&row->f) ||
-			search->open->rows.head.dead_letter == NULL ||
-			!search_take(search, part))
-			continue;
-		if (lease_can_bury(search->open, &search->copy, row, true))
-			lease_advance(search->open, row, row->f.lease_last_seq, 1);
-		else
-			search_unlock(search, part, ExclusiveLock);
-	}
+	claim->behind_barrier = false;
+	copy_take_for_reading(&claim->copy, claim->consumer->stream);
+	search_begin(&claim->search, claim->consumer, &claim->copy, snapshot);
+	claim->search.wants = wants;
 }
 
-/* Start a new lease on the partition of the reader's event. */
+/* Nothing is gained by looking again before that time. */
 static void
-begin_lease(Row *row, int64 seq, TimestampTz until)
+retry_by(Claim *claim, TimestampTz time)
 {
-	if (row->f.lease != 0)
-	{
-		row->f.retry_through = Max(row->f.retry_through, row->f.lease_last_seq);
-		row->last_error = LEASE_EXPIRED_ERROR;
-	}
-	if (seq > row->f.retry_through)
-		row->f.attempts = 0;
-	/* The event that failed alone was evicted, and this is another. */
-	if (row->f.lease_events == 1 && seq != row->f.lease_last_seq)
-		row->f.attempts = Min(row->f.attempts, 1);
-	row->f.attempts++;
-	row->f.lease =
-		(int64) pg_prng_uint64_range(&pg_global_prng_state, 1, MAX_LEASE_ID) *
-			MAX_PARTITIONS +
-		row->f.part;
-	row->f.leased_until = until;
+	claim->retry_at = Min(claim->retry_at, time);
 }
 
-/* Copy the reader's event and its partition's next ones: a list of Claimed. */
-static List *
-gather_events(Search *search, int part, const Delivery *delivery)
-{
-	Reader *reader = &search->reader;
-	int64 max_events =
-		reader->current.seq <= search->parts[part].f.retry_through
-			? 1
-			: Min(delivery->max_events, PG_INT32_MAX);
-	int64 last_seq =
-		reader->current.seq +
-		Max(MIN_LOOKAHEAD_EVENTS, 2 * max_events * search->partitions);
-	int64 bytes = 0;
-	List *events = NIL;
-
-	for (int other = 0; other < search->partitions; other++)
-		search->after[other] = other == part ? 0 : NOT_FREE;
-	reader->gap.count = 0;
-	do
-	{
-		Claimed *claimed;
-		size_t encoded = event_bytes(&reader->current.event);
-
-		bytes += reader->current.event.key_bytes +
-				 reader->current.event.payload_bytes;
-		if (events != NIL && bytes > delivery->max_bytes)
-			break;
-		claimed = palloc(offsetof(Claimed, data) + encoded);
-		claimed->seq = reader->current.seq;
-		claimed->published_at = reader->current.published_at;
-		claimed->bytes = event_encode(&reader->current.event, claimed->data);
-		events = lappend(events, claimed);
-	} while (list_length(events) < max_events &&
-			 reader_next_open(reader, last_seq, true));
-	return events;
-}
-
-/*
- * Store a lease on the events, and return those that it keeps.  Until it is
- * stored, no other worker can know that they are in hand, and may count them
- * lost if they are evicted.  So those that are must be lost in earnest.
- */
-static List *
-store_lease(Search *search, Row *row, List *events)
-{
-	while (events != NIL)
-	{
-		int64 first_seq = ((Claimed *) linitial(events))->seq;
-		int evicted = 0;
-
-		/* Its earlier events, if it had any, are gone. */
-		row->f.acked_seq = state_position(&search->copy.state, first_seq - 1);
-		row->f.lease_last_seq = ((Claimed *) llast(events))->seq;
-		row->f.lease_events = list_length(events);
-		FAULT_POINT("lease_store");
-		catalog_store(&search->open->catalog, row);
-
-		copy_take_for_reading(&search->copy, search->open->stream);
-		while (evicted < list_length(events) &&
-			   ((Claimed *) list_nth(events, evicted))->seq <
-				   search->copy.state.hot.tail.seq)
-			evicted++;
-		if (evicted == 0)
-			break;
-		search->crossing.gap.first = search->crossing.gap.count > 0
-										 ? search->crossing.gap.first
-										 : first_seq;
-		search->crossing.gap.last =
-			((Claimed *) list_nth(events, evicted - 1))->seq;
-		search->crossing.gap.count += evicted;
-		events = list_delete_first_n(events, evicted);
-	}
-	return events;
-}
-
-/* Returns its events; none, and no lease, if all were evicted meanwhile. */
-static List *
-lease_partition(Search *search, int part, int64 usecs, const Delivery *delivery)
-{
-	Row *row = &search->parts[part];
-	Row before = *row;
-	List *events;
-
-	begin_lease(row, search->reader.current.seq, search->copy.now + usecs);
-	events = store_lease(search, row, gather_events(search, part, delivery));
-	if (events == NIL)
-	{
-		before.tid = row->tid;
-		*row = before;
-		catalog_store(&search->open->catalog, row);
-	}
-	return events;
-}
-
-static void
-emit_events(Search *search, List *events, int64 missed, Delivery *delivery)
-{
-	Reader *reader = &search->reader;
-	ListCell *cell;
-
-	foreach(cell, events)
-	{
-		const Claimed *claimed = lfirst(cell);
-
-		reader->current.seq = claimed->seq;
-		reader->current.published_at = claimed->published_at;
-		event_decode(claimed->data, claimed->data + claimed->bytes,
-					 &reader->current.event);
-		delivery->emit(delivery->sink, &reader->current,
-					   foreach_current_index(cell) == 0 ? missed : 0);
-	}
-}
-
-/* Feed depth_history, for which the rows are at hand here. */
-static void
-count_drain(Search *search, int64 events)
-{
-	const Consumer *rows = &search->open->rows;
-	int64 left = state_used(&search->copy.state, rows->head.f.acked_seq + 1,
-							search->copy.committed_seq) -
-				 rows->gaps.f.done_events - events;
-
-	for (int part = 0; part < search->partitions; part++)
-		left -= search->parts[part].f.done_events;
-	consumer_count_ack(search->open, events, Max(0, left));
-}
-
-/* Returns false if eviction took the events that it found. */
+/* Is another transaction using the partition, as far as this one can tell? */
 static bool
-try_claim(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
+is_busy(Claim *claim, const PartitionRow *row)
 {
-	const Row *head = &open->rows.head;
-	Search search;
-	List *events = NIL;
-	int64 lost;
-	int64 position;
-	int part;
-
-	catalog_load_rest(&open->catalog, &open->rows);
-	search_begin(&search, open);
-	search_note_unused(&search);
-	bury_exhausted(&search);
-	if (!search_begin_reading(&search, GetActiveSnapshot()))
-		return true;
-
-	part = search_take_work(&search, &position);
-	if (part >= 0)
-	{
-		if ((events = lease_partition(&search, part, usecs, delivery)) == NIL)
-			return false;
-		search.crossing.taken[part] = false;
-		*lease =
-			(Lease){search.parts[part].f.lease, search.parts[part].f.attempts};
-	}
-	lost = search_count_loss(
-		&search, part >= 0 ? search.parts[part].f.acked_seq : position,
-		part >= 0 && head->f.skip_gaps);
-	if (lost > 0 && !head->f.skip_gaps)
-		deliver_report_gap(
-			&search.copy,
-			&(Range){search.crossing.gap.first, search.crossing.gap.last, lost},
-			head->name, true);
-
-	/* With no event to report a loss on, leave it for the next claim to meet.
-	 */
-	if (part >= 0 || lost == 0)
-		search_advance_idle(&search, position);
-	emit_events(&search, events, lost, delivery);
-	if (part >= 0)
-		count_drain(&search, list_length(events));
-	reader_end(&search.reader);
+	if (!row->head.contended && !row_is_after_snapshot(&row->head))
+		return false;
+	retry_by(claim, claim->copy.now + BUSY_RETRY_USECS);
 	return true;
 }
 
-void
-claim_events(OpenConsumer *open, int64 usecs, Lease *lease, Delivery *delivery)
+/* Apart from its lease, could the partition go on in the stream? */
+static bool
+can_go_on(Claim *claim, const PartitionRow *row)
 {
-	for (int tries = 1;
-		 !try_claim(open, usecs, lease, delivery) && tries < MAX_CLAIM_TRIES;
-		 tries++)
-		;
+	TimestampTz delayed = tend_delayed_until(&claim->copy, row);
+
+	if (delayed != 0)
+		retry_by(claim, delayed);
+	return delayed == 0 && !is_busy(claim, row) &&
+		   !tend_is_parked_in_place(claim->consumer, &claim->copy, row) &&
+		   !tend_is_waiting_for_room(claim->consumer, &claim->copy, row);
 }
 
-/* Write down the loss that a claim would meet, and move past nothing else. */
-int64
-claim_skip_gap(OpenConsumer *open)
+/* A search's callback: could a new lease on the partition be taken? */
+static bool
+is_free(Search *search, const PartitionRow *row)
 {
-	Search search;
-	int64 lost;
-	int64 position;
-	int part;
+	Claim *claim = (Claim *) search;
 
-	catalog_load_rest(&open->catalog, &open->rows);
-	search_begin(&search, open);
-	if (!search_begin_reading(&search, NULL))
-		return 0;
-	part = search_take_work(&search, &position);
-	lost = search_count_loss(&search, position, true);
-
-	/* A partition that is past the gap keeps its count of attempts. */
-	if (part >= 0 && search.after[part] >= search.crossing.gap.last)
-		search.crossing.taken[part] = false;
-	if (search.crossing.gap.count > 0)
-		search_advance_idle(&search, position);
-	reader_end(&search.reader);
-	return lost;
+	claim->behind_barrier |= row->lease.id != 0 && row->lease.barrier;
+	return can_go_on(claim, row) && row->lease.id == 0;
 }
 
 /*
- * Would a claim now return events or an error, or move a dead letter?  If
- * not, lower *retry_at to when a lease or a delay ends.
+ * Lock a partition, and return its row if that is still as the search saw it.
+ * The caller then stores it.
  */
-bool
-claim_is_possible(OpenConsumer *open, TimestampTz *retry_at)
+static PartitionRow *
+take(Claim *claim, int part)
 {
-	Search search;
+	const Definition *def = &claim->consumer->def;
+	const PartitionRow *seen = search_row(&claim->search, part);
+	PartitionRow *row;
+
+	if (is_busy(claim, seen) ||
+		!definition_lock(def, part, ExclusiveLock, false))
+		return NULL;
+	row = search_row_again(&claim->search, part);
+	if (memcmp(&row->head.tid, &seen->head.tid, sizeof(ItemPointerData)) == 0 &&
+		(row->head.xmin == seen->head.xmin || row->head.mine))
+	{
+		search_pin(&claim->search, part);
+		return row;
+	}
+	definition_unlock(def, part, ExclusiveLock);
+	return NULL;
+}
+
+/* Add an event to the lease, unless that would pass the caller's limits. */
+static bool
+add_event(Claim *claim, const StoredEvent *stored)
+{
+	claim->bytes += stored->event.key_bytes + stored->event.headers_bytes +
+					stored->event.payload_bytes;
+	if (claim->events != NIL && claim->bytes > claim->limits->max_bytes)
+		return false;
+	claim->events = lappend(claim->events, lease_copy_event(stored));
+	return true;
+}
+
+/* Choose the id of the partition's next lease. */
+static int64
+new_lease_id(const PartitionRow *row)
+{
+	return (int64) pg_prng_uint64_range(&pg_global_prng_state, 1,
+										MAX_LEASE_ID) *
+			   MAX_PARTITIONS +
+		   row->part;
+}
+
+/* Lease the claim's events.  The caller has set the lease's through and line.
+ */
+static void
+grant_lease(Claim *claim, PartitionRow *row, int64 id, int32 failures)
+{
+	SeqSetBuilder seqs;
+	ListCell *cell;
+
+	seq_set_begin(&seqs);
+	foreach(cell, claim->events)
+		seq_set_add(&seqs, ((StoredEvent *) lfirst(cell))->seq);
+	claim->lease = (Lease){id, Min(failures, MAX_ATTEMPTS * 2) + 1};
+	row->lease.id = id;
+	row->lease.attempt = claim->lease.attempt;
+	row->lease.pid = MyProcPid;
+	row->lease.since = claim->copy.now;
+	row->lease.until = claim->copy.now + claim->usecs;
+	row->lease.events = list_length(claim->events);
+	row->lease.seqs = seq_set_finish(&seqs);
+}
+
+/* Add the events behind the first of a line, up to one that has failed. */
+static void
+gather_line(Claim *claim, const HeldRow *first)
+{
+	RowScan scan;
+	HeldRow held;
+	StoredEvent stored = {.seq = first->seq};
+
+	hold_scan_line(&scan, claim->consumer, first->part, first->line);
+	while (list_length(claim->events) < claim->limits->max_events &&
+		   row_scan_next(&scan, &held))
+	{
+		if (held.seq <= stored.seq)
+			continue;
+		hold_event(&held, &stored);
+		if (held.retry.attempts > 0 || !add_event(claim, &stored))
+			break;
+	}
+	row_scan_end(&scan);
+}
+
+/* Lease the line whose retry is due first.  An event that failed comes alone.
+ */
+static void
+lease_from_hold(Claim *claim, PartitionRow *row)
+{
+	List *next = hold_list_place(claim->consumer, row->part, HELD_NEXT, 1);
+	const HeldRow *first = next ? linitial(next) : NULL;
+	StoredEvent stored;
+
+	row->held.due_at = first ? first->retry.at : 0;
+	if (first != NULL && first->retry.at <= claim->copy.now)
+	{
+		hold_event(first, &stored);
+		add_event(claim, &stored);
+		if (first->retry.attempts == 0)
+			gather_line(claim, first);
+		row->lease.through = ((StoredEvent *) llast(claim->events))->seq;
+		row->lease.line = first->line;
+		row->lease.barrier = false;
+		grant_lease(claim, row, new_lease_id(row), first->retry.attempts);
+	}
+	partition_store(claim->consumer, row);
+}
+
+/* Could a retry from the partition's hold be leased, but for its lease? */
+static bool
+has_retry_due(const Claim *claim, const PartitionRow *row)
+{
+	return row->held.due_at != 0 && row->held.due_at <= claim->copy.now;
+}
+
+/* The time by which a hint says that its partition must be looked at. */
+static TimestampTz
+due_at(const Claim *claim, const Attention *attention)
+{
+	const Definition *def = &claim->consumer->def;
+
+	if (attention->parked_attempts < def->max_attempts ||
+		(attention->parked_attempts != PG_INT32_MAX &&
+		 OidIsValid(def->dead_letter)))
+		return DT_NOBEGIN;
+	return attention->due_at;
+}
+
+/*
+ * The row of the partition that has been due for longest, or NULL.  None is
+ * returned twice in a pass.
+ */
+static const PartitionRow *
+next_due(Claim *claim)
+{
+	Search *search = &claim->search;
+	TimestampTz earliest = DT_NOEND;
+	const PartitionRow *row;
+	Attention attention;
+	int found = 0;
+
+	for (int part = 0; part < search->partitions && earliest != DT_NOBEGIN;
+		 part++)
+	{
+		TimestampTz due = due_at(claim, &search->hints[part].attention);
+
+		found = due < earliest ? part : found;
+		earliest = Min(earliest, due);
+	}
+	if (earliest > claim->copy.now)
+	{
+		retry_by(claim, earliest);
+		return NULL;
+	}
+
+	row = search_row(search, found);
+	attention = partition_attention(claim->consumer, row);
+	if (!row->head.mine && !row->head.contended)
+		hints_row_read(rows_hint_key(claim->consumer), found,
+					   search->hints[found].stamp, attention);
+	if (attention.due_at > claim->copy.now)
+		retry_by(claim, attention.due_at);
+	search->hints[found].attention = (Attention){DT_NOEND, PG_INT32_MAX};
+	return row;
+}
+
+/* Remember a partition that has a loss to tell of. */
+static void
+note_unreported(Claim *claim, const PartitionRow *row)
+{
+	if (row->unreported_events > 0 && !row->head.contended)
+		claim->unreported =
+			list_append_unique_int(claim->unreported, row->part);
+}
+
+/* Tend a partition if it needs that and is free.  Returns its row. */
+static const PartitionRow *
+tend(Claim *claim, const PartitionRow *row)
+{
+	PartitionRow *taken;
+
+	if (!row->head.contended &&
+		tend_is_needed(claim->consumer, &claim->copy, row) &&
+		(taken = take(claim, row->part)) != NULL)
+	{
+		tend_partition(claim->consumer, &claim->copy, taken);
+		row = search_row_again(&claim->search, row->part);
+	}
+	note_unreported(claim, row);
+	return row;
+}
+
+/* Deal with the partitions that are due, until one of them gives a lease. */
+static void
+attend(Claim *claim)
+{
+	const PartitionRow *row;
+
+	while (claim->events == NIL && (row = next_due(claim)) != NULL)
+	{
+		PartitionRow *taken;
+
+		row = tend(claim, row);
+		if (claim->limits != NULL && row->lease.id == 0 &&
+			has_retry_due(claim, row) &&
+			(taken = take(claim, row->part)) != NULL)
+			lease_from_hold(claim, taken);
+	}
+}
+
+/*
+ * The search has stopped at a barrier, so the partitions that it wanted have
+ * nothing earlier in the stream.  Is every other earlier event done, too?
+ */
+static bool
+barrier_is_next(Claim *claim)
+{
+	Search *search = &claim->search;
+
+	if (search->passed_over)
+		return false;
+	for (int part = 0; part < search->partitions; part++)
+	{
+		const PartitionRow *row = search_row(search, part);
+
+		if (row->held.events > 0 || row->lease.id != 0 || is_busy(claim, row))
+			return false;
+	}
+	return is_free(search, search_row(search, search->reader.part));
+}
+
+/* The partition of the next event that could be leased, or -1. */
+static int
+next_work(Claim *claim)
+{
+	int part = search_next(&claim->search);
+
+	if (part < 0 || claim->behind_barrier ||
+		(claim->search.at_barrier && !barrier_is_next(claim)))
+		return -1;
+	return part;
+}
+
+/* Move an event to the hold behind its key, or make the partition wait for it.
+ */
+static bool
+divert(Claim *claim, PartitionRow *row, const StoredEvent *stored, int64 lease)
+{
+	int64 bytes = hold_event_bytes(&stored->event);
+
+	if (!hold_has_room(claim->consumer, row, bytes))
+	{
+		if (claim->events == NIL)
+		{
+			row->waiting_seq = stored->seq;
+			row->waiting_bytes = bytes;
+		}
+		return false;
+	}
+	hold_add(claim->consumer, row, stored,
+			 (HeldRow){.place = HELD_BEHIND,
+					   .retry.at = claim->copy.now,
+					   .diverted_by = lease});
+	row->passed_events++;
+	if (claim->events == NIL)
+		row->acked_seq = stored->seq;
+	return true;
+}
+
+/* How often an event in the stream has failed. */
+static int32
+failures_of(const PartitionRow *row, int64 seq)
+{
+	if (seq == row->retry_seq)
+		return row->retry.attempts;
+	return seq <= row->retry_through;
+}
+
+/* Read on to the partition's next event that may join the lease. */
+static bool
+read_on(Claim *claim, const PartitionRow *row)
+{
+	Search *search = &claim->search;
+	int64 max_events = Min(claim->limits->max_events, PG_INT32_MAX);
+	int64 last_seq = MAX_SEQ;
+
+	if (claim->events != NIL)
+	{
+		const StoredEvent *first = linitial(claim->events);
+
+		if (list_length(claim->events) >= max_events || search->at_barrier ||
+			first->seq <= row->retry_through)
+			return false;
+		last_seq = first->seq + Max(MIN_LOOKAHEAD_EVENTS,
+									2 * max_events * search->partitions);
+	}
+	return layouts_next_event(&search->layouts, &search->reader, last_seq,
+							  true) &&
+		   !event_is_barrier(&search->reader.current.event);
+}
+
+/*
+ * Lease the search's event and its partition's next ones, but for those whose
+ * key is held.  If that is all of them, there is no lease.
+ */
+static void
+lease_from_stream(Claim *claim, PartitionRow *row)
+{
+	Search *search = &claim->search;
+	const StoredEvent *current = &search->reader.current;
+	int64 id = new_lease_id(row);
+	HeldKeys keys;
+
+	hold_load_keys(claim->consumer, row, &keys);
+	search_narrow(search, row->part);
+	row->acked_seq = Max(row->acked_seq, search->position);
+	row->floor_seq = search_floor(search);
+	row->waiting_seq = 0;
+	do
+	{
+		if (hold_has_key(claim->consumer, row, &keys, &current->event)
+				? !divert(claim, row, current, id)
+				: !add_event(claim, current))
+			break;
+		row->lease.through = current->seq;
+	} while (read_on(claim, row));
+
+	if (claim->events != NIL)
+	{
+		row->lease.line = 0;
+		row->lease.barrier = search->at_barrier;
+		grant_lease(
+			claim, row, id,
+			failures_of(row, ((StoredEvent *) linitial(claim->events))->seq));
+	}
+	FAULT_POINT("lease_store");
+	partition_store(claim->consumer, row);
+}
+
+/*
+ * A partition to record a loss in.  It must be one that the gap lies ahead of
+ * if this transaction fails, so that the next claim meets it again.
+ */
+static PartitionRow *
+take_recorder(Claim *claim)
+{
+	Search *search = &claim->search;
+	PartitionRow *row = NULL;
+
+	for (int part = 0; row == NULL && part < search->partitions; part++)
+		if (search->hints[part].done_seq < search->gap.last &&
+			search_row(search, part)->head.mine)
+			row = take(claim, part);
+	for (int part = 0; row == NULL && part < search->partitions; part++)
+		if (search->hints[part].done_seq < search->gap.last &&
+			search_row(search, part)->lease.id == 0)
+			row = take(claim, part);
+	return row;
+}
+
+/* Record what was lost in the gap that the search has met. */
+static void
+settle_gap(Claim *claim)
+{
+	Consumer *consumer = claim->consumer;
+	LossList losses = {0};
+	PartitionRow *row;
+	Ledger ledger;
+	StateCopy copy;
+	Range loss;
+
+	/* A claim that opened the stream before a trim must see it from now on. */
+	upkeep_stream(consumer->stream, true);
+	loss = progress_count_loss(&claim->search, &ledger, &copy, true);
+	if (loss.count > 0)
+	{
+		if ((row = take_recorder(claim)) == NULL)
+			return;
+		gaps_explain(consumer, &copy, loss, &losses);
+		partition_lose(consumer, row, &losses);
+		row->passed_events += loss.count;
+		row->counted_seq = ledger.counted_seq;
+		row->counted_events = ledger.counted_events;
+		partition_store(consumer, row);
+		note_unreported(claim, row);
+	}
+	search_clear_gap(&claim->search);
+}
+
+/* Take the partition with the oldest work, unless the search must be repeated.
+ */
+static PartitionRow *
+take_work(Claim *claim, bool may_cross_gap)
+{
+	Search *search = &claim->search;
 	int part;
 
-	search_begin(&search, open);
-	for (part = 0; part < search.partitions; part++)
+	while ((part = next_work(claim)) >= 0 &&
+		   (may_cross_gap || search->gap.count == 0))
 	{
-		const Row *row = &search.parts[part];
+		PartitionRow *row = take(claim, part);
 
-		if (partition_is_exhausted(&search.copy, &open->rows, &row->f))
-		{
-			if (search_is_unlocked(&search, part, retry_at) &&
-				lease_can_bury(open, &search.copy, row, false))
-				return true;
-			/* Nothing says when the dead-letter stream has room again. */
-			*retry_at = Min(*retry_at, search.copy.now + USECS_PER_SEC);
-		}
-		else if (row->f.leased_until > search.copy.now)
-			*retry_at = Min(*retry_at, row->f.leased_until);
+		if (row != NULL || search->at_barrier)
+			return row;
+		search_pass_over(search, part);
 	}
-	if (!search_begin_reading(&search, NULL))
+	return NULL;
+}
+
+/*
+ * Try for a lease, with LOCK_SEARCH in *mode.  Returns whether there is nothing
+ * more to try.
+ */
+static bool
+make_pass(Claim *claim, LOCKMODE *mode)
+{
+	const Definition *def = &claim->consumer->def;
+	LOCKMODE held = *mode;
+	PartitionRow *row = NULL;
+
+	definition_lock(def, LOCK_SEARCH, held, true);
+	begin_pass(claim, is_free, GetActiveSnapshot());
+	attend(claim);
+	if (claim->events == NIL)
+		row = take_work(claim, held == ExclusiveLock);
+
+	/* Expiry that the hints did not foresee may free the event's key. */
+	if (row != NULL &&
+		hold_may_have_expired(claim->consumer, row, claim->copy.now))
+	{
+		tend_partition(claim->consumer, &claim->copy, row);
+		note_unreported(claim, row);
+	}
+	else if (row != NULL)
+		lease_from_stream(claim, row);
+
+	if (claim->search.gap.count > 0 && held == ExclusiveLock)
+		settle_gap(claim);
+	else if (claim->search.gap.count > 0)
+		*mode = ExclusiveLock;
+	search_end(&claim->search);
+	definition_unlock(def, LOCK_SEARCH, held);
+	return claim->events != NIL || (row == NULL && *mode == held);
+}
+
+/* The losses that no worker has been told of.  With clear, this one is told. */
+static Range
+collect_unreported(Claim *claim, bool clear)
+{
+	Range loss = {MAX_SEQ, 0, 0};
+	ListCell *cell;
+
+	foreach(cell, claim->unreported)
+	{
+		PartitionRow *row = search_row_again(&claim->search, lfirst_int(cell));
+
+		if (row->unreported_events == 0 ||
+			(clear && (row = take(claim, row->part)) == NULL))
+			continue;
+		loss.first = Min(loss.first, row->unreported_after + 1);
+		loss.last = Max(loss.last, row->lost_through);
+		loss.count += row->unreported_events;
+		row->unreported_events = 0;
+		if (clear)
+			partition_store(claim->consumer, row);
+	}
+	return loss;
+}
+
+/* A claim that has found nothing yet. */
+static Claim *
+new_claim(Consumer *consumer)
+{
+	Claim *claim = palloc(sizeof(Claim));
+
+	memset(&claim->consumer, 0, sizeof(Claim) - offsetof(Claim, consumer));
+	claim->consumer = consumer;
+	claim->retry_at = DT_NOEND;
+	return claim;
+}
+
+/* Hand out the events, with any loss on the first. */
+static void
+emit_events(Claim *claim, int64 missed, Delivery *delivery)
+{
+	int64 events = list_length(claim->events);
+	ListCell *cell;
+
+	delivery->missed = missed;
+	foreach(cell, claim->events)
+	{
+		delivery->emit(delivery->sink, lfirst(cell), missed);
+		delivery->last_seq = ((StoredEvent *) lfirst(cell))->seq;
+		delivery->events++;
+		missed = 0;
+	}
+
+	/* For depth_history.  The exact lag would take every partition's row. */
+	measure_note_ack(
+		claim->consumer->stream, claim->consumer->def.id, events,
+		Max(0, state_used(&claim->copy.state, search_floor(&claim->search) + 1,
+						  claim->copy.committed_seq) -
+				   events));
+}
+
+/* Lease events for usecs, and hand them to the delivery's sink. */
+void
+claim_events(Consumer *consumer, int64 usecs, Lease *lease, Delivery *delivery)
+{
+	LOCKMODE mode = ShareLock;
+	Claim *claim;
+	Range loss;
+
+	*lease = (Lease){0};
+	delivery->events = 0;
+	if (consumer->def.paused)
+		return;
+	claim = new_claim(consumer);
+	claim->limits = delivery;
+	claim->usecs = usecs;
+	while (!make_pass(claim, &mode))
+		CHECK_FOR_INTERRUPTS();
+
+	loss = collect_unreported(claim,
+							  consumer->def.skip_gaps && claim->events != NIL);
+	if (loss.count > 0 && !consumer->def.skip_gaps)
+		deliver_report_gap(&claim->copy, &loss, consumer->def.name, true);
+	*lease = claim->lease;
+	if (claim->events != NIL)
+		emit_events(claim, loss.count, delivery);
+	list_free_deep(claim->events);
+	pfree(claim);
+}
+
+/* Accept the loss that a claim would meet, and move past nothing else. */
+int64
+claim_skip_gap(Consumer *consumer)
+{
+	Claim *claim = new_claim(consumer);
+
+	definition_lock(&consumer->def, LOCK_SEARCH, ExclusiveLock, true);
+	begin_pass(claim, is_free, NULL);
+	for (int part = 0; part < claim->search.partitions; part++)
+		tend(claim, search_row(&claim->search, part));
+	search_next(&claim->search);
+	if (claim->search.gap.count > 0)
+		settle_gap(claim);
+	search_end(&claim->search);
+	definition_unlock(&consumer->def, LOCK_SEARCH, ExclusiveLock);
+	return collect_unreported(claim, true).count;
+}
+
+/* Has the partition's lease run out, with nobody dealing with it? */
+static bool
+is_abandoned(const Claim *claim, const PartitionRow *row)
+{
+	return row->lease.id != 0 && row->lease.until <= claim->copy.now &&
+		   !row->head.contended;
+}
+
+/* As is_free, once a claim has ended the partition's lease if it has expired.
+ */
+static bool
+would_be_free(Search *search, const PartitionRow *row)
+{
+	Claim *claim = (Claim *) search;
+
+	if (is_abandoned(claim, row) && !row->lease.barrier)
+		return can_go_on(claim, row);
+	return is_free(search, row);
+}
+
+/* Would a claim do anything for a partition that is due? */
+static bool
+is_worth_attending(Claim *claim, const PartitionRow *row)
+{
+	Consumer *consumer = claim->consumer;
+	TimestampTz retry_at;
+
+	if (is_busy(claim, row))
 		return false;
+	if (row->unreported_events > 0 && !consumer->def.skip_gaps)
+		return true;
+	if (row->lease.id == 0)
+	{
+		if (OidIsValid(consumer->def.dead_letter) &&
+			(row->held.parked_keys > 0 || row->retry_seq > row->acked_seq))
+			retry_by(claim, claim->copy.now + PARKED_RETRY_USECS);
+		if (row->held.due_at != 0)
+			retry_by(claim, row->held.due_at);
+		return has_retry_due(claim, row) ||
+			   tend_is_needed(consumer, &claim->copy, row);
+	}
+	if (!is_abandoned(claim, row))
+	{
+		retry_by(claim, row->lease.until);
+		return false;
+	}
 
-	while ((part = search_next_work(&search)) >= 0 &&
-		   !search_is_unlocked(&search, part, retry_at))
-		search.after[part] = NOT_FREE;
-	reader_end(&search.reader);
-	if (part >= 0 || search.crossing.gap.count == 0 ||
-		open->rows.head.f.skip_gaps)
-		return part >= 0;
+	/* Its events would only move to the hold, so the waiter can sleep on. */
+	retry_at = lease_retry_after_expiry(consumer, row);
+	retry_by(claim, retry_at);
+	if (row->lease.line == 0 && !row->lease.barrier)
+		search_assume_done(&claim->search, row->part, row->lease.through);
+	return retry_at <= claim->copy.now ||
+		   (has_retry_due(claim, row) &&
+			(row->lease.line == 0 || row->held.keys > 1));
+}
 
-	for (part = 0; part < search.partitions; part++)
-		search.crossing.taken[part] =
-			search.after[part] < search.crossing.gap.last &&
-			search_is_unlocked(&search, part, retry_at);
-	return search_count_loss(&search, reader_position(&search.reader), false) >
-		   0;
+/*
+ * Would a claim now return events or an error, or move events to the hold or to
+ * the dead letters?  If not, lower *retry_at to when that may change.
+ */
+bool
+claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
+{
+	const PartitionRow *row;
+	bool possible = false;
+	Claim *claim;
+
+	if (consumer->def.paused)
+		return false;
+	claim = new_claim(consumer);
+	begin_pass(claim, would_be_free, NULL);
+	while (!possible && (row = next_due(claim)) != NULL)
+		possible = is_worth_attending(claim, row);
+	possible = possible || next_work(claim) >= 0;
+	if (!possible && claim->search.gap.count > 0)
+	{
+		Ledger ledger;
+		StateCopy copy;
+
+		if (progress_count_loss(&claim->search, &ledger, &copy, false).count ==
+			0)
+			search_clear_gap(&claim->search);
+		else
+			possible = !consumer->def.skip_gaps;
+	}
+	search_end(&claim->search);
+	*retry_at = Min(*retry_at, claim->retry_at);
+	pfree(claim);
+	return possible;
 }

@@ -7,16 +7,16 @@
 
 #include "consumer/consumer.h"
 
-/* Set before the first event goes to the sink. */
+/* Set before the first event goes to the sink.  id is 0 if there is none. */
 typedef struct Lease
 {
 	int64 id;
 	int32 attempt;
 } Lease;
 
-extern void claim_events(OpenConsumer *open, int64 usecs, Lease *lease,
+extern void claim_events(Consumer *consumer, int64 usecs, Lease *lease,
 						 Delivery *delivery);
-extern int64 claim_skip_gap(OpenConsumer *open);
-extern bool claim_is_possible(OpenConsumer *open, TimestampTz *retry_at);
+extern int64 claim_skip_gap(Consumer *consumer);
+extern bool claim_is_possible(Consumer *consumer, TimestampTz *retry_at);
 
 #endif

@@ -1,6 +1,6 @@
 /*
  * consumer.c
- *	  Using a named position: locking it, reading from it, and moving it on.
+ *	  Opening a consumer: its rights, its locks and its position.
  *
  * A consumer is held by a heavyweight lock until its transaction ends.  That
  * writes nothing, and the deadlock detector sees it.  Its row is read after
@@ -8,233 +8,266 @@
  */
 #include "postgres.h"
 
-#include "log/measure.h"
-#include "miscadmin.h"
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "common/pg_prng.h"
 #include "consumer/consumer.h"
-#include "log/ack_horizon.h"
 #include "log/upkeep.h"
+#include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
-#include "utils/resowner.h"
+#include "utils/timestamp.h"
 
-/* The last field of an advisory lock's tag; SQL's own locks use 1 and 2. */
-#define LOCK_FIELD_BASE 0x5352
-
-static LOCKTAG
-lock_tag(const Stream *stream, const char *name, int part)
+/* The lowest position after which the list has a loss that was not a trim. */
+static int64
+before_first_loss(const LossList *list, int64 trimmed_through, int64 position)
 {
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, stream->relid, catalog_id(name),
-						 LOCK_FIELD_BASE + part);
-	return tag;
+	for (int i = 0; i < list->length; i++)
+		if (list->losses[i].range.last > trimmed_through)
+			position = Min(position, list->losses[i].range.first - 1);
+	return position;
 }
 
-/* The lock is the subtransaction's, for the reason at stream_keep_lock. */
-bool
-consumer_lock(const Stream *stream, const char *name, int part, LOCKMODE mode,
-			  bool wait)
+/*
+ * Where a consumer starts that has a definition but no row, as after a
+ * schema-only restore, or after every table was truncated.  That is at the
+ * oldest event, unless the stream has lost some since it was last trimmed: the
+ * consumer existed then, and must hear of it.
+ */
+static int64
+fresh_position(Stream *stream)
 {
-	LOCKTAG tag = lock_tag(stream, name, part);
-	ResourceOwner owner = CurrentResourceOwner;
-	LockAcquireResult result;
+	int64 trimmed = stream->settings.trimmed_through;
+	LossList evictions;
+	StateCopy copy;
+	int64 earliest;
+	int64 position;
 
-	CurrentResourceOwner = CurTransactionResourceOwner;
-	result = LockAcquire(&tag, mode, false, !wait);
-	CurrentResourceOwner = owner;
-	return result != LOCKACQUIRE_NOT_AVAIL;
+	copy_take(&copy, stream, NULL);
+	earliest = copy_earliest(&copy);
+	state_evictions(&copy.state, &evictions);
+	position = before_first_loss(&evictions, trimmed, earliest);
+	position = before_first_loss(&copy.state.cold.drops, trimmed, position);
+	return Max(position, Min(trimmed, earliest));
 }
 
-void
-consumer_unlock(const Stream *stream, const char *name, int part, LOCKMODE mode)
-{
-	LOCKTAG tag = lock_tag(stream, name, part);
-	ResourceOwner owner = CurrentResourceOwner;
-
-	CurrentResourceOwner = CurTransactionResourceOwner;
-	LockRelease(&tag, mode, false);
-	CurrentResourceOwner = owner;
-}
-
+/* Read the consumer's row, or make up the one that it would start with. */
 static void
-hold_consumer(const Stream *stream, const char *name, ConsumerUse use)
+load_row(Consumer *consumer)
 {
-	stream_keep_lock(stream->relid, AccessShareLock);
-	consumer_lock(stream, name, PART_HEAD,
-				  use == USE_LEASE ? ShareLock : ExclusiveLock, true);
+	ConsumerRow *row = &consumer->row;
+
+	*row = (ConsumerRow){.head = rows_head(consumer),
+						 .partitions = (int32) consumer->def.partitions,
+						 .unread_since = DT_NOBEGIN};
+	if (row_fetch(&consumer->tables, &consumer_table, row))
+		return;
+	row->created_at = GetCurrentTimestamp();
+	row->acked_seq = fresh_position(consumer->stream);
+}
+
+/* Open a consumer as last committed.  Checks no rights and takes no lock. */
+void
+consumer_attach(Consumer *consumer, Stream *stream, const Definition *def)
+{
+	*consumer = (Consumer){.stream = stream, .def = *def};
+	load_row(consumer);
+}
+
+/* Keeps the consumer's locks until the transaction ends. */
+void
+consumer_close(Consumer *consumer)
+{
+	tables_close(&consumer->tables);
+}
+
+/* Raise an error unless the current user may use the consumer in this way. */
+static void
+check_use(const Stream *stream, const Definition *def, ConsumerUse use)
+{
+	if (!has_privs_of_role(GetUserId(), def->owner) &&
+		!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("must be owner of consumer \"%s\" or of stream \"%s\"",
+						def->name, stream->name)));
+	if (def->partitions > 0 && (use == USE_CONSUME || use == USE_ACK))
+		ereport(ERROR,
+				(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				 errmsg("consumer \"%s\" of stream \"%s\" is shared", def->name,
+						stream->name),
+				 errhint("Use stream_ring.claim and stream_ring.ack_lease.")));
+	if (def->partitions == 0 && use == USE_LEASE)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg("consumer \"%s\" of stream \"%s\" is not shared", def->name,
+					stream->name),
+			 errhint(
+				 "Use stream_ring.consume and stream_ring.ack, or create a consumer with partitions.")));
+}
+
+/* Take the locks for a use. */
+static void
+lock_for(const Definition *def, ConsumerUse use)
+{
+	bool alongside =
+		def->partitions > 0 && (use == USE_LEASE || use == USE_REPAIR);
+
+	stream_keep_lock(def->stream, AccessShareLock);
+	if (use != USE_ALTER)
+		definition_lock(def, LOCK_USE, alongside ? ShareLock : ExclusiveLock,
+						true);
+
+	/* Second, so that one who waits for a hung worker blocks no alter. */
+	if (use == USE_ALTER || use == USE_MANAGE)
+		definition_lock(def, LOCK_DEFINITION, ExclusiveLock, true);
 
 	/* A cursor may also go on returning events after a rollback. */
 	if (use == USE_CONSUME || use == USE_ACK)
 	{
-		LOCKTAG tag = lock_tag(stream, name, PART_HEAD);
+		LOCKTAG tag = definition_lock_tag(def, LOCK_USE);
 
 		LockAcquire(&tag, ExclusiveLock, false, false);
 	}
 }
 
-static void
-report_no_consumer(const Stream *stream, const char *name)
-{
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_UNDEFINED_OBJECT),
-		 errmsg("consumer \"%s\" of stream \"%s\" does not exist", name,
-				stream->name),
-		 errhint("Create it with stream_ring.create_consumer(%s, %s).",
-				 quote_literal_cstr(stream->name), quote_literal_cstr(name))));
-}
-
-static void
-check_use(const Stream *stream, const Row *head, ConsumerUse use)
-{
-	bool shared = head->f.partitions > 0;
-
-	if (!has_privs_of_role(GetUserId(), head->f.owner) &&
-		!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("must be owner of consumer \"%s\" or of stream \"%s\"",
-						head->name, stream->name)));
-	if (shared ? use == USE_CONSUME || use == USE_ACK : use == USE_LEASE)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
-			 shared ? errmsg("consumer \"%s\" of stream \"%s\" is shared",
-							 head->name, stream->name)
-					: errmsg("consumer \"%s\" of stream \"%s\" is not shared",
-							 head->name, stream->name),
-			 shared
-				 ? errhint("Use stream_ring.claim and stream_ring.ack_lease.")
-				 : errhint(
-					   "Use stream_ring.consume and stream_ring.ack, or create a consumer with partitions.")));
-}
-
-/* Returns false, with nothing open, if it is missing and that is allowed. */
+/* Can this transaction keep notes in the consumers' tables, unasked? */
 bool
-consumer_open(OpenConsumer *open, Stream *stream, const char *name,
-			  ConsumerUse use, bool missing_ok)
+consumer_may_write(void)
 {
-	bool write = use != USE_WATCH && use != USE_CONSUME;
-	bool found;
+	return !RecoveryInProgress() && !IsInParallelMode() &&
+		   !(XactReadOnly && IsolationIsSerializable());
+}
 
-	if (write)
-		PreventCommandIfReadOnly("a change to a consumer");
-	deliver_require_events(stream);
-	if (use != USE_WATCH)
-		hold_consumer(stream, name, use);
-
-	open->stream = stream;
-	open->rows.id = catalog_id(name);
-	catalog_open(&open->catalog, stream->relid, write);
-	found = use == USE_WATCH ? catalog_load(&open->catalog, name, &open->rows)
-							 : catalog_fetch(&open->catalog, name, PART_HEAD,
-											 &open->rows.head);
-	if (found)
-		check_use(stream, &open->rows.head, use);
-	else if (missing_ok)
-		consumer_close(open);
-	else
-		report_no_consumer(stream, name);
-	return found;
+/* Give a consumer the rows that it lacks.  Several workers may race to. */
+static void
+start_afresh(Consumer *consumer)
+{
+	definition_lock(&consumer->def, LOCK_START, ExclusiveLock, true);
+	load_row(consumer);
+	if (consumer->row.run == 0)
+	{
+		rows_delete(&consumer->tables, &consumer->def);
+		consumer_begin_run(consumer, consumer->row.acked_seq);
+	}
 }
 
 /*
- * For one about to create a consumer.  Opens the table either way, and holds
- * the name if it is free.  Does not wait for whoever uses an existing one.
+ * Find a definition, and lock the consumer for a use.  Returns false if it is
+ * missing and that is allowed.
  */
 bool
-consumer_exists(OpenConsumer *open, Stream *stream, const char *name)
+consumer_find(const Stream *stream, const char *name, ConsumerUse use,
+			  bool missing_ok, Definition *def)
 {
-	PreventCommandIfReadOnly("a change to a consumer");
-	open->stream = stream;
-	catalog_open(&open->catalog, stream->relid, true);
-	if (catalog_load(&open->catalog, name, &open->rows))
-		return true;
-	hold_consumer(stream, name, USE_MANAGE);
-	return catalog_load(&open->catalog, name, &open->rows);
-}
+	Oid locked = InvalidOid;
 
-void
-consumer_close(OpenConsumer *open)
-{
-	catalog_close(&open->catalog);
-}
+	if (use != USE_WATCH && use != USE_CONSUME)
+		PreventCommandIfReadOnly("a change to a consumer");
 
-void
-consumer_count_ack(OpenConsumer *open, int64 events, int64 lag_after)
-{
-	measure_note_ack(open->stream, open->rows.id, events, lag_after);
-}
-
-void
-consumer_consume(OpenConsumer *open, Delivery *delivery)
-{
-	const Row *head = &open->rows.head;
-	StateCopy copy;
-
-	copy_take_for_reading(&copy, open->stream);
-	copy_check_position(&copy, head->f.acked_seq);
-	deliver_to_consumer(&copy, head->name, head->f.acked_seq, head->f.skip_gaps,
-						delivery);
-}
-
-/* Write down what the consumer loses by moving to seq; the caller stores it. */
-void
-consumer_record_loss(OpenConsumer *open, StateCopy *copy, int64 seq)
-{
-	Row *head = &open->rows.head;
-	int64 after_seq = Max(head->f.acked_seq, head->f.counted_through);
-	Row gaps;
-	Range loss;
-
-	if (seq <= after_seq)
-		return;
-	if (!deliver_known_loss(copy, head->name, after_seq, seq, &loss))
+	/* Rights come first.  While this waits, the consumer may be replaced. */
+	while (definition_find(stream->relid, name, def))
 	{
-		Lag before;
-		Lag after;
-		int refreshes;
-
-		do
-		{
-			refreshes = copy->refreshes;
-			copy_measure(copy, after_seq, &before);
-			copy_measure(copy, seq, &after);
-		} while (refreshes != copy->refreshes);
-		loss = (Range){after_seq + 1, seq, before.lost - after.lost};
+		check_use(stream, def, use);
+		if (use == USE_WATCH || def->id == locked)
+			return true;
+		lock_for(def, use);
+		locked = def->id;
 	}
-	if (loss.count <= 0)
-		return;
-
-	catalog_fetch(&open->catalog, head->name, PART_GAPS, &gaps);
-	progress_add_gaps(copy, head, loss.first, loss.last, loss.count, gaps.gaps);
-	catalog_store(&open->catalog, &gaps);
-	head->f.lost_events += loss.count;
+	if (!missing_ok)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("consumer \"%s\" of stream \"%s\" does not exist", name,
+						stream->name),
+				 errhint("Create it with stream_ring.create_consumer(%s, %s).",
+						 quote_literal_cstr(stream->name),
+						 quote_literal_cstr(name))));
+	return false;
 }
 
-void
-consumer_ack(OpenConsumer *open, int64 seq)
+/* As consumer_find, and read its position.  Nothing is open after false. */
+bool
+consumer_open(Consumer *consumer, Stream *stream, const char *name,
+			  ConsumerUse use, bool missing_ok)
 {
-	ConsumerRow *row = &open->rows.head.f;
-	int64 lost = row->lost_events;
-	int64 events;
-	StateCopy copy;
+	Definition def;
+
+	deliver_require_events(stream);
+	if (!consumer_find(stream, name, use, missing_ok, &def))
+		return false;
+	consumer_attach(consumer, stream, &def);
+	if (use == USE_WATCH || use == USE_ALTER)
+		return true;
+	if (consumer->row.run == 0 && consumer_may_write())
+		start_afresh(consumer);
+	if (def.partitions == 0)
+		consumer_check_snapshot(consumer, &consumer->row.head);
+	return true;
+}
+
+/* Under REPEATABLE READ, do not go on from work that the snapshot lacks. */
+void
+consumer_check_snapshot(const Consumer *consumer, const RowHead *head)
+{
+	if (row_is_after_snapshot(head))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg(
+				 "could not serialize access due to concurrent use of consumer \"%s\"",
+				 consumer->def.name),
+			 errhint("Retry the transaction.")));
+}
+
+/* A time that no event after a position precedes; before is one already. */
+TimestampTz
+consumer_unread_since(const StateCopy *copy, const Lag *lag, TimestampTz before)
+{
+	if (lag->lost > 0)
+		return before;
+	if (lag->events > 0)
+		return lag->first_time;
+	if (copy->end.pos == copy->state.hot.head.pos)
+		return copy->state.hot.head_time;
+	return before;
+}
+
+/*
+ * Store the consumer's row, and replace its partitions with blank ones at the
+ * position.  The caller has it to itself.
+ */
+void
+consumer_begin_run(Consumer *consumer, int64 position)
+{
+	ConsumerRow *row = &consumer->row;
+
+	row_delete_all(&consumer->tables, &partition_table, consumer->def.stream,
+				   consumer->def.name);
+	row->run = pg_prng_int64(&pg_global_prng_state) | 1;
+	row->partitions = (int32) consumer->def.partitions;
+	row->acked_seq = position;
+	rows_store_consumer(consumer);
+	for (int part = 0; part < row->partitions; part++)
+	{
+		PartitionRow blank;
+
+		partition_blank(consumer, part, &blank);
+		row_write(&consumer->tables, &partition_table, &blank);
+	}
+}
+
+/* Put the consumer at a position, with no lease and nothing held. */
+void
+consumer_place(Consumer *consumer, StateCopy *copy, int64 position)
+{
 	Lag lag;
 
-	if (seq <= row->acked_seq)
-		return;
-	copy_take_for_reading(&copy, open->stream);
-	copy_check_destination(&copy, seq);
-	consumer_record_loss(open, &copy, seq);
-	copy_measure(&copy, seq, &lag);
-	events = Max(0, state_used(&copy.state, row->acked_seq + 1, seq) -
-						(row->lost_events - lost));
-
-	ack_horizon_moving(open->stream, row->acked_seq, false);
-	row->acked_seq = seq;
-	row->unread_since = progress_unread_since(&copy, &lag, row->unread_since);
-	progress_note_ack(row, events, copy.now);
-	catalog_store(&open->catalog, &open->rows.head);
-	consumer_count_ack(open, events, lag.events);
+	copy_measure(copy, position, &lag);
+	consumer->row.unread_since = consumer_unread_since(copy, &lag, DT_NOBEGIN);
+	consumer->row.earlier_layouts = (Datum) 0;
+	row_delete_all(&consumer->tables, &held_table, consumer->def.stream,
+				   consumer->def.name);
+	consumer_begin_run(consumer, position);
 }

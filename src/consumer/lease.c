@@ -1,255 +1,421 @@
 /*
  * lease.c
- *	  What a worker does with a lease: acknowledge it, fail it or extend it.
+ *	  How a lease ends: acknowledged, failed, expired or handed back.
  *
  * A lease is a random number with its partition in the low bits, kept in the
- * partition's row.  It stays good, even past its time, until another claim
- * replaces it.
+ * partition's row with the numbers of its events.  Those are all from the
+ * stream, or all from one line of the hold.  It stays good, even past its time,
+ * until another claim ends it.
+ *
+ * Events that fail move to the hold.  If they do not fit, or are a barrier,
+ * they keep their place in the stream, and the partition waits with them.
  */
 #include "postgres.h"
 
-#include "catalog/namespace.h"
-#include "catalog/pg_type.h"
-#include "mb/pg_wchar.h"
-#include "miscadmin.h"
-#include "nodes/makefuncs.h"
-#include "log/ack_horizon.h"
+#include <math.h>
+
+#include "common/hashfn.h"
+#include "consumer/hold.h"
 #include "consumer/lease.h"
-#include "publish/pending.h"
+#include "consumer/letter.h"
+#include "consumer/search.h"
 #include "log/upkeep.h"
-#include "utils/builtins.h"
-#include "utils/json.h"
+#include "mb/pg_wchar.h"
 #include "utils/timestamp.h"
 
-#include "util/json_check.h"
+#include "util/seq_set.h"
 
 #define MAX_ERROR_BYTES 1000
 
+/* A delay is drawn from within this part of its nominal length, either way. */
+#define JITTER 0.25
+
+/* Copy some bytes to *space, and move that on.  NULL stays NULL. */
+static const char *
+copy_bytes(char **space, const char *bytes, uint32 length)
+{
+	char *copy = *space;
+
+	if (bytes == NULL)
+		return NULL;
+	*space += length;
+	return memcpy(copy, bytes, length);
+}
+
+/* A copy of a reader's event, in one allocation. */
+StoredEvent *
+lease_copy_event(const StoredEvent *stored)
+{
+	const Event *event = &stored->event;
+	StoredEvent *copy = palloc(sizeof(StoredEvent) + event->key_bytes +
+							   event->headers_bytes + event->payload_bytes);
+	char *space = (char *) (copy + 1);
+
+	*copy = *stored;
+	copy->event.headers =
+		copy_bytes(&space, event->headers, event->headers_bytes);
+	copy->event.key = copy_bytes(&space, event->key, event->key_bytes);
+	copy->event.payload =
+		copy_bytes(&space, event->payload, event->payload_bytes);
+	return copy;
+}
+
+/*
+ * A list of StoredEvent: the first range.count of a partition's events in a
+ * range that the stream still has, and that are in a seq_set if one is given.
+ * Takes the copy.
+ */
+List *
+lease_read_stream(Consumer *consumer, StateCopy *copy, int part, Range range,
+				  Datum only)
+{
+	SeqSetCursor members = seq_set_open(only);
+	int64 after[MAX_PARTITIONS];
+	List *events = NIL;
+	Layouts layouts;
+	Reader reader;
+
+	for (int other = 0; other < consumer->row.partitions; other++)
+		after[other] = other == part ? 0 : UNWANTED;
+	layouts_read(consumer->row.earlier_layouts, &layouts);
+	copy_take_for_reading(copy, consumer->stream);
+	reader_begin(&reader, copy, NULL, range.first - 1);
+	reader_want(&reader, consumer->row.partitions, after);
+	while (list_length(events) < range.count &&
+		   layouts_next_event(&layouts, &reader, range.last, false))
+		if (reader.part == part &&
+			(only == (Datum) 0 || seq_set_reach(&members, reader.current.seq)))
+			events = lappend(events, lease_copy_event(&reader.current));
+	reader_end(&reader);
+	return events;
+}
+
+/*
+ * A lease that release 1.0.0 gave has no list of its events.  They are all that
+ * the partition has in its range; those that are gone came first.
+ */
+static void
+list_old_lease(Consumer *consumer, PartitionRow *row)
+{
+	Range range = {row->acked_seq + 1, row->lease.through, row->lease.events};
+	StateCopy copy;
+	List *events =
+		lease_read_stream(consumer, &copy, row->part, range, (Datum) 0);
+	int64 end =
+		events ? ((StoredEvent *) linitial(events))->seq : range.last + 1;
+	SeqSetBuilder seqs;
+	ListCell *cell;
+
+	seq_set_begin(&seqs);
+	for (int64 seq = Max(range.first, end - range.count + list_length(events));
+		 seq < end; seq++)
+		seq_set_add(&seqs, seq);
+	foreach(cell, events)
+		seq_set_add(&seqs, ((StoredEvent *) lfirst(cell))->seq);
+	row->lease.seqs = seq_set_finish(&seqs);
+}
+
+/* How many of the numbers first to last are under the lease. */
+static int64
+leased_between(Consumer *consumer, PartitionRow *row, int64 first, int64 last)
+{
+	if (row->lease.seqs == (Datum) 0)
+		list_old_lease(consumer, row);
+	return seq_set_count(row->lease.seqs, first, last);
+}
+
+/* A list of the HeldRows from first to last of a lease on the hold. */
+static List *
+leased_rows(Consumer *consumer, const PartitionRow *row, int64 first,
+			int64 last)
+{
+	SeqSetCursor members = seq_set_open(row->lease.seqs);
+	List *rows = NIL;
+	RowScan scan;
+	HeldRow held;
+
+	hold_scan_line(&scan, consumer, row->part, row->lease.line);
+	while (row_scan_next(&scan, &held) && held.seq <= last)
+		if (held.seq >= first && seq_set_reach(&members, held.seq))
+			rows = lappend(rows, row_copy(&held_table, &held));
+	row_scan_end(&scan);
+	return rows;
+}
+
+/* End the lease.  Its events up to through are dealt with; the rest return. */
+void
+lease_close(Consumer *consumer, PartitionRow *row, int64 through)
+{
+	if (row->lease.line != 0)
+		hold_remove(consumer, row, leased_rows(consumer, row, 0, through));
+	else if (through >= row->lease.through)
+	{
+		row->passed_events += row->lease.events;
+		row->acked_seq = row->lease.through;
+	}
+	else
+	{
+		row->passed_events += leased_between(consumer, row, 0, through) -
+							  hold_take_back(consumer, row, through);
+		row->acked_seq = Max(row->acked_seq, through);
+	}
+	row->lease.id = 0;
+	row->lease.seqs = (Datum) 0;
+}
+
 /* Lock and read the partition that a lease is on. */
 static void
-fetch_leased(OpenConsumer *open, int64 lease, Row *part)
+fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
 {
-	const Row *head = &open->rows.head;
-	int number = (int) ((uint64) lease % MAX_PARTITIONS);
+	int part = (int) ((uint64) lease % MAX_PARTITIONS);
 
-	consumer_lock(open->stream, head->name, number, ExclusiveLock, true);
-	if (lease <= 0 ||
-		!catalog_fetch(&open->catalog, head->name, number, part) ||
-		part->f.lease != lease)
+	definition_lock(&consumer->def, part, ExclusiveLock, true);
+	partition_fetch(consumer, part, row);
+	consumer_check_snapshot(consumer, &row->head);
+	if (lease <= 0 || row->lease.id != lease)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_LEASE_LOST),
 			 errmsg("lease %lld of consumer \"%s\" of stream \"%s\" is lost",
-					(long long) lease, head->name, open->stream->name),
+					(long long) lease, consumer->def.name,
+					consumer->stream->name),
 			 errdetail(
 				 "It has ended already, or it expired and another worker took its events."),
 			 errhint(
 				 "Roll back and claim again. If work takes longer than lease_seconds, use stream_ring.extend_lease.")));
 }
 
-/* Move a partition that the caller has locked, past events that are done. */
-void
-lease_advance(OpenConsumer *open, Row *part, int64 seq, int64 events)
+/* Raise SR002 for an event that a worker has named. */
+static void
+report_not_leased(const Consumer *consumer, const PartitionRow *row, int64 seq)
 {
-	ConsumerRow *row = &part->f;
-
-	ack_horizon_moving(open->stream, events > 0 ? row->acked_seq : PG_INT64_MAX,
-					   true);
-	row->acked_seq = Max(row->acked_seq, seq);
-	row->done_events += events;
-	row->lease = row->leased_until = row->lease_last_seq = 0;
-	row->lease_events = 0;
-
-	/* The rest of a failed batch has had one attempt. */
-	row->attempts = row->acked_seq < row->retry_through;
-	if (row->attempts == 0)
-		part->last_error = NULL;
-	if (events > 0)
-		progress_note_ack(row, events, GetCurrentTimestamp());
-	catalog_store(&open->catalog, part);
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_UNKNOWN_POSITION),
+		 errmsg("event %lld of stream \"%s\" is not under lease %lld",
+				(long long) seq, consumer->stream->name,
+				(long long) row->lease.id),
+		 errdetail("The lease ends at event %lld.",
+				   (long long) row->lease.through),
+		 errhint("Give the seq of a claimed event, or none for them all.")));
 }
 
+/* The delay after the lease's attempt.  It is the same whoever asks. */
 static int64
-count_through(OpenConsumer *open, const ConsumerRow *row, int64 seq)
+backoff_usecs(const Consumer *consumer, const PartitionRow *row)
+{
+	double seconds = Min(
+		ldexp(consumer->def.backoff_seconds, Min(row->lease.attempt - 1, 100)),
+		consumer->def.max_backoff_seconds);
+	double chance = murmurhash32((uint32) (row->lease.id / MAX_PARTITIONS)) /
+					(double) PG_UINT32_MAX;
+
+	return (int64) (seconds * (1 + JITTER * (2 * chance - 1)) * USECS_PER_SEC);
+}
+
+/* When an expired lease's events are to be dealt with again. */
+TimestampTz
+lease_retry_after_expiry(const Consumer *consumer, const PartitionRow *row)
+{
+	if (row->lease.events == 1 &&
+		row->lease.attempt >= consumer->def.max_attempts)
+		return row->lease.until;
+	return row->lease.until + backoff_usecs(consumer, row);
+}
+
+/* Send an event to the dead letters, if it is out of attempts and they can. */
+static bool
+bury(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
+	 Retry *retry)
+{
+	if (!retry_is_exhausted(consumer, retry) ||
+		!letter_send(consumer, stored, retry))
+		return false;
+	row->buried_events++;
+	return true;
+}
+
+/* Fail a lease on the hold; its events before the range are done. */
+static void
+fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
+{
+	List *rows = leased_rows(consumer, row, failed.first, failed.last);
+	int64 through = failed.first - 1;
+	StoredEvent stored;
+	ListCell *cell;
+
+	if (rows != NIL && retry_is_exhausted(consumer, &retry))
+	{
+		hold_event(linitial(rows), &stored);
+		if (bury(consumer, row, &stored, &retry))
+			through = failed.last;
+	}
+
+	/* The first of them may come forward, and is then another version. */
+	lease_close(consumer, row, through);
+	if (through == failed.last)
+		return;
+	foreach(cell, rows)
+	{
+		HeldRow *held = lfirst(cell);
+
+		if (foreach_current_index(cell) == 0)
+			held = hold_find(consumer, row->part, held->seq);
+		held->retry = retry;
+		hold_update(consumer, row, held);
+	}
+}
+
+/* Can a list of StoredEvent move to the hold? */
+static bool
+can_hold(const Consumer *consumer, const PartitionRow *row, List *events)
+{
+	int64 bytes = 0;
+	ListCell *cell;
+
+	foreach(cell, events)
+	{
+		const Event *event = &((StoredEvent *) lfirst(cell))->event;
+
+		if (event_is_barrier(event))
+			return false;
+		bytes += hold_event_bytes(event);
+	}
+	return events == NIL || hold_has_room(consumer, row, bytes);
+}
+
+/* Fail a lease on the stream; its events before the range are done. */
+static void
+fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 {
 	StateCopy copy;
-	Reader reader;
-	int64 after[MAX_PARTITIONS];
-	int64 events = 0;
+	List *events =
+		lease_read_stream(consumer, &copy, row->part, failed, row->lease.seqs);
+	Range evicted = {failed.first,
+					 Min(failed.last, copy.state.hot.tail.seq - 1),
+					 failed.count - list_length(events)};
+	LossList losses = {0};
+	ListCell *cell;
 
-	for (int part = 0; part < MAX_PARTITIONS; part++)
-		after[part] = part == row->part ? 0 : MAX_SEQ;
-	copy_take_for_reading(&copy, open->stream);
-	reader_begin(&reader, &copy, NULL, row->acked_seq);
-	reader_want(&reader, open->rows.head.f.partitions, after);
-	while (reader_next_open(&reader, seq, false))
-		events++;
-	reader_end(&reader);
-	return events;
+	if (events != NIL && bury(consumer, row, linitial(events), &retry))
+		events = NIL;
+	if (!can_hold(consumer, row, events))
+	{
+		lease_close(consumer, row, failed.first - 1);
+		row->retry = retry;
+		row->retry_seq = ((StoredEvent *) linitial(events))->seq;
+		row->retry_through =
+			Max(row->retry_through, ((StoredEvent *) llast(events))->seq);
+		return;
+	}
+
+	lease_close(consumer, row, failed.last);
+	foreach(cell, events)
+		hold_add(consumer, row, lfirst(cell), (HeldRow){.retry = retry});
+	gaps_explain(consumer, &copy, evicted, &losses);
+	partition_lose(consumer, row, &losses);
+}
+
+/* Fail the lease's event seq, or with NULL all of them. */
+static void
+fail(Consumer *consumer, PartitionRow *row, const int64 *seq,
+	 TimestampTz retry_at, const char *error)
+{
+	Range failed = {row->lease.line != 0 ? 1 : row->acked_seq + 1,
+					row->lease.through};
+	Retry retry = {row->lease.attempt, retry_at};
+
+	if (seq != NULL)
+		failed.first = failed.last = *seq;
+	failed.count = leased_between(consumer, row, failed.first, failed.last);
+	if (seq != NULL && failed.count == 0)
+		report_not_leased(consumer, row, *seq);
+
+	retry.letter_bytes = failed.count == 1;
+	if (error != NULL)
+		retry.error = pnstrdup(
+			error, pg_mbcliplen(error, (int) strlen(error), MAX_ERROR_BYTES));
+	row->failed_at = GetCurrentTimestamp();
+	row->failed_attempts = retry.attempts;
+	row->failed_error = retry.error;
+	if (row->lease.line != 0)
+		fail_held(consumer, row, failed, retry);
+	else
+		fail_fresh(consumer, row, failed, retry);
+}
+
+/* The partition's lease has run out, and counts as a failure. */
+void
+lease_expire(Consumer *consumer, PartitionRow *row)
+{
+	fail(consumer, row, NULL, row->lease.until + backoff_usecs(consumer, row),
+		 "lease expired");
+}
+
+/* End a lease as failed.  With seq, the events before that one are done. */
+void
+lease_fail(Consumer *consumer, int64 lease, const int64 *seq, int64 retry_usecs,
+		   const char *error)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	PartitionRow row;
+	int64 done = 0;
+
+	fetch_leased(consumer, lease, &row);
+	if (retry_usecs == LEASE_BACK_OFF)
+		retry_usecs = backoff_usecs(consumer, &row);
+	if (seq != NULL && *seq > 0)
+		done = leased_between(consumer, &row, 0, *seq - 1);
+	if (done > 0)
+		pace_note(&row.pace, done, now);
+	fail(consumer, &row, seq, now + retry_usecs, error);
+	partition_store(consumer, &row);
 }
 
 /* With seq NULL, acknowledge all of the lease's events.  None is a failure. */
 void
-lease_ack(OpenConsumer *open, int64 lease, const int64 *seq)
+lease_ack(Consumer *consumer, int64 lease, const int64 *seq)
 {
-	Row part;
-	const ConsumerRow *row = &part.f;
+	TimestampTz now = GetCurrentTimestamp();
+	PartitionRow row;
+	int64 done;
 
-	fetch_leased(open, lease, &part);
-	if (seq != NULL && *seq > row->lease_last_seq)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_UNKNOWN_POSITION),
-			 errmsg("event %lld of stream \"%s\" is not under lease %lld",
-					(long long) *seq, open->stream->name, (long long) lease),
-			 errdetail("The lease ends at event %lld.",
-					   (long long) row->lease_last_seq),
-			 errhint(
-				 "Give the seq of a claimed event, or none to acknowledge them all.")));
-	if (seq == NULL || *seq == row->lease_last_seq)
-		lease_advance(open, &part, row->lease_last_seq, row->lease_events);
-	else if (*seq <= row->acked_seq)
-		lease_fail(open, lease, 0, NULL);
+	fetch_leased(consumer, lease, &row);
+	if (seq != NULL && *seq > row.lease.through)
+		report_not_leased(consumer, &row, *seq);
+	done = row.lease.events;
+	if (seq != NULL && *seq < row.lease.through)
+		done = leased_between(consumer, &row, 0, Max(0, *seq));
+
+	if (done == 0)
+		fail(consumer, &row, NULL, now + backoff_usecs(consumer, &row), NULL);
 	else
-		lease_advance(open, &part, *seq, count_through(open, row, *seq));
-}
-
-static void
-append_json_field(StringInfo json, const char *name, const char *value)
-{
-	appendStringInfo(json, ", \"%s\": ", name);
-	if (value != NULL)
-		escape_json(json, value);
-	else
-		appendStringInfoString(json, "null");
-}
-
-static void
-write_dead_letter(StringInfo json, const OpenConsumer *open, const Row *part,
-				  const Reader *reader)
-{
-	const Event *event = &reader->current.event;
-	Oid type = open->stream->settings.payload_type;
-
-	appendStringInfo(json, "{\"seq\": %lld, \"attempts\": %d",
-					 (long long) reader->current.seq, part->f.attempts);
-	append_json_field(json, "stream", open->stream->name);
-	append_json_field(json, "consumer", part->name);
-	append_json_field(json, "key",
-					  event->key ? pnstrdup(event->key, event->key_bytes)
-								 : NULL);
-	append_json_field(json, "error",
-					  part->f.lease != 0 ? LEASE_EXPIRED_ERROR
-										 : part->last_error);
-
-	/* The letter is one level deeper, and a restore checks it. */
-	if (type == JSONOID &&
-		!json_accepts(event->payload, event->payload_bytes, 1))
 	{
-		appendStringInfoString(json, ", \"payload_stringified\": true");
-		type = TEXTOID;
+		pace_note(&row.pace, done, now);
+		lease_close(consumer, &row,
+					done == row.lease.events ? row.lease.through : *seq);
 	}
-	appendStringInfoString(json, ", \"payload\": ");
-	deliver_payload_as_json(json, type, event);
-	appendStringInfoChar(json, '}');
+	partition_store(consumer, &row);
 }
 
-/* A name may pass to another's stream, whose owner must be fit to read these.
- */
-bool
-lease_suits_dead_letters(const Stream *source, const Stream *target)
-{
-	return target->relid != source->relid &&
-		   target->settings.payload_type != BYTEAOID &&
-		   stream_permits(source->relid, STREAM_READ,
-						  target->rel->rd_rel->relowner);
-}
-
-/*
- * Can an exhausted partition's event go to the dead-letter stream?  With
- * do_it, publish it there, in this transaction.
- */
-bool
-lease_can_bury(OpenConsumer *open, StateCopy *copy, const Row *part, bool do_it)
-{
-	const Row *head = &open->rows.head;
-	LOCKMODE lockmode = do_it ? RowExclusiveLock : AccessShareLock;
-	Oid relid;
-	Stream target;
-	Reader reader;
-	bool buried = false;
-
-	if (head->dead_letter == NULL || open->stream->standby)
-		return false;
-	relid = RangeVarGetRelid(
-		makeRangeVar(STREAM_SCHEMA, pstrdup(head->dead_letter), -1), lockmode,
-		true);
-	if (!relid_is_stream(relid))
-		return false;
-	stream_open_locked(&target, relid);
-
-	reader_begin(&reader, copy, NULL, part->f.lease_last_seq - 1);
-	if (lease_suits_dead_letters(open->stream, &target) &&
-		((head->f.bury_as_owner &&
-		  stream_permits(relid, STREAM_PUBLISH,
-						 open->stream->rel->rd_rel->relowner)) ||
-		 stream_permits(relid, STREAM_PUBLISH, GetUserId())) &&
-		reader_next(&reader) && reader.current.seq == part->f.lease_last_seq)
-	{
-		StringInfoData json;
-		Event letter = reader.current.event;
-
-		initStringInfo(&json);
-		write_dead_letter(&json, open, part, &reader);
-		letter.payload = json.data;
-		letter.payload_bytes = json.len;
-		buried = pending_has_room_for(&target, &letter);
-		if (buried && do_it)
-			pending_publish_undroppable(&target, &letter);
-	}
-	reader_end(&reader);
-	if (do_it)
-		stream_close(&target);
-	else
-		stream_close_unlock(&target);
-	return buried;
-}
-
+/* End a lease as if it had never been taken. */
 void
-lease_fail(OpenConsumer *open, int64 lease, int64 retry_usecs,
-		   const char *error)
+lease_release(Consumer *consumer, int64 lease)
 {
-	Row part;
-	ConsumerRow *row = &part.f;
-	StateCopy copy;
+	PartitionRow row;
 
-	fetch_leased(open, lease, &part);
-	copy_take_for_reading(&copy, open->stream);
-	row->lease = 0;
-	row->leased_until = copy.now + retry_usecs;
-	row->retry_through = Max(row->retry_through, row->lease_last_seq);
-	part.last_error =
-		error ? pnstrdup(error, pg_mbcliplen(error, (int) strlen(error),
-											 MAX_ERROR_BYTES))
-			  : NULL;
-
-	if (partition_is_exhausted(&copy, &open->rows, row) &&
-		lease_can_bury(open, &copy, &part, true))
-		lease_advance(open, &part, row->lease_last_seq, 1);
-	else
-	{
-		ack_horizon_moving(open->stream, PG_INT64_MAX, true);
-		catalog_store(&open->catalog, &part);
-	}
+	fetch_leased(consumer, lease, &row);
+	lease_close(consumer, &row, row.lease.line != 0 ? 0 : row.acked_seq);
+	partition_store(consumer, &row);
 }
 
+/* Make a lease last that long from now. */
 void
-lease_extend(OpenConsumer *open, int64 lease, int64 usecs)
+lease_extend(Consumer *consumer, int64 lease, int64 usecs)
 {
-	Row part;
+	PartitionRow row;
 
-	fetch_leased(open, lease, &part);
-	part.f.leased_until = GetCurrentTimestamp() + usecs;
-	ack_horizon_moving(open->stream, PG_INT64_MAX, true);
-	catalog_store(&open->catalog, &part);
+	fetch_leased(consumer, lease, &row);
+	row.lease.until = GetCurrentTimestamp() + usecs;
+	partition_store(consumer, &row);
 }

@@ -1,25 +1,30 @@
 /*
  * lease.h
- *	  What a worker does with a lease: acknowledge it, fail it or extend it.
+ *	  How a lease ends: acknowledged, failed, expired or handed back.
  */
 #ifndef SR_CONSUMER_LEASE_H
 #define SR_CONSUMER_LEASE_H
 
 #include "consumer/consumer.h"
 
-#define LEASE_EXPIRED_ERROR "lease expired"
+/* As a delay: the consumer's own backoff. */
+#define LEASE_BACK_OFF (-1)
 
-extern void lease_ack(OpenConsumer *open, int64 lease, const int64 *seq);
-extern void lease_fail(OpenConsumer *open, int64 lease, int64 retry_usecs,
-					   const char *error);
-extern void lease_extend(OpenConsumer *open, int64 lease, int64 usecs);
+/* What a worker calls. */
+extern void lease_ack(Consumer *consumer, int64 lease, const int64 *seq);
+extern void lease_fail(Consumer *consumer, int64 lease, const int64 *seq,
+					   int64 retry_usecs, const char *error);
+extern void lease_release(Consumer *consumer, int64 lease);
+extern void lease_extend(Consumer *consumer, int64 lease, int64 usecs);
 
-extern bool lease_suits_dead_letters(const Stream *source,
-									 const Stream *target);
-extern bool lease_can_bury(OpenConsumer *open, StateCopy *copy, const Row *part,
-						   bool do_it);
+/* These change a partition whose lock the caller holds, and is to store. */
+extern void lease_expire(Consumer *consumer, PartitionRow *row);
+extern void lease_close(Consumer *consumer, PartitionRow *row, int64 through);
 
-extern void lease_advance(OpenConsumer *open, Row *part, int64 seq,
-						  int64 events);
+extern TimestampTz lease_retry_after_expiry(const Consumer *consumer,
+											const PartitionRow *row);
+extern StoredEvent *lease_copy_event(const StoredEvent *stored);
+extern List *lease_read_stream(Consumer *consumer, StateCopy *copy, int part,
+							   Range range, Datum only);
 
 #endif

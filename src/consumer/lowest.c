@@ -1,41 +1,131 @@
 /*
  * lowest.c
- *	  Finding the slowest consumer of a stream.
+ *	  Finding the slowest consumer that a stream's publishers must wait for.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "consumer/lowest.h"
-#include "consumer/progress.h"
+#include "consumer/search.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
-/* Answers ack_horizon_find_lowest. */
+/*
+ * Any reader can create a consumer while a stream drops its oldest events.  It
+ * must not gain power over the publishers when the owner changes that policy.
+ */
+bool
+lowest_holds_publishers(const Definition *def)
+{
+	return def->approved ||
+		   stream_permits(def->stream, STREAM_ALTER, def->owner);
+}
+
+/* Count a consumer at a position. */
+static void
+note_position(LowestAck *lowest, int64 position, const char *name)
+{
+	if (position < lowest->position)
+	{
+		lowest->position = position;
+		lowest->name = name;
+	}
+}
+
+/* Count the positions that other transactions are writing. */
+static void
+note_uncommitted(Oid stream, LowestAck *lowest)
+{
+	ConsumerRow row = {.head.stream = stream};
+	Tables tables = {0};
+	SnapshotData dirty;
+	RowScan scan;
+
+	InitDirtySnapshot(dirty);
+	row_scan_begin(
+		&scan, &tables,
+		(RowQuery){&consumer_table, NULL, &row, 1, .snapshot = &dirty});
+	while (row_scan_next(&scan, &row))
+	{
+		Definition def;
+
+		if (TransactionIdIsValid(dirty.xmin) &&
+			row.acked_seq < lowest->position &&
+			definition_find_uncommitted(stream, row.head.consumer, &def) &&
+			lowest_holds_publishers(&def))
+			note_position(lowest, row.acked_seq, pstrdup(def.name));
+	}
+	row_scan_end(&scan);
+	tables_close(&tables);
+	lowest->uncommitted = lowest->position;
+}
+
+/* The position before the oldest event that the consumer needs the stream for.
+ */
+static int64
+position_of(StateCopy *copy, Consumer *consumer)
+{
+	Search *search;
+
+	if (consumer->row.partitions == 0)
+		return consumer->row.acked_seq;
+	search = palloc(sizeof(Search));
+	search_begin(search, consumer, copy, NULL);
+	search_next(search);
+	search_end(search);
+	return Max(search->position, search_floor(search));
+}
+
+/* Count a consumer as last committed, with this transaction's changes. */
+static void
+note_consumer(StateCopy *copy, const Definition *def, bool moved_here,
+			  LowestAck *lowest)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring lowest", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	Consumer consumer;
+
+	consumer_attach(&consumer, copy->stream, def);
+	note_position(lowest, position_of(copy, &consumer), def->name);
+	lowest->any_committed |=
+		!moved_here ||
+		consumer.row.created_at < GetCurrentTransactionStartTimestamp();
+	consumer_close(&consumer);
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+}
+
+/*
+ * Answers ack_horizon_find_lowest.  A stream with no consumer keeps its events
+ * until they expire.  Consumers that may not hold publishers back only ever
+ * improve on that, and only if there are no others.
+ */
 LowestAck
 lowest_ack(StateCopy *copy, bool moved_here)
 {
-	LowestAck lowest = {0};
-	Catalog catalog;
-	List *consumers;
+	const Stream *stream = copy->stream;
+	LowestAck lowest = {.position = PG_INT64_MAX};
+	LowestAck guests = lowest;
+	List *definitions;
 	ListCell *cell;
 
 	/* In this order, so that a row which commits in between is still seen. */
-	catalog_open(&catalog, copy->stream->relid, false);
-	lowest.position = lowest.uncommitted =
-		catalog_lowest_uncommitted(&catalog, &lowest.name);
-	consumers = catalog_load_all(&catalog);
-	catalog_close(&catalog);
-
+	note_uncommitted(stream->relid, &lowest);
+	definitions = definition_list(stream->relid, NULL);
 	copy_refresh(copy);
-	foreach(cell, consumers)
-	{
-		const Consumer *consumer = lfirst(cell);
-		int64 position = progress_position(copy, consumer);
+	foreach(cell, definitions)
+		note_consumer(copy, lfirst(cell), moved_here,
+					  lowest_holds_publishers(lfirst(cell)) ? &lowest
+															: &guests);
+	if (lowest.position != PG_INT64_MAX || guests.position == PG_INT64_MAX)
+		return lowest;
 
-		if (position < lowest.position)
-			lowest.name = consumer->head.name;
-		lowest.position = Min(lowest.position, position);
-		lowest.any_committed |=
-			!moved_here ||
-			consumer->head.f.created_at < GetCurrentTransactionStartTimestamp();
-	}
-	return lowest;
+	guests.uncommitted = 0;
+	guests.position =
+		Max(guests.position,
+			copy_position_since(
+				copy, copy->now - (int64) (stream->settings.retention_seconds *
+										   USECS_PER_SEC)));
+	return guests;
 }

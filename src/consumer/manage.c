@@ -2,27 +2,52 @@
  * manage.c
  *	  Creating, changing, moving and dropping consumers.
  *
- * Each of these has the consumer to itself, workers of a shared one included.
+ * A change of settings waits for no worker, so that it can be made while one
+ * hangs.  Whatever moves a consumer has it to itself.
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_proc.h"
+#include "catalog/pg_type.h"
 #include "consumer/claim.h"
-#include "log/ack_horizon.h"
+#include "consumer/hold.h"
 #include "consumer/lease.h"
+#include "consumer/letter.h"
 #include "consumer/manage.h"
+#include "consumer/plain.h"
+#include "consumer/progress.h"
+#include "log/ack_horizon.h"
 #include "log/upkeep.h"
+#include "miscadmin.h"
+#include "parser/parse_func.h"
+#include "tcop/utility.h"
 #include "utils/acl.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
-#include "utils/snapmgr.h"
+#include "utils/lsyscache.h"
+#include "utils/regproc.h"
+#include "utils/syscache.h"
 #include "utils/timestamp.h"
 
-#define DEFAULT_MAX_ATTEMPTS 5
+#include "util/compat.h"
 
+/* What one role may have on a stream that it does not own. */
+#define MAX_GUEST_CONSUMERS 1000
+#define MAX_GUEST_PARTITIONS 4096
+
+/* Does the current user own the stream? */
+static bool
+owns_stream(const Stream *stream)
+{
+	return stream_permits(stream->relid, STREAM_ALTER, GetUserId());
+}
+
+/* Raise an error unless the current user owns the stream. */
 static void
 require_stream_owner(const Stream *stream, const char *purpose)
 {
-	if (!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
+	if (!owns_stream(stream))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
@@ -33,13 +58,14 @@ require_stream_owner(const Stream *stream, const char *purpose)
 				 quote_literal_cstr(GetUserNameFromId(GetUserId(), false)))));
 }
 
-static void
-check_dead_letter(const Stream *stream, const char *name)
+/* The stream of that name, if it can take the other's dead letters. */
+static Oid
+find_dead_letter(const Stream *stream, const char *name)
 {
 	Stream target;
 
 	stream_open(&target, name, STREAM_PUBLISH);
-	if (!lease_suits_dead_letters(stream, &target))
+	if (!letter_suits(stream->relid, &target))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
@@ -49,80 +75,194 @@ check_dead_letter(const Stream *stream, const char *name)
 			 errhint(
 				 "Name another stream, with json or text payloads, whose owner may read this one.")));
 	stream_close(&target);
+	return target.relid;
 }
 
-static void
-apply_options(const Stream *stream, Row *head, const ConsumerOptions *options)
+/* The type of a handler's one argument. */
+static Oid
+events_type(void)
 {
-	if (head->f.partitions == 0 &&
-		(options->max_attempts > 0 || options->dead_letter != NULL))
+	return get_array_type(GetSysCacheOid2(
+		TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("event"),
+		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, false))));
+}
+
+/* The function of that name, if the consumer's owner may call it. */
+static Oid
+find_handler(const Definition *def, const char *name)
+{
+	Oid type = events_type();
+	Oid function = LookupFuncName(compat_qualified_name(name), 1, &type, true);
+
+	if (!OidIsValid(function))
 		ereport(
 			ERROR,
-			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-			 errmsg("consumer \"%s\" of stream \"%s\" is not shared",
-					head->name, stream->name),
+			(errcode(ERRCODE_UNDEFINED_FUNCTION),
+			 errmsg("function %s(stream_ring.event[]) does not exist", name),
 			 errhint(
-				 "max_attempts and dead_letter are for a consumer created with partitions.")));
-	if (options->skip_gaps >= 0)
-		head->f.skip_gaps = options->skip_gaps;
-	if (options->max_attempts > 0)
-		head->f.max_attempts = options->max_attempts;
-	if (OidIsValid(options->owner) && options->owner != head->f.owner)
+				 "Give the name of a function whose one argument has that type.")));
+	if (compat_function_aclcheck(function, def->owner, ACL_EXECUTE) !=
+		ACLCHECK_OK)
+		aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_FUNCTION, name);
+	return function;
+}
+
+/* A handler runs as the consumer's owner, so choosing either takes that role.
+ */
+void
+manage_check_handler(const Definition *def)
+{
+	Oid *types;
+	int count;
+
+	if (!has_privs_of_role(GetUserId(), def->owner))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg(
+				 "must have the privileges of role \"%s\" to give its consumer \"%s\" a handler",
+				 GetUserNameFromId(def->owner, false), def->name),
+			 errhint("The handler would run as that role.")));
+	get_func_signature(def->handler, &types, &count);
+	if (get_func_prokind(def->handler) != PROKIND_FUNCTION ||
+		get_func_retset(def->handler) || count != 1 ||
+		types[0] != events_type() || def->partitions == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg("%s cannot be the handler of consumer \"%s\"",
+					format_procedure(def->handler), def->name),
+			 errhint(
+				 "A handler is a plain function that takes stream_ring.event[] and returns no set.")));
+}
+
+/* Bound what a role that merely reads a stream can make others carry. */
+static void
+check_guest_limits(const Stream *stream, const Definition *def,
+				   const Definition *old)
+{
+	int64 partitions = def->partitions;
+	int consumers = 1;
+	ListCell *cell;
+
+	if (def->hold_bytes > Max(old->hold_bytes, stream->settings.max_bytes))
+		require_stream_owner(stream, "give a consumer a hold above max_bytes");
+	if (OidIsValid(def->id) && def->partitions <= old->partitions)
+		return;
+	foreach(cell, definition_list_owned(stream->relid, def->owner))
 	{
-		require_stream_owner(stream, "give a consumer to another role");
-		head->f.owner = options->owner;
+		const Definition *other = lfirst(cell);
+
+		consumers += other->id != def->id;
+		partitions += other->id != def->id ? other->partitions : 0;
+	}
+	if (consumers > MAX_GUEST_CONSUMERS || partitions > MAX_GUEST_PARTITIONS)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg("role \"%s\" has too many consumers of stream \"%s\"",
+					GetUserNameFromId(def->owner, false), stream->name),
+			 errdetail(
+				 "A role that does not own a stream can have %d consumers of it, with %d partitions in all.",
+				 MAX_GUEST_CONSUMERS, MAX_GUEST_PARTITIONS),
+			 errhint(
+				 "Drop a consumer, or have the stream's owner create it.")));
+}
+
+/* Apply the options that name other objects. */
+static void
+apply_names(const Stream *stream, Definition *def,
+			const ConsumerOptions *options)
+{
+	if (options->owner != NULL)
+	{
+		Oid owner = get_role_oid(options->owner, false);
+
+		if (owner != def->owner)
+			require_stream_owner(stream, "give a consumer to another role");
+		def->owner = owner;
+		def->approved |= owns_stream(stream);
 	}
 	if (options->dead_letter != NULL)
 	{
-		head->dead_letter =
-			options->dead_letter[0] ? options->dead_letter : NULL;
-		head->f.bury_as_owner =
-			stream_permits(stream->relid, STREAM_ALTER, GetUserId());
-		if (head->dead_letter != NULL)
-			check_dead_letter(stream, head->dead_letter);
+		def->dead_letter = InvalidOid;
+		if (options->dead_letter[0] != '\0')
+			def->dead_letter = find_dead_letter(stream, options->dead_letter);
+		def->bury_as_owner =
+			OidIsValid(def->dead_letter) && owns_stream(stream);
+	}
+	if (options->handler != NULL)
+	{
+		def->handler = InvalidOid;
+		if (options->handler[0] != '\0')
+			def->handler = find_handler(def, options->handler);
 	}
 }
 
+/* Apply options to a new or an existing definition, and check the result. */
+static void
+apply_options(const Stream *stream, Definition *def,
+			  const ConsumerOptions *options)
+{
+	Definition old = *def;
+
+	definition_set(def, options->settings);
+	if (!OidIsValid(def->id) && options->handler && options->handler[0])
+		def->partitions = Max(1, def->partitions);
+	if (options->any_shared &&
+		(OidIsValid(def->id) ? old.partitions : def->partitions) == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("consumer \"%s\" of stream \"%s\" is not shared", def->name,
+					stream->name),
+			 errhint(
+				 "Only on_gap, owner and paused apply to a consumer that was created without partitions or a handler.")));
+	apply_names(stream, def, options);
+	if (OidIsValid(def->handler) &&
+		(def->handler != old.handler || def->owner != old.owner))
+		manage_check_handler(def);
+	if (!owns_stream(stream))
+		check_guest_limits(stream, def, &old);
+}
+
+/*
+ * Store a definition, and tell those who wait on the stream; that is NULL if it
+ * cannot be opened.  Returns false if a new definition's name is taken.
+ */
+bool
+manage_store_definition(Stream *stream, Definition *def, bool restored)
+{
+	if (OidIsValid(def->id))
+		definition_update(def);
+	else if (!definition_insert(def))
+		return false;
+	if (stream != NULL)
+	{
+		ack_horizon_moving(stream, PG_INT64_MAX, true);
+		ack_horizon_lower(stream, &(Mark){0});
+		if (definition_stored_hook != NULL)
+			definition_stored_hook(def, restored);
+	}
+	return true;
+}
+
+/* The position that a destination stands for. */
 static int64
 resolve(StateCopy *copy, Destination to)
 {
 	copy_find_end(copy);
 	if (to.latest)
 		return copy->last_seq;
-	if (to.start.kind != START_AFTER_SEQ)
-		return to.start.kind == START_SINCE
-				   ? copy_position_since(copy, to.start.value)
-				   : copy_earliest(copy);
+	if (to.start.kind == START_SINCE)
+		return copy_position_since(copy, to.start.value);
+	if (to.start.kind == START_OLDEST)
+		return copy_earliest(copy);
 	copy_check_destination(copy, to.start.value);
 	return to.start.value;
 }
 
-/* Store the head row and every partition's, at a new position. */
-static void
-place(OpenConsumer *open, StateCopy *copy, int64 position)
-{
-	Row *head = &open->rows.head;
-	Lag lag;
-
-	copy_measure(copy, position, &lag);
-	head->f.acked_seq = position;
-	head->f.unread_since = progress_unread_since(copy, &lag, DT_NOBEGIN);
-	catalog_store(&open->catalog, head);
-	for (int part = 0; part < head->f.partitions; part++)
-	{
-		Row *row = &open->rows.parts[part];
-
-		*row = (Row){.f = {.stream = head->f.stream,
-						   .part = part,
-						   .acked_seq = position},
-					 .name = head->name,
-					 .tid = row->tid};
-		catalog_store(&open->catalog, row);
-	}
-	ack_horizon_lower(open->stream, &lag.batch);
-}
-
-/* Take a view in which to choose a position that may be behind the floor. */
+/* Take a copy in which to choose a position that may be behind the horizon. */
 static void
 copy_for_move(StateCopy *copy, Stream *stream)
 {
@@ -134,73 +274,46 @@ copy_for_move(StateCopy *copy, Stream *stream)
 /* The oldest events may have gone just before the consumer came to hold them.
  */
 static void
-place_again(OpenConsumer *open, Destination to)
+place_again(Consumer *consumer, Destination to)
 {
 	StateCopy copy;
 	int64 position;
 
 	if (to.latest || to.start.kind != START_OLDEST)
 		return;
-	copy_take_for_reading(&copy, open->stream);
+	copy_take_for_reading(&copy, consumer->stream);
 	position = resolve(&copy, to);
-	if (position > open->rows.head.f.acked_seq)
-		place(open, &copy, position);
+	if (position > consumer->row.acked_seq)
+		consumer_place(consumer, &copy, position);
 }
 
-static void
-check_consumer_count(OpenConsumer *open)
+/* Store a new definition, or return false if the name is taken. */
+static bool
+define(Stream *stream, const char *name, const ConsumerOptions *options,
+	   Definition *def)
 {
-	StreamShared *shared = open->stream->shared;
-	int count = 0;
-	ListCell *cell;
-
-	/* The counter only ever errs upward, so the table is rarely read. */
-	if (pg_atomic_add_fetch_u32(&shared->most_consumers, 1) <= MAX_CONSUMERS)
-		return;
-	foreach(cell, catalog_rows(&open->catalog, NULL, SnapshotSelf))
-		count += ((Row *) lfirst(cell))->f.part == PART_HEAD;
-	if (count >= MAX_CONSUMERS)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg("stream \"%s\" cannot have more than %d consumers",
-					open->stream->name, MAX_CONSUMERS),
-			 errhint(
-				 "Drop a consumer, or let readers keep their own positions with stream_ring.read.")));
-	pg_atomic_write_u32(&shared->most_consumers, count + 1);
+	PreventCommandIfReadOnly("a change to a consumer");
+	if (definition_find(stream->relid, name, def))
+		return false;
+	if (stream->settings.on_full != ON_FULL_DROP_OLDEST)
+		require_stream_owner(
+			stream, "create a consumer that can hold up its publishers");
+	definition_init(def, stream->relid, name, GetUserId());
+	def->approved = owns_stream(stream);
+	apply_options(stream, def, options);
+	return manage_store_definition(stream, def, false);
 }
 
+/* Nobody else sees the consumer before the commit, so this locks nothing. */
 void
-manage_create(Stream *stream, const char *name, Destination to, int partitions,
+manage_create(Stream *stream, const char *name, Destination to,
 			  const ConsumerOptions *options, bool if_not_exists)
 {
-	OpenConsumer open;
-	Row *head = &open.rows.head;
+	Consumer consumer = {stream};
 	StateCopy copy;
-	int64 position;
 
-	if (!consumer_exists(&open, stream, name))
+	if (!define(stream, name, options, &consumer.def))
 	{
-		if (stream->settings.on_full != ON_FULL_DROP_OLDEST)
-			require_stream_owner(
-				stream, "create a consumer that can hold up its publishers");
-		check_consumer_count(&open);
-		*head = (Row){.f = {.stream = stream->relid,
-							.part = PART_HEAD,
-							.created_at = GetCurrentTimestamp(),
-							.partitions = partitions,
-							.max_attempts = DEFAULT_MAX_ATTEMPTS,
-							.owner = GetUserId()},
-					  .name = name};
-		open.rows.parts = palloc0((partitions + 1) * sizeof(Row));
-		apply_options(stream, head, options);
-		copy_for_move(&copy, stream);
-		position = resolve(&copy, to);
-		ack_horizon_moving(stream, position, true);
-		place(&open, &copy, position);
-		place_again(&open, to);
-	}
-	else
 		ereport(
 			if_not_exists ? NOTICE : ERROR,
 			(errcode(ERRCODE_DUPLICATE_OBJECT),
@@ -210,94 +323,257 @@ manage_create(Stream *stream, const char *name, Destination to, int partitions,
 				 ? 0
 				 : errhint(
 					   "Use if_not_exists => true, or stream_ring.alter_consumer.")));
-	consumer_close(&open);
+		return;
+	}
+
+	/* A stream that was dropped without the library loaded left its rows. */
+	rows_delete(&consumer.tables, &consumer.def);
+	consumer.row = (ConsumerRow){.head = rows_head(&consumer),
+								 .created_at = GetCurrentTimestamp()};
+	copy_for_move(&copy, stream);
+	consumer_place(&consumer, &copy, resolve(&copy, to));
+	place_again(&consumer, to);
+	consumer_close(&consumer);
 }
 
-void
-manage_alter(OpenConsumer *open, const ConsumerOptions *options)
-{
-	apply_options(open->stream, &open->rows.head, options);
-	ack_horizon_moving(open->stream, PG_INT64_MAX, true);
-	catalog_store(&open->catalog, &open->rows.head);
-}
-
-void
-manage_drop(OpenConsumer *open)
-{
-	ack_horizon_moving(open->stream, open->rows.head.f.acked_seq, true);
-	deliver_forget(open->stream, open->rows.head.name);
-	catalog_delete(&open->catalog, open->rows.head.name);
-}
-
-/* A shared consumer starts its count afresh, so its loss so far is settled. */
+/* Append one layout to a bigint[] that is being built. */
 static void
-record_shared_loss(OpenConsumer *open, StateCopy *copy,
-				   const Progress *progress, int64 position)
+append_layout(ArrayBuildState *words, int partitions, const int64 *acked)
 {
-	Consumer *rows = &open->rows;
+	for (int i = -1; i < partitions; i++)
+		accumArrayResult(words, Int64GetDatum(i < 0 ? partitions : acked[i]),
+						 false, INT8OID, CurrentMemoryContext);
+}
+
+/*
+ * The earlier layouts that still matter to a run that starts at a position,
+ * followed by that of these partitions.
+ */
+static Datum
+layouts_after(const Consumer *consumer, PartitionRow **parts, int64 position)
+{
+	ArrayBuildState *words =
+		initArrayResult(INT8OID, CurrentMemoryContext, false);
+	int64 acked[MAX_PARTITIONS];
+	Layouts old;
+	int kept = 0;
+
+	layouts_read(consumer->row.earlier_layouts, &old);
+	for (int i = 0; i < old.count; i++)
+	{
+		int64 furthest = 0;
+
+		for (int part = 0; part < old.partitions[i]; part++)
+			furthest = Max(furthest, old.acked[i][part]);
+		if (furthest > position)
+			append_layout(words, old.partitions[i], old.acked[i]);
+		kept += furthest > position;
+	}
+	if (kept == MAX_EARLIER_LAYOUTS)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "the partitions of consumer \"%s\" have been changed %d times within its backlog",
+				 consumer->def.name, MAX_EARLIER_LAYOUTS),
+			 errhint("Let its workers catch up first.")));
+	for (int part = 0; part < consumer->row.partitions; part++)
+		acked[part] = parts[part]->acked_seq;
+	append_layout(words, consumer->row.partitions, acked);
+	return makeArrayResult(words, CurrentMemoryContext);
+}
+
+/* Add what an old partition has counted to a new one. */
+static void
+carry_counts(PartitionRow *to, const PartitionRow *from)
+{
+	to->passed_events += from->passed_events;
+	to->buried_events += from->buried_events;
+	to->lost_events += from->lost_events;
+	to->lost_through = Max(to->lost_through, from->lost_through);
+	if (from->unreported_events > 0 &&
+		(to->unreported_events == 0 ||
+		 from->unreported_after < to->unreported_after))
+		to->unreported_after = from->unreported_after;
+	to->unreported_events += from->unreported_events;
+	if (from->pace.last_ack_at > to->pace.last_ack_at)
+		to->pace = from->pace;
+}
+
+/*
+ * Give each held event to the partition that its key now has.  A line is moved
+ * in order, so all of its events but the first are known to follow another.
+ */
+static void
+move_hold(Consumer *consumer, PartitionRow *parts)
+{
+	HeldRow held = {.head = rows_head(consumer)};
+	int64 line = 0;
+	RowScan scan;
+
+	row_scan_begin(&scan, &consumer->tables,
+				   (RowQuery){&held_table, NULL, &held, 2});
+	while (row_scan_next(&scan, &held))
+	{
+		Event event = {held.key, held.key ? strlen(held.key) : 0};
+
+		held.place = held.line == line ? HELD_BEHIND : HELD_NEXT;
+		line = held.line;
+		hold_adopt(consumer,
+				   &parts[partition_of_event(&event, held.seq,
+											 consumer->row.partitions)],
+				   &held);
+	}
+	row_scan_end(&scan);
+}
+
+/*
+ * Change the number of partitions to the definition's.  The new ones all start
+ * at the oldest event to do, and pass over what the old ones had done beyond
+ * it.
+ */
+static void
+repartition(Consumer *consumer)
+{
+	int old_count = consumer->row.partitions;
+	PartitionRow *parts;
+	Progress progress;
+	StateCopy copy;
+
+	copy_take_for_reading(&copy, consumer->stream);
+	progress_measure(&copy, consumer, &progress);
+	for (int part = 0; part < old_count; part++)
+	{
+		PartitionRow *row = progress.parts[part];
+
+		if (row->lease.id != 0)
+			lease_close(consumer, row,
+						row->lease.line != 0 ? 0 : row->acked_seq);
+	}
+	consumer->row.earlier_layouts =
+		layouts_after(consumer, progress.parts, progress.stream_seq);
+	consumer_begin_run(consumer, progress.stream_seq);
+
+	parts = palloc(consumer->row.partitions * sizeof(PartitionRow));
+	for (int part = 0; part < consumer->row.partitions; part++)
+	{
+		partition_fetch(consumer, part, &parts[part]);
+		parts[part].counted_seq = progress.ledger.counted_seq;
+		parts[part].counted_events = progress.ledger.counted_events;
+	}
+	for (int part = 0; part < old_count; part++)
+		carry_counts(&parts[0], progress.parts[part]);
+	move_hold(consumer, parts);
+	for (int part = 0; part < consumer->row.partitions; part++)
+		partition_store(consumer, &parts[part]);
+}
+
+/* The consumer is open for USE_ALTER, or to change partitions for USE_MANAGE.
+ */
+void
+manage_alter(Consumer *consumer, const ConsumerOptions *options)
+{
+	Definition old = consumer->def;
+
+	apply_options(consumer->stream, &consumer->def, options);
+	manage_store_definition(consumer->stream, &consumer->def, false);
+	if (consumer->def.dead_letter != old.dead_letter &&
+		consumer->row.redriven_seq != 0)
+	{
+		consumer->row.redriven_seq = 0;
+		rows_store_consumer(consumer);
+	}
+	if (consumer->def.partitions != old.partitions)
+		repartition(consumer);
+}
+
+/*
+ * Drop a consumer that the caller has to itself.  This reads nothing of the
+ * stream, which is NULL if it is not open, and trusts nothing in the rows.
+ */
+void
+manage_drop(Stream *stream, const Definition *def)
+{
+	Tables tables = {0};
+
+	if (stream != NULL)
+		ack_horizon_moving(stream, 0, true);
+	rows_delete(&tables, def);
+	tables_close(&tables);
+	definition_delete(def);
+}
+
+/* A shared consumer starts a new run, so what the old one lost is settled. */
+static void
+close_ledger(Consumer *consumer, StateCopy *copy, const Progress *progress,
+			 int64 position)
+{
+	LossList losses = {0};
 	Lag ahead;
-	int64 events;
+	int64 left;
 
 	/* What lies beyond the new position will be found lost again. */
 	copy_measure(copy, position, &ahead);
-	events = Max(0, progress->lag.lost - ahead.lost);
-	if (events == 0 && rows->gaps.f.done_events == 0)
-		return;
-	progress_add_gaps(copy, &rows->head, progress->loss_after + 1, position,
-					  events, rows->gaps.gaps);
-	rows->head.f.lost_events += rows->gaps.f.done_events + events;
-	rows->gaps.f.acked_seq = rows->gaps.f.done_events =
-		rows->gaps.f.lost_events = rows->gaps.f.counted_through = 0;
-	catalog_store(&open->catalog, &rows->gaps);
+	left = progress->lag.lost - ahead.lost;
+	for (int i = 0; i < progress->unrecorded.length && left > 0; i++)
+	{
+		Loss loss = progress->unrecorded.losses[i];
+
+		loss.range.last = Max(loss.range.first, Min(loss.range.last, position));
+		loss.range.count = Min(loss.range.count, left);
+		loss_add(&losses, &loss);
+		left -= loss.range.count;
+		consumer->row.lost_events += loss.range.count;
+	}
+	gaps_add(consumer, &losses);
+	consumer->row.lost_events += progress->ledger.lost_events;
+	consumer->row.buried_events = progress->buried_events;
 }
 
 /* Returns the old position. */
 int64
-manage_seek(OpenConsumer *open, Destination to)
+manage_seek(Consumer *consumer, Destination to)
 {
-	ConsumerRow *head = &open->rows.head.f;
+	ConsumerRow *row = &consumer->row;
 	Progress progress;
 	StateCopy copy;
 	int64 position;
 
-	catalog_load_rest(&open->catalog, &open->rows);
-	copy_for_move(&copy, open->stream);
-	progress_measure(&copy, &open->catalog, &open->rows, NULL, &progress);
-
+	copy_for_move(&copy, consumer->stream);
+	progress_measure(&copy, consumer, &progress);
 	position = resolve(&copy, to);
-	deliver_forget(open->stream, open->rows.head.name);
-	ack_horizon_moving(open->stream, Min(position, progress.acked_seq), true);
-	if (head->partitions > 0)
-		record_shared_loss(open, &copy, &progress, position);
+	if (row->partitions > 0)
+		close_ledger(consumer, &copy, &progress, position);
 	else if (position > progress.acked_seq)
-		consumer_record_loss(open, &copy, position);
+		plain_record_loss(consumer, &copy, position);
 	else
-		head->counted_through =
-			Max(head->counted_through,
+		row->counted_through =
+			Max(row->counted_through,
 				Min(progress.acked_seq, copy.state.hot.tail.seq - 1));
-	place(open, &copy, position);
-	if (position < progress.acked_seq)
-		place_again(open, to);
+	consumer_place(consumer, &copy, position);
+	if (position < progress.stream_seq)
+		place_again(consumer, to);
 	return progress.acked_seq;
 }
 
 /* Accept the loss that the consumer has met, if any.  Returns its size. */
 int64
-manage_skip_gap(OpenConsumer *open)
+manage_skip_gap(Consumer *consumer)
 {
-	const ConsumerRow *head = &open->rows.head.f;
+	int64 acked_seq = consumer->row.acked_seq;
 	int64 lost;
 	int64 position;
 	StateCopy copy;
 	Lag lag;
 
-	if (head->partitions > 0)
-		return claim_skip_gap(open);
-	copy_take_for_reading(&copy, open->stream);
-	copy_measure(&copy, head->acked_seq, &lag);
+	if (consumer->row.partitions > 0)
+		return claim_skip_gap(consumer);
+	copy_take_for_reading(&copy, consumer->stream);
+	copy_measure(&copy, acked_seq, &lag);
 	position = copy_position_before(&copy, &lag);
-	lost = state_used(&copy.state, head->acked_seq + 1, position);
+	lost = state_used(&copy.state, acked_seq + 1, position);
 	if (lost > 0)
-		manage_seek(open, (Destination){.start = {START_AFTER_SEQ, position}});
+		manage_seek(consumer,
+					(Destination){.start = {START_AFTER_SEQ, position}});
 	return lost;
 }

@@ -7,13 +7,15 @@
 
 #include "consumer/consumer.h"
 
-/* Settings to give a consumer; a NULL, invalid or negative one is not given. */
+/* What to give a consumer.  A name that is NULL is not given; "" is none. */
 typedef struct ConsumerOptions
 {
-	int skip_gaps;
-	Oid owner;
-	int max_attempts;
-	const char *dead_letter; /* empty: none */
+	const char *settings; /* for definition_set */
+	bool any_shared;	  /* some of them are for shared consumers only */
+	bool partitions;	  /* that is among them */
+	const char *owner;
+	const char *dead_letter;
+	const char *handler;
 } ConsumerOptions;
 
 /* Where to put a consumer: where a reader would start, or at the end. */
@@ -23,12 +25,15 @@ typedef struct Destination
 	ReadStart start;
 } Destination;
 
+extern void manage_check_handler(const Definition *def);
+extern bool manage_store_definition(Stream *stream, Definition *def,
+									bool restored);
+
 extern void manage_create(Stream *stream, const char *name, Destination to,
-						  int partitions, const ConsumerOptions *options,
-						  bool if_not_exists);
-extern void manage_alter(OpenConsumer *open, const ConsumerOptions *options);
-extern void manage_drop(OpenConsumer *open);
-extern int64 manage_skip_gap(OpenConsumer *open);
-extern int64 manage_seek(OpenConsumer *open, Destination to);
+						  const ConsumerOptions *options, bool if_not_exists);
+extern void manage_alter(Consumer *consumer, const ConsumerOptions *options);
+extern void manage_drop(Stream *stream, const Definition *def);
+extern int64 manage_skip_gap(Consumer *consumer);
+extern int64 manage_seek(Consumer *consumer, Destination to);
 
 #endif

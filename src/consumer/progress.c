@@ -2,345 +2,423 @@
  * progress.c
  *	  How far a consumer has come: its lag and its loss.
  *
- * Eviction tells no consumer anything.  Loss is worked out on demand from
- * the consumer's position, and written to its rows when it moves past it.
+ * Eviction tells no consumer anything.  An event is lost if the stream no
+ * longer has it and the consumer was not handed it; that is worked out when a
+ * position meets a gap, and recorded when the consumer moves past it.
  *
- * Nobody knows which partition an evicted event belonged to, so a shared
- * consumer's loss is found by counting: every number since its start is done,
- * still to do, or lost.  Events are only read where partitions are at
- * different positions.
+ * Nobody knows which partition an evicted event belonged to.  So a shared
+ * consumer counts: every event of its run was passed by a partition, is under a
+ * lease, is still in the stream, or is lost.  Between reading events and
+ *storing its lease a claim would be in none of these.  It holds LOCK_SEARCH in
+ *share mode for that moment, and a count takes the lock exclusively.
  */
 #include "postgres.h"
 
-#include <math.h>
-
+#include "consumer/hold.h"
 #include "consumer/progress.h"
-#include "read/reader.h"
+#include "log/upkeep.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
 
-/* drain_rate is an exponential average with this time constant. */
-#define DRAIN_SECONDS 10.0
+#include "util/seq_set.h"
 
-/* How often a loss is measured again before it is believed. */
-#define LOSS_RECHECKS 3
+#define MAX_LOCK_TRIES 50
+#define LOCK_RETRY_USECS 200
 
-#define NO_GAP PG_INT64_MAX
-
+/* Is the partition's lease on events that it has yet to pass? */
 static bool
-partition_is_leased(const ConsumerRow *part, TimestampTz now)
+leases_from_stream(const PartitionRow *row)
 {
-	return part->lease != 0 && part->leased_until > now;
+	return row->lease.id != 0 && row->lease.line == 0;
 }
 
-/* Has the partition's next event failed alone, at its last attempt? */
-bool
-partition_is_exhausted(const StateCopy *copy, const Consumer *consumer,
-					   const ConsumerRow *part)
-{
-	return part->lease_events == 1 &&
-		   part->attempts >= consumer->head.f.max_attempts &&
-		   !partition_is_leased(part, copy->now) &&
-		   part->lease_last_seq >= copy->state.hot.tail.seq;
-}
-
-static double
-decay(TimestampTz from, TimestampTz to)
-{
-	return exp(-Min(100.0, (double) Max(0, to - from) / USECS_PER_SEC /
-							   DRAIN_SECONDS));
-}
-
-void
-progress_note_ack(ConsumerRow *row, int64 events, TimestampTz now)
-{
-	row->drain_rate = row->drain_rate * decay(row->last_ack_at, now) +
-					  (double) events / DRAIN_SECONDS;
-	row->last_ack_at = now;
-}
-
-/* A time that no event after a position precedes; before is one already. */
-TimestampTz
-progress_unread_since(const StateCopy *copy, const Lag *lag, TimestampTz before)
-{
-	if (lag->lost > 0)
-		return before;
-	if (lag->events > 0)
-		return lag->first_time;
-	return copy->end.pos == copy->state.hot.head.pos ? copy->state.hot.head_time
-													 : before;
-}
-
+/* How many of the stream's events the partition has passed or has in hand. */
 static int64
-lowest_acked(const Consumer *consumer)
+events_taken(const PartitionRow *row)
 {
-	int64 lowest = PG_INT64_MAX;
-
-	for (int part = 0; part < consumer->head.f.partitions; part++)
-		lowest = Min(lowest, consumer->parts[part].f.acked_seq);
-	return lowest;
+	return row->passed_events +
+		   (leases_from_stream(row) ? row->lease.events : 0);
 }
 
-/* The position before the consumer's oldest unacknowledged event. */
-int64
-progress_position(StateCopy *copy, const Consumer *consumer)
+/* The last number that those cover. */
+static int64
+taken_through(const PartitionRow *row)
 {
-	int partitions = consumer->head.f.partitions;
-	int64 acked[MAX_PARTITIONS];
-	int64 position;
-	Reader reader;
+	return leases_from_stream(row) ? row->lease.through : row->acked_seq;
+}
 
-	if (partitions == 0)
-		return consumer->head.f.acked_seq;
+/* A ledger with no partition in it. */
+static Ledger
+empty_ledger(const Search *search)
+{
+	return (Ledger){.lowest_seq = MAX_SEQ,
+					.furthest = search->layouts.furthest};
+}
 
-	for (int part = 0; part < partitions; part++)
-		acked[part] = consumer->parts[part].f.acked_seq;
-	reader_begin(&reader, copy, NULL, lowest_acked(consumer));
-	reader_want(&reader, partitions, acked);
-	position = reader_next_open(&reader, MAX_SEQ, false)
-				   ? state_position(&copy->state, reader.current.seq - 1)
-				   : reader_position(&reader);
-	reader_end(&reader);
-	return Max(position, lowest_acked(consumer));
+/* Add a partition to a ledger. */
+static void
+add_to_ledger(Ledger *ledger, const PartitionRow *row)
+{
+	ledger->passed_events += row->passed_events;
+	ledger->lost_events += row->lost_events;
+	ledger->lost_through = Max(ledger->lost_through, row->lost_through);
+	ledger->lowest_seq = Min(ledger->lowest_seq, row->acked_seq);
+	ledger->floor_seq = Max(ledger->floor_seq, row->floor_seq);
+	if (row->counted_seq > ledger->counted_seq ||
+		(row->counted_seq == ledger->counted_seq &&
+		 row->counted_events > ledger->counted_events))
+	{
+		ledger->counted_seq = row->counted_seq;
+		ledger->counted_events = row->counted_events;
+	}
+	ledger->furthest = Max(ledger->furthest, taken_through(row));
+	ledger->furthest = Max(ledger->furthest, row->counted_seq);
 }
 
 /*
- * Count the retained events that no partition has acknowledged or has under
- * lease, up to the furthest partition.  Returns that one's position.
+ * How many events the stream has had, from the start of the run to seq.  What
+ * was counted once stays as counted: the stream forgets which numbers went
+ * unused, and a loss that was overstated must not hide a later one.
  */
 static int64
-count_untouched(StateCopy *copy, const Consumer *consumer, int64 after_seq,
-				TimestampTz now, int64 *events)
+events_through(const Ledger *ledger, const StateCopy *copy, int64 seq)
 {
-	int partitions = consumer->head.f.partitions;
-	int64 through[MAX_PARTITIONS];
-	int64 highest = after_seq;
+	return ledger->counted_events +
+		   state_used(&copy->state, ledger->counted_seq + 1, seq);
+}
+
+/*
+ * Read every partition afresh, and return the events that they have taken.
+ * Whichever way another worker's open transaction ends, what it has in hand is
+ * not lost yet.  If it gives events back, its partition meets the gap itself,
+ * so that one is pinned.
+ */
+static int64
+read_ledger(Search *search, Ledger *ledger, int64 *through)
+{
+	int64 taken = 0;
+
+	*ledger = empty_ledger(search);
+	for (int part = 0; part < search->partitions; part++)
+	{
+		const PartitionRow *row = search_row_again(search, part);
+		PartitionRow pending = *row;
+
+		if (row->head.contended || row->lease.id != 0)
+			search_pin(search, part);
+		row_peek(&search->consumer->tables, &partition_table, &pending);
+		if (events_taken(&pending) > events_taken(row))
+			row = &pending;
+		add_to_ledger(ledger, row);
+		taken += events_taken(row);
+		through[part] = Max(taken_through(row), search->done[part]);
+	}
+	return taken;
+}
+
+/* How many events the stream has, up to last_seq, that no partition took. */
+static int64
+count_untaken(Search *search, StateCopy *copy, const int64 *through,
+			  int64 last_seq)
+{
+	int64 lowest = last_seq;
+	int64 events = 0;
 	Reader reader;
 
-	for (int part = 0; part < partitions; part++)
-	{
-		const ConsumerRow *row = &consumer->parts[part].f;
-
-		through[part] = partition_is_leased(row, now) ? row->lease_last_seq
-													  : row->acked_seq;
-		highest = Max(highest, through[part]);
-	}
-	reader_begin(&reader, copy, NULL, after_seq);
-	reader_want(&reader, partitions, through);
-	while (reader_next_open(&reader, highest, false))
-		(*events)++;
+	for (int part = 0; part < search->partitions; part++)
+		lowest = Min(lowest, through[part]);
+	reader_begin(&reader, copy, NULL, lowest);
+	reader_want(&reader, search->partitions, through);
+	while (layouts_next_event(&search->layouts, &reader, last_seq, false))
+		events += reader.current.seq > through[reader.part];
 	reader_end(&reader);
-	return highest;
+	return events;
 }
 
-/* Numbers that were in use at the last report of loss, and no longer are. */
-int64
-progress_found_unused(const StateCopy *copy, const Consumer *consumer)
+/*
+ * One who only looks must not hang on a claim that has stalled.  Without the
+ * lock, that claim's events may count as lost until it stores its lease.
+ */
+static bool
+lock_out_claims(const Definition *def, bool to_record)
 {
-	const ConsumerRow *gaps = &consumer->gaps.f;
-
-	return Max(0, gaps->lost_events - state_used(&copy->state,
-												 consumer->head.f.acked_seq + 1,
-												 gaps->acked_seq));
+	for (int tries = 0; tries < MAX_LOCK_TRIES; tries++)
+	{
+		if (definition_lock(def, LOCK_SEARCH, ExclusiveLock, to_record))
+			return true;
+		pg_usleep(LOCK_RETRY_USECS);
+	}
+	return false;
 }
 
+/*
+ * The search has met a gap, which may have held only events that were done.
+ * Returns the loss that is not on record, and takes the copy that explains it.
+ * The ledger's count is moved up to the end of what was looked at.
+ */
+Range
+progress_count_loss(Search *search, Ledger *ledger, StateCopy *copy,
+					bool to_record)
+{
+	const Definition *def = &search->consumer->def;
+	bool locked = lock_out_claims(def, to_record);
+	int64 through[MAX_PARTITIONS];
+	Range loss = search->gap;
+	int64 accounted;
+	int64 end;
+
+	accounted = read_ledger(search, ledger, through);
+	copy_take_for_reading(copy, search->consumer->stream);
+	copy_find_end(copy);
+	end = Max(Max(ledger->furthest, loss.last),
+			  Min(copy->state.hot.tail.seq - 1, copy->last_seq));
+	accounted += count_untaken(search, copy, through, end);
+	if (locked)
+		definition_unlock(def, LOCK_SEARCH, ExclusiveLock);
+
+	ledger->counted_events = Max(accounted, events_through(ledger, copy, end));
+	ledger->counted_seq = ledger->furthest = end;
+	loss.count = ledger->counted_events - accounted;
+	loss.last = Max(loss.last, Min(copy->state.hot.tail.seq - 1, end));
+
+	/* Hints come and go, and the range of a loss must not depend on them. */
+	if (loss.first < copy->state.hot.tail.seq)
+		loss.first =
+			Min(loss.first, Max(ledger->lowest_seq, ledger->floor_seq) + 1);
+
+	/* A new loss follows the last one, unless a lease on that has failed. */
+	if (ledger->lost_through >= loss.first &&
+		state_used(&copy->state, ledger->lost_through + 1, loss.last) >=
+			loss.count)
+		loss.first = ledger->lost_through + 1;
+	return loss;
+}
+
+/* Add a loss that is not on record. */
 static void
-measure_shared(StateCopy *copy, const Consumer *consumer, int64 gap_after,
-			   Progress *progress)
+add_loss(Progress *progress, const Consumer *consumer, const StateCopy *copy,
+		 Range loss)
 {
-	const ConsumerRow *head = &consumer->head.f;
-	const ConsumerRow *gaps = &consumer->gaps.f;
-	int64 reported = gaps->done_events;
-	TimestampTz now = copy->now;
+	gaps_explain(consumer, copy, loss, &progress->unrecorded);
+	progress->lag.lost += loss.count;
+}
+
+/* Add a row's acknowledgements. */
+static void
+add_pace(Progress *progress, const Pace *pace, TimestampTz now)
+{
+	progress->last_ack_at = Max(progress->last_ack_at, pace->last_ack_at);
+	progress->drain_rate +=
+		pace->drain_rate * pace_decay(pace->last_ack_at, now);
+}
+
+/* Add the events that a partition holds. */
+static void
+add_hold(Progress *progress, Consumer *consumer, const PartitionRow *row,
+		 TimestampTz now)
+{
 	Lag *lag = &progress->lag;
-	Lag all;
-	int64 done = 0;
-	int64 left = 0;
-	int64 lost = 0;
+	HoldOutlook hold;
 
-	for (int part = 0; part < head->partitions; part++)
-	{
-		const ConsumerRow *row = &consumer->parts[part].f;
+	hold_look(consumer, row, now, &hold, &progress->unrecorded);
+	lag->lost += hold.expired_events;
+	if (hold.expired_events > 0)
+		progress->acked_seq =
+			Min(progress->acked_seq, Max(0, row->held.first_seq - 1));
+	if (row->held.events <= hold.expired_events)
+		return;
 
-		done += row->done_events;
-		left += partition_is_leased(row, now) ? row->lease_events : 0;
-	}
+	if (lag->events == 0 || hold.first_time < lag->first_time)
+		lag->first_time = Min(hold.first_time, now);
+	if (hold.first_seq > 0)
+		progress->acked_seq = Min(progress->acked_seq, hold.first_seq - 1);
+	lag->events += row->held.events - hold.expired_events;
+	lag->bytes += row->held.bytes - hold.expired_bytes;
+	progress->held_events += row->held.events - hold.expired_events;
+	progress->held_bytes += row->held.bytes - hold.expired_bytes;
+	progress->held_keys += row->held.keys - hold.expired_keys;
+	progress->parked_keys += row->held.parked_keys - hold.expired_parked_keys;
+}
 
-	progress->acked_seq = progress_position(copy, consumer);
-	copy_measure(copy, progress->acked_seq, lag);
-	copy_measure(copy, lowest_acked(consumer), &all);
-	if (gap_after != NO_GAP || all.lost > 0 || reported > 0)
-	{
-		int64 furthest =
-			count_untouched(copy, consumer, progress->acked_seq, now, &left);
-		Lag rest;
+/* Add the evicted events of a lease that has expired; they will not return. */
+static void
+add_abandoned(Progress *progress, const Consumer *consumer,
+			  const StateCopy *copy, const PartitionRow *row)
+{
+	Range loss = {row->acked_seq + 1,
+				  Min(row->lease.through, copy->state.hot.tail.seq - 1)};
 
-		copy_measure(copy, furthest, &rest);
-		lost = state_used(&copy->state, head->acked_seq + 1, furthest) - done -
-			   left + rest.lost;
-		left += rest.events;
+	if (!leases_from_stream(row) || row->lease.until > copy->now ||
+		row->head.contended)
+		return;
+	loss.count = Min(row->lease.events,
+					 seq_set_count(row->lease.seqs, loss.first, loss.last));
+	add_loss(progress, consumer, copy, loss);
+}
 
-		/* What may have been reported in excess is no credit. */
-		lost += gaps->counted_through + progress_found_unused(copy, consumer);
-		progress->doubt = state_doubt(&copy->state, furthest);
-		if (copy->state.hot.tail.seq - 1 > furthest)
-			progress->doubt +=
-				state_doubt(&copy->state, copy->state.hot.tail.seq - 1);
-	}
+/*
+ * Find the oldest event to do in the stream, and the loss before it.  Returns
+ * the position up to which loss has been looked for.
+ */
+static int64
+measure_search(Search *search, Progress *progress)
+{
+	Ledger counted;
+	StateCopy copy;
+	Range loss;
+
+	progress->next_part = search_next(search);
+	progress->at_barrier = progress->next_part >= 0 && search->at_barrier;
+	progress->stream_seq = search->position;
+	if (search->gap.count == 0)
+		return progress->ledger.furthest;
+
+	loss = progress_count_loss(search, &counted, &copy, false);
+	add_loss(progress, search->consumer, &copy, loss);
+
+	/* A worker is recording this much, but has yet to commit. */
+	progress->lag.lost +=
+		Max(0, counted.lost_events - progress->ledger.lost_events);
+	if (progress->lag.lost == 0)
+		search_clear_gap(search);
 	else
-		left = Max(
-			0, state_used(&copy->state, head->acked_seq + 1, copy->last_seq) -
-				   done);
+		progress->stream_seq =
+			state_position(&copy.state, Min(search->gap.first, loss.first) - 1);
+	for (int part = 0; part < search->partitions; part++)
+		if (leases_from_stream(search->rows[part]))
+			progress->stream_seq =
+				Min(progress->stream_seq, search->rows[part]->acked_seq);
+	return counted.furthest;
+}
 
-	left = Min(left, lag->events);
-	lag->bytes = left > 0 ? (int64) ((double) lag->bytes * (double) left /
-									 (double) lag->events)
-						  : 0;
-	lag->events = left;
-	lag->lost = Max(0, lost - reported);
-	progress->lost_events = head->lost_events + reported + lag->lost;
-	if (lag->lost > 0)
+/* Measure what a shared consumer has yet to do in the stream itself. */
+static void
+measure_in_stream(Search *search, Progress *progress)
+{
+	Consumer *consumer = search->consumer;
+	StateCopy *copy = search->copy;
+	Lag *lag = &progress->lag;
+	int64 counted_through = measure_search(search, progress);
+	Lag beyond;
+	Lag all;
+
+	copy_measure(copy, counted_through, &beyond);
+	add_loss(progress, consumer, copy,
+			 (Range){counted_through + 1, copy->last_seq, beyond.lost});
+	for (int part = 0; part < search->partitions; part++)
+		add_abandoned(progress, consumer, copy, progress->parts[part]);
+
+	copy_measure(copy, search->position, &all);
+	progress->next_time = all.first_time;
+	all.lost = lag->lost;
+	*lag = all;
+	lag->events = events_through(&progress->ledger, copy, copy->last_seq) -
+				  progress->ledger.passed_events - lag->lost;
+	lag->events = Min(Max(lag->events, progress->next_part >= 0), all.events);
+	lag->bytes = (int64) ((double) all.bytes * (double) lag->events /
+						  (double) Max(1, all.events));
+}
+
+/* The copy is taken anew, since it must be newer than the partitions' rows. */
+static void
+measure_shared(StateCopy *copy, Consumer *consumer, Progress *progress)
+{
+	Search *search = palloc(sizeof(Search));
+	Size bytes = consumer->row.partitions * sizeof(PartitionRow *);
+
+	search_begin(search, consumer, copy, NULL);
+	search_load_rows(search);
+	progress->parts = memcpy(palloc(bytes), search->rows, bytes);
+	progress->ledger = empty_ledger(search);
+	for (int part = 0; part < search->partitions; part++)
+		add_to_ledger(&progress->ledger, progress->parts[part]);
+	copy_refresh(copy);
+	measure_in_stream(search, progress);
+	progress->floor_seq = search_floor(search);
+	search_end(search);
+
+	progress->acked_seq = progress->stream_seq;
+	for (int part = 0; part < search->partitions; part++)
 	{
-		const LossList *list = consumer->gaps.gaps;
+		const PartitionRow *row = progress->parts[part];
 
-		/* The new loss follows the last one, unless a lease on that failed. */
-		progress->acked_seq = lowest_acked(consumer);
-		progress->loss_after = Min(progress->acked_seq, gap_after);
-		if (reported > 0 && list->length > 0)
-		{
-			int64 listed = Max(progress->loss_after,
-							   list->losses[list->length - 1].range.last);
-
-			copy_measure(copy, listed, &all);
-			if (all.lost >= lag->lost)
-				progress->loss_after = listed;
-		}
+		add_pace(progress, &row->pace, copy->now);
+		progress->buried_events += row->buried_events;
+		if (row->held.events > 0)
+			add_hold(progress, consumer, row, copy->now);
+		if (row->unreported_events > 0 && !consumer->def.skip_gaps)
+			progress->acked_seq =
+				Min(progress->acked_seq, row->unreported_after);
 	}
 }
 
+/* Measure a consumer that is not shared. */
 static void
-measure(StateCopy *copy, const Consumer *consumer, int64 gap_after,
-		Progress *progress)
+measure_plain(StateCopy *copy, const Consumer *consumer, Progress *progress)
 {
-	const ConsumerRow *head = &consumer->head.f;
+	const ConsumerRow *row = &consumer->row;
+	int64 counted_through = Max(row->acked_seq, row->counted_through);
+	Lag uncounted;
+
+	copy_refresh(copy);
+	progress->acked_seq = progress->stream_seq = row->acked_seq;
+	copy_measure(copy, row->acked_seq, &progress->lag);
+	uncounted = progress->lag;
+	if (counted_through > row->acked_seq)
+		copy_measure(copy, counted_through, &uncounted);
+	progress->lag.lost = 0;
+	add_loss(progress, consumer, copy,
+			 (Range){counted_through + 1, copy->last_seq, uncounted.lost});
+}
+
+/* Refreshes the copy.  Changes nothing, and waits for no transaction. */
+void
+progress_measure(StateCopy *copy, Consumer *consumer, Progress *progress)
+{
+	const ConsumerRow *row = &consumer->row;
 
 	*progress =
-		(Progress){.acked_seq = head->acked_seq,
-				   .loss_after = Max(head->acked_seq, head->counted_through)};
-	if (head->partitions > 0)
-		measure_shared(copy, consumer, gap_after, progress);
+		(Progress){.buried_events = row->buried_events, .next_part = -1};
+	if (row->partitions > 0)
+		measure_shared(copy, consumer, progress);
 	else
-	{
-		Lag uncounted;
+		measure_plain(copy, consumer, progress);
+	progress->lost_events =
+		Min(MAX_SEQ, row->lost_events + progress->ledger.lost_events +
+						 progress->lag.lost);
 
-		copy_measure(copy, head->acked_seq, &progress->lag);
-		if (head->counted_through > head->acked_seq)
-		{
-			copy_measure(copy, head->counted_through, &uncounted);
-			progress->lag.lost = uncounted.lost;
-		}
-		progress->lost_events = head->lost_events + progress->lag.lost;
-	}
-
-	for (int part = PART_HEAD; part < head->partitions; part++)
-	{
-		const ConsumerRow *row =
-			part == PART_HEAD ? head : &consumer->parts[part].f;
-
-		progress->last_ack_at = Max(progress->last_ack_at, row->last_ack_at);
-		progress->drain_rate +=
-			row->drain_rate * decay(row->last_ack_at, copy->now);
-	}
 	/* A young consumer's average has not had time to rise. */
+	add_pace(progress, &row->pace, copy->now);
 	progress->drain_rate /=
-		1 - decay(head->created_at,
-				  Max(copy->now, head->created_at + USECS_PER_SEC));
+		1 - pace_decay(row->created_at,
+					   Max(copy->now, row->created_at + USECS_PER_SEC));
 }
 
 /*
- * A loss that is written down must be certain, or the surplus would hide a
- * later one.  So count as in hand whatever a worker may yet acknowledge: its
- * uncommitted claims, and its leases however old.  The caller is ending the
- * leases on the partitions that it has taken.
+ * Measure every consumer of the copy's stream.  What the visitor allocates is
+ * freed after each.
  */
-static void
-assume_in_hand(Catalog *catalog, Consumer *consumer, const Crossing *crossing)
-{
-	for (int part = 0; crossing != NULL && part < consumer->head.f.partitions;
-		 part++)
-	{
-		Row *row = &consumer->parts[part];
-
-		catalog_peek_ahead(catalog, row);
-		row->f.leased_until = crossing->taken[part] ? 0 : DT_NOEND;
-	}
-}
-
-/*
- * The view must be newer than the consumer's rows, unless a claim is crossing a
- * gap; see assume_in_hand.  An event that was acknowledged and evicted between
- * the two looks lost, so a loss is measured again, and the smallest stands.
- */
-void
-progress_measure(StateCopy *copy, Catalog *catalog, Consumer *consumer,
-				 const Crossing *crossing, Progress *progress)
-{
-	*progress = (Progress){.lag.lost = 1, .lost_events = PG_INT64_MAX};
-	if (crossing == NULL)
-		measure(copy, consumer, NO_GAP, progress);
-	for (int i = 0; i < LOSS_RECHECKS && progress->lag.lost > 0; i++)
-	{
-		Consumer again;
-		Progress other;
-
-		if (!catalog_load(catalog, consumer->head.name, &again))
-			return;
-		assume_in_hand(catalog, &again, crossing);
-		copy_refresh(copy);
-		measure(copy, &again, crossing ? crossing->gap.first - 1 : NO_GAP,
-				&other);
-		if (other.lost_events <= progress->lost_events)
-		{
-			*consumer = again;
-			*progress = other;
-		}
-	}
-}
-
-/* Measure every consumer of the view's stream. */
 void
 progress_of_each(StateCopy *copy, ProgressVisitor visitor, void *arg)
 {
-	Catalog catalog;
-	List *consumers;
+	List *definitions = definition_list(copy->stream->relid, NULL);
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring progress", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
 	ListCell *cell;
 
-	catalog_open(&catalog, copy->stream->relid, false);
-	consumers = catalog_load_all(&catalog);
-	if (consumers != NIL)
-		copy_refresh(copy);
-	foreach(cell, consumers)
+	foreach(cell, definitions)
 	{
+		Consumer consumer;
 		Progress progress;
 
-		progress_measure(copy, &catalog, lfirst(cell), NULL, &progress);
-		visitor(copy, lfirst(cell), &progress, arg);
+		consumer_attach(&consumer, copy->stream, lfirst(cell));
+		progress_measure(copy, &consumer, &progress);
+		visitor(copy, &consumer, &progress, arg);
+		consumer_close(&consumer);
+		MemoryContextReset(context);
 	}
-	catalog_close(&catalog);
-}
-
-/* Append a loss to a consumer's list, with its reasons and times. */
-void
-progress_add_gaps(const StateCopy *copy, const Row *head, int64 first,
-				  int64 last, int64 events, LossList *gaps)
-{
-	LossList losses = {0};
-
-	state_losses(&copy->state, first, last, events, &losses);
-	for (int i = 0; i < losses.length; i++)
-	{
-		Loss *loss = &losses.losses[i];
-
-		loss->first_time =
-			Min(Max(loss->first_time, head->f.unread_since), loss->last_time);
-		loss_add(gaps, loss);
-	}
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+	list_free_deep(definitions);
 }

@@ -1,243 +1,358 @@
 /*
  * search.c
- *	  Finding the free partition with the oldest work.
+ *	  Finding a shared consumer's oldest event that is not done.
  *
- * The search reads the stream from the lowest position of any free partition,
- * and stops at the first event that one of them has yet to do.  Idle
- * partitions would keep that start low, so a claim moves those that have
- * fallen well behind up to what it found.  Workers never wait for each
- * other's partitions.
+ * The search reads the stream from the lowest position that the hints give for
+ * any wanted partition.  It reads a partition's row only when it meets an event
+ * that the hints do not cover, and leaves what it learns for the next search.
+ *
+ * A hint must outlive any rollback.  So a partition is pinned, and its hint
+ * stays, where the search relies on a row that is not committed or stops
+ * looking at its events.  No hint crosses a gap until someone has made sure
+ * that the gap holds no unrecorded loss.
  */
 #include "postgres.h"
 
-#include "log/ack_horizon.h"
-#include "consumer/lease.h"
 #include "consumer/search.h"
-#include "log/upkeep.h"
+#include "utils/array.h"
 
-/* An idle partition is moved once it is this far behind, per partition. */
-#define IDLE_EVENTS_PER_PARTITION 16
-#define MIN_IDLE_EVENTS 1024
+/* Reading on is cheaper than seeking over fewer events than this. */
+#define MIN_JUMP_EVENTS 128
 
-#define LOCKED_RETRY_USECS (USECS_PER_SEC / 2)
-
-static bool
-try_lock(Search *search, int part, LOCKMODE mode)
-{
-	return consumer_lock(search->open->stream, search->open->rows.head.name,
-						 part, mode, false);
-}
-
-void
-search_unlock(Search *search, int part, LOCKMODE mode)
-{
-	consumer_unlock(search->open->stream, search->open->rows.head.name, part,
-					mode);
-}
-
-/* Lock a partition, if it is still as the search saw it. */
+/* Returns false, having read what it could, if the array is malformed. */
 bool
-search_take(Search *search, int part)
+layouts_read(Datum array, Layouts *layouts)
 {
-	Row *seen = &search->parts[part];
-	Row row;
+	ArrayType *whole;
+	const int64 *words;
+	int left;
 
-	if (!try_lock(search, part, ExclusiveLock))
-		return false;
-	ack_horizon_moving(search->open->stream, PG_INT64_MAX, true);
-	if (catalog_fetch(&search->open->catalog, seen->name, part, &row) &&
-		ItemPointerEquals(&row.tid, &seen->tid) &&
-		row.f.acked_seq == seen->f.acked_seq && row.f.lease == seen->f.lease &&
-		row.f.leased_until == seen->f.leased_until)
+	layouts->count = 0;
+	layouts->furthest = 0;
+	if (array == (Datum) 0)
 		return true;
-	search_unlock(search, part, ExclusiveLock);
+	whole = DatumGetArrayTypeP(array);
+	if (ARR_HASNULL(whole))
+		return false;
+	words = (const int64 *) ARR_DATA_PTR(whole);
+	left = ArrayGetNItems(ARR_NDIM(whole), ARR_DIMS(whole));
+	while (left > 0 && layouts->count < MAX_EARLIER_LAYOUTS && words[0] >= 1 &&
+		   words[0] <= Min(left - 1, MAX_PARTITIONS))
+	{
+		int partitions = (int) words[0];
+
+		for (int i = 1; i <= partitions; i++)
+		{
+			if (words[i] < 0 || words[i] >= MAX_SEQ)
+				return false;
+			layouts->furthest = Max(layouts->furthest, words[i]);
+		}
+		layouts->partitions[layouts->count] = partitions;
+		layouts->acked[layouts->count++] = words + 1;
+		words += partitions + 1;
+		left -= partitions + 1;
+	}
+	return left == 0;
+}
+
+/* Was the event done while the consumer had another number of partitions? */
+static bool
+was_done_earlier(const Layouts *layouts, const StoredEvent *stored)
+{
+	for (int i = 0; stored->seq <= layouts->furthest && i < layouts->count; i++)
+		if (stored->seq <=
+			layouts->acked[i][partition_of_event(&stored->event, stored->seq,
+												 layouts->partitions[i])])
+			return true;
 	return false;
 }
 
-/* An error or a rollback to a savepoint can unlock it without waking anyone. */
+/* As reader_next_open, but without the events that were done earlier. */
 bool
-search_is_unlocked(Search *search, int part, TimestampTz *retry_at)
+layouts_next_event(const Layouts *layouts, Reader *reader, int64 last_seq,
+				   bool stop_at_gap)
 {
-	if (!try_lock(search, part, ShareLock))
-	{
-		*retry_at = Min(*retry_at, search->copy.now + LOCKED_RETRY_USECS);
-		return false;
-	}
-	search_unlock(search, part, ShareLock);
-	return true;
+	while (reader_next_open(reader, last_seq, stop_at_gap))
+		if (!was_done_earlier(layouts, &reader->current))
+			return true;
+	return false;
 }
 
-void
-search_begin(Search *search, OpenConsumer *open)
-{
-	search->crossing = (Crossing){0};
-	search->open = open;
-	search->parts = open->rows.parts;
-	search->partitions = open->rows.head.f.partitions;
-	copy_take_for_reading(&search->copy, open->stream);
-}
-
-/* Start reading at the lowest free partition.  False if none is free. */
-bool
-search_begin_reading(Search *search, Snapshot snapshot)
-{
-	int64 lowest = NOT_FREE;
-
-	for (int part = 0; part < search->partitions; part++)
-	{
-		const ConsumerRow *row = &search->parts[part].f;
-		bool free =
-			row->leased_until <= search->copy.now &&
-			!partition_is_exhausted(&search->copy, &search->open->rows, row);
-
-		search->after[part] = free ? row->acked_seq : NOT_FREE;
-		lowest = Min(lowest, search->after[part]);
-	}
-	if (lowest == NOT_FREE)
-		return false;
-	reader_begin(&search->reader, &search->copy, snapshot, lowest);
-	reader_want(&search->reader, search->partitions, search->after);
-	return true;
-}
-
-/* Read on to an event that a free partition has yet to do; -1 at the end. */
-int
-search_next_work(Search *search)
-{
-	bool found = reader_next_open(&search->reader, MAX_SEQ, false);
-
-	if (!found)
-		reader_finish_gap(&search->reader);
-	search->crossing.gap = search->reader.gap;
-	return found ? search->reader.part : -1;
-}
-
-/* A loss, less the dropped events that the search has yet to reach. */
-static Range
-loss_up_to(StateCopy *copy, const Consumer *rows, const Progress *progress,
-		   int64 position)
-{
-	const LossList *listed = rows->gaps.gaps;
-
-	/* Of evicted events, only the count knows which were done. */
-	int64 after_seq = Max(position, copy->state.hot.tail.seq - 1);
-	Lag ahead;
-
-	/* What another worker has reported further on is not in the count. */
-	if (rows->gaps.f.done_events > 0 && listed->length > 0)
-		after_seq =
-			Max(after_seq, listed->losses[listed->length - 1].range.last);
-	copy_measure(copy, after_seq, &ahead);
-	return (Range){progress->loss_after + 1, after_seq,
-				   Max(0, progress->lag.lost - ahead.lost)};
-}
-
-/*
- * The search may have crossed a gap, which may have held only events that
- * were done.  Returns how many are newly lost; with report, writes them down.
- */
-int64
-search_count_loss(Search *search, int64 position, bool report)
-{
-	OpenConsumer *open = search->open;
-	const Row *head = &open->rows.head;
-	Consumer rows = open->rows;
-	Progress progress;
-	StateCopy copy;
-	Range loss;
-	ConsumerRow *gaps = &rows.gaps.f;
-	int64 reported;
-
-	if (search->crossing.gap.count == 0)
-		return 0;
-
-	/* A claim that began before a trim must see it, if it is reported. */
-	if (report)
-		upkeep_stream(open->stream, true);
-	copy_take_for_reading(&copy, open->stream);
-	progress_measure(&copy, &open->catalog, &rows, &search->crossing,
-					 &progress);
-	loss = loss_up_to(&copy, &rows, &progress, position);
-	if (loss.count == 0 || !report)
-		return loss.count;
-
-	/* Another worker may be reporting the same loss. */
-	reported = rows.gaps.f.done_events;
-	consumer_lock(open->stream, head->name, PART_GAPS, ExclusiveLock, true);
-	catalog_fetch(&open->catalog, head->name, PART_GAPS, &rows.gaps);
-	loss.count = Max(0, loss.count - (gaps->done_events - reported));
-	progress_add_gaps(&copy, head, loss.first, loss.last, loss.count,
-					  rows.gaps.gaps);
-	gaps->done_events += loss.count;
-	gaps->counted_through +=
-		Min(loss.count, progress.doubt) + progress_found_unused(&copy, &rows);
-	gaps->acked_seq = Max(gaps->acked_seq, copy.last_seq);
-	gaps->lost_events =
-		state_used(&copy.state, head->f.acked_seq + 1, gaps->acked_seq);
-	catalog_store(&open->catalog, &rows.gaps);
-	return loss.count;
-}
-
-/*
- * Write down that numbers which were reported lost are unused after all,
- * before the stream merges the range that says so.
- */
-void
-search_note_unused(Search *search)
-{
-	OpenConsumer *open = search->open;
-	Consumer *rows = &open->rows;
-	int64 unused;
-
-	if (progress_found_unused(&search->copy, rows) == 0 ||
-		!try_lock(search, PART_GAPS, ExclusiveLock))
-		return;
-	catalog_fetch(&open->catalog, rows->head.name, PART_GAPS, &rows->gaps);
-	unused = progress_found_unused(&search->copy, rows);
-	rows->gaps.f.counted_through += unused;
-	rows->gaps.f.lost_events -= unused;
-	catalog_store(&open->catalog, &rows->gaps);
-}
-
-/* No free partition has work up to seq.  Take those that are to move there. */
+/* Take the partition's events up to seq as done, for this search alone. */
 static void
-take_idle(Search *search, int64 seq)
+raise_done(Search *search, int part, int64 seq)
 {
-	const Range *gap = &search->crossing.gap;
-	int64 below = Max(seq - Max(MIN_IDLE_EVENTS,
-								IDLE_EVENTS_PER_PARTITION * search->partitions),
-					  gap->count > 0 ? gap->last : 0);
+	search->done[part] = Max(search->done[part], seq);
+	search->after[part] = Max(search->after[part], seq);
+}
+
+/* The same, on grounds that will stay true. */
+static void
+prove_done(Search *search, int part, int64 seq)
+{
+	Hint *hint = &search->hints[part];
+
+	raise_done(search, part, seq);
+	hint->done_seq = Max(hint->done_seq, seq);
+}
+
+/* Let the partition's hint have what is proven so far, and no more. */
+void
+search_pin(Search *search, int part)
+{
+	if (!search->pinned[part])
+		prove_done(search, part, search->proven_seq);
+	search->pinned[part] = true;
+}
+
+/* Go on as if the partition had done its events up to seq. */
+void
+search_assume_done(Search *search, int part, int64 seq)
+{
+	search_pin(search, part);
+	raise_done(search, part, seq);
+}
+
+/* Look for no more events of the partition. */
+void
+search_pass_over(Search *search, int part)
+{
+	search_pin(search, part);
+	search->after[part] = UNWANTED;
+	search->passed_over = true;
+}
+
+/* Read the partition's row, even if the search has it already. */
+PartitionRow *
+search_row_again(Search *search, int part)
+{
+	PartitionRow *row = palloc(sizeof(PartitionRow));
+
+	partition_fetch(search->consumer, part, row);
+	if (row->head.mine)
+		search_assume_done(search, part, row->acked_seq);
+	else
+		prove_done(search, part, row->acked_seq);
+	return search->rows[part] = row;
+}
+
+/* The partition's row, as it was when the search first needed it. */
+PartitionRow *
+search_row(Search *search, int part)
+{
+	if (search->rows[part] != NULL)
+		return search->rows[part];
+	return search_row_again(search, part);
+}
+
+/* Read every partition's row. */
+void
+search_load_rows(Search *search)
+{
+	int64 floor = 0;
 
 	for (int part = 0; part < search->partitions; part++)
-		if (!search->crossing.taken[part] && search->after[part] < below)
-			search->crossing.taken[part] = search_take(search, part);
+	{
+		const PartitionRow *row = search_row(search, part);
+
+		floor = Max(floor, row->floor_seq);
+	}
+	for (int part = 0; part < search->partitions; part++)
+		prove_done(search, part, floor);
 }
 
 /*
- * Take the free partition with the oldest work, or -1, and the idle ones.
- * *position is where no free partition has work before.
+ * Start a search.  The copy need not be taken until search_next.  snapshot is
+ * as for reader_begin.
+ */
+void
+search_begin(Search *search, Consumer *consumer, StateCopy *copy,
+			 Snapshot snapshot)
+{
+	bool known = true;
+
+	memset(search, 0, offsetof(Search, hints));
+	search->consumer = consumer;
+	search->copy = copy;
+	search->snapshot = snapshot;
+	search->partitions = consumer->row.partitions;
+	layouts_read(consumer->row.earlier_layouts, &search->layouts);
+
+	if (consumer->row.run != 0)
+		hints_load(rows_hint_key(consumer), search->partitions, search->hints);
+	for (int part = 0; part < search->partitions; part++)
+	{
+		if (consumer->row.run == 0)
+			search->hints[part] = (Hint){0, {DT_NOEND, PG_INT32_MAX}};
+		known &= search->hints[part].done_seq != NOTHING_KNOWN;
+		search->rows[part] = NULL;
+		search->pinned[part] = false;
+		search->done[part] = search->after[part] = search->hints[part].done_seq;
+		prove_done(search, part, consumer->row.acked_seq);
+	}
+	if (!known)
+		search_load_rows(search);
+}
+
+/* Does the caller want the partition's events?  If not, pass over it. */
+static bool
+consider(Search *search, int part)
+{
+	const PartitionRow *row = search_row(search, part);
+
+	if (search->wants == NULL || search->wants(search, row))
+		return true;
+	search_pass_over(search, part);
+	return false;
+}
+
+/*
+ * A partition whose hint lies among evicted events may be well past them, or
+ * not be wanted.  Either way it must not make the search meet a gap.
+ */
+static void
+consider_stragglers(Search *search)
+{
+	int64 evicted = state_position(&search->copy->state,
+								   search->copy->state.hot.tail.seq - 1);
+
+	for (int part = 0; part < search->partitions; part++)
+		if (search->after[part] < evicted)
+			consider(search, part);
+}
+
+/* Bring the reader to the lowest wanted partition.  False if there is none. */
+static bool
+move_reader(Search *search)
+{
+	int64 lowest = UNWANTED;
+
+	for (int part = 0; part < search->partitions; part++)
+		lowest = Min(lowest, search->after[part]);
+	if (lowest == UNWANTED)
+		return false;
+	if (!search->reading)
+	{
+		reader_begin(&search->reader, search->copy, search->snapshot, lowest);
+		reader_want(&search->reader, search->partitions, search->after);
+		search->reading = true;
+	}
+	else if (lowest > search->position + MIN_JUMP_EVENTS)
+		reader_move(&search->reader, lowest);
+	return true;
+}
+
+/* The reader has come to a position; take over the gap that it met. */
+static void
+arrive(Search *search, int64 position)
+{
+	Range *met = &search->reader.gap;
+	Range *gap = &search->gap;
+
+	search->position = position;
+	if (gap->count == 0 && !search->unprovable)
+		search->proven_seq =
+			met->count > 0
+				? state_position(&search->copy->state, met->first - 1)
+				: position;
+	if (met->count > 0)
+		*gap = (Range){gap->count > 0 ? gap->first : met->first, met->last,
+					   gap->count + met->count};
+	met->count = 0;
+}
+
+/* Is the reader's event done?  Reads its partition's row if the hints fail. */
+static bool
+is_done(Search *search, int part)
+{
+	int64 seq = search->reader.current.seq;
+
+	if (seq > search->done[part])
+		search_row(search, part);
+	if (seq > search->done[part])
+		return false;
+
+	/* If this transaction fails, what follows must wait for the barrier. */
+	if (search->at_barrier && seq > search->hints[part].done_seq)
+		search->unprovable = true;
+	return true;
+}
+
+/*
+ * Read on to an event that a wanted partition has yet to do, or to any barrier
+ * that is not done.  Returns its partition, or -1 at the end.  The caller must
+ * pass over that partition before it calls again, and stop at a barrier.
  */
 int
-search_take_work(Search *search, int64 *position)
+search_next(Search *search)
 {
 	Reader *reader = &search->reader;
-	int part;
 
-	while ((part = search_next_work(search)) >= 0 && !search_take(search, part))
-		search->after[part] = NOT_FREE;
-	if (part >= 0)
-		search->crossing.taken[part] = true;
-	*position =
-		part >= 0 ? state_position(&search->copy.state, reader->current.seq - 1)
-				  : reader_position(reader);
-	take_idle(search, *position);
-	return part;
+	if (!search->reading)
+		consider_stragglers(search);
+	while (move_reader(search))
+	{
+		if (!layouts_next_event(&search->layouts, reader, MAX_SEQ, false))
+		{
+			reader_finish_gap(reader);
+			arrive(search, reader_position(reader));
+			break;
+		}
+		arrive(search,
+			   state_position(&search->copy->state, reader->current.seq - 1));
+		search->at_barrier = event_is_barrier(&reader->current.event);
+		if (!is_done(search, reader->part) &&
+			(search->at_barrier || consider(search, reader->part)))
+			return reader->part;
+	}
+	return -1;
 }
 
+/* End searching: from now on the reader returns one partition's events. */
 void
-search_advance_idle(Search *search, int64 position)
+search_narrow(Search *search, int part)
 {
+	for (int other = 0; other < search->partitions; other++)
+		if (other != part)
+			search->after[other] = UNWANTED;
+}
+
+/* All that the gap took from partitions that are not pinned is on record. */
+void
+search_clear_gap(Search *search)
+{
+	if (!search->unprovable)
+		search->proven_seq = search->position;
+	search->gap.count = 0;
+}
+
+/* The partition's hint, with what the search has proven. */
+static int64
+proven_done(const Search *search, int part)
+{
+	return Max(search->hints[part].done_seq,
+			   search->pinned[part] ? 0 : search->proven_seq);
+}
+
+/* A position up to which every partition is done, and will stay so. */
+int64
+search_floor(const Search *search)
+{
+	int64 floor = MAX_SEQ;
+
 	for (int part = 0; part < search->partitions; part++)
-		if (search->crossing.taken[part])
-			lease_advance(search->open, &search->parts[part], position, 0);
+		floor = Min(floor, proven_done(search, part));
+	return floor;
+}
+
+/* Leave what was learned for the next search. */
+void
+search_end(Search *search)
+{
+	if (search->reading)
+		reader_end(&search->reader);
+	for (int part = 0; part < search->partitions; part++)
+		search->hints[part].done_seq = proven_done(search, part);
+	hints_advance(rows_hint_key(search->consumer), search->partitions,
+				  search->hints);
 }

@@ -13,8 +13,6 @@
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "miscadmin.h"
-#include "consumer/catalog.h"
-#include "log/ack_horizon.h"
 #include "read/reader.h"
 #include "log/recovery.h"
 #include "log/upkeep.h"
@@ -23,8 +21,37 @@
 #include "utils/snapmgr.h"
 
 PG_FUNCTION_INFO_V1(sr_save_numbering);
-PG_FUNCTION_INFO_V1(sr_save_consumers);
 PG_FUNCTION_INFO_V1(sr_restore_stream);
+
+/* Structs of int64 are kept and dumped as bigint[]. */
+static Datum
+words_to_array(const void *words, size_t bytes)
+{
+	int count = (int) (bytes / sizeof(int64));
+	Datum *datums = palloc((count + 1) * sizeof(Datum));
+
+	for (int i = 0; i < count; i++)
+		datums[i] = Int64GetDatum(((const int64 *) words)[i]);
+	return PointerGetDatum(construct_array(datums, count, INT8OID,
+										   sizeof(int64), FLOAT8PASSBYVAL,
+										   TYPALIGN_DOUBLE));
+}
+
+/* Returns the number of structs. */
+static int64
+words_from_array(Datum array, void *words, size_t item_bytes, int max_items)
+{
+	ArrayType *values = DatumGetArrayTypeP(array);
+	size_t bytes =
+		ArrayGetNItems(ARR_NDIM(values), ARR_DIMS(values)) * sizeof(int64);
+
+	if (ARR_HASNULL(values) || bytes % item_bytes != 0 ||
+		bytes / item_bytes > (size_t) max_items)
+		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
+						errmsg("saved stream state has a malformed list")));
+	memcpy(words, ARR_DATA_PTR(values), bytes);
+	return (int64) (bytes / item_bytes);
+}
 
 static void
 open_by_oid(FunctionCallInfo fcinfo, Stream *stream, StreamAccess access)
@@ -121,58 +148,6 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 }
 
 Datum
-sr_save_consumers(PG_FUNCTION_ARGS)
-{
-	ReturnSetInfo *info = (ReturnSetInfo *) fcinfo->resultinfo;
-	Stream stream;
-	Catalog catalog;
-	ListCell *cell;
-
-	open_by_oid(fcinfo, &stream, STREAM_READ);
-	InitMaterializedSRF(fcinfo, 0);
-	catalog_open(&catalog, stream.relid, false);
-	foreach(cell, catalog_rows(&catalog, NULL, GetActiveSnapshot()))
-		tuplestore_puttuple(info->setResult,
-							row_to_tuple(info->setDesc, lfirst(cell)));
-	catalog_close(&catalog);
-	stream_close(&stream);
-	return (Datum) 0;
-}
-
-static void
-restore_consumers(Stream *stream, ArrayType *array)
-{
-	Catalog catalog;
-	Datum *rows;
-	int count;
-
-	deconstruct_array(array, ARR_ELEMTYPE(array), -1, false, TYPALIGN_DOUBLE,
-					  &rows, NULL, &count);
-	catalog_open(&catalog, stream->relid, true);
-	ack_horizon_moving(stream, 0, true);
-	for (int i = 0; i < count; i++)
-	{
-		HeapTupleHeader header = DatumGetHeapTupleHeader(rows[i]);
-		HeapTupleData tuple = {.t_len = HeapTupleHeaderGetDatumLength(header),
-							   .t_data = header};
-		Row row;
-		Row existing;
-
-		row_from_tuple(RelationGetDescr(catalog.table), &tuple, &row);
-		if (catalog_fetch(&catalog, row.name, row.f.part, &existing))
-			ereport(ERROR,
-					(errcode(ERRCODE_DUPLICATE_OBJECT),
-					 errmsg("consumer \"%s\" of stream \"%s\" already exists",
-							row.name, stream->name),
-					 errhint("Restore into a new stream.")));
-		row.f.stream = stream->relid;
-		catalog_store(&catalog, &row);
-	}
-	catalog_close(&catalog);
-	ack_horizon_lower(stream, &(Mark){0});
-}
-
-Datum
 sr_restore_stream(PG_FUNCTION_ARGS)
 {
 	Stream stream;
@@ -197,7 +172,6 @@ sr_restore_stream(PG_FUNCTION_ARGS)
 		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
 						errmsg("saved state of stream \"%s\" is malformed",
 							   stream.name)));
-	restore_consumers(&stream, PG_GETARG_ARRAYTYPE_P(7));
 	recovery_restore(&stream, &saved);
 	stream_close(&stream);
 	PG_RETURN_VOID();

@@ -5,18 +5,22 @@
 #include "postgres.h"
 
 #include "consumer/claim.h"
-#include "value/rows.h"
 #include "consumer/lease.h"
 #include "consumer/manage.h"
-#include "utils/acl.h"
-#include "utils/timestamp.h"
+#include "consumer/plain.h"
+#include "consumer/repair.h"
+#include "functions/early_stop.h"
+#include "read/partition.h"
+#include "value/rows.h"
 
 #include "util/compat.h"
 
 #define DEFAULT_CLAIM_EVENTS 100
 #define DEFAULT_LEASE_SECONDS 30
 #define MIN_LEASE_SECONDS 0.001
-#define MAX_ATTEMPTS 1000000
+
+/* lease and attempt come before an event's columns. */
+#define LEASE_COLUMNS 2
 
 PG_FUNCTION_INFO_V1(sr_create_consumer);
 PG_FUNCTION_INFO_V1(sr_alter_consumer);
@@ -28,16 +32,39 @@ PG_FUNCTION_INFO_V1(sr_ack);
 PG_FUNCTION_INFO_V1(sr_claim);
 PG_FUNCTION_INFO_V1(sr_ack_lease);
 PG_FUNCTION_INFO_V1(sr_nack);
+PG_FUNCTION_INFO_V1(sr_release);
 PG_FUNCTION_INFO_V1(sr_extend_lease);
+PG_FUNCTION_INFO_V1(sr_retry_now);
+PG_FUNCTION_INFO_V1(sr_skip_event);
+PG_FUNCTION_INFO_V1(sr_redrive);
 PG_FUNCTION_INFO_V1(sr_partition_of);
 
 /* The stream and consumer that the first two arguments name. */
 typedef struct Call
 {
 	Stream stream;
-	OpenConsumer consumer;
+	Consumer consumer;
 } Call;
 
+/* Where create_consumer and alter_consumer have the arguments that differ. */
+typedef struct OptionArguments
+{
+	int on_gap;
+	int owner;
+	int partitions;
+	int max_attempts; /* followed by dead_letter */
+	int paused; /* followed by the backoffs, hold_bytes and the handler's two */
+} OptionArguments;
+
+/* The rows of a claim, which begin with its lease. */
+typedef struct ClaimRows
+{
+	EventRows rows;
+	Lease lease;
+	EventSink emit;
+} ClaimRows;
+
+/* Open the stream and the consumer. */
 static void
 begin_call(Call *call, FunctionCallInfo fcinfo, ConsumerUse use)
 {
@@ -46,6 +73,7 @@ begin_call(Call *call, FunctionCallInfo fcinfo, ConsumerUse use)
 				  arg_text(fcinfo, 1, "consumer"), use, false);
 }
 
+/* Close them.  Returns what a function that returns void should. */
 static Datum
 end_call(Call *call)
 {
@@ -54,28 +82,55 @@ end_call(Call *call)
 	return (Datum) 0;
 }
 
-static int
-optional_count(FunctionCallInfo fcinfo, int arg, const char *name, int max)
+/* Add a bigint argument to settings, unless it is null. */
+static void
+add_count(StringInfo settings, FunctionCallInfo fcinfo, int arg,
+		  const char *name)
 {
-	return PG_ARGISNULL(arg)
-			   ? 0
-			   : (int) arg_in_range(PG_GETARG_INT64(arg), name, 1, max);
+	if (!PG_ARGISNULL(arg))
+		appendStringInfo(settings, " %s=%lld", name,
+						 (long long) PG_GETARG_INT64(arg));
 }
 
-/* dead_letter follows max_attempts. */
+/* Likewise, an argument in seconds. */
+static void
+add_seconds(StringInfo settings, FunctionCallInfo fcinfo, int arg,
+			const char *name)
+{
+	if (!PG_ARGISNULL(arg))
+		appendStringInfo(settings, " %s=%.15g", name, PG_GETARG_FLOAT8(arg));
+}
+
+/* The options of create_consumer or alter_consumer. */
 static ConsumerOptions
-read_options(FunctionCallInfo fcinfo, int on_gap, int owner, int max_attempts)
+read_options(FunctionCallInfo fcinfo, OptionArguments at)
 {
-	char *role = arg_text_or_null(fcinfo, owner);
+	int on_gap = arg_choice(fcinfo, at.on_gap, "on_gap", "error", "skip");
+	ConsumerOptions options = {
+		.partitions = !PG_ARGISNULL(at.partitions),
+		.owner = arg_text_or_null(fcinfo, at.owner),
+		.dead_letter = arg_text_or_null(fcinfo, at.max_attempts + 1),
+		.handler = arg_text_or_null(fcinfo, at.paused + 4)};
+	StringInfoData settings;
 
-	return (ConsumerOptions){
-		.skip_gaps = arg_choice(fcinfo, on_gap, "on_gap", "error", "skip"),
-		.owner = role ? get_role_oid(role, false) : InvalidOid,
-		.max_attempts =
-			optional_count(fcinfo, max_attempts, "max_attempts", MAX_ATTEMPTS),
-		.dead_letter = arg_text_or_null(fcinfo, max_attempts + 1)};
+	initStringInfo(&settings);
+	add_count(&settings, fcinfo, at.partitions, "partitions");
+	add_count(&settings, fcinfo, at.max_attempts, "max_attempts");
+	add_seconds(&settings, fcinfo, at.paused + 1, "backoff_seconds");
+	add_seconds(&settings, fcinfo, at.paused + 2, "max_backoff_seconds");
+	add_count(&settings, fcinfo, at.paused + 3, "hold_bytes");
+	add_seconds(&settings, fcinfo, at.paused + 5, "handler_timeout_seconds");
+	options.any_shared = settings.len > 0 || options.dead_letter != NULL ||
+						 options.handler != NULL;
+	if (on_gap >= 0)
+		appendStringInfo(&settings, " skip_gaps=%d", on_gap);
+	if (!PG_ARGISNULL(at.paused))
+		appendStringInfo(&settings, " paused=%d", PG_GETARG_BOOL(at.paused));
+	options.settings = settings.data;
+	return options;
 }
 
+/* The argument start_at. */
 static Destination
 read_start_at(FunctionCallInfo fcinfo, int arg)
 {
@@ -88,13 +143,16 @@ Datum
 sr_create_consumer(PG_FUNCTION_ARGS)
 {
 	Stream stream;
-	ConsumerOptions options = read_options(fcinfo, 3, 5, 7);
+	ConsumerOptions options =
+		read_options(fcinfo, (OptionArguments){.on_gap = 3,
+											   .owner = 5,
+											   .partitions = 6,
+											   .max_attempts = 7,
+											   .paused = 9});
 
 	arg_stream(fcinfo, &stream, STREAM_READ);
 	manage_create(&stream, arg_new_name(fcinfo, 1, "consumer"),
-				  read_start_at(fcinfo, 2),
-				  optional_count(fcinfo, 6, "partitions", MAX_PARTITIONS),
-				  &options, arg_flag(fcinfo, 4));
+				  read_start_at(fcinfo, 2), &options, arg_flag(fcinfo, 4));
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }
@@ -103,9 +161,14 @@ Datum
 sr_alter_consumer(PG_FUNCTION_ARGS)
 {
 	Call call;
-	ConsumerOptions options = read_options(fcinfo, 2, 3, 4);
+	ConsumerOptions options =
+		read_options(fcinfo, (OptionArguments){.on_gap = 2,
+											   .owner = 3,
+											   .max_attempts = 4,
+											   .partitions = 6,
+											   .paused = 7});
 
-	begin_call(&call, fcinfo, USE_MANAGE);
+	begin_call(&call, fcinfo, options.partitions ? USE_MANAGE : USE_ALTER);
 	manage_alter(&call.consumer, &options);
 	return end_call(&call);
 }
@@ -113,20 +176,19 @@ sr_alter_consumer(PG_FUNCTION_ARGS)
 Datum
 sr_drop_consumer(PG_FUNCTION_ARGS)
 {
-	Call call;
 	char *name = arg_text(fcinfo, 1, "consumer");
+	Definition def;
+	Stream stream;
 
-	arg_stream(fcinfo, &call.stream, STREAM_OBSERVE);
-	if (consumer_open(&call.consumer, &call.stream, name, USE_MANAGE,
-					  arg_flag(fcinfo, 2)))
-	{
-		manage_drop(&call.consumer);
-		return end_call(&call);
-	}
-	ereport(NOTICE,
+	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
+	if (consumer_find(&stream, name, USE_MANAGE, arg_flag(fcinfo, 2), &def))
+		manage_drop(&stream, &def);
+	else
+		ereport(
+			NOTICE,
 			(errmsg("consumer \"%s\" of stream \"%s\" does not exist, skipping",
-					name, call.stream.name)));
-	stream_close(&call.stream);
+					name, stream.name)));
+	stream_close(&stream);
 	PG_RETURN_VOID();
 }
 
@@ -148,7 +210,7 @@ sr_seek(PG_FUNCTION_ARGS)
 	if (!PG_ARGISNULL(2))
 		to.start = (ReadStart){START_AFTER_SEQ, PG_GETARG_INT64(2)};
 	else if (!PG_ARGISNULL(3))
-		to.start = (ReadStart){START_SINCE, PG_GETARG_TIMESTAMPTZ(3)};
+		to.start = (ReadStart){START_SINCE, PG_GETARG_INT64(3)};
 	old_position = manage_seek(&call.consumer, to);
 	end_call(&call);
 	PG_RETURN_INT64(old_position);
@@ -160,7 +222,7 @@ sr_skip_gap(PG_FUNCTION_ARGS)
 	Call call;
 	int64 lost;
 
-	begin_call(&call, fcinfo, USE_MANAGE);
+	begin_call(&call, fcinfo, USE_REPAIR);
 	lost = manage_skip_gap(&call.consumer);
 	end_call(&call);
 	PG_RETURN_INT64(lost);
@@ -176,11 +238,18 @@ sr_consume(PG_FUNCTION_ARGS)
 		.max_events = arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS),
 		.max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES)};
 
+	if (auto_ack)
+	{
+		int64 limit = early_stop_limit(fcinfo);
+
+		delivery.max_events = Min(delivery.max_events, limit);
+	}
 	begin_call(&call, fcinfo, auto_ack ? USE_ACK : USE_CONSUME);
 	rows_begin(&rows, fcinfo, &call.stream, 0, &delivery);
-	consumer_consume(&call.consumer, &delivery);
+	plain_consume(&call.consumer, &delivery, auto_ack);
 	if (auto_ack)
-		consumer_ack(&call.consumer, delivery.last_seq);
+		early_stop_acknowledged(fcinfo, call.consumer.def.name,
+								delivery.events);
 	return end_call(&call);
 }
 
@@ -191,10 +260,11 @@ sr_ack(PG_FUNCTION_ARGS)
 
 	begin_call(&call, fcinfo, USE_ACK);
 	if (!PG_ARGISNULL(2))
-		consumer_ack(&call.consumer, PG_GETARG_INT64(2));
+		plain_ack(&call.consumer, PG_GETARG_INT64(2));
 	return end_call(&call);
 }
 
+/* The argument lease_seconds. */
 static int64
 lease_usecs(FunctionCallInfo fcinfo)
 {
@@ -202,14 +272,7 @@ lease_usecs(FunctionCallInfo fcinfo)
 					 DEFAULT_LEASE_SECONDS);
 }
 
-/* The rows of a claim, which begin with its lease. */
-typedef struct ClaimRows
-{
-	EventRows rows;
-	Lease lease;
-	EventSink emit;
-} ClaimRows;
-
+/* The EventSink of ClaimRows. */
 static void
 emit_claimed(void *sink, const StoredEvent *stored, int64 missed)
 {
@@ -225,12 +288,14 @@ sr_claim(PG_FUNCTION_ARGS)
 {
 	Call call;
 	ClaimRows claim;
+	int64 limit = early_stop_claim_limit(fcinfo, LEASE_COLUMNS);
 	Delivery delivery = {
 		.max_events = arg_limit(fcinfo, 2, "max_events", DEFAULT_CLAIM_EVENTS),
 		.max_bytes = DEFAULT_READ_BYTES};
 
+	delivery.max_events = Min(delivery.max_events, limit);
 	begin_call(&call, fcinfo, USE_LEASE);
-	rows_begin(&claim.rows, fcinfo, &call.stream, 2, &delivery);
+	rows_begin(&claim.rows, fcinfo, &call.stream, LEASE_COLUMNS, &delivery);
 	claim.emit = delivery.emit;
 	delivery.emit = emit_claimed;
 	delivery.sink = &claim;
@@ -238,30 +303,56 @@ sr_claim(PG_FUNCTION_ARGS)
 	return end_call(&call);
 }
 
+/* A bigint argument by reference, or NULL. */
+static const int64 *
+optional_seq(FunctionCallInfo fcinfo, int arg, int64 *seq)
+{
+	if (PG_ARGISNULL(arg))
+		return NULL;
+	*seq = PG_GETARG_INT64(arg);
+	return seq;
+}
+
 /* A NULL lease is what an empty claim leaves, and does nothing. */
 Datum
 sr_ack_lease(PG_FUNCTION_ARGS)
 {
 	Call call;
-	int64 seq = PG_ARGISNULL(3) ? 0 : PG_GETARG_INT64(3);
+	int64 seq;
 
 	begin_call(&call, fcinfo, USE_LEASE);
 	if (!PG_ARGISNULL(2))
 		lease_ack(&call.consumer, PG_GETARG_INT64(2),
-				  PG_ARGISNULL(3) ? NULL : &seq);
+				  optional_seq(fcinfo, 3, &seq));
 	return end_call(&call);
 }
 
 Datum
 sr_nack(PG_FUNCTION_ARGS)
 {
+	int64 usecs = LEASE_BACK_OFF;
 	Call call;
+	int64 seq;
 
 	arg_require(fcinfo, 2, "lease");
+	if (!PG_ARGISNULL(3))
+		usecs = arg_usecs(fcinfo, 3, "retry_seconds", 0, 0);
 	begin_call(&call, fcinfo, USE_LEASE);
 	lease_fail(&call.consumer, PG_GETARG_INT64(2),
-			   arg_usecs(fcinfo, 3, "retry_seconds", 0, 0),
+			   optional_seq(fcinfo, 5, &seq), usecs,
 			   arg_text_or_null(fcinfo, 4));
+	return end_call(&call);
+}
+
+/* As with ack_lease, a NULL lease does nothing. */
+Datum
+sr_release(PG_FUNCTION_ARGS)
+{
+	Call call;
+
+	begin_call(&call, fcinfo, USE_LEASE);
+	if (!PG_ARGISNULL(2))
+		lease_release(&call.consumer, PG_GETARG_INT64(2));
 	return end_call(&call);
 }
 
@@ -277,11 +368,49 @@ sr_extend_lease(PG_FUNCTION_ARGS)
 }
 
 Datum
+sr_retry_now(PG_FUNCTION_ARGS)
+{
+	Call call;
+	int64 keys;
+
+	begin_call(&call, fcinfo, USE_LEASE);
+	keys = repair_retry_now(&call.consumer, arg_text_or_null(fcinfo, 2));
+	end_call(&call);
+	PG_RETURN_INT64(keys);
+}
+
+Datum
+sr_skip_event(PG_FUNCTION_ARGS)
+{
+	Call call;
+
+	arg_require(fcinfo, 2, "seq");
+	begin_call(&call, fcinfo, USE_REPAIR);
+	repair_skip_event(&call.consumer,
+					  arg_in_range(PG_GETARG_INT64(2), "seq", 1, MAX_SEQ));
+	return end_call(&call);
+}
+
+Datum
+sr_redrive(PG_FUNCTION_ARGS)
+{
+	Call call;
+	int64 events;
+
+	begin_call(&call, fcinfo, USE_LEASE);
+	events = repair_redrive(&call.consumer,
+							arg_limit(fcinfo, 2, "max_events", PG_INT64_MAX));
+	end_call(&call);
+	PG_RETURN_INT64(events);
+}
+
+Datum
 sr_partition_of(PG_FUNCTION_ARGS)
 {
 	text *key = PG_GETARG_TEXT_PP(0);
 
-	PG_RETURN_INT32(partition_of_key(
-		VARDATA_ANY(key), VARSIZE_ANY_EXHDR(key),
-		optional_count(fcinfo, 1, "partitions", MAX_PARTITIONS)));
+	PG_RETURN_INT32(
+		partition_of_key(VARDATA_ANY(key), VARSIZE_ANY_EXHDR(key),
+						 (int) arg_in_range(PG_GETARG_INT64(1), "partitions", 1,
+											MAX_PARTITIONS)));
 }

@@ -16,7 +16,7 @@
 #include "nodes/makefuncs.h"
 #include "parser/parser.h"
 #include "storage/lmgr.h"
-#include "consumer/catalog.h"
+#include "common/hashfn.h"
 #include "read/verify.h"
 #include "tcop/utility.h"
 #include "utils/builtins.h"
@@ -123,8 +123,10 @@ sr_create_stream(PG_FUNCTION_ARGS)
 	PreventCommandIfReadOnly("create_stream");
 	/* Workers that start together must not race to create it. */
 	if (if_not_exists && !OidIsValid(get_relname_relid(name, schema)))
-		LockDatabaseObject(RelationRelationId, catalog_id(name), 1,
-						   ExclusiveLock);
+		LockDatabaseObject(
+			RelationRelationId,
+			hash_bytes((const unsigned char *) name, (int) strlen(name)), 1,
+			ExclusiveLock);
 	if (relid_is_stream(get_relname_relid(name, schema)))
 	{
 		ereport(

@@ -331,7 +331,8 @@ reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap)
 			reader->part =
 				partition_of_event(&reader->current.event, reader->current.seq,
 								   reader->partitions);
-			if (reader->current.seq > reader->part_after[reader->part])
+			if (reader->current.seq > reader->part_after[reader->part] ||
+				event_is_barrier(&reader->current.event))
 				return true;
 		}
 		else if ((map = usable_map(reader)) != NULL)

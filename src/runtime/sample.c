@@ -18,6 +18,7 @@
 #include "catalog/pg_class.h"
 #include "catalog/pg_type.h"
 #include "commands/defrem.h"
+#include "consumer/repair.h"
 #include "executor/spi.h"
 #include "log/measure.h"
 #include "miscadmin.h"
@@ -33,15 +34,15 @@
 #define STREAMS_PER_GROUP 100
 
 static void
-note_if_slowest(StateCopy *copy, const Consumer *consumer,
-				const Progress *progress, void *arg)
+note_if_slowest(StateCopy *copy, Consumer *consumer, const Progress *progress,
+				void *arg)
 {
 	Slowest *slowest = arg;
 
 	slowest->lost_events += progress->lost_events;
 	if (slowest->id == 0 || progress->lag.events > slowest->lag.events)
 	{
-		slowest->id = consumer->id;
+		slowest->id = consumer->def.id;
 		slowest->lag = progress->lag;
 	}
 }
@@ -62,6 +63,7 @@ sample_stream(Stream *stream, void *arg)
 	const int64 *counters = copy.state.hot.counters;
 
 	upkeep_stream(stream, false);
+	consumers_upkeep(stream);
 	copy_take_for_reading(&copy, stream);
 	sample_slowest(&copy, &slowest);
 

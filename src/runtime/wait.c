@@ -54,8 +54,7 @@ static bool
 look(Watch *watch, bool last_look, TimestampTz *retry_at)
 {
 	Stream stream;
-	OpenConsumer open;
-	const ConsumerRow *head = &open.rows.head.f;
+	Consumer consumer;
 	bool ready;
 
 	watch->looks++;
@@ -65,14 +64,17 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		ready = has_news(&stream, watch->start, watch->gap_is_news, last_look);
 	else
 	{
-		consumer_open(&open, &stream, watch->consumer, USE_WATCH, false);
-		watch->shared = head->partitions > 0;
-		ready = watch->shared
-					? claim_is_possible(&open, retry_at)
-					: has_news(&stream,
-							   (ReadStart){START_AFTER_SEQ, head->acked_seq},
-							   !head->skip_gaps, last_look);
-		consumer_close(&open);
+		consumer_open(&consumer, &stream, watch->consumer, USE_WATCH, false);
+		watch->shared = consumer.row.partitions > 0;
+		if (watch->shared)
+			ready = claim_is_possible(&consumer, retry_at);
+		else
+			ready =
+				!consumer.def.paused &&
+				has_news(&stream,
+						 (ReadStart){START_AFTER_SEQ, consumer.row.acked_seq},
+						 !consumer.def.skip_gaps, last_look);
+		consumer_close(&consumer);
 	}
 	stream_close_unlock(&stream);
 	return ready;

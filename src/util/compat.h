@@ -101,4 +101,28 @@ extern PGDLLEXPORT void _PG_init(void);
 	build_expression_pathkey(root, expr, NULL, op, relids, false)
 #endif
 
+#if PG_VERSION_NUM >= 160000
+#define compat_qualified_name(string) stringToQualifiedNameList(string, NULL)
+#else
+#define compat_qualified_name(string) stringToQualifiedNameList(string)
+#endif
+
+#if PG_VERSION_NUM >= 170000
+#define compat_holds_relation_lock(relid, mode) \
+	CheckRelationOidLockedByMe(relid, mode, false)
+#else
+#define compat_holds_relation_lock(relid, mode) \
+	LockHeldByMe(&(LOCKTAG){MyDatabaseId, relid, 0, 0, LOCKTAG_RELATION, \
+							DEFAULT_LOCKMETHOD}, \
+				 mode)
+#endif
+
+#if PG_VERSION_NUM >= 180000
+#define COMPAT_RUN_ONCE_PARAMETER
+#define COMPAT_RUN_ONCE
+#else
+#define COMPAT_RUN_ONCE_PARAMETER , bool once
+#define COMPAT_RUN_ONCE , once
+#endif
+
 #endif

@@ -9,7 +9,7 @@
 #include "relation/open.h"
 #include "utils/tuplestore.h"
 
-#define MAX_RESULT_COLUMNS 24
+#define MAX_RESULT_COLUMNS 40
 
 /* Rows being returned, each built from left to right. */
 typedef struct Output

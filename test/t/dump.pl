@@ -84,7 +84,8 @@ is(ask($node, "SELECT post('orders'); SELECT seq > 115, missed >= 65 FROM read('
 # One stream by itself has no saved state, so its events must carry the numbering.
 ask($node, 'CREATE DATABASE one_stream');
 ask($node, 'CREATE EXTENSION stream_ring', 'one_stream');
-dump_and_restore($node, 'one_stream', dump => ['--table=streams.orders']);
+dump_and_restore($node, 'one_stream', dump => ['--table=streams.orders'],
+	messages => qr/\A.*WARNING:  restoring consumer "workers" .* without its dead_letter .*\nDETAIL.*\nHINT.*\n\z/);
 same_inventory([ grep { /^events/ } @{ inventory($node, 'one_stream') } ], [ grep { /^events[|]orders/ } @{$original} ],
 	'one stream is restored alone');
 is(ask($node, "SELECT publish('orders', '1'); SELECT count(*), min(seq) > 115 FROM read('orders', 115)", 'one_stream'),

@@ -29,9 +29,9 @@ $node->safe_psql(
 	SELECT stream_ring.publish_batch('orders', array_fill('{}'::text, ARRAY[70]));
 	SELECT stream_ring.create_consumer('orders', 'workers', partitions => 1, max_attempts => 1);
 	SELECT stream_ring.nack('orders', 'workers', lease) FROM stream_ring.claim('orders', 'workers', 1);
-	SELECT count(*) FROM stream_ring.claim('orders', 'workers');
+	SELECT count(*) FROM stream_ring.claim('orders', 'workers', lease_seconds => 3600);
 	SELECT count(*) FROM stream_ring.read('orders')});
-ok($node->poll_query_until('postgres', 'SELECT count(DISTINCT alert) = 6 FROM stream_ring.alerts'), 'every alert fires');
+ok($node->poll_query_until('postgres', 'SELECT count(DISTINCT alert) = 7 FROM stream_ring.alerts'), 'every alert fires');
 
 my $config = slurp_file('docs/monitoring/sql_exporter.yml');
 my $server = 'host=' . $node->host . '&port=' . $node->port;
@@ -110,7 +110,7 @@ sub rules_fire
 }
 
 rules_fire('each alert has a rule',
-	\%series, qw(BacklogNotRecovering DeliveryAge ConsumerStalled Gap PartitionParked BoundsDisagree));
+	\%series, qw(BacklogNotRecovering DeliveryAge ConsumerStalled Gap PartitionParked WorkerHung BoundsDisagree));
 
 my $owner = session($node);
 $owner->query('BEGIN; DROP TABLE streams.orders');

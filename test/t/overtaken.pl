@@ -73,15 +73,19 @@ is( $main->query(
 	'a date or a local time bounds a scan');
 
 # Eviction takes events that a claim has read, before its lease is stored.
-for my $case ([ 2, '{3,4,5}|2', 'some' ], [ 5, '{6}|5', 'all' ])
+for my $case ([ 2, 'some' ], [ 5, 'all' ])
 {
-	my ($through, $expected, $how_many) = @{$case};
+	my ($through, $how_many) = @{$case};
 	$main->query("SELECT drop_stream('work', true); SELECT create_stream('work');"
 		  . "SELECT create_consumer('work', 'pool', on_gap => 'skip', partitions => 1);"
 		  . "SELECT publish_batch('work', '[1, 2, 3, 4, 5, 6]')");
 	hold_at('lease_store', "SELECT array_agg(seq), sum(missed) FROM claim('work', 'pool', 5)");
 	$main->query("SELECT trim_stream('work', $through); TABLE depth");
-	is(resume(), $expected, "a claim that loses $how_many of its events reports them instead of delivering them");
+	$other->start("SELECT count(*) FROM claim('work', 'pool')");
+	$other->await_blocked('Lock');
+	is(resume(), '{1,2,3,4,5}|0', "a claim delivers what it has read, though $how_many of it is evicted");
+	is($other->result . '|' . $main->query("SELECT lost_events FROM delivery_age WHERE consumer = 'pool'"),
+		'0|0', 'and a rival that met the gap meanwhile counts none of it lost');
 }
 
 $main->query("SELECT create_consumer('work', 'strict', partitions => 2); SELECT trim_stream('work', 6)");

@@ -28,7 +28,7 @@ SELECT create_stream('j', max_bytes => 1000000), create_stream('ids', max_bytes 
        create_stream('still'), create_stream('still_b', payload_type => 'bytea'), create_stream('work', max_bytes => 1000000);
 SELECT publish('still', '{"a": 1}'), publish_bytea('still_b', 'x') FROM generate_series(1, 3);
 SELECT create_consumer('still', 'c'), create_consumer('still_b', 'c'), create_consumer('work', 'c', on_gap => 'skip'),
-       create_consumer('work', 'pool', on_gap => 'skip', partitions => 2, max_attempts => 1000000);
+       create_consumer('work', 'pool', on_gap => 'skip', partitions => 2, max_attempts => 1000000, backoff_seconds => 0);
 CREATE UNLOGGED TABLE source (id integer PRIMARY KEY, n bigint, note text);
 INSERT INTO source VALUES (1, 0, repeat('x', 100));
 CREATE TRIGGER capture AFTER UPDATE ON source FOR EACH ROW EXECUTE FUNCTION capture('j');

@@ -17,7 +17,8 @@ my $sql = session($node);
 
 $sql->query(<<"END");
 SELECT create_stream('jobs'), create_stream('dead');
-SELECT create_consumer('jobs', 'pool', partitions => 16, max_attempts => $max_attempts, dead_letter => 'dead');
+SELECT create_consumer('jobs', 'pool', partitions => 16, max_attempts => $max_attempts, dead_letter => 'dead',
+                       backoff_seconds => 0.001);
 CREATE TABLE effect (turn bigint GENERATED ALWAYS AS IDENTITY, job integer, key text, worker integer);
 
 -- A worker stalls, with its writes made, while anyone holds its advisory lock.

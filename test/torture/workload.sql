@@ -64,7 +64,8 @@ CREATE PROCEDURE make(target text) LANGUAGE sql AS $$
                        durable => durable, dedupe_ids => dedupe_ids)
   FROM stream WHERE name = target;
   SELECT create_consumer(target, 'plain', on_gap => 'skip');
-  SELECT create_consumer(target, 'shared', on_gap => 'skip', partitions => 4, max_attempts => 1000000);
+  SELECT create_consumer(target, 'shared', on_gap => 'skip', partitions => 4, max_attempts => 1000000,
+                         backoff_seconds => 0.002, max_backoff_seconds => 0.02);
   INSERT INTO follower VALUES (target, 'reader'), (target, 'plain'), (target, 'shared');
 $$;
 

@@ -184,8 +184,12 @@ sub inventory
 		SELECT format('SELECT ''events'', %L, count(*), min(seq), max(seq), md5(string_agg(s::text, '''' ORDER BY seq)) FROM streams.%1$I s', stream)
 			FROM streams WHERE durable ORDER BY stream \gexec
 		SELECT 'end', stream, last_seq(stream), events FROM depth JOIN streams USING (stream) WHERE durable ORDER BY 2;
-		SELECT 'consumer', c.* FROM consumers c ORDER BY 2, 3;
-		SELECT 'partition', p.* FROM partitions p ORDER BY 2, 3, 4;
+		SELECT 'consumer', stream, consumer, owner, acked_seq, on_gap, last_ack_at, partitions, max_attempts, dead_letter,
+			last_error, held_events, dead_letters, paused, backoff_seconds, max_backoff_seconds, hold_bytes, handler,
+			handler_timeout_seconds, holds_publishers FROM consumers ORDER BY 2, 3;
+		SELECT 'partition', stream, consumer, partition, acked_seq, leased_until, attempts, last_error, parked,
+			held_events, failed_seq FROM partitions ORDER BY 2, 3, 4;
+		SELECT 'held', h.* FROM held_keys h ORDER BY stream, consumer, seq;
 		SELECT 'lag', stream, consumer, lag_events, lost_events FROM delivery_age JOIN streams USING (stream)
 			WHERE durable AND consumer IS NOT NULL ORDER BY 2, 3;
 		SELECT 'gap', stream, consumer, first_seq, last_seq, events, reason FROM eviction_gaps JOIN streams USING (stream)
@@ -331,6 +335,7 @@ sub dump_and_restore
 		$messages .= $stderr;
 	}
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	return like($messages, $options{messages}, "$target: dumped and restored") if $options{messages};
 	return is($messages, '', "$target: dumped and restored");
 }
 

@@ -1,0 +1,43 @@
+/*
+ * hints.h
+ *	  What is already known of a shared consumer's partitions.
+ */
+#ifndef SR_CONSUMER_HINTS_H
+#define SR_CONSUMER_HINTS_H
+
+#include "datatype/timestamp.h"
+
+#define NOTHING_KNOWN (-1)
+
+/* A run lasts from one creation, seek or change of partitions to the next. */
+typedef struct HintKey
+{
+	Oid database;
+	Oid stream;
+	int64 run;
+} HintKey;
+
+/* When a partition may need a claim for anything but new events. */
+typedef struct Attention
+{
+	TimestampTz due_at;
+	int32 parked_attempts; /* no parked event has fewer; INT32_MAX: none is */
+} Attention;
+
+typedef struct Hint
+{
+	int64 done_seq;		 /* its events up to here are done, and committed */
+	Attention attention; /* never later or higher than its row would say */
+	uint64 stamp;		 /* changes whenever its row is written */
+} Hint;
+
+extern void hints_request_shmem(void);
+extern void hints_init_shmem(void);
+
+extern void hints_load(HintKey key, int partitions, Hint *hints);
+extern void hints_advance(HintKey key, int partitions, const Hint *hints);
+extern void hints_row_written(HintKey key, int part, Attention attention);
+extern void hints_row_read(HintKey key, int part, uint64 stamp,
+						   Attention attention);
+
+#endif

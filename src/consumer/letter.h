@@ -1,0 +1,17 @@
+/*
+ * letter.h
+ *	  Dead letters: events that a consumer has given up on.
+ */
+#ifndef SR_CONSUMER_LETTER_H
+#define SR_CONSUMER_LETTER_H
+
+#include "consumer/consumer.h"
+
+extern bool letter_suits(Oid source, const Stream *target);
+extern bool letter_may_fit(const Consumer *consumer, int64 bytes);
+extern bool letter_send(const Consumer *consumer, const StoredEvent *stored,
+						Retry *retry);
+extern bool letter_read(const Consumer *consumer, const Event *letter,
+						StoredEvent *stored);
+
+#endif

@@ -1,0 +1,16 @@
+/*
+ * plain.h
+ *	  Consuming and acknowledging for a consumer that is not shared.
+ */
+#ifndef SR_CONSUMER_PLAIN_H
+#define SR_CONSUMER_PLAIN_H
+
+#include "consumer/consumer.h"
+
+extern void plain_register_callbacks(void);
+extern void plain_consume(Consumer *consumer, Delivery *delivery,
+						  bool auto_ack);
+extern void plain_ack(Consumer *consumer, int64 seq);
+extern int64 plain_record_loss(Consumer *consumer, StateCopy *copy, int64 seq);
+
+#endif

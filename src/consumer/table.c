@@ -1,0 +1,556 @@
+/*
+ * table.c
+ *	  Reading and writing the consumers' tables, a column to a field.
+ *
+ * Positions are ordinary rows, so an ack commits, replicates and recovers with
+ * the consumer's own writes.  Whoever writes a row holds the consumer's or the
+ * partition's lock, so writers never meet here.
+ *
+ * No row is read through an MVCC scan.  That would take predicate locks, and
+ * serializable workers would fail each other.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "catalog/indexing.h"
+#include "catalog/namespace.h"
+#include "common/hashfn.h"
+#include "consumer/table.h"
+#include "miscadmin.h"
+#include "relation/open.h"
+#include "storage/bufmgr.h"
+#include "utils/builtins.h"
+#include "utils/datum.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "util/compat.h"
+
+#define MAX_COLUMNS 48
+#define MAX_ROW_BYTES 512
+#define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
+#define MAX_RATE 1e12
+
+/* Above any real number, and the sum over all partitions does not overflow. */
+#define MAX_COUNT (MAX_SEQ / 4)
+
+#define REMEMBERED_ROWS 4096
+#define MAX_HOPS 10000
+
+#define Field(type, row, column) (*(type *) ((char *) (row) + (column)->offset))
+
+/*
+ * An old snapshot keeps every dead version of a row, and an index leads through
+ * all of them.  So a backend remembers where it last saw a row, and follows the
+ * updates from there.  These are guesses: what they lead to is checked.
+ */
+static ItemPointerData remembered[REMEMBERED_ROWS];
+
+/* InvalidOid if the extension has no such table or index. */
+static Oid
+extension_relation(const char *name)
+{
+	return get_relname_relid(name, get_namespace_oid(EXTENSION_SCHEMA, true));
+}
+
+/* InvalidOid if the table does not exist. */
+Oid
+table_relid(const Table *table)
+{
+	return extension_relation(table->name);
+}
+
+/* DROP EXTENSION may take the tables before it takes the streams. */
+bool
+tables_exist(void)
+{
+	static const char *const indexes[] = {"_consumer_index", "_partition_index",
+										  "_gap_index", "_held_by_key"};
+
+	for (int i = 0; i < lengthof(indexes); i++)
+		if (!OidIsValid(extension_relation(indexes[i])))
+			return false;
+	return true;
+}
+
+/* Does the relation have the table's columns? */
+static bool
+has_columns(Relation rel, const Table *table)
+{
+	TupleDesc desc = RelationGetDescr(rel);
+
+	for (int i = 0; i < Min(desc->natts, table->column_count); i++)
+		if (namestrcmp(&TupleDescAttr(desc, i)->attname,
+					   table->columns[i].name) != 0)
+			return false;
+	return desc->natts == table->column_count;
+}
+
+/* A table is opened at its first use. */
+static Relation
+relation_of(Tables *tables, const Table *table)
+{
+	static Oid checked[TABLE_COUNT];
+	Relation *rel = &tables->relations[table->number];
+
+	Assert(table->column_count <= MAX_COLUMNS &&
+		   table->row_bytes <= MAX_ROW_BYTES);
+	if (*rel != NULL)
+		return *rel;
+	*rel = table_open(table_relid(table), AccessShareLock);
+	if (checked[table->number] != RelationGetRelid(*rel) &&
+		!has_columns(*rel, table))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("table \"%s\" does not match the stream_ring library",
+						table->name),
+				 errhint("Run ALTER EXTENSION stream_ring UPDATE.")));
+	checked[table->number] = RelationGetRelid(*rel);
+	return *rel;
+}
+
+/* Only a table that was written stays locked. */
+void
+tables_close(Tables *tables)
+{
+	for (int i = 0; i < TABLE_COUNT; i++)
+		if (tables->relations[i] != NULL)
+			table_close(tables->relations[i], AccessShareLock);
+	*tables = (Tables){0};
+}
+
+/* Can the column be null? */
+static bool
+is_pointer(const Column *column)
+{
+	return column->kind == COLUMN_STRING || column->kind == COLUMN_VALUE;
+}
+
+/* Give a field a copy of its column's value. */
+static void
+set_field(void *row, const Column *column, Datum value)
+{
+	switch (column->kind)
+	{
+		case COLUMN_BOOL:
+			Field(bool, row, column) = DatumGetBool(value);
+			break;
+		case COLUMN_OID:
+		case COLUMN_INT:
+			Field(int32, row, column) = DatumGetInt32(value);
+			break;
+		case COLUMN_RATE:
+			Field(double, row, column) = DatumGetFloat8(value);
+			break;
+		case COLUMN_STRING:
+			Field(char *, row, column) = TextDatumGetCString(value);
+			break;
+		case COLUMN_VALUE:
+			Field(Datum, row, column) = datumCopy(value, false, -1);
+			break;
+		default:
+			Field(int64, row, column) = DatumGetInt64(value);
+	}
+}
+
+/* A field as its column's value; 0 for a pointer that is null. */
+static Datum
+get_field(const void *row, const Column *column)
+{
+	switch (column->kind)
+	{
+		case COLUMN_BOOL:
+			return BoolGetDatum(Field(bool, row, column));
+		case COLUMN_OID:
+			return ObjectIdGetDatum(Field(Oid, row, column));
+		case COLUMN_INT:
+			return Int32GetDatum(Field(int32, row, column));
+		case COLUMN_RATE:
+			return Float8GetDatum(Field(double, row, column));
+		case COLUMN_STRING:
+			if (Field(char *, row, column) == NULL)
+				return (Datum) 0;
+			return CStringGetTextDatum(Field(char *, row, column));
+		case COLUMN_VALUE:
+			return Field(Datum, row, column);
+		default:
+			return Int64GetDatum(Field(int64, row, column));
+	}
+}
+
+/* Fill in a row that is not stored.  A null column leaves its field zero. */
+void
+row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple, void *row)
+{
+	Datum values[MAX_COLUMNS];
+	bool nulls[MAX_COLUMNS];
+
+	heap_deform_tuple(tuple, desc, values, nulls);
+	memset(row, 0, table->row_bytes);
+	for (int i = 0; i < table->column_count; i++)
+		if (!nulls[i])
+			set_field(row, &table->columns[i], values[i]);
+}
+
+/* The opposite of row_from_tuple. */
+static HeapTuple
+row_to_tuple(const Table *table, TupleDesc desc, const void *row)
+{
+	Datum values[MAX_COLUMNS];
+	bool nulls[MAX_COLUMNS];
+
+	for (int i = 0; i < table->column_count; i++)
+	{
+		values[i] = get_field(row, &table->columns[i]);
+		nulls[i] = is_pointer(&table->columns[i]) && values[i] == (Datum) 0;
+	}
+	return heap_form_tuple(desc, values, nulls);
+}
+
+/* Is the field within what its kind allows? */
+static bool
+field_is_valid(const void *row, const Column *column)
+{
+	switch (column->kind)
+	{
+		case COLUMN_INT:
+			return Field(int32, row, column) >= 0;
+		case COLUMN_COUNT:
+			return (uint64) Field(int64, row, column) < (uint64) MAX_COUNT;
+		case COLUMN_SINCE:
+		case COLUMN_TIME:
+			if (TIMESTAMP_IS_NOBEGIN(Field(int64, row, column)))
+				return column->kind == COLUMN_SINCE;
+			return Field(int64, row, column) > -MAX_TIME &&
+				   Field(int64, row, column) < MAX_TIME;
+		case COLUMN_RATE:
+			return Field(double, row, column) >= 0 &&
+				   Field(double, row, column) <= MAX_RATE;
+		default:
+			return true;
+	}
+}
+
+/* For a row from a dump: a column whose value is out of range, or NULL. */
+const char *
+row_invalid_column(const Table *table, const void *row)
+{
+	for (int i = 0; i < table->column_count; i++)
+		if (!field_is_valid(row, &table->columns[i]))
+			return table->columns[i].name;
+	return NULL;
+}
+
+/* Was the row written by a transaction that this one must never see? */
+bool
+row_is_after_snapshot(const RowHead *head)
+{
+	return IsolationUsesXactSnapshot() && ItemPointerIsValid(&head->tid) &&
+		   !head->mine &&
+		   XidInMVCCSnapshot(head->xmin, GetTransactionSnapshot());
+}
+
+/* Fill in a row from a stored tuple, whose visibility was just tested. */
+static void
+read_stored(const Table *table, Relation rel, HeapTuple tuple, void *row)
+{
+	RowHead *head = row;
+
+	row_from_tuple(table, RelationGetDescr(rel), tuple, row);
+	head->tid = tuple->t_self;
+	head->xmin = HeapTupleHeaderGetXmin(tuple->t_data);
+	head->mine = TransactionIdIsCurrentTransactionId(head->xmin);
+
+	/* The test has marked the xmax of a writer that failed as invalid. */
+	head->contended = (tuple->t_data->t_infomask & HEAP_XMAX_INVALID) == 0;
+}
+
+/* The operator for an index column. */
+static RegProcedure
+equality(const Column *column)
+{
+	static const RegProcedure functions[] = {
+		[COLUMN_OID] = F_OIDEQ,	  [COLUMN_BOOL] = F_BOOLEQ,
+		[COLUMN_INT] = F_INT4EQ,  [COLUMN_COUNT] = F_INT8EQ,
+		[COLUMN_WORD] = F_INT8EQ, [COLUMN_STRING] = F_TEXTEQ};
+
+	return functions[column->kind];
+}
+
+/* Start a scan in the order of the query's index. */
+void
+row_scan_begin(RowScan *scan, Tables *tables, RowQuery query)
+{
+	Relation rel = relation_of(tables, query.table);
+	ScanKeyData keys[INDEX_MAX_KEYS];
+
+	scan->query = query;
+	if (query.snapshot == NULL)
+		scan->query.snapshot = GetLatestSnapshot();
+	if (IsMVCCSnapshot(scan->query.snapshot))
+		scan->query.snapshot = RegisterSnapshot(scan->query.snapshot);
+	scan->index = index_open(
+		extension_relation(query.index ? query.index : query.table->index),
+		AccessShareLock);
+	for (int i = 0; i < query.columns; i++)
+	{
+		const Column *column =
+			&query.table->columns[scan->index->rd_index->indkey.values[i] - 1];
+
+		ScanKeyInit(&keys[i], (AttrNumber) (i + 1), BTEqualStrategyNumber,
+					equality(column), get_field(query.pattern, column));
+	}
+
+	InitNonVacuumableSnapshot(scan->unvacuumed, GlobalVisTestFor(rel));
+	scan->slot = table_slot_create(rel, NULL);
+	scan->scan = compat_index_beginscan(rel, scan->index, &scan->unvacuumed,
+										query.columns);
+	index_rescan(scan->scan, keys, query.columns, NULL, 0);
+	scan->row_context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring row", ALLOCSET_SMALL_SIZES);
+}
+
+/* What the row points to lasts until the next call; see row_copy. */
+bool
+row_scan_next(RowScan *scan, void *row)
+{
+	Relation rel = scan->scan->heapRelation;
+	ScanDirection direction =
+		scan->query.backward ? BackwardScanDirection : ForwardScanDirection;
+
+	MemoryContextReset(scan->row_context);
+	while (index_getnext_slot(scan->scan, direction, scan->slot))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (table_tuple_satisfies_snapshot(rel, scan->slot,
+										   scan->query.snapshot))
+		{
+			MemoryContext old = MemoryContextSwitchTo(scan->row_context);
+
+			read_stored(scan->query.table, rel,
+						ExecFetchSlotHeapTuple(scan->slot, false, NULL), row);
+			MemoryContextSwitchTo(old);
+			return true;
+		}
+	}
+	return false;
+}
+
+/* End a scan, also before its last row. */
+void
+row_scan_end(RowScan *scan)
+{
+	index_endscan(scan->scan);
+	ExecDropSingleTupleTableSlot(scan->slot);
+	index_close(scan->index, AccessShareLock);
+	if (IsMVCCSnapshot(scan->query.snapshot))
+		UnregisterSnapshot(scan->query.snapshot);
+	MemoryContextDelete(scan->row_context);
+}
+
+/* A copy of a row and of all that it points to. */
+void *
+row_copy(const Table *table, const void *row)
+{
+	void *copy = memcpy(palloc(table->row_bytes), row, table->row_bytes);
+
+	for (int i = 0; i < table->column_count; i++)
+	{
+		const Column *column = &table->columns[i];
+
+		if (is_pointer(column) && Field(void *, row, column) != NULL)
+			set_field(copy, column, get_field(row, column));
+	}
+	return copy;
+}
+
+/* The first row of a query, or NULL. */
+void *
+row_first(Tables *tables, RowQuery query)
+{
+	int64 row[MAX_ROW_BYTES / sizeof(int64)];
+	void *found = NULL;
+	RowScan scan;
+
+	row_scan_begin(&scan, tables, query);
+	if (row_scan_next(&scan, row))
+		found = row_copy(query.table, row);
+	row_scan_end(&scan);
+	return found;
+}
+
+/* The partition that a row with a three-column identity is for, or 0. */
+static int32
+part_of(const Table *table, const void *row)
+{
+	return table->identity_columns > 2 ? Field(int32, row, &table->columns[2])
+									   : 0;
+}
+
+/* Where the row was last seen, or some other row. */
+static ItemPointer
+remembered_tid(const Table *table, const void *row)
+{
+	const RowHead *head = row;
+	uint32 hash = hash_bytes((const unsigned char *) head->consumer,
+							 (int) strlen(head->consumer));
+
+	hash = hash_combine(hash, murmurhash32(head->stream + table->number));
+	return &remembered[(hash + part_of(table, row)) % REMEMBERED_ROWS];
+}
+
+/* Replace a row by the tuple, if that is a version of it. */
+static bool
+take_version(const Table *table, Relation rel, HeapTuple tuple, void *row)
+{
+	int64 version[MAX_ROW_BYTES / sizeof(int64)];
+	RowHead found;
+
+	read_stored(table, rel, tuple, version);
+	memcpy(&found, version, sizeof(found));
+	if (found.stream != ((RowHead *) row)->stream ||
+		part_of(table, version) != part_of(table, row) ||
+		strcmp(found.consumer, ((RowHead *) row)->consumer) != 0)
+		return false;
+	memcpy(row, version, table->row_bytes);
+	return true;
+}
+
+/*
+ * Follow a row's updates from a tuple, and take the versions that the snapshot
+ * sees.  The pointer that a failed update leaves behind may lead to another
+ * row, or to a block that vacuum has cut off.
+ */
+static bool
+follow(Tables *tables, const Table *table, ItemPointerData tid,
+	   Snapshot snapshot, void *row)
+{
+	Relation rel = relation_of(tables, table);
+	BlockNumber *blocks = &tables->blocks[table->number];
+	bool found = false;
+
+	for (int hops = 0; hops < MAX_HOPS && ItemPointerIsValid(&tid); hops++)
+	{
+		HeapTupleData tuple = {.t_self = tid};
+		Buffer buffer;
+		bool visible;
+
+		if (ItemPointerGetBlockNumber(&tid) >= *blocks)
+			*blocks = RelationGetNumberOfBlocks(rel);
+		if (ItemPointerGetBlockNumber(&tid) >= *blocks)
+			break;
+		visible = heap_fetch(rel, snapshot, &tuple, &buffer, true);
+		if (!BufferIsValid(buffer))
+			break;
+		found |= visible && take_version(table, rel, &tuple, row);
+
+		LockBuffer(buffer, BUFFER_LOCK_SHARE);
+		tid = tuple.t_data->t_ctid;
+		LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
+		if (ItemPointerEquals(&tid, &tuple.t_self))
+			ItemPointerSetInvalid(&tid);
+
+		/* As an index scan would, or the page fills with dead versions. */
+		if (visible)
+			heap_page_prune_opt(rel, buffer);
+		ReleaseBuffer(buffer);
+	}
+	return found;
+}
+
+/*
+ * Fill in a consumer's or a partition's row, whose identity is set, as last
+ * committed or as this transaction has left it.  Returns false, and leaves it
+ * alone, if there is none.
+ */
+bool
+row_fetch(Tables *tables, const Table *table, void *row)
+{
+	ItemPointer tid = remembered_tid(table, row);
+
+	if (!follow(tables, table, *tid, SnapshotSelf, row))
+	{
+		/* Backward, because later versions tend to lie later in the table. */
+		void *found =
+			row_first(tables, (RowQuery){table, NULL, row,
+										 table->identity_columns, true});
+
+		if (found == NULL)
+			return false;
+		memcpy(row, found, table->row_bytes);
+	}
+	*tid = ((RowHead *) row)->tid;
+	return true;
+}
+
+/* Replace a fetched row by what another transaction is making of it. */
+void
+row_peek(Tables *tables, const Table *table, void *row)
+{
+	SnapshotData dirty;
+
+	InitDirtySnapshot(dirty);
+	if (((RowHead *) row)->contended)
+		follow(tables, table, ((RowHead *) row)->tid, &dirty, row);
+}
+
+/* The relation, locked for writing until the transaction ends. */
+static Relation
+writable(Tables *tables, const Table *table)
+{
+	Relation rel = relation_of(tables, table);
+
+	stream_keep_lock(RelationGetRelid(rel), RowExclusiveLock);
+	return rel;
+}
+
+/* Insert or update a row, and let this transaction see it. */
+void
+row_write(Tables *tables, const Table *table, void *row)
+{
+	Relation rel = writable(tables, table);
+	RowHead *head = row;
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring write", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	HeapTuple tuple = row_to_tuple(table, RelationGetDescr(rel), row);
+
+	if (ItemPointerIsValid(&head->tid))
+		CatalogTupleUpdate(rel, &head->tid, tuple);
+	else
+		CatalogTupleInsert(rel, tuple);
+	head->tid = tuple->t_self;
+	head->mine = true;
+	if (table->identity_columns > 0)
+		*remembered_tid(table, row) = head->tid;
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+	CommandCounterIncrement();
+}
+
+/* Delete a row, and let this transaction see that. */
+void
+row_delete(Tables *tables, const Table *table, ItemPointer tid)
+{
+	CatalogTupleDelete(writable(tables, table), tid);
+	CommandCounterIncrement();
+}
+
+/* Delete a consumer's rows, whatever they hold. */
+void
+row_delete_all(Tables *tables, const Table *table, Oid stream,
+			   const char *consumer)
+{
+	RowHead pattern = {.stream = stream, .consumer = consumer};
+	int64 row[MAX_ROW_BYTES / sizeof(int64)];
+	RowScan scan;
+
+	row_scan_begin(&scan, tables, (RowQuery){table, NULL, &pattern, 2});
+	while (row_scan_next(&scan, row))
+		row_delete(tables, table, &scan.slot->tts_tid);
+	row_scan_end(&scan);
+}

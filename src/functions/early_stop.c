@@ -1,0 +1,415 @@
+/*
+ * early_stop.c
+ *	  Keeping a query that stops early from acknowledging what it left unread.
+ *
+ * The server has a function produce all its rows before the query sees the
+ * first, and never says how many were wanted.  So consume with auto_ack looks
+ *at the plan above it.  Where a LIMIT says how many rows will be taken, it
+ *reads no more events than that.  Where it cannot tell, as under a cursor, the
+ * statement owes the rest of its rows, and fails if it ends before they are
+ *out.
+ *
+ * A WHERE or a join drops rows on purpose, and is no concern of this file.
+ */
+#include "postgres.h"
+
+#include "access/sysattr.h"
+#include "access/xact.h"
+#include "executor/executor.h"
+#include "functions/early_stop.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
+#include "tcop/pquery.h"
+#include "utils/memutils.h"
+
+#include "util/compat.h"
+
+#define NO_LIMIT PG_INT64_MAX
+
+/* How a plan node passes the function's rows on, from worst to best. */
+typedef enum FlowKind
+{
+	FLOW_ABSENT,   /* the function is not below it */
+	FLOW_CUT,	   /* some may never be read */
+	FLOW_MIXED,	   /* as any number of rows */
+	FLOW_THINNED,  /* as that many rows or fewer, in any order */
+	FLOW_DIRECT,   /* one for one */
+	FLOW_ABSORBED, /* it reads them all before it returns any row */
+} FlowKind;
+
+typedef struct Flow
+{
+	FlowKind kind;
+	int64 limit;		/* all get through if there are no more than this */
+	int64 direct_limit; /* the same, of the limits met while it was direct */
+	const PlanState *source;
+} Flow;
+
+/* A visit to the children of a node. */
+typedef struct FlowWalk
+{
+	const ExprContext *caller;
+	PlanState *parent;
+	Flow best;
+} FlowWalk;
+
+/* A call of ExecutorRun. */
+typedef struct Run
+{
+	QueryDesc *query;
+	uint64 count; /* the most rows that it is to return; 0: all */
+} Run;
+
+/* Acknowledged events whose rows a query has yet to return. */
+typedef struct Debt
+{
+	QueryDesc *query; /* NULL once that has failed */
+	SubTransactionId subtransaction;
+	int64 rows; /* this many more are enough; NO_LIMIT if only the end is */
+	char consumer[NAMEDATALEN];
+} Debt;
+
+static ExecutorRun_hook_type next_run;
+static ExecutorFinish_hook_type next_finish;
+
+static Run running;
+static List *debts; /* in TopTransactionContext */
+
+static Flow flow_of(PlanState *node, const ExprContext *caller);
+
+/* The subquery that a node runs as that child, or NULL. */
+static const SubPlan *
+subquery_of(const PlanState *node, const PlanState *child)
+{
+	ListCell *cell;
+
+	foreach(cell, list_concat_copy(node->initPlan, node->subPlan))
+		if (lfirst_node(SubPlanState, cell)->planstate == child)
+			return lfirst_node(SubPlanState, cell)->subplan;
+	return NULL;
+}
+
+/* A walker.  A CTE may have several readers, and one that takes all is enough.
+ */
+static bool
+visit_child(PlanState *child, void *arg)
+{
+	FlowWalk *walk = arg;
+	const SubPlan *subquery = subquery_of(walk->parent, child);
+	Flow flow = flow_of(child, walk->caller);
+
+	if (subquery != NULL && subquery->subLinkType == CTE_SUBLINK)
+		flow.kind = IsA(child, ModifyTableState) ? flow.kind : FLOW_ABSENT;
+	else if (subquery != NULL && flow.kind > FLOW_CUT &&
+			 flow.kind != FLOW_ABSORBED)
+		flow.kind =
+			subquery->subLinkType == EXISTS_SUBLINK ? FLOW_CUT : FLOW_ABSORBED;
+	if (flow.kind > walk->best.kind)
+		walk->best = flow;
+	return false;
+}
+
+/* What is left of a flow when only its first rows are taken. */
+static Flow
+limited(Flow flow, int64 count)
+{
+	if (flow.kind == FLOW_MIXED)
+		flow.kind = FLOW_CUT;
+	if (flow.kind == FLOW_THINNED || flow.kind == FLOW_DIRECT)
+		flow.limit = Min(flow.limit, count);
+	if (flow.kind == FLOW_DIRECT)
+		flow.direct_limit = Min(flow.direct_limit, count);
+	return flow;
+}
+
+/* The best that a node can do with rows that come to it one for one. */
+static FlowKind
+kind_of_node(const PlanState *node)
+{
+	switch (nodeTag(node))
+	{
+		case T_LimitState:
+			if (((const LimitState *) node)->lstate == LIMIT_INITIAL ||
+				((const LimitState *) node)->offset > 0)
+				return FLOW_MIXED;
+			return FLOW_DIRECT;
+		case T_FunctionScanState:
+		case T_ResultState:
+		case T_SubqueryScanState:
+		case T_CteScanState:
+		case T_MaterialState:
+			return node->plan->qual != NIL ? FLOW_THINNED : FLOW_DIRECT;
+		case T_AggState:
+			if (((const Agg *) node->plan)->groupingSets != NIL)
+				return FLOW_MIXED;
+			return FLOW_THINNED;
+		case T_SortState:
+		case T_IncrementalSortState:
+		case T_UniqueState:
+		case T_GroupState:
+		case T_WindowAggState:
+			return FLOW_THINNED;
+		default:
+			return FLOW_MIXED;
+	}
+}
+
+/* Does the node read all of its input, whatever is asked of it? */
+static bool
+absorbs(const PlanState *node)
+{
+	return IsA(node, ModifyTableState) ||
+		   (IsA(node, AggState) &&
+			((const Agg *) node->plan)->aggstrategy == AGG_PLAIN);
+}
+
+/* The flow out of the node that calls the function. */
+static Flow
+flow_from_source(const PlanState *node)
+{
+	Flow flow = {kind_of_node(node), NO_LIMIT, NO_LIMIT, node};
+	const PlanState *input = outerPlanState(node);
+
+	/* In the select list of a query with no FROM, it is called only once. */
+	if (IsA(node, ProjectSetState) && IsA(input, ResultState) &&
+		outerPlanState(input) == NULL)
+		flow.kind = FLOW_DIRECT;
+	return flow;
+}
+
+/* How a node passes on the rows of the function that runs in that context. */
+static Flow
+flow_of(PlanState *node, const ExprContext *caller)
+{
+	FlowWalk walk = {caller, node, {FLOW_ABSENT, NO_LIMIT, NO_LIMIT}};
+	Flow *flow = &walk.best;
+
+	if (node->ps_ExprContext == caller)
+		return flow_from_source(node);
+	if (IsA(node, CteScanState))
+		*flow = flow_of(((CteScanState *) node)->cteplanstate, caller);
+	planstate_tree_walker(node, visit_child, &walk);
+	if (flow->kind <= FLOW_CUT || flow->kind == FLOW_ABSORBED)
+		return *flow;
+
+	flow->kind =
+		absorbs(node) ? FLOW_ABSORBED : Min(flow->kind, kind_of_node(node));
+	if (IsA(node, LimitState) && ((Limit *) node->plan)->limitCount != NULL &&
+		!((LimitState *) node)->noCount)
+		return limited(*flow, ((LimitState *) node)->count);
+	return *flow;
+}
+
+/* Is the query that of the portal being run, so that it may be run again? */
+static bool
+is_portals(const QueryDesc *query)
+{
+	return ActivePortal != NULL && ActivePortal->queryDesc == query;
+}
+
+/* Are the query's rows being put away for a cursor that outlives the commit? */
+static bool
+is_being_held(const QueryDesc *query)
+{
+	return is_portals(query) && ActivePortal->holdStore != NULL;
+}
+
+/* How the running query passes on the rows of this call. */
+static Flow
+flow_of_call(FunctionCallInfo fcinfo)
+{
+	const ReturnSetInfo *info = (const ReturnSetInfo *) fcinfo->resultinfo;
+	QueryDesc *query = running.query;
+	Flow flow = {FLOW_ABSENT, NO_LIMIT, NO_LIMIT};
+
+	/* Outside ExecutorRun, a query only finishes its writes. */
+	if (query == NULL || info == NULL ||
+		info->econtext->ecxt_estate != query->estate)
+		return flow;
+	flow = flow_of(query->planstate, info->econtext);
+
+	/* SELECT INTO asks once, for its first row. */
+	if (running.count > 0 && query->dest->mydest == DestSPI &&
+		!is_portals(query))
+		return limited(flow, (int64) running.count);
+	return flow;
+}
+
+/* The most events that the calling query is sure to take. */
+int64
+early_stop_limit(FunctionCallInfo fcinfo)
+{
+	return Max(1, flow_of_call(fcinfo).limit);
+}
+
+/*
+ * The same for a claim, since ack_lease acknowledges all of a lease.  A query
+ * that takes only the lease's own columns is not after the events.
+ */
+int64
+early_stop_claim_limit(FunctionCallInfo fcinfo, int lease_columns)
+{
+	Flow flow = flow_of_call(fcinfo);
+	Bitmapset *columns = NULL;
+
+	if (flow.direct_limit == NO_LIMIT || !IsA(flow.source, FunctionScanState))
+		return NO_LIMIT;
+	pull_varattnos((Node *) flow.source->plan->targetlist,
+				   ((const Scan *) flow.source->plan)->scanrelid, &columns);
+	for (int column = 1; column <= lease_columns; column++)
+		columns = bms_del_member(columns,
+								 column - FirstLowInvalidHeapAttributeNumber);
+	return bms_is_empty(columns) ? NO_LIMIT : Max(1, flow.direct_limit);
+}
+
+/* Fail the statement, and with it the acknowledgement. */
+static void
+report_early_stop(const char *consumer)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg(
+			 "query stops before it has returned all the events that auto_ack acknowledges for consumer \"%s\"",
+			 consumer),
+		 errhint(
+			 "Limit the call with max_events and fetch every row, or leave auto_ack out and call stream_ring.ack.")));
+}
+
+/* A query's memory is freed; a debt that it leaves can no longer be paid. */
+static void
+forget_query(void *query)
+{
+	ListCell *cell;
+
+	foreach(cell, debts)
+		if (((Debt *) lfirst(cell))->query == query)
+			((Debt *) lfirst(cell))->query = NULL;
+}
+
+/* Have the running query owe that many rows. */
+static void
+add_debt(const char *consumer, int64 rows)
+{
+	MemoryContext query_context = running.query->estate->es_query_cxt;
+	MemoryContextCallback *callback =
+		MemoryContextAlloc(query_context, sizeof(MemoryContextCallback));
+	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+	Debt *debt = palloc(sizeof(Debt));
+
+	*callback = (MemoryContextCallback){forget_query, running.query};
+	MemoryContextRegisterResetCallback(query_context, callback);
+	*debt = (Debt){running.query, GetCurrentSubTransactionId(), rows};
+	strlcpy(debt->consumer, consumer, sizeof(debt->consumer));
+	debts = lappend(debts, debt);
+	MemoryContextSwitchTo(old);
+}
+
+/* This call has acknowledged its events, so they must all reach the caller. */
+void
+early_stop_acknowledged(FunctionCallInfo fcinfo, const char *consumer,
+						int64 events)
+{
+	Flow flow = flow_of_call(fcinfo);
+
+	if (events == 0 || flow.kind == FLOW_ABSENT)
+		return;
+	if (flow.kind == FLOW_CUT || events > flow.limit)
+		report_early_stop(consumer);
+	if (flow.kind != FLOW_ABSORBED &&
+		(running.count > 0 || is_being_held(running.query)))
+		add_debt(consumer, flow.kind == FLOW_MIXED ? NO_LIMIT : events);
+}
+
+/* Count the rows that a run has returned against its query's debts. */
+static void
+pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
+{
+	uint64 rows = query->estate->es_processed;
+	ListCell *cell;
+
+	if (ScanDirectionIsNoMovement(direction) || is_being_held(query))
+		return;
+	foreach(cell, debts)
+	{
+		Debt *debt = lfirst(cell);
+
+		if (debt->query != query)
+			continue;
+		if (debt->rows != NO_LIMIT)
+			debt->rows -= direction * (int64) rows;
+		if (ScanDirectionIsForward(direction) &&
+			(count == 0 || rows < count || debt->rows <= 0))
+			debts = foreach_delete_current(debts, cell);
+	}
+}
+
+/* The hook that lets a function find the plan that calls it. */
+static void
+executor_run(QueryDesc *query, ScanDirection direction,
+			 uint64 count COMPAT_RUN_ONCE_PARAMETER)
+{
+	Run outer = running;
+
+	running = (Run){query, count};
+	PG_TRY();
+	{
+		(next_run ? next_run : standard_ExecutorRun)(query, direction,
+													 count COMPAT_RUN_ONCE);
+	}
+	PG_FINALLY();
+	{
+		running = outer;
+	}
+	PG_END_TRY();
+	if (debts != NIL)
+		pay_debts(query, direction, count);
+}
+
+/* The hook that fails a query which ends in debt. */
+static void
+executor_finish(QueryDesc *query)
+{
+	ListCell *cell;
+
+	foreach(cell, debts)
+		if (((Debt *) lfirst(cell))->query == query)
+			report_early_stop(((Debt *) lfirst(cell))->consumer);
+	(next_finish ? next_finish : standard_ExecutorFinish)(query);
+}
+
+/* The error that a query ended with may have been caught, but its ack stands.
+ */
+static void
+end_transaction(XactEvent event, void *arg)
+{
+	if (debts != NIL &&
+		(event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE))
+		report_early_stop(((Debt *) linitial(debts))->consumer);
+	debts = NIL;
+}
+
+/* An acknowledgement that is rolled back leaves nothing owing. */
+static void
+end_subtransaction(SubXactEvent event, SubTransactionId id,
+				   SubTransactionId parent, void *arg)
+{
+	ListCell *cell;
+
+	foreach(cell, debts)
+		if (event == SUBXACT_EVENT_ABORT_SUB &&
+			((Debt *) lfirst(cell))->subtransaction >= id)
+			debts = foreach_delete_current(debts, cell);
+}
+
+/* For _PG_init. */
+void
+early_stop_install_hooks(void)
+{
+	next_run = ExecutorRun_hook;
+	ExecutorRun_hook = executor_run;
+	next_finish = ExecutorFinish_hook;
+	ExecutorFinish_hook = executor_finish;
+	RegisterXactCallback(end_transaction, NULL);
+	RegisterSubXactCallback(end_subtransaction, NULL);
+}
