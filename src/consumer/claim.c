@@ -235,7 +235,11 @@ due_at(const Claim *claim, const Attention *attention)
 		(attention->parked_attempts != PG_INT32_MAX &&
 		 OidIsValid(def->dead_letter)))
 		return DT_NOBEGIN;
-	return attention->due_at;
+	if (attention->held_since == DT_NOEND)
+		return attention->due_at;
+	return Min(attention->due_at,
+			   hold_expiry(claim->consumer, attention->held_since,
+						   attention->held_first_seq));
 }
 
 /*
@@ -266,13 +270,13 @@ next_due(Claim *claim)
 	}
 
 	row = search_row(search, found);
-	attention = partition_attention(claim->consumer, row);
+	attention = partition_attention(row);
 	if (!row->head.mine && !row->head.contended)
 		hints_row_read(rows_hint_key(claim->consumer), found,
 					   search->hints[found].stamp, attention);
-	if (attention.due_at > claim->copy.now)
-		retry_by(claim, attention.due_at);
-	search->hints[found].attention = (Attention){DT_NOEND, PG_INT32_MAX};
+	if (due_at(claim, &attention) > claim->copy.now)
+		retry_by(claim, due_at(claim, &attention));
+	search->hints[found].attention = NO_ATTENTION;
 	return row;
 }
 
@@ -535,15 +539,7 @@ make_pass(Claim *claim, LOCKMODE *mode)
 	attend(claim);
 	if (claim->events == NIL)
 		row = take_work(claim, held == ExclusiveLock);
-
-	/* Expiry that the hints did not foresee may free the event's key. */
-	if (row != NULL &&
-		hold_may_have_expired(claim->consumer, row, claim->copy.now))
-	{
-		tend_partition(claim->consumer, &claim->copy, row);
-		note_unreported(claim, row);
-	}
-	else if (row != NULL)
+	if (row != NULL)
 		lease_from_stream(claim, row);
 
 	if (claim->search.gap.count > 0 && held == ExclusiveLock)

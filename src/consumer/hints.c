@@ -91,8 +91,10 @@ replace_entry(HintSet *set, HintKey key)
 			entry = &set->entries[i];
 	entry->key = key;
 	for (int part = 0; part < MAX_PARTITIONS; part++)
-		entry->hints[part] =
-			(Hint){NOTHING_KNOWN, {DT_NOBEGIN, PG_INT32_MAX}, set->clock};
+	{
+		entry->hints[part] = (Hint){NOTHING_KNOWN, NO_ATTENTION, set->clock};
+		entry->hints[part].attention.due_at = DT_NOBEGIN;
+	}
 	return entry;
 }
 
@@ -135,6 +137,9 @@ hints_row_written(HintKey key, int part, Attention attention)
 		Attention *known = &entry->hints[part].attention;
 
 		known->due_at = Min(known->due_at, attention.due_at);
+		known->held_since = Min(known->held_since, attention.held_since);
+		known->held_first_seq =
+			Min(known->held_first_seq, attention.held_first_seq);
 		known->parked_attempts =
 			Min(known->parked_attempts, attention.parked_attempts);
 		entry->hints[part].stamp = set->clock;

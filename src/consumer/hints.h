@@ -17,12 +17,20 @@ typedef struct HintKey
 	int64 run;
 } HintKey;
 
-/* When a partition may need a claim for anything but new events. */
+/*
+ * When a partition may need a claim for anything but new events.  These are
+ * facts of its row, which a claim judges by the settings of its own time.
+ */
 typedef struct Attention
 {
 	TimestampTz due_at;
-	int32 parked_attempts; /* no parked event has fewer; INT32_MAX: none is */
+	TimestampTz held_since; /* no held event is older */
+	int64 held_first_seq;	/* or has a lower number */
+	int32 parked_attempts;	/* no parked event has fewer */
 } Attention;
+
+#define NO_ATTENTION \
+	((Attention){DT_NOEND, DT_NOEND, PG_INT64_MAX, PG_INT32_MAX})
 
 typedef struct Hint
 {

@@ -107,31 +107,35 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 								 &event->payload_bytes);
 }
 
-/* Was an event of that time too old for the stream?  Under reject none is. */
-static bool
-is_too_old(const Consumer *consumer, TimestampTz published_at, TimestampTz now)
+/*
+ * When the stream would let go of an event, even with room to spare.  Under
+ * reject only a trim does that.
+ */
+TimestampTz
+hold_expiry(const Consumer *consumer, TimestampTz published_at, int64 seq)
 {
 	const StreamSettings *settings = &consumer->stream->settings;
 
-	return settings->on_full != ON_FULL_REJECT &&
-		   published_at <=
-			   now - (int64) (settings->retention_seconds * USECS_PER_SEC);
+	if (seq <= settings->trimmed_through)
+		return DT_NOBEGIN;
+	if (settings->on_full == ON_FULL_REJECT)
+		return DT_NOEND;
+	return published_at + (int64) (settings->retention_seconds * USECS_PER_SEC);
 }
 
 /* A trim does not name an event that came back from the dead letters. */
-static bool
-is_trimmed(const Consumer *consumer, const HeldRow *held)
+static TimestampTz
+expiry_of(const Consumer *consumer, const HeldRow *held)
 {
-	return !held->redriven &&
-		   held->seq <= consumer->stream->settings.trimmed_through;
+	return hold_expiry(consumer, held->published_at,
+					   held->redriven ? PG_INT64_MAX : held->seq);
 }
 
-/* Would the stream have let go of the event by now, even with room to spare? */
+/* Is the event never to be served again? */
 bool
 hold_is_expired(const Consumer *consumer, const HeldRow *held, TimestampTz now)
 {
-	return is_trimmed(consumer, held) ||
-		   is_too_old(consumer, held->published_at, now);
+	return expiry_of(consumer, held) <= now;
 }
 
 /* A row with the columns set that every index of the hold begins with. */
@@ -310,34 +314,42 @@ refresh_due(Consumer *consumer, PartitionRow *row)
 }
 
 /*
- * Put a row in its line in this partition.  It is new, or was another
- * partition's.  Its place is HELD_BEHIND if it is known to follow another.
+ * Store a row that is new or was another partition's.  Its place says whether
+ * it is the first of its line.
  */
 void
 hold_adopt(Consumer *consumer, PartitionRow *row, HeldRow *held)
 {
-	bool behind = held->place == HELD_BEHIND;
-	HeldRow *first = NULL;
-
-	if (!behind && row->held.keys > 0)
-		first = hold_first_of_line(consumer, row->part, held->line);
-	if (first != NULL && first->seq > held->seq)
-	{
-		count_row(row, first, -1);
-		put(consumer, row, first, false);
-	}
 	if (row->held.events == 0 || held->published_at < row->held.since)
 		row->held.since = held->published_at;
 	if (row->held.events == 0 || held->seq < row->held.first_seq)
 		row->held.first_seq = held->seq;
 	held->part = row->part;
-	put(consumer, row, held,
-		!behind && (first == NULL || first->seq > held->seq));
-	if (first != NULL && first->seq > held->seq)
-		refresh_due(consumer, row);
+	put(consumer, row, held, held->place != HELD_BEHIND);
 }
 
-/* Copy an event into the hold.  held has the columns that are not the event's.
+/* Find a new row's place in its line.  A redriven event may go to the front. */
+static void
+join_line(Consumer *consumer, PartitionRow *row, HeldRow *held)
+{
+	HeldRow *first = NULL;
+
+	if (held->place != HELD_BEHIND && row->held.keys > 0)
+		first = hold_first_of_line(consumer, row->part, held->line);
+	if (first != NULL && first->seq <= held->seq)
+		held->place = HELD_BEHIND;
+	else if (first != NULL)
+	{
+		count_row(row, first, -1);
+		put(consumer, row, first, false);
+		refresh_due(consumer, row);
+	}
+	hold_adopt(consumer, row, held);
+}
+
+/*
+ * Copy an event into the hold.  held has the columns that are not the event's;
+ * its place is HELD_BEHIND if its key is known to be held already.
  */
 void
 hold_add(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
@@ -367,7 +379,7 @@ hold_add(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
 	else
 		held.text = payload;
 
-	hold_adopt(consumer, row, &held);
+	join_line(consumer, row, &held);
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
 }
@@ -472,7 +484,7 @@ note_expired(const Consumer *consumer, const HeldRow *held, TimestampTz now,
 			 HoldOutlook *outlook, LossList *losses)
 {
 	Loss loss = {{held->seq, held->seq, 1},
-				 is_trimmed(consumer, held) ? LOSS_TRIM : LOSS_AGE,
+				 expiry_of(consumer, held) == DT_NOBEGIN ? LOSS_TRIM : LOSS_AGE,
 				 held->published_at,
 				 held->published_at,
 				 now};
@@ -534,8 +546,7 @@ hold_may_have_expired(const Consumer *consumer, const PartitionRow *row,
 					  TimestampTz now)
 {
 	return row->held.events > 0 &&
-		   (is_too_old(consumer, row->held.since, now) ||
-			row->held.first_seq <= consumer->stream->settings.trimmed_through);
+		   hold_expiry(consumer, row->held.since, row->held.first_seq) <= now;
 }
 
 /* Delete the events that have expired, and record their loss. */

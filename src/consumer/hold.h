@@ -35,6 +35,8 @@ extern bool hold_has_room(const Consumer *consumer, const PartitionRow *row,
 						  int64 bytes);
 extern int64 hold_line(const Event *event, int64 seq);
 extern void hold_event(const HeldRow *held, StoredEvent *stored);
+extern TimestampTz hold_expiry(const Consumer *consumer,
+							   TimestampTz published_at, int64 seq);
 extern bool hold_is_expired(const Consumer *consumer, const HeldRow *held,
 							TimestampTz now);
 

@@ -240,20 +240,33 @@ add_hold(Progress *progress, Consumer *consumer, const PartitionRow *row,
 	progress->parked_keys += row->held.parked_keys - hold.expired_parked_keys;
 }
 
-/* Add the evicted events of a lease that has expired; they will not return. */
-static void
-add_abandoned(Progress *progress, const Consumer *consumer,
-			  const StateCopy *copy, const PartitionRow *row)
+/*
+ * Returns how many evicted events a worker still has under the partition's
+ * lease.  Once that has expired they will not come back, and are added as lost.
+ */
+static int64
+add_evicted_lease(Progress *progress, const Consumer *consumer,
+				  const StateCopy *copy, const PartitionRow *row)
 {
-	Range loss = {row->acked_seq + 1,
-				  Min(row->lease.through, copy->state.hot.tail.seq - 1)};
+	Range evicted = {row->acked_seq + 1,
+					 Min(row->lease.through, copy->state.hot.tail.seq - 1)};
+	Lag *lag = &progress->lag;
 
-	if (!leases_from_stream(row) || row->lease.until > copy->now ||
-		row->head.contended)
-		return;
-	loss.count = Min(row->lease.events,
-					 seq_set_count(row->lease.seqs, loss.first, loss.last));
-	add_loss(progress, consumer, copy, loss);
+	if (!leases_from_stream(row) || evicted.last < evicted.first)
+		return 0;
+	evicted.count =
+		Min(row->lease.events,
+			seq_set_count(row->lease.seqs, evicted.first, evicted.last));
+	if (row->lease.until <= copy->now && !row->head.contended)
+	{
+		add_loss(progress, consumer, copy, evicted);
+		return 0;
+	}
+
+	/* When they were published is no longer known. */
+	if (lag->first_time == 0 || row->lease.since < lag->first_time)
+		lag->first_time = row->lease.since;
+	return evicted.count;
 }
 
 /*
@@ -299,24 +312,28 @@ measure_in_stream(Search *search, Progress *progress)
 	StateCopy *copy = search->copy;
 	Lag *lag = &progress->lag;
 	int64 counted_through = measure_search(search, progress);
+	int64 in_hand = 0;
 	Lag beyond;
 	Lag all;
 
 	copy_measure(copy, counted_through, &beyond);
 	add_loss(progress, consumer, copy,
 			 (Range){counted_through + 1, copy->last_seq, beyond.lost});
-	for (int part = 0; part < search->partitions; part++)
-		add_abandoned(progress, consumer, copy, progress->parts[part]);
-
 	copy_measure(copy, search->position, &all);
 	progress->next_time = all.first_time;
 	all.lost = lag->lost;
 	*lag = all;
+	for (int part = 0; part < search->partitions; part++)
+		in_hand +=
+			add_evicted_lease(progress, consumer, copy, progress->parts[part]);
+
 	lag->events = events_through(&progress->ledger, copy, copy->last_seq) -
 				  progress->ledger.passed_events - lag->lost;
-	lag->events = Min(Max(lag->events, progress->next_part >= 0), all.events);
-	lag->bytes = (int64) ((double) all.bytes * (double) lag->events /
-						  (double) Max(1, all.events));
+	lag->events =
+		Min(Max(lag->events, progress->next_part >= 0), all.events + in_hand);
+	lag->bytes =
+		(int64) ((double) all.bytes * (double) Min(lag->events, all.events) /
+				 (double) Max(1, all.events));
 }
 
 /* The copy is taken anew, since it must be newer than the partitions' rows. */

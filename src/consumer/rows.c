@@ -200,22 +200,21 @@ partition_fetch(Consumer *consumer, int part, PartitionRow *row)
 
 /* When a claim must look at the partition, whether or not it has new events. */
 Attention
-partition_attention(const Consumer *consumer, const PartitionRow *row)
+partition_attention(const PartitionRow *row)
 {
-	const StreamSettings *settings = &consumer->stream->settings;
-	Attention attention = {DT_NOEND, PG_INT32_MAX};
+	Attention attention = NO_ATTENTION;
 
-	if (row->held.parked_keys > 0)
-		attention.parked_attempts = row->held.parked_attempts;
-	if (row->held.due_at != 0)
-		attention.due_at = row->held.due_at;
-	if (row->held.events > 0 && settings->on_full != ON_FULL_REJECT)
-		attention.due_at =
-			Min(attention.due_at,
-				row->held.since +
-					(int64) (settings->retention_seconds * USECS_PER_SEC));
 	if (row->lease.id != 0)
 		attention.due_at = row->lease.until;
+	else if (row->held.events > 0)
+	{
+		attention.held_since = row->held.since;
+		attention.held_first_seq = row->held.first_seq;
+		if (row->held.due_at != 0)
+			attention.due_at = row->held.due_at;
+		if (row->held.parked_keys > 0)
+			attention.parked_attempts = row->held.parked_attempts;
+	}
 	if (row->unreported_events > 0 || row->retry_seq > row->acked_seq)
 		attention.due_at = DT_NOBEGIN;
 	return attention;
@@ -242,7 +241,7 @@ partition_store(Consumer *consumer, PartitionRow *row)
 					   true);
 	row_write(&consumer->tables, &partition_table, row);
 	hints_row_written(rows_hint_key(consumer), row->part,
-					  partition_attention(consumer, row));
+					  partition_attention(row));
 }
 
 /* Record a loss in a partition that is about to be stored, for a claim to tell.

@@ -169,8 +169,7 @@ extern void rows_delete(Tables *tables, const Definition *def);
 extern void partition_blank(const Consumer *consumer, int part,
 							PartitionRow *row);
 extern void partition_fetch(Consumer *consumer, int part, PartitionRow *row);
-extern Attention partition_attention(const Consumer *consumer,
-									 const PartitionRow *row);
+extern Attention partition_attention(const PartitionRow *row);
 extern void partition_store(Consumer *consumer, PartitionRow *row);
 extern void partition_lose(Consumer *consumer, PartitionRow *row,
 						   const LossList *losses);

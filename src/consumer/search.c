@@ -183,7 +183,7 @@ search_begin(Search *search, Consumer *consumer, StateCopy *copy,
 	for (int part = 0; part < search->partitions; part++)
 	{
 		if (consumer->row.run == 0)
-			search->hints[part] = (Hint){0, {DT_NOEND, PG_INT32_MAX}};
+			search->hints[part] = (Hint){0, NO_ATTENTION};
 		known &= search->hints[part].done_seq != NOTHING_KNOWN;
 		search->rows[part] = NULL;
 		search->pinned[part] = false;

@@ -133,7 +133,7 @@ look_at_plain(ConsumerState *state, Consumer *consumer,
 
 /* The word for a state. */
 static const char *
-name_state(const ConsumerState *state, const Consumer *consumer)
+name_state(const ConsumerState *state, const Consumer *consumer, const Lag *lag)
 {
 	if (consumer->def.paused)
 		return "paused";
@@ -143,7 +143,7 @@ name_state(const ConsumerState *state, const Consumer *consumer)
 		return "parked";
 	if (state->failing_keys > 0)
 		return "backing off";
-	return state->unattended_since != 0 ? "working" : "idle";
+	return lag->events > 0 ? "working" : "idle";
 }
 
 /* progress is the consumer's, measured against the copy. */
@@ -159,7 +159,7 @@ consumer_state(Consumer *consumer, const StateCopy *copy,
 	else
 		active_at = look_at_plain(state, consumer, progress);
 	active_at = Max(active_at, progress->last_ack_at);
-	state->name = name_state(state, consumer);
+	state->name = name_state(state, consumer, &progress->lag);
 
 	/* No patience is due to a worker that has never shown up. */
 	if (consumer->def.paused || state->holder.present)
