@@ -120,8 +120,9 @@ sub following
 	my ($calm) = @_;
 	my $stream = pick(@streams);
 	my $events = pick(1, 7, 20, 51, 200);
-	return sprintf "CALL take_leased('%s', %d, '%s');", $stream->{name}, $events, pick(qw(ack ack ack nack abandon))
-	  if !$calm && !$stream->{recreated} && chance(0.15);
+	return sprintf "CALL take_leased('%s', %d, '%s');", $stream->{name}, $events,
+	  pick(qw(ack ack part name name nack release abandon))
+	  if !$calm && !$stream->{recreated} && chance(0.3);
 	return sprintf "BEGIN ISOLATION LEVEL %s; SELECT FROM take('%s', '%s', %d); %s;",
 	  $stream->{recreated} || chance(0.7) ? 'READ COMMITTED' : pick('REPEATABLE READ', 'SERIALIZABLE'),
 	  $stream->{name}, pick(qw(reader plain shared)), $events, chance(0.1) ? 'ROLLBACK' : 'COMMIT';
@@ -134,6 +135,8 @@ sub managing
 	my $change = pick(
 		(sprintf "resize('%s', %d)", $stream->{name}, $stream->{kb} * (1024 + int rand 1024)) x 3,
 		"toggle_grant('$stream->{name}')",
+		sprintf("repartition('%s', %d, %s)", pick(@lasting)->{name}, 1 + int rand 6, pick(qw(true false))),
+		"FROM retry_now('$stream->{name}', 'shared')",
 		sprintf("trim_half('%s')", pick(@lossy)->{name}),
 		sprintf("recreate('%s')",  pick(grep { $_->{recreated} } @streams)->{name}));
 	my $sql = "SELECT pg_sleep(0.01); BEGIN; SELECT $change;" . (chance(0.2) ? 'ROLLBACK;' : 'COMMIT;');

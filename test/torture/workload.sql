@@ -149,18 +149,40 @@ CREATE PROCEDURE take_leased(target text, events integer, outcome text) LANGUAGE
 DECLARE
   held bigint;
   got delivery[];
+  done integer;
 BEGIN
   SELECT max(lease),
          array_agg((0, target, 'shared', seq, published_at, accept(target, seq, key, payload), missed)::delivery)
   INTO held, got FROM claim_text(target, 'shared', events, 0.01);
   COMMIT;
-  IF held IS NOT NULL AND outcome = 'nack' THEN
-    PERFORM nack(target, 'shared', held);
-  ELSIF held IS NOT NULL AND outcome = 'ack' THEN
-    INSERT INTO delivery (stream, follower, seq, published_at, id, missed)
-    SELECT stream, follower, seq, published_at, id, missed FROM unnest(got);
-    PERFORM ack_lease(target, 'shared', held);
+  IF held IS NULL OR outcome = 'abandon' THEN
+    RETURN;
   END IF;
+  done := CASE WHEN outcome = 'ack' THEN cardinality(got) WHEN outcome IN ('part', 'name') THEN cardinality(got) / 2 ELSE 0 END;
+  INSERT INTO delivery (stream, follower, seq, published_at, id, missed)
+  SELECT stream, follower, seq, published_at, id, missed FROM unnest(got[:done]);
+  IF outcome = 'name' THEN
+    PERFORM nack(target, 'shared', held, 0.1, 'failed', got[done + 1].seq);
+  ELSIF outcome = 'nack' THEN
+    PERFORM nack(target, 'shared', held);
+  ELSIF done = 0 THEN
+    PERFORM release(target, 'shared', held);
+  ELSE
+    PERFORM ack_lease(target, 'shared', held, got[done].seq);
+  END IF;
+END $$;
+
+-- Changes the number of partitions, and perhaps passes the consumer through a dump.
+CREATE FUNCTION repartition(target text, partitions integer, through_dump boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  relid CONSTANT oid := format('streams.%I', target)::regclass;
+  items jsonb[];
+BEGIN
+  PERFORM alter_consumer(target, 'shared', partitions => partitions);
+  items := ARRAY(SELECT i FROM stream_ring_internal.save_consumers(relid) i WHERE through_dump AND i->>'consumer' = 'shared');
+  PERFORM stream_ring_internal.restore_consumer(relid, item) FROM unnest(items) item;
+EXCEPTION WHEN program_limit_exceeded THEN
+  NULL;  -- changed too often within one backlog
 END $$;
 
 -- Gives a publisher a moment to stop at its fault point, behind advisory lock 0.
