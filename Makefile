@@ -35,6 +35,9 @@ $(error PostgreSQL's server development files are missing; install them or set P
 endif
 include $(PGXS)
 
+# The codecs that the server was built with.
+SHLIB_LINK += $(filter -llz4 -lzstd,$(LIBS))
+
 ifeq ($(PORTNAME),linux)
 SHLIB_LINK += -Wl,--version-script=$(here)/src/exports.map
 endif

@@ -16,8 +16,12 @@
 #include "dump/upgrade.h"
 #include "fmgr.h"
 #include "functions/early_stop.h"
+#include "functions/read_scan.h"
+#include "log/stats.h"
 #include "miscadmin.h"
+#include "publish/session_headers.h"
 #include "storage/ipc.h"
+#include "storage/pool.h"
 #include "storage/shmem.h"
 #include "runtime/commit.h"
 #include "runtime/worker.h"
@@ -88,6 +92,7 @@ define_settings(void)
 		"Sets how many periods a backlog may stay raised before backlog_not_recovering fires.",
 		NULL, &stats_recovery_periods, 3, 1, 10000, PGC_SIGHUP, 0, NULL, NULL,
 		NULL);
+	session_headers_define_setting();
 	fault_define_settings();
 	MarkGUCPrefixReserved("stream_ring");
 }
@@ -101,6 +106,7 @@ _PG_init(void)
 	consumer_ddl_install_hooks();
 	plan_install_hooks();
 	plain_register_callbacks();
+	read_scan_install_hooks();
 	commit_register_callbacks();
 	early_stop_install_hooks();
 	if (!process_shared_preload_libraries_in_progress)

@@ -11,7 +11,8 @@ CREATE FUNCTION create_stream(
   durable boolean DEFAULT NULL,
   max_delivery_seconds double precision DEFAULT NULL,
   dedupe_ids bigint DEFAULT NULL,
-  if_not_exists boolean DEFAULT false)
+  if_not_exists boolean DEFAULT false,
+  compression text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_stream' LANGUAGE C;
 COMMENT ON FUNCTION create_stream IS 'create a stream, bounded by age and size';
 
@@ -23,7 +24,8 @@ CREATE FUNCTION alter_stream(
   on_full text DEFAULT NULL,
   max_delivery_seconds double precision DEFAULT NULL,
   dedupe_ids bigint DEFAULT NULL,
-  reset text[] DEFAULT NULL)
+  reset text[] DEFAULT NULL,
+  compression text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_stream' LANGUAGE C;
 COMMENT ON FUNCTION alter_stream IS 'change the bounds or policy of a stream; reset names settings to return to their defaults';
 

@@ -21,26 +21,27 @@ BEGIN
          (VALUES ('text', 'DEFAULT NULL'), ('"any"', '')) AS keys (key_type, key_default)
   LOOP
     EXECUTE format(
-      'CREATE FUNCTION stream_ring.%s(stream text, %s %s, %s %s %s, %s anycompatible DEFAULT NULL::text)
+      'CREATE FUNCTION stream_ring.%s(stream text, %s %s, %s %s %s, %s anycompatible DEFAULT NULL::text,
+                                      headers stream_ring.argument DEFAULT NULL)
        RETURNS %s AS %L, %L LANGUAGE C',
       f.name, f.payload, f.payload_type, f.key, f.key_type, f.key_default, f.dedupe_id,
       f.result, 'MODULE_PATHNAME', 'sr_' || f.name);
-    EXECUTE format('COMMENT ON FUNCTION stream_ring.%s(text, %s, %s, anycompatible) IS %L',
+    EXECUTE format('COMMENT ON FUNCTION stream_ring.%s(text, %s, %s, anycompatible, stream_ring.argument) IS %L',
       f.name, f.payload_type, f.key_type, f.description);
   END LOOP;
 END
 $$;
 
 CREATE FUNCTION publish_bytea(stream text, payload bytea, key text DEFAULT NULL,
-                              dedupe_id anycompatible DEFAULT NULL::text)
+                              dedupe_id anycompatible DEFAULT NULL::text, headers argument DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_publish' LANGUAGE C;
-COMMENT ON FUNCTION publish_bytea(text, bytea, text, anycompatible) IS
+COMMENT ON FUNCTION publish_bytea(text, bytea, text, anycompatible, stream_ring.argument) IS
   'publish, for drivers that send binary parameters untyped';
 
 CREATE FUNCTION publish_bytea(stream text, payload bytea, key "any",
-                              dedupe_id anycompatible DEFAULT NULL::text)
+                              dedupe_id anycompatible DEFAULT NULL::text, headers argument DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_publish' LANGUAGE C;
-COMMENT ON FUNCTION publish_bytea(text, bytea, "any", anycompatible) IS
+COMMENT ON FUNCTION publish_bytea(text, bytea, "any", anycompatible, stream_ring.argument) IS
   'publish, for drivers that send binary parameters untyped';
 
 CREATE FUNCTION last_published_seq(stream text)

@@ -16,7 +16,8 @@ RETURNS TABLE (
   declared text[],
   published_events bigint, published_bytes bigint, published_batches bigint,
   evicted_by_age bigint, evicted_by_size bigint, trimmed_events bigint,
-  dropped_events bigint, rejected_events bigint, duplicate_events bigint)
+  dropped_events bigint, rejected_events bigint, duplicate_events bigint,
+  compression text, stored_bytes bigint, compression_ratio double precision)
 AS 'MODULE_PATHNAME', 'sr_stream_status' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.stream_status IS 'internal: a row of the view streams';
 
@@ -30,7 +31,7 @@ RETURNS TABLE (
   first_seq bigint, last_seq bigint, events bigint, bytes bigint, resident_bytes bigint,
   fill_ratio double precision, oldest_age interval, backlog_events bigint, backlog_bytes bigint,
   publish_rate double precision, peak_bytes_per_second bigint, peak_events_per_second bigint,
-  effective_retention interval, binding_bound text, blocking_pid integer)
+  effective_retention interval, binding_bound text, blocking_pid integer, raw_bytes bigint)
 AS 'MODULE_PATHNAME', 'sr_stream_depth' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.stream_depth IS 'internal: a row of the view depth';
 

@@ -5,22 +5,24 @@
 #include "postgres.h"
 
 #include "access/reloptions.h"
-#include "access/table.h"
 #include "access/xact.h"
 #include "am/define.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_proc.h"
-#include "commands/cluster.h"
+#include "consumer/catalog.h"
+#include "log/evict.h"
+#include "log/restore.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "parser/parse_func.h"
 #include "log/reservation.h"
 #include "consumer/table.h"
 #include "log/ack_horizon.h"
+#include "relation/dropped_names.h"
 #include "relation/lifecycle.h"
 #include "publish/pending.h"
-#include "publish/policy.h"
 #include "log/upkeep.h"
+#include "relation/visit.h"
 #include "utils/builtins.h"
 #include "utils/syscache.h"
 
@@ -69,29 +71,54 @@ define_check_options(List *options, const char *stream,
 		RELKIND_RELATION,
 		transformRelOptions((Datum) 0, others, NULL, NULL, false, false), true);
 
+	if (!codec_is_available(settings->compression) && !IsBinaryUpgrade)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "this server was built without %s, which stream \"%s\" is to be compressed with",
+				 codec_names[settings->compression], stream),
+			 errhint("Choose another compression, or none.")));
+
 	/* pg_upgrade keeps the file, which may still have the trimmed events. */
 	return IsBinaryUpgrade ? options : options_without(options, trim_option(0));
 }
 
 static void
-reserve_memory(Oid relid)
+give_back_memory(Stream *stream, void *arg)
 {
-	Stream stream;
+	upkeep_stream(stream, true);
+}
 
-	stream_open_locked(&stream, relid);
-	reservation_require(&stream);
-	reservation_check_role(&stream);
-	stream_close(&stream);
+/* A stream that has shrunk keeps its memory until its next upkeep, which this
+ * brings forward. */
+static void
+reclaim_memory(void)
+{
+	ListCell *cell;
+
+	foreach(cell, registry_list(MyDatabaseId))
+		visit_stream(lfirst_oid(cell), false, give_back_memory, NULL);
 }
 
 /* The relation exists and has its options. */
 void
 define_created(Oid relid)
 {
+	Stream stream;
+	int64 last_seq;
+
 	/* pg_upgrade replaces the file, and brings the consumers. */
 	if (IsBinaryUpgrade)
 		return;
-	reserve_memory(relid);
+	stream_open_locked(&stream, relid);
+	if (!reservation_claim(&stream))
+		reclaim_memory();
+	reservation_require(&stream);
+	reservation_check_role(&stream, &stream.settings);
+	if ((last_seq = dropped_names_last_seq(stream.name)) > 0)
+		restore_after_dropped(&stream, last_seq);
+	stream_close(&stream);
 }
 
 /* Shrinking a stream under reject must not cost an unacknowledged event. */
@@ -102,7 +129,7 @@ check_unacknowledged_fit(Stream *stream, const StreamSettings *settings)
 	Lag lag;
 	const char *slowest = ack_horizon_slowest(stream, &lag);
 
-	copy_take(&copy, stream, NULL);
+	copy_take_for_reading(&copy, stream);
 	if (space_fits((Space){0, 0}, evict_room(settings, &copy.state,
 											 &(AckHorizon){true, lag.batch})))
 		return;
@@ -132,69 +159,58 @@ report_fixed_setting(const Stream *stream, const char *setting,
 			 errhint("%s", hint)));
 }
 
-/* set and reset are lists of DefElem. */
-void
-define_alter(const char *name, List *set, List *reset)
+/* Give the stream these options when the transaction commits, and close it. */
+static void
+store_options(Stream *stream, List *options, const StreamSettings *settings)
 {
-	Stream stream;
-	const StreamSettings *old = &stream.settings;
-	StreamSettings settings;
-	List *options;
+	const StreamSettings *old = &stream->settings;
+	bool grows = (!settings->durable && settings->max_bytes > old->max_bytes) ||
+				 settings->dedupe_ids > old->dedupe_ids;
 
-	stream_open(&stream, name, STREAM_ALTER);
-	if (has_option(set, OPTION_TRIMMED_THROUGH) ||
-		has_option(reset, OPTION_TRIMMED_THROUGH))
-		report_fixed_setting(&stream, OPTION_TRIMMED_THROUGH,
-							 "Use stream_ring.trim_stream.");
-	options = list_concat(
-		options_without(
-			options_without(settings_fetch_options(stream.relid), set), reset),
-		set);
-	define_check_options(options, name, &settings);
-	if (settings.durable != old->durable)
-		report_fixed_setting(&stream, "durable", "Create another stream.");
-	if (settings.dedupe_ids != old->dedupe_ids && pending_exists(stream.relid))
-		report_fixed_setting(
-			&stream, "dedupe_ids",
-			"This transaction has published to it. Commit first.");
-
-	stream.skip_ids = settings.durable && settings.dedupe_ids == 0;
-
-	/* A wider bound must not bring back what the old one evicted. */
-	upkeep_stream(&stream, true);
-	if (settings.on_full == ON_FULL_REJECT)
-		check_unacknowledged_fit(&stream, &settings);
-	lifecycle_altering(&stream);
-	stream_close(&stream);
-
-	settings_store_options(stream.relid, options);
-	if ((!settings.durable && settings.max_bytes > old->max_bytes) ||
-		settings.dedupe_ids > old->dedupe_ids)
-		reserve_memory(stream.relid);
-	if (settings.durable && (settings.max_bytes != old->max_bytes ||
-							 settings.dedupe_ids != old->dedupe_ids))
+	if (!lifecycle_altered(stream, settings))
 	{
-		compat_rewrite_relation(stream.relid, &(ClusterParams){0});
-		CommandCounterIncrement();
+		reclaim_memory();
+		if (!lifecycle_altered(stream, settings))
+			reservation_report_no_room(stream, settings);
 	}
+	if (grows)
+		reservation_check_role(stream, settings);
+	stream_close(stream);
+	settings_store_options(stream->relid, options);
 }
 
-/* Close the stream, and let it lose the events up to seq with this transaction.
- */
+/* The stream's options as this transaction has them, with those of set and
+ * without those of reset. */
+static List *
+changed_options(const Stream *stream, List *set, List *reset,
+				StreamSettings *settings)
+{
+	List *options = options_without(
+		options_without(settings_fetch_options(stream->relid), set), reset);
+	ListCell *cell;
+
+	/* alter_stream passes its resets among the others, marked as dropped. */
+	foreach(cell, set)
+		if (lfirst_node(DefElem, cell)->defaction != DEFELEM_DROP)
+			options = lappend(options, lfirst(cell));
+	define_check_options(options, stream->name, settings);
+	settings->payload_type = stream->settings.payload_type;
+	return options;
+}
+
+/* Let the stream lose the events up to seq when the transaction commits, and
+ * close it. */
 static void
 trim(Stream *stream, int64 seq)
 {
-	bool changes = seq > stream->settings.trimmed_through;
+	StreamSettings settings;
+	List *options = changed_options(
+		stream, trim_option(Max(seq, stream->own_trim)), NIL, &settings);
 
-	if (changes)
-		lifecycle_altering(stream);
-	stream_close(stream);
-	if (changes)
-		settings_store_options(
-			stream->relid,
-			list_concat(options_without(settings_fetch_options(stream->relid),
-										trim_option(0)),
-						trim_option(seq)));
+	if (seq > stream->own_trim)
+		store_options(stream, options, &settings);
+	else
+		stream_close(stream);
 }
 
 void
@@ -206,7 +222,29 @@ define_trim(const char *name, int64 seq)
 	stream_open(&stream, name, STREAM_TRIM);
 	copy_take(&copy, &stream, NULL);
 	copy_check_destination(&copy, seq);
-	trim(&stream, seq >= copy.state.hot.tail.seq ? seq : 0);
+	trim(&stream, seq);
+}
+
+/* set and reset are lists of DefElem. */
+void
+define_alter(const char *name, List *set, List *reset)
+{
+	Stream stream;
+	StreamSettings settings;
+	List *options;
+
+	stream_open(&stream, name, STREAM_ALTER);
+	if (has_option(set, OPTION_TRIMMED_THROUGH) ||
+		has_option(reset, OPTION_TRIMMED_THROUGH))
+		report_fixed_setting(&stream, OPTION_TRIMMED_THROUGH,
+							 "Use stream_ring.trim_stream.");
+	options = changed_options(&stream, set, reset, &settings);
+	if (settings.durable != stream.settings.durable)
+		report_fixed_setting(&stream, "durable", "Create another stream.");
+	upkeep_evict(&stream);
+	if (settings.on_full == ON_FULL_REJECT)
+		check_unacknowledged_fit(&stream, &settings);
+	store_options(&stream, options, &settings);
 }
 
 /* Reads no page of events, so that it can discard damaged ones. */
@@ -214,16 +252,10 @@ void
 define_truncate(const char *name)
 {
 	Stream stream;
-	StreamState state;
 
-	stream_open(&stream, name, STREAM_ALTER);
-
-	/* A crash must not undo where a failed commit has moved the head. */
-	LWLockAcquire(&stream.shared->append_lock, LW_EXCLUSIVE);
-	state = stream.shared->state;
-	journal_save(&stream.shared->journal, stream.rel, &state);
-	LWLockRelease(&stream.shared->append_lock);
-	trim(&stream, StateIsEmpty(&state) ? 0 : state.hot.head.seq - 1);
+	stream_open(&stream, name, STREAM_EXCLUSIVE);
+	pending_discard(&stream);
+	trim(&stream, upkeep_save_head(&stream));
 }
 
 /* After the command: remove what the extension's tables have of the stream. */
@@ -238,6 +270,7 @@ define_dropped(Oid relid, const char *name)
 
 	if (!tables_exist())
 		return;
+	dropped_names_remember(relid, name);
 
 	function = LookupFuncName(
 		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),

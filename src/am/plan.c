@@ -1,21 +1,18 @@
 /*
  * plan.c
- *	  Planning and running queries on a stream's relation.
+ *	  Planning queries on a stream's relation.
  *
  * A stream is in order of seq and of published_at, so its one kind of scan
  * does an index's work: comparisons with either column bound it, and it runs
- * forward or backward.  The comparisons are also kept as filters, so a bound
- * need only be wide enough.
+ * forward or backward.  Equality of key becomes a filter.  The comparisons are
+ *also kept as conditions, so a bound need only be wide enough.
  */
 #include "postgres.h"
 
-#include "access/stratnum.h"
 #include "am/plan.h"
-#include "functions/read_scan.h"
-#include "am/scan.h"
+#include "am/scan_node.h"
 #include "am/tableam.h"
-#include "executor/executor.h"
-#include "nodes/extensible.h"
+#include "catalog/pg_operator.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
@@ -25,14 +22,12 @@
 #include "optimizer/paths.h"
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
-#include "utils/date.h"
+#include "relation/open.h"
 #include "utils/lsyscache.h"
-#include "utils/timestamp.h"
 #include "utils/typcache.h"
 
 #include "util/compat.h"
 
-#define SCAN_NAME "Stream Scan"
 #define SEEK_COST 1.0
 
 /* A condition "column strategy value". */
@@ -43,17 +38,7 @@ typedef struct Bound
 	Expr *value;
 } Bound;
 
-typedef struct StreamScanState
-{
-	CustomScanState node;
-	List *values; /* an ExprState per bound */
-	bool opened;
-	bool positioned;
-	StreamScan scan;
-} StreamScanState;
-
 static set_rel_pathlist_hook_type next_pathlist;
-static ExecutorStart_hook_type next_executor_start;
 
 static bool
 is_ordered_column(const Node *node, Index relid)
@@ -64,6 +49,56 @@ is_ordered_column(const Node *node, Index relid)
 		   var->varlevelsup == 0 &&
 		   (var->varattno == Anum_stream_seq ||
 			var->varattno == Anum_stream_published_at);
+}
+
+/* Can the value be worked out once, before the scan? */
+static bool
+is_fixed(PlannerInfo *root, RelOptInfo *rel, Expr *value)
+{
+	return !contain_volatile_functions((Node *) value) &&
+		   !contain_subplans((Node *) value) &&
+		   !bms_is_member((int) rel->relid, pull_varnos(root, (Node *) value));
+}
+
+static bool
+is_key_column(const Node *node, Index relid)
+{
+	const Var *var = (const Var *) node;
+
+	return IsA(node, Var) && var->varno == (int) relid &&
+		   var->varlevelsup == 0 && var->varattno == Anum_stream_key;
+}
+
+/* Under a nondeterministic collation, keys with other bytes are equal too. */
+static bool
+compares_bytes(Oid opno, Oid collation)
+{
+	return opno == TextEqualOperator && OidIsValid(collation) &&
+		   get_collation_isdeterministic(collation);
+}
+
+static bool
+match_key(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
+		  Bound *bound)
+{
+	const OpExpr *op = (const OpExpr *) condition->clause;
+	const ScalarArrayOpExpr *any = (const ScalarArrayOpExpr *) op;
+
+	*bound = (Bound){Anum_stream_key,
+					 IsA(op, OpExpr) ? BTEqualStrategyNumber : ANY_EQUAL};
+	if (IsA(op, OpExpr) && compares_bytes(op->opno, op->inputcollid))
+	{
+		if (is_key_column(linitial(op->args), rel->relid))
+			bound->value = lsecond(op->args);
+		else if (is_key_column(lsecond(op->args), rel->relid))
+			bound->value = linitial(op->args);
+	}
+	else if (IsA(any, ScalarArrayOpExpr) && any->useOr &&
+			 compares_bytes(any->opno, any->inputcollid) &&
+			 is_key_column(linitial(any->args), rel->relid))
+		bound->value = lsecond(any->args);
+	return bound->value != NULL && !condition->pseudoconstant &&
+		   is_fixed(root, rel, bound->value);
 }
 
 static bool
@@ -81,10 +116,7 @@ match_bound(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
 	column = list_nth(op->args, commuted);
 	bound->value = list_nth(op->args, !commuted);
 	if (!is_ordered_column((const Node *) column, rel->relid) ||
-		contain_volatile_functions((Node *) bound->value) ||
-		contain_subplans((Node *) bound->value) ||
-		bms_is_member((int) rel->relid,
-					  pull_varnos(root, (Node *) bound->value)))
+		!is_fixed(root, rel, bound->value))
 		return false;
 
 	bound->column = column->varattno;
@@ -96,125 +128,53 @@ match_bound(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
 	return bound->strategy != InvalidStrategy;
 }
 
-static int64
-bound_value(Datum value, Oid type)
+/* Does the query return, or look at, anything that could serve as a position?
+ */
+static bool
+uses_positions(RelOptInfo *rel, List *conditions)
 {
-	int overflow;
+	static const AttrNumber columns[] = {
+		0, Anum_stream_seq, Anum_stream_published_at, Anum_stream_txn};
+	Bitmapset *used = NULL;
 
-	switch (type)
+	pull_varattnos((Node *) rel->reltarget->exprs, rel->relid, &used);
+	pull_varattnos((Node *) extract_actual_clauses(conditions, false),
+				   rel->relid, &used);
+	for (int i = 0; i < lengthof(columns); i++)
+		if (bms_is_member(columns[i] - FirstLowInvalidHeapAttributeNumber,
+						  used))
+			return true;
+	return false;
+}
+
+/* private has the scan's direction and bounds already. */
+static ScanUse
+classify(PlannerInfo *root, RelOptInfo *rel, const Path *path, List *conditions,
+		 List *private)
+{
+	const Query *query = root->parse;
+	int position_bounds = 0;
+	bool after = false;
+
+	if (!uses_positions(rel, conditions))
+		return USE_NO_POSITION;
+	if (conditions == NIL && root->parent_root == NULL &&
+		list_length(query->rtable) == 1 && query->sortClause == NIL &&
+		!query->hasAggs && query->limitCount == NULL)
+		return USE_WHOLE;
+	for (int i = PRIVATE_BOUNDS; i < list_length(private); i += 2)
 	{
-		case INT2OID:
-			return DatumGetInt16(value);
-		case INT4OID:
-			return DatumGetInt32(value);
-		case DATEOID:
-			return date2timestamptz_opt_overflow(DatumGetDateADT(value),
-												 &overflow);
-		case TIMESTAMPOID:
-			return timestamp2timestamptz_opt_overflow(DatumGetTimestamp(value),
-													  &overflow);
-		default:
-			return DatumGetInt64(value);
+		position_bounds += list_nth_int(private, i) != Anum_stream_key;
+		after |= list_nth_int(private, i) == Anum_stream_seq &&
+				 list_nth_int(private, i + 1) == BTGreaterStrategyNumber;
 	}
+	return after && position_bounds == 1 &&
+				   !list_nth_int(private, PRIVATE_BACKWARD) &&
+				   path->param_info == NULL && query->sortClause != NIL &&
+				   path->pathkeys != NIL
+			   ? USE_POLL
+			   : USE_POSITIONS;
 }
-
-/* The plan's private list is the direction, then each column and strategy. */
-static ScanBounds
-evaluate_bounds(StreamScanState *state)
-{
-	CustomScan *plan = (CustomScan *) state->node.ss.ps.plan;
-	ScanBounds bounds = WHOLE_STREAM;
-
-	for (int i = 0; i < list_length(state->values); i++)
-	{
-		bool by_seq =
-			list_nth_int(plan->custom_private, 1 + 2 * i) == Anum_stream_seq;
-		int strategy = list_nth_int(plan->custom_private, 2 + 2 * i);
-		int64 *first = by_seq ? &bounds.first_seq : &bounds.first_time;
-		int64 *last = by_seq ? &bounds.last_seq : &bounds.last_time;
-		bool isnull;
-		Datum datum = ExecEvalExprSwitchContext(
-			list_nth(state->values, i), state->node.ss.ps.ps_ExprContext,
-			&isnull);
-		int64 value =
-			isnull
-				? 0
-				: bound_value(datum, exprType(list_nth(plan->custom_exprs, i)));
-
-		if (isnull)
-			bounds.last_seq = 0;
-		if (strategy >= BTEqualStrategyNumber)
-			*first = Max(*first, value);
-		if (strategy <= BTEqualStrategyNumber)
-			*last = Min(*last, value);
-	}
-	return bounds;
-}
-
-static TupleTableSlot *
-next_row(ScanState *node)
-{
-	StreamScanState *state = (StreamScanState *) node;
-
-	if (!state->positioned)
-		scan_restart(&state->scan, evaluate_bounds(state));
-	state->positioned = true;
-	scan_next(&state->scan, node->ss_ScanTupleSlot);
-	return node->ss_ScanTupleSlot;
-}
-
-/* Opens the stream now, since parallel mode may begin before the first row. */
-static void
-begin_scan(CustomScanState *node, EState *estate, int flags)
-{
-	StreamScanState *state = (StreamScanState *) node;
-	CustomScan *plan = (CustomScan *) node->ss.ps.plan;
-
-	state->values = ExecInitExprList(plan->custom_exprs, &node->ss.ps);
-	state->opened = !(flags & EXEC_FLAG_EXPLAIN_ONLY);
-	if (state->opened)
-		scan_begin(&state->scan, node->ss.ss_currentRelation,
-				   estate->es_snapshot, linitial_int(plan->custom_private));
-}
-
-static TupleTableSlot *
-run_scan(CustomScanState *node)
-{
-	return ExecScan(&node->ss, next_row, scan_recheck_nothing);
-}
-
-static void
-rescan(CustomScanState *node)
-{
-	((StreamScanState *) node)->positioned = false;
-	ExecScanReScan(&node->ss);
-}
-
-static void
-end_scan(CustomScanState *node)
-{
-	if (((StreamScanState *) node)->opened)
-		scan_end(&((StreamScanState *) node)->scan);
-}
-
-static const CustomExecMethods exec_methods = {.CustomName = SCAN_NAME,
-											   .BeginCustomScan = begin_scan,
-											   .ExecCustomScan = run_scan,
-											   .EndCustomScan = end_scan,
-											   .ReScanCustomScan = rescan};
-
-static Node *
-create_state(CustomScan *plan)
-{
-	StreamScanState *state =
-		(StreamScanState *) newNode(sizeof(StreamScanState), T_CustomScanState);
-
-	state->node.methods = &exec_methods;
-	return (Node *) state;
-}
-
-static const CustomScanMethods scan_methods = {
-	.CustomName = SCAN_NAME, .CreateCustomScanState = create_state};
 
 static Plan *
 create_plan(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *targets,
@@ -227,19 +187,23 @@ create_plan(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *targets,
 	plan->scan.plan.qual = extract_actual_clauses(conditions, false);
 	plan->scan.scanrelid = rel->relid;
 	plan->flags = path->flags;
-	plan->methods = &scan_methods;
-	plan->custom_private = list_copy(path->custom_private);
+	plan->methods = &scan_node_methods;
+	plan->custom_private =
+		lappend_int(list_copy(path->custom_private), USE_POSITIONS);
 	foreach(cell, conditions)
 	{
 		Bound bound;
 
-		if (!match_bound(root, rel, lfirst(cell), &bound))
+		if (!match_bound(root, rel, lfirst(cell), &bound) &&
+			!match_key(root, rel, lfirst(cell), &bound))
 			continue;
 		plan->custom_exprs =
 			lappend(plan->custom_exprs, copyObject(bound.value));
 		plan->custom_private = lappend_int(
 			lappend_int(plan->custom_private, bound.column), bound.strategy);
 	}
+	lfirst_int(list_nth_cell(plan->custom_private, PRIVATE_USE)) =
+		classify(root, rel, &path->path, conditions, plan->custom_private);
 	return &plan->scan.plan;
 }
 
@@ -361,8 +325,6 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 {
 	if (next_pathlist)
 		next_pathlist(root, rel, index, entry);
-	if (entry->rtekind == RTE_FUNCTION)
-		read_scan_consider(root, rel, entry);
 	if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId ||
 		!relid_is_stream(entry->relid))
 		return;
@@ -387,21 +349,10 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 	add_join_paths(root, rel);
 }
 
-static void
-executor_start(QueryDesc *query, int flags)
-{
-	visibility_note_snapshot();
-	(next_executor_start ? next_executor_start : standard_ExecutorStart)(query,
-																		 flags);
-}
-
 void
 plan_install_hooks(void)
 {
-	RegisterCustomScanMethods(&scan_methods);
-	read_scan_register();
+	RegisterCustomScanMethods(&scan_node_methods);
 	next_pathlist = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = set_pathlist;
-	next_executor_start = ExecutorStart_hook;
-	ExecutorStart_hook = executor_start;
 }

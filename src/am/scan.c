@@ -2,14 +2,17 @@
  * scan.c
  *	  Scanning a stream as a relation.
  *
- * A scan returns every retained event that its snapshot sees, as a table
- * would.  Unlike read(), it does not stop at a commit in flight: a dump must
- * have the event of every row that it has.
+ * A scan returns the retained events that its snapshot sees.  Commits finish
+ *out of order, so a snapshot may see an event and not the one before it.  A
+ *query that remembered the later number would never come back for the earlier
+ *event. So a scan that shows numbers stops where read does.  A dump must not,
+ *since it needs the event of every row that it has.
  */
 #include "postgres.h"
 
 #include "access/htup_details.h"
 #include "am/scan.h"
+#include "log/measure.h"
 #include "miscadmin.h"
 #include "log/upkeep.h"
 #include "utils/memutils.h"
@@ -22,12 +25,15 @@
 #define TID_SEQ_MASK ((INT64CONST(1) << (31 + TID_OFFSET_BITS)) - 1)
 
 void
-scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, bool backward)
+scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, ScanMode mode,
+		   bool backward)
 {
 	stream_attach(&scan->stream, rel);
+	visibility_note_read(&scan->stream, snapshot);
 	copy_take_for_reading(&scan->copy, &scan->stream);
 	reader_begin(&scan->reader, &scan->copy, snapshot, 0);
-	scan->reader.skip_invisible = true;
+	scan->reader.skip_invisible = mode == SCAN_ALL;
+	scan->mode = mode;
 	rows_init_space(&scan->space);
 	scan->backward = backward;
 	scan->stretch_context =
@@ -46,9 +52,23 @@ first_seq_since(StreamScan *scan, TimestampTz time)
 	return found.mark.seq;
 }
 
+/* A backward scan would meet the commits in flight last, so it looks for them
+ * first. */
+static void
+stop_before_unseen(StreamScan *scan)
+{
+	SnapshotEnd end = visibility_find_end(
+		&scan->copy, scan->reader.visibility.snapshot, scan->first_seq);
+
+	scan->last_seq = Min(scan->last_seq, end.stop_seq - 1);
+}
+
 void
 scan_restart(StreamScan *scan, ScanBounds bounds)
 {
+	if (scan->mode == SCAN_POLL && bounds.first_seq > 1 && bounds.last_seq > 0)
+		copy_check_position(&scan->copy, bounds.first_seq - 1);
+	scan->from_position = scan->mode == SCAN_POLL && bounds.first_seq > 1;
 	scan->first_seq = Max(1, bounds.first_seq);
 	scan->last_seq = Min(bounds.last_seq, scan->copy.state.hot.head.seq - 1);
 	if (bounds.first_time != DT_NOBEGIN)
@@ -57,8 +77,13 @@ scan_restart(StreamScan *scan, ScanBounds bounds)
 		bounds.last_seq = first_seq_since(scan, bounds.last_time + 1) - 1;
 	scan->first_seq = Max(scan->first_seq, bounds.first_seq);
 	scan->last_seq = Min(scan->last_seq, bounds.last_seq);
-	scan->started = false;
+	scan->reader.filter = bounds.filter;
+	scan->started = scan->gave_row = false;
 	scan->stretch = NIL;
+	scan->first_tail_seq = scan->copy.state.hot.tail.seq;
+	if (scan->backward && scan->mode != SCAN_ALL)
+		stop_before_unseen(scan);
+	scan->reader.end_seq = scan->last_seq;
 	if (!scan->backward && scan->first_seq <= scan->last_seq)
 		reader_move(&scan->reader, scan->first_seq - 1);
 }
@@ -91,6 +116,36 @@ warn_overtaken(StreamScan *scan)
 		 errhint("stream_ring.read reports each gap exactly.")));
 }
 
+/* A poll returns the events before a gap, and the next poll gets the error. */
+static bool
+poll_meets_gap(StreamScan *scan, bool found)
+{
+	Reader *reader = &scan->reader;
+
+	if (!found)
+		reader_finish_gap(reader);
+	if (reader->gap.count > 0 && !scan->gave_row)
+	{
+		measure_note_gap(&scan->stream, &reader->gap, scan->copy.now);
+		deliver_report_gap(&scan->copy, &reader->gap, NULL, false);
+	}
+	return reader->gap.count > 0;
+}
+
+static void
+fill_slot(StreamScan *scan, TupleTableSlot *slot)
+{
+	const StoredEvent *stored = &scan->reader.current;
+
+	rows_fill(&scan->space, stored, slot->tts_values, slot->tts_isnull);
+
+	/* The relation gets these when the extension is updated. */
+	if (slot->tts_tupleDescriptor->natts == Natts_stream)
+		rows_fill_trailing(&scan->space, stored,
+						   slot->tts_values + LEADING_COLUMNS,
+						   slot->tts_isnull + LEADING_COLUMNS);
+}
+
 static bool
 next_forward(StreamScan *scan, TupleTableSlot *slot)
 {
@@ -101,14 +156,15 @@ next_forward(StreamScan *scan, TupleTableSlot *slot)
 	if (scan->first_seq > scan->last_seq)
 		return false;
 	found = reader_next(reader) && reader->current.seq <= scan->last_seq;
-	if (scan->started && refreshes != scan->copy.refreshes &&
-		scan->copy.state.hot.tail.seq > scan->first_seq)
+	if (scan->from_position && poll_meets_gap(scan, found))
+		found = false;
+	else if (scan->started && refreshes != scan->copy.refreshes &&
+			 scan->copy.state.hot.tail.seq > scan->first_seq)
 		warn_overtaken(scan);
 	scan->started = true;
 	scan->first_seq = found ? reader->current.seq + 1 : PG_INT64_MAX;
 	if (found)
-		rows_fill(&scan->space, &reader->current, slot->tts_values,
-				  slot->tts_isnull);
+		fill_slot(scan, slot);
 	return found;
 }
 
@@ -143,13 +199,13 @@ next_backward(StreamScan *scan, TupleTableSlot *slot)
 		int64 first = stretch_start(scan);
 		MemoryContext old;
 
+		reader->end_seq = scan->last_seq;
 		MemoryContextReset(scan->stretch_context);
 		old = MemoryContextSwitchTo(scan->stretch_context);
 		for (reader_move(reader, first - 1);
 			 reader_next(reader) && reader->current.seq <= scan->last_seq;)
 		{
-			rows_fill(&scan->space, &reader->current, slot->tts_values,
-					  slot->tts_isnull);
+			fill_slot(scan, slot);
 			scan->stretch =
 				lappend(scan->stretch,
 						heap_form_tuple(slot->tts_tupleDescriptor,
@@ -157,6 +213,13 @@ next_backward(StreamScan *scan, TupleTableSlot *slot)
 		}
 		MemoryContextSwitchTo(old);
 		scan->last_seq = first - 1;
+
+		/* The last stretch shows whether the tail has passed events that were
+		 * due. */
+		if (scan->last_seq < scan->first_seq &&
+			scan->copy.state.hot.tail.seq >
+				Max(scan->first_seq, scan->first_tail_seq))
+			warn_overtaken(scan);
 	}
 	if (scan->stretch == NIL)
 		return false;
@@ -196,7 +259,7 @@ scan_fetch(Relation rel, ItemPointer tid, TupleTableSlot *slot)
 	ScanBounds bounds = WHOLE_STREAM;
 	bool found;
 
-	scan_begin(&scan, rel, NULL, false);
+	scan_begin(&scan, rel, NULL, SCAN_ALL, false);
 	bounds.first_seq = bounds.last_seq =
 		scan.copy.state.hot.head.seq -
 		((scan.copy.state.hot.head.seq - low_bits) & TID_SEQ_MASK);

@@ -10,6 +10,9 @@
 
 #include "access/multixact.h"
 #include "access/tableam.h"
+#include "log/file.h"
+#include "relation/shrink.h"
+#include "value/headers.h"
 #include "value/payload.h"
 #include "am/scan.h"
 #include "am/tableam.h"
@@ -69,7 +72,7 @@ begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 	if (flags & SO_TYPE_SEQSCAN)
 	{
 		scan_begin(&table->scan, rel,
-				   IsMVCCSnapshot(snapshot) ? snapshot : NULL, false);
+				   IsMVCCSnapshot(snapshot) ? snapshot : NULL, SCAN_ALL, false);
 		scan_restart(&table->scan, WHOLE_STREAM);
 	}
 	return &table->base;
@@ -107,27 +110,44 @@ fetch_row(Relation rel, ItemPointer tid, Snapshot snapshot,
 	return scan_fetch(rel, tid, slot);
 }
 
+/* The value of a column that the relation gets when the extension is updated.
+ */
+static bool
+later_column(TupleTableSlot *slot, AttrNumber column, Datum *value)
+{
+	if (column > slot->tts_tupleDescriptor->natts ||
+		slot->tts_isnull[column - 1])
+		return false;
+	*value = slot->tts_values[column - 1];
+	return true;
+}
+
 static void
-insert_row(Stream *stream, TupleTableSlot *slot)
+read_event(Stream *stream, TupleTableSlot *slot, Event *event)
 {
 	const Datum *values = slot->tts_values;
 	const bool *nulls = slot->tts_isnull;
-	Event event = {0};
+	Datum headers;
 
-	slot_getallattrs(slot);
 	payload_from_value(stream,
 					   (Value){values[Anum_stream_payload - 1],
 							   stream->settings.payload_type,
 							   nulls[Anum_stream_payload - 1]},
-					   &event);
+					   event);
 	if (!nulls[Anum_stream_key - 1])
-		event.key = payload_value_bytes(
-			(Value){values[Anum_stream_key - 1], TEXTOID}, &event.key_bytes);
-	if (nulls[Anum_stream_seq - 1] && nulls[Anum_stream_published_at - 1])
-	{
-		pending_publish(stream, &event, NULL, 1);
-		return;
-	}
+		event->key = payload_value_bytes(
+			(Value){values[Anum_stream_key - 1], TEXTOID}, &event->key_bytes);
+	if (later_column(slot, Anum_stream_headers, &headers))
+		headers_from_jsonb(stream->name, headers, event);
+}
+
+/* A row that has a number comes from a dump. */
+static void
+restore_row(Stream *stream, TupleTableSlot *slot)
+{
+	const bool *nulls = slot->tts_isnull;
+	StoredEvent stored = {0};
+	Datum value;
 
 	if (!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
 		ereport(
@@ -136,7 +156,8 @@ insert_row(Stream *stream, TupleTableSlot *slot)
 			 errmsg(
 				 "must be owner of stream \"%s\" to give seq or published_at",
 				 stream->name),
-			 errhint("To publish new events, give only key and payload.")));
+			 errhint(
+				 "To publish new events, give only key, payload and headers.")));
 	if (nulls[Anum_stream_seq - 1] || nulls[Anum_stream_published_at - 1])
 		ereport(
 			ERROR,
@@ -144,9 +165,36 @@ insert_row(Stream *stream, TupleTableSlot *slot)
 			 errmsg(
 				 "an event restored to stream \"%s\" needs both seq and published_at",
 				 stream->name),
-			 errhint("To publish new events, give only key and payload.")));
-	pending_restore(stream, &event, DatumGetInt64(values[Anum_stream_seq - 1]),
-					DatumGetTimestampTz(values[Anum_stream_published_at - 1]));
+			 errhint(
+				 "To publish new events, give only key, payload and headers.")));
+	read_event(stream, slot, &stored.event);
+	stored.seq = DatumGetInt64(slot->tts_values[Anum_stream_seq - 1]);
+	stored.published_at =
+		DatumGetTimestampTz(slot->tts_values[Anum_stream_published_at - 1]);
+	if (later_column(slot, Anum_stream_txn, &value))
+		stored.txn = DatumGetInt64(value);
+	stored.last_in_txn = !later_column(slot, Anum_stream_last_in_txn, &value) ||
+						 DatumGetBool(value);
+	pending_restore(stream, &stored);
+}
+
+static void
+insert_row(Stream *stream, TupleTableSlot *slot)
+{
+	Event event = {0};
+	Datum value;
+
+	slot_getallattrs(slot);
+	if (!slot->tts_isnull[Anum_stream_seq - 1] ||
+		!slot->tts_isnull[Anum_stream_published_at - 1] ||
+		later_column(slot, Anum_stream_txn, &value) ||
+		later_column(slot, Anum_stream_last_in_txn, &value))
+	{
+		restore_row(stream, slot);
+		return;
+	}
+	read_event(stream, slot, &event);
+	pending_publish(stream, &event, NULL, 1);
 }
 
 static void
@@ -192,7 +240,7 @@ create_file(Relation rel, const RelFileLocator *file, char persistence,
 		tableam_refuse(RelationGetRelationName(rel), "this form of TRUNCATE",
 					   "Use stream_ring.trim_stream.");
 	*frozen_xid = RecentXmin;
-	*min_multi = InvalidMultiXactId;
+	*min_multi = GetOldestMultiXactId();
 	smgrclose(RelationCreateStorage(*file, persistence, true));
 }
 
@@ -233,7 +281,7 @@ count_events(const StreamState *state)
 	return (double) state_stored(state, &state->hot.tail, &state->hot.head);
 }
 
-/* For VACUUM FULL, and for a change of size. */
+/* For VACUUM FULL. */
 static void
 rewrite(Relation from, Relation to, Relation index, bool use_sort,
 		TransactionId oldest_xmin, TransactionId *xid_cutoff,
@@ -241,15 +289,17 @@ rewrite(Relation from, Relation to, Relation index, bool use_sort,
 		double *rows_recently_dead)
 {
 	Stream stream;
+	StreamState state;
 
 	attach_alone(&stream, from);
-	upkeep_rewrite(&stream, to);
-	*multi_cutoff = InvalidMultiXactId;
-	*rows = count_events(&stream.shared->state);
+	file_rewrite(&stream, to);
+	store_copy_state(&stream, &state);
+	*rows = count_events(&state);
 	*rows_removed = *rows_recently_dead = 0;
 }
 
-/* There is nothing to reclaim, but relfrozenxid must move. */
+/* There is nothing to reclaim but the room left by a shrink, but relfrozenxid
+ * must move. */
 static void
 vacuum_stream(Relation rel, struct VacuumParams *params,
 			  BufferAccessStrategy strategy)
@@ -262,6 +312,7 @@ vacuum_stream(Relation rel, struct VacuumParams *params,
 	if (!stream_attach_for_vacuum(&stream, rel))
 		return;
 	horizon = upkeep_freeze(&stream, horizon);
+	shrink_file(&stream);
 	store_copy_state(&stream, &state);
 	compat_set_frozen_xid(rel, RelationGetNumberOfBlocks(rel),
 						  count_events(&state), horizon);

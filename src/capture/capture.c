@@ -138,7 +138,7 @@ publish_event(Capture *capture, JsonWriter *out, const RowValues *keyed_row)
 			event.key_bytes = key.buf.len;
 		}
 	}
-	pending_capture(&capture->stream, &event);
+	pending_capture(&capture->stream, &event, NULL, 0);
 }
 
 /* Either row may be NULL.  The key is the new row's, if there is one. */

@@ -8,13 +8,14 @@
  */
 #include "postgres.h"
 
+#include "storage/journal.h"
 #include "value/args.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "read/reader.h"
-#include "log/recovery.h"
+#include "log/restore.h"
 #include "log/upkeep.h"
 #include "utils/array.h"
 #include "utils/lsyscache.h"
@@ -167,12 +168,12 @@ sr_restore_stream(PG_FUNCTION_ARGS)
 	cold->drops.length = words_from_array(
 		PG_GETARG_DATUM(6), cold->drops.losses, sizeof(Loss), MAX_LOSSES);
 
-	open_by_oid(fcinfo, &stream, STREAM_TRIM);
+	open_by_oid(fcinfo, &stream, STREAM_ALTER);
 	if (cold->restored_seq < 0 || !state_valid(&saved))
 		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
 						errmsg("saved state of stream \"%s\" is malformed",
 							   stream.name)));
-	recovery_restore(&stream, &saved);
+	restore_numbering(&stream, &saved);
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }

@@ -7,27 +7,15 @@
  */
 #include "c.h"
 
-#include "port/pg_crc32c.h"
 #include "storage/bufpage.h"
 #include "format/page.h"
 
-StaticAssertDecl(sizeof(StreamPageHeader) == 64,
-				 "the page header is part of the format");
-StaticAssertDecl(sizeof(BatchHeader) == 40,
-				 "the batch header is part of the format");
-StaticAssertDecl(offsetof(StreamPageHeader, version) == SizeOfPageHeaderData,
+#define VERSION_OFFSET 24
+#define CHECK_OFFSET 26
+#define CHECKED_OFFSET 28
+
+StaticAssertDecl(VERSION_OFFSET == SizeOfPageHeaderData,
 				 "the standard page header comes first");
-
-uint32
-crc_of(const void *data, size_t bytes)
-{
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, data, bytes);
-	FIN_CRC32C(crc);
-	return crc;
-}
 
 /* What a run of data takes with its share of page headers. */
 int64
@@ -46,11 +34,10 @@ page_data_capacity(int64 max_bytes)
 }
 
 static uint16
-page_check(const StreamPageHeader *header)
+page_check(const char *page)
 {
-	return (uint16) crc_of(&header->batch_ordinal,
-						   sizeof(*header) -
-							   offsetof(StreamPageHeader, batch_ordinal));
+	return (uint16) crc_of(page + CHECKED_OFFSET,
+						   PAGE_HEADER_BYTES - CHECKED_OFFSET);
 }
 
 /* Write an empty page's header.  batch is NULL for pages that hold none. */
@@ -58,23 +45,25 @@ void
 page_init(char *page, uint64 number, const Batch *batch)
 {
 	PageHeader standard = (PageHeader) page;
-	StreamPageHeader *header = (StreamPageHeader *) page;
+	uint16 version = FORMAT_VERSION;
+	uint16 check;
 
-	memset(header, 0, sizeof(*header));
+	memset(page, 0, PAGE_HEADER_BYTES);
 	standard->pd_lower = PAGE_HEADER_BYTES;
 	standard->pd_upper = BLCKSZ;
 	standard->pd_special = BLCKSZ;
 	standard->pd_pagesize_version = BLCKSZ | PG_PAGE_LAYOUT_VERSION;
-	header->version = FORMAT_VERSION;
-	header->number = number;
+	FIELD_PUT(page, VERSION_OFFSET, version);
+	FIELD_PUT(page, 32, number);
 	if (batch != NULL)
 	{
-		header->batch_pos = batch->pos;
-		header->batch_seq = batch->header.first_seq;
-		header->batch_time = batch->header.published_at;
-		header->batch_ordinal = batch->header.ordinal;
+		FIELD_PUT(page, 28, batch->header.ordinal);
+		FIELD_PUT(page, 40, batch->pos);
+		FIELD_PUT(page, 48, batch->header.first_seq);
+		FIELD_PUT(page, 56, batch->header.published_at);
 	}
-	header->check = page_check(header);
+	check = page_check(page);
+	FIELD_PUT(page, CHECK_OFFSET, check);
 }
 
 void
@@ -83,11 +72,29 @@ page_set_end(char *page, int end)
 	((PageHeader) page)->pd_lower = (LocationIndex) end;
 }
 
+/* False if the header is damaged, or from a later format. */
 bool
-page_header_valid(const StreamPageHeader *header)
+page_header_decode(const char *page, StreamPageHeader *header)
 {
-	return header->version == FORMAT_VERSION &&
-		   header->check == page_check(header);
+	uint16 check;
+
+	FIELD_GET(page, VERSION_OFFSET, header->version);
+	FIELD_GET(page, CHECK_OFFSET, check);
+	FIELD_GET(page, 28, header->batch_ordinal);
+	FIELD_GET(page, 32, header->number);
+	FIELD_GET(page, 40, header->batch_pos);
+	FIELD_GET(page, 48, header->batch_seq);
+	FIELD_GET(page, 56, header->batch_time);
+	return header->version >= 1 && header->version <= FORMAT_VERSION &&
+		   check == page_check(page);
+}
+
+bool
+page_has_number(const char *page, uint64 number)
+{
+	StreamPageHeader header;
+
+	return page_header_decode(page, &header) && header.number == number;
 }
 
 /* Copy the part of a run at run_pos that falls on the page. */
@@ -107,8 +114,10 @@ page_copy_run(char *page, uint64 number, uint64 run_pos, const char *run,
  * if the batch holds its first byte.  Returns where the page's data now ends.
  */
 int
-page_write_batch(char *page, uint64 number, const Batch *batch)
+page_write_batch(char *page, uint64 number, const BatchImage *image)
 {
+	const Batch *batch = &image->batch;
+	const BatchHeader *header = &batch->header;
 	int end = PosPage(BatchEndPos(batch)) > number
 				  ? BLCKSZ
 				  : PosOffset(BatchEndPos(batch));
@@ -121,36 +130,14 @@ page_write_batch(char *page, uint64 number, const Batch *batch)
 
 	if (batch->pos <= PageStartPos(number))
 		page_init(page, number, batch);
-	page_copy_run(page, number, batch->pos, (const char *) &batch->header,
-				  BATCH_HEADER_BYTES);
-	page_copy_run(page, number, batch->pos + BATCH_HEADER_BYTES, batch->events,
-				  batch->header.bytes);
+	page_copy_run(page, number, batch->pos, image->header,
+				  BatchHeaderBytes(header));
+	page_copy_run(page, number, batch->pos + BatchHeaderBytes(header),
+				  image->span, header->span_bytes);
+	page_copy_run(page, number, batch->pos + BatchSummaryOffset(header),
+				  image->summary, header->summary_bytes);
+	page_copy_run(page, number, batch->pos + BatchEventsOffset(header),
+				  image->stored, header->stored_bytes);
 	page_set_end(page, end);
 	return end;
-}
-
-static uint16
-batch_check(const BatchHeader *header)
-{
-	return (uint16) (header->flags ^
-					 crc_of(&header->bytes,
-							sizeof(*header) - offsetof(BatchHeader, bytes)));
-}
-
-void
-batch_seal(BatchHeader *header)
-{
-	header->check = batch_check(header);
-}
-
-bool
-batch_header_valid(const BatchHeader *header)
-{
-	return (header->state == BATCH_OPEN || header->state == BATCH_COMMITTED ||
-			header->state == BATCH_VOID) &&
-		   header->check == batch_check(header) && header->events > 0 &&
-		   header->bytes >= header->events &&
-		   header->bytes <=
-			   MAX_PAYLOAD_BYTES + MAX_KEY_BYTES + MAX_EVENT_PREFIX_BYTES &&
-		   header->first_seq > 0 && header->first_seq < MAX_SEQ;
 }

@@ -11,206 +11,12 @@
 
 #include "format/state.h"
 
-const char *const loss_reason_names[LOSS_REASONS] = {
-	"age", "size", "count", "dropped", "trim", "restart", "restore"};
-
-#define RangeSpan(range) ((range)->last - (range)->first + 1)
-#define RangeIsExact(range) ((range)->count == RangeSpan(range))
-
-static void
-range_merge_next(RangeSet *set, int at)
-{
-	Range *range = &set->ranges[at];
-
-	range->last = range[1].last;
-	range->count += range[1].count;
-	set->length--;
-	memmove(range + 1, range + 2, (set->length - at - 1) * sizeof(Range));
-}
-
-/*
- * Merge the closest of the older ranges: readers are rarely that far back.
- * A jump stays exact, or everyone who crossed it would meet a gap.
- */
-static void
-range_make_room(RangeSet *set)
-{
-	const Range *ranges = set->ranges;
-	int64 best_distance = PG_INT64_MAX;
-	int best = 0;
-
-	for (int i = 0; i < MAX_RANGES / 2 ||
-					(best_distance == PG_INT64_MAX && i < MAX_RANGES - 1);
-		 i++)
-	{
-		int64 distance = ranges[i + 1].first - ranges[i].last;
-
-		if (distance < best_distance &&
-			ranges[i].count + ranges[i + 1].count < FORK_STRIDE)
-		{
-			best_distance = distance;
-			best = i;
-		}
-	}
-	range_merge_next(set, best);
-}
-
-/* Add the numbers that no range spans yet, so that adding twice is harmless. */
-void
-range_add(RangeSet *set, int64 first, int64 last)
-{
-	while (first <= last)
-	{
-		int at = 0;
-		Range *range;
-		int64 through;
-
-		while (at < set->length && set->ranges[at].last < first)
-			at++;
-		range = &set->ranges[at];
-		if (at < set->length && range->first <= first)
-		{
-			first = range->last + 1;
-			continue;
-		}
-
-		through = at < set->length ? Min(last, range->first - 1) : last;
-		if (at > 0 && range[-1].last + 1 == first && RangeIsExact(range - 1))
-		{
-			range[-1].last = through;
-			range[-1].count = RangeSpan(range - 1);
-			at--;
-		}
-		else if (set->length == MAX_RANGES)
-		{
-			range_make_room(set);
-			continue;
-		}
-		else
-		{
-			memmove(range + 1, range, (set->length++ - at) * sizeof(Range));
-			*range = (Range){first, through, through - first + 1};
-		}
-		if (at + 1 < set->length && set->ranges[at + 1].first == through + 1 &&
-			RangeIsExact(&set->ranges[at + 1]))
-			range_merge_next(set, at);
-		first = through + 1;
-	}
-}
-
-/* How many of first to last are certainly among the range's count. */
-static int64
-range_overlap(const Range *range, int64 first, int64 last)
-{
-	int64 shared = Min(last, range->last) - Max(first, range->first) + 1;
-
-	return shared <= 0 ? 0 : Max(0, range->count - (RangeSpan(range) - shared));
-}
-
-int64
-range_count(const RangeSet *set, int64 first, int64 last)
-{
-	int64 count = 0;
-
-	for (int i = 0; i < set->length; i++)
-		count += range_overlap(&set->ranges[i], first, last);
-	return count;
-}
-
-/* The range that certainly has seq, or NULL. */
-const Range *
-range_holding(const RangeSet *set, int64 seq)
-{
-	for (int i = 0; i < set->length; i++)
-		if (range_overlap(&set->ranges[i], seq, seq) > 0)
-			return &set->ranges[i];
-	return NULL;
-}
-
-static void
-loss_absorb(Loss *loss, const Loss *next)
-{
-	if (next->range.count > loss->range.count)
-		loss->reason = next->reason;
-	loss->range.first = Min(loss->range.first, next->range.first);
-	loss->range.last = Max(loss->range.last, next->range.last);
-	loss->range.count += next->range.count;
-	loss->first_time = Min(loss->first_time, next->first_time);
-	loss->last_time = Max(loss->last_time, next->last_time);
-	loss->detected_at = Max(loss->detected_at, next->detected_at);
-}
-
-static bool
-loss_continues(const Loss *loss, const Loss *next)
-{
-	return loss->range.last + 1 == next->range.first &&
-		   loss->reason == next->reason;
-}
-
-/* Append a loss.  A full list merges its two oldest entries. */
-void
-loss_add(LossList *list, const Loss *loss)
-{
-	Loss *losses = list->losses;
-
-	if (list->length > 0 && loss_continues(&losses[list->length - 1], loss))
-	{
-		loss_absorb(&losses[list->length - 1], loss);
-		return;
-	}
-	if (list->length == MAX_LOSSES)
-	{
-		loss_absorb(&losses[0], &losses[1]);
-		memmove(&losses[1], &losses[2], (--list->length - 1) * sizeof(Loss));
-	}
-	losses[list->length++] = *loss;
-}
-
 void
 state_init(StreamState *state)
 {
 	memset(state, 0, sizeof(*state));
 	state->hot.head.seq = state->hot.tail.seq = state->hot.settled_seq = 1;
 	state->cold.restored_seq = -1;
-}
-
-static bool
-range_valid(const Range *range)
-{
-	return range->first > 0 && range->last >= range->first &&
-		   range->last < MAX_SEQ && range->count >= 0 &&
-		   range->count <= MAX_SEQ;
-}
-
-static bool
-range_set_valid(const RangeSet *set)
-{
-	if (set->length < 0 || set->length > MAX_RANGES)
-		return false;
-	for (int i = 0; i < set->length; i++)
-		if (!range_valid(&set->ranges[i]) ||
-			set->ranges[i].count > RangeSpan(&set->ranges[i]) ||
-			(i > 0 && set->ranges[i].first <= set->ranges[i - 1].last))
-			return false;
-	return true;
-}
-
-static bool
-loss_valid(const Loss *loss)
-{
-	return range_valid(&loss->range) && loss->reason >= 0 &&
-		   loss->reason < LOSS_REASONS;
-}
-
-bool
-loss_list_valid(const LossList *list)
-{
-	if (list->length < 0 || list->length > MAX_LOSSES)
-		return false;
-	for (int i = 0; i < list->length; i++)
-		if (!loss_valid(&list->losses[i]))
-			return false;
-	return true;
 }
 
 /* Is a window that came from disk or from a dump safe to work with? */
@@ -224,8 +30,9 @@ state_valid(const StreamState *state)
 		   hot->settled_pos <= hot->head.pos && hot->tail.seq > 0 &&
 		   hot->tail.seq <= hot->head.seq && hot->head.seq < MAX_SEQ &&
 		   hot->tail.ordinal >= 0 && hot->tail.ordinal <= hot->head.ordinal &&
-		   cold->restored_seq < MAX_SEQ && hot->ids.oldest >= 0 &&
-		   hot->ids.oldest <= hot->ids.settled &&
+		   cold->restored_seq < MAX_SEQ && layout_valid(&cold->layout) &&
+		   cold->clock_steps >= 0 && cold->clock_steps <= MAX_CLOCK_STEPS &&
+		   hot->ids.oldest >= 0 && hot->ids.oldest <= hot->ids.settled &&
 		   hot->ids.settled <= hot->ids.next &&
 		   (hot->evicting.range.first == 0 || loss_valid(&hot->evicting)) &&
 		   range_set_valid(&cold->holes) && range_set_valid(&cold->voids) &&
@@ -240,21 +47,6 @@ state_used(const StreamState *state, int64 first, int64 last)
 	return Max(0, last - first + 1 -
 					  range_count(&state->cold.voids, first, last) -
 					  range_count(&state->cold.holes, first, last));
-}
-
-/* How many of the set's numbers could be on either side of a cut after seq. */
-static int64
-range_doubt(const RangeSet *set, int64 seq)
-{
-	for (int i = 0; i < set->length; i++)
-	{
-		const Range *range = &set->ranges[i];
-
-		if (range->first <= seq && seq < range->last)
-			return range->count - range_overlap(range, range->first, seq) -
-				   range_overlap(range, seq + 1, range->last);
-	}
-	return 0;
 }
 
 /* The most by which state_used overstates for counting to or from seq. */
@@ -394,43 +186,65 @@ state_losses(const StreamState *state, int64 first, int64 last, int64 total,
 							  PG_INT64_MIN});
 }
 
-/*
- * Give a batch, whose first_seq is set, its place at the head.  An empty
- * stream starts a new page, so that it depends on no earlier one.
- */
-void
-state_place(StateHot *hot, Batch *batch)
+/* Has the stream never given a number to an event? */
+bool
+state_is_new(const StreamState *state)
 {
+	return state->hot.head.pos == 0 && !state->cold.restoring &&
+		   state_position(state, state->hot.head.seq - 1) == 0;
+}
+
+/* Where the next batch goes.  An empty stream starts a new page, so that it
+ * depends on no earlier one. */
+uint64
+state_next_pos(const StateHot *hot)
+{
+	return hot->tail.pos == hot->head.pos
+			   ? PageStartPos(PosEndPage(hot->head.pos))
+			   : hot->head.pos;
+}
+
+/* Add a batch to the counters, or with sign -1 take it off. */
+void
+state_count_batch(StateHot *hot, const BatchHeader *header, int sign)
+{
+	hot->counters[COUNT_PUBLISHED] += sign * (int64) header->events;
+	hot->counters[COUNT_PUBLISHED_BYTES] += sign * (int64) header->raw_bytes;
+	hot->counters[COUNT_PUBLISHED_BATCHES] += sign;
+	hot->stored_bytes += sign * (int64) header->stored_bytes;
+}
+
+/* Give a batch, whose first_seq is set, its place at the head, and encode its
+ * header. */
+void
+state_place(StateHot *hot, BatchImage *image)
+{
+	Batch *batch = &image->batch;
 	BatchHeader *header = &batch->header;
 
+	batch->pos = state_next_pos(hot);
 	if (hot->tail.pos == hot->head.pos)
 	{
-		hot->head.pos =
-			PageStartPos(PosPage(hot->head.pos + PAGE_DATA_BYTES - 1));
-		hot->tail.pos = hot->settled_pos = hot->head.pos;
+		hot->tail.pos = hot->settled_pos = batch->pos;
 		hot->tail_time = header->published_at;
 	}
-	batch->pos = hot->head.pos;
 	header->ordinal = (uint32) hot->head.ordinal;
-	batch_seal(header);
+	header->unsettled_log2 =
+		batch_unsettled_log2(batch->pos - hot->settled_pos);
+	batch_header_encode(header, image->header);
 
 	hot->head = (Mark){BatchEndPos(batch), BatchEndSeq(header),
 					   hot->head.ordinal + header->events};
 	hot->head_time = header->published_at;
-	hot->counters[COUNT_PUBLISHED] += header->events;
-	hot->counters[COUNT_PUBLISHED_BYTES] += header->bytes;
-	hot->counters[COUNT_PUBLISHED_BATCHES]++;
+	state_count_batch(hot, header, 1);
 }
 
 /* Record that a batch's transaction failed. */
 void
 state_void(StreamState *state, const BatchHeader *header)
 {
-
 	range_add(&state->cold.voids, header->first_seq, BatchEndSeq(header) - 1);
-	state->hot.counters[COUNT_PUBLISHED] -= header->events;
-	state->hot.counters[COUNT_PUBLISHED_BYTES] -= header->bytes;
-	state->hot.counters[COUNT_PUBLISHED_BATCHES]--;
+	state_count_batch(&state->hot, header, -1);
 }
 
 /* Pass the first unsettled batch. */

@@ -2,66 +2,20 @@
  * state.h
  *	  What a stream holds and what became of every other number.
  *
- * A StreamState is the whole state of a stream apart from its pages.  The same
- * struct sits in shared memory, on the meta page and in a reader's private
- * copy, so its layout is part of the format.  Needs no server.
+ * A StreamState is the whole state of a stream apart from its pages.  One sits
+ * in shared memory, readers take private copies, and meta.c writes it to the
+ * meta page.  Needs no server.
  */
 #ifndef SR_FORMAT_STATE_H
 #define SR_FORMAT_STATE_H
 
-#include "format/page.h"
+#include "format/layout.h"
+#include "format/range.h"
 
-#define MAX_RANGES 32
-#define MAX_LOSSES 16
-
-/* How far the numbering jumps per timeline. */
-#define FORK_STRIDE ((int64) 1 << 40)
+#define MAX_CLOCK_STEPS 4
 
 /* A batch header has 32 bits for its ordinal. */
 #define MAX_RETAINED_EVENTS ((int64) 4000000000)
-
-/* count of the numbers first to last; fewer than all once ranges merge. */
-typedef struct Range
-{
-	int64 first;
-	int64 last;
-	int64 count;
-} Range;
-
-/* Disjoint ranges, ascending. */
-typedef struct RangeSet
-{
-	int64 length;
-	Range ranges[MAX_RANGES];
-} RangeSet;
-
-typedef enum LossReason
-{
-	LOSS_AGE,
-	LOSS_SIZE,
-	LOSS_COUNT,
-	LOSS_DROPPED,
-	LOSS_TRIM,
-	LOSS_RESTART,
-	LOSS_RESTORE, /* absent from the dump that the stream came from */
-	LOSS_REASONS
-} LossReason;
-
-typedef struct Loss
-{
-	Range range;
-	int64 reason;
-	int64 first_time; /* these two bound the events' published_at */
-	int64 last_time;
-	int64 detected_at;
-} Loss;
-
-/* Oldest first. */
-typedef struct LossList
-{
-	int64 length;
-	Loss losses[MAX_LOSSES];
-} LossList;
 
 /* A point in the stream. */
 typedef struct Mark
@@ -94,6 +48,18 @@ typedef struct IdWindow
 	int64 live; /* committed entries below settled */
 } IdWindow;
 
+/*
+ * The clock was found to be behind the head.  Either it had been ahead, or it
+ * is behind now; see clock.c.
+ */
+typedef struct ClockStep
+{
+	uint64 pos;		/* of the head then */
+	int64 before;	/* the head's time */
+	int64 after;	/* the clock's */
+	int64 returned; /* the clock has reached before again */
+} ClockStep;
+
 /* What an append changes. */
 typedef struct StateHot
 {
@@ -105,6 +71,7 @@ typedef struct StateHot
 	int64 settled_seq;
 
 	int64 counters[COUNTERS];
+	int64 stored_bytes; /* what COUNT_PUBLISHED_BYTES took once compressed */
 	Mark tail;
 	int64 tail_time;
 	Loss evicting; /* the latest run of evictions, if range.first > 0 */
@@ -114,15 +81,18 @@ typedef struct StateHot
 /* What changes rarely. */
 typedef struct StateCold
 {
-	/* Page base_page is the first of the file's circle of data_pages. */
-	uint64 base_page;
-	uint64 data_pages;
-	int64 dedupe_ids;
+	Layout layout;
 
 	/* The history that the numbers belong to. */
 	uint64 system_id;
 	int64 timeline;
 	int64 backup_id; /* of the base backup that the cluster began as, or 0 */
+
+	int64 database; /* that it was last opened in; 0 if unknown */
+	int64 is_copy;	/* CREATE DATABASE has copied it from another */
+
+	int64 clock_steps;
+	ClockStep clock[MAX_CLOCK_STEPS]; /* oldest first */
 
 	int64 reserved_seq; /* memory-only: no number above this was given out */
 	int64 restored_seq; /* the dumped stream's last number, or -1 */
@@ -146,13 +116,11 @@ typedef struct StreamState
 
 #define StateIsEmpty(state) ((state)->hot.tail.pos == (state)->hot.head.pos)
 
-extern const char *const loss_reason_names[LOSS_REASONS];
-
-extern void range_add(RangeSet *set, int64 first, int64 last);
-extern int64 range_count(const RangeSet *set, int64 first, int64 last);
-extern const Range *range_holding(const RangeSet *set, int64 seq);
-extern void loss_add(LossList *list, const Loss *loss);
-extern bool loss_list_valid(const LossList *list);
+#define StateLivePages(state) \
+	((LivePages){(int64) PosPage(StateIsEmpty(state) \
+									 ? state_next_pos(&(state)->hot) \
+									 : (state)->hot.tail.pos), \
+				 (int64) PosEndPage((state)->hot.head.pos)})
 
 extern void state_init(StreamState *state);
 extern bool state_valid(const StreamState *state);
@@ -169,7 +137,12 @@ extern void state_losses(const StreamState *state, int64 first, int64 last,
 						 int64 total, LossList *out);
 extern void state_evictions(const StreamState *state, LossList *out);
 
-extern void state_place(StateHot *hot, Batch *batch);
+extern bool state_is_new(const StreamState *state);
+
+extern uint64 state_next_pos(const StateHot *hot);
+extern void state_count_batch(StateHot *hot, const BatchHeader *header,
+							  int sign);
+extern void state_place(StateHot *hot, BatchImage *image);
 extern void state_void(StreamState *state, const BatchHeader *header);
 extern void state_settle(StreamState *state, const Batch *batch,
 						 bool committed);

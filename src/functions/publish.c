@@ -4,9 +4,10 @@
  */
 #include "postgres.h"
 
+#include "log/append.h"
 #include "value/args.h"
+#include "value/headers.h"
 #include "value/label.h"
-#include "runtime/commit.h"
 #include "publish/pending.h"
 
 PG_FUNCTION_INFO_V1(sr_publish);
@@ -24,7 +25,7 @@ static void
 make_id(Label label, HashedId *id)
 {
 	if (label.text != NULL)
-		dedupe_make_id(label.text, label.bytes, id);
+		id_make(label.text, label.bytes, id);
 	else
 		memset(id, 0, sizeof(*id));
 }
@@ -45,6 +46,7 @@ sr_publish(PG_FUNCTION_ARGS)
 		make_id(label_from_value(stream.name, payload_argument(fcinfo, 3),
 								 "dedupe_id"),
 				&id);
+	headers_from_argument(stream.name, fcinfo, 4, &event, 1, false);
 	pending_publish(&stream, &event, PG_ARGISNULL(3) ? NULL : &id, 1);
 	stream_close(&stream);
 	PG_RETURN_VOID();
@@ -96,6 +98,7 @@ sr_publish_batch(PG_FUNCTION_ARGS)
 		for (int i = 0; i < count; i++)
 			make_id(labels[i], &ids[i]);
 	}
+	headers_from_argument(stream.name, fcinfo, 4, events, count, true);
 	if (count > 0)
 		count = pending_publish(&stream, events, ids, count);
 	stream_close(&stream);
@@ -109,7 +112,7 @@ sr_last_published_seq(PG_FUNCTION_ARGS)
 	int64 seq;
 
 	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
-	seq = commit_last_published(&stream);
+	seq = append_last_published(&stream);
 	stream_close(&stream);
 	if (seq == 0)
 		PG_RETURN_NULL();

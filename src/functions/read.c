@@ -4,12 +4,16 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "functions/read.h"
 #include "functions/waits.h"
 #include "log/upkeep.h"
+#include "read/quiet.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
 #include "util/compat.h"
+#include "value/headers.h"
 
 /* Leaves room in a value of 1 GB for one more event, or for escapes. */
 #define MAX_BATCH_RESULT_BYTES (128 * 1024 * 1024)
@@ -17,6 +21,8 @@
 PG_FUNCTION_INFO_V1(sr_read);
 PG_FUNCTION_INFO_V1(sr_read_batch);
 PG_FUNCTION_INFO_V1(sr_last_seq);
+PG_FUNCTION_INFO_V1(sr_snapshot_seq);
+PG_FUNCTION_INFO_V1(sr_read_position);
 
 typedef struct JsonArray
 {
@@ -27,8 +33,8 @@ typedef struct JsonArray
 } JsonArray;
 
 /*
- * Take stream, after_seq, max_events, max_bytes, on_gap, since and
- * wait_seconds; wait if asked to; and open the stream.
+ * Take stream, after_seq, max_events, max_bytes, on_gap, since, wait_seconds,
+ * whole_transactions, keys and headers; wait if asked to; and open the stream.
  */
 void
 read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
@@ -55,10 +61,14 @@ read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
 		arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES);
 	call->skip_gaps = arg_choice(fcinfo, 4, "on_gap", "error", "skip") == 1;
 
+	call->delivery.whole_transactions = arg_flag(fcinfo, 7);
+	call->delivery.filter = headers_filter_from_arguments(name, fcinfo, 8);
+
 	if (usecs > 0)
 	{
 		Watch watch = {.stream = name,
 					   .start = call->start,
+					   .filter = call->delivery.filter,
 					   .gap_is_news = !call->skip_gaps &&
 									  call->start.kind != START_OLDEST};
 
@@ -76,14 +86,6 @@ read_begin(ReadCall *call)
 				  call->skip_gaps, &call->delivery);
 }
 
-static void
-read_all(ReadCall *call)
-{
-	while (deliver_next(&call->cursor))
-		;
-	stream_close(&call->stream);
-}
-
 Datum
 sr_read(PG_FUNCTION_ARGS)
 {
@@ -93,7 +95,9 @@ sr_read(PG_FUNCTION_ARGS)
 	read_open(&call, fcinfo, fcinfo->flinfo->fn_expr);
 	rows_begin(&rows, fcinfo, &call.stream, 0, &call.delivery);
 	read_begin(&call);
-	read_all(&call);
+	while (deliver_next(&call.cursor))
+		;
+	stream_close(&call.stream);
 	return (Datum) 0;
 }
 
@@ -139,11 +143,14 @@ read_batch_columns(FunctionCallInfo fcinfo, const Node *caller, Output *result)
 	delivery->sink = &array;
 	read_begin(&call);
 	delivery->max_bytes = Min(delivery->max_bytes, MAX_BATCH_RESULT_BYTES);
-	read_all(&call);
+	while (deliver_next(&call.cursor))
+		;
+	deliver_skip_last_gap(&call.cursor);
+	stream_close(&call.stream);
 	appendStringInfoChar(&array.json, ']');
 	SET_VARSIZE(array.json.data, array.json.len);
 
-	result_int64(result, delivery->last_seq);
+	result_int64(result, delivery->position);
 	result_add(result, Int32GetDatum((int32) delivery->events), true);
 	result_int64(result, delivery->missed);
 	result_add(result, PointerGetDatum(array.json.data), true);
@@ -171,4 +178,50 @@ sr_last_seq(PG_FUNCTION_ARGS)
 	copy_find_end(&copy);
 	stream_close(&stream);
 	PG_RETURN_INT64(copy.last_seq);
+}
+
+/*
+ * Commits finish out of order, so a snapshot may see an event without one that
+ * is before it.  No position describes such a snapshot, and the next may do.
+ */
+Datum
+sr_snapshot_seq(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	StateCopy copy;
+	SnapshotEnd end;
+
+	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
+	deliver_require_events(&stream);
+	copy_take(&copy, &stream, NULL);
+	end = visibility_find_end(&copy, GetActiveSnapshot(), 0);
+	if (end.sees_later || end.overtaken)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg("no position in stream \"%s\" matches this snapshot",
+					stream.name),
+			 end.sees_later
+				 ? errdetail(
+					   "It was taken while commits were finishing out of order.")
+				 : errdetail(
+					   "Every event that it sees has been evicted, and later ones may have been too."),
+			 errhint(
+				 "Retry the transaction, and call this function first in it.")));
+	copy_find_end(&copy);
+	stream_close(&stream);
+	PG_RETURN_INT64(
+		state_position(&copy.state, Min(copy.last_seq, end.stop_seq - 1)));
+}
+
+Datum
+sr_read_position(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	int64 position;
+
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	fcinfo->isnull = !quiet_latest(&stream, &position);
+	stream_close(&stream);
+	PG_RETURN_INT64(position);
 }

@@ -7,7 +7,7 @@
 
 #include "value/rows.h"
 
-#define READ_ARGUMENTS 7
+#define READ_ARGUMENTS 10
 
 /* A call of read or read_batch.  The caller sets the delivery's sink. */
 typedef struct ReadCall

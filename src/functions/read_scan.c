@@ -23,6 +23,7 @@
 #include "nodes/makefuncs.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
 #include "optimizer/planmain.h"
 #include "optimizer/restrictinfo.h"
 #include "parser/parse_relation.h"
@@ -46,6 +47,8 @@ typedef struct ReadScanState
 	RowSpace space;
 } ReadScanState;
 
+static set_rel_pathlist_hook_type next_pathlist;
+
 static void
 fill_slot(void *sink, const StoredEvent *stored, int64 missed)
 {
@@ -53,8 +56,11 @@ fill_slot(void *sink, const StoredEvent *stored, int64 missed)
 	TupleTableSlot *slot = state->node.ss.ss_ScanTupleSlot;
 
 	rows_fill(&state->space, stored, slot->tts_values, slot->tts_isnull);
-	slot->tts_values[Natts_stream] = Int64GetDatum(missed);
-	slot->tts_isnull[Natts_stream] = false;
+	slot->tts_values[LEADING_COLUMNS] = Int64GetDatum(missed);
+	slot->tts_isnull[LEADING_COLUMNS] = false;
+	rows_fill_trailing(&state->space, stored,
+					   slot->tts_values + LEADING_COLUMNS + 1,
+					   slot->tts_isnull + LEADING_COLUMNS + 1);
 	ExecStoreVirtualTuple(slot);
 }
 
@@ -238,10 +244,9 @@ uses_whole_row(RelOptInfo *rel)
 	return bms_is_member(0 - FirstLowInvalidHeapAttributeNumber, columns);
 }
 
-/* Call for a function in FROM. */
-void
-read_scan_consider(PlannerInfo *root, RelOptInfo *rel,
-				   const RangeTblEntry *entry)
+/* For a function in FROM. */
+static void
+consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *entry)
 {
 	const FuncExpr *call = function_of(entry);
 	PGFunction function;
@@ -271,8 +276,20 @@ read_scan_consider(PlannerInfo *root, RelOptInfo *rel,
 	rel->pathlist = list_make1(custom);
 }
 
+static void
+set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
+			 RangeTblEntry *entry)
+{
+	if (next_pathlist)
+		next_pathlist(root, rel, index, entry);
+	if (entry->rtekind == RTE_FUNCTION)
+		consider(root, rel, entry);
+}
+
 void
-read_scan_register(void)
+read_scan_install_hooks(void)
 {
 	RegisterCustomScanMethods(&scan_methods);
+	next_pathlist = set_rel_pathlist_hook;
+	set_rel_pathlist_hook = set_pathlist;
 }

@@ -5,10 +5,6 @@
 #ifndef SR_FUNCTIONS_READ_SCAN_H
 #define SR_FUNCTIONS_READ_SCAN_H
 
-#include "nodes/pathnodes.h"
-
-extern void read_scan_register(void);
-extern void read_scan_consider(PlannerInfo *root, RelOptInfo *rel,
-							   const RangeTblEntry *entry);
+extern void read_scan_install_hooks(void);
 
 #endif

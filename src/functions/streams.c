@@ -2,12 +2,13 @@
  * streams.c
  *	  The SQL functions that create, change, check and drop streams.
  *
- * create_stream and drop_stream run the commands that pg_dump writes, so
- * there is one way in, through guard.c, and event triggers see it.
+ * Each change is made by running the command that would make it, so there is
+ * one way in, through guard.c, and event triggers and audit logs see it.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "common/hashfn.h"
 #include "value/args.h"
 #include "am/define.h"
 #include "value/label.h"
@@ -16,7 +17,6 @@
 #include "nodes/makefuncs.h"
 #include "parser/parser.h"
 #include "storage/lmgr.h"
-#include "common/hashfn.h"
 #include "read/verify.h"
 #include "tcop/utility.h"
 #include "utils/builtins.h"
@@ -38,10 +38,12 @@ static const char *const create_options[] = {"retention_seconds",
 											 NULL,
 											 "durable",
 											 "max_delivery_seconds",
-											 "dedupe_ids"};
+											 "dedupe_ids",
+											 NULL,
+											 "compression"};
 static const char *const alter_options[] = {
-	"retention_seconds",	"max_bytes", "max_events", "on_full",
-	"max_delivery_seconds", "dedupe_ids"};
+	"retention_seconds",	"max_bytes",  "max_events", "on_full",
+	"max_delivery_seconds", "dedupe_ids", NULL,			"compression"};
 
 /* The arguments that were given, as options. */
 static List *
@@ -108,6 +110,21 @@ read_payload_type(FunctionCallInfo fcinfo, const char *stream)
 	pg_unreachable();
 }
 
+/*
+ * The default is written down, so that a stream without the option, as from an
+ * earlier release or its dump, stays uncompressed.
+ */
+static List *
+with_default_compression(List *options, bool durable)
+{
+	if (!durable || !codec_is_available(CODEC_LZ4))
+		return options;
+	return lappend(
+		options,
+		makeDefElem("compression",
+					(Node *) makeString(pstrdup(codec_names[CODEC_LZ4])), -1));
+}
+
 Datum
 sr_create_stream(PG_FUNCTION_ARGS)
 {
@@ -156,7 +173,10 @@ sr_create_stream(PG_FUNCTION_ARGS)
 		quote_qualified_identifier(STREAM_SCHEMA, name),
 		read_payload_type(fcinfo, name));
 	command = castNode(CreateStmt, parse_command(sql));
-	command->options = options;
+	command->options = PG_ARGISNULL(10)
+						   ? with_default_compression(
+								 options, PG_ARGISNULL(6) || PG_GETARG_BOOL(6))
+						   : options;
 	command->relation->location = -1; /* the caller's query has no such text */
 	run_command((Node *) command, sql);
 	PG_RETURN_VOID();
@@ -177,7 +197,8 @@ read_reset(FunctionCallInfo fcinfo, const char *stream)
 		int known = 0;
 
 		while (known < lengthof(alter_options) &&
-			   strcmp(name, alter_options[known]) != 0)
+			   (alter_options[known] == NULL ||
+				strcmp(name, alter_options[known]) != 0))
 			known++;
 		if (known == lengthof(alter_options))
 			ereport(
@@ -186,9 +207,51 @@ read_reset(FunctionCallInfo fcinfo, const char *stream)
 				 errmsg("cannot reset \"%s\" of stream \"%s\"", name, stream),
 				 errhint(
 					 "Name arguments of alter_stream, as in reset => '{max_events}'.")));
-		reset = lappend(reset, makeDefElem(name, NULL, -1));
+		reset = lappend(
+			reset, makeDefElemExtended(NULL, name, NULL, DEFELEM_DROP, -1));
 	}
 	return reset;
+}
+
+/* Run ALTER TABLE ... SET and RESET on a stream, with these options. */
+static void
+run_alter(const char *name, List *set, List *reset)
+{
+	StringInfoData sql;
+	AlterTableStmt *command = makeNode(AlterTableStmt);
+	AlterTableCmd *change = makeNode(AlterTableCmd);
+	ListCell *cell;
+
+	/* This gives the errors of a missing stream or right in the words of
+	 * streams. */
+	stream_lookup(name, STREAM_ALTER, false);
+
+	/* One subcommand carries the resets too, so that the result is judged as a
+	 * whole. */
+	change->subtype = AT_SetRelOptions;
+	change->def = (Node *) list_concat_copy(set, reset);
+	command->relation = makeRangeVar(STREAM_SCHEMA, pstrdup(name), -1);
+	command->objtype = OBJECT_TABLE;
+	command->cmds = list_make1(change);
+
+	/* The text is what audit logs show. */
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "ALTER TABLE %s",
+					 quote_qualified_identifier(STREAM_SCHEMA, name));
+	foreach(cell, (List *) change->def)
+	{
+		DefElem *option = lfirst_node(DefElem, cell);
+
+		appendStringInfoString(&sql,
+							   foreach_current_index(cell) > 0 ? ", " : " ");
+		if (option->defaction == DEFELEM_DROP)
+			appendStringInfo(&sql, "RESET (%s)", option->defname);
+		else
+			appendStringInfo(&sql, "SET (%s = %s)", option->defname,
+							 quote_literal_cstr(strVal(option->arg)));
+	}
+	if (change->def != NULL)
+		run_command((Node *) command, sql.data);
 }
 
 Datum
@@ -196,13 +259,15 @@ sr_alter_stream(PG_FUNCTION_ARGS)
 {
 	char *name = arg_text(fcinfo, 0, "stream");
 
-	define_alter(name,
-				 options_from_arguments(fcinfo, name, alter_options,
-										lengthof(alter_options)),
-				 read_reset(fcinfo, name));
+	run_alter(name,
+			  options_from_arguments(fcinfo, name, alter_options,
+									 lengthof(alter_options)),
+			  read_reset(fcinfo, name));
 	PG_RETURN_VOID();
 }
 
+/* Not run as a command, which could not be while a query has the stream open.
+ */
 Datum
 sr_trim_stream(PG_FUNCTION_ARGS)
 {
@@ -216,7 +281,7 @@ sr_drop_stream(PG_FUNCTION_ARGS)
 {
 	char *name = arg_text(fcinfo, 0, "stream");
 
-	if (OidIsValid(stream_lookup(name, STREAM_ALTER, arg_flag(fcinfo, 1))))
+	if (OidIsValid(stream_lookup(name, STREAM_EXCLUSIVE, arg_flag(fcinfo, 1))))
 	{
 		char *sql = psprintf("DROP TABLE %s",
 							 quote_qualified_identifier(STREAM_SCHEMA, name));

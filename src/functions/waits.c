@@ -11,6 +11,7 @@
 
 #include "access/xact.h"
 #include "value/args.h"
+#include "value/headers.h"
 #include "value/payload.h"
 #include "functions/waits.h"
 #include "catalog/pg_type.h"
@@ -131,13 +132,33 @@ wait_before_read(Watch *watch, int64 usecs, const Node *caller)
 	return true;
 }
 
+/*
+ * With a filter, a gap ends the wait too.  It may have held a wanted event, and
+ * no later one may come to bring it to light.
+ */
+static void
+set_filter(FunctionCallInfo fcinfo, Watch *watches, int count)
+{
+	Filter *filter =
+		headers_filter_from_arguments(watches[0].stream, fcinfo, 3);
+
+	for (int i = 0; i < count; i++)
+	{
+		watches[i].filter = filter;
+		watches[i].gap_is_news =
+			filter != NULL && watches[i].start.kind != START_OLDEST;
+	}
+}
+
 Datum
 sr_wait(PG_FUNCTION_ARGS)
 {
-	Watch watch = {
-		.stream = arg_text(fcinfo, 0, "stream"),
-		.start = {START_AFTER_SEQ, PG_ARGISNULL(1) ? 0 : PG_GETARG_INT64(1)}};
+	Watch watch = {.stream = arg_text(fcinfo, 0, "stream"),
+				   .start = PG_ARGISNULL(1) ? (ReadStart){START_OLDEST, 0}
+											: (ReadStart){START_AFTER_SEQ,
+														  PG_GETARG_INT64(1)}};
 
+	set_filter(fcinfo, &watch, 1);
 	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
 }
 
@@ -176,12 +197,13 @@ read_watches(FunctionCallInfo fcinfo, int *count)
 
 	watches = palloc(names.count * sizeof(Watch));
 	for (int i = 0; i < names.count; i++)
-		watches[i] =
-			(Watch){.stream = TextDatumGetCString(names.datums[i]),
-					.start = {START_AFTER_SEQ,
-							  positions.count == 0 || positions.nulls[i]
-								  ? 0
-								  : DatumGetInt64(positions.datums[i])}};
+		watches[i] = (Watch){
+			.stream = TextDatumGetCString(names.datums[i]),
+			.start = positions.count == 0 || positions.nulls[i]
+						 ? (ReadStart){START_OLDEST, 0}
+						 : (ReadStart){START_AFTER_SEQ,
+									   DatumGetInt64(positions.datums[i])}};
+	set_filter(fcinfo, watches, names.count);
 	*count = names.count;
 	return watches;
 }

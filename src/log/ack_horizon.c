@@ -2,20 +2,21 @@
  * ack_horizon.c
  *	  How far every consumer of a stream has acknowledged.
  *
- * Publishers work from a cached floor, and read the consumers' rows only when
- * it leaves them no room and a consumer at the floor has moved since.  So the
+ * Publishers work from a cached horizon, and read the consumers' rows only when
+ * it leaves them no room and a consumer at the horizon has moved since.  So the
  * number of consumers does not slow them.
  *
- * The floor must never be too high.  An ack counts only once committed, but a
+ * The horizon must never be too high.  An ack counts only once committed, but a
  * new consumer or a seek backward counts at once: its transaction writes the
- * row, where a dirty snapshot sees it, and then lowers the cached floor.
+ * row, where a dirty snapshot sees it, and then lowers the cached horizon.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "log/evict.h"
+#include "log/shared.h"
 #include "miscadmin.h"
 #include "log/ack_horizon.h"
-#include "relation/lifecycle.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -57,6 +58,7 @@ ack_horizon_cached(Stream *stream, AckHorizon *horizon, TimestampTz now)
 	LWLockAcquire(&stream->shared->state_lock, LW_SHARED);
 	*horizon = cache->horizon;
 	exact = now < cache->exact_until &&
+			now >= cache->exact_until - EXACT_USECS &&
 			cache->exact_changes == pg_atomic_read_u64(&cache->changes);
 	LWLockRelease(&stream->shared->state_lock);
 	return exact;
@@ -67,12 +69,11 @@ static bool
 find_lowest(Stream *stream, Lag *lag, const char **name, int64 *watch_seq)
 {
 	const Moved *moved = find_moved(stream->relid);
-	Stream widest = lifecycle_widest(stream);
 	StateCopy copy;
 	LowestAck found;
 	int64 lowest;
 
-	copy_take(&copy, &widest, NULL);
+	copy_take(&copy, stream, NULL);
 	found = ack_horizon_find_lowest(&copy, moved != NULL);
 	*name = found.name;
 	lowest = Min(found.position, moved ? moved->old_seq : PG_INT64_MAX);
@@ -97,12 +98,13 @@ ack_horizon_slowest(Stream *stream, Lag *lag)
 	return name;
 }
 
-/* Only an ack from *watch_seq or before can raise the floor. */
+/* Only an ack from *watch_seq or before can raise the horizon. */
 static AckHorizon
-read_floor(Stream *stream, int64 *watch_seq)
+read_horizon(Stream *stream, int64 *watch_seq)
 {
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring floor", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "stream_ring ack horizon",
+							  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
 	const char *name = NULL;
 	Lag lag;
@@ -136,9 +138,9 @@ refresh_cache(Stream *stream, TimestampTz now)
 	lowerings = cache->lowerings;
 	LWLockRelease(&shared->state_lock);
 
-	horizon = read_floor(stream, &watch_seq);
+	horizon = read_horizon(stream, &watch_seq);
 
-	/* This transaction's own moves hold its floor down, but nobody else's. */
+	/* This transaction's own moves hold its horizon down, but nobody else's. */
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
 	valid = cache->lowerings == lowerings;
 	exact = pg_atomic_read_u64(&cache->changes) == changes &&
@@ -155,7 +157,7 @@ refresh_cache(Stream *stream, TimestampTz now)
 	return valid;
 }
 
-/* The floor, read anew if it may have moved.  The caller holds no LWLock. */
+/* The horizon, read anew if it may have moved.  The caller holds no LWLock. */
 AckHorizon
 ack_horizon_get(Stream *stream)
 {
@@ -164,7 +166,7 @@ ack_horizon_get(Stream *stream)
 	int64 watch_seq;
 
 	if (stream->standby)
-		return read_floor(stream, &watch_seq);
+		return read_horizon(stream, &watch_seq);
 	if (ack_horizon_cached(stream, &horizon, now))
 		return horizon;
 	while (!refresh_cache(stream, now))
@@ -203,8 +205,8 @@ ack_horizon_lower(Stream *stream, const Mark *mark)
 {
 	StreamShared *shared = stream->shared;
 
-	/* No publisher is still working from the old floor after this. */
-	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+	/* No publisher is still working from the old horizon after this. */
+	stream_lock(stream);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
 	shared->horizon.horizon.holds = true;
 	if (mark->pos < shared->horizon.horizon.mark.pos)
@@ -212,7 +214,7 @@ ack_horizon_lower(Stream *stream, const Mark *mark)
 	shared->horizon.lowerings++;
 	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
 	LWLockRelease(&shared->state_lock);
-	LWLockRelease(&shared->append_lock);
+	stream_unlock(stream);
 }
 
 void
@@ -244,4 +246,55 @@ ack_horizon_after_locks(void)
 		if (((Moved *) lfirst(cell))->beyond_ack)
 			wake_all(((Moved *) lfirst(cell))->shared->waiters);
 	moved_streams = NIL;
+}
+
+/*
+ * The copy that users get.  It has this transaction's own trim, and under
+ * reject its bounds take what is acknowledged.
+ */
+void
+copy_take_for_reading(StateCopy *copy, Stream *stream)
+{
+	bool again;
+
+	copy_take(copy, stream, NULL);
+	again = stream->own_trim > stream->settings.trimmed_through;
+	if (stream->settings.on_full == ON_FULL_REJECT &&
+		evict_is_due(&stream->settings, &copy->state, copy->now))
+	{
+		/* Parallel mode allows no new snapshot, and a low horizon is safe. */
+		if (IsInParallelMode())
+			ack_horizon_cached(stream, &copy->horizon, copy->now);
+		else
+			copy->horizon = ack_horizon_get(stream);
+		again = true;
+	}
+	copy->own_trim = stream->own_trim;
+	if (again)
+		copy_refresh(copy);
+}
+
+/*
+ * Would that much more fit, with nothing unacknowledged evicted?  This is a
+ * forecast: others may take the room before the transaction commits.
+ */
+bool
+ack_horizon_leaves_room(Stream *stream, Space needed)
+{
+	StreamShared *shared = stream->shared;
+	Space room;
+	AckHorizon horizon;
+	StateCopy copy;
+
+	LWLockAcquire(&shared->state_lock, LW_SHARED);
+	room =
+		evict_room(&stream->settings, &shared->state, &shared->horizon.horizon);
+	LWLockRelease(&shared->state_lock);
+	if (space_fits(needed, room))
+		return true;
+
+	horizon = ack_horizon_get(stream);
+	copy_take(&copy, stream, &horizon);
+	return space_fits(needed,
+					  evict_room(&stream->settings, &copy.state, &horizon));
 }

@@ -31,5 +31,7 @@ extern void ack_horizon_moving(Stream *stream, int64 old_seq, bool beyond_ack);
 extern void ack_horizon_lower(Stream *stream, const Mark *mark);
 extern void ack_horizon_end_transaction(void);
 extern void ack_horizon_after_locks(void);
+extern void copy_take_for_reading(StateCopy *copy, Stream *stream);
+extern bool ack_horizon_leaves_room(Stream *stream, Space needed);
 
 #endif

@@ -5,56 +5,42 @@
 #ifndef SR_LOG_DEDUPE_H
 #define SR_LOG_DEDUPE_H
 
-#include "storage/lock.h"
-#include "relation/open.h"
+#include "log/stream.h"
+#include "storage/id_index.h"
+#include "utils/snapshot.h"
 
-#define DedupeIdIsSet(id) ((id)->bytes[0] != 0)
-
-typedef struct HashedId
+/* The ids of one transaction, in order.  Both functions take arg. */
+typedef struct IdSource
 {
-	DedupeId id;
-	uint32 hash;
-} HashedId;
+	void (*rewind)(void *arg);
+	bool (*next)(void *arg, HashedId *id);
+	void *arg;
 
-/* Entries before next need no second look while the index is that build. */
-typedef struct IdCheck
+	/* Entries before this number have been compared with every id already. */
+	int64 checked;
+} IdSource;
+
+/* What came of claiming them. */
+typedef struct IdClaim
 {
-	uint64 build; /* 0: none */
-	int64 next;
-} IdCheck;
+	int64 repeats;
+	uint8 *repeated; /* a bit for each id, zeroed by the caller */
+	int64 first;	 /* the others got the entries from first to before end */
+	int64 end;
+} IdClaim;
 
-/* The transaction that gave an id.  xid is invalid if it has none. */
-typedef struct IdGiver
-{
-	TransactionId xid;
-	VirtualTransactionId vxid;
-} IdGiver;
+extern int64 dedupe_find_seen(Stream *stream, const HashedId *ids, int count,
+							  bool *seen);
+extern void dedupe_claim(Stream *stream, IdSource *source, IdClaim *claim);
+extern void dedupe_give_back(Stream *stream, const IdClaim *claim, int64 count);
+extern int dedupe_export(Stream *stream, Snapshot snapshot, int64 *number,
+						 DedupeId *ids, int most);
+extern void dedupe_import(Stream *stream, const DedupeId *ids, int count);
+extern void dedupe_forget_all(Stream *stream);
 
-typedef enum IdStatus
-{
-	ID_NEW,
-	ID_SEEN,
-	ID_IN_FLIGHT /* another transaction is committing it */
-} IdStatus;
-
-extern int64 dedupe_chunks_for(int64 dedupe_ids);
-extern void dedupe_make_id(const char *text, size_t bytes, HashedId *made);
-
-extern void dedupe_wait_for(const IdGiver *rival);
-
-/* These need the append lock. */
-extern void dedupe_prepare(Stream *stream, bool resize);
-extern void dedupe_shrink(Stream *stream);
+/* For this folder alone, under the append lock. */
 extern void dedupe_settle(Stream *stream);
+extern void dedupe_relocate(Stream *stream, int64 dedupe_ids);
 extern TransactionId dedupe_oldest_xid(Stream *stream, TransactionId horizon);
-extern IdCheck dedupe_check_point(Stream *stream);
-extern void dedupe_prefetch(Stream *stream, const HashedId *ids, int count);
-extern IdStatus dedupe_lookup(Stream *stream, const HashedId *id,
-							  IdCheck checked, IdGiver *rival);
-extern void dedupe_remember(Stream *stream, const HashedId *id,
-							const IdGiver *giver);
-extern void dedupe_retract(StreamShared *shared, VirtualTransactionId vxid);
-extern void dedupe_log(Stream *stream, int64 first);
-extern IdEntry *dedupe_collect(Stream *stream, int64 limit, IdWindow *state);
 
 #endif

@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "log/evict.h"
+#include "log/shared.h"
 #include "log/store.h"
 
 Space
@@ -47,11 +48,11 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		to->mark.seq <= state->hot.tail.seq)
 		return;
 	if (in_earnest)
-		LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+		shared_begin_change(shared);
 	state_evict(state, &to->mark, reason, to->last_time, to->next_time, now);
 	if (in_earnest)
 	{
-		LWLockRelease(&shared->state_lock);
+		shared_end_change(shared);
 		ring_release(&shared->ring, to->mark.pos, StateIsEmpty(state));
 	}
 }
@@ -85,66 +86,110 @@ oldest_servable(const StreamSettings *settings, TimestampTz now)
 	return now - (int64) (settings->retention_seconds * USECS_PER_SEC);
 }
 
-/* Is the oldest batch past the age bound? */
-bool
-evict_is_due(const StreamSettings *settings, const StreamState *state,
-			 TimestampTz now)
+static bool
+is_too_old(const StreamSettings *settings, const StreamState *state,
+		   TimestampTz now)
 {
 	return !StateIsEmpty(state) &&
 		   state->hot.tail_time < oldest_servable(settings, now);
 }
 
-/* Evict what was trimmed and what is too old.  floor matters under reject. */
+/* Is the stream past one of its bounds? */
 bool
-evict_expired(Stream *stream, StreamState *state, const AckHorizon *horizon,
+evict_is_due(const StreamSettings *settings, const StreamState *state,
+			 TimestampTz now)
+{
+	return is_too_old(settings, state, now) ||
+		   !space_fits((Space){0, 0},
+					   evict_room(settings, state, &NOTHING_ACKNOWLEDGED));
+}
+
+/* Reads no page if all goes, so that TRUNCATE rids a stream of damaged ones. */
+bool
+evict_trimmed(Stream *stream, StreamState *state, int64 through_seq,
 			  TimestampTz now)
 {
-	const StreamSettings *settings = &stream->settings;
+	if (through_seq >= state->hot.head.seq - 1)
+		evict_all(stream, state, LOSS_TRIM, now);
+	return through_seq < state->hot.tail.seq || StateIsEmpty(state) ||
+		   evict_before(stream, state, SEEK_SEQ, through_seq + 1, LOSS_TRIM,
+						now);
+}
+
+/* Evict what is too old, but no batch from limit_pos on. */
+static bool
+evict_too_old(Stream *stream, StreamState *state, uint64 limit_pos,
+			  TimestampTz now)
+{
+	TimestampTz oldest = oldest_servable(&stream->settings, now);
 	const StateHot *hot = &state->hot;
 	Found found;
 
-	if (settings->trimmed_through >= hot->tail.seq && !StateIsEmpty(state) &&
-		!evict_before(stream, state, SEEK_SEQ, settings->trimmed_through + 1,
-					  LOSS_TRIM, now))
-		return false;
-	if (!evict_is_due(settings, state, now))
+	if (!is_too_old(&stream->settings, state, now) ||
+		limit_pos <= hot->tail.pos)
 		return true;
-
-	/* A restore may bring the events before it brings their consumers. */
-	if (settings->on_full == ON_FULL_REJECT &&
-		(horizon->holds ||
-		 (state->cold.restoring && state->cold.restored_seq < 0)))
+	if (hot->head_time < oldest && limit_pos >= hot->head.pos)
 	{
-		if (horizon->mark.pos <= hot->tail.pos)
-			return true;
-		if (!store_seek(stream, state, SEEK_TIME,
-						oldest_servable(settings, now), &found))
-			return false;
-		return evict_before(stream, state, SEEK_POS,
-							(int64) Min(found.mark.pos, horizon->mark.pos),
-							LOSS_AGE, now);
+		evict_all(stream, state, LOSS_AGE, now);
+		return true;
 	}
-
-	if (hot->head_time >= oldest_servable(settings, now))
-		return evict_before(stream, state, SEEK_TIME,
-							oldest_servable(settings, now), LOSS_AGE, now);
-	evict_all(stream, state, LOSS_AGE, now);
+	if (!store_seek(stream, state, SEEK_TIME, oldest, &found) ||
+		(found.mark.pos > limit_pos &&
+		 !store_seek(stream, state, SEEK_POS, (int64) limit_pos, &found)))
+		return false;
+	evict_to(stream, state, &found, LOSS_AGE, now);
 	return true;
 }
 
-/* Evict the oldest batches, whatever the policy, until needed would fit. */
-bool
-evict_for_space(Stream *stream, StreamState *state, Space needed,
-				TimestampTz now)
+/* Evict the oldest batches until needed would fit, but none from limit on. */
+static bool
+evict_too_many(Stream *stream, StreamState *state, Space needed,
+			   const Mark *limit, TimestampTz now)
 {
 	Space capacity = evict_capacity(&stream->settings);
 	const StateHot *hot = &state->hot;
-	int64 pos = (int64) hot->head.pos + needed.bytes - capacity.bytes;
-	int64 ordinal = hot->head.ordinal + needed.events - capacity.events;
+	int64 pos = Min((int64) hot->head.pos + needed.bytes - capacity.bytes,
+					(int64) limit->pos);
+	int64 ordinal = Min(hot->head.ordinal + needed.events - capacity.events,
+						limit->ordinal);
 
 	if (pos > (int64) hot->tail.pos &&
 		!evict_before(stream, state, SEEK_POS, pos, LOSS_SIZE, now))
 		return false;
 	return ordinal <= hot->tail.ordinal ||
 		   evict_before(stream, state, SEEK_ORDINAL, ordinal, LOSS_COUNT, now);
+}
+
+/* Make room, whatever the policy.  The caller has asked the policy first. */
+bool
+evict_for_space(Stream *stream, StreamState *state, Space needed,
+				TimestampTz now)
+{
+	return evict_too_many(stream, state, needed, &state->hot.head, now);
+}
+
+/*
+ * Apply the trim and every bound.  Under reject nothing but the trim passes
+ * the horizon.  So if events arrive between the call of alter_stream and its
+ * commit, a shrunk stream keeps them, and takes no more until they are done.
+ */
+bool
+evict_to_bounds(Stream *stream, StreamState *state, const AckHorizon *horizon,
+				TimestampTz now)
+{
+	bool rejects = stream->settings.on_full == ON_FULL_REJECT;
+	const Mark *limit = rejects ? &horizon->mark : &state->hot.head;
+
+	/*
+	 * With no consumer, age applies all the same.  But a restore may bring the
+	 * events before it brings their consumers.
+	 */
+	bool awaited = horizon->holds ||
+				   (state->cold.restoring && state->cold.restored_seq < 0);
+
+	return evict_trimmed(stream, state, stream->settings.trimmed_through,
+						 now) &&
+		   evict_too_old(stream, state,
+						 awaited ? limit->pos : state->hot.head.pos, now) &&
+		   evict_too_many(stream, state, (Space){0, 0}, limit, now);
 }

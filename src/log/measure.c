@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "log/measure.h"
+#include "log/shared.h"
 #include "utils/timestamp.h"
 
 Traffic

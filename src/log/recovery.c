@@ -1,6 +1,6 @@
 /*
  * recovery.c
- *	  Bringing a stream's window from its meta page into shared memory.
+ *	  Bringing a stream's state from its meta page into shared memory.
  *
  * Whoever first opens a stream after a start or a promotion does this.  It
  * reads the meta page, so it takes no longer for a large stream.
@@ -10,19 +10,21 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "common/pg_prng.h"
+#include "log/reservation.h"
+#include "log/shared.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
-#include "log/dedupe.h"
 #include "log/recovery.h"
 #include "log/settle.h"
+#include "utils/inval.h"
 #include "utils/timestamp.h"
 
 #include "util/compat.h"
 #include "util/fault.h"
 
-/* A lease covers about this long at the recent rate, and no less than this. */
-#define LEASE_SECONDS 5
-#define MIN_LEASE_NUMBERS 1024
+/* A memory-only stream reserves numbers for this long at its recent rate. */
+#define RESERVED_SECONDS 5
+#define MIN_RESERVED_NUMBERS 1024
 
 /* A memory-only stream has lost everything that it may have numbered. */
 static void
@@ -41,6 +43,8 @@ forget_events(StreamState *state)
 	hot->settled_seq = end.seq;
 	hot->ids = (IdWindow){0};
 	memset(hot->counters, 0, sizeof(hot->counters));
+	hot->stored_bytes = 0;
+	state->cold.layout.dedupe_ids = state->cold.clock_steps = 0;
 }
 
 /* Recovery keeps the label of the base backup that it started from. */
@@ -58,28 +62,36 @@ backup_id(void)
 	return (int64) crc_of(label, bytes) + 1;
 }
 
-/* The same dump or backup may be restored twice, and the two must land apart.
+/*
+ * Skip the numbers that another history may use.  One state can be carried on
+ * twice, as by restoring a dump twice or promoting two copies of a standby, so
+ * chance must take a part in where each lands.
  */
-static int64
-random_distance(void)
+void
+recovery_fork(Stream *stream, int64 strides)
 {
-	return (int64) pg_prng_uint64_range(&pg_global_prng_state, 0,
-										FORK_STRIDE / 2);
-}
+	StreamState *state = shared_begin_change(stream->shared);
 
-static void
-fork_history(StreamState *state, int64 distance)
-{
 	state_fork(state,
 			   Max(state_position(state, state->hot.head.seq - 1),
 				   state->cold.restored_seq),
-			   distance);
+			   strides * FORK_STRIDE +
+				   (int64) pg_prng_uint64_range(&pg_global_prng_state, 0,
+												FORK_STRIDE / 2));
+	shared_end_change(stream->shared);
+}
+
+static bool
+was_copied(const StreamState *state)
+{
+	return state->cold.database != InvalidOid &&
+		   state->cold.database != MyDatabaseId;
 }
 
 /*
- * After a promotion or the start of a backup, the history left behind may
- * have given out numbers that this one has not, and committed batches that
- * are void here.  Timelines only grow, so sibling histories land apart.
+ * After a promotion, the start of a backup or a copy of the database, the
+ * history left behind may have given out numbers that this one has not, and
+ * committed batches that are void here.
  */
 static void
 follow_history(Stream *stream)
@@ -88,31 +100,28 @@ follow_history(Stream *stream)
 	StateCold *cold = &state->cold;
 	int64 timeline = GetWALInsertionTimeLine();
 	int64 backup = backup_id();
-	bool from_backup = backup != 0 && backup != cold->backup_id;
 
 	/* pg_upgrade starts the timelines afresh under a new system identifier. */
 	if (cold->system_id != GetSystemIdentifier())
 		cold->timeline = 1;
-	if (cold->system_id != 0 && (timeline > cold->timeline || from_backup))
+
+	/* A stream that follows another gives out no numbers of its own. */
+	if (cold->system_id != 0 && !stream->settings.following &&
+		(timeline > cold->timeline ||
+		 (backup != 0 && backup != cold->backup_id) ||
+		 (was_copied(state) && !state_is_new(state))))
 	{
 		settle_batches(stream, &cold->forks);
-		fork_history(state, Max(1, timeline - cold->timeline) * FORK_STRIDE +
-								(from_backup ? random_distance() : 0));
+		recovery_fork(stream, Max(1, timeline - cold->timeline));
 	}
 	cold->system_id = GetSystemIdentifier();
 	cold->timeline = timeline;
 	cold->backup_id = backup;
+	cold->is_copy |= was_copied(state);
+	cold->database = MyDatabaseId;
 }
 
-/* Before a restored stream's first new event.  Needs the append lock. */
-void
-recovery_end_restore(Stream *stream)
-{
-	LWLockAcquire(&stream->shared->state_lock, LW_EXCLUSIVE);
-	fork_history(&stream->shared->state, FORK_STRIDE + random_distance());
-	LWLockRelease(&stream->shared->state_lock);
-}
-
+/* Nobody else can use the state until shared->file is set. */
 static void
 load_state(Stream *stream)
 {
@@ -120,17 +129,18 @@ load_state(Stream *stream)
 	StreamState *state = &shared->state;
 	const StreamSettings *settings = &stream->settings;
 
+	pg_atomic_write_u64(&shared->file, 0);
 	ring_release(&shared->ring, 0, true);
-	registry_drop_ids(shared, 0);
+	id_index_drop(&shared->ids, 0);
 	shared->ring.owner.cache = settings->durable;
-	shared->horizon.horizon = (AckHorizon){.holds = true};
+	shared->span.known = false;
+	shared->last_batch_pos = 0;
+	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
 	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
 
 	if (!journal_load(stream->rel, state))
 	{
 		state_init(state);
-		journal_plan(&state->cold, settings->durable ? settings->max_bytes : 0,
-					 settings->dedupe_ids);
 		state->hot.head_time = settings->durable ? 0 : GetCurrentTimestamp();
 	}
 	else if (!settings->durable)
@@ -144,96 +154,90 @@ load_state(Stream *stream)
 }
 
 /*
- * Load the window unless that is done.  A rewrite, or its rollback, gives the
- * relation another file: a durable stream then loads again, and a memory-only
- * one keeps its ring and leases its numbers in that file too.
+ * Only the first load after a start takes the settings from the catalog.  No
+ * transaction can have altered them by then, since it would have loaded first.
  */
-void
-recovery_load(Stream *stream)
+static void
+load_settings(Stream *stream, const StreamSettings *settings)
 {
 	StreamShared *shared = stream->shared;
-	uint64 file = RelationFileId(stream->rel);
 
-	if (pg_atomic_read_u64(&shared->file) == file)
-	{
-		/* Pairs with the barrier below. */
-		pg_read_barrier();
+	if (pg_atomic_read_u32(&shared->settings_version) != 0)
 		return;
-	}
+	shared_begin_change(shared);
+	shared->settings = *settings;
+	pg_atomic_write_u32(&shared->settings_version, 1);
+	shared_end_change(shared);
+	stream_refresh_settings(stream);
+}
 
-	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
+/*
+ * VACUUM FULL and SET TABLESPACE, or their rollback, give the relation another
+ * file.  A durable stream then loads again.  A memory-only one keeps its ring,
+ * and reserves its numbers in that file too.
+ */
+static void
+load(Stream *stream, uint64 file)
+{
+	StreamShared *shared = stream->shared;
+	StreamSettings settings;
+	XLogRecPtr lsn;
+
+	/* The caller's lock may date from before a promotion. */
+	AcceptInvalidationMessages();
+	settings = settings_of_relation(stream->rel);
+
+	stream_lock(stream);
 	if (pg_atomic_read_u64(&shared->file) != file)
 	{
-		XLogRecPtr lsn;
-
-		if (pg_atomic_read_u64(&shared->file) == 0 || stream->settings.durable)
-		{
-			pg_atomic_write_u64(&shared->file, 0);
+		load_settings(stream, &settings);
+		if (pg_atomic_read_u64(&shared->file) == 0 || settings.durable)
 			load_state(stream);
-		}
 		lsn = journal_open(&shared->journal, stream->rel, &shared->state);
-		if (!stream->settings.durable && shared->state.cold.reserved_seq > 0)
+		if (!settings.durable && shared->state.cold.reserved_seq > 0)
 			XLogFlush(lsn);
 		pg_write_barrier();
 		pg_atomic_write_u64(&shared->file, file);
 	}
-	LWLockRelease(&shared->append_lock);
+	stream_unlock(stream);
 }
 
-/* Settle, and write a durable stream's window.  Needs the append lock. */
+/* Load the state unless that is done, and learn the committed settings. */
 void
-recovery_save(Stream *stream)
+recovery_load(Stream *stream)
 {
-	settle_batches(stream, NULL);
-	if (!stream->skip_ids)
-		dedupe_settle(stream);
-	if (stream->settings.durable)
-		journal_save(&stream->shared->journal, stream->rel,
-					 &stream->shared->state);
+	uint64 file = RelationFileId(stream->rel);
+
+	if (pg_atomic_read_u64(&stream->shared->file) != file)
+		load(stream, file);
+
+	/* Pairs with the barrier in load. */
+	pg_read_barrier();
+	stream_refresh_settings(stream);
 }
 
 /*
- * Give a new stream the numbering of a dumped one.  This does not roll back,
- * but the stream's creation does.
+ * Find the stream's slot, or give it one.  NULL if the server has none left,
+ * or if the stream is a copy and its payer has used up its share.
  */
-void
-recovery_restore(Stream *stream, const StreamState *saved)
+StreamShared *
+recovery_find_slot(Relation rel)
 {
-	StreamShared *shared = stream->shared;
-	StreamState *state = &shared->state;
-	StateCold *cold = &state->cold;
+	Oid relid = RelationGetRelid(rel);
+	Oid payer =
+		registry_find(relid) ? InvalidOid : reservation_payer_of_copies();
+	StreamState state;
 
-	/* Without an id, the commit would not flush what this logs. */
-	GetTopTransactionId();
-	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
-	if (state->hot.head.seq > 1 && !cold->restoring)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			 errmsg("cannot restore into stream \"%s\", which has had events",
-					stream->name),
-			 errhint("Restore into a new stream.")));
-
-	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	for (int i = 0; i < COUNTERS && cold->restored_seq < 0; i++)
-		if (i != COUNT_PUBLISHED_BYTES && i != COUNT_PUBLISHED_BATCHES)
-			state->hot.counters[i] += saved->hot.counters[i];
-	cold->restoring = true;
-	cold->restored_seq = saved->cold.restored_seq;
-	cold->holes = saved->cold.holes;
-	cold->forks = saved->cold.forks;
-	cold->evictions = saved->cold.evictions;
-	cold->drops = saved->cold.drops;
-	LWLockRelease(&shared->state_lock);
-	atomic_raise(&shared->committed_seq, cold->restored_seq);
-
-	journal_save(&shared->journal, stream->rel, state);
-	LWLockRelease(&shared->append_lock);
+	if (!OidIsValid(payer) || !journal_load(rel, &state) ||
+		!(state.cold.is_copy || was_copied(&state)))
+		return registry_enter(relid, rel->rd_rel->relowner);
+	return reservation_role_has_slot(payer) ? registry_enter(relid, payer)
+											: NULL;
 }
 
 /*
  * Before a memory-only stream gives out numbers up to last_seq, make sure
- * that a restart would resume above them.  Needs the append lock.
+ * that a restart would resume above them.
  */
 void
 recovery_reserve_seq(Stream *stream, int64 last_seq)
@@ -243,14 +247,17 @@ recovery_reserve_seq(Stream *stream, int64 last_seq)
 	double events;
 	double bytes;
 
+	AssertAppendLocked(shared);
 	if (stream->settings.durable || last_seq <= shared->state.cold.reserved_seq)
 		return;
 
 	stats_rates(&shared->stats.traffic, GetCurrentTimestamp(), &events, &bytes);
 	state = shared->state;
 	state.cold.reserved_seq =
-		last_seq + Max(MIN_LEASE_NUMBERS, (int64) (events * LEASE_SECONDS));
+		last_seq +
+		Max(MIN_RESERVED_NUMBERS, (int64) (events * RESERVED_SECONDS));
 	FAULT_POINT("lease");
 	XLogFlush(journal_save(&shared->journal, stream->rel, &state));
-	shared->state.cold.reserved_seq = state.cold.reserved_seq;
+	shared_begin_change(shared)->cold.reserved_seq = state.cold.reserved_seq;
+	shared_end_change(shared);
 }

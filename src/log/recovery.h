@@ -1,16 +1,17 @@
 /*
  * recovery.h
- *	  Bringing a stream's window from its meta page into shared memory.
+ *	  Bringing a stream's state from its meta page into shared memory.
  */
 #ifndef SR_LOG_RECOVERY_H
 #define SR_LOG_RECOVERY_H
 
-#include "relation/open.h"
+#include "log/stream.h"
 
+extern struct StreamShared *recovery_find_slot(Relation rel);
 extern void recovery_load(Stream *stream);
-extern void recovery_save(Stream *stream);
-extern void recovery_restore(Stream *stream, const StreamState *saved);
-extern void recovery_end_restore(Stream *stream);
+
+/* For this folder alone, under the append lock. */
+extern void recovery_fork(Stream *stream, int64 strides);
 extern void recovery_reserve_seq(Stream *stream, int64 last_seq);
 
 #endif

@@ -8,18 +8,15 @@
  */
 #include "postgres.h"
 
+#include "log/shared.h"
+#include "log/wake.h"
 #include "miscadmin.h"
-#include "portability/instr_time.h"
 #include "storage/shmem.h"
-#include "storage/spin.h"
 #include "log/registry.h"
 #include "utils/hsearch.h"
 
 #define REGISTRY_TRANCHE "StreamRingRegistry"
 #define NO_SLOT (-1)
-
-#define SPIN_USECS 20
-#define SPINS_PER_TRY 16
 
 typedef struct RegistryEntry
 {
@@ -118,7 +115,7 @@ slot_init(StreamShared *shared, int append_tranche, int state_tranche)
 	pg_atomic_init_u64(&shared->commit_lsn, InvalidXLogRecPtr);
 	pg_atomic_init_u64(&shared->horizon.changes, 0);
 	pg_atomic_init_u64(&shared->horizon.watch_seq, 0);
-	pg_atomic_init_u32(&shared->most_consumers, PG_INT32_MAX);
+	pg_atomic_init_u32(&shared->settings_version, 0);
 	shared->horizon.horizon.holds = true;
 	ring_init(&shared->ring);
 	pool_init_owner(&shared->ids.owner);
@@ -182,7 +179,7 @@ registry_enter(Oid relid, Oid owner)
 		slot_init(shared, registry->append_tranche, registry->state_tranche);
 		shared->key = key;
 	}
-	if (shared != NULL)
+	if (shared != NULL && !shared->state.cold.is_copy)
 		shared->owner = owner;
 	LWLockRelease(registry_lock);
 	return shared;
@@ -199,24 +196,13 @@ registry_private(void)
 	return shared;
 }
 
-/* Discard the dedupe index.  The caller excludes other writers. */
-void
-registry_drop_ids(StreamShared *shared, int64 keep_chunks)
-{
-	int64 chunks = pg_atomic_read_u32(&shared->ids.owner.chunks);
-
-	shared->ids.capacity = 0;
-	while (chunks > keep_chunks)
-		pool_release(&shared->ids.owner, --chunks);
-}
-
 static void
 slot_free(int slot)
 {
 	StreamShared *shared = slot_at(slot);
 
 	ring_release(&shared->ring, 0, true);
-	registry_drop_ids(shared, 0);
+	id_index_drop(&shared->ids, 0);
 	pool_reserve(-shared->reserved_chunks);
 	hash_search(stream_table, &shared->key, HASH_REMOVE, NULL);
 	shared->key.relid = InvalidOid;
@@ -283,6 +269,24 @@ registry_count(void)
 	return (int) count;
 }
 
+/*
+ * For a process that has no lock on the stream: ask to be woken at its next
+ * change.  Returns whether its last such request still stood.
+ */
+bool
+registry_watch(StreamKey key, bool *exists)
+{
+	StreamShared *shared;
+	bool stood;
+
+	LWLockAcquire(registry_lock, LW_SHARED);
+	shared = slot_lookup(key);
+	*exists = shared != NULL;
+	stood = *exists && wake_watch(shared->waiters);
+	LWLockRelease(registry_lock);
+	return stood;
+}
+
 /* Set a stream's reservation.  Lowering one cannot fail. */
 bool
 registry_reserve(StreamShared *shared, int64 chunks)
@@ -313,39 +317,4 @@ registry_role_usage(Oid role, int64 *chunks, int *streams)
 		}
 	}
 	LWLockRelease(registry_lock);
-}
-
-/*
- * For publishers.  An append is usually over sooner than a process can sleep
- * and be woken, so try for that long first.
- */
-void
-registry_lock_append(StreamShared *shared)
-{
-	instr_time start;
-	instr_time waited;
-
-	if (LWLockConditionalAcquire(&shared->append_lock, LW_EXCLUSIVE))
-		return;
-	INSTR_TIME_SET_CURRENT(start);
-	do
-	{
-		for (int i = 0; i < SPINS_PER_TRY; i++)
-			pg_spin_delay();
-		if (LWLockConditionalAcquire(&shared->append_lock, LW_EXCLUSIVE))
-			return;
-		INSTR_TIME_SET_CURRENT(waited);
-		INSTR_TIME_SUBTRACT(waited, start);
-	} while (INSTR_TIME_GET_MICROSEC(waited) < SPIN_USECS);
-	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
-}
-
-void
-atomic_raise(pg_atomic_uint64 *value, uint64 at_least)
-{
-	uint64 old = pg_atomic_read_u64(value);
-
-	while (old < at_least &&
-		   !pg_atomic_compare_exchange_u64(value, &old, at_least))
-		;
 }

@@ -5,13 +5,21 @@
 #ifndef SR_LOG_RESERVATION_H
 #define SR_LOG_RESERVATION_H
 
-#include "relation/open.h"
+#include "log/stream.h"
 
-extern int64 reservation_chunks(const StreamSettings *settings);
 extern bool reservation_claim(Stream *stream);
-extern void reservation_release(StreamShared *shared,
-								const StreamSettings *settings);
 extern void reservation_require(Stream *stream);
-extern void reservation_check_role(Stream *stream);
+extern bool reservation_promise(Stream *stream, const StreamSettings *settings,
+								Reservation *before);
+extern void reservation_reset_promise(Oid relid, Reservation promised);
+extern void reservation_report_no_room(Stream *stream,
+									   const StreamSettings *settings);
+extern void reservation_check_role(Stream *stream,
+								   const StreamSettings *settings);
+extern Oid reservation_payer_of_copies(void);
+extern bool reservation_role_has_slot(Oid role);
+
+/* For this folder alone. */
+extern bool reservation_adjust(struct StreamShared *shared);
 
 #endif

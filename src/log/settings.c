@@ -76,6 +76,26 @@ parse_policy(DefElem *option, const char *stream)
 	pg_unreachable();
 }
 
+static Codec
+parse_codec(DefElem *option, const char *stream)
+{
+	for (int codec = 0; codec < CODECS; codec++)
+		if (pg_strcasecmp(defGetString(option), codec_names[codec]) == 0)
+			return (Codec) codec;
+	report_bad_value(option, stream, "Choose lz4, zstd or none.");
+	pg_unreachable();
+}
+
+static bool
+parse_flag(DefElem *option, const char *stream)
+{
+	bool flag = false;
+
+	if (!parse_bool(defGetString(option), &flag))
+		report_bad_value(option, stream, "Give true or false.");
+	return flag;
+}
+
 /*
  * Fill in settings, all but payload_type, from a list of DefElem.  Returns
  * the options that are the server's own.
@@ -111,10 +131,14 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 				parse_count(option, stream, 0, MAX_DEDUPE_IDS);
 		else if (strcmp(name, OPTION_TRIMMED_THROUGH) == 0)
 			settings->trimmed_through = parse_count(option, stream, 0, MAX_SEQ);
-		else if (strcmp(name, "durable") != 0)
+		else if (strcmp(name, "compression") == 0)
+			settings->compression = parse_codec(option, stream);
+		else if (strcmp(name, "durable") == 0)
+			settings->durable = parse_flag(option, stream);
+		else if (strcmp(name, "following") == 0)
+			settings->following = parse_flag(option, stream);
+		else
 			others = lappend(others, option);
-		else if (!parse_bool(defGetString(option), &settings->durable))
-			report_bad_value(option, stream, "Give true or false.");
 	}
 	return others;
 }
@@ -133,6 +157,19 @@ settings_fetch_options(Oid relid)
 	result = isnull ? NIL : untransformRelOptions(options);
 	ReleaseSysCache(tuple);
 	return result;
+}
+
+/* The settings as the catalog has them for this transaction. */
+StreamSettings
+settings_of_relation(Relation rel)
+{
+	StreamSettings settings;
+
+	settings_parse(settings_fetch_options(RelationGetRelid(rel)),
+				   RelationGetRelationName(rel), &settings);
+	settings.payload_type =
+		TupleDescAttr(RelationGetDescr(rel), Anum_stream_payload - 1)->atttypid;
+	return settings;
 }
 
 /* The caller's lock on the stream keeps out VACUUM's in-place updates. */

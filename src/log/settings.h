@@ -6,12 +6,12 @@
 #define SR_LOG_SETTINGS_H
 
 #include "catalog/pg_type_d.h"
+#include "format/layout.h"
 #include "nodes/pg_list.h"
 #include "utils/relcache.h"
 
 #define MIN_STREAM_BYTES ((int64) 64 * 1024)
 #define MAX_STREAM_BYTES ((int64) 1 << 40)
-#define MAX_DEDUPE_IDS 2000000
 #define MAX_SECONDS 3153600000.0 /* 100 years */
 
 /* The option through which trim_stream takes effect with its transaction. */
@@ -24,7 +24,10 @@ enum
 	Anum_stream_published_at,
 	Anum_stream_key,
 	Anum_stream_payload,
-	Natts_stream = Anum_stream_payload
+	Anum_stream_headers,
+	Anum_stream_txn,
+	Anum_stream_last_in_txn,
+	Natts_stream = Anum_stream_last_in_txn
 };
 
 typedef enum FullPolicy
@@ -44,7 +47,9 @@ typedef struct StreamSettings
 	bool durable;
 	double max_delivery_seconds; /* 0: none */
 	int64 dedupe_ids;
+	Codec compression;
 	int64 trimmed_through;
+	bool following; /* it takes only the events of a stream elsewhere */
 } StreamSettings;
 
 extern const char *const full_policy_names[];
@@ -53,5 +58,6 @@ extern List *settings_fetch_options(Oid relid);
 extern List *settings_parse(List *options, const char *stream,
 							StreamSettings *settings);
 extern void settings_store_options(Oid relid, List *options);
+extern StreamSettings settings_of_relation(Relation rel);
 
 #endif

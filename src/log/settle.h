@@ -5,13 +5,14 @@
 #ifndef SR_LOG_SETTLE_H
 #define SR_LOG_SETTLE_H
 
-#include "relation/open.h"
+#include "log/stream.h"
 
 typedef enum Fate
 {
 	FATE_RUNNING,
 	FATE_COMMITTED,
-	FATE_ABORTED
+	FATE_ABORTED,
+	FATE_FORGOTTEN /* by the commit log; a newer state has it settled */
 } Fate;
 
 extern Fate settle_xid_fate(Stream *stream, TransactionId xid);

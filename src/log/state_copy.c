@@ -8,6 +8,8 @@
  */
 #include "postgres.h"
 
+#include "format/clock.h"
+#include "log/shared.h"
 #include "miscadmin.h"
 #include "storage/procarray.h"
 #include "log/evict.h"
@@ -15,13 +17,17 @@
 #include "log/state_copy.h"
 #include "utils/timestamp.h"
 
-/* With floor NULL, nothing that reject could hold is taken for expired. */
+/*
+ * The stream as committed.  With horizon NULL, nothing that reject could hold
+ * is taken for expired.  Users get theirs from copy_take_for_reading.
+ */
 void
 copy_take(StateCopy *copy, Stream *stream, const AckHorizon *horizon)
 {
 	copy->stream = stream;
 	copy->refreshes = 0;
-	copy->horizon = horizon ? *horizon : (AckHorizon){.holds = true};
+	copy->own_trim = 0;
+	copy->horizon = horizon ? *horizon : NOTHING_ACKNOWLEDGED;
 	copy_refresh(copy);
 }
 
@@ -39,14 +45,28 @@ copy_refresh(StateCopy *copy)
 			(int64) pg_atomic_read_u64(&stream->shared->committed_seq);
 		store_copy_state(stream, state);
 		copy->now = GetCurrentTimestamp();
-	} while (!evict_expired(stream, state, &copy->horizon, copy->now) ||
-			 !evict_for_space(stream, state, (Space){0, 0}, copy->now));
+		if (!stream->standby && clock_has_moved(state, copy->now))
+			clock_follow(state, copy->now);
+	} while (!evict_trimmed(stream, state, copy->own_trim, copy->now) ||
+			 !evict_to_bounds(stream, state, &copy->horizon, copy->now));
+	stream_flush(stream);
 	if (stream->standby)
 		copy->committed_seq =
 			Max(state_position(state, state->hot.head.seq - 1),
 				state->cold.restored_seq);
 	copy->end_known = false;
 	copy->refreshes++;
+}
+
+/* The fate of a batch that was read after the copy was taken. */
+Fate
+copy_batch_fate(StateCopy *copy, const Batch *batch)
+{
+	Fate fate = settle_batch_fate(copy->stream, &copy->state, batch);
+
+	if (fate == FATE_COMMITTED && batch->pos >= copy->state.hot.settled_pos)
+		stream_flush(copy->stream);
+	return fate;
 }
 
 /*
@@ -69,12 +89,11 @@ find_end(StateCopy *copy)
 
 		if (!store_read_header(copy->stream, state, pos, &batch))
 			return false;
-		fate = settle_batch_fate(copy->stream, state, &batch);
+		if ((fate = copy_batch_fate(copy, &batch)) == FATE_FORGOTTEN)
+			return false;
 		if (fate == FATE_RUNNING)
 		{
-			copy->blocking_pid = (header->flags & BATCH_NO_XID)
-									 ? (int) header->crc
-									 : BackendXidGetPid(header->xid);
+			copy->blocking_pid = BackendXidGetPid((TransactionId) header->xid);
 			copy->end = (Mark){batch.pos, header->first_seq,
 							   state_ordinal(state, header->ordinal)};
 			copy->last_seq = state_position(
@@ -100,7 +119,6 @@ copy_find_end(StateCopy *copy)
 	while (!find_end(copy))
 		copy_refresh(copy);
 	copy->end_known = true;
-	stream_flush(copy->stream);
 }
 
 void
@@ -119,9 +137,12 @@ find_first(StateCopy *copy, const Mark *from, Lag *lag)
 
 	for (uint64 pos = from->pos; pos < copy->end.pos; pos = BatchEndPos(&batch))
 	{
-		if (!store_read_header(copy->stream, state, pos, &batch))
+		Fate fate;
+
+		if (!store_read_header(copy->stream, state, pos, &batch) ||
+			(fate = copy_batch_fate(copy, &batch)) == FATE_FORGOTTEN)
 			return false;
-		if (settle_batch_fate(copy->stream, state, &batch) == FATE_COMMITTED)
+		if (fate == FATE_COMMITTED)
 		{
 			lag->first_seq = Max(from->seq, batch.header.first_seq);
 			lag->first_time = batch.header.published_at;
@@ -247,7 +268,7 @@ copy_check_position(StateCopy *copy, int64 after_seq)
 			 errmsg("position %lld is not in the history of stream \"%s\"",
 					(long long) after_seq, stream->name),
 			 errdetail(
-				 "A failover, recovery or restore discarded what followed position %lld.",
+				 "A failover, a recovery, a restore or a drop of the stream discarded what followed position %lld.",
 				 (long long) state_position(&copy->state, after_seq)),
 			 errhint(
 				 "Undo or reconcile what you did with later events, and resume from position %lld.",

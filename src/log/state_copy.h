@@ -5,12 +5,14 @@
 #ifndef SR_LOG_STATE_COPY_H
 #define SR_LOG_STATE_COPY_H
 
+#include "log/settle.h"
 #include "log/store.h"
 
 typedef struct StateCopy
 {
 	Stream *stream;
 	AckHorizon horizon;
+	int64 own_trim; /* applied besides the committed one */
 	TimestampTz now;
 	int64 committed_seq;
 	StreamState state;
@@ -38,6 +40,7 @@ typedef struct Lag
 
 extern void copy_take(StateCopy *copy, Stream *stream,
 					  const AckHorizon *horizon);
+extern Fate copy_batch_fate(StateCopy *copy, const Batch *batch);
 extern void copy_refresh(StateCopy *copy);
 extern void copy_find_end(StateCopy *copy);
 extern void copy_seek(StateCopy *copy, SeekKey key, int64 target, Found *found);

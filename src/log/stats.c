@@ -28,10 +28,23 @@ stats_init(Stats *stats)
 	stats->backlog.current.min_backlog = PG_INT64_MAX;
 }
 
+/* A clock that has stepped back would leave the rates stuck, so they start
+ * afresh. */
+static int64
+current_second(Traffic *traffic, TimestampTz now)
+{
+	if (now / USECS_PER_SEC < traffic->second - 1)
+	{
+		traffic->second = 0;
+		traffic->since = now;
+	}
+	return Max(now / USECS_PER_SEC, traffic->second);
+}
+
 void
 stats_published(Traffic *traffic, const Flow *flow, TimestampTz now)
 {
-	int64 second = Max(now / USECS_PER_SEC, traffic->second);
+	int64 second = current_second(traffic, now);
 	int64 day = second / SECS_PER_DAY;
 	Flow *bucket = &traffic->seconds[second % RATE_SECONDS];
 	Flow *peak = &traffic->peak[day % 2];

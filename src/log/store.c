@@ -9,6 +9,8 @@
  */
 #include "postgres.h"
 
+#include "format/clock.h"
+#include "log/shared.h"
 #include "log/store.h"
 #include "utils/builtins.h"
 
@@ -21,6 +23,7 @@ store_copy_state(Stream *stream, StreamState *state)
 {
 	if (!stream->standby)
 	{
+		stream_refresh_settings(stream);
 		LWLockAcquire(&stream->shared->state_lock, LW_SHARED);
 		*state = stream->shared->state;
 		LWLockRelease(&stream->shared->state_lock);
@@ -42,14 +45,18 @@ store_report_corruption(Stream *stream, uint64 pos, const char *problem)
 			 "Restore it from a backup, discard its events with TRUNCATE, or drop it.")));
 }
 
-/* A page may only be missing because the tail has passed it. */
+/* A page may only be missing because the tail has passed it, or it has moved.
+ */
 static bool
-missing(Stream *stream, uint64 pos)
+missing(Stream *stream, const StreamState *stale, uint64 pos)
 {
 	StreamState state;
+	int64 page = (int64) PosPage(pos);
 
 	store_copy_state(stream, &state);
-	if (state.hot.tail.pos <= pos)
+	if (state.hot.tail.pos <= pos &&
+		layout_block(&state.cold.layout, page) ==
+			layout_block(&stale->cold.layout, page))
 		store_report_corruption(
 			stream, pos,
 			"the page's header is damaged or belongs to another page");
@@ -70,10 +77,10 @@ store_read(Stream *stream, const StreamState *state, uint64 pos, size_t bytes,
 		if (part == 0)
 		{
 			part = Min(end - pos, (size_t) (BLCKSZ - PosOffset(pos)));
-			if (state->cold.data_pages == 0 ||
-				!journal_read(stream->rel, &state->cold, PosPage(pos),
+			if (!stream->settings.durable ||
+				!journal_read(stream->rel, &state->cold.layout, PosPage(pos),
 							  PosOffset(pos), part, out))
-				return missing(stream, pos);
+				return missing(stream, state, pos);
 			if (from_journal != NULL)
 				*from_journal = true;
 		}
@@ -88,33 +95,72 @@ bool
 store_read_page_header(Stream *stream, const StreamState *state, uint64 number,
 					   StreamPageHeader *header)
 {
-	return (!stream->skip_ring &&
-			ring_read_page_header(&stream->shared->ring, number, header)) ||
-		   (state->cold.data_pages > 0 &&
-			journal_read(stream->rel, &state->cold, number, 0, sizeof(*header),
-						 (char *) header)) ||
-		   missing(stream, PageStartPos(number));
+	char bytes[PAGE_HEADER_BYTES];
+
+	if ((stream->skip_ring ||
+		 !ring_read_page_header(&stream->shared->ring, number, bytes)) &&
+		(!stream->settings.durable ||
+		 !journal_read(stream->rel, &state->cold.layout, number, 0,
+					   sizeof(bytes), bytes)))
+		return missing(stream, state, PageStartPos(number));
+	page_header_decode(bytes, header);
+	header->batch_time =
+		clock_batch_time(state, header->batch_pos, header->batch_time);
+	return true;
 }
 
+/* Fill in the header of the batch at batch->pos, from bytes that were read
+ * there. */
 void
-store_check_header(Stream *stream, const StreamState *state, const Batch *batch)
+store_decode_header(Stream *stream, const StreamState *state, const char *bytes,
+					Batch *batch)
 {
-	if (!batch_header_valid(&batch->header) ||
+	BatchHeader *header = &batch->header;
+
+	if (!batch_header_decode(bytes, header) ||
 		BatchEndPos(batch) > state->hot.head.pos ||
-		BatchEndSeq(&batch->header) > state->hot.head.seq)
+		BatchEndSeq(header) > state->hot.head.seq)
 		store_report_corruption(stream, batch->pos,
 								"a batch's header is damaged");
+	if (state->cold.clock_steps > 0)
+		header->published_at =
+			clock_batch_time(state, batch->pos, header->published_at);
+	batch->events = NULL;
 }
 
 bool
 store_read_header(Stream *stream, const StreamState *state, uint64 pos,
 				  Batch *batch)
 {
-	*batch = (Batch){.pos = pos};
-	if (!store_read(stream, state, pos, BATCH_HEADER_BYTES,
-					(char *) &batch->header, NULL))
+	char bytes[LONG_HEADER_BYTES] = {0};
+
+	batch->pos = pos;
+	if (!store_read(stream, state, pos, store_header_reach(state, pos), bytes,
+					NULL))
 		return false;
-	store_check_header(stream, state, batch);
+	store_decode_header(stream, state, bytes, batch);
+	return true;
+}
+
+/* The first batch that starts in a later span than pos; it may be the head. */
+bool
+store_find_next_span(Stream *stream, const StreamState *state, uint64 pos,
+					 uint64 *found)
+{
+	uint64 number = (PosSpan(pos) + 1) * SPAN_PAGES;
+	StreamPageHeader page;
+	Batch batch;
+
+	*found = state->hot.head.pos;
+	if (PageStartPos(number) >= *found)
+		return true;
+	if (!store_read_page_header(stream, state, number, &page))
+		return false;
+	if ((*found = page.batch_pos) == PageStartPos(number))
+		return true;
+	if (!store_read_header(stream, state, page.batch_pos, &batch))
+		return false;
+	*found = BatchEndPos(&batch);
 	return true;
 }
 
@@ -229,5 +275,54 @@ store_seek(Stream *stream, const StreamState *state, SeekKey key, int64 target,
 	}
 	if (key == SEEK_SEQ)
 		found->mark.seq = Min(target, hot->head.seq);
+	return true;
+}
+
+/*
+ * Check the stored events of a batch, if they came from the journal.  If they
+ * are compressed, raw takes header.raw_bytes of them.  Returns where they are.
+ */
+const char *
+store_unpack(Stream *stream, const Batch *batch, const char *stored,
+			 bool from_journal, char *raw)
+{
+	const BatchHeader *header = &batch->header;
+
+	if (from_journal && crc_of(stored, header->stored_bytes) != header->crc)
+		store_report_corruption(
+			stream, batch->pos,
+			psprintf("events %lld to %lld do not match their checksum",
+					 (long long) header->first_seq,
+					 (long long) BatchEndSeq(header) - 1));
+	if (header->codec == CODEC_NONE)
+		return stored;
+	if (!codec_is_available(header->codec))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "stream \"%s\" has events compressed with %s, which this server was built without",
+				 stream->name, codec_names[header->codec]),
+			 errhint("Read it on a server that was built with %s.",
+					 codec_names[header->codec])));
+	if (!codec_decompress(header->codec, stored, header->stored_bytes, raw,
+						  header->raw_bytes))
+		store_report_corruption(stream, batch->pos,
+								"a batch's events cannot be decompressed");
+	return raw;
+}
+
+/* Read a summary of stored_bytes at pos; out takes MAX_SUMMARY_BYTES. */
+bool
+store_read_summary(Stream *stream, const StreamState *state, uint64 pos,
+				   size_t stored_bytes, char *out)
+{
+	bool from_journal = false;
+
+	if (!store_read(stream, state, pos, stored_bytes, out, &from_journal))
+		return false;
+	if (from_journal && !summary_is_intact(out, stored_bytes))
+		store_report_corruption(
+			stream, pos, "a summary of keys does not match its checksum");
 	return true;
 }

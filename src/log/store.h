@@ -5,7 +5,7 @@
 #ifndef SR_LOG_STORE_H
 #define SR_LOG_STORE_H
 
-#include "relation/open.h"
+#include "log/stream.h"
 
 /* What store_seek looks for: the first batch that... */
 typedef enum SeekKey
@@ -28,13 +28,26 @@ extern bool store_read(Stream *stream, const StreamState *state, uint64 pos,
 					   size_t bytes, char *out, bool *from_journal);
 extern bool store_read_page_header(Stream *stream, const StreamState *state,
 								   uint64 number, StreamPageHeader *header);
-extern void store_check_header(Stream *stream, const StreamState *state,
-							   const Batch *batch);
 extern bool store_read_header(Stream *stream, const StreamState *state,
 							  uint64 pos, Batch *batch);
+extern void store_decode_header(Stream *stream, const StreamState *state,
+								const char *bytes, Batch *batch);
+extern bool store_find_next_span(Stream *stream, const StreamState *state,
+								 uint64 pos, uint64 *found);
+extern const char *store_unpack(Stream *stream, const Batch *batch,
+								const char *stored, bool from_journal,
+								char *raw);
+extern bool store_read_summary(Stream *stream, const StreamState *state,
+							   uint64 pos, size_t stored_bytes, char *out);
 extern bool store_seek(Stream *stream, const StreamState *state, SeekKey key,
 					   int64 target, Found *found);
 extern void store_report_corruption(Stream *stream, uint64 pos,
 									const char *problem);
+/* How much to read at pos, to be sure of having a batch's whole header. */
+static inline size_t
+store_header_reach(const StreamState *state, uint64 pos)
+{
+	return Min(LONG_HEADER_BYTES, state->hot.head.pos - pos);
+}
 
 #endif

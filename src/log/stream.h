@@ -8,6 +8,7 @@
 #include "access/transam.h"
 #include "log/registry.h"
 #include "log/settings.h"
+#include "log/wake.h"
 #include "utils/rel.h"
 
 #define STREAM_SCHEMA "streams"
@@ -27,14 +28,31 @@ typedef struct Stream
 	Relation rel;
 	Oid relid;
 	char name[NAMEDATALEN];
+	struct StreamShared *shared; /* only log/ looks inside */
+
+	/*
+	 * As last committed, whatever this transaction has altered.  They are
+	 * brought up to date whenever the state is copied or locked.
+	 */
 	StreamSettings settings;
-	StreamShared *shared;
+	uint32 settings_version;
+
+	int64 own_trim; /* as far as this transaction takes it to be trimmed */
 	bool standby;	/* in recovery: the state is the meta page's */
 	bool skip_ring; /* read the journal even where the ring has a copy */
-	bool skip_ids;	/* read no dedupe id, since a rewrite discards them */
 } Stream;
 
 extern char *format_bytes(int64 bytes);
 extern void stream_watch(Stream *stream);
+extern void stream_commit_settings(Oid relid, const StreamSettings *settings);
+extern void stream_count(Stream *stream, Counter counter, int64 events);
+
+/* For this folder alone. */
+extern void stream_refresh_settings(Stream *stream);
+extern void stream_lock(Stream *stream);
+extern bool stream_try_lock(Stream *stream);
+extern void stream_unlock(Stream *stream);
+extern XLogRecPtr stream_save(Stream *stream);
+extern void stream_flush(Stream *stream);
 
 #endif

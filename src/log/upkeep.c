@@ -1,80 +1,101 @@
 /*
  * upkeep.c
- *	  Keeping a stream within its bounds while nobody publishes.
+ *	  Keeping a stream within its bounds, and its state settled.
  *
- * Readers never depend on this: they apply the bounds to their own view.  It
- * gives memory back, and makes evictions permanent.
+ * Every append does this first, and the sampler does it while nobody
+ * publishes.  Readers never depend on it: they apply the bounds to their own
+ * copy.  It gives memory back, and makes evictions permanent.
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-#include "log/reservation.h"
+#include "format/clock.h"
 #include "log/dedupe.h"
 #include "log/evict.h"
-#include "log/ack_horizon.h"
-#include "relation/lifecycle.h"
-#include "log/recovery.h"
-#include "log/settle.h"
+#include "log/reservation.h"
+#include "log/shared.h"
 #include "log/upkeep.h"
 #include "utils/timestamp.h"
 
-#include "util/fault.h"
-
-/* The view that users get.  Under reject, age takes only what is acknowledged.
+/*
+ * Settle and evict.  Returns the time to stamp a batch with.  If horizon is
+ * given it gets the cached ack horizon, and *exact whether that is the true
+ * one.
  */
-void
-copy_take_for_reading(StateCopy *copy, Stream *stream)
+TimestampTz
+upkeep_catch_up(Stream *stream, AckHorizon *horizon, bool *exact)
 {
-	copy_take(copy, stream, NULL);
-	if (stream->settings.on_full == ON_FULL_REJECT &&
-		evict_is_due(&stream->settings, &copy->state, copy->now))
+	StreamState *state = &stream->shared->state;
+	TimestampTz now = GetCurrentTimestamp();
+	AckHorizon known = NOTHING_ACKNOWLEDGED;
+
+	AssertAppendLocked(stream->shared);
+	if (clock_has_moved(state, now))
 	{
-		AckHorizon horizon;
-
-		/* Parallel mode allows no new snapshot, and a low floor is safe. */
-		if (IsInParallelMode())
-			ack_horizon_cached(stream, &horizon, copy->now);
-		else
-			horizon = ack_horizon_get(stream);
-
-		copy_take(copy, stream, &horizon);
+		clock_follow(shared_begin_change(stream->shared), now);
+		shared_end_change(stream->shared);
 	}
+	settle_batches(stream, NULL);
+	if (horizon != NULL)
+	{
+		*exact = ack_horizon_cached(stream, horizon, now);
+		known = *horizon;
+	}
+	evict_to_bounds(stream, state, &known, now);
+	return Max(now, state->hot.head_time);
+}
+
+static void
+settle_and_save(Stream *stream)
+{
+	dedupe_settle(stream);
+	if (stream->settings.durable)
+		stream_save(stream);
+}
+
+/* Take the append lock, settle the batches and evict. */
+static bool
+lock_and_evict(Stream *stream, bool wait)
+{
+	AckHorizon horizon;
+	bool exact;
+
+	/* This reads the state with no lock, only to guess whether to look. */
+	if (stream->settings.on_full == ON_FULL_REJECT &&
+		evict_is_due(&stream->settings, &stream->shared->state,
+					 GetCurrentTimestamp()))
+		ack_horizon_get(stream);
+
+	if (wait)
+		stream_lock(stream);
+	else if (!stream_try_lock(stream))
+		return false;
+	upkeep_catch_up(stream, &horizon, &exact);
+	return true;
 }
 
 /* Without wait, leave the work to a publisher that has the stream now. */
 void
 upkeep_stream(Stream *stream, bool wait)
 {
-	StreamShared *shared = stream->shared;
-	Stream widest = lifecycle_widest(stream);
-	const StreamSettings *settings = &widest.settings;
-	bool committed = !lifecycle_is_altered(stream->relid);
-	bool resize_ids = committed && !settings->durable &&
-					  settings->dedupe_ids != shared->state.cold.dedupe_ids;
-	TimestampTz now = GetCurrentTimestamp();
-	AckHorizon horizon;
-
-	if (stream->standby)
+	if (stream->standby || !lock_and_evict(stream, wait))
 		return;
-	if (settings->on_full == ON_FULL_REJECT &&
-		evict_is_due(settings, &shared->state, now))
-		ack_horizon_get(stream);
-	resize_ids = resize_ids && reservation_claim(stream);
+	settle_and_save(stream);
+	if (stream->shared->reserved_chunks > 0)
+		reservation_adjust(stream->shared);
+	stream_unlock(stream);
+}
 
-	if (wait)
-		LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
-	else if (!LWLockConditionalAcquire(&shared->append_lock, LW_EXCLUSIVE))
-		return;
-	settle_batches(stream, NULL);
-	ack_horizon_cached(stream, &horizon, now);
-	evict_expired(&widest, &shared->state, &horizon, now);
-	evict_for_space(&widest, &shared->state, (Space){0, 0}, now);
-	if (resize_ids)
-		dedupe_prepare(stream, true);
-	recovery_save(stream);
-	LWLockRelease(&shared->append_lock);
-	if (committed)
-		reservation_release(shared, settings);
+/*
+ * Make permanent what readers take for evicted, so that a wider bound does not
+ * bring it back.  Reads no dedupe id, since the caller may be discarding them.
+ */
+void
+upkeep_evict(Stream *stream)
+{
+	lock_and_evict(stream, true);
+	if (stream->settings.durable)
+		stream_save(stream);
+	stream_unlock(stream);
 }
 
 /*
@@ -84,46 +105,27 @@ upkeep_stream(Stream *stream, bool wait)
 TransactionId
 upkeep_freeze(Stream *stream, TransactionId horizon)
 {
-	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
-	recovery_save(stream);
-	horizon = settle_oldest_xid(stream, horizon);
-	if (!stream->skip_ids)
-		horizon = dedupe_oldest_xid(stream, horizon);
-	LWLockRelease(&stream->shared->append_lock);
+	stream_lock(stream);
+	settle_batches(stream, NULL);
+	settle_and_save(stream);
+	horizon = dedupe_oldest_xid(stream, settle_oldest_xid(stream, horizon));
+	stream_unlock(stream);
 	return horizon;
 }
 
 /*
- * Fill a new file, sized for the stream's settings, with the newest events
- * that fit.  The old file stays whole in case of a rollback.  The caller has
- * the stream to itself, so no batch is in flight.
+ * The last number given out, after making sure that a crash will not take it
+ * back even if its transaction failed.  Reads no page of events.
  */
-void
-upkeep_rewrite(Stream *stream, Relation to)
+int64
+upkeep_save_head(Stream *stream)
 {
-	const StreamSettings *settings = &stream->settings;
-	const StreamState *old = &stream->shared->state;
-	Journal journal;
-	StateCopy copy;
-	StreamState *state = &copy.state;
-	IdEntry *ids;
+	const StreamState *state = &stream->shared->state;
+	int64 last_seq;
 
-	stream->skip_ids = settings->durable && settings->dedupe_ids == 0;
-	upkeep_freeze(stream, InvalidTransactionId);
-	if (!settings->durable)
-	{
-		journal_open(&journal, to, old);
-		return;
-	}
-
-	copy_take_for_reading(&copy, stream);
-	ids = dedupe_collect(stream, settings->dedupe_ids, &state->hot.ids);
-	journal_plan(&state->cold, settings->max_bytes, settings->dedupe_ids);
-	state->cold.base_page = PosPage(
-		state->hot.tail.pos + (StateIsEmpty(state) ? PAGE_DATA_BYTES - 1 : 0));
-	journal_open(&journal, to, state);
-	journal_write_ids(&journal, to, &state->cold, 0, ids, state->hot.ids.next);
-	FAULT_POINT("rewrite");
-	journal_copy_pages(&journal, to, state, stream->rel, &old->cold);
-	pfree(ids);
+	stream_lock(stream);
+	stream_save(stream);
+	last_seq = state_is_new(state) ? 0 : state->hot.head.seq - 1;
+	stream_unlock(stream);
+	return last_seq;
 }

@@ -1,15 +1,19 @@
 /*
  * upkeep.h
- *	  Keeping a stream within its bounds while nobody publishes.
+ *	  Keeping a stream within its bounds, and its state settled.
  */
 #ifndef SR_LOG_UPKEEP_H
 #define SR_LOG_UPKEEP_H
 
-#include "log/state_copy.h"
+#include "log/ack_horizon.h"
 
-extern void copy_take_for_reading(StateCopy *copy, Stream *stream);
 extern void upkeep_stream(Stream *stream, bool wait);
+extern void upkeep_evict(Stream *stream);
 extern TransactionId upkeep_freeze(Stream *stream, TransactionId horizon);
-extern void upkeep_rewrite(Stream *stream, Relation to);
+extern int64 upkeep_save_head(Stream *stream);
+
+/* For this folder alone. */
+extern TimestampTz upkeep_catch_up(Stream *stream, AckHorizon *horizon,
+								   bool *exact);
 
 #endif

@@ -12,6 +12,7 @@
  */
 #include "postgres.h"
 
+#include "format/summary.h"
 #include "miscadmin.h"
 #include "port/pg_bitutils.h"
 #include "storage/latch.h"
@@ -24,6 +25,7 @@
 
 #define QUEUE_TRANCHE "StreamRingWaitQueue"
 #define RELAY_FANOUT 2
+#define MAX_WATCHED_LABELS 64
 
 #define MyBackend() ((int) (MyProc - ProcGlobal->allProcs))
 #define BackendBit(backend) (UINT64CONST(1) << ((backend) % 64))
@@ -32,6 +34,11 @@ typedef struct Sleeper
 {
 	pg_atomic_uint32 napping;
 	pg_atomic_uint32 woken; /* a wait for a lock would reset the latch */
+
+	/* What it waits for; see wake_only_for.  Only its own backend writes these.
+	 */
+	int32 label_count; /* 0: anything */
+	uint32 labels[MAX_WATCHED_LABELS];
 
 	/* Under queue_lock. */
 	bool first;
@@ -83,12 +90,31 @@ wake_init_shmem(void)
 /*
  * Ask to be woken once.  Call this before looking at the stream: the atomic
  * is a full barrier that pairs with the one in wake_all, so either the caller
- * sees a change or its maker sees the bit.
+ * sees a change or its maker sees the bit.  Returns whether it had asked
+ * already.
  */
-void
+bool
 wake_watch(pg_atomic_uint64 *set)
 {
-	pg_atomic_fetch_or_u64(&set[MyBackend() / 64], BackendBit(MyBackend()));
+	return (pg_atomic_fetch_or_u64(&set[MyBackend() / 64],
+								   BackendBit(MyBackend())) &
+			BackendBit(MyBackend())) != 0;
+}
+
+/*
+ * Let wake_matching pass this backend over, unless one of these labels may be
+ * among the events.  With none, or too many, it is woken for anything.  Call
+ * this before wake_watch: whoever reads the list half written then comes before
+ * the caller's look at the stream.
+ */
+void
+wake_only_for(const uint32 *labels, int count)
+{
+	Sleeper *me = &sleepers[MyBackend()];
+
+	me->label_count = count <= MAX_WATCHED_LABELS ? count : 0;
+	for (int i = 0; i < me->label_count; i++)
+		me->labels[i] = labels[i];
 }
 
 /* Wake those who are due, until enough of them are sure to carry on. */
@@ -121,9 +147,38 @@ relay(void)
 	}
 }
 
-/* Empty the set, and see that all in it are woken.  Cannot fail. */
-void
-wake_all(pg_atomic_uint64 *set)
+/* The labels of a commit's events, made into a summary when first asked about.
+ */
+typedef struct News
+{
+	const uint32 *labels;
+	int64 count;
+	size_t bytes; /* 0 until then */
+	uint8 bits[MAX_SUMMARY_BITS_BYTES];
+} News;
+
+static bool
+wants(const volatile Sleeper *sleeper, News *news)
+{
+	int count = sleeper->label_count;
+
+	if (count > 0 && news->bytes == 0)
+	{
+		/* Every false match costs a signal, so the bits are kept sparse. */
+		news->bytes = summary_bits_for(32 * news->count);
+		memset(news->bits, 0, news->bytes);
+		for (int64 i = 0; i < news->count; i++)
+			summary_add(news->bits, news->bytes, news->labels[i]);
+	}
+	for (int i = 0; i < count; i++)
+		if (summary_may_have(news->bits, news->bytes, sleeper->labels[i]))
+			return true;
+	return count == 0;
+}
+
+/* With news NULL, everyone is woken. */
+static void
+wake(pg_atomic_uint64 *set, News *news)
 {
 	bool any = false;
 
@@ -131,13 +186,39 @@ wake_all(pg_atomic_uint64 *set)
 	pg_memory_barrier();
 	for (int i = 0; i < wake_set_words(); i++)
 	{
-		if (pg_atomic_read_u64(&set[i]) == 0)
+		uint64 bits = pg_atomic_read_u64(&set[i]);
+
+		pg_read_barrier();
+		for (uint64 rest = news ? bits : 0; rest != 0; rest &= rest - 1)
+			if (!wants(&sleepers[i * 64 + pg_rightmost_one_pos64(rest)], news))
+				bits &= ~(rest & -rest);
+		if (bits == 0)
 			continue;
-		pg_atomic_fetch_or_u64(&due[i], pg_atomic_exchange_u64(&set[i], 0));
+		pg_atomic_fetch_or_u64(&due[i],
+							   pg_atomic_fetch_and_u64(&set[i], ~bits) & bits);
 		any = true;
 	}
 	if (any)
 		relay();
+}
+
+/* Empty the set, and see that all in it are woken.  Cannot fail. */
+void
+wake_all(pg_atomic_uint64 *set)
+{
+	wake(set, NULL);
+}
+
+/* The same, for those who may want an event with one of these labels. */
+void
+wake_matching(pg_atomic_uint64 *set, const uint32 *labels, int64 count)
+{
+	News news;
+
+	news.labels = labels;
+	news.count = count;
+	news.bytes = 0;
+	wake(set, &news);
 }
 
 /* Sleep until woken, or for that long.  Returns whether it was woken. */

@@ -8,7 +8,9 @@
 
 #include <math.h>
 
+#include "log/file.h"
 #include "monitor/observe.h"
+#include "storage/pool.h"
 #include "value/payload.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
@@ -26,6 +28,7 @@ PG_FUNCTION_INFO_V1(sr_stream_history);
 PG_FUNCTION_INFO_V1(sr_memory);
 PG_FUNCTION_INFO_V1(sr_batch_bytes);
 
+/* create_stream writes compression down even when it is left to its default. */
 static Datum
 declared_settings(Oid relid)
 {
@@ -35,17 +38,30 @@ declared_settings(Oid relid)
 
 	foreach(cell, settings_fetch_options(relid))
 		if (strcmp(lfirst_node(DefElem, cell)->defname,
-				   OPTION_TRIMMED_THROUGH) != 0)
+				   OPTION_TRIMMED_THROUGH) != 0 &&
+			strcmp(lfirst_node(DefElem, cell)->defname, "compression") != 0)
 			accumArrayResult(
 				names, CStringGetTextDatum(lfirst_node(DefElem, cell)->defname),
 				false, TEXTOID, CurrentMemoryContext);
 	return makeArrayResult(names, CurrentMemoryContext);
 }
 
+/* Raw bytes for each stored byte, over all that has been published. */
+static double
+compression_ratio(const StateHot *hot)
+{
+	return hot->stored_bytes > 0
+			   ? Max(1, (double) hot->counters[COUNT_PUBLISHED_BYTES] /
+							(double) hot->stored_bytes)
+			   : 1;
+}
+
 static void
 status_row(Output *result, StateCopy *copy)
 {
-	const StreamSettings *settings = &copy->stream->settings;
+	/* The transaction is shown what it has altered, as with any catalog. */
+	StreamSettings declared = settings_of_relation(copy->stream->rel);
+	const StreamSettings *settings = &declared;
 
 	copy_find_end(copy);
 	result_add(result, Float8GetDatum(settings->retention_seconds), true);
@@ -60,6 +76,10 @@ status_row(Output *result, StateCopy *copy)
 	result_add(result, declared_settings(copy->stream->relid), true);
 	for (int i = 0; i < COUNTERS; i++)
 		result_int64(result, copy->state.hot.counters[i]);
+	result_text(result, codec_names[settings->compression]);
+	result_int64(result, copy->state.hot.stored_bytes);
+	result_add(result, Float8GetDatum(compression_ratio(&copy->state.hot)),
+			   true);
 	result_end_row(result);
 }
 
@@ -94,6 +114,18 @@ add_effective_retention(Output *result, const StateCopy *copy,
 				loss_reason_names[usecs >= age_bound		 ? LOSS_AGE
 								  : count_ratio > size_ratio ? LOSS_COUNT
 															 : LOSS_SIZE]);
+}
+
+/* How many bytes compression has saved for each byte of the stream, headers
+ * included. */
+static double
+saved_share(const StateHot *hot)
+{
+	int64 saved = hot->counters[COUNT_PUBLISHED_BYTES] - hot->stored_bytes;
+
+	return saved > 0 ? (double) saved /
+						   (double) page_framed_bytes(Max(1, hot->head.pos))
+					 : 0;
 }
 
 static void
@@ -139,6 +171,7 @@ depth_row(Output *result, StateCopy *copy)
 							count_ratio);
 	result_add(result, Int32GetDatum(copy->blocking_pid),
 			   copy->blocking_pid != 0);
+	result_int64(result, bytes + (int64) ((double) bytes * saved_share(hot)));
 	result_end_row(result);
 }
 
@@ -167,7 +200,7 @@ internals_row(Output *result, StateCopy *copy)
 	result_int64(result, use.reserved_bytes);
 	result_int64(result,
 				 (int64) RelationGetNumberOfBlocks(stream->rel) * BLCKSZ);
-	result_int64(result, journal_limit_bytes(cold));
+	result_int64(result, file_limit_bytes(stream));
 	result_int64(result, use.dedupe_bytes);
 	result_int64(result, copy->state.hot.ids.live);
 	result_add(
@@ -256,6 +289,6 @@ sr_batch_bytes(PG_FUNCTION_ARGS)
 		Min(MAX_BATCH_EVENTS, Max(1, BATCH_TARGET_BYTES / bytes));
 
 	PG_RETURN_FLOAT8((events * (double) bytes +
-					  ceil(events / (double) per_batch) * BATCH_HEADER_BYTES) *
+					  ceil(events / (double) per_batch) * SHORT_HEADER_BYTES) *
 					 BLCKSZ / PAGE_DATA_BYTES);
 }

@@ -2,107 +2,118 @@
  * pending.c
  *	  Events that the current transaction has published but not committed.
  *
- * Publishing checks what it can and stages the events; commit.c stores them.
- * Each subtransaction saves a stage's totals before it first adds to it, and
- * its abort restores them.
+ * Publishing checks what it can and keeps the events; pre-commit hands them to
+ * their streams.  Each subtransaction saves the totals of a stream's events
+ * before it first changes them, and its abort restores them.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "log/ack_horizon.h"
 #include "log/reservation.h"
-#include "relation/lifecycle.h"
+#include "publish/hand_over.h"
 #include "publish/local_ids.h"
 #include "publish/pending.h"
 #include "publish/policy.h"
+#include "publish/session_headers.h"
+#include "relation/lifecycle.h"
+#include "storage/predicate.h"
+#include "util/fault.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "util/fault.h"
+/* A transaction may always publish this to a stream, or twice its max_bytes. */
+#define MAX_PENDING_BYTES ((int64) 64 * 1024 * 1024 * 1024)
 
-/* A stage may always reach this, or twice its stream's max_bytes. */
-#define MAX_STAGED_BYTES ((int64) 64 * 1024 * 1024 * 1024)
-
-#define PREFETCHED_IDS 128
-
-/* Up to this many stages are found without a hash table. */
-#define FEW_STAGES 8
+/* Up to this many streams are found without a hash table. */
+#define FEW_STREAMS 8
 
 /* JavaScript's integers end here. */
 #define MAX_RESTORED_SEQ ((int64) 1 << 53)
 
-typedef struct StageEntry
+/* What the transaction has for one stream. */
+typedef struct Pending
 {
 	Oid relid;
-	Stage *stage;
-} StageEntry;
+	PendingEvents events;
+	int level;		 /* the latest subtransaction to have saved the totals */
+	bool may_refuse; /* its policy was reject when it was last published to */
+	PendingArranger arranger;
+	LocalIds *ids;
+	int64 checked_ids;
+} Pending;
+
+typedef struct PendingEntry
+{
+	Oid relid;
+	Pending *pending;
+} PendingEntry;
 
 typedef struct SavedTotals
 {
-	Stage *stage;
+	Pending *pending;
 	int level;
-	int outer_level; /* the stage's level before */
-	StageTotals totals;
+	int outer_level; /* the level that it had before */
+	PendingTotals totals;
 } SavedTotals;
 
 /* All in TopTransactionContext. */
-static List *stages;
-static HTAB *stage_table;
+static List *pendings;
+static HTAB *pending_table;
 static List *saved_totals; /* by level, ascending */
 static bool closed;
 
-static Stage *
-find_stage(Oid relid)
+static Pending *
+find_pending(Oid relid)
 {
-	StageEntry *entry =
-		stage_table ? hash_search(stage_table, &relid, HASH_FIND, NULL) : NULL;
+	PendingEntry *entry =
+		pending_table ? hash_search(pending_table, &relid, HASH_FIND, NULL)
+					  : NULL;
 
-	for (int i = 0; i < Min(list_length(stages), FEW_STAGES); i++)
-		if (((Stage *) list_nth(stages, i))->relid == relid)
-			return list_nth(stages, i);
-	return entry ? entry->stage : NULL;
+	for (int i = 0; i < Min(list_length(pendings), FEW_STREAMS); i++)
+		if (((Pending *) list_nth(pendings, i))->relid == relid)
+			return list_nth(pendings, i);
+	return entry ? entry->pending : NULL;
 }
 
-static Stage *
-new_stage(Oid relid)
+static Pending *
+new_pending(Oid relid)
 {
-	Stage *stage = palloc(sizeof(Stage));
+	Pending *pending = palloc(sizeof(Pending));
 
-	stage->relid = relid;
-	stage_init(stage);
-	stages = lappend(stages, stage);
-	if (list_length(stages) > FEW_STAGES)
+	*pending = (Pending){.relid = relid, .level = 1};
+	pending_events_init(&pending->events);
+	pendings = lappend(pendings, pending);
+	if (list_length(pendings) > FEW_STREAMS)
 	{
 		HASHCTL info = {.keysize = sizeof(Oid),
-						.entrysize = sizeof(StageEntry),
+						.entrysize = sizeof(PendingEntry),
 						.hcxt = TopTransactionContext};
 
-		if (stage_table == NULL)
-			stage_table = hash_create("stream_ring stages", 64, &info,
-									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-		((StageEntry *) hash_search(stage_table, &relid, HASH_ENTER, NULL))
-			->stage = stage;
+		if (pending_table == NULL)
+			pending_table = hash_create("stream_ring pending", 64, &info,
+										HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+		((PendingEntry *) hash_search(pending_table, &relid, HASH_ENTER, NULL))
+			->pending = pending;
 	}
-	return stage;
+	return pending;
 }
 
 static bool
-stage_has_work(const Stage *stage)
+has_work(const Pending *pending)
 {
-	return stage != NULL &&
-		   (stage->totals.events > 0 || stage->totals.duplicates > 0);
+	return pending != NULL && (pending->events.totals.events > 0 ||
+							   pending->events.totals.duplicates > 0);
 }
 
-/* The stream's stage, ready for the current subtransaction to add to. */
-static Stage *
-open_stage(Stream *stream, bool restore)
+/* The stream's events, ready for the current subtransaction to change. */
+static Pending *
+open_pending(Stream *stream)
 {
-	StageKind kind = restore						   ? STAGE_RESTORE
-					 : stream->settings.dedupe_ids > 0 ? STAGE_IDS
-													   : STAGE_PLAIN;
 	int level = GetCurrentTransactionNestLevel();
-	Stage *stage = find_stage(stream->relid);
+	Pending *pending = find_pending(stream->relid);
 	MemoryContext old;
 
 	if (closed)
@@ -112,25 +123,39 @@ open_stage(Stream *stream, bool restore)
 			 errmsg(
 				 "cannot publish to stream \"%s\" while the transaction is committing",
 				 stream->name)));
-	FAULT_POINT("publish");
-	reservation_require(stream);
-	if (!stage_has_work(stage))
+	if (!has_work(pending))
 		stream_keep_lock(stream->relid, RowExclusiveLock);
 
 	old = MemoryContextSwitchTo(TopTransactionContext);
-	if (stage == NULL)
-		stage = new_stage(stream->relid);
-	if (stage->level < level)
+	if (pending == NULL)
+		pending = new_pending(stream->relid);
+	if (pending->level < level)
 	{
 		SavedTotals *saved = palloc(sizeof(SavedTotals));
 
-		*saved = (SavedTotals){stage, level, stage->level, stage->totals};
+		*saved = (SavedTotals){pending, level, pending->level,
+							   pending->events.totals};
 		saved_totals = lappend(saved_totals, saved);
-		stage->level = level;
+		pending->level = level;
 	}
 	MemoryContextSwitchTo(old);
+	pending->may_refuse = stream->settings.on_full == ON_FULL_REJECT;
+	return pending;
+}
 
-	if (stage->totals.events > 0 && stage->kind != kind)
+/* As open_pending, for one who is about to add new events or restored ones. */
+static Pending *
+open_to_add(Stream *stream, bool restore)
+{
+	int64 limit = Max(MAX_PENDING_BYTES, 2 * stream->settings.max_bytes);
+	const PendingTotals *totals;
+	Pending *pending;
+
+	FAULT_POINT("publish");
+	reservation_require(stream);
+	pending = open_pending(stream);
+	totals = &pending->events.totals;
+	if (totals->events > 0 && (totals->restored.seq > 0) != restore)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -138,18 +163,14 @@ open_stage(Stream *stream, bool restore)
 				 "cannot both restore and publish events of stream \"%s\" in one transaction",
 				 stream->name),
 			 errhint("Give seq and published_at for every row, or for none.")));
-	if (stage->totals.staged_bytes >
-		Max(MAX_STAGED_BYTES, 2 * stream->settings.max_bytes))
+	if (totals->end > limit)
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				 errmsg("transaction has published too much to stream \"%s\"",
 						stream->name),
-				 errdetail("The limit is %s.",
-						   format_bytes(Max(MAX_STAGED_BYTES,
-											2 * stream->settings.max_bytes))),
+				 errdetail("The limit is %s.", format_bytes(limit)),
 				 errhint("Commit more often.")));
-	stage->kind = kind;
-	return stage;
+	return pending;
 }
 
 /* What the event takes, or 0 if the stream can never store it. */
@@ -159,6 +180,7 @@ storable_bytes(const Event *event, int64 largest)
 	int64 bytes;
 
 	if (event->key_bytes > MAX_KEY_BYTES ||
+		event->headers_bytes > MAX_HEADERS_BYTES ||
 		event->payload_bytes > MAX_PAYLOAD_BYTES)
 		return 0;
 	bytes = (int64) event_bytes(event);
@@ -175,6 +197,15 @@ report_oversized(Stream *stream, const Event *event, int code)
 				 errdetail("It has %u bytes, and the limit is %d.",
 						   event->key_bytes, MAX_KEY_BYTES),
 				 errhint("Use a hash of it as the key.")));
+	if (event->headers_bytes > MAX_HEADERS_BYTES)
+		ereport(
+			ERROR,
+			(errcode(code),
+			 errmsg("headers are too large for stream \"%s\"", stream->name),
+			 errdetail(
+				 "As jsonb, with any from stream_ring.headers, they have %u bytes, and the limit is %d.",
+				 event->headers_bytes, MAX_HEADERS_BYTES),
+			 errhint("Put the rest in the payload.")));
 	ereport(
 		ERROR,
 		(errcode(code),
@@ -192,83 +223,68 @@ report_oversized(Stream *stream, const Event *event, int code)
 			 "Raise max_bytes with stream_ring.alter_stream, or publish a reference to the data.")));
 }
 
-static Space
-needed_with(Stream *stream, const Stage *stage, int64 bytes, int64 events)
-{
-	if (stage != NULL)
-	{
-		bytes += stage->totals.event_bytes;
-		events += stage->totals.events;
-	}
-	return policy_needed(&stream->settings, bytes, events);
-}
-
+/* Under reject, fail now if it is already certain that the events will not fit.
+ */
 static void
-require_room(Stream *stream, Stage *stage, int64 bytes, int64 events)
+require_room(Stream *stream, const Pending *pending, int64 bytes, int64 events)
 {
+	const PendingTotals *totals = &pending->events.totals;
 	Space needed;
 
 	if (stream->settings.on_full != ON_FULL_REJECT || events == 0)
 		return;
-	needed = needed_with(stream, stage, bytes, events);
-	if (!policy_has_room(stream, needed))
+	needed = policy_least_needed(&stream->settings, totals->event_bytes + bytes,
+								 totals->events + events);
+	if (!ack_horizon_leaves_room(stream, needed))
 		policy_report_full(stream, needed, events);
 }
 
 /* Mark the ids that are committed, or that this transaction has used. */
 static bool *
-find_repeats(Stream *stream, Stage *stage, const HashedId *ids, int count)
+find_repeats(Stream *stream, Pending *pending, const HashedId *ids, int count)
 {
 	bool *repeats = palloc0(count * sizeof(bool));
-	IdGiver rival;
+	bool first = pending->ids == NULL;
+	int64 checked;
 
-	if (stage->ids == NULL)
-		stage->ids = local_ids_create(count);
-	for (int i = 0; i < count; i++)
-	{
-		if (!DedupeIdIsSet(&ids[i].id))
-			continue;
-		repeats[i] = !local_ids_add(stage->ids, &ids[i]);
-		stage->totals.local_ids += !repeats[i];
-	}
-
-	registry_lock_append(stream->shared);
-	dedupe_prepare(stream, !lifecycle_is_altered(stream->relid));
-	if (stage->checked.build == 0)
-		stage->checked = dedupe_check_point(stream);
-	for (int i = 0; i < count; i++)
-	{
-		if (i % PREFETCHED_IDS == 0)
-			dedupe_prefetch(stream, ids + i, Min(count - i, PREFETCHED_IDS));
-		if (DedupeIdIsSet(&ids[i].id) && !repeats[i])
-			repeats[i] =
-				dedupe_lookup(stream, &ids[i], (IdCheck){0}, &rival) == ID_SEEN;
-	}
-	LWLockRelease(&stream->shared->append_lock);
-	return repeats;
-}
-
-static const HashedId no_id;
-
-/* ids may be NULL.  Returns how many events were not repeats. */
-int
-pending_publish(Stream *stream, const Event *events, const HashedId *ids,
-				int count)
-{
-	Stage *stage = open_stage(stream, false);
-	int64 largest = policy_largest_event(&stream->settings);
-	bool *repeats = NULL;
-	int64 bytes = 0;
-	int taken = count;
-
-	if (ids != NULL && stage->kind != STAGE_IDS)
+	if (stream->settings.dedupe_ids == 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			 errmsg("stream \"%s\" keeps no dedupe ids", stream->name),
 			 errhint(
-				 "Say how many it should keep, with stream_ring.alter_stream(%s, dedupe_ids => ...).",
+				 "Say how many it should keep, with stream_ring.alter_stream(%s, dedupe_ids => ...), and commit that first.",
 				 quote_literal_cstr(stream->name))));
+	if (first)
+		pending->ids = local_ids_create(count);
+	for (int i = 0; i < count; i++)
+	{
+		if (!DedupeIdIsSet(&ids[i].id))
+			continue;
+		repeats[i] = !local_ids_add(pending->ids, &ids[i]);
+		pending->events.totals.local_ids += !repeats[i];
+	}
+	checked = dedupe_find_seen(stream, ids, count, repeats);
+	if (first)
+		pending->checked_ids = checked;
+	return repeats;
+}
+
+/*
+ * ids may be NULL.  The events get the session's headers too.  Returns how many
+ * were not repeats.
+ */
+int
+pending_publish(Stream *stream, Event *events, const HashedId *ids, int count)
+{
+	Pending *pending = open_to_add(stream, false);
+	int64 largest = policy_largest_event(&stream->settings);
+	bool *repeats = NULL;
+	int64 bytes = 0;
+	int taken = count;
+
+	if (session_headers_are_set())
+		session_headers_add(events, count);
 	for (int i = 0; i < count; i++)
 	{
 		int64 more = storable_bytes(&events[i], largest);
@@ -279,121 +295,248 @@ pending_publish(Stream *stream, const Event *events, const HashedId *ids,
 		bytes += more;
 	}
 	if (ids != NULL)
-		repeats = find_repeats(stream, stage, ids, count);
+		repeats = find_repeats(stream, pending, ids, count);
 	for (int i = 0; repeats != NULL && i < count; i++)
 	{
 		bytes -= repeats[i] ? (int64) event_bytes(&events[i]) : 0;
 		taken -= repeats[i];
 	}
-	require_room(stream, stage, bytes, taken);
+	require_room(stream, pending, bytes, taken);
 
-	stage_expect(stage, bytes + MAX_EVENT_PREFIX_BYTES +
-							(ids ? (int64) sizeof(HashedId) * count : 0));
+	pending_events_expect(
+		&pending->events,
+		bytes + 2 * MAX_EVENT_PREFIX_BYTES +
+			(ids ? (int64) (sizeof(HashedId) + sizeof(int32)) * count : 0));
 	for (int i = 0; i < count; i++)
-		if (repeats == NULL || !repeats[i])
-			stage_add(stage, ids ? &ids[i] : &no_id, &events[i]);
-	stage->totals.duplicates += count - taken;
+		if (ids == NULL || !DedupeIdIsSet(&ids[i].id))
+			pending_events_add(&pending->events, &(PendingEvent){events[i]});
+		else if (!repeats[i])
+			pending_events_add(&pending->events,
+							   &(PendingEvent){events[i], false, NOTE_ID,
+											   (const char *) &ids[i],
+											   sizeof(HashedId)});
+	pending->events.totals.duplicates += count - taken;
 	return taken;
 }
 
-/* As pending_publish, but an event that is too large follows the policy. */
+/*
+ * As pending_publish, but an event that is too large follows the policy.  note
+ * may be NULL, and is for the stream's PendingArranger.
+ */
 void
-pending_capture(Stream *stream, const Event *event)
+pending_capture(Stream *stream, const Event *event, const void *note,
+				int note_bytes)
 {
-	Stage *stage = open_stage(stream, false);
-	int64 bytes =
-		storable_bytes(event, policy_largest_event(&stream->settings));
+	Pending *pending = open_to_add(stream, false);
+	PendingEvent added = {*event, false, note ? NOTE_CAPTURE : NOTE_NONE, note,
+						  note ? note_bytes : 0};
+	int64 bytes;
 
-	if (bytes == 0 && stream->settings.on_full == ON_FULL_REJECT)
+	if (session_headers_are_set())
+		session_headers_add(&added.event, 1);
+	bytes =
+		storable_bytes(&added.event, policy_largest_event(&stream->settings));
+	added.oversized = bytes == 0;
+	if (added.oversized && stream->settings.on_full == ON_FULL_REJECT)
 	{
-		policy_count_rejected(stream, 1);
-		report_oversized(stream, event, ERRCODE_STREAM_FULL);
+		stream_count(stream, COUNT_REJECTED, 1);
+		report_oversized(stream, &added.event, ERRCODE_STREAM_FULL);
 	}
-	require_room(stream, stage, bytes, 1);
-	stage_add(stage, &no_id, bytes > 0 ? event : NULL);
+	require_room(stream, pending, bytes, 1);
+	pending_events_add(&pending->events, &added);
 }
 
-/* Would the stream store the event, with what is pending, as things stand? */
+/* The transaction's events for the stream may be out of order. */
+void
+pending_arrange_with(Stream *stream, PendingArranger arranger)
+{
+	open_pending(stream)->arranger = arranger;
+}
+
+/*
+ * Would the stream store the event, with what is pending, and evict nothing
+ * that is unacknowledged?  Only the event's lengths are looked at.
+ */
 bool
 pending_has_room_for(Stream *stream, const Event *event)
 {
+	const Pending *pending = find_pending(stream->relid);
+	PendingTotals totals =
+		pending ? pending->events.totals : (PendingTotals){0};
 	int64 bytes =
 		storable_bytes(event, policy_largest_event(&stream->settings));
 
 	return bytes > 0 && reservation_claim(stream) &&
-		   (stream->settings.on_full == ON_FULL_DROP_OLDEST ||
-			policy_has_room(
-				stream,
-				needed_with(stream, find_stage(stream->relid), bytes, 1)));
+		   ack_horizon_leaves_room(
+			   stream,
+			   policy_most_needed(&stream->settings, totals.event_bytes + bytes,
+								  totals.events + 1));
 }
 
-/* If the room is gone by then, the commit fails, even under drop_newest. */
+/* If the room is gone by then, the commit fails, whatever the policy. */
 void
 pending_publish_undroppable(Stream *stream, const Event *event)
 {
-	Stage *stage = open_stage(stream, false);
+	Pending *pending = open_to_add(stream, false);
 
-	stage_add(stage, &no_id, event);
-	stage->totals.must_fit = true;
+	pending_events_add(&pending->events, &(PendingEvent){*event});
+	pending->events.totals.must_fit = true;
 }
 
-/* Stage an event with the number and time that it had in a dump. */
+/* Add an event with the numbers and time that it had in a dump.  Its txn may be
+ * 0. */
 void
-pending_restore(Stream *stream, const Event *event, int64 seq,
-				TimestampTz published_at)
+pending_restore(Stream *stream, const StoredEvent *stored)
 {
-	Stage *stage = open_stage(stream, true);
-	RestoreNote note = {seq, published_at};
-	const RestoreNote *last = &stage->totals.last;
+	Pending *pending = open_to_add(stream, true);
+	RestoreNote note = {stored->seq, stored->published_at, stored->txn,
+						stored->last_in_txn};
+	const RestoreNote *last = &pending->events.totals.restored;
 
-	if (seq <= last->seq || seq > MAX_RESTORED_SEQ ||
-		TIMESTAMP_NOT_FINITE(published_at) ||
-		(last->seq > 0 && published_at < last->published_at))
+	if (note.seq <= last->seq || note.seq > MAX_RESTORED_SEQ || note.txn < 0 ||
+		note.txn > note.seq || TIMESTAMP_NOT_FINITE(note.published_at) ||
+		(last->seq > 0 && note.published_at < last->published_at))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 			 errmsg("event %lld is out of order for stream \"%s\"",
-					(long long) seq, stream->name),
+					(long long) note.seq, stream->name),
 			 errdetail(
-				 "seq must rise from 1 to at most 2^53, and published_at must be finite and never fall."),
-			 errhint("To publish new events, give only key and payload.")));
-	if (storable_bytes(event, policy_largest_event(&stream->settings)) == 0)
-		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
-	stage_add(stage, &note, event);
-	stage->totals.last = note;
+				 "seq must rise from 1 to at most 2^53, txn must not be above it, and published_at must be finite and never fall."),
+			 errhint(
+				 "To publish new events, give only key, payload and headers.")));
+	if (storable_bytes(&stored->event,
+					   policy_largest_event(&stream->settings)) == 0)
+		report_oversized(stream, &stored->event,
+						 ERRCODE_PROGRAM_LIMIT_EXCEEDED);
+	pending_events_add(&pending->events,
+					   &(PendingEvent){stored->event, false, NOTE_RESTORE,
+									   (const char *) &note, sizeof(note)});
+	pending->events.totals.restored = note;
 }
 
-bool
-pending_exists(Oid relid)
+/* For TRUNCATE: forget what has been published so far, and its ids. */
+void
+pending_discard(Stream *stream)
 {
-	return stage_has_work(find_stage(relid));
+	Pending *pending;
+
+	if (!has_work(find_pending(stream->relid)))
+		return;
+	pending = open_pending(stream);
+	pending_events_discard(&pending->events);
+	if (pending->ids != NULL)
+		local_ids_forget(pending->ids, PG_INT64_MAX);
 }
 
+/* Streams that may refuse come first, so that a refusal finds nothing evicted
+ * yet. */
 static int
-compare_stages(const ListCell *a, const ListCell *b)
+compare_pendings(const ListCell *a, const ListCell *b)
 {
-	Oid x = ((const Stage *) lfirst(a))->relid;
-	Oid y = ((const Stage *) lfirst(b))->relid;
+	const Pending *x = lfirst(a);
+	const Pending *y = lfirst(b);
 
-	return (x > y) - (x < y);
+	if (x->may_refuse != y->may_refuse)
+		return y->may_refuse - x->may_refuse;
+	return (x->relid > y->relid) - (x->relid < y->relid);
 }
 
-/* End publishing.  Returns the stages to commit, in their streams' order. */
-List *
+/* End publishing.  Returns whether there is anything to hand over. */
+bool
 pending_close(void)
 {
 	ListCell *cell;
 
 	closed = true;
-	foreach(cell, stages)
+	foreach(cell, pendings)
 	{
-		if (stage_has_work(lfirst(cell)))
+		Pending *pending = lfirst(cell);
+
+		if (has_work(pending) && !lifecycle_is_dropped(pending->relid))
 			continue;
-		stage_release(lfirst(cell));
-		stages = foreach_delete_current(stages, cell);
+		pending_events_release(&pending->events);
+		pendings = foreach_delete_current(pendings, cell);
 	}
-	list_sort(stages, compare_stages);
-	return stages;
+	return pendings != NIL;
+}
+
+/* Fill out with the events in their final order. */
+static void
+arrange(Stream *stream, const Pending *pending, PendingEvents *out)
+{
+	PendingCursor cursor;
+
+	pending_events_init(out);
+	pending_cursor_begin(&cursor, &pending->events);
+	pending->arranger(stream, &cursor, out);
+	pending_cursor_end(&cursor);
+	out->totals.duplicates = pending->events.totals.duplicates;
+	out->totals.must_fit = pending->events.totals.must_fit;
+}
+
+/* Tell SERIALIZABLE readers of the streams that these are being written. */
+static void
+check_conflicts(void)
+{
+	ListCell *cell;
+
+	foreach(cell, pendings)
+	{
+		Stream stream;
+
+		stream_open_locked(&stream, ((Pending *) lfirst(cell))->relid);
+		CheckForSerializableConflictIn(stream.rel, NULL, InvalidBlockNumber);
+		stream_close(&stream);
+	}
+}
+
+static void
+hand_over_one(Pending *pending)
+{
+	Stream stream;
+
+	stream_open_locked(&stream, pending->relid);
+	if (pending->arranger != NULL)
+	{
+		PendingEvents arranged;
+
+		arrange(&stream, pending, &arranged);
+		pending_events_release(&pending->events);
+		pending->events = arranged;
+	}
+	hand_over(&stream, &pending->events, pending->checked_ids);
+	pending_events_release(&pending->events);
+	stream_close(&stream);
+}
+
+/*
+ * Store the transaction's events, just before it commits.
+ *
+ * Storing may evict, and a failure does not bring those events back.  So the
+ * server's own check for a serialization failure, which comes after this, is
+ * run first as well.  Once it has passed, other transactions give way to this
+ * one.  A reader may come between it and the append, so conflicts are looked
+ * for a second time.
+ */
+void
+pending_hand_over(void)
+{
+	ListCell *cell;
+
+	if (!pending_close())
+		return;
+	list_sort(pendings, compare_pendings);
+	if (IsolationIsSerializable())
+	{
+		check_conflicts();
+		PreCommit_CheckForSerializationFailure();
+	}
+	foreach(cell, pendings)
+		hand_over_one(lfirst(cell));
+	if (IsolationIsSerializable())
+		check_conflicts();
+	FAULT_POINT("before_commit");
 }
 
 void
@@ -404,23 +547,23 @@ pending_end_subtransaction(bool commit)
 	for (int i = list_length(saved_totals) - 1; i >= 0; i--)
 	{
 		SavedTotals *saved = list_nth(saved_totals, i);
-		Stage *stage = saved->stage;
+		Pending *pending = saved->pending;
 
 		if (saved->level < level)
 			break;
 		if (commit && saved->outer_level < level - 1)
 		{
-			/* The parent has saved nothing of this stage, and takes these. */
-			stage->level = saved->level = level - 1;
+			/* The parent has saved nothing of this stream, and takes these. */
+			pending->level = saved->level = level - 1;
 			continue;
 		}
 		if (!commit)
 		{
-			local_ids_forget(stage->ids,
-							 stage->totals.local_ids - saved->totals.local_ids);
-			stage_roll_back(stage, &saved->totals);
+			local_ids_forget(pending->ids, pending->events.totals.local_ids -
+											   saved->totals.local_ids);
+			pending_events_roll_back(&pending->events, &saved->totals);
 		}
-		stage->level = saved->outer_level;
+		pending->level = saved->outer_level;
 		saved_totals = list_delete_nth_cell(saved_totals, i);
 		pfree(saved);
 	}
@@ -429,8 +572,8 @@ pending_end_subtransaction(bool commit)
 void
 pending_forget(void)
 {
-	stages = saved_totals = NIL;
-	stage_table = NULL;
+	pendings = saved_totals = NIL;
+	pending_table = NULL;
 	closed = false;
-	stage_forget_all();
+	pending_events_forget_all();
 }

@@ -5,21 +5,27 @@
 #ifndef SR_PUBLISH_PENDING_H
 #define SR_PUBLISH_PENDING_H
 
-#include "format/page.h"
 #include "log/dedupe.h"
-#include "publish/stage.h"
+#include "publish/pending_events.h"
 #include "relation/open.h"
 
-extern int pending_publish(Stream *stream, const Event *events,
-						   const HashedId *ids, int count);
-extern void pending_capture(Stream *stream, const Event *event);
+/* Reads a stream's pending events, and adds them to out in their final order.
+ */
+typedef void (*PendingArranger)(Stream *stream, PendingCursor *in,
+								PendingEvents *out);
+
+extern int pending_publish(Stream *stream, Event *events, const HashedId *ids,
+						   int count);
+extern void pending_capture(Stream *stream, const Event *event,
+							const void *note, int note_bytes);
+extern void pending_arrange_with(Stream *stream, PendingArranger arranger);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);
-extern void pending_restore(Stream *stream, const Event *event, int64 seq,
-							TimestampTz published_at);
+extern void pending_restore(Stream *stream, const StoredEvent *stored);
+extern void pending_discard(Stream *stream);
 
-extern bool pending_exists(Oid relid);
-extern List *pending_close(void);
+extern bool pending_close(void);
+extern void pending_hand_over(void);
 extern void pending_end_subtransaction(bool commit);
 extern void pending_forget(void);
 

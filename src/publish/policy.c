@@ -2,9 +2,9 @@
  * policy.c
  *	  What a transaction's events need, and whether the stream has it.
  *
- * Under drop_newest and reject, room is whatever lies before the floor.  Once
- * events are known to fit there, they are appended as under drop_oldest, and
- * the eviction stops short of the floor by itself.
+ * Under drop_newest and reject, room is whatever lies before the ack horizon.
+ * Once batches are known to fit there, they are appended as under drop_oldest,
+ * and the eviction stops short of the horizon by itself.
  */
 #include "postgres.h"
 
@@ -13,65 +13,52 @@
 #include "log/state_copy.h"
 #include "utils/builtins.h"
 
-/* The most that one batch takes, in events and in their bytes. */
+/* The most that one batch takes, in events and in their raw bytes. */
 Space
 policy_batch_limit(const StreamSettings *settings)
 {
 	Space capacity = evict_capacity(settings);
 
 	return (Space){
-		Min(BATCH_TARGET_BYTES, capacity.bytes / 2 - BATCH_HEADER_BYTES),
+		Min(BATCH_TARGET_BYTES, capacity.bytes / 2 - SHORT_HEADER_BYTES),
 		Min(MAX_BATCH_EVENTS, capacity.events)};
 }
 
+/* An event of this size fits an empty stream as a transaction of its own. */
 int64
 policy_largest_event(const StreamSettings *settings)
 {
-	return evict_capacity(settings).bytes - BATCH_HEADER_BYTES;
+	return evict_capacity(settings).bytes - SHORT_HEADER_BYTES;
 }
 
-/* Exact for one batch, and an upper bound for more. */
+/*
+ * The least that events can take once stored.  Only cutting them into batches
+ * tells how well they compress, and that waits for the commit.
+ */
 Space
-policy_needed(const StreamSettings *settings, int64 event_bytes, int64 events)
+policy_least_needed(const StreamSettings *settings, int64 event_bytes,
+					int64 events)
 {
-	Space limit = policy_batch_limit(settings);
-	int64 batches = 1;
-
-	/* Any two batches in a row pass the limit, or they would be one. */
-	if (event_bytes > limit.bytes || events > limit.events)
-		batches += 2 * event_bytes / limit.bytes + events / limit.events;
-	return (Space){event_bytes + Min(batches, events) * BATCH_HEADER_BYTES,
+	return (Space){SHORT_HEADER_BYTES +
+					   (settings->compression == CODEC_NONE ? event_bytes : 0),
 				   events};
 }
 
-/* A forecast: others may take the room before this transaction commits. */
-bool
-policy_has_room(Stream *stream, Space needed)
+/* The most that they can take. */
+Space
+policy_most_needed(const StreamSettings *settings, int64 event_bytes,
+				   int64 events)
 {
-	StreamShared *shared = stream->shared;
-	Space room;
-	AckHorizon horizon;
-	StateCopy copy;
+	Space limit = policy_batch_limit(settings);
 
-	LWLockAcquire(&shared->state_lock, LW_SHARED);
-	room =
-		evict_room(&stream->settings, &shared->state, &shared->horizon.horizon);
-	LWLockRelease(&shared->state_lock);
-	if (space_fits(needed, room))
-		return true;
+	/* Any two batches in a row pass the limit, or they would be one. */
+	int64 batches =
+		Min(events, 1 + 2 * event_bytes / limit.bytes + events / limit.events);
 
-	horizon = ack_horizon_get(stream);
-	copy_take(&copy, stream, &horizon);
-	return space_fits(needed,
-					  evict_room(&stream->settings, &copy.state, &horizon));
-}
-
-void
-policy_count_rejected(Stream *stream, int64 events)
-{
-	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
-	stream->shared->state.hot.counters[COUNT_REJECTED] += events;
-	LWLockRelease(&stream->shared->append_lock);
+	return (Space){
+		event_bytes + batches * LONG_HEADER_BYTES +
+			(events >= MIN_SUMMARISED_EVENTS ? batches * MAX_SUMMARY_BYTES : 0),
+		events};
 }
 
 /* Count the events as rejected, and raise SR003.  The caller holds no lock. */
@@ -85,7 +72,7 @@ policy_report_full(Stream *stream, Space needed, int64 rejected)
 	Lag lag;
 	const char *slowest;
 
-	policy_count_rejected(stream, rejected);
+	stream_count(stream, COUNT_REJECTED, rejected);
 	if (settings->max_events > 0)
 		bounds = psprintf("%s and max_events is %lld", bounds,
 						  (long long) settings->max_events);

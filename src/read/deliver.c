@@ -8,6 +8,7 @@
 #include "miscadmin.h"
 #include "read/deliver.h"
 #include "log/upkeep.h"
+#include "read/quiet.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
@@ -17,7 +18,9 @@
 void
 deliver_payload_as_json(StringInfo json, Oid payload_type, const Event *event)
 {
-	if (payload_type == JSONOID)
+	if (event->erased)
+		appendStringInfoString(json, "null");
+	else if (payload_type == JSONOID)
 	{
 		memcpy(json_reserve(json, (int) event->payload_bytes), event->payload,
 			   event->payload_bytes);
@@ -136,26 +139,129 @@ deliver_begin_at(DeliveryCursor *cursor, StateCopy *copy, const char *consumer,
 	*cursor = (DeliveryCursor){
 		.delivery = delivery, .consumer = consumer, .skip_gaps = skip_gaps};
 	delivery->events = delivery->missed = 0;
-	delivery->last_seq = delivery->after_seq;
+	delivery->last_seq = delivery->position = delivery->after_seq;
 	reader_begin(&cursor->reader, copy, GetActiveSnapshot(),
 				 delivery->after_seq);
+	cursor->reader.filter = delivery->filter;
+}
+
+/*
+ * The position before the reader's gap, if it has one; or else before its
+ * current event, or with at_end after all that it has looked at.
+ */
+static int64
+position_before(Reader *reader, bool at_end)
+{
+	if (reader->gap.count == 0 && at_end)
+		return reader_position(reader);
+	return state_position(
+		&reader->copy->state,
+		(reader->gap.count > 0 ? reader->gap.first : reader->current.seq) - 1);
+}
+
+/* The reader has passed only unwanted events since the last that was handed
+ * out. */
+static void
+pass_unwanted(DeliveryCursor *cursor, bool at_end)
+{
+	Delivery *delivery = cursor->delivery;
+
+	if (delivery->filter != NULL)
+		delivery->position =
+			Max(delivery->position, position_before(&cursor->reader, at_end));
+	if (delivery->events == 0 && cursor->consumer == NULL)
+		quiet_note(cursor->reader.copy->stream, delivery->filter,
+				   delivery->after_seq, delivery->position);
 }
 
 static bool
 finish(DeliveryCursor *cursor)
 {
+	reader_end(&cursor->reader);
+	return false;
+}
+
+/* The reader has found no further event. */
+static bool
+finish_at_end(DeliveryCursor *cursor)
+{
+	Delivery *delivery = cursor->delivery;
+	Reader *reader = &cursor->reader;
+	bool meets_gap =
+		delivery->events == 0 && !cursor->skip_gaps && !cursor->from_oldest;
+
+	if (meets_gap)
+		reader_finish_gap(reader);
+	pass_unwanted(cursor, true);
+	if (meets_gap && reader->gap.count > 0)
+		meet_gap(cursor);
+	return finish(cursor);
+}
+
+/*
+ * For a caller that can report a gap without an event to put it on.  Call after
+ * deliver_next has returned false.  A filter may never find that event.
+ */
+void
+deliver_skip_last_gap(DeliveryCursor *cursor)
+{
+	Delivery *delivery = cursor->delivery;
 	Reader *reader = &cursor->reader;
 
-	/* With max_events at 0, the reader has not looked for a gap. */
-	if (cursor->delivery->events == 0 && cursor->delivery->max_events > 0 &&
-		!cursor->skip_gaps && !cursor->from_oldest)
-	{
-		reader_finish_gap(reader);
-		if (reader->gap.count > 0)
-			meet_gap(cursor);
-	}
-	reader_end(reader);
-	return false;
+	if (!cursor->reached_end || !cursor->skip_gaps ||
+		delivery->filter == NULL || reader->gap.count == 0)
+		return;
+	meet_gap(cursor);
+	delivery->missed += reader->gap.count;
+	delivery->position = Max(delivery->position, reader_position(reader));
+}
+
+static void
+report_txn_too_large(const DeliveryCursor *cursor)
+{
+	const Reader *reader = &cursor->reader;
+
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+		 errmsg("transaction %lld of stream \"%s\" is larger than max_bytes",
+				(long long) reader->current.txn, reader->copy->stream->name),
+		 errdetail(
+			 "whole_transactions returns all of its events or none, and max_bytes is %lld.",
+			 (long long) cursor->delivery->max_bytes),
+		 errhint(
+			 "Raise max_bytes, or read this transaction without whole_transactions.")));
+}
+
+/* Is the reader's event within the call's limits?  The first always is, unless
+ * its transaction must be whole. */
+static bool
+is_within_limits(DeliveryCursor *cursor)
+{
+	const Delivery *delivery = cursor->delivery;
+	Reader *reader = &cursor->reader;
+	Space left = {delivery->max_bytes - cursor->bytes,
+				  delivery->max_events - delivery->events};
+
+	cursor->bytes += (int64) EventContentBytes(&reader->current.event);
+	if (!delivery->whole_transactions)
+		return delivery->events == 0 || cursor->bytes <= delivery->max_bytes;
+	if (delivery->events > 0 && reader->current.txn != cursor->txn)
+		return space_fits(reader_rest_of_txn(reader), left);
+	if (cursor->bytes > delivery->max_bytes)
+		report_txn_too_large(cursor);
+	return true;
+}
+
+/* Has the call returned as many events as it may? */
+static bool
+is_full(const DeliveryCursor *cursor)
+{
+	const Delivery *delivery = cursor->delivery;
+
+	return delivery->events >= delivery->max_events &&
+		   (!delivery->whole_transactions || delivery->events == 0 ||
+			cursor->reader.current.last_in_txn);
 }
 
 /*
@@ -172,14 +278,16 @@ deliver_next(DeliveryCursor *cursor)
 	Reader *reader = &cursor->reader;
 	bool first = delivery->events == 0;
 
-	if (delivery->events == delivery->max_events || !reader_next(reader))
+	if (is_full(cursor))
 		return finish(cursor);
+	if ((cursor->reached_end = !reader_next(reader)))
+		return finish_at_end(cursor);
 	if (first && cursor->from_oldest)
 		reader->gap.count = 0;
-	cursor->bytes +=
-		reader->current.event.key_bytes + reader->current.event.payload_bytes;
-	if (!first && (cursor->bytes > delivery->max_bytes ||
-				   (reader->gap.count > 0 && !cursor->skip_gaps)))
+	if (first || delivery->filter != NULL)
+		pass_unwanted(cursor, false);
+	if ((!first && reader->gap.count > 0 && !cursor->skip_gaps) ||
+		!is_within_limits(cursor))
 		return finish(cursor);
 	if (reader->gap.count > 0)
 		meet_gap(cursor);
@@ -193,25 +301,87 @@ deliver_next(DeliveryCursor *cursor)
 	}
 	delivery->emit(delivery->sink, &reader->current, reader->gap.count);
 	delivery->events++;
-	delivery->last_seq = reader->current.seq;
+	delivery->last_seq = delivery->position = reader->current.seq;
 	delivery->missed += reader->gap.count;
+	cursor->txn = reader->current.txn;
 	reader->gap.count = 0;
 	return true;
 }
 
-/* Start for a reader with no consumer.  This fills in the view. */
+/* The position that a reader with no consumer looks from. */
+static int64
+resolve_start(StateCopy *copy, ReadStart start, const Filter *filter)
+{
+	if (start.kind == START_OLDEST)
+		return copy_earliest(copy);
+	if (start.kind == START_SINCE)
+		return copy_position_since(copy, start.value);
+	copy_check_position(copy, start.value);
+	return quiet_skip(copy->stream, filter, start.value);
+}
+
+/* Start for a reader with no consumer.  This fills in the copy. */
 void
 deliver_begin(DeliveryCursor *cursor, StateCopy *copy, Stream *stream,
 			  ReadStart start, bool skip_gaps, Delivery *delivery)
 {
 	deliver_require_events(stream);
+	visibility_note_read(stream, GetActiveSnapshot());
 	copy_take_for_reading(copy, stream);
-	if (start.kind == START_AFTER_SEQ)
-		copy_check_position(copy, delivery->after_seq = start.value);
-	else
-		delivery->after_seq = start.kind == START_SINCE
-								  ? copy_position_since(copy, start.value)
-								  : copy_earliest(copy);
+	delivery->after_seq = resolve_start(copy, start, delivery->filter);
 	deliver_begin_at(cursor, copy, NULL, skip_gaps, delivery);
 	cursor->from_oldest = start.kind == START_OLDEST;
+}
+
+/*
+ * Look for a wanted event, and note the quiet stretch before it.  *held_back is
+ * set if one has committed, but lies behind a commit in flight.
+ */
+static bool
+has_wanted_event(StateCopy *copy, int64 after_seq, Filter *filter,
+				 bool gap_is_news, bool *held_back)
+{
+	Reader reader;
+	bool found;
+
+	reader_begin(&reader, copy, NULL, after_seq);
+	reader.filter = filter;
+	if (!(found = reader_next(&reader)))
+		reader_finish_gap(&reader);
+	quiet_note(copy->stream, filter, after_seq,
+			   Max(after_seq, position_before(&reader, !found)));
+	found |= gap_is_news && reader.gap.count > 0;
+
+	reader.skip_invisible = true;
+	*held_back |= !found && reader.stop_seq != 0 && reader_next(&reader);
+	reader_end(&reader);
+	return found;
+}
+
+/*
+ * For a waiter: would a read from start now return an event?  A gap with no
+ * event after it is news only to one who would get an error.
+ */
+bool
+deliver_has_news(Stream *stream, ReadStart start, Filter *filter,
+				 bool gap_is_news, bool last_look, bool *held_back)
+{
+	StateCopy copy;
+	Lag lag;
+	int64 after_seq;
+
+	deliver_require_events(stream);
+	copy_take_for_reading(&copy, stream);
+
+	/* A standby may only be lagging, so it has until the timeout. */
+	if (stream->standby && !last_look && start.kind == START_AFTER_SEQ &&
+		start.value > copy.committed_seq &&
+		!range_holding(&copy.state.cold.forks, start.value))
+		return false;
+	after_seq = resolve_start(&copy, start, filter);
+	if (filter != NULL)
+		return has_wanted_event(&copy, after_seq, filter, gap_is_news,
+								held_back);
+	copy_measure(&copy, after_seq, &lag);
+	return lag.events > 0 || (gap_is_news && lag.lost > 0);
 }

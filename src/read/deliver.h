@@ -17,6 +17,9 @@ typedef struct Delivery
 {
 	int64 max_events;
 	int64 max_bytes;
+	bool
+		whole_transactions; /* end only where a transaction does, or at a gap */
+	Filter *filter;			/* may be NULL */
 	EventSink emit;
 	void *sink;
 
@@ -25,6 +28,7 @@ typedef struct Delivery
 	int64 events;
 	int64 first_seq;
 	int64 last_seq; /* after_seq if there was no event */
+	int64 position; /* to go on from; with a filter, past unwanted events too */
 	int64 missed;
 	int64 missed_before_first;
 } Delivery;
@@ -37,6 +41,8 @@ typedef struct DeliveryCursor
 	bool skip_gaps;
 	bool from_oldest; /* so no gap comes before the first event */
 	int64 bytes;
+	int64 txn; /* of the last event handed out */
+	bool reached_end;
 	Reader reader;
 } DeliveryCursor;
 
@@ -60,6 +66,9 @@ extern void deliver_require_events(const Stream *stream);
 extern void deliver_begin(DeliveryCursor *cursor, StateCopy *copy,
 						  Stream *stream, ReadStart start, bool skip_gaps,
 						  Delivery *delivery);
+extern bool deliver_has_news(Stream *stream, ReadStart start, Filter *filter,
+							 bool gap_is_news, bool last_look, bool *held_back);
+extern void deliver_skip_last_gap(DeliveryCursor *cursor);
 extern bool deliver_next(DeliveryCursor *cursor);
 extern void deliver_begin_at(DeliveryCursor *cursor, StateCopy *copy,
 							 const char *consumer, bool skip_gaps,

@@ -5,6 +5,7 @@
  * Partitions are interleaved in the stream, and nothing stored indexes them.
  * So a backend keeps a map of each batch that it has lately read for a shared
  * consumer, and its next claims copy only their own events out of that batch.
+ * The map of a compressed batch keeps its events, to decompress them only once.
  */
 #include "postgres.h"
 
@@ -14,9 +15,10 @@
 #include "read/partition.h"
 #include "utils/memutils.h"
 
-/* A smaller batch is as quick to read whole.  Neighbours never share a slot. */
+/* A smaller batch is as quick to read whole. */
 #define MIN_MAPPED_BYTES 4096
-#define MAP_SLOTS 4096
+#define BYTES_PER_SLOT 512
+#define MAP_SLOTS 8192
 #define MAX_MAP_MEMORY (8 * 1024 * 1024)
 
 static PartitionMap *maps[MAP_SLOTS];
@@ -96,7 +98,7 @@ event_is_barrier(const Event *event)
 static PartitionMap **
 map_slot(Oid relid, const Batch *batch)
 {
-	return &maps[(batch->pos / MIN_MAPPED_BYTES + relid) % MAP_SLOTS];
+	return &maps[(batch->pos / BYTES_PER_SLOT + relid) % MAP_SLOTS];
 }
 
 /* NULL if there is none.  Good until the next partition_map_build. */
@@ -106,8 +108,11 @@ partition_map_find(Oid relid, const Batch *batch, int partitions)
 	const PartitionMap *map = *map_slot(relid, batch);
 
 	if (map == NULL || map->relid != relid || map->partitions != partitions ||
-		memcmp(&map->header.check, &batch->header.check,
-			   BATCH_HEADER_BYTES - offsetof(BatchHeader, check)) != 0)
+		map->header.first_seq != batch->header.first_seq ||
+		map->header.xid != batch->header.xid ||
+		map->header.events != batch->header.events ||
+		map->header.crc != batch->header.crc ||
+		BatchBytes(&map->header) != BatchBytes(&batch->header))
 		return NULL;
 	return map;
 }
@@ -119,9 +124,10 @@ partition_map_build(Oid relid, const Batch *batch, int partitions)
 	const BatchHeader *header = &batch->header;
 	PartitionMap **slot = map_slot(relid, batch);
 	const char *p = batch->events;
+	size_t kept_bytes = header->codec == CODEC_NONE ? 0 : header->raw_bytes;
 	PartitionMap *map;
 
-	if (header->bytes < MIN_MAPPED_BYTES || header->events == 1)
+	if (header->raw_bytes < MIN_MAPPED_BYTES || header->events == 1)
 		return;
 	if (map_context == NULL)
 		map_context = AllocSetContextCreate(TopMemoryContext,
@@ -135,18 +141,25 @@ partition_map_build(Oid relid, const Batch *batch, int partitions)
 
 	map = MemoryContextAlloc(map_context,
 							 sizeof(PartitionMap) +
-								 (header->events + 1) * (sizeof(uint32) + 1));
+								 (header->events + 1) * (sizeof(uint32) + 1) +
+								 kept_bytes);
 	*map = (PartitionMap){relid, partitions, *header,
 						  (uint8 *) &map->offsets[header->events + 1]};
+	if (kept_bytes > 0)
+		map->events =
+			memcpy(map->parts + header->events, batch->events, kept_bytes);
 	map->offsets[0] = 0;
 	for (int i = 0; i < header->events; i++)
 	{
 		Event event;
 
-		if ((p = event_decode(p, batch->events + header->bytes, &event)) ==
+		if ((p = event_decode(p, batch->events + header->raw_bytes, &event)) ==
 				NULL ||
 			event_is_barrier(&event))
+		{
+			pfree(map);
 			return;
+		}
 		map->parts[i] = (uint8) partition_of_event(
 			&event, header->first_seq + i, partitions);
 		map->offsets[i + 1] = (uint32) (p - batch->events);

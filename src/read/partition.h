@@ -16,6 +16,8 @@ typedef struct PartitionMap
 	int partitions;
 	BatchHeader header;
 	uint8 *parts;
+	const char
+		*events; /* decompressed; NULL if the stream has them as they are */
 	uint32 offsets[FLEXIBLE_ARRAY_MEMBER]; /* and one for the end */
 } PartitionMap;
 
@@ -25,5 +27,6 @@ extern bool event_is_barrier(const Event *event);
 extern const PartitionMap *partition_map_find(Oid relid, const Batch *batch,
 											  int partitions);
 extern void partition_map_build(Oid relid, const Batch *batch, int partitions);
+extern bool event_is_barrier(const Event *event);
 
 #endif

@@ -10,13 +10,9 @@
  */
 #include "postgres.h"
 
-#include "access/transam.h"
 #include "miscadmin.h"
 #include "read/partition.h"
 #include "read/reader.h"
-#include "log/settle.h"
-
-#include "util/compat.h"
 
 /* Small batches are copied several at a time. */
 #define READ_AHEAD_BYTES 8192
@@ -26,10 +22,8 @@ void
 reader_begin(Reader *reader, StateCopy *copy, Snapshot snapshot,
 			 int64 after_seq)
 {
-	*reader = (Reader){.copy = copy,
-					   .oldest_clog_xid = TransamVariables->oldestClogXid,
-					   .context = CurrentMemoryContext};
-	visibility_begin(&reader->visibility, copy, snapshot);
+	*reader = (Reader){.copy = copy, .context = CurrentMemoryContext};
+	visibility_begin(&reader->visibility, snapshot);
 	reader_move(reader, after_seq);
 }
 
@@ -49,6 +43,7 @@ find_next(Reader *reader)
 	copy_seek(reader->copy, SEEK_SEQ, reader->next_seq, &found);
 	reader->next_pos = found.mark.pos;
 	reader->events_left = 0;
+	reader->next_span = 0;
 }
 
 void
@@ -64,7 +59,9 @@ reader_end(Reader *reader)
 {
 	if (reader->buffer != NULL)
 		pfree(reader->buffer);
-	reader->buffer = NULL;
+	if (reader->raw != NULL)
+		pfree(reader->raw);
+	reader->buffer = reader->raw = NULL;
 }
 
 /* The bytes at pos, from the buffer; NULL if they have been evicted. */
@@ -129,7 +126,7 @@ lose_before(Reader *reader, int64 seq)
 static void
 parse_event(Reader *reader)
 {
-	const char *end = reader->batch.events + reader->batch.header.bytes;
+	const char *end = reader->batch.events + reader->batch.header.raw_bytes;
 
 	reader->cursor = event_decode(reader->cursor, end, &reader->current.event);
 	if (reader->cursor == NULL ||
@@ -144,20 +141,23 @@ load_events(Reader *reader)
 {
 	Batch *batch = &reader->batch;
 	const BatchHeader *header = &batch->header;
+	const char *stored = fetch(
+		reader, batch->pos + BatchEventsOffset(header), header->stored_bytes,
+		header->stored_bytes < READ_AHEAD_BYTES / 4 ? READ_AHEAD_BYTES
+													: LONG_HEADER_BYTES);
 
-	batch->events =
-		fetch(reader, batch->pos + BATCH_HEADER_BYTES, header->bytes,
-			  header->bytes < READ_AHEAD_BYTES / 4 ? READ_AHEAD_BYTES
-												   : BATCH_HEADER_BYTES);
-	if (batch->events == NULL)
+	if (stored == NULL)
 		return false;
-	if (reader->buffer_unchecked &&
-		crc_of(batch->events, header->bytes) != header->crc)
-		store_report_corruption(
-			reader->copy->stream, batch->pos,
-			psprintf("events %lld to %lld do not match their checksum",
-					 (long long) header->first_seq,
-					 (long long) BatchEndSeq(header) - 1));
+	if (header->codec != CODEC_NONE && header->raw_bytes > reader->raw_space)
+	{
+		reader->raw_space = Max(header->raw_bytes,
+								Min(2 * header->raw_bytes, BATCH_TARGET_BYTES));
+		reader->raw = reader->raw ? repalloc(reader->raw, reader->raw_space)
+								  : MemoryContextAlloc(reader->context,
+													   reader->raw_space);
+	}
+	batch->events = store_unpack(reader->copy->stream, batch, stored,
+								 reader->buffer_unchecked, reader->raw);
 	if (reader->partitions > 0)
 		partition_map_build(reader->copy->stream->relid, batch,
 							reader->partitions);
@@ -170,47 +170,124 @@ load_events(Reader *reader)
 	return true;
 }
 
-/* Bytes from the journal are only trusted with their whole batch's checksum. */
+/*
+ * The current batch's map, if it can stand in for the batch.  Bytes from the
+ * journal are only trusted with their whole batch's checksum.
+ */
 static const PartitionMap *
 usable_map(const Reader *reader)
 {
-	if (reader->partitions == 0 || reader->buffer_unchecked)
-		return NULL;
-	return partition_map_find(reader->copy->stream->relid, &reader->batch,
-							  reader->partitions);
+	const PartitionMap *map =
+		reader->partitions == 0
+			? NULL
+			: partition_map_find(reader->copy->stream->relid, &reader->batch,
+								 reader->partitions);
+
+	return map != NULL && (map->events != NULL || !reader->buffer_unchecked)
+			   ? map
+			   : NULL;
 }
 
-/* Start on the batch whose header was just read. */
+/* Account for the numbers before the current batch, or before the tail if that
+ * is inside it. */
+static void
+reach_batch(Reader *reader)
+{
+	lose_before(reader, Max(reader->batch.header.first_seq,
+							reader->copy->state.hot.tail.seq));
+}
+
+/* Does a summary rule every one of its events out?  Not if it has been evicted.
+ */
+static bool
+is_ruled_out(const Reader *reader, uint64 pos, size_t stored_bytes)
+{
+	char summary[MAX_SUMMARY_BYTES];
+
+	return stored_bytes > 0 &&
+		   store_read_summary(reader->copy->stream, &reader->copy->state, pos,
+							  stored_bytes, summary) &&
+		   !filter_may_match(reader->filter, summary, stored_bytes);
+}
+
+/*
+ * Pass the rest of the current batch's span, if the filter wants none of it.
+ * Its batches must have settled, and no number among them be missing.
+ */
+static bool
+skip_span(Reader *reader)
+{
+	const StreamState *state = &reader->copy->state;
+	const Batch *batch = &reader->batch;
+	Batch next;
+
+	if (PosSpan(batch->pos) < reader->next_span)
+		return false;
+	reader->next_span = PosSpan(batch->pos) + 1;
+	if (!store_find_next_span(reader->copy->stream, state, batch->pos,
+							  &next.pos) ||
+		next.pos > state->hot.settled_pos || next.pos == state->hot.head.pos ||
+		!store_read_header(reader->copy->stream, state, next.pos, &next) ||
+		next.header.first_seq - batch->header.first_seq !=
+			(uint32) (next.header.ordinal - batch->header.ordinal) ||
+		!is_ruled_out(reader, next.pos + BatchHeaderBytes(&next.header),
+					  next.header.span_bytes))
+		return false;
+	reach_batch(reader);
+	reader->next_seq = Max(reader->next_seq, next.header.first_seq);
+	reader->next_pos = next.pos;
+	return true;
+}
+
+static bool
+batch_is_unwanted(const Reader *reader)
+{
+	const BatchHeader *header = &reader->batch.header;
+
+	return reader->filter != NULL &&
+		   (header->unlabelled ||
+			is_ruled_out(reader, reader->batch.pos + BatchSummaryOffset(header),
+						 header->summary_bytes));
+}
+
+/* Start on the committed batch whose header was just read.  False if it has
+ * been evicted. */
 static bool
 open_batch(Reader *reader)
 {
 	const BatchHeader *header = &reader->batch.header;
 
-	lose_before(reader,
-				Max(header->first_seq, reader->copy->state.hot.tail.seq));
-	reader->batch.events = NULL;
+	reach_batch(reader);
+	if (batch_is_unwanted(reader))
+	{
+		reader->next_seq = Max(reader->next_seq, BatchEndSeq(header));
+		return true;
+	}
 	reader->events_left = (int) Max(0, BatchEndSeq(header) - reader->next_seq);
 	reader->current.published_at = header->published_at;
-	reader->current.txn = header->first_seq;
-	stream_flush(reader->copy->stream);
+	reader->current.txn = header->txn;
 	return usable_map(reader) != NULL || load_events(reader);
 }
 
-/*
- * Can the current batch no longer be judged by this copy of the window?  A
- * cursor may keep one until vacuum has settled the batch, and the commit log
- * has forgotten its transaction.
- */
-static bool
-copy_is_outdated(Reader *reader)
+/* Read the next batch's header.  FATE_FORGOTTEN if the copy of the state is
+ * stale. */
+static Fate
+judge_next_batch(Reader *reader)
 {
-	const StateHot *hot = &reader->copy->state.hot;
-	TransactionId known = reader->oldest_clog_xid;
+	StateCopy *copy = reader->copy;
+	Batch *batch = &reader->batch;
+	char padded[LONG_HEADER_BYTES] = {0};
+	size_t reach = store_header_reach(&copy->state, reader->next_pos);
+	const char *header;
 
-	if (reader->batch.pos >= hot->settled_pos)
-		reader->oldest_clog_xid = TransamVariables->oldestClogXid;
-	return reader->batch.pos < hot->tail.pos ||
-		   reader->oldest_clog_xid != known;
+	batch->pos = reader->next_pos;
+	if (batch->pos < copy->state.hot.tail.pos ||
+		(header = fetch(reader, batch->pos, reach, 0)) == NULL)
+		return FATE_FORGOTTEN;
+	if (reach < LONG_HEADER_BYTES)
+		header = memcpy(padded, header, reach);
+	store_decode_header(copy->stream, &copy->state, header, batch);
+	return visibility_judge(&reader->visibility, copy, batch);
 }
 
 /* Move to the next batch with events to return, dropping the rest of this. */
@@ -224,26 +301,18 @@ reader_next_batch(Reader *reader)
 	reader->events_left = 0;
 	reader->stop_seq = 0;
 	while (reader->events_left == 0 &&
-		   reader->next_pos < copy->state.hot.head.pos)
+		   reader->next_pos < copy->state.hot.head.pos &&
+		   (reader->end_seq == 0 || reader->next_seq <= reader->end_seq))
 	{
-		const char *header;
-		Fate fate = FATE_RUNNING;
+		Fate fate;
 
 		CHECK_FOR_INTERRUPTS();
-		batch->pos = reader->next_pos;
-		header = copy_is_outdated(reader)
-					 ? NULL
-					 : fetch(reader, batch->pos, BATCH_HEADER_BYTES, 0);
-		if (header != NULL)
-		{
-			memcpy(&batch->header, header, BATCH_HEADER_BYTES);
-			store_check_header(copy->stream, &copy->state, batch);
-			fate = visibility_judge(
-				&reader->visibility, &batch->header,
-				settle_batch_fate(copy->stream, &copy->state, batch));
-		}
-
-		if (header == NULL || (fate == FATE_COMMITTED && !open_batch(reader)))
+		fate = judge_next_batch(reader);
+		if (fate == FATE_COMMITTED && reader->filter != NULL &&
+			skip_span(reader))
+			continue;
+		if (fate == FATE_FORGOTTEN ||
+			(fate == FATE_COMMITTED && !open_batch(reader)))
 		{
 			copy_refresh(copy);
 			find_next(reader);
@@ -269,16 +338,54 @@ reader_next_batch(Reader *reader)
 	return reader->events_left > 0;
 }
 
+/* The current event has been parsed; give it its number. */
+static inline void
+number_event(Reader *reader)
+{
+	reader->current.seq = reader->next_seq++;
+	reader->current.last_in_txn =
+		reader->events_left == 0 && reader->batch.header.ends_txn;
+}
+
 /* The caller clears reader->gap.count when it has dealt with a gap. */
 bool
 reader_next(Reader *reader)
 {
-	if (reader->events_left == 0 && !reader_next_batch(reader))
-		return false;
-	parse_event(reader);
-	reader->current.seq = reader->next_seq++;
-	reader->current.last_in_txn = reader->events_left == 0;
+	do
+	{
+		if (reader->events_left == 0 && !reader_next_batch(reader))
+			return false;
+		parse_event(reader);
+		number_event(reader);
+	} while (reader->filter != NULL &&
+			 !filter_matches(reader->filter, &reader->current.event));
 	return true;
+}
+
+/*
+ * What the current event's transaction has from that event on, in events and
+ * raw bytes.  It is an upper bound, and counts unwanted events too.
+ */
+Space
+reader_rest_of_txn(Reader *reader)
+{
+	const StreamState *state = &reader->copy->state;
+	Batch batch = reader->batch;
+	Space rest = {(int64) EventContentBytes(&reader->current.event) +
+					  (batch.events + batch.header.raw_bytes - reader->cursor),
+				  reader->events_left + 1};
+
+	while (!batch.header.ends_txn &&
+		   BatchEndPos(&batch) < state->hot.head.pos &&
+		   store_read_header(reader->copy->stream, state, BatchEndPos(&batch),
+							 &batch) &&
+		   batch.header.txn == reader->current.txn)
+	{
+		CHECK_FOR_INTERRUPTS();
+		rest.bytes += batch.header.raw_bytes;
+		rest.events += batch.header.events;
+	}
+	return rest;
 }
 
 /* Pass the events that the map shows are not wanted, and copy the next. */
@@ -299,10 +406,14 @@ next_by_map(Reader *reader, const PartitionMap *map)
 		return false;
 
 	bytes = map->offsets[i + 1] - map->offsets[i];
-	event =
-		fetch(reader, reader->batch.pos + BATCH_HEADER_BYTES + map->offsets[i],
-			  bytes, 0);
-	if (event == NULL || reader->buffer_unchecked)
+	if (map->events != NULL)
+		event = map->events + map->offsets[i];
+	else if ((event =
+				  fetch(reader,
+						reader->batch.pos + BatchEventsOffset(&map->header) +
+							map->offsets[i],
+						bytes, 0)) == NULL ||
+			 reader->buffer_unchecked)
 	{
 		/* Evicted, or no longer in the ring; reading it whole tells which. */
 		reader->buffer_unchecked = true;
@@ -310,12 +421,13 @@ next_by_map(Reader *reader, const PartitionMap *map)
 	}
 	event_decode(event, event + bytes, &reader->current.event);
 	reader->part = map->parts[i];
-	reader->current.seq = reader->next_seq++;
-	reader->current.last_in_txn = --reader->events_left == 0;
+	reader->events_left--;
+	number_event(reader);
 	return true;
 }
 
-/* Read on to an event that is past its partition's position, up to last_seq. */
+/* Read on to a barrier, or an event that is past its partition's position, up
+ * to last_seq. */
 bool
 reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap)
 {
@@ -357,8 +469,6 @@ reader_finish_gap(Reader *reader)
 
 	lose_before(reader,
 				reader->stop_seq != 0 ? Min(reader->stop_seq, end) : end);
-	if (reader->gap.count > 0)
-		stream_flush(reader->copy->stream);
 }
 
 /* The position up to which every number is accounted for. */

@@ -5,12 +5,16 @@
 #ifndef SR_READ_READER_H
 #define SR_READ_READER_H
 
+#include "read/filter.h"
 #include "read/visibility.h"
 
 typedef struct Reader
 {
 	StateCopy *copy;
+	Visibility visibility;
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
+	Filter *filter;		 /* if given, reader_next passes over other events */
+	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
 	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
 
 	/* For reader_next_open: the events wanted of each partition follow these.
@@ -30,8 +34,9 @@ typedef struct Reader
 	int64 stop_seq; /* of the batch that reading stopped at, or 0 */
 	const char *cursor;
 	int events_left;
-	Visibility visibility;
-	TransactionId oldest_clog_xid;
+	uint64 next_span; /* the first that has not been tried for skipping */
+	char *raw;		  /* the events of a compressed batch */
+	size_t raw_space;
 	MemoryContext context;
 	char *buffer;
 	size_t buffer_space;
@@ -49,6 +54,7 @@ extern void reader_move(Reader *reader, int64 after_seq);
 extern bool reader_next(Reader *reader);
 extern bool reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap);
 extern bool reader_next_batch(Reader *reader);
+extern Space reader_rest_of_txn(Reader *reader);
 extern void reader_finish_gap(Reader *reader);
 extern int64 reader_position(const Reader *reader);
 extern void reader_end(Reader *reader);

@@ -11,6 +11,7 @@
 #include "read/reader.h"
 #include "log/upkeep.h"
 #include "read/verify.h"
+#include "storage/journal_ids.h"
 
 /* Each page that starts within the batch must name it. */
 static void
@@ -31,6 +32,21 @@ verify_pages(StateCopy *copy, const Batch *batch)
 	}
 }
 
+/* Reading them checks them, if they come from the journal. */
+static void
+verify_summaries(StateCopy *copy, const Batch *batch)
+{
+	const BatchHeader *header = &batch->header;
+	char summary[MAX_SUMMARY_BYTES];
+
+	store_read_summary(copy->stream, &copy->state,
+					   batch->pos + BatchHeaderBytes(header),
+					   header->span_bytes, summary);
+	store_read_summary(copy->stream, &copy->state,
+					   batch->pos + BatchSummaryOffset(header),
+					   header->summary_bytes, summary);
+}
+
 static void
 verify_ids(const StateCopy *copy)
 {
@@ -39,7 +55,8 @@ verify_ids(const StateCopy *copy)
 
 	for (int64 first = ids->oldest; first < ids->next;
 		 first += lengthof(entries))
-		journal_read_ids(copy->stream->rel, &copy->state.cold, first, entries,
+		journal_read_ids(copy->stream->rel, &copy->state.cold.layout, first,
+						 entries,
 						 Min(ids->next - first, (int64) lengthof(entries)));
 }
 
@@ -60,7 +77,8 @@ verify_stream(Stream *stream, Verified *verified)
 					 : (int64) (PosPage(end_pos - 1) -
 								PosPage(copy.state.hot.tail.pos) + 1)};
 
-	if (stream->settings.durable)
+	if (stream->settings.durable &&
+		stream->settings.dedupe_ids == copy.state.cold.layout.dedupe_ids)
 		verify_ids(&copy);
 	reader_begin(&reader, &copy, NULL, 0);
 	reader.skip_invisible = true;
@@ -81,6 +99,7 @@ verify_stream(Stream *stream, Verified *verified)
 				stream, batch->pos,
 				"a batch does not follow from the one before");
 		verify_pages(&copy, batch);
+		verify_summaries(&copy, batch);
 		previous = *batch;
 	}
 	reader_end(&reader);

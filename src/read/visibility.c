@@ -2,43 +2,23 @@
  * visibility.c
  *	  Which batches a snapshot sees.
  *
- * A batch with a transaction id is judged as a row would be.  One without is
- * stamped with its publisher's last snapshot, and is seen by that or a later
- * one, so never before anything that its publisher saw committed.  Snapshots
- * are in order of their xmax, and then of how few transactions are running.
- *
- * Equal snapshots may still be taken on either side of such a batch.  That
- * shows only under REPEATABLE READ, where the clock decides, and where what a
- * transaction once found missing stays so.
+ * A batch is judged by its transaction's id, as a row would be.  Batches are
+ * in the order in which they were appended, and commits may finish in another.
+ * So a snapshot may see a batch without seeing all of those before it.
  */
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "access/twophase.h"
 #include "access/xact.h"
-#include "lib/qunique.h"
+#include "miscadmin.h"
 #include "read/visibility.h"
-#include "utils/builtins.h"
-#include "utils/hsearch.h"
-#include "utils/memutils.h"
+#include "storage/predicate.h"
 #include "utils/snapmgr.h"
-#include "utils/timestamp.h"
 
 /* A batch header has 48 bits of a transaction id. */
 #define XID_MASK ((UINT64CONST(1) << 48) - 1)
 
-/* What this transaction has found missing from a memory-only stream. */
-typedef struct Unseen
-{
-	Oid relid;		 /* hash key */
-	int64 head_seq;	 /* at its first look */
-	List *in_flight; /* of int64 *: the first numbers of batches */
-} Unseen;
-
-/* When a REPEATABLE READ transaction ran its first query, or 0. */
-static TimestampTz snapshot_time;
-
-static HTAB *unseen_table; /* in TopTransactionContext */
+#define FIRST_STEP_BYTES 4096
 
 static uint64
 widen_xid(FullTransactionId next, TransactionId xid)
@@ -48,83 +28,9 @@ widen_xid(FullTransactionId next, TransactionId xid)
 		   XID_MASK;
 }
 
-/* A snapshot lists a transaction twice while that is being prepared. */
-static int
-count_running(Snapshot snapshot)
-{
-	size_t count = snapshot->xcnt;
-	TransactionId *xids;
-
-	if (max_prepared_xacts == 0 || count < 2)
-		return (int) count;
-	xids = palloc(count * sizeof(TransactionId));
-	memcpy(xids, snapshot->xip, count * sizeof(TransactionId));
-	qsort(xids, count, sizeof(TransactionId), xidComparator);
-	count = qunique(xids, count, sizeof(TransactionId), xidComparator);
-	pfree(xids);
-	return (int) count;
-}
-
-/* What all of this transaction's batches in one stream start from. */
-BatchHeader
-visibility_stamp(bool needs_xid)
-{
-	Snapshot latest = needs_xid ? NULL : GetLatestSnapshot();
-	int running = needs_xid ? 0 : count_running(latest);
-	BatchHeader header = {.state = BATCH_OPEN};
-	uint64 xid;
-
-	if (!needs_xid && running <= BATCH_MAX_RUNNING)
-	{
-		header.flags = BATCH_NO_XID | running << BATCH_RUNNING_SHIFT;
-		xid = widen_xid(ReadNextFullTransactionId(), latest->xmax);
-	}
-	else
-		xid = U64FromFullTransactionId(GetTopFullTransactionId());
-	header.xid = (uint32) xid;
-	header.epoch = (uint16) (xid >> 32);
-	return header;
-}
-
 void
-visibility_note_snapshot(void)
+visibility_begin(Visibility *visibility, Snapshot snapshot)
 {
-	if (snapshot_time == 0 && IsolationUsesXactSnapshot())
-		snapshot_time = GetCurrentTimestamp();
-}
-
-void
-visibility_end_transaction(void)
-{
-	snapshot_time = 0;
-	unseen_table = NULL;
-}
-
-static Unseen *
-unseen_in(const StateCopy *copy)
-{
-	HASHCTL info = {.keysize = sizeof(Oid),
-					.entrysize = sizeof(Unseen),
-					.hcxt = TopTransactionContext};
-	Unseen *unseen;
-	bool found;
-
-	if (unseen_table == NULL)
-		unseen_table = hash_create("stream_ring unseen", 16, &info,
-								   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	unseen =
-		hash_search(unseen_table, &copy->stream->relid, HASH_ENTER, &found);
-	if (!found)
-		*unseen = (Unseen){copy->stream->relid, copy->state.hot.head.seq, NIL};
-	return unseen;
-}
-
-/* The view must be newer than the snapshot. */
-void
-visibility_begin(Visibility *visibility, const StateCopy *copy,
-				 Snapshot snapshot)
-{
-	TransactionId own = GetTopTransactionIdIfAny();
 	FullTransactionId next;
 
 	*visibility = (Visibility){snapshot};
@@ -133,62 +39,140 @@ visibility_begin(Visibility *visibility, const StateCopy *copy,
 	next = ReadNextFullTransactionId();
 	visibility->xmin = widen_xid(next, snapshot->xmin);
 	visibility->xmax = widen_xid(next, snapshot->xmax);
-	visibility_note_snapshot();
-	if (copy->stream->settings.durable)
+}
+
+/* A batch's fate as the snapshot has it.  The copy must be newer than the
+ * snapshot. */
+Fate
+visibility_judge(const Visibility *visibility, StateCopy *copy,
+				 const Batch *batch)
+{
+	uint64 xid = batch->header.xid;
+	Fate fate = copy_batch_fate(copy, batch);
+
+	if (visibility->snapshot == NULL || fate != FATE_COMMITTED ||
+		xid < visibility->xmin)
+		return fate;
+	return xid < visibility->xmax &&
+				   !XidInMVCCSnapshot((TransactionId) xid, visibility->snapshot)
+			   ? fate
+			   : FATE_RUNNING;
+}
+
+/* A walk over the batches near the head. */
+typedef struct Walk
+{
+	StateCopy *copy;
+	Visibility visibility;
+	int64 from_seq;
+	bool flags_conflicts;
+
+	SnapshotEnd end;
+	bool sees_any;
+	bool complete; /* no earlier batch is unseen */
+} Walk;
+
+/* False if the copy has gone stale. */
+static bool
+walk_from(Walk *walk, uint64 start)
+{
+	StateCopy *copy = walk->copy;
+	Batch batch;
+
+	walk->end = (SnapshotEnd){0};
+	walk->complete = start <= copy->state.hot.tail.pos;
+	for (uint64 pos = start; pos < copy->state.hot.head.pos;
+		 pos = BatchEndPos(&batch))
+	{
+		Fate fate;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!store_read_header(copy->stream, &copy->state, pos, &batch) ||
+			(fate = visibility_judge(&walk->visibility, copy, &batch)) ==
+				FATE_FORGOTTEN)
+			return false;
+		if (fate == FATE_COMMITTED)
+		{
+			walk->complete |= batch_settled_before(&batch) >= start;
+			walk->sees_any = true;
+			walk->end.sees_later = walk->end.stop_seq != 0;
+		}
+		if (fate == FATE_RUNNING && walk->end.stop_seq == 0 &&
+			BatchEndSeq(&batch.header) > walk->from_seq)
+			walk->end.stop_seq = batch.header.first_seq;
+		if (fate == FATE_RUNNING && walk->flags_conflicts)
+			CheckForSerializableConflictOut(copy->stream->rel,
+											(TransactionId) batch.header.xid,
+											walk->visibility.snapshot);
+	}
+	return true;
+}
+
+/*
+ * Visit every batch that the snapshot does not see.  A batch that it does see
+ * was appended before the snapshot was taken, so whatever had settled by then
+ * is seen too.  The walk starts further and further back until one such batch
+ * vouches for all before the start.  Its cost follows what was published since
+ * the snapshot, and not the size of the stream.
+ */
+static void
+walk_unseen(Walk *walk)
+{
+	StateCopy *copy = walk->copy;
+	uint64 step = FIRST_STEP_BYTES;
+
+	do
+	{
+		uint64 settled = copy->state.hot.settled_pos;
+		Found found;
+
+		copy_seek(copy, SEEK_POS, (int64) (settled - Min(settled, step)),
+				  &found);
+		step *= 2;
+		if (walk_from(walk, found.mark.pos))
+			continue;
+		copy_refresh(copy);
+		walk->complete = false;
+		step = FIRST_STEP_BYTES;
+	} while (!walk->complete);
+}
+
+/* Where reading from that number on would stop. */
+SnapshotEnd
+visibility_find_end(StateCopy *copy, Snapshot snapshot, int64 from_seq)
+{
+	Walk walk = {copy, .from_seq = from_seq};
+
+	visibility_begin(&walk.visibility, snapshot);
+	walk_unseen(&walk);
+
+	/* With nothing seen, only a stream that has lost nothing since is sure. */
+	walk.end.overtaken = walk.end.stop_seq != 0 && !walk.sees_any &&
+						 copy->state.hot.evicting.detected_at >=
+							 GetCurrentTransactionStartTimestamp();
+	if (walk.end.stop_seq == 0)
+		walk.end.stop_seq = copy->state.hot.head.seq;
+	return walk.end;
+}
+
+/*
+ * Under SERIALIZABLE, reading a stream is like scanning a whole table: it
+ * conflicts with each publisher whose events it does not see.  Consumers do not
+ * call this, since they will get those events later.
+ */
+void
+visibility_note_read(Stream *stream, Snapshot snapshot)
+{
+	StateCopy copy;
+	Walk walk = {&copy, .flags_conflicts = true};
+
+	if (snapshot == NULL || !IsolationIsSerializable() ||
+		!CheckForSerializableConflictOutNeeded(stream->rel, snapshot))
 		return;
 
-	/* A snapshot leaves its taker's own id out. */
-	visibility->running =
-		count_running(snapshot) + (TransactionIdIsValid(own) &&
-								   TransactionIdPrecedes(own, snapshot->xmax));
-	if (snapshot_time != 0)
-		visibility->unseen = unseen_in(copy);
-}
-
-static bool
-is_unseen(Unseen *unseen, const BatchHeader *header, Fate fate)
-{
-	ListCell *cell;
-
-	if (header->published_at > snapshot_time ||
-		header->first_seq >= unseen->head_seq)
-		return true;
-	foreach(cell, unseen->in_flight)
-		if (*(int64 *) lfirst(cell) == header->first_seq)
-			return true;
-
-	if (fate == FATE_RUNNING)
-	{
-		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
-		int64 *seq = palloc(sizeof(int64));
-
-		*seq = header->first_seq;
-		unseen->in_flight = lappend(unseen->in_flight, seq);
-		MemoryContextSwitchTo(old);
-	}
-	return fate == FATE_RUNNING;
-}
-
-/* A batch's fate as the snapshot has it, given its fate by now. */
-Fate
-visibility_judge(const Visibility *visibility, const BatchHeader *header,
-				 Fate fate)
-{
-	uint64 xid = (uint64) header->epoch << 32 | header->xid;
-	bool seen;
-
-	if (visibility->snapshot == NULL || fate == FATE_ABORTED)
-		return fate;
-	if (!(header->flags & BATCH_NO_XID))
-		seen = xid < visibility->xmin ||
-			   (xid < visibility->xmax &&
-				!XidInMVCCSnapshot(header->xid, visibility->snapshot));
-	else if (visibility->unseen != NULL &&
-			 is_unseen(visibility->unseen, header, fate))
-		seen = false;
-	else
-		seen = xid < visibility->xmax ||
-			   (xid == visibility->xmax &&
-				header->flags >> BATCH_RUNNING_SHIFT >= visibility->running);
-	return seen ? fate : FATE_RUNNING;
+	/* In this order: a publisher appends, and then looks for such locks. */
+	PredicateLockRelation(stream->rel, snapshot);
+	copy_take(&copy, stream, NULL);
+	visibility_begin(&walk.visibility, snapshot);
+	walk_unseen(&walk);
 }

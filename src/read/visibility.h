@@ -5,7 +5,6 @@
 #ifndef SR_READ_VISIBILITY_H
 #define SR_READ_VISIBILITY_H
 
-#include "log/settle.h"
 #include "log/state_copy.h"
 #include "utils/snapshot.h"
 
@@ -14,18 +13,22 @@ typedef struct Visibility
 	Snapshot snapshot; /* NULL: whatever has committed by now */
 	uint64 xmin;	   /* of the snapshot, with their epochs */
 	uint64 xmax;
-	int running;		   /* ids below xmax that it takes as unfinished */
-	struct Unseen *unseen; /* NULL unless the snapshot must repeat its reads */
 } Visibility;
 
-extern BatchHeader visibility_stamp(bool needs_xid);
+/* Where a snapshot stops seeing a stream. */
+typedef struct SnapshotEnd
+{
+	int64
+		stop_seq; /* of the first batch that it does not see, or of the head */
+	bool overtaken;	 /* eviction may have taken events that it does not see */
+	bool sees_later; /* it sees a batch after that one */
+} SnapshotEnd;
 
-extern void visibility_note_snapshot(void);
-extern void visibility_end_transaction(void);
-
-extern void visibility_begin(Visibility *visibility, const StateCopy *copy,
-							 Snapshot snapshot);
-extern Fate visibility_judge(const Visibility *visibility,
-							 const BatchHeader *header, Fate fate);
+extern void visibility_begin(Visibility *visibility, Snapshot snapshot);
+extern Fate visibility_judge(const Visibility *visibility, StateCopy *copy,
+							 const Batch *batch);
+extern SnapshotEnd visibility_find_end(StateCopy *copy, Snapshot snapshot,
+									   int64 from_seq);
+extern void visibility_note_read(Stream *stream, Snapshot snapshot);
 
 #endif

@@ -2,20 +2,19 @@
  * lifecycle.c
  *	  Making shared memory follow DDL when its transaction ends.
  *
- * Memory is claimed as soon as a command needs it, and given back only once
- * the outcome is certain.  The callbacks run before the transaction's locks
- * are released, so nobody else has a created or dropped stream open.
+ * Memory is set aside as soon as a command needs it, but settings take effect,
+ * and memory is given back, only once the outcome is certain.  The callbacks
+ *run before the transaction's locks are released, so nobody else has a created
+ *or dropped stream open, or is altering an altered one.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "log/reservation.h"
-#include "log/dedupe.h"
-#include "log/evict.h"
 #include "relation/lifecycle.h"
+#include "relation/visit.h"
 #include "utils/memutils.h"
-#include "utils/timestamp.h"
 
 typedef enum ChangeKind
 {
@@ -31,11 +30,10 @@ typedef struct Change
 	Oid oid;
 	SubTransactionId subtransaction;
 
-	/* For CHANGE_ALTERED.  The relation is not open. */
-	bool was_reserved;
-	StreamSettings old_settings; /* the widest, as they were before it */
-	Stream stream;
-	bool shrinks_ids; /* known just before the commit */
+	/* For CHANGE_ALTERED. */
+	StreamSettings settings;
+	StreamSettings old_settings;
+	Reservation old_promise;
 } Change;
 
 static List *changes;	/* oldest first, in TopTransactionContext */
@@ -63,23 +61,18 @@ lifecycle_created(Oid relid)
 	note_change(CHANGE_CREATED, relid);
 }
 
-/* Call before changing a stream's options. */
-void
-lifecycle_altering(Stream *stream)
+static void
+do_nothing(Stream *stream, void *arg)
 {
-	Stream widest = lifecycle_widest(stream);
-	Change *change = note_change(CHANGE_ALTERED, stream->relid);
-
-	change->was_reserved = stream->shared->reserved_chunks >=
-						   reservation_chunks(&stream->settings);
-	change->old_settings = widest.settings;
-	change->stream = *stream;
 }
 
+/* Loads the stream if it can, so that its last number outlasts its file. */
 void
 lifecycle_dropped(Oid relid)
 {
 	stream_keep_lock(relid, AccessExclusiveLock);
+	if (registry_available() && registry_find(relid) == NULL)
+		visit_stream(relid, false, do_nothing, NULL);
 	note_change(CHANGE_DROPPED, relid);
 }
 
@@ -109,103 +102,32 @@ has_change(ChangeKind kind, Oid relid)
 	return false;
 }
 
-/* If so, its settings may yet be rolled back, and must not cost an event. */
-bool
-lifecycle_is_altered(Oid relid)
-{
-	return has_change(CHANGE_ALTERED, relid);
-}
-
-/*
- * A copy of the stream to evict by: it keeps whatever the stream would keep
- * after either a commit or a rollback.  A durable stream's max_bytes goes
- * with its file, which a rollback replaces.
- */
-Stream
-lifecycle_widest(const Stream *stream)
-{
-	Stream widest = *stream;
-	StreamSettings *settings = &widest.settings;
-	ListCell *cell;
-
-	foreach(cell, changes)
-	{
-		const Change *change = lfirst(cell);
-		const StreamSettings *old = &change->old_settings;
-
-		if (change->kind != CHANGE_ALTERED || change->oid != stream->relid)
-			continue;
-		settings->retention_seconds =
-			Max(settings->retention_seconds, old->retention_seconds);
-		settings->trimmed_through = old->trimmed_through;
-		if (old->on_full == ON_FULL_REJECT)
-			settings->on_full = ON_FULL_REJECT;
-
-		/* One that the pool had no room for has nothing to keep. */
-		if (!settings->durable && change->was_reserved)
-		{
-			settings->max_bytes = Max(settings->max_bytes, old->max_bytes);
-			settings->dedupe_ids = Max(settings->dedupe_ids, old->dedupe_ids);
-		}
-		if (settings->max_events > 0)
-			settings->max_events =
-				old->max_events > 0 ? Max(settings->max_events, old->max_events)
-									: 0;
-		break;
-	}
-	return widest;
-}
-
 bool
 lifecycle_is_dropped(Oid relid)
 {
 	return has_change(CHANGE_DROPPED, relid);
 }
 
-/* Learn the final settings of altered streams. */
-void
-lifecycle_pre_commit(void)
+/*
+ * The stream is to have these settings when the transaction commits.  One that
+ * it has created holds no committed event, and gets them at once.  False, with
+ * nothing changed, if the pool has no room for them.
+ */
+bool
+lifecycle_altered(Stream *stream, const StreamSettings *settings)
 {
-	ListCell *cell;
+	Change *change = note_change(CHANGE_ALTERED, stream->relid);
 
-	foreach(cell, changes)
+	change->settings = *settings;
+	change->old_settings = stream->settings;
+	if (!reservation_promise(stream, settings, &change->old_promise))
 	{
-		Change *change = lfirst(cell);
-		Stream *stream = &change->stream;
-
-		if (change->kind != CHANGE_ALTERED || lifecycle_is_dropped(change->oid))
-			continue;
-		stream_open_locked(stream, change->oid);
-		if (!stream->settings.durable && reservation_claim(stream))
-		{
-			LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
-			dedupe_prepare(stream, true);
-			LWLockRelease(&stream->shared->append_lock);
-			change->shrinks_ids =
-				stream->settings.dedupe_ids < change->old_settings.dedupe_ids;
-		}
-		stream_close(stream);
+		changes = list_delete_last(changes);
+		return false;
 	}
-}
-
-/* A memory-only stream must fit its new reservation; this reads only memory. */
-static void
-shrink(Change *change)
-{
-	Stream *stream = &change->stream;
-	StreamShared *shared = stream->shared;
-
-	if (!stream->settings.durable)
-	{
-		LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
-		evict_for_space(stream, &shared->state, (Space){0, 0},
-						GetCurrentTimestamp());
-		if (change->shrinks_ids &&
-			shared->state.cold.dedupe_ids > stream->settings.dedupe_ids)
-			dedupe_shrink(stream);
-		LWLockRelease(&shared->append_lock);
-	}
-	reservation_release(shared, &stream->settings);
+	if (has_change(CHANGE_CREATED, stream->relid))
+		stream_commit_settings(stream->relid, settings);
+	return true;
 }
 
 /* Undo what the subtransaction, and those begun after it, have claimed. */
@@ -219,9 +141,25 @@ lifecycle_roll_back(SubTransactionId id)
 		if (change->kind == CHANGE_CREATED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_ALTERED)
-			reservation_release(change->stream.shared, &change->old_settings);
+		{
+			if (has_change(CHANGE_CREATED, change->oid))
+				stream_commit_settings(change->oid, &change->old_settings);
+			reservation_reset_promise(change->oid, change->old_promise);
+		}
 		changes = list_delete_last(changes);
 	}
+}
+
+/* Is this the transaction's last change to the settings of its stream? */
+static bool
+is_final(int index)
+{
+	const Change *change = list_nth(changes, index);
+
+	while (++index < list_length(changes))
+		if (((const Change *) list_nth(changes, index))->oid == change->oid)
+			return false;
+	return true;
 }
 
 void
@@ -235,9 +173,14 @@ lifecycle_end_transaction(bool commit)
 	{
 		Change *change = lfirst(cell);
 
+		/* Settings that the transaction changed again must never be in force.
+		 */
 		if (change->kind == CHANGE_ALTERED &&
-			!lifecycle_is_dropped(change->oid))
-			shrink(change);
+			is_final(foreach_current_index(cell)))
+		{
+			stream_commit_settings(change->oid, &change->settings);
+			reservation_reset_promise(change->oid, (Reservation){0});
+		}
 		else if (change->kind == CHANGE_DROPPED)
 			registry_remove((StreamKey){MyDatabaseId, change->oid});
 		else if (change->kind == CHANGE_DATABASE_DROPPED)

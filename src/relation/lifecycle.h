@@ -8,16 +8,13 @@
 #include "relation/open.h"
 
 extern void lifecycle_created(Oid relid);
-extern void lifecycle_altering(Stream *stream);
+extern bool lifecycle_altered(Stream *stream, const StreamSettings *settings);
 extern void lifecycle_dropped(Oid relid);
 extern void lifecycle_database_dropped(Oid database);
 
 extern bool lifecycle_has_changes(void);
-extern bool lifecycle_is_altered(Oid relid);
-extern Stream lifecycle_widest(const Stream *stream);
 extern bool lifecycle_is_dropped(Oid relid);
 
-extern void lifecycle_pre_commit(void);
 extern void lifecycle_end_transaction(bool commit);
 extern void lifecycle_roll_back(SubTransactionId id);
 

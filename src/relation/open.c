@@ -13,7 +13,9 @@
 #include "catalog/pg_authid.h"
 #include "catalog/pg_class.h"
 #include "commands/defrem.h"
+#include "executor/executor.h"
 #include "miscadmin.h"
+#include "relation/shape.h"
 #include "storage/lmgr.h"
 #include "storage/sinval.h"
 #include "log/reservation.h"
@@ -35,7 +37,8 @@
 typedef struct StreamCache
 {
 	StreamSettings settings;
-	StreamShared *shared;
+	struct StreamShared *shared;
+	bool intact;
 } StreamCache;
 
 static const LOCKMODE access_locks[] = {
@@ -44,7 +47,13 @@ static const LOCKMODE access_locks[] = {
 	[STREAM_CAPTURE] = RowExclusiveLock,
 	[STREAM_OBSERVE] = AccessShareLock,
 	[STREAM_TRIM] = ShareUpdateExclusiveLock,
-	[STREAM_ALTER] = AccessExclusiveLock};
+	[STREAM_ALTER] = ShareUpdateExclusiveLock,
+	[STREAM_EXCLUSIVE] = AccessExclusiveLock};
+
+static const AclMode audited_as[STREAM_EXCLUSIVE + 1] = {
+	[STREAM_READ] = ACL_SELECT,
+	[STREAM_PUBLISH] = ACL_INSERT,
+	[STREAM_TRIM] = ACL_DELETE};
 
 /* Set when the library loads, by the layer that implements it. */
 const struct TableAmRoutine *stream_table_am;
@@ -112,6 +121,7 @@ stream_permits(Oid relid, StreamAccess access, Oid role)
 				   owns(relid, role) ||
 				   has_privs_of_role(role, ROLE_PG_MONITOR);
 		case STREAM_TRIM:
+		case STREAM_EXCLUSIVE:
 		case STREAM_ALTER:
 			break;
 	}
@@ -125,7 +135,7 @@ check_access(const char *name, Oid relid, StreamAccess access)
 	if (stream_permits(relid, access, GetUserId()) ||
 		!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relid)))
 		return;
-	if (access == STREAM_TRIM || access == STREAM_ALTER)
+	if (access >= STREAM_TRIM)
 		ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 						errmsg("must be owner of stream \"%s\"", name)));
 	ereport(ERROR,
@@ -167,7 +177,7 @@ static Oid
 lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 {
 	Oid relid = InvalidOid;
-	bool alters = access == STREAM_TRIM || access == STREAM_ALTER;
+	bool alters = access >= STREAM_TRIM;
 
 	if (access == STREAM_PUBLISH || access == STREAM_CAPTURE)
 		PreventCommandIfReadOnly("publish");
@@ -253,13 +263,10 @@ cached(Relation rel)
 		return *(StreamCache *) rel->rd_amcache;
 
 	keep_heap();
-	settings_parse(settings_fetch_options(RelationGetRelid(rel)),
-				   RelationGetRelationName(rel), &cache.settings);
-	cache.settings.payload_type =
-		TupleDescAttr(RelationGetDescr(rel), Anum_stream_payload - 1)->atttypid;
+	cache.intact = shape_is_intact(rel);
+	cache.settings = settings_of_relation(rel);
 	if (registry_available())
-		cache.shared =
-			registry_enter(RelationGetRelid(rel), rel->rd_rel->relowner);
+		cache.shared = recovery_find_slot(rel);
 	if (cache.shared != NULL)
 	{
 		rel->rd_amcache = MemoryContextAlloc(CacheMemoryContext, sizeof(cache));
@@ -268,7 +275,8 @@ cached(Relation rel)
 	return cache;
 }
 
-static void
+/* Returns whether the relation has the shape of a stream. */
+static bool
 describe(Stream *stream, Relation rel)
 {
 	StreamCache cache = cached(rel);
@@ -280,7 +288,9 @@ describe(Stream *stream, Relation rel)
 	stream->shared = cache.shared;
 	stream->standby = RecoveryInProgress();
 	stream->skip_ring = false;
-	stream->skip_ids = false;
+	stream->settings_version = 0;
+	stream->own_trim = cache.settings.trimmed_through;
+	return cache.intact;
 }
 
 /* A standby hears of no drop.  A stream being created is locked. */
@@ -306,7 +316,8 @@ void
 stream_attach(Stream *stream, Relation rel)
 {
 	registry_require();
-	describe(stream, rel);
+	if (!describe(stream, rel))
+		shape_require(rel);
 	if (stream->shared == NULL && stream->standby)
 	{
 		stream_free_dropped();
@@ -318,7 +329,11 @@ stream_attach(Stream *stream, Relation rel)
 			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
 			 errmsg(
 				 "cannot open stream \"%s\": the server has %d streams already",
-				 stream->name, registry_max_streams),
+				 stream->name, registry_count()),
+			 registry_count() < registry_max_streams
+				 ? errdetail(
+					   "It was copied with its database, whose owner has no share of them left.")
+				 : 0,
 			 errhint(
 				 "Drop a stream, or raise stream_ring.max_streams and restart the server.")));
 	if (!stream->standby)
@@ -355,6 +370,11 @@ stream_open(Stream *stream, const char *name, StreamAccess access)
 
 	if (!relation_is_stream(rel))
 		report_not_stream(name);
+
+	/* Audit modules such as pgaudit learn of reads and writes through this
+	 * hook. */
+	if (ExecutorCheckPerms_hook != NULL && audited_as[access] != 0)
+		compat_report_access(rel, access_locks[access], audited_as[access]);
 	stream_attach(stream, rel);
 }
 
@@ -376,20 +396,4 @@ void
 stream_close_unlock(Stream *stream)
 {
 	relation_close(stream->rel, AccessShareLock);
-}
-
-/*
- * Call before showing a number to anyone.  With synchronous_commit off, a
- * crash could otherwise undo its commit and give it to another event.
- */
-void
-stream_flush(Stream *stream)
-{
-	XLogRecPtr lsn;
-
-	/* The commit was seen first; pairs with the barrier in confirm. */
-	pg_read_barrier();
-	lsn = pg_atomic_read_u64(&stream->shared->commit_lsn);
-	if (!XLogRecPtrIsInvalid(lsn))
-		XLogFlush(lsn);
 }

@@ -8,15 +8,17 @@
 #include "log/stream.h"
 #include "storage/lockdefs.h"
 
-/* What the caller means to do, which decides the lock and the rights. */
+/* What the caller means to do, which decides the lock and the rights.  Those
+ * from STREAM_TRIM on take ownership. */
 typedef enum StreamAccess
 {
-	STREAM_READ,	/* takes SELECT */
-	STREAM_PUBLISH, /* takes INSERT, and a transaction that may write */
-	STREAM_CAPTURE, /* as STREAM_PUBLISH, but the caller vouches for rights */
-	STREAM_OBSERVE, /* takes any right, or pg_monitor */
-	STREAM_TRIM,	/* takes ownership; publishers and readers carry on */
-	STREAM_ALTER	/* takes ownership; excludes everyone else */
+	STREAM_READ,	 /* takes SELECT */
+	STREAM_PUBLISH,	 /* takes INSERT, and a transaction that may write */
+	STREAM_CAPTURE,	 /* as STREAM_PUBLISH, but the caller vouches for rights */
+	STREAM_OBSERVE,	 /* takes any right, or pg_monitor */
+	STREAM_TRIM,	 /* as STREAM_ALTER, but audited as a DELETE */
+	STREAM_ALTER,	 /* takes ownership; publishers and readers carry on */
+	STREAM_EXCLUSIVE /* takes ownership; excludes everyone else */
 } StreamAccess;
 
 extern const struct TableAmRoutine *stream_table_am;
@@ -35,7 +37,6 @@ extern void stream_attach(Stream *stream, Relation rel);
 extern bool stream_attach_for_vacuum(Stream *stream, Relation rel);
 extern void stream_close(Stream *stream);
 extern void stream_close_unlock(Stream *stream);
-extern void stream_flush(Stream *stream);
 extern void stream_free_dropped(void);
 
 #endif

@@ -22,6 +22,7 @@
 #include "executor/spi.h"
 #include "log/measure.h"
 #include "miscadmin.h"
+#include "relation/shrink.h"
 #include "runtime/sample.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
@@ -54,7 +55,8 @@ sample_slowest(StateCopy *copy, Slowest *slowest)
 	progress_of_each(copy, note_if_slowest, slowest);
 }
 
-/* Free what has expired, and close the period of depth_history. */
+/* Free what has expired or been shrunk away, and close the period of
+ * depth_history. */
 static void
 sample_stream(Stream *stream, void *arg)
 {
@@ -70,6 +72,7 @@ sample_stream(Stream *stream, void *arg)
 	measure_close_period(stream, slowest.id, slowest.lag.events,
 						 slowest.lost_events + counters[COUNT_DROPPED] +
 							 counters[COUNT_REJECTED]);
+	shrink_file(stream);
 }
 
 static void
@@ -99,8 +102,6 @@ tend_stream(Oid relid)
 			visit_report(failure, WARNING);
 	}
 	commit_transaction();
-
-	/* Upkeep that needs transactions of its own goes here. */
 }
 
 /* The database's streams, in a list that outlasts the transaction. */

@@ -24,31 +24,9 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#define MIN_FILTERED_NAP_USECS 10000
 #define MIN_STANDBY_NAP_MS 1
 #define MAX_STANDBY_NAP_MS 16
-
-/* A gap with no event after it is news only to one who would get an error. */
-static bool
-has_news(Stream *stream, ReadStart start, bool gap_is_news, bool last_look)
-{
-	StateCopy copy;
-	Lag lag;
-	int64 after_seq;
-
-	deliver_require_events(stream);
-	copy_take_for_reading(&copy, stream);
-	after_seq = start.kind == START_SINCE
-					? copy_position_since(&copy, start.value)
-					: start.value;
-
-	/* A standby may only be lagging, so it has until the timeout. */
-	if (stream->standby && !last_look && after_seq > copy.committed_seq &&
-		!range_holding(&copy.state.cold.forks, after_seq))
-		return false;
-	copy_check_position(&copy, after_seq);
-	copy_measure(&copy, after_seq, &lag);
-	return lag.events > 0 || (gap_is_news && lag.lost > 0);
-}
 
 static bool
 look(Watch *watch, bool last_look, TimestampTz *retry_at)
@@ -61,7 +39,9 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 	stream_open(&stream, watch->stream, STREAM_READ);
 	stream_watch(&stream);
 	if (watch->consumer == NULL)
-		ready = has_news(&stream, watch->start, watch->gap_is_news, last_look);
+		ready =
+			deliver_has_news(&stream, watch->start, watch->filter,
+							 watch->gap_is_news, last_look, &watch->held_back);
 	else
 	{
 		consumer_open(&consumer, &stream, watch->consumer, USE_WATCH, false);
@@ -71,11 +51,18 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		else
 			ready =
 				!consumer.def.paused &&
-				has_news(&stream,
-						 (ReadStart){START_AFTER_SEQ, consumer.row.acked_seq},
-						 !consumer.def.skip_gaps, last_look);
+				deliver_has_news(&stream, (ReadStart){START_AFTER_SEQ, consumer.row.acked_seq}, NULL, !consumer.def.skip_gaps, last_look, &watch->held_back);
 		consumer_close(&consumer);
 	}
+
+	/* Events that did not wake it must not grow old before it has passed them.
+	 */
+	if (watch->filter != NULL)
+		*retry_at =
+			Min(*retry_at, GetCurrentTimestamp() +
+							   Max(MIN_FILTERED_NAP_USECS,
+								   (int64) (stream.settings.retention_seconds *
+											USECS_PER_SEC / 4)));
 	stream_close_unlock(&stream);
 	return ready;
 }
@@ -115,6 +102,35 @@ await_turn(const Watch *watch, TimestampTz deadline)
 		wake_nap(milliseconds_until(deadline));
 }
 
+/*
+ * Look at every stream.  A waiter with a filter is woken only by commits that
+ * may match.  But a match that lies behind a commit in flight becomes readable
+ * when that ends, whatever it holds; so then it asks to be woken by any, and
+ * looks again.
+ */
+static bool
+look_at_all(Watch *watches, int count, bool last_look, TimestampTz *until)
+{
+	int label_count;
+	const uint32 *labels = filter_labels(watches[0].filter, &label_count);
+
+	for (;; label_count = 0)
+	{
+		bool any = false;
+		bool held_back = false;
+
+		wake_only_for(labels, label_count);
+		for (int i = 0; i < count; i++)
+		{
+			watches[i].held_back = false;
+			any |= watches[i].ready = look(&watches[i], last_look, until);
+			held_back |= watches[i].held_back;
+		}
+		if (any || !held_back || label_count == 0)
+			return any;
+	}
+}
+
 static bool
 look_until(Watch *watches, int count, TimestampTz deadline)
 {
@@ -126,11 +142,10 @@ look_until(Watch *watches, int count, TimestampTz deadline)
 												   : InvalidXLogRecPtr;
 		TimestampTz until = deadline;
 		bool last_look = GetCurrentTimestamp() >= deadline;
-		bool any = false;
+		bool any;
 
 		PushActiveSnapshot(GetTransactionSnapshot());
-		for (int i = 0; i < count; i++)
-			any |= watches[i].ready = look(&watches[i], last_look, &until);
+		any = look_at_all(watches, count, last_look, &until);
 		PopActiveSnapshot();
 		if (any || last_look)
 			return any;

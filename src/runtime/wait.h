@@ -12,13 +12,15 @@ typedef struct Watch
 	const char *stream;
 	const char *consumer; /* NULL: start is the position */
 	ReadStart start;
+	Filter *filter;	  /* may be NULL; the same for every watch of a wait */
 	bool gap_is_news; /* a read from start would raise SR001 */
 
 	int64 looks;
 
 	/* What the last look found. */
 	bool ready;
-	bool shared; /* the consumer is */
+	bool held_back; /* a wanted event lies behind a commit in flight */
+	bool shared;	/* the consumer is */
 } Watch;
 
 extern bool wait_for_any(Watch *watches, int count, int64 timeout_usecs);

@@ -2,8 +2,7 @@
  * journal.c
  *	  One stream's pages in its relation.
  *
- * Block 0 is the meta page, which holds the StreamState.  The pages of the
- *dedupe window follow, and then the data pages, used in a circle.
+ * format/layout.h says which block holds what.
  *
  * The meta page is the truth.  Its head passes a batch in the batch's last
  * WAL record, so a crash leaves no torn batch to find, and its tail passes a
@@ -11,100 +10,30 @@
  */
 #include "postgres.h"
 
+#include "catalog/storage.h"
+#include "format/meta.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/journal.h"
-#include "storage/record.h"
 #include "utils/rel.h"
 
-#define META_BLOCK 0
-
-/* Numbers that no data page has. */
-#define META_PAGE_NUMBER PG_UINT64_MAX
-#define ID_PAGE_NUMBER (PG_UINT64_MAX - 1)
-
-/* With these to spare, most appends move tail and head in one record. */
-#define SPARE_PAGES 16
-
-#define IDS_PER_PAGE ((int64) (PAGE_DATA_BYTES / sizeof(IdEntry)))
-
-typedef struct MetaPage
+/* number is that of the page which the block should hold. */
+void
+journal_report_corruption(Relation rel, BlockNumber block, const char *page,
+						  uint64 number)
 {
 	StreamPageHeader header;
-	uint32 cold_crc;
-	uint32 hot_crc;
-	StreamState state;
-} MetaPage;
 
-StaticAssertDecl(sizeof(MetaPage) <= BLCKSZ,
-				 "the window must fit the meta page");
-
-/* The entries beyond dedupe_ids are for transactions that may yet fail. */
-int64
-journal_id_capacity(int64 dedupe_ids)
-{
-	return dedupe_ids == 0 ? 0 : dedupe_ids + dedupe_ids / 4 + 1024;
-}
-
-static uint64
-data_pages_for(int64 max_bytes)
-{
-	return max_bytes == 0 ? 0 : max_bytes / BLCKSZ + 2 + SPARE_PAGES;
-}
-
-/* Size a new file.  max_bytes is 0 for one that holds only the meta page. */
-void
-journal_plan(StateCold *cold, int64 max_bytes, int64 dedupe_ids)
-{
-	cold->data_pages = data_pages_for(max_bytes);
-	cold->dedupe_ids = dedupe_ids;
-}
-
-bool
-journal_is_planned_for(const StateCold *cold, int64 max_bytes, int64 dedupe_ids)
-{
-	return cold->data_pages == data_pages_for(max_bytes) &&
-		   cold->dedupe_ids == dedupe_ids;
-}
-
-static BlockNumber
-first_data_block(const StateCold *cold)
-{
-	int64 ids =
-		cold->data_pages == 0 ? 0 : journal_id_capacity(cold->dedupe_ids);
-
-	return (BlockNumber) (META_BLOCK + 1 +
-						  (ids + IDS_PER_PAGE - 1) / IDS_PER_PAGE);
-}
-
-static BlockNumber
-data_block(const StateCold *cold, uint64 number)
-{
-	return first_data_block(cold) +
-		   (BlockNumber) ((number - cold->base_page) % cold->data_pages);
-}
-
-int64
-journal_limit_bytes(const StateCold *cold)
-{
-	return (int64) (first_data_block(cold) + cold->data_pages) * BLCKSZ;
-}
-
-static void
-report_corrupt_block(Relation rel, BlockNumber block, const char *page,
-					 uint64 number)
-{
-	int version = ((const StreamPageHeader *) page)->version;
-
+	page_header_decode(page, &header);
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_DATA_CORRUPTED),
 		 errmsg("block %u of stream \"%s\" is corrupt", block,
 				RelationGetRelationName(rel)),
-		 version > FORMAT_VERSION
+		 header.version > FORMAT_VERSION
 			 ? errdetail(
 				   "It claims format version %d, and this library reads version %d.",
-				   version, FORMAT_VERSION)
+				   header.version, FORMAT_VERSION)
 			 : 0,
 		 number == META_PAGE_NUMBER
 			 ? errhint(
@@ -119,14 +48,19 @@ report_corrupt_block(Relation rel, BlockNumber block, const char *page,
 static void
 check_page(Relation rel, BlockNumber block, const char *page, uint64 number)
 {
-	const StreamPageHeader *header = (const StreamPageHeader *) page;
-
-	if (!page_header_valid(header) || header->number != number)
-		report_corrupt_block(rel, block, page, number);
+	if (!page_has_number(page, number))
+		journal_report_corruption(rel, block, page, number);
 }
 
-static Buffer
-read_block(Relation rel, BlockNumber block)
+static BlockNumber
+data_block(const Layout *layout, uint64 number)
+{
+	return (BlockNumber) layout_block(layout, (int64) number);
+}
+
+/* Returns it pinned, and locked for reading. */
+Buffer
+journal_read_block(Relation rel, BlockNumber block)
 {
 	Buffer buffer = ReadBuffer(rel, block);
 
@@ -140,33 +74,25 @@ journal_load(Relation rel, StreamState *state)
 {
 	BlockNumber blocks = RelationGetNumberOfBlocks(rel);
 	Buffer buffer;
-	const MetaPage *meta;
+	char *page;
 	bool found;
 
 	if (blocks == 0)
 		return false;
-	buffer = read_block(rel, META_BLOCK);
-	meta = (const MetaPage *) BufferGetPage(buffer);
+	buffer = journal_read_block(rel, META_BLOCK);
+	page = (char *) BufferGetPage(buffer);
 
 	/* A crash may come between adding the first block and logging it. */
-	found = blocks > 1 || !PageIsNew((Page) meta);
-	if (found)
-	{
-		check_page(rel, META_BLOCK, (const char *) meta, META_PAGE_NUMBER);
-		*state = meta->state;
-		if (meta->hot_crc != crc_of(&state->hot, sizeof(StateHot)) ||
-			meta->cold_crc != crc_of(&state->cold, sizeof(StateCold)) ||
-			!state_valid(state))
-			report_corrupt_block(rel, META_BLOCK, (const char *) meta,
-								 META_PAGE_NUMBER);
-	}
+	found = blocks > 1 || !PageIsNew((Page) page);
+	if (found && !meta_decode(page, state))
+		journal_report_corruption(rel, META_BLOCK, page, META_PAGE_NUMBER);
 	UnlockReleaseBuffer(buffer);
 	return found;
 }
 
 /* Lock a page to write from nothing, adding it to the file if need be. */
-static RecordPage *
-lock_fresh_page(Journal *journal, Record *record, BlockNumber block)
+RecordPage *
+journal_lock_fresh_page(Journal *journal, Record *record, BlockNumber block)
 {
 	while (journal->blocks < block)
 	{
@@ -187,57 +113,44 @@ lock_fresh_page(Journal *journal, Record *record, BlockNumber block)
 	return record_lock_page(record, block, true);
 }
 
-/* Copy the words that differ, and say which bytes of the page they span. */
-static bool
-meta_update(RecordPage *page, size_t offset, const void *value, size_t bytes,
-			size_t *from, size_t *to)
+/* Copy the words of a stretch that differ, and have them logged. */
+static void
+meta_update(RecordPage *page, const char *wanted, size_t from, size_t to)
 {
-	const int64 *wanted = value;
-	int64 *stored = (int64 *) (page->data + offset);
-	size_t first = 0;
-	size_t end = bytes / sizeof(int64);
-
-	if (memcmp(stored, wanted, bytes) == 0)
-		return false;
-	while (stored[first] == wanted[first])
-		first++;
-	while (stored[end - 1] == wanted[end - 1])
-		end--;
-	memcpy(stored + first, wanted + first, (end - first) * sizeof(int64));
-	*from = offset + first * sizeof(int64);
-	*to = offset + end * sizeof(int64);
-	return true;
+	if (memcmp(page->data + from, wanted + from, to - from) == 0)
+		return;
+	while (memcmp(page->data + from, wanted + from, sizeof(int64)) == 0)
+		from += sizeof(int64);
+	while (memcmp(page->data + to - sizeof(int64), wanted + to - sizeof(int64),
+				  sizeof(int64)) == 0)
+		to -= sizeof(int64);
+	memcpy(page->data + from, wanted + from, to - from);
+	record_changed(page, from, to - from);
 }
 
+/* Bytes past a page's end are zero, here and after replay. */
 static void
 meta_write(Journal *journal, RecordPage *page, const StateHot *hot,
 		   const StateCold *cold)
 {
-	MetaPage *meta = (MetaPage *) page->data;
-	size_t crcs = offsetof(MetaPage, cold_crc);
-	size_t through = crcs;
-	size_t from;
-	size_t to;
+	PGAlignedBlock wanted;
+	int end = meta_encode(hot, cold, wanted.data);
 
 	if (page->fresh)
 	{
-		memset(meta, 0, sizeof(*meta));
+		memset(page->data, 0, BLCKSZ);
 		page_init(page->data, META_PAGE_NUMBER, NULL);
-		page_set_end(page->data, sizeof(*meta));
 	}
-	if (meta_update(page, offsetof(MetaPage, state.cold), cold, sizeof(*cold),
-					&from, &to))
+	meta_update(page, wanted.data, PAGE_HEADER_BYTES, META_HOT_END);
+	meta_update(page, wanted.data, META_HOT_END, end);
+	if (end != ((PageHeader) page->data)->pd_lower)
 	{
-		meta->cold_crc = crc_of(cold, sizeof(*cold));
-		record_changed(page, from, to - from);
-		through = offsetof(MetaPage, state);
+		page_set_end(page->data, end);
+		record_changed(page, offsetof(PageHeaderData, pd_lower),
+					   sizeof(LocationIndex));
 	}
-	if (meta_update(page, offsetof(MetaPage, state.hot), hot, sizeof(*hot),
-					&from, &through))
-		meta->hot_crc = crc_of(hot, sizeof(*hot));
-	if (through > crcs)
-		record_changed(page, crcs, through - crcs);
-	journal->saved_tail_pos = hot->tail.pos;
+	journal->saved_tail_pos =
+		hot->tail.pos == hot->head.pos ? state_next_pos(hot) : hot->tail.pos;
 }
 
 /* Start writing to a file, and write its meta page afresh. */
@@ -249,7 +162,7 @@ journal_open(Journal *journal, Relation rel, const StreamState *state)
 
 	journal->blocks = RelationGetNumberOfBlocks(rel);
 	record_start(&record, rel);
-	page = lock_fresh_page(journal, &record, META_BLOCK);
+	page = journal_lock_fresh_page(journal, &record, META_BLOCK);
 	record_begin_changes();
 	meta_write(journal, page, &state->hot, &state->cold);
 	return record_finish(&record);
@@ -269,18 +182,43 @@ journal_save(Journal *journal, Relation rel, const StreamState *state)
 	return record_finish(&record);
 }
 
-/* Write a batch at the window's head, and leave the meta page showing next. */
+/*
+ * Choose blocks, below limit, for the pages that a batch will start.  layout
+ * gets the result, and is what the batch must be appended with.
+ *
+ * A crash brings back the tail that the meta page shows.  So if only evicted
+ * pages are in the way, the meta page is brought up to date first.
+ */
 void
-journal_append(Journal *journal, Relation rel, const StreamState *state,
-			   const StateHot *next, const Batch *batch)
+journal_place(Journal *journal, Relation rel, const StreamState *state,
+			  const Batch *batch, int64 limit, Layout *layout)
 {
-	const StateCold *cold = &state->cold;
-	uint64 number = PosPage(batch->pos);
-	uint64 end_page = PosPage(BatchEndPos(batch) - 1) + 1;
-	RecordPage *meta = NULL;
+	*layout = state->cold.layout;
+	for (uint64 number = PosEndPage(batch->pos);
+		 number < PosEndPage(BatchEndPos(batch)); number++)
+	{
+		LivePages live = {(int64) PosPage(journal->saved_tail_pos),
+						  (int64) number};
 
-	if (end_page - PosPage(journal->saved_tail_pos) > cold->data_pages)
+		if (layout_add_page(layout, live, limit, false))
+			continue;
 		journal_save(journal, rel, state);
+		live.first = (int64) PosPage(journal->saved_tail_pos);
+		if (!layout_add_page(layout, live, limit, true))
+			elog(ERROR, "stream \"%s\" has no free extent",
+				 RelationGetRelationName(rel));
+	}
+}
+
+/* Write a batch, and leave the meta page showing next and cold. */
+void
+journal_append(Journal *journal, Relation rel, const StateHot *next,
+			   const StateCold *cold, const BatchImage *image)
+{
+	const Batch *batch = &image->batch;
+	uint64 number = PosPage(batch->pos);
+	uint64 end_page = PosEndPage(BatchEndPos(batch));
+	RecordPage *meta = NULL;
 
 	while (meta == NULL)
 	{
@@ -290,10 +228,10 @@ journal_append(Journal *journal, Relation rel, const StreamState *state,
 		record_start(&record, rel);
 		for (int i = 0; i < pages; i++)
 		{
-			BlockNumber block = data_block(cold, number + i);
+			BlockNumber block = data_block(&cold->layout, number + i);
 
 			if (batch->pos <= PageStartPos(number + i))
-				lock_fresh_page(journal, &record, block);
+				journal_lock_fresh_page(journal, &record, block);
 			else
 				check_page(rel, block,
 						   record_lock_page(&record, block, false)->data,
@@ -306,7 +244,7 @@ journal_append(Journal *journal, Relation rel, const StreamState *state,
 		for (int i = 0; i < pages; i++)
 		{
 			RecordPage *page = &record.page[i];
-			int end = page_write_batch(page->data, number++, batch);
+			int end = page_write_batch(page->data, number++, image);
 
 			if (!page->fresh)
 			{
@@ -323,9 +261,9 @@ journal_append(Journal *journal, Relation rel, const StreamState *state,
 }
 
 void
-journal_set_void(Relation rel, const StateCold *cold, uint64 batch_pos)
+journal_set_void(Relation rel, const Layout *layout, uint64 batch_pos)
 {
-	BlockNumber block = data_block(cold, PosPage(batch_pos));
+	BlockNumber block = data_block(layout, PosPage(batch_pos));
 	Record record;
 	RecordPage *page;
 
@@ -340,13 +278,12 @@ journal_set_void(Relation rel, const StateCold *cold, uint64 batch_pos)
 
 /* Copy part of a data page.  False if its block now holds another page. */
 bool
-journal_read(Relation rel, const StateCold *cold, uint64 number, int offset,
+journal_read(Relation rel, const Layout *layout, uint64 number, int offset,
 			 size_t bytes, char *out)
 {
-	Buffer buffer = read_block(rel, data_block(cold, number));
+	Buffer buffer = journal_read_block(rel, data_block(layout, number));
 	const char *page = (const char *) BufferGetPage(buffer);
-	const StreamPageHeader *header = (const StreamPageHeader *) page;
-	bool found = page_header_valid(header) && header->number == number;
+	bool found = page_has_number(page, number);
 
 	if (found)
 		memcpy(out, page + offset, bytes);
@@ -354,111 +291,46 @@ journal_read(Relation rel, const StateCold *cold, uint64 number, int offset,
 	return found;
 }
 
-/* Copy the pages that a window holds into a file planned for it. */
+/* Copy a data page to a free block, of the same file or another. */
 void
-journal_copy_pages(Journal *journal, Relation to, const StreamState *state,
-				   Relation from, const StateCold *from_cold)
+journal_copy_page(Journal *journal, Relation to, int64 to_block, Relation from,
+				  const Layout *layout, uint64 number)
 {
-	for (uint64 number = PosPage(state->hot.tail.pos);
-		 !StateIsEmpty(state) && PageStartPos(number) < state->hot.head.pos;
-		 number++)
-	{
-		Buffer buffer;
-		PGAlignedBlock copy;
-		Record record;
-		RecordPage *page;
+	Buffer buffer = journal_read_block(from, data_block(layout, number));
+	PGAlignedBlock copy;
+	Record record;
+	RecordPage *page;
 
-		CHECK_FOR_INTERRUPTS();
-		buffer = read_block(from, data_block(from_cold, number));
-		memcpy(copy.data, BufferGetPage(buffer), BLCKSZ);
-		UnlockReleaseBuffer(buffer);
-		check_page(from, data_block(from_cold, number), copy.data, number);
+	memcpy(copy.data, BufferGetPage(buffer), BLCKSZ);
+	UnlockReleaseBuffer(buffer);
+	check_page(from, data_block(layout, number), copy.data, number);
 
-		record_start(&record, to);
-		page =
-			lock_fresh_page(journal, &record, data_block(&state->cold, number));
-		record_begin_changes();
-		memcpy(page->data, copy.data, BLCKSZ);
-		record_finish(&record);
-	}
+	record_start(&record, to);
+	page = journal_lock_fresh_page(journal, &record, (BlockNumber) to_block);
+	record_begin_changes();
+	memcpy(page->data, copy.data, BLCKSZ);
+	record_finish(&record);
 }
 
-/* Where entry number lies, and how many of count entries follow it there. */
-static int64
-locate_ids(const StateCold *cold, int64 number, int64 count, BlockNumber *block,
-		   int *offset)
+/* Replace a block by an empty page that has that number. */
+void
+journal_blank_page(Journal *journal, Relation rel, BlockNumber block,
+				   uint64 number)
 {
-	int64 capacity = Max(1, journal_id_capacity(cold->dedupe_ids));
-	int64 slot = number % capacity;
+	Record record;
+	RecordPage *page;
 
-	*block = (BlockNumber) (META_BLOCK + 1 + slot / IDS_PER_PAGE);
-	*offset = PAGE_HEADER_BYTES + (int) (slot % IDS_PER_PAGE * sizeof(IdEntry));
-	return Min(count, Min(IDS_PER_PAGE - slot % IDS_PER_PAGE, capacity - slot));
+	record_start(&record, rel);
+	page = journal_lock_fresh_page(journal, &record, block);
+	record_begin_changes();
+	page_init(page->data, number, NULL);
+	record_finish(&record);
 }
 
+/* Cut free blocks off the file.  The caller has the relation to itself. */
 void
-journal_write_ids(Journal *journal, Relation rel, const StateCold *cold,
-				  int64 first, const IdEntry *entries, int64 count)
+journal_truncate(Journal *journal, Relation rel, BlockNumber blocks)
 {
-	for (int64 done = 0; done < count;)
-	{
-		BlockNumber block;
-		int offset;
-		int64 part =
-			locate_ids(cold, first + done, count - done, &block, &offset);
-		int end = offset + (int) (part * sizeof(IdEntry));
-		Record record;
-		RecordPage *page;
-
-		record_start(&record, rel);
-		page = block < journal->blocks
-				   ? record_lock_page(&record, block, false)
-				   : lock_fresh_page(journal, &record, block);
-		page->fresh |= PageIsNew((Page) page->data);
-		record_begin_changes();
-		if (page->fresh)
-			page_init(page->data, ID_PAGE_NUMBER, NULL);
-		memcpy(page->data + offset, entries + done, end - offset);
-		page_set_end(page->data, Max(end, ((PageHeader) page->data)->pd_lower));
-		record_changed(page, offsetof(PageHeaderData, pd_lower),
-					   sizeof(LocationIndex));
-		record_changed(page, offset, end - offset);
-		record_finish(&record);
-		done += part;
-	}
-}
-
-/*
- * An entry comes back with no id if a later lap overwrote it, or if its
- * transaction failed before writing it.
- */
-void
-journal_read_ids(Relation rel, const StateCold *cold, int64 first,
-				 IdEntry *entries, int64 count)
-{
-	BlockNumber blocks = RelationGetNumberOfBlocks(rel);
-
-	memset(entries, 0, count * sizeof(IdEntry));
-	for (int64 done = 0; done < count;)
-	{
-		BlockNumber block;
-		int offset;
-		int64 part =
-			locate_ids(cold, first + done, count - done, &block, &offset);
-
-		if (block < blocks)
-		{
-			Buffer buffer = read_block(rel, block);
-			const char *page = (const char *) BufferGetPage(buffer);
-
-			if (!PageIsNew((Page) page))
-				check_page(rel, block, page, ID_PAGE_NUMBER);
-			memcpy(entries + done, page + offset, part * sizeof(IdEntry));
-			UnlockReleaseBuffer(buffer);
-		}
-		done += part;
-	}
-	for (int64 i = 0; i < count; i++)
-		if (entries[i].number != (uint32) (first + i))
-			memset(&entries[i], 0, sizeof(IdEntry));
+	RelationTruncate(rel, blocks);
+	journal->blocks = blocks;
 }

@@ -2,62 +2,49 @@
  * journal.h
  *	  One stream's pages in its relation.
  */
-#ifndef SR_JOURNAL_H
-#define SR_JOURNAL_H
+#ifndef SR_STORAGE_JOURNAL_H
+#define SR_STORAGE_JOURNAL_H
 
 #include "access/xlogdefs.h"
-#include "storage/block.h"
 #include "format/state.h"
+#include "storage/block.h"
+#include "storage/record.h"
 #include "utils/relcache.h"
-
-/* A dedupe id: a length byte and the id, or a digest of a longer one. */
-#define DEDUPE_ID_BYTES 40
-
-typedef struct DedupeId
-{
-	uint8 bytes[DEDUPE_ID_BYTES]; /* bytes[0] is 0 for no id */
-} DedupeId;
-
-typedef struct IdEntry
-{
-	DedupeId id;
-	TransactionId xid;
-	uint32 number; /* tells an entry from that of another lap */
-} IdEntry;
 
 /* What a writer knows of the file.  Under the stream's append lock. */
 typedef struct Journal
 {
 	BlockNumber blocks;
-	uint64 saved_tail_pos; /* the tail that the meta page shows */
+	uint64 saved_tail_pos; /* the first byte that the meta page shows in use */
 } Journal;
-
-extern int64 journal_id_capacity(int64 dedupe_ids);
-extern void journal_plan(StateCold *cold, int64 max_bytes, int64 dedupe_ids);
-extern bool journal_is_planned_for(const StateCold *cold, int64 max_bytes,
-								   int64 dedupe_ids);
-extern int64 journal_limit_bytes(const StateCold *cold);
 
 extern bool journal_load(Relation rel, StreamState *state);
 extern XLogRecPtr journal_open(Journal *journal, Relation rel,
 							   const StreamState *state);
 extern XLogRecPtr journal_save(Journal *journal, Relation rel,
 							   const StreamState *state);
-extern void journal_append(Journal *journal, Relation rel,
-						   const StreamState *state, const StateHot *next,
-						   const Batch *batch);
-extern void journal_set_void(Relation rel, const StateCold *cold,
+extern void journal_place(Journal *journal, Relation rel,
+						  const StreamState *state, const Batch *batch,
+						  int64 limit, Layout *layout);
+extern void journal_append(Journal *journal, Relation rel, const StateHot *next,
+						   const StateCold *cold, const BatchImage *image);
+extern void journal_set_void(Relation rel, const Layout *layout,
 							 uint64 batch_pos);
-extern bool journal_read(Relation rel, const StateCold *cold, uint64 number,
+extern bool journal_read(Relation rel, const Layout *layout, uint64 number,
 						 int offset, size_t bytes, char *out);
-extern void journal_copy_pages(Journal *journal, Relation to,
-							   const StreamState *state, Relation from,
-							   const StateCold *from_cold);
+extern void journal_copy_page(Journal *journal, Relation to, int64 to_block,
+							  Relation from, const Layout *layout,
+							  uint64 number);
+extern void journal_blank_page(Journal *journal, Relation rel,
+							   BlockNumber block, uint64 number);
+extern void journal_truncate(Journal *journal, Relation rel,
+							 BlockNumber blocks);
 
-extern void journal_write_ids(Journal *journal, Relation rel,
-							  const StateCold *cold, int64 first,
-							  const IdEntry *entries, int64 count);
-extern void journal_read_ids(Relation rel, const StateCold *cold, int64 first,
-							 IdEntry *entries, int64 count);
+/* For journal_ids.c. */
+extern Buffer journal_read_block(Relation rel, BlockNumber block);
+extern RecordPage *journal_lock_fresh_page(Journal *journal, Record *record,
+										   BlockNumber block);
+extern void journal_report_corruption(Relation rel, BlockNumber block,
+									  const char *page, uint64 number);
 
 #endif

@@ -8,7 +8,7 @@
 #include "access/generic_xlog.h"
 
 #define RECORD_MAX_PAGES MAX_GENERIC_XLOG_PAGES
-#define RECORD_MAX_SPANS 2
+#define RECORD_MAX_SPANS 3
 
 /* The header of a fragment, as generic_redo reads it. */
 typedef struct RecordSpan

@@ -54,8 +54,9 @@ ring_pin(Ring *ring, uint64 number, bool starts_page)
  * that is no cache always does, given its reservation.
  */
 bool
-ring_append(Ring *ring, const Batch *batch)
+ring_append(Ring *ring, const BatchImage *image)
 {
+	const Batch *batch = &image->batch;
 	uint64 last = PosPage(BatchEndPos(batch) - 1);
 	uint64 number = PosPage(batch->pos);
 	bool whole = true;
@@ -73,7 +74,7 @@ ring_append(Ring *ring, const Batch *batch)
 		}
 		for (; number <= through; number++)
 			page_write_batch(pool_data(&ring->head) + OffsetOfPage(number),
-							 number, batch);
+							 number, image);
 		pool_unpin(&ring->head);
 	}
 
@@ -103,6 +104,20 @@ ring_release(Ring *ring, uint64 tail_pos, bool empty)
 	}
 }
 
+/* Move the head back to a position.  Nobody may be reading the ring. */
+void
+ring_rewind(Ring *ring, uint64 pos)
+{
+	int64 chunk = ChunkOfPage(PosPage(pos));
+
+	for (; ring->head_chunk > chunk && ring->head_chunk >= ring->oldest_chunk;
+		 ring->head_chunk--)
+		pool_release(&ring->owner, ring->head_chunk);
+	if (!pool_find(&ring->owner, ring->head_chunk, OffsetOfPage(PosPage(pos)),
+				   &ring->head))
+		ring_release(ring, 0, true);
+}
+
 /* Copy data up to the end of its chunk.  Returns the bytes copied, or 0. */
 size_t
 ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
@@ -127,15 +142,16 @@ ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
 	return pool_still_valid(&ref) ? done : 0;
 }
 
+/* out takes PAGE_HEADER_BYTES. */
 bool
-ring_read_page_header(Ring *ring, uint64 number, StreamPageHeader *out)
+ring_read_page_header(Ring *ring, uint64 number, char *out)
 {
 	ChunkRef ref;
 
 	if (!pool_find(&ring->owner, ChunkOfPage(number), OffsetOfPage(number),
 				   &ref))
 		return false;
-	memcpy(out, pool_data(&ref) + OffsetOfPage(number), sizeof(*out));
+	memcpy(out, pool_data(&ref) + OffsetOfPage(number), PAGE_HEADER_BYTES);
 	return pool_still_valid(&ref);
 }
 

@@ -19,11 +19,11 @@ typedef struct Ring
 
 extern int64 ring_chunks_for(int64 max_bytes);
 extern void ring_init(Ring *ring);
-extern bool ring_append(Ring *ring, const Batch *batch);
+extern bool ring_append(Ring *ring, const BatchImage *image);
 extern void ring_release(Ring *ring, uint64 tail_pos, bool empty);
+extern void ring_rewind(Ring *ring, uint64 pos);
 extern size_t ring_read(Ring *ring, uint64 pos, size_t bytes, char *out);
-extern bool ring_read_page_header(Ring *ring, uint64 number,
-								  StreamPageHeader *out);
+extern bool ring_read_page_header(Ring *ring, uint64 number, char *out);
 extern void ring_prefetch(Ring *ring, uint64 pos);
 extern void ring_set_state(Ring *ring, uint64 batch_pos, uint8 state);
 

@@ -25,6 +25,7 @@
 #define compat_tuplesort_copy_datum(sort, value, isnull) \
 	tuplesort_getdatum(sort, true, true, value, isnull, NULL)
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
+#define compat_buffile_read BufFileReadExact
 #define compat_all_settings(count) get_guc_variables(count)
 #else
 #define RelFileLocator RelFileNode
@@ -39,6 +40,12 @@
 #define compat_tuplesort_copy_datum(sort, value, isnull) \
 	tuplesort_getdatum(sort, true, value, isnull, NULL)
 #define COMPAT_UPDATE_INDEXES bool
+#define compat_buffile_read(file, out, bytes) \
+	do \
+	{ \
+		if (BufFileRead(file, out, bytes) != (size_t) (bytes)) \
+			elog(ERROR, "unexpected end of temporary file"); \
+	} while (0)
 #define compat_all_settings(count) \
 	(*(count) = GetNumConfigOptions(), get_guc_variables())
 
@@ -123,6 +130,33 @@ extern PGDLLEXPORT void _PG_init(void);
 #else
 #define COMPAT_RUN_ONCE_PARAMETER , bool once
 #define COMPAT_RUN_ONCE , once
+#endif
+
+/* Show ExecutorCheckPerms_hook an access to all columns that was checked by
+ * hand. */
+#if PG_VERSION_NUM >= 160000
+#define compat_report_access(rel, lock, rights) \
+	ExecutorCheckPerms_hook( \
+		list_make1((&(RangeTblEntry){.type = T_RangeTblEntry, \
+									 .rtekind = RTE_RELATION, \
+									 .relid = RelationGetRelid(rel), \
+									 .relkind = RELKIND_RELATION, \
+									 .rellockmode = (lock), \
+									 .perminfoindex = 1})), \
+		list_make1((&(RTEPermissionInfo){.type = T_RTEPermissionInfo, \
+										 .relid = RelationGetRelid(rel), \
+										 .requiredPerms = (rights)})), \
+		true)
+#else
+#define compat_report_access(rel, lock, rights) \
+	ExecutorCheckPerms_hook( \
+		list_make1((&(RangeTblEntry){.type = T_RangeTblEntry, \
+									 .rtekind = RTE_RELATION, \
+									 .relid = RelationGetRelid(rel), \
+									 .relkind = RELKIND_RELATION, \
+									 .rellockmode = (lock), \
+									 .requiredPerms = (rights)})), \
+		true)
 #endif
 
 #endif

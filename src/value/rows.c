@@ -28,14 +28,15 @@ make_varlena(StringInfo space, const char *data, uint32 bytes)
 	return PointerGetDatum(space->data);
 }
 
-/* The columns of a stream's relation, good until the next call. */
+/* The columns from seq to payload, good until the next call. */
 void
 rows_fill(RowSpace *space, const StoredEvent *stored, Datum *values,
 		  bool *nulls)
 {
 	const Event *event = &stored->event;
 
-	memset(nulls, false, Natts_stream);
+	memset(nulls, false, LEADING_COLUMNS);
+	nulls[Anum_stream_payload - 1] = event->erased;
 	values[Anum_stream_seq - 1] = Int64GetDatum(stored->seq);
 	values[Anum_stream_published_at - 1] =
 		TimestampTzGetDatum(stored->published_at);
@@ -72,7 +73,7 @@ emit_row(void *sink, const StoredEvent *stored, int64 missed)
 	result->columns = rows->leading;
 	rows_fill(&rows->space, stored, result->values + result->columns,
 			  result->nulls + result->columns);
-	result->columns += Natts_stream;
+	result->columns += LEADING_COLUMNS;
 	result_int64(result, missed);
 	if (result->columns < result->desc->natts)
 	{

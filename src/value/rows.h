@@ -8,8 +8,9 @@
 #include "value/args.h"
 #include "read/deliver.h"
 
-/* headers, txn and last_in_txn end every row that is an event. */
-#define TRAILING_COLUMNS 3
+/* A row that is an event starts with seq to payload, and ends with the rest. */
+#define LEADING_COLUMNS Anum_stream_payload
+#define TRAILING_COLUMNS (Natts_stream - LEADING_COLUMNS)
 
 /* Holds the key and payload of one row at a time. */
 typedef struct RowSpace

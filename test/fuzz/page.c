@@ -3,12 +3,13 @@
  *	  Feeds arbitrary bytes to everything that parses a page.
  *
  * The input is taken for a page header, for a run of batches, and for a meta
- * page's window.  Checksums are repaired, so that the fuzzer gets past them
- * to the checks that must hold by themselves.
+ * page's state; batches are decompressed as their headers say.  Checksums are
+ *repaired, so that the fuzzer gets past them to the checks that must hold by
+ *themselves.
  */
 #include "postgres_fe.h"
 
-#include "format/state.h"
+#include "format/meta.h"
 
 extern int LLVMFuzzerTestOneInput(const uint8 *data, size_t size);
 
@@ -40,29 +41,80 @@ parse_events(const char *p, const char *end, int count)
 	}
 }
 
+/* A header must bound the memory that its batch takes, whatever the codec
+ * finds. */
+static void
+parse_batch(const BatchHeader *header, const char *stored)
+{
+	char *raw;
+
+	if (header->codec == CODEC_NONE)
+	{
+		parse_events(stored, stored + header->stored_bytes, header->events);
+		return;
+	}
+	require(header->raw_bytes <= MAX_COMPRESSED_RAW_BYTES);
+	raw = malloc(header->raw_bytes);
+	if (codec_decompress(header->codec, stored, header->stored_bytes, raw,
+						 header->raw_bytes))
+		parse_events(raw, raw + header->raw_bytes, header->events);
+	free(raw);
+}
+
 static void
 parse_batches(const char *p, const char *end)
 {
 	BatchHeader header;
 
-	for (; end - p >= BATCH_HEADER_BYTES; p += BatchBytes(&header))
+	for (; end - p >= LONG_HEADER_BYTES; p += BatchBytes(&header))
 	{
-		memcpy(&header, p, sizeof(header));
-		batch_seal(&header);
-		if (!batch_header_valid(&header) ||
+		char bytes[LONG_HEADER_BYTES];
+		uint16 check;
+
+		memcpy(bytes, p, sizeof(bytes));
+		check = (uint16) ((uint8) bytes[1] ^
+						  crc_of(bytes + 4, batch_header_length(bytes) - 4));
+		FIELD_PUT(bytes, 2, check);
+		if (!batch_header_decode(bytes, &header) ||
 			BatchBytes(&header) > (uint64) (end - p))
 			return;
-		parse_events(p + BATCH_HEADER_BYTES, p + BatchBytes(&header),
-					 header.events);
+		if (header.summary_bytes > 0)
+			summary_is_intact(p + BatchSummaryOffset(&header),
+							  header.summary_bytes);
+		parse_batch(&header, p + BatchEventsOffset(&header));
 	}
 }
 
-/* A window that passes for valid must stay so, and every loop must end. */
+/* Compressed input that the fuzzer has damaged must fail cleanly, and whole
+ * input come back. */
 static void
-use_window(StreamState *state)
+round_trip(Codec codec, const uint8 *data, size_t size)
+{
+	char *stored = malloc(size);
+	char *raw = malloc(size);
+	size_t bytes =
+		codec_compress(codec, (const char *) data, size, stored, size);
+
+	if (bytes > 0)
+	{
+		require(codec_decompress(codec, stored, bytes, raw, size) &&
+				memcmp(raw, data, size) == 0);
+		require(!codec_decompress(codec, stored, bytes, raw, size - 1));
+		stored[(data[0] | data[size - 1] << 8) % bytes] ^=
+			(char) (data[size / 2] | 1);
+		codec_decompress(codec, stored, bytes, raw, size);
+	}
+	free(stored);
+	free(raw);
+}
+
+/* A state that passes for valid must stay so, and every loop must end. */
+static void
+use_state(StreamState *state)
 {
 	int64 last = state->hot.head.seq - 1;
 	LossList losses = {0};
+	PGAlignedBlock page;
 
 	require(state_position(state, last) <= last &&
 			state_next_used(state, 1) >= 1);
@@ -71,24 +123,29 @@ use_window(StreamState *state)
 	require(losses.length <= MAX_LOSSES);
 	range_add(&state->cold.holes, state->hot.tail.seq, last);
 	require(state_valid(state));
+	require(meta_encode(&state->hot, &state->cold, page.data) <= BLCKSZ);
 }
 
 int
 LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 {
-	StreamPageHeader page = {0};
+	PGAlignedBlock page = {0};
 	StreamState state;
 
-	memcpy(&page, data, Min(size, sizeof(page)));
-	require(!page_header_valid(&page) || page.version == FORMAT_VERSION);
+	memcpy(page.data, data, Min(size, BLCKSZ));
+	page_init(page.data, META_PAGE_NUMBER, NULL);
+	if (meta_decode(page.data, &state))
+		use_state(&state);
+	for (int codec = CODEC_LZ4; size > 1 && codec < CODECS; codec++)
+		round_trip((Codec) codec, data, size);
 	parse_batches((const char *) data, (const char *) data + size);
 
-	/* The input changes a valid window, so that short inputs reach far. */
+	/* The input changes a valid state, so that short inputs reach far. */
 	state_init(&state);
 	for (size_t i = 0; i + 3 <= size; i += 3)
 		((uint8 *) &state)[(data[i] | data[i + 1] << 8) % sizeof(state)] =
 			data[i + 2];
 	if (state_valid(&state))
-		use_window(&state);
+		use_state(&state);
 	return 0;
 }

@@ -3,19 +3,21 @@
  *	  Runs the page format and the window's arithmetic against a plain array
  *	  that has one entry per number.  SEED repeats a run.
  *
- * Each round is a stream of random size, whose pages are used in a circle as
- * a journal's are.  Batches are appended, voided, dropped, evicted and trimmed
- * at random, and after every step the pages must parse to the array's events.
+ * Each round is a stream of random size, whose pages get their blocks as a
+ * journal's do.  Batches are appended, voided, dropped, evicted and trimmed at
+ * random, the stream is grown, shrunk and compacted, and after every step the
+ *pages must parse to the array's events.
  */
 #include "postgres_fe.h"
 
 #include "common/pg_prng.h"
-#include "format/state.h"
+#include "format/meta.h"
 
 #define ROUNDS 60
 #define STEPS 400
 #define MAX_NUMBERS (STEPS * 64)
 #define MAX_PAGES 40
+#define MAX_BLOCKS (4 * MAX_PAGES)
 
 typedef enum State
 {
@@ -28,13 +30,12 @@ typedef enum State
 typedef struct Model
 {
 	int64 max_bytes;
-	uint64 pages;
 	int failures; /* voids and forks so far; past MAX_RANGES, ranges may merge
 				   */
 	StreamState state;
 	State states[MAX_NUMBERS];
 	uint32 payload_bytes[MAX_NUMBERS];
-	PGAlignedBlock blocks[MAX_PAGES];
+	PGAlignedBlock blocks[MAX_BLOCKS];
 } Model;
 
 typedef enum Check
@@ -47,6 +48,8 @@ typedef enum Check
 	CHECK_POSITION,
 	CHECK_LOSSES,
 	CHECK_VALID,
+	CHECK_META,
+	CHECK_FILE,
 	CHECKS
 } Check;
 
@@ -58,7 +61,9 @@ static const char *const check_names[CHECKS] = {
 	"merged ranges never hide a loss or an event",
 	"a position handed out skips only unused numbers",
 	"listed losses add up and lie in their range",
-	"the window stays valid",
+	"the state stays valid",
+	"the meta page gives the state back",
+	"a compacted file is within its limit",
 };
 
 static int64 passes[CHECKS];
@@ -86,14 +91,19 @@ event_for(int64 seq)
 
 	for (int i = 0; text[sizeof(text) - 1] == 0; i++)
 		text[i] = (char) (1 + i * 31 % 251);
-	return (Event){seq % 3 ? NULL : text + seq % 7, seq % 3 ? 0 : seq % 200,
-				   text + seq % 251, model.payload_bytes[seq]};
+	return (Event){seq % 3 ? NULL : text + seq % 7,
+				   seq % 3 ? 0 : seq % 200,
+				   text + seq % 251,
+				   model.payload_bytes[seq],
+				   seq % 5 ? NULL : text + seq % 11,
+				   seq % 5 ? 0 : seq % 100};
 }
 
 static char *
 page_at(uint64 number)
 {
-	return model.blocks[number % model.pages].data;
+	return model.blocks[layout_block(&model.state.cold.layout, (int64) number)]
+		.data;
 }
 
 static void
@@ -111,9 +121,22 @@ static Batch
 batch_at(uint64 pos)
 {
 	Batch batch = {.pos = pos};
+	char bytes[LONG_HEADER_BYTES];
 
-	read_bytes(pos, BATCH_HEADER_BYTES, &batch.header);
+	read_bytes(pos, SHORT_HEADER_BYTES, bytes);
+	read_bytes(pos, batch_header_length(bytes), bytes);
+	if (!batch_header_decode(bytes, &batch.header))
+	{
+		printf("Bail out! a batch's header does not parse\n");
+		exit(1);
+	}
 	return batch;
+}
+
+static int64
+block_limit(void)
+{
+	return layout_limit(model.max_bytes, 0);
 }
 
 /* Evict the tail's batch, or with inside, only some of its events. */
@@ -137,18 +160,48 @@ evict(LossReason reason, bool inside)
 }
 
 static void
+make_room(uint64 bytes)
+{
+	const StateHot *hot = &model.state.hot;
+
+	while (hot->head.pos + bytes - hot->tail.pos >
+		   page_data_capacity(model.max_bytes))
+		evict(LOSS_SIZE, false);
+}
+
+static void
+write_pages(const BatchImage *image, int64 first_live_page)
+{
+	const Batch *batch = &image->batch;
+
+	for (uint64 number = PosEndPage(batch->pos);
+		 number < PosEndPage(BatchEndPos(batch)); number++)
+		check(CHECK_FILE,
+			  layout_add_page(&model.state.cold.layout,
+							  (LivePages){first_live_page, (int64) number},
+							  block_limit(), true));
+	for (uint64 number = PosPage(batch->pos);
+		 PageStartPos(number) < BatchEndPos(batch); number++)
+		page_write_batch(page_at(number), number, image);
+}
+
+static void
 append(bool commit)
 {
 	static char events[MAX_PAGES * BLCKSZ];
 	StateHot *hot = &model.state.hot;
 	int64 capacity = (int64) page_data_capacity(model.max_bytes);
-	int count = (int) between(1, between(1, 60));
+	int count = (int) between(1, between(1, 20));
 	int64 largest =
-		between(0, 9) ? 300 : (capacity - BATCH_HEADER_BYTES) / count - 210;
-	Batch batch = {.header = {.state = BATCH_OPEN,
-							  .first_seq = hot->head.seq,
-							  .events = count},
-				   .events = events};
+		between(0, 9) ? 300 : (capacity - LONG_HEADER_BYTES) / count - 320;
+	BatchImage image = {.batch.header = {.state = BATCH_OPEN,
+										 .is_long = between(0, 1),
+										 .first_seq = hot->head.seq,
+										 .txn = hot->head.seq,
+										 .events = count},
+						.stored = events};
+	BatchHeader *header = &image.batch.header;
+	int64 first_live_page;
 
 	for (int64 seq = hot->head.seq; seq < hot->head.seq + count; seq++)
 	{
@@ -157,19 +210,77 @@ append(bool commit)
 		model.payload_bytes[seq] = (uint32) between(0, largest);
 		model.states[seq] = commit ? STORED : STORED_VOID;
 		event = event_for(seq);
-		batch.header.bytes += event_encode(&event, events + batch.header.bytes);
+		header->raw_bytes += event_encode(&event, events + header->raw_bytes);
 	}
-	batch.header.crc = crc_of(events, batch.header.bytes);
+	header->stored_bytes = header->raw_bytes;
+	header->crc = crc_of(events, header->stored_bytes);
 
-	while (hot->head.pos + BatchBytes(&batch.header) - hot->tail.pos >
-		   (uint64) capacity)
-		evict(LOSS_SIZE, false);
-	state_place(hot, &batch);
-	for (uint64 number = PosPage(batch.pos);
-		 PageStartPos(number) < BatchEndPos(&batch); number++)
-		page_write_batch(page_at(number), number, &batch);
-	state_settle(&model.state, &batch, commit);
+	make_room(BatchBytes(header));
+	first_live_page = StateLivePages(&model.state).first;
+	state_place(hot, &image);
+	write_pages(&image, first_live_page);
+	state_settle(&model.state, &image.batch, commit);
 	model.failures += !commit;
+}
+
+/* Move some pages below the limit.  False if none can be. */
+static bool
+compact(void)
+{
+	Layout *layout = &model.state.cold.layout;
+	Layout moved = *layout;
+	LivePages live = StateLivePages(&model.state);
+	LivePages run;
+	int64 block;
+
+	if (!layout_plan_move(layout, live, block_limit(), between(1, 8), &run,
+						  &block) ||
+		!layout_move(&moved, live, run, block))
+		return false;
+	for (int64 page = run.first; page < run.end; page++)
+		memcpy(model.blocks[block++].data, page_at(page), BLCKSZ);
+	*layout = moved;
+	return true;
+}
+
+/* Change max_bytes, and compact the file not at all, in part or wholly. */
+static void
+resize(void)
+{
+	model.max_bytes =
+		between((int64) 4 * BLCKSZ, (int64) (MAX_PAGES - 2) * BLCKSZ);
+	make_room(0);
+	for (int64 steps = between(0, 1) ? between(0, 3) : MAX_BLOCKS; steps > 0;
+		 steps--)
+		if (!compact())
+		{
+			check(CHECK_FILE, layout_end_block(&model.state.cold.layout,
+											   StateLivePages(&model.state)) <=
+								  block_limit());
+			break;
+		}
+}
+
+static void
+check_meta(void)
+{
+	static PGAlignedBlock page;
+	static PGAlignedBlock again;
+	StreamState read;
+	int end;
+
+	page_init(page.data, META_PAGE_NUMBER, NULL);
+	end = meta_encode(&model.state.hot, &model.state.cold, page.data);
+	check(CHECK_META,
+		  meta_decode(page.data, &read) &&
+			  memcmp(&read.hot, &model.state.hot, sizeof(StateHot)) == 0 &&
+			  read.cold.layout.length == model.state.cold.layout.length &&
+			  meta_encode(&read.hot, &read.cold, again.data) == end &&
+			  memcmp(page.data + PAGE_HEADER_BYTES,
+					 again.data + PAGE_HEADER_BYTES,
+					 end - PAGE_HEADER_BYTES) == 0);
+	page.data[between(PAGE_HEADER_BYTES, end - 1)] ^= 1;
+	check(CHECK_META, !meta_decode(page.data, &read));
 }
 
 static void
@@ -209,36 +320,41 @@ check_batch(const Batch *batch)
 	const char *p = events;
 	int64 first = Max(header->first_seq, model.state.hot.tail.seq);
 
-	read_bytes(batch->pos + BATCH_HEADER_BYTES, header->bytes, events);
+	read_bytes(batch->pos + BatchEventsOffset(header), header->raw_bytes,
+			   events);
 	for (int64 seq = header->first_seq; seq < BatchEndSeq(header) && p != NULL;
 		 seq++)
 	{
 		Event wanted = event_for(seq);
 		Event found;
 
-		p = event_decode(p, events + header->bytes, &found);
+		p = event_decode(p, events + header->raw_bytes, &found);
 		check(CHECK_EVENTS,
 			  p != NULL && (seq < first || model.states[seq] <= STORED_VOID) &&
 				  !found.key == !wanted.key &&
 				  found.key_bytes == wanted.key_bytes &&
+				  found.headers_bytes == wanted.headers_bytes &&
+				  !found.headers == !wanted.headers &&
+				  (!found.headers || memcmp(found.headers, wanted.headers,
+											wanted.headers_bytes) == 0) &&
 				  found.payload_bytes == wanted.payload_bytes &&
 				  (!found.key ||
 				   memcmp(found.key, wanted.key, wanted.key_bytes) == 0) &&
 				  memcmp(found.payload, wanted.payload, wanted.payload_bytes) ==
 					  0);
 	}
-	check(CHECK_EVENTS, p == events + header->bytes &&
-							crc_of(events, header->bytes) == header->crc);
+	check(CHECK_EVENTS, p == events + header->raw_bytes &&
+							crc_of(events, header->raw_bytes) == header->crc);
 
 	for (uint64 number = PosPage(batch->pos + PAGE_DATA_BYTES - 1);
 		 PageStartPos(number) < BatchEndPos(batch); number++)
 	{
-		const StreamPageHeader *page =
-			(const StreamPageHeader *) page_at(number);
+		StreamPageHeader page;
 
-		check(CHECK_PAGES, page_header_valid(page) && page->number == number &&
-							   page->batch_pos == batch->pos &&
-							   page->batch_seq == header->first_seq);
+		check(CHECK_PAGES, page_header_decode(page_at(number), &page) &&
+							   page.number == number &&
+							   page.batch_pos == batch->pos &&
+							   page.batch_seq == header->first_seq);
 	}
 	return BatchEndSeq(header) - first;
 }
@@ -254,9 +370,6 @@ check_pages(void)
 		 pos = BatchEndPos(&batch))
 	{
 		batch = batch_at(pos);
-		check(CHECK_EVENTS, batch_header_valid(&batch.header));
-		if (!batch_header_valid(&batch.header))
-			return;
 		events += check_batch(&batch);
 	}
 	check(CHECK_EVENTS,
@@ -316,7 +429,6 @@ run_round(void)
 
 	memset(&model, 0, sizeof(model));
 	model.max_bytes = between(8 * BLCKSZ, (MAX_PAGES - 2) * BLCKSZ);
-	model.pages = model.max_bytes / BLCKSZ + 2;
 	state_init(&model.state);
 
 	/* Headers keep 32 bits of the ordinal, so start just short of a wrap. */
@@ -335,6 +447,9 @@ run_round(void)
 			for (int64 times = between(1, 9);
 				 times > 0 && !StateIsEmpty(&model.state); times--)
 				evict(choice < 93 ? LOSS_AGE : LOSS_TRIM, choice >= 96);
+		if (between(0, 9) == 0)
+			resize();
+		check_meta();
 		check_pages();
 		check_numbers();
 	}

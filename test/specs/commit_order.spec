@@ -2,6 +2,8 @@
 
 setup
 {
+  -- Or the numbers would go on from those of the last permutation.
+  DELETE FROM stream_ring._dropped_stream;
   SELECT stream_ring.create_stream('disk'), stream_ring.create_stream('memory', max_bytes => 65536, durable => false);
   SELECT stream_ring.create_consumer(s, 'c') FROM unnest(ARRAY['disk', 'memory']) s;
   CREATE TABLE counter AS SELECT 0 AS n;

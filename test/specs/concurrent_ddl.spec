@@ -2,6 +2,8 @@
 
 setup
 {
+  -- Or the numbers would go on from those of the last permutation.
+  DELETE FROM stream_ring._dropped_stream;
   SELECT stream_ring.create_stream('jobs');
   SELECT stream_ring.create_consumer('jobs', 'c'), stream_ring.publish_batch('jobs', '[1, 2]');
 }
@@ -25,6 +27,7 @@ step user_create { SELECT FROM stream_ring.create_stream('jobs', if_not_exists =
 step user_add_consumer { SELECT FROM stream_ring.create_consumer('jobs', 'new', if_not_exists => true); }
 step user_commit { COMMIT; }
 
+# A resize waits for nobody, and nobody waits for it.
 permutation user_begin publish resize user_commit read
 permutation user_begin publish drop user_commit read
 permutation begin resize publish commit read

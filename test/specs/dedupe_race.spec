@@ -2,6 +2,8 @@
 
 setup
 {
+  -- Or the numbers would go on from those of the last permutation.
+  DELETE FROM stream_ring._dropped_stream;
   SELECT stream_ring.create_stream('disk', dedupe_ids => 10),
               stream_ring.create_stream('memory', max_bytes => 65536, durable => false, dedupe_ids => 10);
   CREATE PROCEDURE send(payload text, VARIADIC ids text[]) LANGUAGE sql AS

@@ -2,6 +2,8 @@
 
 setup
 {
+  -- Or the numbers would go on from those of the last permutation.
+  DELETE FROM stream_ring._dropped_stream;
   SELECT stream_ring.create_stream('jobs');
   SELECT stream_ring.create_consumer('jobs', 'rollup'), stream_ring.create_consumer('jobs', 'shared', partitions => 2);
   SELECT stream_ring.publish_batch('jobs', '[1, 2, 3, 4]');

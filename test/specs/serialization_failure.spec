@@ -1,8 +1,10 @@
-# A serialization failure comes inside COMMIT, after the events have numbers.
-# Those go unused: they raise no gap, and are neither lag nor loss.
+# A serialization failure comes inside COMMIT, but before the events are stored.
+# It uses no number and no dedupe id, and leaves no lag and no loss.
 
 setup
 {
+  -- Or the numbers would go on from those of the last permutation.
+  DELETE FROM stream_ring._dropped_stream;
   SELECT stream_ring.create_stream('disk', dedupe_ids => 10),
               stream_ring.create_stream('memory', max_bytes => 65536, max_events => 100, durable => false, dedupe_ids => 10);
   CREATE VIEW names AS SELECT unnest(ARRAY['disk', 'memory']) AS stream;
@@ -24,7 +26,7 @@ step b_retry { CALL send('b'); }
 session reader
 step consume { SELECT stream, seq, key, missed FROM names, stream_ring.consume(stream, 'c', auto_ack => true); }
 step wait { SELECT stream, stream_ring.wait(stream, 1, 0), stream_ring.wait_for(stream, 'c', 0) FROM names; }
-step trim { SELECT FROM names, stream_ring.trim_stream(stream, 3); }
+step trim { SELECT FROM names, stream_ring.trim_stream(stream, 2); }
 step views
 {
   SELECT stream, consumer, events, lag_events, lost_events, blocking_pid,

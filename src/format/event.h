@@ -1,0 +1,168 @@
+/*
+ * event.h
+ *	  The bytes of one event.  Needs no server.
+ *
+ * An event is up to three base-128 numbers, and then its key, headers and
+ * payload.  The first number is twice the payload's length, plus one if the
+ * second follows.  The second is the key's length, with flags above it.  The
+ * third, if a flag says so, is the length of the headers.  So an event pays
+ * only for the parts that it has.
+ */
+#ifndef SR_FORMAT_EVENT_H
+#define SR_FORMAT_EVENT_H
+
+#define MAX_KEY_BYTES 65535
+#define MAX_HEADERS_BYTES 8192
+#define MAX_PAYLOAD_BYTES (256 * 1024 * 1024)
+#define MAX_EVENT_PREFIX_BYTES 12
+#define MAX_EVENT_BYTES \
+	(MAX_EVENT_PREFIX_BYTES + MAX_KEY_BYTES + MAX_HEADERS_BYTES + \
+	 MAX_PAYLOAD_BYTES)
+
+/* The flags of the second number. */
+#define EVENT_HAS_HEADERS 0x10000
+#define EVENT_NO_KEY 0x20000
+#define EVENT_ERASED 0x40000
+#define EVENT_KNOWN_BITS 0x7FFFF
+
+typedef struct Event
+{
+	const char *key; /* NULL: none */
+	uint32 key_bytes;
+	const char *payload;
+	uint32 payload_bytes;
+	const char
+		*headers; /* a jsonb object without its length word; NULL: none */
+	uint32 headers_bytes;
+	bool erased; /* it has only its number left, and an empty payload */
+} Event;
+
+/* An event with what its commit gave it. */
+typedef struct StoredEvent
+{
+	Event event;
+	int64 seq;
+	int64 published_at;
+	int64 txn; /* the seq of its transaction's first event in the stream */
+	bool last_in_txn;
+} StoredEvent;
+
+/* What an event says, without the numbers before it. */
+#define EventContentBytes(event) \
+	((size_t) (event)->key_bytes + (event)->headers_bytes + \
+	 (event)->payload_bytes)
+
+static inline int
+varint_encode(uint32 value, char *out)
+{
+	int bytes = 0;
+
+	for (; value >= 0x80; value >>= 7)
+		out[bytes++] = (char) (value | 0x80);
+	out[bytes++] = (char) value;
+	return bytes;
+}
+
+/* Write the numbers that an event starts with.  Returns their bytes. */
+static inline int
+event_prefix(const Event *event, char *prefix)
+{
+	uint32 flags = (event->headers ? EVENT_HAS_HEADERS : 0) |
+				   (event->erased ? EVENT_ERASED : 0);
+	bool second = event->key != NULL || flags != 0;
+	int bytes = varint_encode(event->payload_bytes << 1 | second, prefix);
+
+	if (second)
+		bytes += varint_encode(
+			flags | (event->key ? event->key_bytes : EVENT_NO_KEY),
+			prefix + bytes);
+	if (event->headers != NULL)
+		bytes += varint_encode(event->headers_bytes, prefix + bytes);
+	return bytes;
+}
+
+/* Write an event.  Returns its bytes. */
+static inline int
+event_encode(const Event *event, char *out)
+{
+	size_t bytes = event_prefix(event, out);
+
+	if (event->key != NULL)
+	{
+		memcpy(out + bytes, event->key, event->key_bytes);
+		bytes += event->key_bytes;
+	}
+	if (event->headers != NULL)
+	{
+		memcpy(out + bytes, event->headers, event->headers_bytes);
+		bytes += event->headers_bytes;
+	}
+	memcpy(out + bytes, event->payload, event->payload_bytes);
+	return (int) (bytes + event->payload_bytes);
+}
+
+/* What an event takes inside a batch that is not compressed. */
+static inline size_t
+event_bytes(const Event *event)
+{
+	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
+
+	return (size_t) event_prefix(event, prefix) + EventContentBytes(event);
+}
+
+/* Read a base-128 number of at most five bytes.  NULL if there is none. */
+static inline const char *
+varint_decode(const char *p, const char *end, uint32 *value)
+{
+	*value = 0;
+	for (int shift = 0; shift < 35 && p < end; shift += 7)
+	{
+		uint8 byte = (uint8) *p++;
+
+		*value |= (uint32) (byte & 0x7F) << shift;
+		if (byte < 0x80)
+			return p;
+	}
+	return NULL;
+}
+
+/*
+ * Read the numbers that an event starts with, and point its parts at where
+ * they would be.  Returns the event's bytes, which may pass end, or 0 if the
+ * numbers are malformed.
+ */
+static inline size_t
+event_decode_prefix(const char *start, const char *end, Event *event)
+{
+	uint32 first;
+	uint32 second = EVENT_NO_KEY;
+	const char *p = varint_decode(start, end, &first);
+
+	event->headers_bytes = 0;
+	if (p != NULL && (first & 1))
+		p = varint_decode(p, end, &second);
+	if (p != NULL && (second & EVENT_HAS_HEADERS))
+		p = varint_decode(p, end, &event->headers_bytes);
+	if (p == NULL || second > EVENT_KNOWN_BITS ||
+		event->headers_bytes > MAX_HEADERS_BYTES)
+		return 0;
+
+	event->key = (second & EVENT_NO_KEY) ? NULL : p;
+	event->key_bytes = (second & EVENT_NO_KEY) ? 0 : second & MAX_KEY_BYTES;
+	event->headers = (second & EVENT_HAS_HEADERS) ? p + event->key_bytes : NULL;
+	event->payload = p + event->key_bytes + event->headers_bytes;
+	event->payload_bytes = first >> 1;
+	event->erased = (second & EVENT_ERASED) != 0;
+	return (size_t) (p - start) + EventContentBytes(event);
+}
+
+/* Parse the event at p.  Returns its end, or NULL if it does not fit. */
+static inline const char *
+event_decode(const char *p, const char *end, Event *event)
+{
+	size_t bytes = event_decode_prefix(p, end, event);
+
+	return bytes == 0 || bytes > (size_t) (end - p) ? NULL : p + bytes;
+}
+
+#endif

@@ -1,0 +1,17 @@
+/*
+ * file.h
+ *	  The size of a stream's file.
+ */
+#ifndef SR_LOG_FILE_H
+#define SR_LOG_FILE_H
+
+#include "log/stream.h"
+
+extern int64 file_limit_bytes(const Stream *stream);
+extern bool file_is_oversized(Stream *stream);
+extern bool file_compact(Stream *stream);
+extern bool file_can_truncate(Stream *stream);
+extern void file_truncate(Stream *stream);
+extern void file_rewrite(Stream *stream, Relation to);
+
+#endif

@@ -1,0 +1,48 @@
+/*
+ * handles.h
+ *	  The small types through which others speak of a stream's shared state.
+ */
+#ifndef SR_LOG_HANDLES_H
+#define SR_LOG_HANDLES_H
+
+#include "format/state.h"
+
+typedef struct StreamKey
+{
+	Oid database;
+	Oid relid;
+} StreamKey;
+
+/* How far every consumer has acknowledged.  May be too low, never too high. */
+typedef struct AckHorizon
+{
+	bool holds; /* the stream has consumers */
+	Mark mark;	/* the first batch that one of them still needs */
+} AckHorizon;
+
+/* What is safe to assume of consumers without looking. */
+#define NOTHING_ACKNOWLEDGED ((AckHorizon){.holds = true})
+
+/* An amount of a stream's capacity. */
+typedef struct Space
+{
+	int64 bytes; /* of batches as stored, without page headers */
+	int64 events;
+} Space;
+
+#define UNLIMITED_SPACE ((Space){PG_INT64_MAX, PG_INT64_MAX})
+
+/* Chunks of the memory pool. */
+typedef struct Reservation
+{
+	int64 ring;
+	int64 ids;
+} Reservation;
+
+static inline bool
+space_fits(Space needed, Space room)
+{
+	return needed.bytes <= room.bytes && needed.events <= room.events;
+}
+
+#endif

@@ -1,0 +1,204 @@
+/*
+ * restore.c
+ *	  Giving a stream the numbers that it had elsewhere, or before.
+ *
+ * A restore may bring the numbering before, after or alongside the events.
+ * Either way the stream is left restoring, and its numbering jumps before it
+ * takes its first new event.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "log/restore.h"
+#include "log/shared.h"
+#include "log/store.h"
+#include "storage/lmgr.h"
+
+/*
+ * Start restoring.  A stream that continues a dropped one of its name goes
+ * back to 1, since pg_restore --clean drops each stream and creates it again.
+ */
+static void
+begin_restore(StreamShared *shared)
+{
+	StreamState *state = shared_begin_change(shared);
+
+	if (state_is_new(state))
+	{
+		state->hot.head.seq = state->hot.tail.seq = state->hot.settled_seq = 1;
+		state->cold.holes.length = state->cold.forks.length = 0;
+	}
+	state->cold.restoring = true;
+	shared_end_change(shared);
+}
+
+/*
+ * Give a new stream the numbering of a dumped one.  This does not roll back,
+ * but the stream's creation does.
+ */
+void
+restore_numbering(Stream *stream, const StreamState *saved)
+{
+	StreamShared *shared = stream->shared;
+	StreamState *state = &shared->state;
+	StateCold *cold = &state->cold;
+
+	/* Without an id, the commit would not flush what this logs. */
+	GetTopTransactionId();
+	stream_lock(stream);
+	if (!state_is_new(state) && !cold->restoring)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot restore into stream \"%s\", which has had events",
+					stream->name),
+			 errhint("Restore into a new stream.")));
+	begin_restore(shared);
+
+	shared_begin_change(shared);
+	for (int i = 0; i < COUNTERS && cold->restored_seq < 0; i++)
+		if (i != COUNT_PUBLISHED_BYTES && i != COUNT_PUBLISHED_BATCHES)
+			state->hot.counters[i] += saved->hot.counters[i];
+	cold->restored_seq = saved->cold.restored_seq;
+	cold->holes = saved->cold.holes;
+	cold->forks = saved->cold.forks;
+	cold->evictions = saved->cold.evictions;
+	cold->drops = saved->cold.drops;
+	shared_end_change(shared);
+	atomic_raise(&shared->committed_seq, cold->restored_seq);
+
+	stream_save(stream);
+	stream_unlock(stream);
+}
+
+/*
+ * A new stream has the name of a dropped one.  It numbers its events above
+ * that one's, and takes that one's positions for another history's.
+ */
+void
+restore_after_dropped(Stream *stream, int64 last_seq)
+{
+	StreamState *state;
+
+	stream_lock(stream);
+	state = shared_begin_change(stream->shared);
+	state_fork(state, 0, last_seq);
+	state->hot.tail.seq = state->hot.settled_seq = state->hot.head.seq;
+	shared_end_change(stream->shared);
+	stream_save(stream);
+	stream_unlock(stream);
+}
+
+static bool
+read_last_batch(Stream *stream, Batch *batch)
+{
+	const StreamShared *shared = stream->shared;
+	const StreamState *state = &shared->state;
+
+	AssertAppendLocked(stream->shared);
+	if (!state->cold.restoring || StateIsEmpty(state) ||
+		shared->last_batch_pos < state->hot.tail.pos)
+		return false;
+	store_read_header(stream, state, shared->last_batch_pos, batch);
+	return BatchEndPos(batch) == state->hot.head.pos &&
+		   batch->header.first_seq >= state->hot.tail.seq;
+}
+
+/* The header of the batch before the head, if a restore has put it there. */
+bool
+restore_last_batch(Stream *stream, Batch *batch)
+{
+	bool found;
+
+	stream_lock(stream);
+	found = read_last_batch(stream, batch);
+	stream_unlock(stream);
+	return found;
+}
+
+/* A batch that is about to be replaced leaves its room. */
+void
+restore_credit_last_batch(Stream *stream, Space *room)
+{
+	Batch last;
+
+	if (!read_last_batch(stream, &last))
+		return;
+	room->bytes += (int64) BatchBytes(&last.header);
+	room->events += last.header.events;
+}
+
+/*
+ * Move the head back over the last batch.  Bytes below the head otherwise never
+ * change, so the caller has the relation to itself.  If the append then fails,
+ * the restore has failed, and readers meet those events as a gap.
+ */
+static void
+take_back_last_batch(Stream *stream, int64 first_seq)
+{
+	StreamShared *shared = stream->shared;
+	StateHot *hot = &shared->state.hot;
+	Batch last;
+
+	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
+	if (!read_last_batch(stream, &last) || last.header.first_seq != first_seq)
+		return;
+	shared_begin_change(shared);
+	state_count_batch(hot, &last.header, -1);
+	hot->head =
+		(Mark){last.pos, first_seq, hot->head.ordinal - last.header.events};
+	hot->settled_pos = last.pos;
+	hot->settled_seq = first_seq;
+	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
+	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+	shared_end_change(shared);
+	shared->span.known = false;
+	shared->last_batch_pos = 0;
+	ring_rewind(&shared->ring, last.pos);
+	if (StateIsEmpty(&shared->state))
+		ring_release(&shared->ring, 0, true);
+	if (stream->settings.durable)
+		stream_save(stream);
+}
+
+/* Before restored batches are stored: do they follow what the stream has? */
+void
+restore_continue(Stream *stream, const BatchHeader *first, bool replaces_last)
+{
+	const StreamState *state = &stream->shared->state;
+
+	AssertAppendLocked(stream->shared);
+	if (replaces_last)
+		take_back_last_batch(stream, first->first_seq);
+	if (!state_is_new(state) &&
+		(!state->cold.restoring || first->first_seq < state->hot.head.seq ||
+		 (state->hot.head.pos > 0 &&
+		  first->published_at < state->hot.head_time)))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "cannot restore event %lld into stream \"%s\", which has later or other events",
+				 (long long) first->first_seq, stream->name),
+			 errhint(
+				 "Restore into a new stream. To publish new events, give only key, payload and headers.")));
+	begin_restore(stream->shared);
+}
+
+/*
+ * For a stream that this transaction is dropping: a number that none of its
+ * events was above.  False if its state could not be loaded.
+ */
+bool
+restore_last_seq_of(Oid relid, int64 *last_seq)
+{
+	StreamShared *shared = registry_find(relid);
+
+	if (shared == NULL || pg_atomic_read_u64(&shared->file) == 0)
+		return false;
+	LWLockAcquire(&shared->state_lock, LW_SHARED);
+	*last_seq =
+		Max(shared->state.hot.head.seq - 1, shared->state.cold.restored_seq);
+	LWLockRelease(&shared->state_lock);
+	return true;
+}

@@ -1,0 +1,20 @@
+/*
+ * restore.h
+ *	  Giving a stream the numbers that it had elsewhere, or before.
+ */
+#ifndef SR_LOG_RESTORE_H
+#define SR_LOG_RESTORE_H
+
+#include "log/stream.h"
+
+extern void restore_numbering(Stream *stream, const StreamState *saved);
+extern void restore_after_dropped(Stream *stream, int64 last_seq);
+extern bool restore_last_seq_of(Oid relid, int64 *last_seq);
+extern bool restore_last_batch(Stream *stream, Batch *batch);
+
+/* For this folder alone, under the append lock. */
+extern void restore_credit_last_batch(Stream *stream, Space *room);
+extern void restore_continue(Stream *stream, const BatchHeader *first,
+							 bool replaces_last);
+
+#endif

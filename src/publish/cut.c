@@ -1,0 +1,449 @@
+/*
+ * cut.c
+ *	  Cutting a transaction's events into batches, and encoding them.
+ *
+ * Summaries, compression and checksums are all done here, with no lock held,
+ * so that an append only copies bytes.  Events that are in memory give batches
+ * in memory, and those that have spilled give batches in a temporary file.
+ */
+#include "postgres.h"
+
+#include "commands/tablespace.h"
+#include "miscadmin.h"
+#include "publish/cut.h"
+#include "publish/policy.h"
+#include "util/compat.h"
+#include "util/json_members.h"
+#include "utils/memutils.h"
+
+/* Fewer bytes than this never shrink by enough to pay for a long header. */
+#define MIN_COMPRESSED_BYTES 96
+
+typedef struct Cutter
+{
+	Stream *stream;
+	const CutPlan *plan;
+	CutResult *result;
+	Cut *cut;
+	Space limit; /* of a batch */
+	int64 largest;
+	Codec codec;
+	int64 batch_space; /* what cut->batches and cut->labels have room for */
+	int64 label_space;
+	int64 dropped; /* oversized events since the last batch */
+
+	/*
+	 * The batch being gathered.  Its events stay where they are while they lie
+	 * in a row in the transaction's memory, and are otherwise copied.
+	 */
+	CutBatch batch;
+	const char *raw;
+	StringInfoData copied;
+	int64 first_label;
+	RestoreNote last_note;
+
+	StringInfoData compressed; /* reused, if the batches go to a file */
+	StringInfoData headers;
+} Cutter;
+
+static void
+reserve_labels(Cutter *cutter, int64 more)
+{
+	Cut *cut = cutter->cut;
+
+	if (cut->label_count + more <= cutter->label_space)
+		return;
+	cutter->label_space = Max(2 * (cut->label_count + more), 128);
+	cut->labels =
+		cut->labels
+			? repalloc_huge(cut->labels, cutter->label_space * sizeof(uint32))
+			: MemoryContextAllocHuge(TopTransactionContext,
+									 cutter->label_space * sizeof(uint32));
+}
+
+/* Hash the event's key and the members of its headers. */
+static inline void
+add_labels(Cutter *cutter, const Event *event)
+{
+	Cut *cut = cutter->cut;
+
+	if (event->key != NULL)
+	{
+		reserve_labels(cutter, 1);
+		cut->labels[cut->label_count++] =
+			summary_hash(event->key, event->key_bytes);
+	}
+	if (event->headers != NULL)
+	{
+		Jsonb *object =
+			json_align(&cutter->headers, event->headers, event->headers_bytes);
+
+		reserve_labels(cutter, JB_ROOT_COUNT(object));
+		cut->label_count +=
+			json_member_hashes(object, cut->labels + cut->label_count);
+	}
+}
+
+/* out takes MAX_SUMMARY_BYTES. */
+static void
+summarise(Cutter *cutter, uint8 *out)
+{
+	const Cut *cut = cutter->cut;
+	BatchHeader *header = &cutter->batch.header;
+	size_t bytes = summary_bits_for(cut->label_count - cutter->first_label);
+
+	header->unlabelled = cut->label_count == cutter->first_label;
+	if (header->unlabelled || header->events < MIN_SUMMARISED_EVENTS ||
+		cutter->plan->tight)
+		return;
+	memset(out, 0, bytes);
+	for (int64 i = cutter->first_label; i < cut->label_count; i++)
+		summary_add(out, bytes, cut->labels[i]);
+	header->summary_bytes = (uint16) summary_seal(out, bytes);
+	header->is_long |= header->summary_bytes > 0;
+}
+
+/* Returns the events as they are to be stored: compressed if that saves room.
+ */
+static const char *
+compress(Cutter *cutter)
+{
+	BatchHeader *header = &cutter->batch.header;
+	size_t space =
+		header->raw_bytes - 1 - (LONG_HEADER_BYTES - BatchHeaderBytes(header));
+	size_t bytes;
+
+	header->stored_bytes = header->raw_bytes;
+	if (cutter->codec == CODEC_NONE ||
+		header->raw_bytes < MIN_COMPRESSED_BYTES ||
+		header->raw_bytes > MAX_COMPRESSED_RAW_BYTES)
+		return cutter->raw;
+	if (cutter->compressed.data == NULL)
+		initStringInfo(&cutter->compressed);
+	enlargeStringInfo(&cutter->compressed, (int) space);
+	if ((bytes = codec_compress(cutter->codec, cutter->raw, header->raw_bytes,
+								cutter->compressed.data, space)) == 0)
+		return cutter->raw;
+	header->codec = cutter->codec;
+	header->stored_bytes = (uint32) bytes;
+	header->is_long = true;
+	return cutter->compressed.data;
+}
+
+static const char *
+keep(const void *data, size_t bytes)
+{
+	return memcpy(palloc(bytes), data, bytes);
+}
+
+/* Put the bytes of a batch where they will last until it is appended. */
+static void
+keep_batch(Cutter *cutter, const uint8 *summary, const char *stored)
+{
+	CutBatch *batch = &cutter->batch;
+	Cut *cut = cutter->cut;
+
+	if (cut->file != NULL)
+	{
+		BufFileWrite(cut->file, unconstify(uint8 *, summary),
+					 batch->header.summary_bytes);
+		BufFileWrite(cut->file, unconstify(char *, stored),
+					 batch->header.stored_bytes);
+		cut->label_count = 0;
+		return;
+	}
+	if (batch->header.summary_bytes > 0)
+		batch->summary = keep(summary, batch->header.summary_bytes);
+	batch->stored =
+		stored == cutter->compressed.data || stored == cutter->copied.data
+			? keep(stored, batch->header.stored_bytes)
+			: stored;
+	batch->labels_end = cut->label_count;
+}
+
+/* Encode the batch being gathered, if it has any event. */
+static void
+close_batch(Cutter *cutter)
+{
+	Cut *cut = cutter->cut;
+	BatchHeader *header = &cutter->batch.header;
+	uint8 summary[MAX_SUMMARY_BYTES];
+	const char *stored;
+
+	if (header->events == 0)
+		return;
+	CHECK_FOR_INTERRUPTS();
+	summarise(cutter, summary);
+	stored = compress(cutter);
+	if (cutter->stream->settings.durable)
+		header->crc = crc_of(stored, header->stored_bytes);
+	header->ends_txn = cut->restore && (cutter->last_note.txn == 0 ||
+										cutter->last_note.last_in_txn);
+	keep_batch(cutter, summary, stored);
+
+	if (cut->count == cutter->batch_space)
+		cut->batches = repalloc_huge(cut->batches, (cutter->batch_space *= 2) *
+													   sizeof(CutBatch));
+	cut->batches[cut->count++] = cutter->batch;
+	cut->needed.bytes += (int64) BatchBytes(header);
+	cut->needed.events += header->events;
+	header->events = 0;
+}
+
+/* A short header says that the batch starts its transaction. */
+static void
+open_batch(Cutter *cutter, const RestoreNote *note)
+{
+	const Cut *cut = cutter->cut;
+	BatchHeader *header = &cutter->batch.header;
+
+	cutter->batch = (CutBatch){.header.state = BATCH_OPEN,
+							   .dropped_before = cutter->dropped};
+	cutter->first_label = cut->label_count;
+	header->is_long = cut->count > 0 || cut->skipped > 0 || cutter->dropped > 0;
+	cutter->dropped = 0;
+	if (cut->restore)
+	{
+		header->first_seq = note->seq;
+		header->published_at = note->published_at;
+		header->txn = note->txn != 0 ? note->txn : note->seq;
+		header->is_long = header->txn != note->seq;
+	}
+}
+
+static inline bool
+joins_batch(const Cutter *cutter, int bytes, const RestoreNote *note)
+{
+	const BatchHeader *header = &cutter->batch.header;
+
+	return header->events > 0 &&
+		   space_fits(
+			   (Space){(int64) header->raw_bytes + bytes, header->events + 1},
+			   cutter->limit) &&
+		   (!cutter->cut->restore ||
+			restore_note_continues(&cutter->last_note, note));
+}
+
+/* Would the budget hold if the event joined the batch, or began one? */
+static bool
+is_within_budget(const Cutter *cutter, int bytes, bool joins)
+{
+	const Cut *cut = cutter->cut;
+	const BatchHeader *header = &cutter->batch.header;
+	Space batch =
+		joins ? (Space){(int64) header->raw_bytes + bytes, header->events + 1}
+			  : (Space){bytes, 1};
+	bool is_long =
+		joins ? header->is_long : cut->count > 0 || cutter->dropped > 0;
+
+	return space_fits(
+		(Space){cut->needed.bytes + batch.bytes +
+					(is_long ? LONG_HEADER_BYTES : SHORT_HEADER_BYTES),
+				cut->needed.events + batch.events},
+		cutter->plan->budget);
+}
+
+static inline void
+gather(Cutter *cutter, const PendingCursor *cursor)
+{
+	BatchHeader *header = &cutter->batch.header;
+	StringInfo copied = &cutter->copied;
+
+	/* A large event is alone in its batch, which is closed before the cursor
+	 * moves. */
+	bool stays = cutter->cut->file == NULL ||
+				 cursor->encoded_bytes > cutter->limit.bytes;
+
+	if (header->events == 0 && stays)
+		cutter->raw = cursor->encoded;
+	else if (!stays || cutter->raw + header->raw_bytes != cursor->encoded)
+	{
+		if (copied->data == NULL)
+		{
+			initStringInfo(copied);
+			enlargeStringInfo(copied,
+							  (int) Min(cutter->limit.bytes,
+										cursor->events->totals.event_bytes));
+		}
+		if (header->events > 0 && cutter->raw != copied->data)
+			memcpy(copied->data, cutter->raw, header->raw_bytes);
+		cutter->raw = copied->data;
+		memcpy(copied->data + header->raw_bytes, cursor->encoded,
+			   cursor->encoded_bytes);
+	}
+	header->raw_bytes += cursor->encoded_bytes;
+	header->events++;
+	add_labels(cutter, &cursor->current.event);
+}
+
+/* Add the cursor's event to a batch.  False if the budget has no room for it.
+ */
+static inline bool
+take_event(Cutter *cutter, const PendingCursor *cursor)
+{
+	int bytes = cursor->encoded_bytes;
+	bool budgeted = cutter->plan->budget.bytes != PG_INT64_MAX;
+	RestoreNote note = {0};
+
+	if (cutter->cut->restore)
+		memcpy(&note, cursor->current.note, sizeof(note));
+
+	/* Closing a batch may compress it, and so leave room for more. */
+	if (!joins_batch(cutter, bytes, &note) ||
+		(budgeted && !is_within_budget(cutter, bytes, true)))
+	{
+		close_batch(cutter);
+		if (budgeted && !is_within_budget(cutter, bytes, false))
+			return false;
+		open_batch(cutter, &note);
+	}
+	gather(cutter, cursor);
+	cutter->last_note = note;
+	if (bytes > cutter->limit.bytes)
+		close_batch(cutter);
+	return true;
+}
+
+/* A shrink that committed since the call may have made an event too large. */
+static inline bool
+is_oversized(const Cutter *cutter, const PendingCursor *cursor)
+{
+	return cursor->current.oversized || cursor->encoded_bytes > cutter->largest;
+}
+
+static void
+cut_all(Cutter *cutter, const PendingEvents *events)
+{
+	const uint8 *repeated = cutter->plan->repeated;
+	Cut *cut = cutter->cut;
+	int64 to_skip = cut->skipped;
+	int64 id = 0;
+	bool full = false;
+	PendingCursor cursor;
+
+	pending_cursor_begin(&cursor, events);
+	while (pending_cursor_next(&cursor))
+	{
+		bool has_id = cursor.current.note_kind == NOTE_ID;
+
+		id += has_id;
+		if (has_id && repeated != NULL &&
+			(repeated[(id - 1) / 8] & 1 << ((id - 1) % 8)))
+			continue;
+		if (to_skip > 0)
+			to_skip--;
+		else if (is_oversized(cutter, &cursor))
+		{
+			close_batch(cutter);
+			cutter->result->oversized++;
+			cutter->dropped++;
+			continue;
+		}
+		else if (!full && take_event(cutter, &cursor))
+			continue;
+		else
+		{
+			full = true;
+			cutter->result->dropped_ids += has_id;
+			cutter->dropped++;
+		}
+		cut->offered_bytes += cursor.encoded_bytes;
+	}
+	close_batch(cutter);
+	pending_cursor_end(&cursor);
+	cut->dropped_after = cutter->dropped;
+	cut->offered_bytes += cut->needed.bytes;
+}
+
+/* Pass over the batches that the rest would evict, so that the lock is held for
+ * one lap at most. */
+static void
+skip_surplus_batches(Cut *cut, Space capacity, off_t *file_offset)
+{
+	while (cut->count > 0 && !space_fits(cut->needed, capacity))
+	{
+		const CutBatch *batch = cut->batches++;
+
+		cut->count--;
+		cut->skipped += batch->dropped_before + batch->header.events;
+		cut->skip_reason = LOSS_SIZE;
+		cut->needed.bytes -= (int64) BatchBytes(&batch->header);
+		cut->needed.events -= batch->header.events;
+		*file_offset +=
+			batch->header.summary_bytes + batch->header.stored_bytes;
+	}
+}
+
+/* The stream's own codec; or for a restore that is short of room, the best that
+ * this server has. */
+static Codec
+choose_codec(const StreamSettings *settings, bool tight)
+{
+	if (tight)
+		return codec_is_available(CODEC_ZSTD) ? CODEC_ZSTD : CODEC_LZ4;
+	return settings->compression;
+}
+
+/*
+ * The result is in the current memory context, and may point into the events'
+ * own memory.
+ */
+void
+cut_events(Stream *stream, const PendingEvents *events, const CutPlan *plan,
+		   CutResult *result)
+{
+	const StreamSettings *settings = &stream->settings;
+	const PendingTotals *totals = &events->totals;
+	Space capacity = evict_capacity(settings);
+	Cut *cut = &result->cut;
+	bool laps = settings->on_full == ON_FULL_DROP_OLDEST && !totals->must_fit &&
+				totals->restored.seq == 0;
+	off_t file_offset = 0;
+	Cutter cutter = {
+		stream,
+		plan,
+		result,
+		cut,
+		policy_batch_limit(settings),
+		policy_largest_event(settings),
+		choose_codec(settings, plan->tight && totals->restored.seq > 0),
+		.batch_space = 4};
+
+	*result = (CutResult){
+		.cut = {.settings_version = stream->settings_version,
+				.restore = totals->restored.seq > 0,
+				.must_fit = totals->must_fit,
+				.skipped = laps ? Max(0, totals->events - plan->repeats -
+											 capacity.events)
+								: 0,
+				.skip_reason = LOSS_COUNT,
+				.batches = palloc(cutter.batch_space * sizeof(CutBatch)),
+				.duplicates = totals->duplicates + plan->repeats,
+				.labels_known = PendingIsInMemory(events)}};
+
+	/* The dump's batches were no larger, so these take no more room. */
+	if (cut->restore)
+		cutter.limit.bytes = Min(BATCH_TARGET_BYTES, cutter.largest);
+	if (!PendingIsInMemory(events))
+	{
+		PrepareTempTablespaces();
+		cut->file = BufFileCreateTemp(false);
+	}
+
+	cut_all(&cutter, events);
+	if (!cut->restore && cut->count > 0)
+		cut->batches[cut->count - 1].header.ends_txn = true;
+	if (laps)
+		skip_surplus_batches(cut, capacity, &file_offset);
+	if (cut->file != NULL &&
+		BufFileSeek(cut->file, 0, file_offset, SEEK_SET) != 0)
+		ereport(ERROR, (errcode_for_file_access(),
+						errmsg("could not rewind temporary file of batches")));
+}
+
+void
+cut_release(CutResult *result)
+{
+	if (result->cut.file != NULL)
+		BufFileClose(result->cut.file);
+}

@@ -1,0 +1,17 @@
+/*
+ * quiet.h
+ *	  What this connection knows to hold nothing for a filter.
+ */
+#ifndef SR_READ_QUIET_H
+#define SR_READ_QUIET_H
+
+#include "log/stream.h"
+#include "read/filter.h"
+
+extern int64 quiet_skip(const Stream *stream, const Filter *filter,
+						int64 after_seq);
+extern void quiet_note(const Stream *stream, const Filter *filter,
+					   int64 after_seq, int64 through_seq);
+extern bool quiet_latest(const Stream *stream, int64 *position);
+
+#endif

@@ -1,0 +1,104 @@
+/*
+ * shrink.c
+ *	  Giving the disk back after a stream's max_bytes was lowered.
+ *
+ * Cutting a file short takes the relation's exclusive lock, as it does when
+ * VACUUM shortens a table.  VACUUM only tries for the lock, and would never get
+ * it on a stream that is always being published to.  This queues for it, but
+ * only behind transactions that have shown themselves to be short, and only for
+ * a moment, since everyone else queues behind it in turn.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "log/file.h"
+#include "miscadmin.h"
+#include "relation/shrink.h"
+#include "storage/lmgr.h"
+#include "storage/lock.h"
+#include "utils/guc.h"
+#include "utils/resowner.h"
+
+#define PATIENCE_MS 30
+
+/* Have all who hold a lock on the relation now ended, a little later? */
+static bool
+holders_are_short(Relation rel)
+{
+	LOCKTAG tag;
+	int count;
+	VirtualTransactionId *holders;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, RelationGetRelid(rel));
+	holders = GetLockConflicts(&tag, AccessExclusiveLock, &count);
+	pg_usleep(PATIENCE_MS * 1000L);
+	while (count > 0 && VirtualXactLock(holders[count - 1], false))
+		count--;
+	pfree(holders);
+	return count == 0;
+}
+
+/* The server can only end a wait for a lock with an error, so this catches it.
+ */
+static bool
+lock_within_patience(Relation rel)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	volatile bool locked = false;
+
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
+	{
+		int level = NewGUCNestLevel();
+
+		set_config_option("lock_timeout", CppAsString2(PATIENCE_MS),
+						  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+						  false);
+		LockRelation(rel, AccessExclusiveLock);
+		AtEOXact_GUC(true, level);
+		ReleaseCurrentSubTransaction();
+		locked = true;
+	}
+	PG_CATCH();
+	{
+		ErrorData *error;
+
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		if (error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
+			ReThrowError(error);
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return locked;
+}
+
+/* Does as much as can be done now, and nothing if the file is within its bound.
+ */
+void
+shrink_file(Stream *stream)
+{
+	ResourceOwner owner = CurrentResourceOwner;
+
+	if (!file_is_oversized(stream))
+		return;
+	while (file_compact(stream))
+		CHECK_FOR_INTERRUPTS();
+
+	/* A subtransaction leaves its lock to this owner. */
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	while (
+		file_can_truncate(stream) &&
+		(ConditionalLockRelation(stream->rel, AccessExclusiveLock) ||
+		 (holders_are_short(stream->rel) && lock_within_patience(stream->rel))))
+	{
+		file_truncate(stream);
+		UnlockRelation(stream->rel, AccessExclusiveLock);
+		CHECK_FOR_INTERRUPTS();
+	}
+	CurrentResourceOwner = owner;
+}
