@@ -4,7 +4,8 @@
 \pset tuples_only on
 SET search_path = '';
 
-SELECT stream_ring.create_stream('it''s busy', retention_seconds => 3600, max_bytes => 1048576, payload_type => 'text');
+SELECT stream_ring.create_stream('it''s busy', retention_seconds => 3600, max_bytes => 1048576, payload_type => 'text',
+                                 compression => 'none');
 SELECT stream_ring.create_stream('counted', retention_seconds => 60, max_bytes => 67108864, max_events => 5000,
                                  payload_type => 'text', durable => false, max_delivery_seconds => 2);
 SELECT stream_ring.create_consumer('counted', 'worker');

@@ -56,7 +56,7 @@ SELECT seq FROM stream_ring.consume('trimmed', 'strict');
 SELECT stream_ring.drop_stream('trimmed') \gset
 
 -- bounds_disagree: one batch is too little to judge by, unless it overflows.
-SELECT stream_ring.create_stream('small', retention_seconds => 60, max_bytes => 1048576, max_events => 150) \gset
+SELECT stream_ring.create_stream('small', retention_seconds => 60, max_bytes => 1048576, max_events => 150, compression => 'none') \gset
 SELECT stream_ring.publish_batch('small', array_fill('{}'::text, ARRAY[100])) \gset
 TABLE pg_temp.firing;
 SELECT pg_sleep(1) \gset

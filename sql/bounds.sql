@@ -2,8 +2,9 @@
 \getenv srcdir PG_ABS_SRCDIR
 \i :srcdir/sql/include/setup.sql
 
-SELECT create_stream('bound_disk', max_bytes => 65536), create_stream('bound_memory', max_bytes => 65536, durable => false),
-       create_stream('bound_count', max_events => 10), create_stream('bound_frame');
+SELECT create_stream('bound_disk', max_bytes => 65536, compression => 'none'),
+       create_stream('bound_memory', max_bytes => 65536, durable => false),
+       create_stream('bound_count', max_events => 10), create_stream('bound_frame', compression => 'none');
 CREATE TEMP VIEW state AS
 SELECT stream, pg_temp.held(stream), events, bytes <= max_bytes AS within, published_events AS published,
        evicted_by_age AS by_age, evicted_by_size AS by_size, binding_bound

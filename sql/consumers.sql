@@ -61,7 +61,9 @@ wait_for('con', 'b')
 alter_consumer('con', 'b', 'skip')
 drop_consumer('con', 'b')$$, E'\n') call;
 SELECT drop_consumer('con', 'b', if_exists => true);
-SELECT drop_stream('con'), create_stream('con');
+SELECT drop_stream('con');
+DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
+SELECT create_stream('con', compression => 'none');
 
 -- Loss shows without a read, apart from lag, and with the times to backfill.
 SELECT create_consumer('con', 'strict'), create_consumer('con', 'skips', on_gap => 'skip'), create_consumer('con', 'blind');

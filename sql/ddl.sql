@@ -44,7 +44,7 @@ CREATE TABLE streams.ddl_table (a int);
 SELECT pg_temp.try(format('SELECT %s(''ddl_table'')', f)) FROM unnest('{create_stream,drop_stream,read}'::text[]) f;
 DROP TABLE streams.ddl_table;
 
--- Everything rolls back, to the start or to a savepoint.
+-- Everything rolls back, to the start or to a savepoint.  A transaction reads by its own trim, and by the committed bounds.
 CALL pg_temp.batches('ddl', 5);
 BEGIN;
 SELECT create_stream('ddl_new'), publish('ddl_new', '1');
@@ -64,7 +64,7 @@ ROLLBACK TO s;
 COMMIT;
 SELECT stream, max_bytes, pg_temp.held(stream) FROM settings;
 
--- A stream made again under its name has nothing of the old one.
+-- A stream made again under its name has nothing of the old one, and numbers above it.
 SELECT create_consumer('ddl', 'c');
 BEGIN;
 SELECT publish('ddl', '"old"'), drop_stream('ddl'), create_stream('ddl'), publish('ddl', '"new"');
@@ -74,8 +74,8 @@ SELECT count(*) FROM consumers WHERE stream = 'ddl';
 
 -- Trimming is exact, even inside a batch, and the numbering goes on.
 SELECT pg_temp.fill('ddl', 9);
-SELECT trim_stream('ddl', 4);
-SELECT trim_stream('ddl', 2);
+SELECT trim_stream('ddl', 10);
+SELECT trim_stream('ddl', 8);
 SELECT pg_temp.held('ddl'), first_seq, events, trimmed_events FROM depth JOIN streams USING (stream) WHERE stream = 'ddl';
 CREATE TABLE ddl_beside AS SELECT 1 AS a;
 TRUNCATE streams.ddl, ddl_beside;
@@ -85,7 +85,8 @@ SELECT pg_temp.held('ddl');
 DROP TABLE streams.ddl, ddl_beside;
 
 -- Resizing keeps the newest events that fit, and growing revives none.
-SELECT create_stream('ddl_disk', max_bytes => 1048576), create_stream('ddl_memory', max_bytes => 1048576, durable => false);
+SELECT create_stream('ddl_disk', max_bytes => 1048576, compression => 'none'),
+       create_stream('ddl_memory', max_bytes => 1048576, durable => false);
 CALL pg_temp.batches('ddl_disk', 50, 10, 1000);
 CALL pg_temp.batches('ddl_memory', 50, 10, 1000);
 SELECT count(alter_stream(stream, max_bytes => 131072)) FROM unnest('{ddl_disk,ddl_memory}'::text[]) stream;

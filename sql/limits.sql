@@ -2,7 +2,7 @@
 \getenv srcdir PG_ABS_SRCDIR
 \i :srcdir/sql/include/setup.sql
 
-SELECT create_stream('lim', max_bytes => 1048576);
+SELECT create_stream('lim', max_bytes => 1048576, compression => 'none');
 CREATE FUNCTION pg_temp.around(command text, size bigint) RETURNS TABLE (size bigint, result text) LANGUAGE sql AS
   $$SELECT n, pg_temp.try(format(command, n)) FROM generate_series($2 - 1, $2 + 1) n$$;
 

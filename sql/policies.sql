@@ -42,6 +42,7 @@ SELECT seq, missed FROM read('pol_newest', 3, on_gap => 'skip');
 SELECT array_agg(seq) AS before_the_gap FROM read('pol_newest', 2);
 SELECT first_seq, last_seq, events, reason FROM eviction_gaps WHERE stream = 'pol_newest' AND consumer = 'c';
 DROP TABLE streams.pol_reject, streams.pol_newest;
+DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
 
 -- A trim that rolls back has made no room.
 SELECT create_stream('pol_reject', max_events => 10, on_full => 'reject'), create_consumer('pol_reject', 'c');
@@ -68,7 +69,7 @@ DECLARE
   bounded boolean = true; whole boolean = true;
   event record;
 BEGIN
-  PERFORM create_stream('pol', 3600, 65536, NULL, policy, 'text', durable), create_consumer('pol', 'c', on_gap => 'skip');
+  PERFORM create_stream('pol', 3600, 65536, NULL, policy, 'text', durable, compression => 'none'), create_consumer('pol', 'c', on_gap => 'skip');
   FOR round IN 1 .. 302 LOOP
     BEGIN
       sent = sent + publish_batch('pol', array_agg(repeat(key, size)), array_agg(key))

@@ -103,6 +103,7 @@ alter_consumer('sh', 'w', max_attempts => 0)
 alter_consumer('sh', 'w', dead_letter => 'sh')
 alter_consumer('sh', 'w', dead_letter => 'sh_none')$$, E'\n') call;
 SELECT drop_stream('sh');
+DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
 
 -- Three leases at a time, some failed and some half done: each event takes effect once, in order per key.
 SELECT create_stream('sh'), create_consumer('sh', 'w', partitions => 8, max_attempts => 1000, backoff_seconds => 0);
@@ -138,6 +139,7 @@ SELECT pg_temp.fill('sh', 800);
 SELECT count(*) AS leases, min(events) >= 70 AND max(events) <= 130 AS even
 FROM (SELECT count(*) AS events FROM generate_series(1000, 1009) size, claim('sh', 'w', size) GROUP BY lease) l;
 SELECT drop_stream('sh');
+DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
 
 -- Idle partitions hold nothing back, and lose nothing.
 SELECT create_stream('sh', max_events => 10, on_full => 'reject'), create_consumer('sh', 'w', partitions => 16);
@@ -153,6 +155,7 @@ END $$;
 SELECT last_seq('sh'), * FROM lag;
 
 DROP TABLE streams.sh, streams.sh_dead;
+DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
 
 -- A dead letter is deeper than its event, and must still be one that a stream takes.
 SELECT create_stream('sh'), create_stream('sh_dead');

@@ -8,7 +8,7 @@ WHERE relnamespace = 'stream_ring'::regnamespace
   AND relname = ANY ('{streams,consumers,partitions,depth,delivery_age,eviction_gaps,depth_history,memory}')
 GROUP BY 1 ORDER BY 1 \g (format=unaligned)
 
-SELECT create_stream('vw', 3600, 1048576, 100);
+SELECT create_stream('vw', 3600, 1048576, 100, compression => 'none');
 CREATE TEMP VIEW held AS
 SELECT first_seq, last_seq, events, bytes BETWEEN events * 100 AND events * 148 AS bytes, round(fill_ratio::numeric, 2) AS fill,
        oldest_age > '0' AS aged, backlog_events, backlog_bytes BETWEEN backlog_events * 100 AND bytes AS backlog_bytes, blocking_pid

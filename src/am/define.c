@@ -9,7 +9,6 @@
 #include "am/define.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_proc.h"
-#include "consumer/catalog.h"
 #include "log/evict.h"
 #include "log/restore.h"
 #include "miscadmin.h"

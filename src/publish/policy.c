@@ -82,7 +82,7 @@ policy_report_full(Stream *stream, Space needed, int64 rejected)
 			(errcode(ERRCODE_STREAM_FULL),
 			 errmsg("stream \"%s\" is too small for this transaction's events",
 					stream->name),
-			 errdetail("They number %lld and take %s, and %s.",
+			 errdetail("They number %lld and take at least %s, and %s.",
 					   (long long) needed.events,
 					   format_bytes(page_framed_bytes(needed.bytes)), bounds),
 			 errhint(
