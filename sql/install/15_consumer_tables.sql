@@ -95,6 +95,7 @@ CREATE TABLE _held (
   stream oid NOT NULL,
   consumer text COLLATE "C" NOT NULL,
   part integer NOT NULL,
+  shelf bigint NOT NULL,
   line bigint NOT NULL,
   seq bigint NOT NULL,
   place integer NOT NULL,
@@ -115,8 +116,8 @@ CREATE TABLE _held (
 ) USING heap;
 COMMENT ON TABLE _held IS 'internal: events that wait for a retry; see the view held_keys';
 CREATE INDEX _held_by_key ON _held (stream, consumer, part, line, seq);
-CREATE INDEX _held_by_retry ON _held (stream, consumer, part, place, retry_at, seq);
-CREATE INDEX _held_by_seq ON _held (stream, consumer, part, redriven, seq);
+CREATE INDEX _held_by_retry ON _held (shelf, place, retry_at, seq) WHERE place <> 2;
+CREATE INDEX _held_by_seq ON _held (shelf, redriven, seq);
 
 DO $$
 DECLARE

@@ -27,7 +27,7 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
         SELECT r.consumer, to_jsonb(r) || '{"kind": "gap"}'
         FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._gap) r
         UNION ALL
-        SELECT r.consumer, to_jsonb(r) - '{line,place,bytes}'::text[] || '{"kind": "held"}'
+        SELECT r.consumer, to_jsonb(r) - '{shelf,line,place,bytes}'::text[] || '{"kind": "held"}'
         FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held) r) r (consumer, item)
   WHERE r.consumer IN (
     SELECT c.consumer FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer) c

@@ -16,6 +16,7 @@
 
 #include "common/hashfn.h"
 #include "consumer/hold.h"
+#include "read/partition.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -138,14 +139,25 @@ hold_is_expired(const Consumer *consumer, const HeldRow *held, TimestampTz now)
 	return expiry_of(consumer, held) <= now;
 }
 
-/* A row with the columns set that every index of the hold begins with. */
+/* The shelf of a partition's held events. */
+static int64
+shelf_of(const Consumer *consumer, int part)
+{
+	return consumer->row.run - (consumer->row.run & (MAX_PARTITIONS - 1)) +
+		   part;
+}
+
+/* A row with the columns set that the indexes of the hold begin with. */
 static HeldRow
 pattern_for(const Consumer *consumer, int part)
 {
-	return (HeldRow){.head = rows_head(consumer), .part = part};
+	return (HeldRow){.head = rows_head(consumer),
+					 .part = part,
+					 .shelf = shelf_of(consumer, part)};
 }
 
-/* Scan a partition's events that are in one place, by their time of retry. */
+/* Scan the first events of a partition's lines, parked or not, by retry time.
+ */
 void
 hold_scan_place(RowScan *scan, Consumer *consumer, int part, HeldPlace place)
 {
@@ -153,7 +165,7 @@ hold_scan_place(RowScan *scan, Consumer *consumer, int part, HeldPlace place)
 
 	pattern.place = place;
 	row_scan_begin(scan, &consumer->tables,
-				   (RowQuery){&held_table, "_held_by_retry", &pattern, 4});
+				   (RowQuery){&held_table, "_held_by_retry", &pattern, 2});
 }
 
 /* Scan a line in order. */
@@ -177,7 +189,7 @@ scan_by_seq(RowScan *scan, Consumer *consumer, int part, bool redriven,
 	pattern.redriven = redriven;
 	row_scan_begin(
 		scan, &consumer->tables,
-		(RowQuery){&held_table, "_held_by_seq", &pattern, 4, backward});
+		(RowQuery){&held_table, "_held_by_seq", &pattern, 2, backward});
 }
 
 /* End a scan, and return a list of its first rows. */
@@ -220,7 +232,7 @@ HeldRow *
 hold_find(Consumer *consumer, int part, int64 seq)
 {
 	HeldRow pattern = pattern_for(consumer, part);
-	RowQuery query = {&held_table, "_held_by_seq", &pattern, 5};
+	RowQuery query = {&held_table, "_held_by_seq", &pattern, 3};
 	HeldRow *found;
 
 	pattern.seq = seq;
@@ -325,6 +337,7 @@ hold_adopt(Consumer *consumer, PartitionRow *row, HeldRow *held)
 	if (row->held.events == 0 || held->seq < row->held.first_seq)
 		row->held.first_seq = held->seq;
 	held->part = row->part;
+	held->shelf = shelf_of(consumer, row->part);
 	put(consumer, row, held, held->place != HELD_BEHIND);
 }
 

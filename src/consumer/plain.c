@@ -86,6 +86,8 @@ missing_between(StateCopy *copy, int64 after_seq, int64 seq)
 	{
 		refreshes = copy->refreshes;
 		copy_measure(copy, after_seq, &before);
+		if (before.lost == 0)
+			return 0;
 		copy_measure(copy, seq, &after);
 	} while (refreshes != copy->refreshes);
 	return Max(0, before.lost - after.lost);

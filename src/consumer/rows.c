@@ -109,6 +109,7 @@ static const Column gap_columns[] = {
 #define ROW HeldRow
 static const Column held_columns[] = {HEAD_COLUMNS,
 									  COLUMN(INT, part),
+									  COLUMN(WORD, shelf),
 									  COLUMN(WORD, line),
 									  COLUMN(COUNT, seq),
 									  COLUMN(INT, place),
@@ -125,14 +126,25 @@ static const Column held_columns[] = {HEAD_COLUMNS,
 									  NAMED("bytea_payload", VALUE, binary)};
 #undef ROW
 
+/* The condition of the index _held_by_retry. */
+static bool
+is_first_of_line(const void *row)
+{
+	return ((const HeldRow *) row)->place != HELD_BEHIND;
+}
+
 const Table consumer_table = {0, "_consumer", "_consumer_index", 2,
 							  TABLE_OF(ConsumerRow, consumer_columns)};
 const Table partition_table = {1, "_partition", "_partition_index", 3,
 							   TABLE_OF(PartitionRow, partition_columns)};
 const Table gap_table = {2, "_gap", "_gap_index", 0,
 						 TABLE_OF(GapRow, gap_columns)};
-const Table held_table = {3, "_held", "_held_by_key", 0,
-						  TABLE_OF(HeldRow, held_columns)};
+const Table held_table = {3,
+						  "_held",
+						  "_held_by_key",
+						  0,
+						  TABLE_OF(HeldRow, held_columns),
+						  is_first_of_line};
 
 /* The start of a row of the consumer's that is not stored yet. */
 RowHead

@@ -131,7 +131,8 @@ typedef struct HeldRow
 {
 	RowHead head;
 	int32 part;
-	int64 line; /* the same for the events of one key; never 0 */
+	int64 shelf; /* its run and partition in one, for quicker indexes */
+	int64 line;	 /* the same for the events of one key; never 0 */
 	int64 seq;
 	int32 place;
 	Retry retry;

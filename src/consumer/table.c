@@ -14,8 +14,8 @@
 #include "access/heapam.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "catalog/indexing.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_am.h"
 #include "common/hashfn.h"
 #include "consumer/table.h"
 #include "miscadmin.h"
@@ -131,7 +131,7 @@ is_pointer(const Column *column)
 }
 
 /* Give a field a copy of its column's value. */
-static void
+static pg_attribute_always_inline void
 set_field(void *row, const Column *column, Datum value)
 {
 	switch (column->kind)
@@ -194,21 +194,6 @@ row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple, void *row)
 	for (int i = 0; i < table->column_count; i++)
 		if (!nulls[i])
 			set_field(row, &table->columns[i], values[i]);
-}
-
-/* The opposite of row_from_tuple. */
-static HeapTuple
-row_to_tuple(const Table *table, TupleDesc desc, const void *row)
-{
-	Datum values[MAX_COLUMNS];
-	bool nulls[MAX_COLUMNS];
-
-	for (int i = 0; i < table->column_count; i++)
-	{
-		values[i] = get_field(row, &table->columns[i]);
-		nulls[i] = is_pointer(&table->columns[i]) && values[i] == (Datum) 0;
-	}
-	return heap_form_tuple(desc, values, nulls);
 }
 
 /* Is the field within what its kind allows? */
@@ -508,7 +493,50 @@ writable(Tables *tables, const Table *table)
 	return rel;
 }
 
-/* Insert or update a row, and let this transaction see it. */
+/* Could index_row fill the index?  Only a superuser can have added another. */
+static bool
+is_own_index(Relation index)
+{
+	return index->rd_rel->relam == BTREE_AM_OID &&
+		   heap_attisnull(index->rd_indextuple, Anum_pg_index_indexprs, NULL);
+}
+
+/* Add a stored row to the indexes.  A partial one needs the table's consent. */
+static void
+index_row(const Table *table, Relation rel, const void *row,
+		  const Datum *values, const bool *isnull)
+{
+	ItemPointerData tid = ((const RowHead *) row)->tid;
+	ListCell *cell;
+
+	foreach(cell, RelationGetIndexList(rel))
+	{
+		Relation index = index_open(lfirst_oid(cell), RowExclusiveLock);
+		Datum keys[INDEX_MAX_KEYS];
+		bool nulls[INDEX_MAX_KEYS];
+
+		if (!is_own_index(index))
+			elog(ERROR, "table \"%s\" has an index that is not stream_ring's",
+				 table->name);
+		for (int i = 0; i < index->rd_index->indnatts; i++)
+		{
+			keys[i] = values[index->rd_index->indkey.values[i] - 1];
+			nulls[i] = isnull[index->rd_index->indkey.values[i] - 1];
+		}
+		if (index->rd_index->indisready &&
+			(heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred,
+							NULL) ||
+			 table->in_partial_index == NULL || table->in_partial_index(row)))
+			index_insert(index, keys, nulls, &tid, rel, UNIQUE_CHECK_NO, false,
+						 NULL);
+		index_close(index, RowExclusiveLock);
+	}
+}
+
+/*
+ * Insert or update a row, and let this transaction see it.  The server's own
+ * shortcut for catalogs opens every index even for a heap-only update.
+ */
 void
 row_write(Tables *tables, const Table *table, void *row)
 {
@@ -517,14 +545,24 @@ row_write(Tables *tables, const Table *table, void *row)
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring write", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
-	HeapTuple tuple = row_to_tuple(table, RelationGetDescr(rel), row);
+	Datum values[MAX_COLUMNS];
+	bool nulls[MAX_COLUMNS];
+	HeapTuple tuple;
 
+	for (int i = 0; i < table->column_count; i++)
+	{
+		values[i] = get_field(row, &table->columns[i]);
+		nulls[i] = is_pointer(&table->columns[i]) && values[i] == (Datum) 0;
+	}
+	tuple = heap_form_tuple(RelationGetDescr(rel), values, nulls);
 	if (ItemPointerIsValid(&head->tid))
-		CatalogTupleUpdate(rel, &head->tid, tuple);
+		compat_heap_update(rel, &head->tid, tuple);
 	else
-		CatalogTupleInsert(rel, tuple);
+		simple_heap_insert(rel, tuple);
 	head->tid = tuple->t_self;
 	head->mine = true;
+	if (!HeapTupleIsHeapOnly(tuple))
+		index_row(table, rel, row, values, nulls);
 	if (table->identity_columns > 0)
 		*remembered_tid(table, row) = head->tid;
 	MemoryContextSwitchTo(old);
@@ -536,7 +574,7 @@ row_write(Tables *tables, const Table *table, void *row)
 void
 row_delete(Tables *tables, const Table *table, ItemPointer tid)
 {
-	CatalogTupleDelete(writable(tables, table), tid);
+	simple_heap_delete(writable(tables, table), tid);
 	CommandCounterIncrement();
 }
 

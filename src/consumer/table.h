@@ -42,6 +42,7 @@ typedef struct Table
 	size_t row_bytes;
 	const Column *columns;
 	int column_count;
+	bool (*in_partial_index)(const void *row); /* if it has such an index */
 } Table;
 
 /* What the struct of every row begins with. */

@@ -110,8 +110,11 @@ extern PGDLLEXPORT void _PG_init(void);
 
 #if PG_VERSION_NUM >= 160000
 #define compat_qualified_name(string) stringToQualifiedNameList(string, NULL)
+#define compat_heap_update(rel, tid, tuple) \
+	simple_heap_update(rel, tid, tuple, &(TU_UpdateIndexes){0})
 #else
 #define compat_qualified_name(string) stringToQualifiedNameList(string)
+#define compat_heap_update simple_heap_update
 #endif
 
 #if PG_VERSION_NUM >= 170000
