@@ -2,16 +2,16 @@
 \getenv srcdir PG_ABS_SRCDIR
 \i :srcdir/sql/include/setup.sql
 
-SELECT create_stream('early'), create_consumer('early', 'c'), create_consumer('early', 'w', partitions => 1);
-SELECT pg_temp.fill('early', 100);
-CREATE TEMP VIEW acked AS SELECT acked_seq FROM consumers WHERE stream = 'early' AND consumer = 'c';
+SELECT create_stream('stops'), create_consumer('stops', 'c'), create_consumer('stops', 'w', partitions => 1);
+SELECT pg_temp.fill('stops', 100);
+CREATE TEMP VIEW acked AS SELECT acked_seq FROM consumers WHERE stream = 'stops' AND consumer = 'c';
 CREATE TEMP TABLE kept (seq bigint);
-CREATE FUNCTION pg_temp.first() RETURNS bigint LANGUAGE sql AS $$SELECT seq FROM consume('early', 'c', auto_ack => true)$$;
+CREATE FUNCTION pg_temp.first() RETURNS bigint LANGUAGE sql AS $$SELECT seq FROM consume('stops', 'c', auto_ack => true)$$;
 
 -- Runs a command and undoes it.  Returns how far it moved the consumer, or its SQLSTATE.
 CREATE FUNCTION pg_temp.moves(command text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-  EXECUTE replace(command, '@', $c$consume('early', 'c', auto_ack => true)$c$);
+  EXECUTE replace(command, '@', $c$consume('stops', 'c', auto_ack => true)$c$);
   RAISE SQLSTATE 'UNDO0' USING MESSAGE = (TABLE acked);
 EXCEPTION
   WHEN SQLSTATE 'UNDO0' THEN RETURN SQLERRM;
@@ -31,6 +31,8 @@ SELECT * FROM generate_series(8, 9) n, LATERAL (SELECT seq FROM @ LIMIT n) s
 SELECT seq FROM @ LIMIT 2 OFFSET 2
 SELECT seq FROM @, generate_series(1, 2) LIMIT 2
 SELECT EXISTS (SELECT FROM @)
+SELECT seq FROM consume('stops', 'c', 2, auto_ack => true, whole_transactions => true)
+SELECT seq FROM consume('stops', 'c', auto_ack => true, whole_transactions => true) LIMIT 2
 SELECT pg_temp.first()
 DO $d$ DECLARE s bigint; BEGIN SELECT seq INTO s FROM @; END $d$
 DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LOOP EXIT; END LOOP; END $d$
@@ -43,32 +45,32 @@ WITH c AS (SELECT seq FROM @), i AS (INSERT INTO kept TABLE c) SELECT * FROM c L
 
 -- A cursor must be read to its end, even if its error is caught.
 BEGIN;
-DECLARE c CURSOR FOR SELECT seq FROM consume('early', 'c', 3, auto_ack => true);
+DECLARE c CURSOR FOR SELECT seq FROM consume('stops', 'c', 3, auto_ack => true);
 FETCH 2 FROM c;
 COMMIT;
 BEGIN;
-DECLARE c CURSOR FOR SELECT seq FROM consume('early', 'c', 3, auto_ack => true);
+DECLARE c CURSOR FOR SELECT seq FROM consume('stops', 'c', 3, auto_ack => true);
 FETCH 2 FROM c;
 SAVEPOINT s;
 CLOSE c;
 ROLLBACK TO s;
 COMMIT;
-DECLARE held CURSOR WITH HOLD FOR SELECT seq FROM consume('early', 'c', 3, auto_ack => true);
+DECLARE held CURSOR WITH HOLD FOR SELECT seq FROM consume('stops', 'c', 3, auto_ack => true);
 TABLE acked;
 BEGIN;
-DECLARE c CURSOR FOR SELECT seq FROM consume('early', 'c', 3, auto_ack => true);
+DECLARE c CURSOR FOR SELECT seq FROM consume('stops', 'c', 3, auto_ack => true);
 FETCH 2 FROM c;
 FETCH 1 FROM c;
 COMMIT;
 TABLE acked;
 
 -- A lease covers only what its query takes, unless that is just the lease.
-SELECT seq, lease AS lease FROM claim('early', 'w') LIMIT 1 \gset
-SELECT ack_lease('early', 'w', :lease);
-SELECT lag_events FROM delivery_age WHERE stream = 'early' AND consumer = 'w';
-SELECT lease FROM claim('early', 'w', 9) LIMIT 1 \gset
-SELECT ack_lease('early', 'w', :lease);
-SELECT lag_events FROM delivery_age WHERE stream = 'early' AND consumer = 'w';
+SELECT seq, lease AS lease FROM claim('stops', 'w') LIMIT 1 \gset
+SELECT ack_lease('stops', 'w', :lease);
+SELECT lag_events FROM delivery_age WHERE stream = 'stops' AND consumer = 'w';
+SELECT lease FROM claim('stops', 'w', 9) LIMIT 1 \gset
+SELECT ack_lease('stops', 'w', :lease);
+SELECT lag_events FROM delivery_age WHERE stream = 'stops' AND consumer = 'w';
 
 DROP VIEW acked;
-DROP TABLE streams.early;
+DROP TABLE streams.stops;

@@ -100,7 +100,7 @@ DECLARE
   seen record;
 BEGIN
   TRUNCATE event, lease, told;
-  PERFORM drop_stream(stream) FROM streams WHERE stream = 'model';
+  DELETE FROM stream_ring._dropped_stream;
   PERFORM create_stream('model', max_events => max_events, on_full => on_full),
           create_consumer('model', 'w', on_gap => 'skip', partitions => 3, max_attempts => 4, hold_bytes => 65536);
   COMMIT;

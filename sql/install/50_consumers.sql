@@ -13,7 +13,8 @@ BEGIN
         consumer text,
         max_events bigint DEFAULT 1000,
         max_bytes bigint DEFAULT 16777216,
-        auto_ack boolean DEFAULT false)
+        auto_ack boolean DEFAULT false,
+        whole_transactions boolean DEFAULT false)
       RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
                      headers jsonb, txn bigint, last_in_txn boolean)
       AS 'MODULE_PATHNAME', 'sr_consume' LANGUAGE C;

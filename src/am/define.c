@@ -15,6 +15,7 @@
 #include "nodes/makefuncs.h"
 #include "parser/parse_func.h"
 #include "log/reservation.h"
+#include "consumer/repair.h"
 #include "consumer/table.h"
 #include "log/ack_horizon.h"
 #include "relation/dropped_names.h"
@@ -241,6 +242,7 @@ define_alter(const char *name, List *set, List *reset)
 	if (settings.durable != stream.settings.durable)
 		report_fixed_setting(&stream, "durable", "Create another stream.");
 	upkeep_evict(&stream);
+	consumers_upkeep(&stream);
 	if (settings.on_full == ON_FULL_REJECT)
 		check_unacknowledged_fit(&stream, &settings);
 	store_options(&stream, options, &settings);

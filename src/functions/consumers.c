@@ -236,7 +236,8 @@ sr_consume(PG_FUNCTION_ARGS)
 	bool auto_ack = arg_flag(fcinfo, 4);
 	Delivery delivery = {
 		.max_events = arg_limit(fcinfo, 2, "max_events", DEFAULT_READ_EVENTS),
-		.max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES)};
+		.max_bytes = arg_limit(fcinfo, 3, "max_bytes", DEFAULT_READ_BYTES),
+		.whole_transactions = arg_flag(fcinfo, 5)};
 
 	if (auto_ack)
 	{

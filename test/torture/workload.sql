@@ -14,6 +14,7 @@ CREATE TABLE stream (
   max_events bigint,
   retention_seconds double precision NOT NULL,
   dedupe_ids bigint NOT NULL,
+  compression text NOT NULL,
   granted boolean NOT NULL DEFAULT false,
   -- Where the previous round ended.
   last_seq bigint NOT NULL DEFAULT 0,
@@ -61,7 +62,7 @@ RETURN substr(split_part(payload, ',', 1), 2)::bigint;
 
 CREATE PROCEDURE make(target text) LANGUAGE sql AS $$
   SELECT create_stream(name, retention_seconds, max_bytes, max_events, on_full,
-                       durable => durable, dedupe_ids => dedupe_ids)
+                       durable => durable, dedupe_ids => dedupe_ids, compression => compression)
   FROM stream WHERE name = target;
   SELECT create_consumer(target, 'plain', on_gap => 'skip');
   SELECT create_consumer(target, 'shared', on_gap => 'skip', partitions => 4, max_attempts => 1000000,
@@ -231,7 +232,10 @@ BEGIN
   DELETE FROM event WHERE stream = target;
   DELETE FROM delivery WHERE stream = target;
   DELETE FROM follower WHERE stream = target;
-  UPDATE stream SET granted = DEFAULT, last_seq = DEFAULT, last_time = DEFAULT WHERE name = target;
+  -- The new stream's numbers go on from the old one's.
+  UPDATE stream SET granted = DEFAULT, last_time = DEFAULT,
+                    last_seq = coalesce(stream_ring_internal.last_seq_of_dropped(target), 0)
+  WHERE name = target;
   CALL make(target);
 END $$;
 
@@ -250,7 +254,9 @@ DECLARE
   began timestamptz := clock_timestamp();
   held record;
 BEGIN
-  SELECT count(*) AS events, coalesce(sum(octet_length(key) + octet_length(payload)), 0) AS bytes,
+  -- max_bytes counts stored bytes, which a reader can add up only if they are raw.
+  SELECT count(*) AS events,
+         coalesce(sum(octet_length(key) + octet_length(payload)) FILTER (WHERE s.compression = 'none'), 0) AS bytes,
          min(published_at) AS oldest
   INTO held FROM read_text(target, max_events => 1000000, on_gap => 'skip');
   PERFORM require(greatest(d.bytes, held.bytes) <= s.max_bytes,
