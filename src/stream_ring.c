@@ -17,9 +17,12 @@
 #include "fmgr.h"
 #include "functions/early_stop.h"
 #include "functions/read_scan.h"
+#include "handler/roster.h"
+#include "handler/schedule.h"
 #include "log/stats.h"
 #include "miscadmin.h"
 #include "publish/session_headers.h"
+#include "runtime/make_way.h"
 #include "storage/ipc.h"
 #include "storage/pool.h"
 #include "storage/shmem.h"
@@ -44,6 +47,7 @@ request_shmem(void)
 	registry_request_shmem();
 	hints_request_shmem();
 	wake_request_shmem();
+	roster_request_shmem();
 }
 
 static void
@@ -56,6 +60,7 @@ start_shmem(void)
 	registry_init_shmem();
 	hints_init_shmem();
 	wake_init_shmem();
+	roster_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }
 
@@ -93,6 +98,16 @@ define_settings(void)
 		NULL, &stats_recovery_periods, 3, 1, 10000, PGC_SIGHUP, 0, NULL, NULL,
 		NULL);
 	session_headers_define_setting();
+	DefineCustomIntVariable(
+		"stream_ring.max_handlers",
+		"Sets the maximum number of handlers in all databases together.", NULL,
+		&roster_max_handlers, 1000, 1, 100000, PGC_POSTMASTER, 0, NULL, NULL,
+		NULL);
+	DefineCustomIntVariable(
+		"stream_ring.max_handler_workers",
+		"Sets the maximum number of background workers that run handlers.",
+		"Zero stops all handlers.", &schedule_max_workers, 4, 0, 1024,
+		PGC_SIGHUP, 0, NULL, NULL, NULL);
 	fault_define_settings();
 	MarkGUCPrefixReserved("stream_ring");
 }
@@ -117,6 +132,8 @@ _PG_init(void)
 	shmem_request_hook = request_shmem;
 	next_shmem_startup = shmem_startup_hook;
 	shmem_startup_hook = start_shmem;
+	definition_stored_hook = roster_definition_stored;
+	make_way_install_hook();
 
 	/* pg_upgrade has noted the old server's next transaction id already. */
 	if (!IsBinaryUpgrade)

@@ -20,6 +20,7 @@
 #include "commands/defrem.h"
 #include "consumer/repair.h"
 #include "executor/spi.h"
+#include "handler/roster.h"
 #include "log/measure.h"
 #include "miscadmin.h"
 #include "relation/shrink.h"
@@ -168,6 +169,8 @@ sample_database(void)
 	usable = OidIsValid(access_method) && !extension_is_outdated();
 	if (usable)
 		streams = list_streams(access_method);
+	if (usable && !RecoveryInProgress())
+		roster_discover();
 	commit_transaction();
 	if (!usable)
 		return;

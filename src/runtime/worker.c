@@ -6,7 +6,10 @@
  * starts a sampler in each database that has streams, one after another.  A
  * sampler lives for one visit, so it does not keep a database from being
  * dropped or copied.  Every database gets one visit to learn whether it has
- * streams.  The launcher never waits for anything but its latch.
+ * streams.
+ *
+ * The launcher also gives handlers their turns (handler/schedule.c), so it must
+ * never wait for anything but its latch.
  */
 #include "postgres.h"
 
@@ -15,6 +18,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "catalog/pg_database.h"
+#include "handler/schedule.h"
 #include "miscadmin.h"
 #include "postmaster/interrupt.h"
 #include "runtime/sample.h"
@@ -195,17 +199,19 @@ sr_launcher_main(Datum arg)
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	background_set("default_transaction_isolation", "read committed");
+	schedule_begin();
 
 	for (;;)
 	{
-		TimestampTz wake_at;
+		TimestampTz now = GetCurrentTimestamp();
+		long nap_ms;
 
 		MemoryContextSwitchTo(context);
-		wake_at = advance_round(&round, GetCurrentTimestamp());
+		nap_ms = schedule_handlers(
+			TimestampDifferenceMilliseconds(now, advance_round(&round, now)));
 		MemoryContextReset(context);
 
-		wake_nap(
-			TimestampDifferenceMilliseconds(GetCurrentTimestamp(), wake_at));
+		wake_nap(nap_ms);
 		if (ConfigReloadPending)
 		{
 			ConfigReloadPending = false;

@@ -14,6 +14,7 @@
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
+#include "portability/instr_time.h"
 #include "storage/lock.h"
 #include "tcop/tcopprot.h"
 #include "util/background.h"
@@ -82,6 +83,16 @@ background_has_ended(BackgroundWorkerHandle *handle)
 		return false;
 	pfree(handle);
 	return true;
+}
+
+/* A clock for delays, which setting the time of day does not move. */
+int64
+background_clock_ms(void)
+{
+	instr_time now;
+
+	INSTR_TIME_SET_CURRENT(now);
+	return (int64) INSTR_TIME_GET_MILLISEC(now);
 }
 
 /*

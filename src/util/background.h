@@ -15,6 +15,7 @@ extern BackgroundWorkerHandle *background_start(const char *job,
 												const char *function,
 												Datum arg);
 extern bool background_has_ended(BackgroundWorkerHandle *handle);
+extern int64 background_clock_ms(void);
 
 extern bool background_can_connect(Oid database);
 extern void background_connect(Oid database);

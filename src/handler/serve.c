@@ -1,0 +1,218 @@
+/*
+ * serve.c
+ *	  The life of a worker that runs handlers.
+ *
+ * It sleeps until the launcher gives its seat a handler, runs calls of that
+ * handler for a short turn, and hands it back.  It holds no lock or snapshot in
+ * between, and exits when the launcher sends it away.
+ */
+#include "postgres.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "executor/spi.h"
+#include "handler/handle.h"
+#include "handler/role.h"
+#include "handler/serve.h"
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "postmaster/interrupt.h"
+#include "storage/ipc.h"
+#include "storage/sinval.h"
+#include "util/background.h"
+#include "utils/guc.h"
+
+#include "util/compat.h"
+
+/* A turn ends with the first call to end after this long. */
+#define TURN_MS 100
+
+/* A worker that is ended in each turn must not be replaced in a tight loop. */
+#define INTERRUPTED_REST_MS 100
+
+#define RESTORE_CHECK_MS 500
+#define KEPT_MEMORY_BYTES (32 * 1024 * 1024)
+
+/*
+ * With --jobs, pg_restore has several sessions, and for a moment none.  Any
+ * role may see these columns.
+ */
+#define RESTORE_QUERY \
+	"SELECT FROM pg_stat_activity WHERE datid = %u" \
+	" AND (pid = %d OR application_name = 'pg_restore' AND usesysid = %u)"
+
+static uint32 my_ticket;
+static Job job; /* a private copy, during a turn */
+static bool in_turn;
+
+/* Take the roster's lock.  Returns NULL if a new launcher has taken the seat.
+ */
+static Seat *
+lock_seat(void)
+{
+	LWLockAcquire(roster_lock, LW_EXCLUSIVE);
+	for (int i = 0; i < max_worker_processes; i++)
+		if (roster->seats[i].state != SEAT_EMPTY &&
+			roster->seats[i].ticket == my_ticket)
+			return &roster->seats[i];
+	return NULL;
+}
+
+/* The state of this worker's seat.  If that is busy, the turn has begun. */
+static SeatState
+look_at_seat(Oid *database)
+{
+	Seat *seat = lock_seat();
+	SeatState state = SEAT_LEAVING;
+
+	if (seat != NULL)
+	{
+		state = seat->state;
+		seat->latch = MyLatch;
+		*database = seat->database;
+	}
+	if (state == SEAT_BUSY)
+		job = seat->handler->job;
+	LWLockRelease(roster_lock);
+	return state;
+}
+
+static void
+end_turn(Outcome outcome, bool leaving)
+{
+	Seat *seat = lock_seat();
+
+	in_turn = false;
+	if (seat != NULL)
+		roster_end_turn(seat, &job, outcome);
+	if (seat != NULL && leaving)
+		seat->state = SEAT_LEAVING;
+	roster_unlock_and_wake();
+}
+
+/* Pass on what a turn has learned, even if that was by ending the process. */
+static void
+exit_during_turn(int code, Datum arg)
+{
+	if (!in_turn)
+		return;
+	LWLockReleaseAll();
+
+	/* Making way for a command on the database is no event's fault. */
+	if (background_can_connect(MyDatabaseId))
+		handle_interrupted();
+	end_turn((Outcome){.rest_ms = INTERRUPTED_REST_MS}, true);
+}
+
+/*
+ * A restore loads a consumer before some of the tables that its handler writes,
+ * and before their indexes and triggers.  Nothing marks its end, so it is taken
+ * to last until its sessions have been gone for two looks.
+ */
+static bool
+is_being_restored(Restorer *restorer)
+{
+	bool gone;
+
+	if (restorer->pid == 0)
+		return false;
+	role_begin_transaction();
+	SPI_connect();
+	if (SPI_execute(psprintf(RESTORE_QUERY, MyDatabaseId, restorer->pid,
+							 restorer->role),
+					true, 1) != SPI_OK_SELECT)
+		elog(ERROR, "could not look for the sessions of a restore");
+	gone = SPI_processed == 0;
+	SPI_finish();
+	role_commit_transaction();
+
+	if (gone && restorer->seen_gone)
+		restorer->pid = 0;
+	restorer->seen_gone = gone;
+	return restorer->pid != 0;
+}
+
+static Outcome
+take_turn(void)
+{
+	int64 ends_at = background_clock_ms() + TURN_MS;
+	Outcome outcome = {.again_ms = NEVER};
+
+	if (is_being_restored(&job.restorer))
+		return (Outcome){.rest_ms = RESTORE_CHECK_MS};
+	while (handle_next(&job, &outcome))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (background_clock_ms() >= ends_at)
+			return (Outcome){.again_ms = 0};
+	}
+	return outcome;
+}
+
+/* Sleep until woken, and do what an idle backend does meanwhile. */
+static void
+idle(uint32 wait_event)
+{
+	/* Autovacuum goes by these counts.  The server may put them off. */
+	long flush_in_ms = pgstat_report_stat(false);
+
+	WaitLatch(MyLatch,
+			  WL_LATCH_SET | WL_EXIT_ON_PM_DEATH |
+				  (flush_in_ms > 0 ? WL_TIMEOUT : 0),
+			  flush_in_ms, wait_event);
+	ResetLatch(MyLatch);
+
+	/* There is nothing to cancel. */
+	QueryCancelPending = false;
+	CHECK_FOR_INTERRUPTS();
+	if (catchupInterruptPending)
+		ProcessCatchupInterrupt();
+	if (ConfigReloadPending)
+	{
+		ConfigReloadPending = false;
+		ProcessConfigFile(PGC_SIGHUP);
+	}
+}
+
+/*
+ * glibc would return each call's memory to the kernel, and fault it in again
+ * for the next, which doubles the cost of a rollup.
+ */
+static void
+keep_freed_memory(void)
+{
+#ifdef __GLIBC__
+	mallopt(M_MMAP_THRESHOLD, KEPT_MEMORY_BYTES / 2);
+	mallopt(M_TRIM_THRESHOLD, KEPT_MEMORY_BYTES);
+#endif
+}
+
+void
+sr_handler_main(Datum arg)
+{
+	Oid database;
+	SeatState state;
+	uint32 wait_event;
+
+	my_ticket = DatumGetUInt32(arg);
+	if (look_at_seat(&database) == SEAT_LEAVING)
+		return;
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	background_connect(database);
+	keep_freed_memory();
+	before_shmem_exit(exit_during_turn, 0);
+	wait_event = compat_wait_event("StreamRingHandlerIdle");
+
+	while ((state = look_at_seat(&database)) != SEAT_LEAVING)
+	{
+		if (state == SEAT_BUSY)
+		{
+			in_turn = true;
+			end_turn(take_turn(), false);
+			pgstat_report_activity(STATE_IDLE, NULL);
+		}
+		idle(wait_event);
+	}
+}
