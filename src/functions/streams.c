@@ -7,20 +7,24 @@
  */
 #include "postgres.h"
 
+#include "access/relation.h"
 #include "access/xact.h"
 #include "common/hashfn.h"
 #include "value/args.h"
 #include "am/define.h"
 #include "value/label.h"
 #include "catalog/namespace.h"
+#include "commands/event_trigger.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "parser/parser.h"
 #include "storage/lmgr.h"
 #include "read/verify.h"
 #include "tcop/utility.h"
+#include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 
 PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
@@ -213,6 +217,50 @@ read_reset(FunctionCallInfo fcinfo, const char *stream)
 	return reset;
 }
 
+/* Does a query or cursor of this session have the locked relation open? */
+static bool
+is_in_use(Oid relid)
+{
+	Relation rel = relation_open(relid, NoLock);
+	bool in_use = rel->rd_refcnt > 1;
+
+	relation_close(rel, NoLock);
+	return in_use;
+}
+
+/*
+ * The server refuses every ALTER TABLE on a relation that is in use, as it is
+ * in "SELECT alter_stream('s', max_events => count(*)) FROM streams.s".  New
+ * settings disturb no scan, so make the change here, between the event
+ * triggers that the command would have fired.
+ */
+static void
+alter_while_in_use(Oid relid, AlterTableStmt *command)
+{
+	AlterTableCmd *change = linitial_node(AlterTableCmd, command->cmds);
+	bool has_triggers;
+
+	extension_require_current();
+	has_triggers = EventTriggerBeginCompleteQuery();
+	PG_TRY();
+	{
+		EventTriggerDDLCommandStart((Node *) command);
+		define_alter(command->relation->relname, (List *) change->def, NIL);
+		EventTriggerAlterTableStart((Node *) command);
+		EventTriggerAlterTableRelid(relid);
+		EventTriggerCollectAlterTableSubcmd((Node *) change,
+											InvalidObjectAddress);
+		EventTriggerAlterTableEnd();
+		EventTriggerDDLCommandEnd((Node *) command);
+	}
+	PG_FINALLY();
+	{
+		if (has_triggers)
+			EventTriggerEndCompleteQuery();
+	}
+	PG_END_TRY();
+}
+
 /* Run ALTER TABLE ... SET and RESET on a stream, with these options. */
 static void
 run_alter(const char *name, List *set, List *reset)
@@ -224,7 +272,7 @@ run_alter(const char *name, List *set, List *reset)
 
 	/* This gives the errors of a missing stream or right in the words of
 	 * streams. */
-	stream_lookup(name, STREAM_ALTER, false);
+	Oid relid = stream_lookup(name, STREAM_ALTER, false);
 
 	/* One subcommand carries the resets too, so that the result is judged as a
 	 * whole. */
@@ -250,7 +298,11 @@ run_alter(const char *name, List *set, List *reset)
 			appendStringInfo(&sql, "SET (%s = %s)", option->defname,
 							 quote_literal_cstr(strVal(option->arg)));
 	}
-	if (change->def != NULL)
+	if (change->def == NULL)
+		return;
+	if (is_in_use(relid))
+		alter_while_in_use(relid, command);
+	else
 		run_command((Node *) command, sql.data);
 }
 
