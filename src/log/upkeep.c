@@ -87,12 +87,16 @@ upkeep_stream(Stream *stream, bool wait)
 
 /*
  * Make permanent what readers take for evicted, so that a wider bound does not
- * bring it back.  Reads no dedupe id, since the caller may be discarding them.
+ * bring it back.  Likewise a dedupe window that was set to 0 goes now, or a
+ * damaged one would return with the next size.  No other window is touched,
+ * since that reads its ids, and the caller may be about to discard them.
  */
 void
 upkeep_evict(Stream *stream)
 {
 	lock_and_evict(stream, true);
+	if (stream->settings.dedupe_ids == 0)
+		dedupe_settle(stream);
 	if (stream->settings.durable)
 		stream_save(stream);
 	stream_unlock(stream);

@@ -53,15 +53,19 @@ my %damage = (
 	map { ("random bit $_" => flip((1 + int rand 6) * $block + 24 + int rand $block - 24)) } 1 .. 12);
 my @names = sort keys %damage;
 
-for my $checksums (1, 0)
+# Each stream gets enough batches of 50 events to fill the pages that are damaged.
+for my $case ([ 1, 'none', 10 ], [ 0, 'none', 10 ], [ 0, 'lz4', 30 ])
 {
-	my $node = ledger_node("checksums_$checksums", checksums => $checksums);
+	my ($checksums, $compression, $batches) = @{$case};
+	my $kind = "checksums $checksums, compression $compression";
+	my $published = 50 * $batches;
+	my $node = ledger_node("checksums_${checksums}_$compression", checksums => $checksums);
 	my $session = session($node);
 	my (%files, %events);
-	my $read = sub { "SELECT seq, published_at, key, md5(payload) FROM read_text('$_[0]', 0)" };
+	my $read = sub { "SELECT seq, published_at, key, md5(payload) FROM read_text('$_[0]', 0, $published)" };
 	for my $stream (map({ "s$_" } 0 .. $#names), 'intact')
 	{
-		$session->query("SELECT create_stream('$stream');" . "SELECT post('$stream', 50);" x 10);
+		$session->query("SELECT create_stream('$stream', compression => '$compression');" . "SELECT post('$stream', 50);" x $batches);
 		$events{$stream} = $session->query($read->($stream));
 		$files{$stream} = $node->data_dir . '/' . $session->query("SELECT pg_relation_filepath('streams.$stream')");
 	}
@@ -77,7 +81,7 @@ for my $checksums (1, 0)
 	$session = session($node);
 	for my $i (0 .. $#names)
 	{
-		my ($stream, $name) = ("s$i", "checksums $checksums, $names[$i]");
+		my ($stream, $name) = ("s$i", "$kind, $names[$i]");
 		is($session->sqlstate("SELECT verify_stream('$stream')"), 'XX001', "$name: verify_stream finds it");
 
 		# Some damage lies where a read has no need to look.
@@ -88,7 +92,7 @@ for my $checksums (1, 0)
 	}
 	for my $ids (@id_streams)
 	{
-		is($session->sqlstate("SELECT $_"), 'XX001', "checksums $checksums, page of $ids dedupe ids: $_")
+		is($session->sqlstate("SELECT $_"), 'XX001', "$kind, page of $ids dedupe ids: $_")
 		  for "verify_stream('$ids')", "publish('$ids', '1', dedupe_id => 1)";
 		like($session->stderr, qr/HINT: .*dedupe_ids to 0/, 'whose hint is to forget them') if !$checksums;
 		$session->query("SELECT alter_stream('$ids', dedupe_ids => $_)") for 0, 10;
@@ -104,9 +108,9 @@ for my $checksums (1, 0)
 	for my $i (grep { $names[$_] !~ /^(meta|random)/ } 0 .. $#names)
 	{
 		$session->sqlstate("TRUNCATE streams.s$i; SELECT post('s$i', 200) \\gset
-			SELECT count(*), min(seq) > 500, sum(missed) >= 500 FROM read('s$i', 0, on_gap => 'skip')");
+			SELECT count(*), min(seq) > $published, sum(missed) >= $published FROM read('s$i', 0, on_gap => 'skip')");
 		is($session->stdout . $session->stderr,
-			'200|t|t', "checksums $checksums, $names[$i]: TRUNCATE mends it, and readers are told of the loss");
+			'200|t|t', "$kind, $names[$i]: TRUNCATE mends it, and readers are told of the loss");
 	}
 	is($session->sqlstate("SELECT drop_stream('s' || n) FROM generate_series(0, $#names) n"), '00000', 'any damaged stream can be dropped');
 	unlike(slurp_file($node->logfile), qr/PANIC|terminated by signal/, 'the server never crashed');
