@@ -155,6 +155,22 @@ reservation_require(Stream *stream)
 }
 
 /*
+ * Must memory be set aside before wanted replaces current?  Not if a stream
+ * that goes without its reservation is being made smaller on the whole: a
+ * promise would come on top of the old size, which the pool cannot give.  Such
+ * a stream claims its memory at its next publish.
+ */
+static bool
+needs_promise(const StreamShared *shared, Reservation current,
+			  Reservation wanted)
+{
+	if (shared->reserved_chunks < Total(current) &&
+		Total(wanted) <= Total(current))
+		return false;
+	return wanted.ring > current.ring || wanted.ids > current.ids;
+}
+
+/*
  * Set aside what settings will need once they commit, if they need more.
  * *before is what a rollback passes to reservation_reset_promise.
  */
@@ -164,13 +180,11 @@ reservation_promise(Stream *stream, const StreamSettings *settings,
 {
 	StreamShared *shared = stream->shared;
 	Reservation wanted = needed_by(settings);
-	Reservation current;
 	bool granted = true;
 
 	stream_lock(stream);
-	current = needed_by(&stream->settings);
 	*before = shared->promised;
-	if (wanted.ring > current.ring || wanted.ids > current.ids)
+	if (needs_promise(shared, needed_by(&stream->settings), wanted))
 	{
 		shared->promised = larger(*before, wanted);
 		if (!(granted = reservation_adjust(shared)))

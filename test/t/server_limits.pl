@@ -22,7 +22,7 @@ ask($node, "SELECT create_stream('s' || n), post('s' || n, 10) FROM generate_ser
 my $too_many = qr/^53400 .*stream_ring[.]max_streams/s;
 like(error_of($node, "SELECT create_stream('s5')"), $too_many, 'a stream beyond max_streams is refused');
 is(ask($node, 'SELECT count(*) FROM streams'), 4, 'and leaves nothing');
-is(sqlstate($node, "SELECT alter_stream('s1', max_bytes => 100000); VACUUM FULL streams.s2"), '00000', 'streams are rewritten at the limit');
+is(sqlstate($node, "SELECT alter_stream('s1', max_bytes => 100000); VACUUM FULL streams.s2"), '00000', 'streams are altered and rewritten at the limit');
 is(sqlstate($node, "SELECT drop_stream('s4'); BEGIN; SELECT create_stream('undone'); ROLLBACK; SELECT create_stream('s5')"),
 	'00000', 'a drop and a rollback each free a slot');
 ask($node, "SELECT post('s5', 10)");
@@ -32,7 +32,7 @@ restart_with('max_streams = 2');
 my @streams = qw(s1 s2 s3 s5);
 my @refused = grep { error_of($node, "SELECT read('$_')") =~ $too_many } @streams;
 is(scalar @refused, 2, 'under a lower limit, the streams beyond it say why they cannot be opened');
-like(error_of($node, 'TABLE depth'), qr/^00000 WARNING: .*"$refused[0]"/, 'the views warn of them, and carry on');
+like(error_of($node, 'TABLE depth'), qr/^00000 WARNING: (?=.*"$refused[0]")(?=.*"$refused[1]")/s, 'the views warn of them, and carry on');
 is(error_of($node, "VACUUM FREEZE streams.$refused[0]; VACUUM FULL streams.$refused[1]"), '00000 ', 'vacuum needs no slot');
 is(sqlstate($node, "BEGIN; SELECT drop_stream('$refused[0]'); ROLLBACK"), '00000', 'nor does a drop');
 restart_with('max_streams = 10');
@@ -61,18 +61,18 @@ is(sqlstate($node, $probe), '00000', 'one that commits frees its memory at once'
 is(ask($node, "SELECT publish_batch('full', '[1]', dedupe_ids => '{own}'); $three; SELECT drop_stream('full')"),
 	"0\n2", 'and keeps the latest ids');
 
-# The window outlives the rollback until upkeep, and the ring has yet to grow.
-ask(
-	$node, q{
-	SELECT create_stream('a', durable => false, max_bytes => 5000000);
-	BEGIN; SELECT alter_stream('a', dedupe_ids => 50000); SELECT publish('a', '1', dedupe_id => 1); ROLLBACK});
+# A window is reserved at the call and used from the commit on.  The ring has yet to grow.
+ask($node, "SELECT create_stream('a', durable => false, max_bytes => 5000000)");
+my $alterer = session($node);
+my $create_b = "SELECT create_stream('b', durable => false, max_bytes => 11000000)";
+$alterer->query("BEGIN; SELECT alter_stream('a', dedupe_ids => 50000)");
+is(sqlstate($node, $create_b), 'SR004', 'a window that is not yet committed has its memory');
+$alterer->sqlstate("SELECT publish('a', '1', dedupe_id => 1)");
+like($alterer->stderr, qr/keeps no dedupe ids.*commit that first/s, 'but takes no id');
+$alterer->query('ROLLBACK');
 my $fill = "SELECT count(publish(s, to_json(repeat('x', 1000)))) FROM unnest('{a, b}'::text[]) s, generate_series(1, 11000)";
-like(
-	sqlstate($node, "SELECT create_stream('b', durable => false, max_bytes => 11000000)") eq '00000' ? sqlstate($node, $fill) : 'refused',
-	qr/^(refused|00000)$/,
-	'a window that was rolled back does not overrun the pool');
-ask($node, "TABLE depth; SELECT drop_stream('b', true), create_stream('b', durable => false, max_bytes => 11000000)");
-is(sqlstate($node, "$fill; SELECT drop_stream('a'), drop_stream('b')"), '00000', 'and upkeep frees it');
+is(sqlstate($node, $create_b), '00000', 'a rollback frees it at once');
+is(sqlstate($node, "$fill; SELECT drop_stream('a'), drop_stream('b')"), '00000', 'and the pool is not overrun');
 
 ask(
 	$node, q{
@@ -98,7 +98,9 @@ is( ask(
 restart_with('max_memory = 16MB');
 ask($node, "SELECT alter_stream('large', max_bytes => 8000000)");
 restart_with('max_memory = 1MB');
-is(sqlstate($node, "BEGIN; SELECT alter_stream('large', max_bytes => 65536, dedupe_ids => 10); SELECT publish('large', '3'); COMMIT"),
-	'00000', 'one transaction may shrink a stream and use it');
+my $shrink = "SELECT alter_stream('large', max_bytes => 65536, dedupe_ids => 10)";
+like(error_of($node, "BEGIN; $shrink; SELECT publish('large', '3')"), $no_room, 'a shrink makes no room until it commits');
+is(sqlstate($node, "BEGIN; $shrink; ROLLBACK"), '00000', 'but needs none for the old size, even if it adds a window');
+is(sqlstate($node, "$shrink; SELECT publish('large', '3', dedupe_id => 3)"), '00000', 'and then at once');
 
 done_testing();
