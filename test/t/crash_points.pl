@@ -9,8 +9,9 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
-my $node = ledger_node('main', conf => [ 'wal_level = minimal', 'max_wal_senders = 0' ]);
-ask($node, "SELECT create_stream('whole'), create_stream('ring', max_bytes => 300000); SELECT post('ring', 3000)");
+my $node = ledger_node('main', conf => [ 'wal_level = minimal', 'max_wal_senders = 0', 'max_worker_processes = 0', 'autovacuum = off' ]);
+ask($node, "SELECT create_stream('whole'), create_stream('ring', max_bytes => 300000, compression => 'none');
+	SELECT post('ring', 3000)");
 
 # Small files are logged at commit, and large ones are synced.
 for my $threshold (qw(0 1GB))
@@ -40,7 +41,8 @@ SKIP:
 		[ 'append', 1, $publish ], [ 'append', 2, $publish ],
 		[ 'journal_page', 1, $publish ], [ 'journal_page', 6, $publish ],
 		[ 'evict', 1, $publish ], [ 'before_commit', 1, $publish ],
-		[ 'rewrite', 1, "SELECT alter_stream('whole', max_bytes => 65536)" ],
+		[ 'before_commit', 1, "SELECT alter_stream('whole', max_bytes => 65536), post('whole')" ],
+		[ 'rewrite', 1, 'VACUUM FULL streams.whole' ],
 		[ 'journal_page', 8, 'VACUUM FULL streams.whole' ])
 	{
 		my ($point, $count, $sql) = @{$case};
@@ -50,6 +52,27 @@ SKIP:
 		is(discrepancies($node, 'whole'), '', "$point $count: the transaction left nothing");
 		ask($node, "SELECT post('whole', 100), post('ring', 100)");
 		is(discrepancies($node, 'whole') . discrepancies($node, 'ring', evicts => 1), '', "$point $count: publishing goes on");
+	}
+
+	# The newest pages lie beyond the new bound, and are moved down in several steps.
+	for my $case ([ 'compact', 1 ], [ 'compact', 2 ], [ 'journal_page', 50 ])
+	{
+		my ($point, $count) = @{$case};
+		my $name = "shrinking, $point $count";
+		my $stream = "shrunk_${point}_$count";
+		ask($node, "SELECT create_stream('$stream', compression => 'none');"
+			  . "SELECT post('$stream', 50, 10000);" x 10
+			  . "SELECT alter_stream('$stream', max_bytes => 2000000)");
+		my $held = "SELECT count(*), min(seq), max(seq) FROM streams.$stream";
+		my $before = ask($node, $held);
+		my $offset = -s $node->logfile;
+		is(sqlstate($node, at_fault($point, 'crash', $count) . "VACUUM streams.$stream"), '08006', "$name: crashed");
+		$node->wait_for_log(qr/reinitializing.*ready to accept/s, $offset);
+		is(ask($node, $held) . discrepancies($node, $stream, evicts => 1), $before, "$name: no event is harmed");
+		ask($node, "SELECT post('$stream', 50, 10000); VACUUM streams.$stream");
+		crash_and_restart($node);
+		is(discrepancies($node, $stream, evicts => 1), '', "$name: publishing goes on");
+		cmp_ok(-s stream_file($node, $stream), '<', 2_200_000, "$name: and the next VACUUM gives the disk back");
 	}
 
 	# A later commit lies behind one that never finishes.

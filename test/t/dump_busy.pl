@@ -18,15 +18,18 @@ create_ledger($node, 'full_streams');
 my $filler = session($node, dbname => 'full_streams');
 for my $policy (qw(drop_oldest drop_newest reject))
 {
-	for my $shape ([ 'single', 'NULL', 1, 500 ], [ 'batched', 'NULL', 20, 40 ], [ 'counted', 100, 10, 15 ])
+	for my $shape (
+		[ 'single', 'NULL', 1, 500, 'none' ], [ 'batched', 'NULL', 20, 40, 'none' ],
+		[ 'compressed', 'NULL', 20, 80, 'lz4' ], [ 'counted', 100, 10, 15, 'lz4' ])
 	{
-		my ($name, $max_events, $events, $times) = @{$shape};
+		my ($name, $max_events, $events, $times, $compression) = @{$shape};
 		my $stream = "${policy}_$name";
-		$filler->query("SELECT create_stream('$stream', 3600, 65536, $max_events, '$policy'), create_consumer('$stream', 'slow', on_gap => 'skip')");
+		$filler->query("SELECT create_stream('$stream', 3600, 65536, $max_events, '$policy', compression => '$compression'),"
+			  . "create_consumer('$stream', 'slow', on_gap => 'skip')");
 		$filler->sqlstate("SELECT post('$stream', $events);" x $times);
 	}
 }
-is($filler->query('SELECT count(*) FROM streams WHERE evicted_by_size + dropped_events + rejected_events > 0'), 9, 'every stream has overflowed');
+is($filler->query('SELECT count(*) FROM streams WHERE evicted_by_size + dropped_events + rejected_events > 0'), 12, 'every stream has overflowed');
 my $full = inventory($node, 'full_streams');
 
 # Outside one transaction each INSERT would be a batch, and take more room.

@@ -48,8 +48,10 @@ sub release
 sub new_stream
 {
 	my ($options) = @_;
-	$main->query("SELECT drop_stream('s', true), create_stream('s', max_bytes => 1048576, $options),"
-		  . "create_consumer('s', 'c')");
+
+	# The name is forgotten, so that the numbers start at 1 again.
+	$main->query("SELECT drop_stream('s', true); DELETE FROM _dropped_stream;"
+		  . "SELECT create_stream('s', max_bytes => 1048576, $options), create_consumer('s', 'c')");
 	return;
 }
 
@@ -112,7 +114,8 @@ for my $durable (qw(true false))
 		$main->query("SELECT publish('s', '0', 'c')");
 		is(keys_in("read('s')"), 'a', "$case: read stops at the batch in flight");
 		is(keys_in("consume('s', 'c', auto_ack => true)"), 'a', "$case: so does consume");
-		is(keys_in('streams.s'), 'ac', "$case: a scan skips it");
+		is(keys_in('streams.s'), 'a', "$case: and a scan that shows numbers");
+		is($main->query("SELECT string_agg(key, '') FROM streams.s"), 'ac', "$case: any other scan skips it");
 		is($main->query('SELECT blocking_pid FROM depth'), $slow->pid, "$case: depth names it");
 		start_waiting("wait('s', 1, 600)");
 		release($fate);
@@ -288,7 +291,7 @@ new_stream('durable => false, dedupe_ids => 10');
 my $next_xid = 'SELECT pg_snapshot_xmax(pg_current_snapshot())';
 my $before = $main->query($next_xid);
 $main->query("SELECT publish('s', '0', 'a', $_)") for 1 .. 100;
-cmp_ok($main->query($next_xid) - $before, '<', 50, 'memory-only publishers with dedupe ids take no transaction ids');
+like($main->query($next_xid) - $before, qr/^1[0-4]\d$/, 'memory-only publishers with dedupe ids take one transaction id each');
 
 new_stream('durable => true');
 $main->query("SELECT publish('s', '0')");

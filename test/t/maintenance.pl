@@ -94,7 +94,7 @@ is(sqlstate($node, 'DROP DATABASE doomed'), '00000', 'not preloaded: DROP DATABA
 like(error_of($node, $_, 'unloaded'), $hint, "not preloaded: $_")
   for (map { "ALTER TABLE streams.ring $_" } 'ADD COLUMN note text', 'DROP COLUMN key', 'RENAME key TO other',
 	'ENABLE ROW LEVEL SECURITY', "ALTER key SET DEFAULT 'k'", "ADD CHECK (key <> '') NOT VALID", 'RENAME TO other',
-	'SET SCHEMA public', 'RESET (max_bytes)'),
+	'SET SCHEMA public', 'RESET (max_bytes, compression)'),
   'CREATE RULE r AS ON INSERT TO streams.ring DO INSTEAD NOTHING',
   'CREATE TRIGGER t BEFORE UPDATE ON streams.ring FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()',
   'DO $$BEGIN ALTER TABLE streams.ring ADD COLUMN note text; END$$';

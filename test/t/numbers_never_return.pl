@@ -15,7 +15,7 @@ my $held = q{SELECT stream, count(seq), min(seq), max(seq)
 ask(
 	$node, q{
 	SELECT create_stream('aged', retention_seconds => 0.5), create_stream('aged_raised', retention_seconds => 0.5),
-		create_stream('counted', max_events => 100), create_stream('sized', max_bytes => 65536),
+		create_stream('counted', max_events => 100), create_stream('sized', max_bytes => 65536, compression => 'none'),
 		create_stream('shrunk'), create_stream('trimmed'), create_stream('truncated'), create_stream('aborted');
 	SELECT 'SELECT post(stream, 50) FROM streams' FROM generate_series(1, 20) \gexec
 	CHECKPOINT});

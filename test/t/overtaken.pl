@@ -40,7 +40,7 @@ $main->query(
 for my $durable (qw(true false))
 {
 	my $name = "lapped_$durable";
-	$main->query("SELECT create_stream('$name', max_bytes => 100000, durable => $durable); CALL fill('$name', 9)");
+	$main->query("SELECT create_stream('$name', max_bytes => 100000, durable => $durable, compression => 'none'); CALL fill('$name', 9)");
 
 	# The second row waits for the lock, in the middle of one call.
 	$main->query('SELECT pg_advisory_lock(0)');
@@ -73,10 +73,11 @@ is( $main->query(
 	'a date or a local time bounds a scan');
 
 # Eviction takes events that a claim has read, before its lease is stored.
+# The stream's name is forgotten each time, so that its numbers start at 1 again.
 for my $case ([ 2, 'some' ], [ 5, 'all' ])
 {
 	my ($through, $how_many) = @{$case};
-	$main->query("SELECT drop_stream('work', true); SELECT create_stream('work');"
+	$main->query("SELECT drop_stream('work', true); DELETE FROM _dropped_stream; SELECT create_stream('work');"
 		  . "SELECT create_consumer('work', 'pool', on_gap => 'skip', partitions => 1);"
 		  . "SELECT publish_batch('work', '[1, 2, 3, 4, 5, 6]')");
 	hold_at('lease_store', "SELECT array_agg(seq), sum(missed) FROM claim('work', 'pool', 5)");

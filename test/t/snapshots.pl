@@ -1,4 +1,4 @@
-# What snapshots make of a memory-only publisher that takes no transaction id.
+# What snapshots make of a memory-only publisher, which writes no row.
 
 use strict;
 use warnings;
@@ -37,7 +37,7 @@ $other->query($overtake);
 my $next_xid = 'SELECT pg_snapshot_xmax(pg_current_snapshot())';
 my $xmax = $other->query($next_xid);
 $writer->query("SELECT publish('s', '1')");
-is($other->query($next_xid), $xmax, 'a publisher takes no id while others run');
+cmp_ok($other->query($next_xid), '>', $xmax, 'a publisher takes an id');
 is($other->query($count), 1, 'and its event is seen at once');
 
 $writer->query("BEGIN; $overtake");
@@ -46,7 +46,6 @@ $reader->query("DECLARE events CURSOR FOR $count");
 $writer->query("COMMIT; SELECT publish('s', '1')");
 is($reader->query("FETCH events; $count; COMMIT"), "1\n2", 'a reader with an id of its own judges alike');
 
-# More than a batch header can count.
 $other->query("BEGIN; $overtake; PREPARE TRANSACTION 't$_'") for 1 .. 130;
 announce_behind_cursor('many running');
 $other->query("ROLLBACK PREPARED 't$_'") for 1 .. 130;

@@ -107,13 +107,15 @@ catch_up($primary, $standby);
 same_inventory(inventory($standby), inventory($primary), 'the standby recovers from its own crash');
 
 $reader = session($standby);
-$reader->start("SELECT wait('ring', " . $reader->query("SELECT last_seq('ring')") . ', 600)');
+my $old_end = $reader->query("SELECT last_seq('ring')");
+$reader->start("SELECT wait('ring', $old_end, 600)");
 $reader->await_blocked;
 ask($primary, "SELECT drop_stream('ring')");
 is($reader->finish, '42P01', 'a drop is not held up by a wait, and ends it');
 ask($primary, "SELECT create_stream('ring'); SELECT publish('ring', '1')");
 catch_up($primary, $standby);
-is($reader->query("SELECT seq, payload FROM read('ring', 0)"), '1|1', 'a new stream of that name starts afresh');
+is($reader->query("SELECT seq > $old_end, payload, missed FROM read('ring', 0)"), 't|1|0', 'a new stream of that name continues above the old');
+is($reader->sqlstate("SELECT read('ring', $old_end)"), 'SR002', 'and refuses a position in that');
 
 # The standby runs no DDL, and must still forget dropped streams.
 $standby->append_conf('postgresql.conf', 'stream_ring.max_streams = 5');

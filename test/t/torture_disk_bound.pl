@@ -8,7 +8,7 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
-my $node = ledger_node('main');
+my $node = ledger_node('main', conf => ['stream_ring.sample_seconds = 1']);
 my $rounds = is_long_run() ? 100_000 : 10_000;
 
 sub is_bounded
@@ -23,7 +23,8 @@ sub is_bounded
 ask(
 	$node, q{
 	SELECT create_stream('rounds', max_bytes => 65536), create_consumer('rounds', 'worker'),
-		create_stream('batches', max_bytes => 1000000), create_stream('shrunk', max_bytes => 8000000);
+		create_stream('batches', max_bytes => 1000000, compression => 'none'),
+		create_stream('shrunk', max_bytes => 8000000, compression => 'none'), create_stream('sampled', max_bytes => 8000000);
 	CREATE PROCEDURE pour(stream text, events integer, times integer) LANGUAGE plpgsql AS $$
 	BEGIN
 		FOR i IN 1..times LOOP
@@ -54,9 +55,16 @@ is_bounded('batches', 'the file is within its bound');
 ask($node, "CALL pour('batches', 5000, 1)");
 is_bounded('batches', 'also after one transaction larger than the stream');
 
-ask($node, "CALL pour('shrunk', 100, 100); SELECT alter_stream('shrunk', max_bytes => 1000000)");
-is_bounded('shrunk', 'shrinking a stream gives its disk back');
+ask($node, "CALL pour('shrunk', 100, 100); SELECT alter_stream('shrunk', max_bytes => 1000000); VACUUM streams.shrunk");
+is_bounded('shrunk', "VACUUM gives a shrunk stream's disk back");
 is(ask($node, "SELECT last_seq, fill_ratio > 0.85 FROM depth WHERE stream = 'shrunk'"), '10000|t', 'and keeps the newest events that fit');
+
+ask($node, "SELECT post('sampled', 1000);" x 100);
+my $sampled_bytes = "SELECT pg_total_relation_size('streams.sampled')";
+cmp_ok(ask($node, $sampled_bytes), '>', 4_000_000, 'a compressed stream has grown');
+ask($node, "SELECT alter_stream('sampled', max_bytes => 1000000)");
+await($node, "$sampled_bytes <= 1000000 * 1.02 + 2 ^ 20");
+is(discrepancies($node, 'sampled', evicts => 1), '', 'the sampler shrinks its file, and harms no event');
 is($snapshot->query("SELECT count(*) FROM streams.batches"), 0, 'the snapshot was held throughout');
 
 my $file = stream_file($node, 'batches');

@@ -59,18 +59,41 @@ my @scenarios = (
 		work   => "CALL put('a', 40, 1000)"
 	},
 	{
+		name        => 'eviction of compressed batches',
+		points      => 'evict append',
+		compression => 'lz4',
+		evicts      => 1,
+		before      => "CALL put('a', 300, 100);" x 5,
+		work        => "CALL put('a', 300, 100)"
+	},
+	{
 		name    => 'growing',
-		durable => 'rewrite journal_page',
+		durable => 'journal_page before_commit',
 		before  => "CALL put('a', 20, 1000)",
 		work    => "BEGIN; SELECT alter_stream('a', max_bytes => 200000); CALL put('a', 1, 100); COMMIT"
 	},
 	{
 		name    => 'shrinking',
-		durable => 'rewrite journal_page',
+		durable => 'journal_page before_commit',
 		evicts  => 1,
 		options => 'max_bytes => 200000',
 		before  => "CALL put('a', 20, 1000);" x 5,
 		work    => "BEGIN; SELECT alter_stream('a', max_bytes => 65536); CALL put('a', 1, 100); COMMIT"
+	},
+	{
+		name    => 'giving disk back',
+		durable => 'compact journal_page',
+		evicts  => 1,
+		options => 'max_bytes => 400000',
+		before  => "CALL put('a', 20, 1000);" x 15 . "SELECT alter_stream('a', max_bytes => 65536)",
+		work    => "VACUUM streams.a; CALL put('a', 1, 100)"
+	},
+	{
+		name    => 'rewriting',
+		durable => 'rewrite journal_page',
+		options => 'max_bytes => 65536, dedupe_ids => 100',
+		before  => "CALL put('a', 20, 1000)",
+		work    => "VACUUM FULL streams.a; CALL put('a', 1, 100)"
 	},
 	{
 		name    => 'recovery',
@@ -108,6 +131,7 @@ sub trial
 {
 	my ($scenario, $durable, $action, $countdown, $problems) = @_;
 	my $options = $scenario->{options} // 'max_bytes => 65536';
+	$options .= sprintf ", compression => '%s'", $scenario->{compression} // 'none';
 
 	$judge->query("SELECT create_stream(name, durable => $durable, $options) FROM unnest('{a,b}'::text[]) name;"
 		  . ($scenario->{before} // ''));

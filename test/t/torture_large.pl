@@ -47,7 +47,8 @@ sub check
 
 for my $size (@sizes)
 {
-	ask($node, "SELECT create_stream('large', max_bytes => $size, payload_type => 'text'); CALL pour($size / 4 * 5::bigint)");
+	ask($node, "SELECT create_stream('large', max_bytes => $size, payload_type => 'text', compression => 'none');
+		CALL pour($size / 4 * 5::bigint)");
 	my $last = check("$size bytes");
 
 	crash_and_restart($node);
@@ -55,7 +56,7 @@ for my $size (@sizes)
 		($last + 1) . "\nt", 'after a crash, publishing and reading wait for no reload');
 	check("$size bytes, after a crash");
 
-	ask($node, "SELECT alter_stream('large', max_bytes => $size / 2)");
+	ask($node, "SELECT alter_stream('large', max_bytes => $size / 2); VACUUM streams.large");
 	is(check("$size bytes, halved"), $last + 1, 'the newest events are kept');
 	ask($node, "SELECT drop_stream('large')");
 }

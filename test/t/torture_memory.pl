@@ -150,7 +150,8 @@ SKIP:
 		my $kind = "durable => $durable";
 		my $session = capped(24 * $MB);
 
-		$sql->query("SELECT create_stream('big', max_bytes => 64 * $MB, $kind)");
+		# The name is forgotten, so that the numbers start at 1 again.
+		$sql->query("DELETE FROM _dropped_stream; SELECT create_stream('big', max_bytes => 64 * $MB, $kind)");
 		is($session->sqlstate("SELECT count(publish('big', repeat('1', 100), n)) FROM (SELECT generate_series(1, $events) AS n) s"),
 			'00000', "$kind: one transaction of $events events fits in 24 MB");
 		is( $session->query("SELECT count(*) + min(seq) - 1, bool_and(key = seq::text), max(seq) FROM streams.big"),

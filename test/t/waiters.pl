@@ -17,8 +17,9 @@ my @crowd = map { session($node) } 1 .. 12;
 
 sub new_stream
 {
-	$main->query("SELECT drop_stream('s', true), create_stream('s', max_bytes => 1048576),"
-		  . "create_consumer('s', 'pool', partitions => 1)");
+	# The name is forgotten, so that the numbers start at 1 again.
+	$main->query("SELECT drop_stream('s', true); DELETE FROM _dropped_stream;"
+		  . "SELECT create_stream('s', max_bytes => 1048576), create_consumer('s', 'pool', partitions => 1)");
 	return;
 }
 
@@ -87,7 +88,7 @@ for my $halves ([ @crowd[ 0 .. 5 ] ], [ @crowd[ 6 .. 11 ] ])
 
 new_stream();
 $main->query("SELECT create_stream('locked')");
-$crowd[0]->query("BEGIN; SELECT alter_stream('locked', 60)");
+$crowd[0]->query('BEGIN; LOCK streams.locked');
 $crowd[1]->start("SELECT wait_any('{s,locked}', '{0,0}', 600)");
 $crowd[1]->await_blocked('Lock');
 $main->query($publish);
@@ -181,7 +182,6 @@ for my $query (
 	$main->query('DELETE FROM orders');
 }
 
-# An event with no transaction id follows the last transaction to finish.
 $main->query("SELECT create_stream('m', max_bytes => 65536, durable => false)");
 $rest[1]->query('BEGIN; INSERT INTO orders VALUES (1)');
 $main->query('SELECT pg_current_xact_id()');

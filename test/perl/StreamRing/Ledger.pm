@@ -217,7 +217,8 @@ sub same_inventory
 =item fail_in_commit($node, $sql, $database)
 
 Runs the statements in a transaction that fails inside COMMIT, once its events
-have their numbers.
+have their numbers.  That takes a fault point; without those it is a serialization
+failure, which only release 1.0.0 meets so late.
 
 =cut
 
@@ -225,6 +226,12 @@ sub fail_in_commit
 {
 	my ($node, $sql, $database) = @_;
 	my ($winner, $loser) = map { session($node, dbname => $database) } 1 .. 2;
+	if ($loser->query("SELECT count(*) FROM pg_settings WHERE name = 'stream_ring.fault_point'"))
+	{
+		$loser->query(at_fault('before_commit', 'error') . "BEGIN; $sql");
+		$loser->sqlstate('COMMIT') eq 'XX000' or croak 'the commit did not fail';
+		return;
+	}
 	$_->query('BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO write_skew SELECT count(*) FROM write_skew')
 	  for $winner, $loser;
 	$loser->query($sql);
