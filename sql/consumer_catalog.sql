@@ -129,5 +129,13 @@ SELECT sum(lost_events) FROM delivery_age WHERE stream = 'cat_vacuum' AND consum
 DROP VIEW list;
 DROP FUNCTION cat_handler;
 DROP TABLE streams.cat_vacuum;
+
+-- A stream can have more consumers than the lock table has room for, so they go without a lock each.
+SET ROLE regress_keeper;
+SELECT count(create_consumer('cat', 'c' || n)) FROM generate_series(1, 50) n;
+RESET ROLE;
+BEGIN;
 DROP OWNED BY regress_keeper;
+SELECT count(*) < 50 FROM pg_locks WHERE pid = pg_backend_pid();
+COMMIT;
 DROP ROLE regress_keeper, regress_heir;

@@ -7,6 +7,9 @@ SELECT pg_temp.fill('stops', 100);
 CREATE TEMP VIEW acked AS SELECT acked_seq FROM consumers WHERE stream = 'stops' AND consumer = 'c';
 CREATE TEMP TABLE kept (seq bigint);
 CREATE FUNCTION pg_temp.first() RETURNS bigint LANGUAGE sql AS $$SELECT seq FROM consume('stops', 'c', auto_ack => true)$$;
+CREATE FUNCTION pg_temp.wrapper(events int) RETURNS SETOF bigint LANGUAGE plpgsql AS
+  $$BEGIN RETURN QUERY SELECT seq FROM consume('stops', 'c', events, auto_ack => true); END$$;
+CREATE FUNCTION pg_temp.outer_wrapper() RETURNS SETOF bigint LANGUAGE sql AS 'SELECT * FROM pg_temp.wrapper(3)';
 
 -- Runs a command and undoes it.  Returns how far it moved the consumer, or its SQLSTATE.
 CREATE FUNCTION pg_temp.moves(command text) RETURNS text LANGUAGE plpgsql AS $$
@@ -34,6 +37,10 @@ SELECT EXISTS (SELECT FROM @)
 SELECT seq FROM consume('stops', 'c', 2, auto_ack => true, whole_transactions => true)
 SELECT seq FROM consume('stops', 'c', auto_ack => true, whole_transactions => true) LIMIT 2
 SELECT pg_temp.first()
+SELECT * FROM pg_temp.wrapper(2) LIMIT 2
+SELECT * FROM pg_temp.wrapper(3) LIMIT 2
+SELECT * FROM pg_temp.outer_wrapper()
+SELECT * FROM pg_temp.outer_wrapper() LIMIT 2
 DO $d$ DECLARE s bigint; BEGIN SELECT seq INTO s FROM @; END $d$
 DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LOOP EXIT; END LOOP; END $d$
 DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ ORDER BY seq LOOP NULL; END LOOP; END $d$

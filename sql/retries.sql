@@ -93,6 +93,16 @@ SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.take(), 
 SELECT seq, payload, headers, txn, last_in_txn, ack_lease('rt', 'w', lease) FROM claim('rt', 'w');
 SELECT seq, payload, headers, txn, last_in_txn, ack_lease('rt', 'w', lease) FROM claim('rt', 'w');
 
+-- An erased event stays erased in a dump, in its dead letter and when it is given back.
+CALL pg_temp.start('', ', max_attempts => 2, dead_letter => ''rt_dead''');
+SELECT pg_temp.put('a');
+SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease(), 0);
+SELECT count(stream_ring_internal.restore_consumer('streams.rt'::regclass, item - 'text_payload'))
+FROM unnest(ARRAY(SELECT stream_ring_internal.save_consumers('streams.rt'::regclass))) item;
+SELECT seq, payload IS NULL, nack('rt', 'w', lease) FROM claim('rt', 'w');
+SELECT payload->'erased', payload->'payload', redrive('rt', 'w') FROM read('rt_dead');
+SELECT seq, payload IS NULL FROM claim('rt', 'w');
+
 -- A full hold makes its partition wait, and an event that fits no hold keeps its place.
 CALL pg_temp.start('', ', hold_bytes => 65536');
 SELECT count(publish('rt', to_json(repeat('x', 30000)), k)) FROM unnest('{a,a,a,b}'::text[]) k;

@@ -77,10 +77,13 @@ lock_definition(Definition *def, bool exclude_workers)
 {
 	Oid id = def->id;
 
-	stream_keep_lock(def->stream, AccessShareLock);
-	if (exclude_workers)
-		definition_lock(def, LOCK_USE, ExclusiveLock, true);
-	definition_lock(def, LOCK_DEFINITION, ExclusiveLock, true);
+	if (!compat_holds_relation_lock(def->stream, AccessExclusiveLock))
+	{
+		stream_keep_lock(def->stream, AccessShareLock);
+		if (exclude_workers)
+			definition_lock(def, LOCK_USE, ExclusiveLock, true);
+		definition_lock(def, LOCK_DEFINITION, ExclusiveLock, true);
+	}
 	return definition_find(def->stream, pstrdup(def->name), def) &&
 		   def->id == id;
 }
@@ -106,6 +109,9 @@ dispose_of_owned(List *roles, Oid heir)
 		{
 			Definition *def = lfirst(cell);
 
+			/* The command will lock it anyway, and one lock does for all. */
+			if (manage_stream_owner(def->stream) == owner)
+				stream_keep_lock(def->stream, AccessExclusiveLock);
 			if (!lock_definition(def, !OidIsValid(heir)) || def->owner != owner)
 				continue;
 			def->owner = heir;

@@ -350,6 +350,22 @@ definition_list_owned(Oid stream, Oid owner)
 	return read_policies(stream, NULL, owner, NULL);
 }
 
+/* How many of those there are.  Many times faster than listing them. */
+int
+definition_count_owned(Oid stream, Oid owner)
+{
+	Relation catalog = table_open(PolicyRelationId, AccessShareLock);
+	SysScanDesc scan = scan_policies(catalog, stream, NULL, NULL);
+	HeapTuple tuple;
+	int count = 0;
+
+	while ((tuple = systable_getnext(scan)) != NULL)
+		count += policy_role(catalog, tuple) == owner;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return count;
+}
+
 /* Read one definition.  A longer name must not match by its first bytes. */
 static bool
 read_one(Oid stream, const char *name, Snapshot snapshot, Definition *def)

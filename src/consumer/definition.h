@@ -67,6 +67,7 @@ extern bool definition_find_uncommitted(Oid stream, const char *name,
 extern bool definition_find_by_id(Oid id, Definition *def);
 extern List *definition_list(Oid stream, Snapshot snapshot);
 extern List *definition_list_owned(Oid stream, Oid owner);
+extern int definition_count_owned(Oid stream, Oid owner);
 
 extern bool definition_insert(Definition *def);
 extern void definition_update(const Definition *def);

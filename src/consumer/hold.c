@@ -106,6 +106,9 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 	event->headers = value_bytes(held->headers, &event->headers_bytes);
 	event->payload = value_bytes(held->text ? held->text : held->binary,
 								 &event->payload_bytes);
+	event->erased = event->payload == NULL;
+	if (event->erased)
+		event->payload = "";
 }
 
 /*
@@ -387,6 +390,8 @@ hold_add(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
 	if (event->headers != NULL)
 		held.headers = PointerGetDatum(cstring_to_text_with_len(
 			event->headers, (int) event->headers_bytes));
+	if (event->erased)
+		payload = (Datum) 0;
 	if (consumer->stream->settings.payload_type == BYTEAOID)
 		held.binary = payload;
 	else
@@ -410,9 +415,32 @@ hold_update(Consumer *consumer, PartitionRow *row, HeldRow *held)
 		refresh_due(consumer, row);
 }
 
+/* Take payload, headers and error from a line's events.  Returns how many. */
+int64
+hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line)
+{
+	int64 events = 0;
+	RowScan scan;
+	HeldRow held;
+
+	hold_scan_line(&scan, consumer, row->part, line);
+	while (row_scan_next(&scan, &held))
+	{
+		events += held.text != (Datum) 0 || held.binary != (Datum) 0;
+		count_row(row, &held, -1);
+		held.headers = held.text = held.binary = (Datum) 0;
+		held.bytes = hold_event_bytes(&(Event){held.key, strlen(held.key)});
+		held.retry.error = NULL;
+		held.retry.letter_bytes = Min(held.retry.letter_bytes, 1);
+		put(consumer, row, &held, held.place != HELD_BEHIND);
+	}
+	row_scan_end(&scan);
+	return events;
+}
+
 /* Delete a row.  Adds its line to the list if that has now no first event. */
 static List *
-erase(Consumer *consumer, PartitionRow *row, HeldRow *held, List *lines)
+delete_row(Consumer *consumer, PartitionRow *row, HeldRow *held, List *lines)
 {
 	int64 *line;
 
@@ -425,7 +453,8 @@ erase(Consumer *consumer, PartitionRow *row, HeldRow *held, List *lines)
 	return lappend(lines, line);
 }
 
-/* Bring the next event of each of erase's lines forward, to be claimed now. */
+/* Bring the next event of each of delete_row's lines forward, to be claimed
+ * now. */
 static void
 close_ranks(Consumer *consumer, PartitionRow *row, List *lines)
 {
@@ -455,7 +484,7 @@ hold_remove(Consumer *consumer, PartitionRow *row, List *events)
 	ListCell *cell;
 
 	foreach(cell, events)
-		lines = erase(consumer, row, lfirst(cell), lines);
+		lines = delete_row(consumer, row, lfirst(cell), lines);
 	close_ranks(consumer, row, lines);
 }
 
@@ -477,7 +506,7 @@ hold_take_back(Consumer *consumer, PartitionRow *row, int64 after_seq)
 	scan_by_seq(&scan, consumer, row->part, false, true);
 	while (row_scan_next(&scan, &held) && held.seq > after_seq)
 		if (held.diverted_by == row->lease.id)
-			lines = erase(consumer, row, &held, lines);
+			lines = delete_row(consumer, row, &held, lines);
 	row_scan_end(&scan);
 	close_ranks(consumer, row, lines);
 	return before - row->held.events;
@@ -511,7 +540,7 @@ note_expired(const Consumer *consumer, const HeldRow *held, TimestampTz now,
 
 /*
  * Go through the expired events, which are the first by number, up to the first
- * that is not.  With lines, erase them too.
+ * that is not.  With lines, delete them too.
  */
 static void
 walk_expired(Consumer *consumer, PartitionRow *row, TimestampTz now,
@@ -538,7 +567,7 @@ walk_expired(Consumer *consumer, PartitionRow *row, TimestampTz now,
 			}
 			note_expired(consumer, &held, now, outlook, losses);
 			if (lines != NULL)
-				*lines = erase(consumer, row, &held, *lines);
+				*lines = delete_row(consumer, row, &held, *lines);
 		}
 		row_scan_end(&scan);
 	}

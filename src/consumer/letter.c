@@ -95,9 +95,11 @@ begin_letter(StringInfo json, const Consumer *consumer,
 	append_member(json, "key",
 				  event->key ? pnstrdup(event->key, event->key_bytes) : NULL);
 	append_member(json, "error", retry->error);
+	if (event->erased)
+		appendStringInfoString(json, ", \"erased\": true");
 
 	/* The letter is one level deeper, and a restore checks it. */
-	if (type == JSONOID &&
+	if (type == JSONOID && !event->erased &&
 		!json_accepts(event->payload, event->payload_bytes, 1))
 	{
 		appendStringInfoString(json, ", \"payload_stringified\": true");
@@ -114,6 +116,8 @@ json_bytes(Oid type, const Event *event)
 	const char *end = event->payload + event->payload_bytes;
 	int64 bytes = event->payload_bytes;
 
+	if (event->erased)
+		return (int64) strlen("null");
 	if (type == JSONOID)
 		return bytes;
 	if (type == BYTEAOID)
@@ -148,6 +152,7 @@ letter_send(const Consumer *consumer, const StoredEvent *stored, Retry *retry)
 
 	deliver_payload_as_json(&json, type, &letter);
 	appendStringInfoChar(&json, '}');
+	letter.erased = false;
 	letter.payload = json.data;
 	letter.payload_bytes = json.len;
 	stream_keep_lock(consumer->def.dead_letter, RowExclusiveLock);
@@ -213,6 +218,7 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 {
 	text *json;
 	text *seq;
+	bool erased;
 	struct varlena *payload;
 
 	if (!json_accepts(letter->payload, letter->payload_bytes, 0))
@@ -223,7 +229,11 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 		!member_is(json, "stream", consumer->stream->name))
 		return false;
 	seq = member(json, "seq", true);
-	payload = original_payload(json, consumer->stream->settings.payload_type);
+	erased = member_is(json, "erased", "true");
+	payload =
+		erased
+			? cstring_to_text("")
+			: original_payload(json, consumer->stream->settings.payload_type);
 	if (seq == NULL || payload == NULL)
 		return false;
 
@@ -232,6 +242,7 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 							.published_at = GetCurrentTimestamp(),
 							.last_in_txn = true};
 	stored->txn = stored->seq;
+	stored->event.erased = erased;
 	stored->event.payload = VARDATA_ANY(payload);
 	stored->event.payload_bytes = VARSIZE_ANY_EXHDR(payload);
 	return stored->seq > 0 && stored->seq < MAX_SEQ;

@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
@@ -35,6 +36,15 @@
 /* What one role may have on a stream that it does not own. */
 #define MAX_GUEST_CONSUMERS 1000
 #define MAX_GUEST_PARTITIONS 4096
+
+/* The role that owns a stream; InvalidOid if that is gone.  Needs no lock. */
+Oid
+manage_stream_owner(Oid relid)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+
+	return tuple ? ((Form_pg_class) GETSTRUCT(tuple))->relowner : InvalidOid;
+}
 
 /* Does the current user own the stream? */
 static bool
@@ -136,27 +146,33 @@ manage_check_handler(const Definition *def)
 				 "A handler is a plain function that takes stream_ring.event[] and returns no set.")));
 }
 
+/* The stored partitions of all consumers with this one's stream and owner. */
+static int64
+partitions_owned(const Definition *def)
+{
+	int64 partitions = 0;
+	ListCell *cell;
+
+	foreach(cell, definition_list_owned(def->stream, def->owner))
+		partitions += ((const Definition *) lfirst(cell))->partitions;
+	return partitions;
+}
+
 /* Bound what a role that merely reads a stream can make others carry. */
 static void
 check_guest_limits(const Stream *stream, const Definition *def,
 				   const Definition *old)
 {
-	int64 partitions = def->partitions;
-	int consumers = 1;
-	ListCell *cell;
-
 	if (def->hold_bytes > Max(old->hold_bytes, stream->settings.max_bytes))
 		require_stream_owner(stream, "give a consumer a hold above max_bytes");
 	if (OidIsValid(def->id) && def->partitions <= old->partitions)
 		return;
-	foreach(cell, definition_list_owned(stream->relid, def->owner))
-	{
-		const Definition *other = lfirst(cell);
-
-		consumers += other->id != def->id;
-		partitions += other->id != def->id ? other->partitions : 0;
-	}
-	if (consumers > MAX_GUEST_CONSUMERS || partitions > MAX_GUEST_PARTITIONS)
+	if ((!OidIsValid(def->id) &&
+		 definition_count_owned(stream->relid, def->owner) >=
+			 MAX_GUEST_CONSUMERS) ||
+		(def->partitions > 0 &&
+		 partitions_owned(def) - old->partitions + def->partitions >
+			 MAX_GUEST_PARTITIONS))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),

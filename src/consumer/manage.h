@@ -25,6 +25,7 @@ typedef struct Destination
 	ReadStart start;
 } Destination;
 
+extern Oid manage_stream_owner(Oid relid);
 extern void manage_check_handler(const Definition *def);
 extern bool manage_store_definition(Stream *stream, Definition *def,
 									bool restored);

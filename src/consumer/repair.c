@@ -1,8 +1,9 @@
 /*
  * repair.c
- *	  What someone on call does about single keys and events.
+ *	  What someone on call does about single keys and events, and what a
+ *	  stream does to all its consumers.
  *
- * These work alongside a shared consumer's workers, and wait only for the
+ * The repairs work alongside a shared consumer's workers, and wait only for the
  * partitions that they change.
  */
 #include "postgres.h"
@@ -19,6 +20,9 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+
+/* One upkeep must not fill the lock table; the next goes on. */
+#define MAX_UPKEEP_PARTITIONS 512
 
 /* Wait for a partition, and read it. */
 static void
@@ -330,11 +334,14 @@ repair_redrive(Consumer *consumer, int64 max_events)
 	return events;
 }
 
-/* Remove the held events of a consumer that have expired, where nobody is. */
+/*
+ * Remove the held events of a consumer that have expired, where nobody is.
+ * Each partition stays locked, and takes one of *locks_left.
+ */
 static void
-expire_held(Consumer *consumer, TimestampTz now)
+expire_held(Consumer *consumer, TimestampTz now, int *locks_left)
 {
-	for (int part = 0; part < consumer->row.partitions; part++)
+	for (int part = 0; part<consumer->row.partitions && * locks_left> 0; part++)
 	{
 		PartitionRow row;
 
@@ -343,6 +350,7 @@ expire_held(Consumer *consumer, TimestampTz now)
 			!definition_lock(&consumer->def, LOCK_USE, ShareLock, false) ||
 			!definition_lock(&consumer->def, part, ExclusiveLock, false))
 			continue;
+		(*locks_left)--;
 
 		/* The consumer may have been moved or dropped before the lock. */
 		if (row_fetch(&consumer->tables, &consumer_table, &consumer->row) &&
@@ -363,6 +371,7 @@ consumers_upkeep(Stream *stream)
 {
 	HeldRow pattern = {.head.stream = stream->relid};
 	Tables tables = {0};
+	int locks_left = MAX_UPKEEP_PARTITIONS;
 	ListCell *cell;
 	bool any;
 
@@ -377,7 +386,74 @@ consumers_upkeep(Stream *stream)
 		Consumer consumer;
 
 		consumer_attach(&consumer, stream, lfirst(cell));
-		expire_held(&consumer, GetCurrentTimestamp());
+		expire_held(&consumer, GetCurrentTimestamp(), &locks_left);
 		consumer_close(&consumer);
 	}
+}
+
+/* Put every consumer at a position, as if it had just been created there. */
+void
+consumers_reset(Stream *stream, int64 position)
+{
+	ListCell *cell;
+
+	foreach(cell, definition_list(stream->relid, NULL))
+	{
+		Consumer consumer = {stream, *(Definition *) lfirst(cell)};
+
+		rows_delete(&consumer.tables, &consumer.def);
+		consumer.row = (ConsumerRow){.head = rows_head(&consumer),
+									 .created_at = GetCurrentTimestamp(),
+									 .unread_since = DT_NOBEGIN};
+		consumer_begin_run(&consumer, position);
+		consumer_close(&consumer);
+	}
+}
+
+/*
+ * Erase what the held events of a key say, and the errors that may quote them.
+ * Returns how many events that was.
+ */
+int64
+consumers_erase_key(Stream *stream, const char *key, int bytes)
+{
+	Event event = {key, bytes};
+	int64 events = 0;
+	ListCell *cell;
+
+	foreach(cell, definition_list(stream->relid, NULL))
+	{
+		Consumer consumer;
+		PartitionRow row;
+
+		consumer_attach(&consumer, stream, lfirst(cell));
+		if (consumer.row.partitions > 0 && consumer.row.run != 0)
+		{
+			partition_fetch(
+				&consumer,
+				partition_of_event(&event, 0, consumer.row.partitions), &row);
+			events += hold_erase_line(&consumer, &row, hold_line(&event, 0));
+			row.failed_error = row.retry.error = NULL;
+			partition_store(&consumer, &row);
+		}
+		consumer_close(&consumer);
+	}
+	return events;
+}
+
+/* The names of the streams that a stream's consumers send dead letters to. */
+List *
+consumers_dead_letter_streams(Stream *stream)
+{
+	List *relids = NIL;
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, definition_list(stream->relid, NULL))
+		relids = list_append_unique_oid(
+			relids, ((Definition *) lfirst(cell))->dead_letter);
+	foreach(cell, relids)
+		if (relid_is_stream(lfirst_oid(cell)))
+			names = lappend(names, get_rel_name(lfirst_oid(cell)));
+	return names;
 }

@@ -144,7 +144,7 @@ typedef struct HeldRow
 	bool last_in_txn;
 	const char *key;
 	Datum headers;
-	Datum text; /* the payload is in one of these, so that a dump recodes it */
+	Datum text; /* one of these has the payload, unless that was erased */
 	Datum binary;
 } HeldRow;
 

@@ -140,17 +140,6 @@ look_up(PGFunction function, const char *name)
 	return fcinfo->isnull ? InvalidOid : DatumGetObjectId(result);
 }
 
-/* A consumer whose own role is missing goes to the owner of its stream. */
-static Oid
-owner_of(Oid relid)
-{
-	Relation rel = RelationIdGetRelation(relid);
-	Oid owner = rel->rd_rel->relowner;
-
-	RelationClose(rel);
-	return owner;
-}
-
 /* Say that the restore goes on without something that the dump names. */
 static void
 warn_missing(const Definition *def, const char *setting, const char *name)
@@ -176,7 +165,7 @@ resolve_definition(Oid relid, const SavedDefinition *saved, Definition *def)
 						errmsg("saved consumer has a name of %zu bytes",
 							   strlen(saved->name))));
 	definition_init(def, relid, saved->name,
-					OidIsValid(owner) ? owner : owner_of(relid));
+					OidIsValid(owner) ? owner : manage_stream_owner(relid));
 	definition_set(def, saved->settings);
 
 	if (relid_is_stream(letters) && letters != relid &&
@@ -367,11 +356,10 @@ restore_held(Consumer *consumer, HeldRow *saved)
 		report_malformed(consumer, "held event");
 	fetch_partition(consumer, saved->part, &row);
 	hold_event(saved, &stored);
-	if ((type == BYTEAOID ? saved->binary : saved->text) == (Datum) 0 ||
-		(type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
+	if ((type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
 		event->key_bytes > MAX_KEY_BYTES ||
 		hold_event_bytes(event) > MAX_STREAM_BYTES ||
-		(type == JSONOID &&
+		(type == JSONOID && !event->erased &&
 		 !json_accepts(event->payload, event->payload_bytes, 0)))
 		report_malformed(consumer, "held event");
 

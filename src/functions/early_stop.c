@@ -57,7 +57,9 @@ typedef struct FlowWalk
 typedef struct Run
 {
 	QueryDesc *query;
-	uint64 count; /* the most rows that it is to return; 0: all */
+	uint64 count;	   /* the most rows that it is to return; 0: all */
+	struct Run *outer; /* the one that it is part of, or NULL */
+	int64 relayed; /* acknowledged events that its functions have returned */
 } Run;
 
 /* Acknowledged events whose rows a query has yet to return. */
@@ -72,7 +74,7 @@ typedef struct Debt
 static ExecutorRun_hook_type next_run;
 static ExecutorFinish_hook_type next_finish;
 
-static Run running;
+static Run *running;
 static List *debts; /* in TopTransactionContext */
 
 static Flow flow_of(PlanState *node, const ExprContext *caller);
@@ -214,25 +216,30 @@ is_being_held(const QueryDesc *query)
 	return is_portals(query) && ActivePortal->holdStore != NULL;
 }
 
+/* How a run passes on the rows of the function that runs in that context. */
+static Flow
+flow_of_run(const Run *run, const ExprContext *caller)
+{
+	Flow flow = flow_of(run->query->planstate, caller);
+
+	/* SELECT INTO asks once, for its first row. */
+	if (run->count > 0 && run->query->dest->mydest == DestSPI &&
+		!is_portals(run->query))
+		return limited(flow, (int64) run->count);
+	return flow;
+}
+
 /* How the running query passes on the rows of this call. */
 static Flow
 flow_of_call(FunctionCallInfo fcinfo)
 {
 	const ReturnSetInfo *info = (const ReturnSetInfo *) fcinfo->resultinfo;
-	QueryDesc *query = running.query;
-	Flow flow = {FLOW_ABSENT, NO_LIMIT, NO_LIMIT};
 
 	/* Outside ExecutorRun, a query only finishes its writes. */
-	if (query == NULL || info == NULL ||
-		info->econtext->ecxt_estate != query->estate)
-		return flow;
-	flow = flow_of(query->planstate, info->econtext);
-
-	/* SELECT INTO asks once, for its first row. */
-	if (running.count > 0 && query->dest->mydest == DestSPI &&
-		!is_portals(query))
-		return limited(flow, (int64) running.count);
-	return flow;
+	if (running == NULL || info == NULL ||
+		info->econtext->ecxt_estate != running->query->estate)
+		return (Flow){FLOW_ABSENT, NO_LIMIT, NO_LIMIT};
+	return flow_of_run(running, info->econtext);
 }
 
 /* The most events that the calling query is sure to take. */
@@ -287,22 +294,86 @@ forget_query(void *query)
 			((Debt *) lfirst(cell))->query = NULL;
 }
 
-/* Have the running query owe that many rows. */
+/* Have a query owe that many rows. */
 static void
-add_debt(const char *consumer, int64 rows)
+add_debt(QueryDesc *query, const char *consumer, int64 rows)
 {
-	MemoryContext query_context = running.query->estate->es_query_cxt;
+	MemoryContext query_context = query->estate->es_query_cxt;
 	MemoryContextCallback *callback =
 		MemoryContextAlloc(query_context, sizeof(MemoryContextCallback));
 	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
 	Debt *debt = palloc(sizeof(Debt));
 
-	*callback = (MemoryContextCallback){forget_query, running.query};
+	*callback = (MemoryContextCallback){forget_query, query};
 	MemoryContextRegisterResetCallback(query_context, callback);
-	*debt = (Debt){running.query, GetCurrentSubTransactionId(), rows};
+	*debt = (Debt){query, GetCurrentSubTransactionId(), rows};
 	strlcpy(debt->consumer, consumer, sizeof(debt->consumer));
 	debts = lappend(debts, debt);
 	MemoryContextSwitchTo(old);
+}
+
+/* Does a FunctionScan's function come from a user or an extension? */
+static bool
+is_user_defined(const RangeTblFunction *function)
+{
+	return IsA(function->funcexpr, FuncExpr) &&
+		   ((const FuncExpr *) function->funcexpr)->funcid >=
+			   FirstNormalObjectId;
+}
+
+/* A walker: lists the nodes that may be calling a set-returning wrapper. */
+static bool
+list_callers(PlanState *node, void *callers)
+{
+	bool calls = IsA(node, ProjectSetState);
+	ListCell *cell;
+
+	if (IsA(node, FunctionScanState))
+		foreach(cell, ((FunctionScan *) node->plan)->functions)
+			calls |= is_user_defined(lfirst(cell));
+	if (calls)
+		*(List **) callers = lappend(*(List **) callers, node);
+	return planstate_tree_walker(node, list_callers, callers);
+}
+
+/* Do the run's rows become those of a function that an outer query reads? */
+static bool
+is_wrapped(const Run *run)
+{
+	CommandDest dest = run->query->dest->mydest;
+
+	return run->outer != NULL && run->count == 0 && !is_portals(run->query) &&
+		   (dest == DestTuplestore || dest == DestSQLFunction);
+}
+
+/*
+ * Make sure that a run returns rows for all of these events.  If it is the body
+ * of a function, so must the query that calls that.  Nothing says which of its
+ * nodes does, so all are held to it.
+ */
+static void
+require_rows(Run *run, Flow flow, const char *consumer, int64 events)
+{
+	List *callers = NIL;
+	ListCell *cell;
+
+	if (flow.kind == FLOW_CUT || events > flow.limit)
+		report_early_stop(consumer);
+	if (flow.kind == FLOW_ABSENT || flow.kind == FLOW_ABSORBED)
+		return;
+	if (run->count > 0 || is_being_held(run->query))
+		add_debt(run->query, consumer,
+				 flow.kind == FLOW_MIXED ? NO_LIMIT : events);
+	if (!is_wrapped(run))
+		return;
+
+	run = run->outer;
+	run->relayed += events;
+	list_callers(run->query->planstate, &callers);
+	foreach(cell, callers)
+		require_rows(
+			run, flow_of_run(run, ((PlanState *) lfirst(cell))->ps_ExprContext),
+			consumer, run->relayed);
 }
 
 /* This call has acknowledged its events, so they must all reach the caller. */
@@ -310,15 +381,8 @@ void
 early_stop_acknowledged(FunctionCallInfo fcinfo, const char *consumer,
 						int64 events)
 {
-	Flow flow = flow_of_call(fcinfo);
-
-	if (events == 0 || flow.kind == FLOW_ABSENT)
-		return;
-	if (flow.kind == FLOW_CUT || events > flow.limit)
-		report_early_stop(consumer);
-	if (flow.kind != FLOW_ABSORBED &&
-		(running.count > 0 || is_being_held(running.query)))
-		add_debt(consumer, flow.kind == FLOW_MIXED ? NO_LIMIT : events);
+	if (events > 0)
+		require_rows(running, flow_of_call(fcinfo), consumer, events);
 }
 
 /* Count the rows that a run has returned against its query's debts. */
@@ -349,9 +413,9 @@ static void
 executor_run(QueryDesc *query, ScanDirection direction,
 			 uint64 count COMPAT_RUN_ONCE_PARAMETER)
 {
-	Run outer = running;
+	Run run = {query, count, running};
 
-	running = (Run){query, count};
+	running = &run;
 	PG_TRY();
 	{
 		(next_run ? next_run : standard_ExecutorRun)(query, direction,
@@ -359,7 +423,7 @@ executor_run(QueryDesc *query, ScanDirection direction,
 	}
 	PG_FINALLY();
 	{
-		running = outer;
+		running = run.outer;
 	}
 	PG_END_TRY();
 	if (debts != NIL)
