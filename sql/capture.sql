@@ -164,8 +164,8 @@ ALTER TABLE sales RENAME TO takings;
 INSERT INTO north_low VALUES (3, 'north', 30);
 TABLE new_events;
 
--- A statement trigger sees a move between partitions as an UPDATE, unless a
--- row is lost on the way.
+-- A statement trigger pairs the two halves of a move between partitions, unless
+-- a row is lost on the way.
 DROP TRIGGER to_stream ON takings;
 CREATE TRIGGER updates AFTER UPDATE ON takings REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows
   EXECUTE FUNCTION stream_ring.capture('changes');

@@ -41,15 +41,14 @@ SELECT count(*) FROM pg_trigger WHERE tgrelid = 'people'::regclass;
 -- Excluding a column does not take it out of the key.
 CREATE TRIGGER t AFTER INSERT ON people FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'exclude=id');
 
--- Renaming an excluded column stops writes instead of leaking it.
+-- An excluded column stays so under a new name, and can be dropped.
 CREATE OR REPLACE TRIGGER t AFTER INSERT ON people
   FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'exclude=secret');
 INSERT INTO people VALUES (1, 'Ann', 'hidden');
 ALTER TABLE people RENAME secret TO password;
 INSERT INTO people VALUES (2, 'Bob', 'hidden');
-CREATE OR REPLACE TRIGGER t AFTER INSERT ON people
-  FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'exclude=password');
-INSERT INTO people VALUES (3, 'Cat', 'hidden');
+ALTER TABLE people DROP password;
+INSERT INTO people VALUES (3, 'Cat');
 
 -- A trigger replaced in the middle of a statement holds from the next one.
 CREATE FUNCTION hide_names() RETURNS text LANGUAGE plpgsql AS $$

@@ -88,10 +88,13 @@ INSERT INTO moods DEFAULT VALUES;
 RESET ROLE;
 TABLE new_rows;
 
--- A cast may fail, and may itself change the catalogs and fire capture.
+-- A cast may fail, which undoes its work but not the write.  It may itself
+-- change the catalogs and fire capture.
 CREATE OR REPLACE FUNCTION mood_json(mood) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-  RAISE 'cast failed under DateStyle %', current_setting('datestyle');
+  RAISE NOTICE 'cast under DateStyle %', current_setting('datestyle');
+  INSERT INTO orders VALUES (2);
+  RAISE 'cast failed';
 END $$;
 SET datestyle = 'German, DMY';
 INSERT INTO moods DEFAULT VALUES;

@@ -12,9 +12,12 @@
 #include "am/guard.h"
 #include "am/plan.h"
 #include "am/tableam.h"
+#include "capture/capture.h"
+#include "capture/gate.h"
 #include "consumer/plain.h"
 #include "dump/upgrade.h"
 #include "fmgr.h"
+#include "follow/command.h"
 #include "functions/early_stop.h"
 #include "functions/read_scan.h"
 #include "handler/roster.h"
@@ -122,7 +125,13 @@ _PG_init(void)
 	plan_install_hooks();
 	plain_register_callbacks();
 	read_scan_install_hooks();
+	command_install_hooks();
+
+	/* In this order, which is the reverse of theirs at commit. */
+	gate_register_opener();
 	commit_register_callbacks();
+	capture_install_hooks();
+
 	early_stop_install_hooks();
 	if (!process_shared_preload_libraries_in_progress)
 		return;

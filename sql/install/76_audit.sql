@@ -93,6 +93,10 @@ BEGIN
     RETURN NEXT ROW('held events', 'hold', s.hold_bytes, s.held_bytes, 'bytes', 'the partition waits', NULL, 'pass',
       'The hold_bytes of its shared consumers, for failed events and later ones of their keys.')::stream_ring._audit_row;
   END IF;
+  RETURN QUERY
+  SELECT 'ended captures', 'hold', 100::bigint, count(*) FILTER (WHERE c.ended), 'rows', 'forgets the oldest', NULL::boolean,
+         'pass', 'Besides these, each captured table has one row of state and one for its backfill.'
+  FROM stream_ring._capture_state c WHERE c.stream = stream_audit.relid HAVING count(*) > 0;
   RETURN NEXT ROW('gap list', 'hold', 33 + 16 * s.readers, s.gap_entries, 'entries', 'merges the oldest entries',
     NULL, 'pass', '33 entries for the stream, and 16 per consumer.')::stream_ring._audit_row;
   RETURN NEXT ROW('history', 'hold', 60, s.history_entries, 'periods', 'overwrites the oldest period',

@@ -222,6 +222,7 @@ CREATE FUNCTION stream_ring_internal.firing_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   RETURN QUERY SELECT * FROM stream_ring_internal.stream_alerts(relid, stream);
+  RETURN QUERY SELECT * FROM stream_ring_internal.capture_alerts(relid, stream);
   RETURN QUERY
   SELECT NULL::text, 'unobserved', NULL::timestamptz, format('The views leave the stream out: %s.', l.reason),
          coalesce(nullif(l.hint, ''), format('Run stream_ring.verify_stream(%L).', stream))
@@ -303,6 +304,7 @@ DECLARE
   cleared record;
 BEGIN
   DELETE FROM stream_ring._budget b WHERE b.stream = relid;
+  PERFORM stream_ring_internal.forget_captures(relid);
   FOR cleared IN DELETE FROM stream_ring._logged_alert l WHERE l.stream = relid RETURNING l.* LOOP
     RAISE LOG 'stream_ring: % cleared, as the stream is being dropped',
       stream_ring_internal.alert_subject(cleared.alert, stream, cleared.consumer);

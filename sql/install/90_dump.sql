@@ -15,6 +15,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS
     'format', 1,
     'budget', stream_ring_internal.save_budget(c.oid),
     'numbering', to_jsonb(stream_ring_internal.save_numbering(c.oid)),
+    'captures', (SELECT jsonb_agg(i) FROM stream_ring_internal.save_captures(c.oid) i),
     'consumer_items', (SELECT jsonb_agg(i) FROM stream_ring_internal.save_consumers(c.oid) i))::text
   FROM pg_class c
   WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
@@ -52,7 +53,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   SELECT stream_ring_internal.restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops),
          stream_ring_internal.restore_consumers_1(c.oid, state::jsonb->'consumers'),
          (SELECT count(stream_ring_internal.restore_consumer(c.oid, i))
-          FROM jsonb_array_elements(nullif(state::jsonb->'consumer_items', 'null')) i)
+          FROM jsonb_array_elements(nullif(state::jsonb->'consumer_items', 'null')) i),
+         (SELECT count(stream_ring_internal.restore_capture(c.oid, i))
+          FROM jsonb_array_elements(nullif(state::jsonb->'captures', 'null')) i)
   FROM pg_class c,
        jsonb_to_record(state::jsonb->'numbering') AS n (last_seq bigint, counters bigint[],
          unused bigint[], forks bigint[], evictions bigint[], drops bigint[])

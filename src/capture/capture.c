@@ -2,33 +2,44 @@
  * capture.c
  *	  The trigger function that publishes a table's changes.
  *
- * Each changed row becomes one event, and so does a TRUNCATE.  A row is never
- * passed over: it is published, or meets the stream's policy, or fails the
- * write.  All of this runs as the writer, whose rights on the stream do not
- * matter; capture_create.c has checked those of the trigger's creator.
+ * Each changed row becomes one event, or two if its key has changed, and a
+ * TRUNCATE becomes one.  A row is never passed over: it is published, or meets
+ * the stream's policy, or fails the write.  All of this runs as the writer,
+ * whose rights on the stream do not matter; create.c has checked those of the
+ * trigger's creator.
  *
  * Whatever a row allocates is freed before the next one.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
+#include "access/xact.h"
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
-#include "utils/json.h"
 #include "utils/memutils.h"
 #include "utils/tuplestore.h"
 
-#include "capture/plan.h"
-#include "capture/row_json_settings.h"
+#include "capture/capture.h"
+#include "capture/event.h"
+#include "capture/order.h"
+#include "capture/restore_order.h"
+#include "capture/truncate.h"
 #include "relation/lifecycle.h"
-#include "publish/pending.h"
+#include "relation/open.h"
 
 /* One firing of a trigger. */
 typedef struct Capture
 {
+	TriggerData *data;
 	CapturePlan *plan;
 	Relation rel;
 	Stream stream;
+	StreamOrder *order;
+
+	/* Of the row in hand. */
+	Moment moment;
+	Birth old_birth;
 } Capture;
 
 /* A private position in a transition table, which other triggers read too. */
@@ -41,141 +52,156 @@ typedef struct TransitionScan
 
 PG_FUNCTION_INFO_V1(sr_capture);
 
-/* A copy of the row with its virtual columns computed. */
-static RowValues
-with_virtual_columns(Capture *capture, TupleTableSlot *slot)
+/*
+ * The note for a change from one image of a row to another.  Rows with no key
+ * have only their moments to keep them in order, so they stay at those.
+ */
+static Change
+note_change(Capture *capture, const CapturedRow *row, uint64 from, uint64 to)
 {
-	int count = slot->tts_tupleDescriptor->natts;
-	RowValues row = {palloc(count * sizeof(Datum)),
-					 palloc(count * sizeof(bool))};
-	ExprContext *econtext = CreateStandaloneExprContext();
-	int level = pin_settings(SETTINGS_STYLES);
-	ListCell *cell;
-
-	memcpy(row.values, slot->tts_values, count * sizeof(Datum));
-	memcpy(row.nulls, slot->tts_isnull, count * sizeof(bool));
-
-	/* The results, and econtext, go with the row's memory context. */
-	econtext->ecxt_scantuple = slot;
-	slot->tts_tableOid = RelationGetRelid(capture->rel);
-	foreach(cell, capture->plan->virtual_columns)
-	{
-		VirtualColumn *column = lfirst(cell);
-
-		row.values[column->index] = ExecEvalExprSwitchContext(
-			column->expression, econtext, &row.nulls[column->index]);
-	}
-	unpin_settings(level);
-	return row;
+	return (Change){
+		.from = from,
+		.to = to,
+		.moment = capture->moment,
+		.place = row->key ? moment_for_readers(capture->rel, capture->moment)
+						  : capture->moment,
+		.table = llast_oid(capture->plan->lineage),
+		.from_birth = capture->old_birth,
+		.held_since = BIRTH_UNKNOWN,
+		.flags =
+			capture->plan->key_guard == KEY_DEFERRABLE ? CHANGE_DEFERRABLE : 0};
 }
 
-static RowValues
-row_values(Capture *capture, TupleTableSlot *slot)
-{
-	slot_getallattrs(slot);
-	if (capture->plan->virtual_columns != NIL)
-		return with_virtual_columns(capture, slot);
-	return (RowValues){slot->tts_values, slot->tts_isnull};
-}
-
+/* Notes whether another row has, or had, this row's key. */
 static void
-begin_event(Capture *capture, JsonWriter *out, const char *op)
+ask_index(Capture *capture, const CapturedRow *row, Change *change)
 {
-	*out = (JsonWriter){.max_bytes = MAX_PAYLOAD_BYTES,
-						.strict = capture->plan->strict,
-						.depth = 1};
-	initStringInfo(&out->buf);
-	json_write_text(out, "{\"op\":\"");
-	json_write_text(out, op);
-	json_write_text(out, "\",");
-	json_write_text(out, capture->plan->table);
+	if (row->key == NULL)
+		return;
+	if (capture->plan->key_guard == KEY_UNGUARDED)
+		change->flags |= CHANGE_MAYBE_HELD;
+	else
+		change->held_since = key_index_held_since(
+			capture->rel, capture->plan->key_attnums, row->values,
+			order_latest_barrier(capture->order, change->table));
 }
 
-/* Writes the member "new" or "old", and the names of any stringified columns.
+/*
+ * A row enters a key.  A statement inside this one may have deleted a row with
+ * that key, and the events may not say whether that was this row or one before
+ * it.
  */
 static void
-write_row_member(Capture *capture, JsonWriter *out, const char *name,
-				 RowValues row)
+capture_insert(Capture *capture, const CapturedRow *row, bool key_changed)
 {
-	List *stringified = NIL;
-	ListCell *cell;
+	Event event = event_of_row(capture->plan, "INSERT", row, key_changed);
+	Change change = note_change(capture, row, 0, row->image);
 
-	json_write_text(out, ",\"");
-	json_write_text(out, name);
-	json_write_text(out, "\":");
-	json_write_row(out, capture->plan->row, row, &stringified);
-
-	if (stringified == NIL)
-		return;
-	appendStringInfo(&out->buf, ",\"%s_stringified\":[", name);
-	foreach(cell, stringified)
-	{
-		if (foreach_current_index(cell) > 0)
-			json_write_char(out, ',');
-		escape_json(&out->buf, lfirst(cell));
-	}
-	json_write_char(out, ']');
+	if (capture->moment < capture->order->latest_removal)
+		ask_index(capture, row, &change);
+	order_publish(&capture->stream, &event, &change, capture->data->tg_trigger,
+				  false);
 }
 
-/* Keys are in UTC, so that one row has one key whoever writes it. */
+/* A row leaves a key, which another may have too unless a constraint forbids.
+ */
 static void
-publish_event(Capture *capture, JsonWriter *out, const RowValues *keyed_row)
+capture_delete(Capture *capture, const CapturedRow *row, bool key_changed)
 {
-	Event event = {0};
+	Event event = event_of_row(capture->plan, "DELETE", row, key_changed);
+	Change change = note_change(capture, row, row->image, 0);
+	KeyGuard guard = capture->plan->key_guard;
+	bool may_pass_key = guard == KEY_DEFERRABLE ||
+						(guard == KEY_UNGUARDED &&
+						 (key_changed || capture->plan->partition != NULL));
 
-	json_write_char(out, '}');
-	event.payload = out->buf.data;
-	event.payload_bytes = out->buf.len;
-
-	if (keyed_row != NULL)
-	{
-		JsonWriter key = {.max_bytes = MAX_KEY_BYTES, .utc = true};
-
-		initStringInfo(&key.buf);
-		if (json_write_key(&key, capture->plan->key, *keyed_row))
-		{
-			event.key = key.buf.data;
-			event.key_bytes = key.buf.len;
-		}
-	}
-	pending_capture(&capture->stream, &event, NULL, 0);
+	if (guard == KEY_DEFERRABLE && capture->old_birth != BIRTH_EARLIER)
+		ask_index(capture, row, &change);
+	order_publish(&capture->stream, &event, &change, capture->data->tg_trigger,
+				  may_pass_key && row->key != NULL);
 }
 
-/* Either row may be NULL.  The key is the new row's, if there is one. */
+/* Whether an update has moved a row to another key.  If so, finds the old one.
+ */
+static bool
+key_has_changed(Capture *capture, CapturedRow *old_row,
+				const CapturedRow *new_row)
+{
+	if (!captured_rows_differ(capture->rel, capture->plan->key_attnums, old_row,
+							  new_row))
+		return false;
+	captured_row_find_key(old_row, capture->plan);
+	if (old_row->key == NULL || new_row->key == NULL)
+		return old_row->key != new_row->key;
+	return old_row->key_bytes != new_row->key_bytes ||
+		   memcmp(old_row->key, new_row->key, new_row->key_bytes) != 0;
+}
+
+/* old_slot is NULL for a statement trigger without OLD TABLE. */
 static void
-capture_row(Capture *capture, const char *op, TupleTableSlot *old_slot,
+capture_update(Capture *capture, TupleTableSlot *old_slot,
+			   const CapturedRow *new_row)
+{
+	CapturedRow old_row = {.image = IMAGE_UNKNOWN};
+	Event event;
+
+	if (old_slot != NULL)
+		captured_row_load(&old_row, capture->plan, capture->rel, old_slot);
+	if (old_slot != NULL && key_has_changed(capture, &old_row, new_row))
+	{
+		capture_delete(capture, &old_row, true);
+		capture_insert(capture, new_row, true);
+	}
+	else if (event_of_update(&event, capture->plan, capture->rel,
+							 old_slot ? &old_row : NULL, new_row))
+	{
+		Change change =
+			note_change(capture, new_row, old_row.image, new_row->image);
+
+		order_publish(&capture->stream, &event, &change,
+					  capture->data->tg_trigger, false);
+	}
+}
+
+/*
+ * To row triggers, a move between partitions is a DELETE and then an INSERT.
+ * It changes the key, if a constraint guards that, since it has the partition
+ * key in it.  Returns whether this event is either half of one.
+ */
+static bool
+moves_between_partitions(Capture *capture, int op)
+{
+	if (capture->plan->partition == NULL ||
+		capture->plan->key_guard == KEY_UNGUARDED)
+		return false;
+	if (op == TRIGGER_EVENT_DELETE && capture->old_birth != BIRTH_UNKNOWN &&
+		HeapTupleHeaderIndicatesMovedPartitions(
+			capture->data->tg_trigtuple->t_data))
+		capture->order->moving = capture->moment;
+	else if (op == TRIGGER_EVENT_INSERT &&
+			 capture->order->moving == capture->moment)
+		capture->order->moving = 0;
+	else
+		return false;
+	return true;
+}
+
+/* op is a TRIGGER_EVENT_ code, and says which of the rows there are. */
+static void
+capture_row(Capture *capture, int op, TupleTableSlot *old_slot,
 			TupleTableSlot *new_slot)
 {
-	JsonWriter out;
-	RowValues new_row;
-	RowValues old_row;
+	CapturedRow row;
 
-	Assert(old_slot != NULL || new_slot != NULL);
-	begin_event(capture, &out, op);
-	if (new_slot != NULL)
-	{
-		new_row = row_values(capture, new_slot);
-		write_row_member(capture, &out, "new", new_row);
-	}
-	if (old_slot != NULL)
-	{
-		old_row = row_values(capture, old_slot);
-		write_row_member(capture, &out, "old", old_row);
-	}
-	publish_event(capture, &out, new_slot != NULL ? &new_row : &old_row);
-}
-
-/* Truncating a partition leaves the rest of its root, so the event names it. */
-static void
-capture_truncate(Capture *capture)
-{
-	JsonWriter out;
-
-	begin_event(capture, &out, "TRUNCATE");
-	if (capture->plan->partition != NULL)
-		appendStringInfo(&out.buf, ",\"partition\":{%s}",
-						 capture->plan->partition);
-	publish_event(capture, &out, NULL);
+	captured_row_load(&row, capture->plan, capture->rel,
+					  op == TRIGGER_EVENT_DELETE ? old_slot : new_slot);
+	captured_row_find_key(&row, capture->plan);
+	if (op == TRIGGER_EVENT_INSERT)
+		capture_insert(capture, &row, moves_between_partitions(capture, op));
+	else if (op == TRIGGER_EVENT_DELETE)
+		capture_delete(capture, &row, moves_between_partitions(capture, op));
+	else
+		capture_update(capture, old_slot, &row);
 }
 
 static TransitionScan
@@ -215,7 +241,7 @@ end_scan(TransitionScan *scan)
 
 /* Either table may be NULL; two are equally long, and pair up by position. */
 static void
-capture_tables(Capture *capture, const char *op, Tuplestorestate *old_rows,
+capture_tables(Capture *capture, int op, Tuplestorestate *old_rows,
 			   Tuplestorestate *new_rows)
 {
 	MemoryContext row_context =
@@ -223,7 +249,10 @@ capture_tables(Capture *capture, const char *op, Tuplestorestate *old_rows,
 							  ALLOCSET_DEFAULT_SIZES);
 	TransitionScan old_scan = begin_scan(capture, old_rows);
 	TransitionScan new_scan = begin_scan(capture, new_rows);
+	RowCommands commands;
 
+	row_commands_begin(&commands, capture->data,
+					   new_rows ? new_rows : old_rows);
 	for (;;)
 	{
 		TupleTableSlot *old_slot = next_row(&old_scan);
@@ -233,6 +262,7 @@ capture_tables(Capture *capture, const char *op, Tuplestorestate *old_rows,
 		if (old_slot == NULL && new_slot == NULL)
 			break;
 		CHECK_FOR_INTERRUPTS();
+		capture->moment = row_commands_next(&commands);
 
 		caller_context = MemoryContextSwitchTo(row_context);
 		capture_row(capture, op, old_slot, new_slot);
@@ -253,49 +283,43 @@ capture_tables(Capture *capture, const char *op, Tuplestorestate *old_rows,
  * the new ones describes that statement without a guess.
  */
 static void
-capture_update_tables(Capture *capture, Tuplestorestate *old_rows,
-					  Tuplestorestate *new_rows)
+capture_statement(Capture *capture, int op)
 {
-	if (old_rows == NULL ||
+	Tuplestorestate *old_rows =
+		op == TRIGGER_EVENT_INSERT ? NULL : capture->data->tg_oldtable;
+	Tuplestorestate *new_rows =
+		op == TRIGGER_EVENT_DELETE ? NULL : capture->data->tg_newtable;
+
+	if (old_rows == NULL || new_rows == NULL ||
 		tuplestore_tuple_count(old_rows) == tuplestore_tuple_count(new_rows))
-		capture_tables(capture, "UPDATE", old_rows, new_rows);
+		capture_tables(capture, op, old_rows, new_rows);
 	else
 	{
-		capture_tables(capture, "DELETE", old_rows, NULL);
-		capture_tables(capture, "INSERT", NULL, new_rows);
+		capture_tables(capture, TRIGGER_EVENT_DELETE, old_rows, NULL);
+		capture_tables(capture, TRIGGER_EVENT_INSERT, NULL, new_rows);
 	}
 }
 
 static void
-capture_change(Capture *capture, TriggerData *data)
+capture_change(Capture *capture)
 {
-	bool one_row = TRIGGER_FIRED_FOR_ROW(data->tg_event);
+	TriggerData *data = capture->data;
+	int op = (int) (data->tg_event & TRIGGER_EVENT_OPMASK);
 
-	switch (data->tg_event & TRIGGER_EVENT_OPMASK)
+	capture->old_birth = BIRTH_UNKNOWN;
+	capture->order = order_of(capture->stream.relid);
+	if (op == TRIGGER_EVENT_TRUNCATE)
+		capture_truncate(&capture->stream, capture->plan, capture->rel);
+	else if (!TRIGGER_FIRED_FOR_ROW(data->tg_event))
+		capture_statement(capture, op);
+	else
 	{
-		case TRIGGER_EVENT_INSERT:
-			if (one_row)
-				capture_row(capture, "INSERT", NULL, data->tg_trigslot);
-			else
-				capture_tables(capture, "INSERT", NULL, data->tg_newtable);
-			break;
-		case TRIGGER_EVENT_UPDATE:
-			if (one_row)
-				capture_row(capture, "UPDATE", data->tg_trigslot,
-							data->tg_newslot);
-			else
-				capture_update_tables(capture, data->tg_oldtable,
-									  data->tg_newtable);
-			break;
-		case TRIGGER_EVENT_DELETE:
-			if (one_row)
-				capture_row(capture, "DELETE", data->tg_trigslot, NULL);
-			else
-				capture_tables(capture, "DELETE", data->tg_oldtable, NULL);
-			break;
-		case TRIGGER_EVENT_TRUNCATE:
-			capture_truncate(capture);
-			break;
+		capture->moment = moment_of_row(data);
+		if (op != TRIGGER_EVENT_INSERT && TTS_IS_BUFFERTUPLE(data->tg_trigslot))
+			capture->old_birth = birth_of(data->tg_trigtuple->t_data);
+		capture_row(capture, op, data->tg_trigslot,
+					op == TRIGGER_EVENT_INSERT ? data->tg_trigslot
+											   : data->tg_newslot);
 	}
 }
 
@@ -321,6 +345,7 @@ Datum
 sr_capture(PG_FUNCTION_ARGS)
 {
 	TriggerData *data = (TriggerData *) fcinfo->context;
+	const Trigger *trigger;
 	Capture capture;
 
 	if (!CALLED_AS_TRIGGER(fcinfo))
@@ -331,12 +356,18 @@ sr_capture(PG_FUNCTION_ARGS)
 			 errhint(
 				 "Name it in CREATE TRIGGER, or call stream_ring.publish instead.")));
 
+	trigger = data->tg_trigger->tgisinternal ? truncate_row_trigger(data)
+											 : data->tg_trigger;
+	if (trigger == NULL)
+		return PointerGetDatum(NULL);
+
+	capture.data = data;
 	capture.rel = data->tg_relation;
-	capture.plan = capture_plan_acquire(capture.rel, data->tg_trigger);
+	capture.plan = capture_plan_acquire(capture.rel, trigger);
 	PG_TRY();
 	{
 		open_stream(&capture, fcinfo->flinfo);
-		capture_change(&capture, data);
+		capture_change(&capture);
 		stream_close(&capture.stream);
 	}
 	PG_FINALLY();
@@ -346,4 +377,36 @@ sr_capture(PG_FUNCTION_ARGS)
 	PG_END_TRY();
 
 	return PointerGetDatum(NULL);
+}
+
+static void
+transaction_callback(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_PRE_COMMIT)
+		order_pre_commit();
+	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
+			 event == XACT_EVENT_PREPARE)
+	{
+		order_end_transaction();
+		statement_end_transaction();
+		truncate_end_transaction();
+	}
+}
+
+static void
+subtransaction_callback(SubXactEvent event, SubTransactionId id,
+						SubTransactionId parent, void *arg)
+{
+	if (event == SUBXACT_EVENT_ABORT_SUB)
+		order_roll_back(id);
+}
+
+/* Callbacks run newest first, so call this after commit_register_callbacks. */
+void
+capture_install_hooks(void)
+{
+	statement_install_hooks();
+	restore_order_install_hooks();
+	RegisterXactCallback(transaction_callback, NULL);
+	RegisterSubXactCallback(subtransaction_callback, NULL);
 }

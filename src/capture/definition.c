@@ -9,39 +9,22 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
 #include "access/htup_details.h"
-#include "access/table.h"
-#include "catalog/dependency.h"
 #include "catalog/partition.h"
-#include "catalog/pg_depend.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
-#include "utils/fmgroids.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 #include "utils/varlena.h"
 
+#include "capture/catalog.h"
 #include "capture/definition.h"
 
-typedef enum OptionId
-{
-	OPTION_KEY,
-	OPTION_COLUMNS,
-	OPTION_EXCLUDE,
-	OPTION_COUNT
-} OptionId;
-
-static const char *const option_prefixes[OPTION_COUNT] = {
-	"key=", "columns=", "exclude="};
-
-typedef struct Option
-{
-	bool given;
-	List *attnums;
-} Option;
+static const char *const option_prefixes[LIST_OPTIONS] = {
+	"key=", "columns=", "exclude=", "headers="};
 
 static void
 require_transition_tables(const Trigger *trigger, bool present,
@@ -87,26 +70,150 @@ check_firing(const Trigger *trigger)
 								  "OLD TABLE AS old_rows");
 }
 
-/* Looks up a list of column names, written as in SQL. */
-static List *
-read_columns(Relation rel, const Trigger *trigger, const char *option,
-			 const char *list)
+/* Reads an option that lists column names, written as in SQL. */
+static void
+read_list_option(CaptureOptions *options, ListOption option,
+				 const Trigger *trigger, const char *argument)
 {
-	List *names;
-	List *attnums = NIL;
-	ListCell *cell;
+	const char *prefix = option_prefixes[option];
 
-	if (!SplitIdentifierString(pstrdup(list), ',', &names))
+	if (options->given[option])
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("capture trigger \"%s\" has option \"%s\" more than once",
+					trigger->tgname, prefix),
+			 errhint("List all the columns in one option, as in '%sa,b'.",
+					 prefix)));
+	options->given[option] = true;
+	if (!SplitIdentifierString(pstrdup(argument + strlen(prefix)), ',',
+							   &options->names[option]))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 			 errmsg(
 				 "invalid column list in option \"%s\" of capture trigger \"%s\"",
-				 option, trigger->tgname),
+				 argument, trigger->tgname),
 			 errhint(
 				 "Separate the names with commas, and double-quote those that need it in SQL.")));
+}
 
-	foreach(cell, names)
+static void
+read_option(CaptureOptions *options, const Trigger *trigger,
+			const char *argument)
+{
+	for (int option = 0; option < LIST_OPTIONS; option++)
+	{
+		if (strncmp(argument, option_prefixes[option],
+					strlen(option_prefixes[option])) == 0)
+		{
+			read_list_option(options, option, trigger, argument);
+			return;
+		}
+	}
+
+	if (strcmp(argument, OPTION_MANAGED) == 0)
+		options->managed = true;
+	else if (strcmp(argument, OPTION_SKIP_UNCHANGED) == 0)
+		options->skip_unchanged = true;
+	else if (strcmp(argument, OPTION_ONLY_CHANGED) == 0)
+		options->only_changed = true;
+	else if (strcmp(argument, OPTION_EXACT_TEXT) == 0)
+		options->exact_text = true;
+	else
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("unrecognized option \"%s\" of capture trigger \"%s\"",
+					argument, trigger->tgname),
+			 errhint(
+				 "The options are 'key=a,b', 'columns=a,b', 'exclude=a,b', 'headers=a,b', 'skip_unchanged', 'only_changed' and 'exact_text'.")));
+}
+
+/* Takes a trigger's arguments apart, without looking at its table. */
+CaptureOptions
+capture_options_read(const Trigger *trigger)
+{
+	CaptureOptions options = {0};
+
+	if (trigger->tgnargs == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("capture trigger \"%s\" names no stream", trigger->tgname),
+			 errhint(
+				 "Pass the stream's name, as in stream_ring.capture('orders').")));
+	options.stream = pstrdup(trigger->tgargs[0]);
+	for (int i = 1; i < trigger->tgnargs; i++)
+		read_option(&options, trigger, trigger->tgargs[i]);
+	return options;
+}
+
+/* The reverse: the arguments, as C strings. */
+List *
+capture_options_write(const CaptureOptions *options)
+{
+	List *arguments = list_make1(options->stream);
+
+	if (options->managed)
+		arguments = lappend(arguments, OPTION_MANAGED);
+	for (int option = 0; option < LIST_OPTIONS; option++)
+	{
+		StringInfoData argument;
+		ListCell *cell;
+
+		if (!options->given[option])
+			continue;
+		initStringInfo(&argument);
+		appendStringInfoString(&argument, option_prefixes[option]);
+		foreach(cell, options->names[option])
+			appendStringInfo(&argument, "%s%s",
+							 foreach_current_index(cell) > 0 ? "," : "",
+							 quote_identifier(lfirst(cell)));
+		arguments = lappend(arguments, argument.data);
+	}
+	if (options->skip_unchanged)
+		arguments = lappend(arguments, OPTION_SKIP_UNCHANGED);
+	if (options->only_changed)
+		arguments = lappend(arguments, OPTION_ONLY_CHANGED);
+	if (options->exact_text)
+		arguments = lappend(arguments, OPTION_EXACT_TEXT);
+	return arguments;
+}
+
+/* Whether an option lists the column. */
+bool
+capture_options_name(const CaptureOptions *options, ListOption option,
+					 const char *column)
+{
+	ListCell *cell;
+
+	foreach(cell, options->names[option])
+	{
+		if (strcmp(lfirst(cell), column) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* Whether the rows in events have the column. */
+bool
+capture_options_cover(const CaptureOptions *options, const char *column)
+{
+	return (!options->given[OPTION_COLUMNS] ||
+			capture_options_name(options, OPTION_COLUMNS, column)) &&
+		   !capture_options_name(options, OPTION_EXCLUDE, column);
+}
+
+/* The attribute numbers of the columns that an option lists. */
+static List *
+look_up_columns(Relation rel, const Trigger *trigger,
+				const CaptureOptions *options, ListOption option)
+{
+	List *attnums = NIL;
+	ListCell *cell;
+
+	foreach(cell, options->names[option])
 	{
 		const char *name = lfirst(cell);
 		AttrNumber attnum = get_attnum(RelationGetRelid(rel), name);
@@ -118,51 +225,15 @@ read_columns(Relation rel, const Trigger *trigger, const char *option,
 				 errmsg("column \"%s\" of relation \"%s\" does not exist", name,
 						RelationGetRelationName(rel)),
 				 errdetail("Capture trigger \"%s\" names it in option \"%s\".",
-						   trigger->tgname, option),
-				 errhint(
-					 "If the column was renamed or dropped, update the option with CREATE OR REPLACE "
-					 "TRIGGER.")));
+						   trigger->tgname, option_prefixes[option]),
+				 errhint("Correct the option. Names are matched exactly.")));
 		attnums = list_append_unique_int(attnums, attnum);
 	}
 	return attnums;
 }
 
-static void
-read_option(Option *options, Relation rel, const Trigger *trigger,
-			const char *argument)
-{
-	for (int id = 0; id < OPTION_COUNT; id++)
-	{
-		size_t prefix_bytes = strlen(option_prefixes[id]);
-
-		if (strncmp(argument, option_prefixes[id], prefix_bytes) != 0)
-			continue;
-		if (options[id].given)
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg(
-					 "capture trigger \"%s\" has option \"%s\" more than once",
-					 trigger->tgname, option_prefixes[id]),
-				 errhint("List all the columns in one option, as in '%sa,b'.",
-						 option_prefixes[id])));
-		options[id].given = true;
-		options[id].attnums =
-			read_columns(rel, trigger, argument, argument + prefix_bytes);
-		return;
-	}
-
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-		 errmsg("unrecognized option \"%s\" of capture trigger \"%s\"",
-				argument, trigger->tgname),
-		 errhint(
-			 "The options are 'key=a,b', 'columns=a,b' and 'exclude=a,b'.")));
-}
-
 /* The relcache's own notion of a primary key leaves out a deferrable one. */
-static List *
+List *
 primary_key_columns(Relation rel)
 {
 	List *attnums = NIL;
@@ -220,44 +291,77 @@ columns_in_root_order(Relation rel, Oid root)
 	return attnums;
 }
 
+/*
+ * Events name the root of a partitioned table, unless capture_table was given
+ * one of its partitions: they then name that.
+ */
+static List *
+read_lineage(Relation rel, const Trigger *trigger, bool managed)
+{
+	List *lineage = list_make1_oid(RelationGetRelid(rel));
+	CaptureTrigger *stored;
+	Oid top;
+
+	if (!rel->rd_rel->relispartition)
+		return lineage;
+	lineage =
+		list_concat(lineage, get_partition_ancestors(RelationGetRelid(rel)));
+	stored =
+		managed ? capture_trigger_fetch(trigger->tgoid, SnapshotSelf) : NULL;
+	if (stored == NULL)
+		return lineage;
+
+	top = capture_trigger_top(stored, SnapshotSelf)->relid;
+	while (list_length(lineage) > 1 && llast_oid(lineage) != top)
+		lineage = list_delete_last(lineage);
+	return lineage;
+}
+
+/*
+ * The key of a trigger that names none.  Under capture_table, a migration that
+ * puts an excluded column in the primary key leaves events with no key, since
+ * the key would give the value away.
+ */
+List *
+capture_default_key(const CaptureOptions *options, List *primary_key,
+					List *excluded)
+{
+	if (options->managed && list_intersection_int(primary_key, excluded) != NIL)
+		return NIL;
+	return primary_key;
+}
+
 /* Raises an error unless the trigger can capture the table as it now is. */
 void
 capture_definition_read(CaptureDefinition *definition, Relation rel,
 						const Trigger *trigger)
 {
-	Option options[OPTION_COUNT] = {0};
-	Oid relid = RelationGetRelid(rel);
+	const CaptureOptions *options = &definition->options;
 	ListCell *cell;
 
 	check_firing(trigger);
-	if (trigger->tgnargs == 0)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-			 errmsg("capture trigger \"%s\" names no stream", trigger->tgname),
-			 errhint(
-				 "Pass the stream's name, as in stream_ring.capture('orders').")));
-	for (int i = 1; i < trigger->tgnargs; i++)
-		read_option(options, rel, trigger, trigger->tgargs[i]);
+	definition->options = capture_options_read(trigger);
+	definition->lineage = read_lineage(rel, trigger, options->managed);
+	definition->excluded =
+		look_up_columns(rel, trigger, options, OPTION_EXCLUDE);
+	definition->headers =
+		look_up_columns(rel, trigger, options, OPTION_HEADERS);
+	definition->key =
+		options->given[OPTION_KEY]
+			? look_up_columns(rel, trigger, options, OPTION_KEY)
+			: capture_default_key(options, primary_key_columns(rel),
+								  definition->excluded);
 
-	definition->stream = pstrdup(trigger->tgargs[0]);
-	definition->lineage = lcons_oid(relid, rel->rd_rel->relispartition
-											   ? get_partition_ancestors(relid)
-											   : NIL);
-	definition->excluded = options[OPTION_EXCLUDE].attnums;
-	definition->key_given = options[OPTION_KEY].given;
-	definition->key = definition->key_given ? options[OPTION_KEY].attnums
-											: primary_key_columns(rel);
-
+	look_up_columns(rel, trigger, options, OPTION_COLUMNS);
 	definition->columns = NIL;
 	foreach(cell, columns_in_root_order(rel, llast_oid(definition->lineage)))
 	{
-		int attnum = lfirst_int(cell);
+		Form_pg_attribute column =
+			TupleDescAttr(RelationGetDescr(rel), lfirst_int(cell) - 1);
 
-		if ((!options[OPTION_COLUMNS].given ||
-			 list_member_int(options[OPTION_COLUMNS].attnums, attnum)) &&
-			!list_member_int(definition->excluded, attnum))
-			definition->columns = lappend_int(definition->columns, attnum);
+		if (capture_options_cover(options, NameStr(column->attname)))
+			definition->columns =
+				lappend_int(definition->columns, column->attnum);
 	}
 }
 
@@ -270,36 +374,4 @@ capture_check_payload_type(const Stream *stream)
 				 errmsg("cannot capture rows into bytea stream \"%s\"",
 						stream->name),
 				 errhint("Use a stream whose payload_type is json or text.")));
-}
-
-/*
- * Whether the trigger depends on the stream, which is the record that its
- * creator's rights were checked.  Sees what the current command has recorded.
- */
-bool
-capture_trigger_feeds(Oid trigger_oid, Oid stream_relid)
-{
-	Relation catalog = table_open(DependRelationId, AccessShareLock);
-	ScanKeyData keys[2];
-	SysScanDesc scan;
-	HeapTuple tuple;
-	bool found = false;
-
-	ScanKeyInit(&keys[0], Anum_pg_depend_classid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(TriggerRelationId));
-	ScanKeyInit(&keys[1], Anum_pg_depend_objid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(trigger_oid));
-	scan = systable_beginscan(catalog, DependDependerIndexId, true,
-							  SnapshotSelf, lengthof(keys), keys);
-	while (!found && HeapTupleIsValid(tuple = systable_getnext(scan)))
-	{
-		Form_pg_depend dependency = (Form_pg_depend) GETSTRUCT(tuple);
-
-		found = dependency->refclassid == RelationRelationId &&
-				dependency->refobjid == stream_relid &&
-				dependency->deptype == DEPENDENCY_NORMAL;
-	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return found;
 }

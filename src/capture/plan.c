@@ -19,10 +19,11 @@
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
-#include "util/compat.h"
+#include "capture/catalog.h"
 #include "capture/definition.h"
 #include "capture/plan.h"
-#include "capture/row_json_settings.h"
+#include "row_json/row_json_settings.h"
+#include "util/compat.h"
 
 typedef struct PlanEntry
 {
@@ -78,15 +79,11 @@ create_cache(void)
 	CacheRegisterSyscacheCallback(AUTHOID, catalog_changed, (Datum) 0);
 }
 
-static char *
-table_members(Oid relid)
+/* The JSON members that name a table. */
+char *
+capture_table_members(const char *schema, const char *table)
 {
-	char *schema = get_namespace_name(get_rel_namespace(relid));
-	char *table = get_rel_name(relid);
 	StringInfoData members;
-
-	if (schema == NULL || table == NULL)
-		elog(ERROR, "cache lookup failed for relation %u", relid);
 
 	initStringInfo(&members);
 	appendStringInfoString(&members, "\"schema\":");
@@ -94,6 +91,50 @@ table_members(Oid relid)
 	appendStringInfoString(&members, ",\"table\":");
 	escape_json(&members, table);
 	return repalloc(members.data, members.len + 1);
+}
+
+static char *
+table_members(Oid relid)
+{
+	char *schema = get_namespace_name(get_rel_namespace(relid));
+	char *table = get_rel_name(relid);
+
+	if (schema == NULL || table == NULL)
+		elog(ERROR, "cache lookup failed for relation %u", relid);
+	return capture_table_members(schema, table);
+}
+
+static void
+plan_columns(CapturePlan *plan, TupleDesc desc, List *attnums)
+{
+	ListCell *cell;
+
+	plan->columns = palloc(list_length(attnums) * sizeof(PlanColumn));
+	foreach(cell, attnums)
+	{
+		Form_pg_attribute column = TupleDescAttr(desc, lfirst_int(cell) - 1);
+		StringInfoData name;
+
+		initStringInfo(&name);
+		escape_json(&name, NameStr(column->attname));
+		plan->columns[plan->column_count++] =
+			(PlanColumn){column->attnum - 1, column->attlen, column->attbyval,
+						 pstrdup(name.data)};
+		pfree(name.data);
+	}
+}
+
+/* An index that one partition has by itself does not guard against the rest. */
+static KeyGuard
+key_guard_of(Relation rel, const CaptureDefinition *definition)
+{
+	KeyGuard guard;
+	Oid index = key_index_find(rel, definition->key, &guard);
+
+	if (guard == KEY_IMMEDIATE && list_length(definition->lineage) > 1 &&
+		!get_rel_relispartition(index))
+		return KEY_UNGUARDED;
+	return guard;
 }
 
 static List *
@@ -131,7 +172,7 @@ plan_stream(CapturePlan *plan, const Trigger *trigger)
 	Stream stream;
 
 	stream_open(&stream, plan->stream, STREAM_CAPTURE);
-	if (!capture_trigger_feeds(trigger->tgoid, stream.relid))
+	if (!capture_trigger_depends_on(trigger->tgoid, stream.relid))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -147,6 +188,29 @@ plan_stream(CapturePlan *plan, const Trigger *trigger)
 	stream_close(&stream);
 }
 
+/* Fills in what the plan needs to write rows, in the current memory context. */
+static void
+plan_formats(CapturePlan *plan, Relation rel,
+			 const CaptureDefinition *definition)
+{
+	TupleDesc desc = RelationGetDescr(rel);
+	RowStyle style = definition->options.exact_text ? ROW_AS_TEXT : ROW_AS_JSON;
+
+	plan_columns(plan, desc, definition->columns);
+	plan->row =
+		row_format_create(desc, definition->columns, style, &plan->relids);
+	plan->key_attnums = list_copy(definition->key);
+	plan->key =
+		row_format_create(desc, definition->key, ROW_AS_KEY, &plan->relids);
+	plan->header_attnums = list_copy(definition->headers);
+	plan->headers =
+		row_format_create(desc, definition->headers, style, &plan->relids);
+	plan->virtual_columns = plan_virtual_columns(
+		rel,
+		list_union_int(list_union_int(definition->columns, definition->key),
+					   definition->headers));
+}
+
 /* The plan starts out retired, so that an error leaves nothing behind. */
 static CapturePlan *
 build_plan(Relation rel, const Trigger *trigger)
@@ -160,20 +224,20 @@ build_plan(Relation rel, const Trigger *trigger)
 	capture_definition_read(&definition, rel, trigger);
 	plan = MemoryContextAllocZero(context, sizeof(CapturePlan));
 	plan->context = context;
-	plan->stream = MemoryContextStrdup(context, definition.stream);
+	plan->stream = MemoryContextStrdup(context, definition.options.stream);
+	plan->managed = definition.options.managed;
+	plan->skip_unchanged = definition.options.skip_unchanged;
+	plan->only_changed = definition.options.only_changed;
+	plan->key_guard = key_guard_of(rel, &definition);
 	plan_stream(plan, trigger);
 
 	caller_context = MemoryContextSwitchTo(context);
+	plan->lineage = list_copy(definition.lineage);
 	plan->relids = list_copy(definition.lineage);
 	plan->table = table_members(llast_oid(definition.lineage));
 	if (list_length(definition.lineage) > 1)
 		plan->partition = table_members(RelationGetRelid(rel));
-	plan->row = row_format_create(RelationGetDescr(rel), definition.columns,
-								  &plan->relids);
-	plan->key =
-		row_format_create(RelationGetDescr(rel), definition.key, &plan->relids);
-	plan->virtual_columns = plan_virtual_columns(
-		rel, list_union_int(definition.columns, definition.key));
+	plan_formats(plan, rel, &definition);
 	MemoryContextSwitchTo(caller_context);
 
 	return plan;
@@ -231,7 +295,13 @@ capture_plan_acquire(Relation rel, const Trigger *trigger)
 		MemoryContextDeleteChildren(retired_context);
 
 	entry = hash_search(plans, &trigger->tgoid, HASH_FIND, NULL);
-	plan = entry != NULL ? entry->plan : build_and_keep_plan(rel, trigger);
+
+	/* A backfill reads each partition by the trigger of its whole table. */
+	if (entry != NULL &&
+		linitial_oid(entry->plan->lineage) == RelationGetRelid(rel))
+		plan = entry->plan;
+	else
+		plan = build_and_keep_plan(rel, trigger);
 	plans_in_use++;
 	return plan;
 }

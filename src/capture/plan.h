@@ -8,7 +8,8 @@
 #include "nodes/execnodes.h"
 #include "utils/rel.h"
 
-#include "capture/row_json.h"
+#include "capture/key_index.h"
+#include "row_json/row_json.h"
 
 /* A generated column that is not stored, so that a trigger sees it as null. */
 typedef struct VirtualColumn
@@ -17,15 +18,35 @@ typedef struct VirtualColumn
 	ExprState *expression;
 } VirtualColumn;
 
+/* A column that events have in their rows. */
+typedef struct PlanColumn
+{
+	int index; /* in RowValues */
+	int16 length;
+	bool by_value;
+	char *name; /* as a JSON string */
+} PlanColumn;
+
 typedef struct CapturePlan
 {
 	char *stream;
-	bool strict;	 /* the stream's payloads are json, not text */
+	bool strict;  /* the stream's payloads are json, not text */
+	bool managed; /* the options of these names */
+	bool skip_unchanged;
+	bool only_changed;
+
+	List *lineage;	 /* as in CaptureDefinition */
 	char *table;	 /* the members "schema" and "table" of every event */
-	char *partition; /* the same for the table itself, or NULL if it is the root
-					  */
+	char *partition; /* the same for a partition of that table, or NULL */
+
+	int column_count;
+	PlanColumn *columns;
 	RowFormat *row;
+	List *key_attnums;
 	RowFormat *key;
+	KeyGuard key_guard;
+	List *header_attnums;
+	RowFormat *headers;
 	List *virtual_columns;
 	List *relids; /* a change to any of these ends the plan */
 	MemoryContext context;
@@ -33,5 +54,6 @@ typedef struct CapturePlan
 
 extern CapturePlan *capture_plan_acquire(Relation rel, const Trigger *trigger);
 extern void capture_plan_release(void);
+extern char *capture_table_members(const char *schema, const char *table);
 
 #endif

@@ -35,8 +35,8 @@ $writer->query(q{INSERT INTO orders VALUES (2, 'hidden', 'tea')});
 is(latest_row($node), '{"id":2,"item":"tea"}', "another connection's new column is captured");
 
 $node->safe_psql('postgres', 'ALTER TABLE orders RENAME secret TO password');
-is($writer->sqlstate('INSERT INTO orders VALUES (3)'),
-	'42703', "another connection's rename of an excluded column stops writes");
+$writer->query(q{INSERT INTO orders VALUES (3, 'hidden', 'milk')});
+is(latest_row($node), '{"id":3,"item":"milk"}', 'a column that another connection has renamed stays excluded');
 $node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
 
 SKIP:
@@ -145,13 +145,7 @@ sub check_copy
 my $dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
 $node->command_ok([ 'pg_dump', '--format=custom', "--file=$dump", 'postgres' ], 'pg_dump');
 $node->safe_psql('postgres', 'CREATE DATABASE restored');
-
-# In one parallel run, a partitioned table's triggers may precede its rows.
-for my $sections ([ '--section=pre-data', '--section=data' ], ['--section=post-data'])
-{
-	$node->command_ok([ 'pg_restore', '--jobs=2', @{$sections}, '--dbname=restored', $dump ],
-		"pg_restore @{$sections}");
-}
+$node->command_ok([ 'pg_restore', '--jobs=2', '--dbname=restored', $dump ], 'pg_restore');
 check_copy($node, 'restored', 'restore');
 $node->command_ok([ 'pg_restore', '--clean', '--dbname=restored', $dump ], 'pg_restore --clean');
 check_copy($node, 'restored', 'clean restore');

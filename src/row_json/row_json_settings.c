@@ -15,7 +15,7 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 
-#include "capture/row_json_settings.h"
+#include "row_json/row_json_settings.h"
 
 static void
 pin_setting(int *level, const char *name, const char *value)
@@ -69,6 +69,12 @@ settings_of_type(Oid type)
 	type = getBaseType(type);
 	switch (type)
 	{
+		case BOOLOID:
+		case INT2OID:
+		case INT4OID:
+		case INT8OID:
+		case NUMERICOID:
+			return 0;
 		case MONEYOID:
 			return SETTINGS_MONETARY;
 		case REGCLASSOID:

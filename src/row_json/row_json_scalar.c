@@ -16,6 +16,7 @@
 
 #include "access/htup_details.h"
 #include "access/transam.h"
+#include "access/xact.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "common/shortest_dec.h"
@@ -23,15 +24,17 @@
 #include "parser/parse_coerce.h"
 #include "utils/builtins.h"
 #include "utils/cash.h"
-#include "utils/jsonb.h"
 #include "utils/lsyscache.h"
+#include "utils/resowner.h"
 #include "utils/syscache.h"
 #include "utils/uuid.h"
 
-#include "capture/row_json_scalar.h"
-#include "capture/row_json_settings.h"
-#include "capture/row_json_time.h"
+#include "row_json/row_json_numeric.h"
+#include "row_json/row_json_scalar.h"
+#include "row_json/row_json_settings.h"
+#include "row_json/row_json_time.h"
 #include "util/compat.h"
+#include "util/json_check.h"
 
 /*
  * A type's cast to json, if a superuser owns its function.  Any other cast
@@ -100,30 +103,45 @@ kind_of_type(Oid type)
 	}
 }
 
+/* A format that writes any value, an array too, as a string in its text form.
+ */
+void
+scalar_format_init_text(ScalarFormat *format, Oid type)
+{
+	Oid function;
+	bool is_varlena;
+
+	format->type = getBaseType(type);
+	format->kind = kind_of_type(format->type);
+	if (format->kind == SCALAR_TEXT || format->kind == SCALAR_BYTEA ||
+		format->kind == SCALAR_UUID || format->kind == SCALAR_MONEY)
+		return;
+
+	format->kind = SCALAR_OUTPUT;
+	format->settings = settings_of_type(format->type);
+	getTypeOutputInfo(format->type, &function, &is_varlena);
+	fmgr_info(function, &format->output);
+}
+
 /* The format lives as long as the current memory context. */
 void
 scalar_format_init(ScalarFormat *format, Oid base_type)
 {
-	Oid function;
-	bool is_varlena;
+	Oid cast;
 
 	format->type = base_type;
 	format->kind = kind_of_type(base_type);
 	if (format->kind != SCALAR_OUTPUT)
 		return;
 
-	function = trusted_json_cast(base_type);
-	if (OidIsValid(function))
+	scalar_format_init_text(format, base_type);
+	cast = trusted_json_cast(base_type);
+	if (OidIsValid(cast))
 	{
 		format->kind = SCALAR_CAST;
-		format->settings = SETTINGS_STYLES | SETTINGS_TIME_ZONE;
+		format->settings |= SETTINGS_STYLES | SETTINGS_TIME_ZONE;
+		fmgr_info(cast, &format->cast);
 	}
-	else
-	{
-		getTypeOutputInfo(base_type, &function, &is_varlena);
-		format->settings = settings_of_type(base_type);
-	}
-	fmgr_info(function, &format->function);
 }
 
 /* Opens or closes a string that needs no escapes. */
@@ -168,15 +186,6 @@ write_float8(JsonWriter *out, float8 value)
 
 	double_to_shortest_decimal_buf(value, number);
 	write_number(out, number, isfinite(value));
-}
-
-static void
-write_numeric(JsonWriter *out, Datum value)
-{
-	const char *number =
-		DatumGetCString(DirectFunctionCall1(numeric_out, value));
-
-	write_number(out, number, number[number[0] == '-'] <= '9');
 }
 
 /* As in the C locale.  Pinning lc_monetary would reload the locale each time.
@@ -224,17 +233,19 @@ write_bytea(JsonWriter *out, bytea *value)
 static void
 write_uuid(JsonWriter *out, const pg_uuid_t *value)
 {
-	static const int group_bytes[] = {4, 2, 2, 2, 6};
-	const char *next = (const char *) value->data;
+	static const char digits[] = "0123456789abcdef";
+	static const uint8 places[UUID_LEN] = {0,  2,  4,  6,  9,  11, 14, 16,
+										   19, 21, 24, 26, 28, 30, 32, 34};
+	char text[2 * UUID_LEN + 4];
 
-	write_quote(out);
-	for (size_t group = 0; group < lengthof(group_bytes); group++)
+	memset(text, '-', sizeof(text));
+	for (int i = 0; i < UUID_LEN; i++)
 	{
-		if (group > 0)
-			json_write_char(out, '-');
-		write_hex(out, next, group_bytes[group]);
-		next += group_bytes[group];
+		text[places[i]] = digits[value->data[i] >> 4];
+		text[places[i] + 1] = digits[value->data[i] & 15];
 	}
+	write_quote(out);
+	json_write_bytes(out, text, sizeof(text));
 	write_quote(out);
 }
 
@@ -246,24 +257,85 @@ write_datetime(JsonWriter *out, Datum value, Oid type)
 	write_quote(out);
 }
 
-static void
-write_jsonb(JsonWriter *out, Jsonb *value)
-{
-	int start = out->buf.len;
-
-	JsonbToCString(&out->buf, &value->root, (int) VARSIZE(value));
-	json_check_written(out, start);
-}
-
+/* Calls the format's cast or output function under settings that lose nothing.
+ */
 static Datum
-call_pinned(JsonWriter *out, ScalarFormat *format, Datum value)
+call_pinned(JsonWriter *out, ScalarFormat *format, FmgrInfo *function,
+			Datum value)
 {
 	int level = pin_settings(out->utc ? format->settings
 									  : format->settings & ~SETTINGS_TIME_ZONE);
-	Datum result = FunctionCall1(&format->function, value);
+	Datum result = FunctionCall1(function, value);
 
 	unpin_settings(level);
 	return result;
+}
+
+static void
+write_output(JsonWriter *out, ScalarFormat *format, Datum value)
+{
+	const char *string =
+		DatumGetCString(call_pinned(out, format, &format->output, value));
+
+	json_write_string(out, string, strlen(string));
+}
+
+/*
+ * The result of the type's cast, or NULL if it fails, as PostGIS's does on a
+ * curve.  A cast may do anything, so only a subtransaction can undo it.
+ */
+static text *
+try_cast(JsonWriter *out, ScalarFormat *format, Datum value)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	text *volatile json = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		json = DatumGetTextPP(call_pinned(out, format, &format->cast, value));
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		ErrorData *error;
+
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		CurrentResourceOwner = owner;
+
+		/* These come from outside, and say nothing about the value. */
+		if (ERRCODE_TO_CATEGORY(error->sqlerrcode) ==
+				ERRCODE_OPERATOR_INTERVENTION ||
+			ERRCODE_TO_CATEGORY(error->sqlerrcode) ==
+				ERRCODE_TRANSACTION_ROLLBACK)
+			ReThrowError(error);
+		json = NULL;
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return json;
+}
+
+/* A cast written in C can also return what is not JSON, such as a bare NaN. */
+static void
+write_cast(JsonWriter *out, ScalarFormat *format, Datum value)
+{
+	text *json = try_cast(out, format, value);
+
+	if (json != NULL &&
+		json_accepts(VARDATA_ANY(json), VARSIZE_ANY_EXHDR(json), 0))
+		json_write_json(out, json);
+	else
+	{
+		write_output(out, format, value);
+		out->cast_failed = true;
+	}
 }
 
 void
@@ -290,7 +362,7 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 			write_float8(out, DatumGetFloat8(value));
 			break;
 		case SCALAR_NUMERIC:
-			write_numeric(out, value);
+			json_write_numeric(out, PG_DETOAST_DATUM_PACKED(value), false);
 			break;
 		case SCALAR_MONEY:
 			write_money(out, DatumGetCash(value));
@@ -316,19 +388,13 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 			json_write_json(out, DatumGetTextPP(value));
 			break;
 		case SCALAR_JSONB:
-			write_jsonb(out, DatumGetJsonbP(value));
+			json_write_jsonb(out, DatumGetJsonbP(value), false);
 			break;
 		case SCALAR_CAST:
-			json_write_json(out,
-							DatumGetTextPP(call_pinned(out, format, value)));
+			write_cast(out, format, value);
 			break;
 		case SCALAR_OUTPUT:
-		{
-			const char *string =
-				DatumGetCString(call_pinned(out, format, value));
-
-			json_write_string(out, string, strlen(string));
+			write_output(out, format, value);
 			break;
-		}
 	}
 }

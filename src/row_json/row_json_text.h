@@ -2,8 +2,8 @@
  * row_json_text.h
  *	  The buffer that a row's JSON goes to, and how text gets into it.
  */
-#ifndef SR_CAPTURE_ROW_JSON_TEXT_H
-#define SR_CAPTURE_ROW_JSON_TEXT_H
+#ifndef SR_ROW_JSON_ROW_JSON_TEXT_H
+#define SR_ROW_JSON_ROW_JSON_TEXT_H
 
 #include "util/json_string.h"
 
@@ -22,7 +22,8 @@ typedef struct JsonWriter
 	bool utc;	  /* ignore the session's time zone */
 	bool strict;  /* write only what a JSON stream accepts */
 	bool refused; /* strict was set, and a json value broke it */
-	int depth;	  /* objects and arrays now open */
+	bool cast_failed; /* a cast to json could not convert a value */
+	int depth;		  /* objects and arrays now open */
 } JsonWriter;
 
 static inline void
@@ -45,6 +46,20 @@ json_write_text(JsonWriter *out, const char *text)
 	json_write_bytes(out, text, (int) strlen(text));
 }
 
+static inline void
+json_open_level(JsonWriter *out, char bracket)
+{
+	json_write_char(out, bracket);
+	out->depth++;
+}
+
+static inline void
+json_close_level(JsonWriter *out, char bracket)
+{
+	json_write_char(out, bracket);
+	out->depth--;
+}
+
 static inline bool
 json_writer_overflowed(const JsonWriter *out)
 {
@@ -55,5 +70,6 @@ extern void json_write_string(JsonWriter *out, const char *string,
 							  size_t bytes);
 extern void json_write_json(JsonWriter *out, const text *json);
 extern void json_check_written(JsonWriter *out, int start);
+extern void json_trim_fractions(JsonWriter *out, int start);
 
 #endif

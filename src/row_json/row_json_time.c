@@ -13,7 +13,7 @@
 #include "utils/datetime.h"
 #include "utils/json.h"
 
-#include "capture/row_json_time.h"
+#include "row_json/row_json_time.h"
 
 #define UNIX_EPOCH \
 	((Timestamp) (UNIX_EPOCH_JDATE - POSTGRES_EPOCH_JDATE) * USECS_PER_DAY)

@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "capture/row_json_text.h"
+#include "row_json/row_json_text.h"
 #include "util/compat.h"
 #include "util/json_check.h"
 
@@ -51,4 +51,26 @@ json_check_written(JsonWriter *out, int start)
 		return;
 	if (!json_accepts(json, bytes, out->depth))
 		out->refused = true;
+}
+
+/* In the text from start on, turns 1.50 into 1.5 and 1.00 into 1. */
+void
+json_trim_fractions(JsonWriter *out, int start)
+{
+	char *text = out->buf.data;
+	int kept = start;
+	int next = start;
+
+	while (next < out->buf.len)
+	{
+		if ((text[kept++] = text[next++]) != '.')
+			continue;
+		while (next < out->buf.len && isdigit((unsigned char) text[next]))
+			text[kept++] = text[next++];
+		while (text[kept - 1] == '0')
+			kept--;
+		if (text[kept - 1] == '.')
+			kept--;
+	}
+	out->buf.len = kept;
 }

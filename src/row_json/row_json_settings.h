@@ -2,8 +2,8 @@
  * row_json_settings.h
  *	  Keeping a session's settings out of the text of a value.
  */
-#ifndef SR_CAPTURE_ROW_JSON_SETTINGS_H
-#define SR_CAPTURE_ROW_JSON_SETTINGS_H
+#ifndef SR_ROW_JSON_ROW_JSON_SETTINGS_H
+#define SR_ROW_JSON_ROW_JSON_SETTINGS_H
 
 /* Groups of settings that can change what a function returns. */
 #define SETTINGS_STYLES 0x01 /* of dates, intervals, floats and bytea */

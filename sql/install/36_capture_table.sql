@@ -1,0 +1,69 @@
+-- Following a table: capture_table, backfill, and what is remembered of both.
+
+-- A row for each trigger that capture_table has made, and for each of a
+-- stream's latest hundred that ended without drop_capture.
+CREATE TABLE _capture (
+  stream oid NOT NULL,
+  relid oid,                         -- NULL once the table is dropped
+  captured_name text NOT NULL,       -- the table's name at the last capture_table
+  last_name text NOT NULL,
+  ended boolean NOT NULL DEFAULT false,
+  lapses bigint NOT NULL DEFAULT 0,  -- how often rows have changed without events
+  cause text,                        -- of the end, or else of the latest lapse
+  since timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp()
+) USING heap;
+COMMENT ON TABLE _capture IS 'internal: what has befallen each captured table; see the view captures';
+CREATE INDEX _capture_index ON _capture (stream, relid);
+
+-- A row for the latest backfill of each captured table.
+CREATE TABLE _backfill (
+  stream oid NOT NULL,
+  relid oid NOT NULL,
+  condition text,
+  partition oid NOT NULL DEFAULT 0,
+  position bytea,
+  rows bigint NOT NULL DEFAULT 0,
+  scanned bigint NOT NULL DEFAULT 0,
+  estimated_rows bigint NOT NULL,
+  waiting_for text,
+  finished_at timestamptz,
+  lapses_seen bigint NOT NULL,       -- _capture.lapses when it began
+  lapses_cured bigint NOT NULL       -- the same for the last that ended and had no condition
+) USING heap;
+COMMENT ON TABLE _backfill IS 'internal: where each backfill is; see the view captures';
+CREATE INDEX _backfill_index ON _backfill (stream, relid);
+
+ALTER TABLE _capture REPLICA IDENTITY FULL;
+CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _capture
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
+ALTER TABLE _capture ENABLE REPLICA TRIGGER skip_replicated;
+ALTER TABLE _backfill REPLICA IDENTITY FULL;
+CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _backfill
+  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
+ALTER TABLE _backfill ENABLE REPLICA TRIGGER skip_replicated;
+
+CREATE FUNCTION capture_table("table" regclass, stream text,
+  columns text[] DEFAULT NULL, exclude text[] DEFAULT NULL, key text[] DEFAULT NULL, headers text[] DEFAULT NULL,
+  skip_unchanged boolean DEFAULT NULL, only_changed boolean DEFAULT NULL, exact_text boolean DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_capture_table' LANGUAGE C;
+COMMENT ON FUNCTION capture_table IS 'publish every change to a table, and announce its migrations; safe to repeat';
+
+-- The text form also takes the name of a table that has been dropped.
+CREATE FUNCTION drop_capture("table" text, stream text)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_drop_capture' LANGUAGE C;
+COMMENT ON FUNCTION drop_capture(text, text) IS 'undo capture_table; returns whether the table was captured';
+CREATE FUNCTION drop_capture("table" regclass, stream text)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_drop_capture' LANGUAGE C;
+COMMENT ON FUNCTION drop_capture(regclass, text) IS 'undo capture_table; returns whether the table was captured';
+
+CREATE PROCEDURE backfill("table" regclass, stream text, condition text DEFAULT NULL, restart boolean DEFAULT NULL)
+AS 'MODULE_PATHNAME', 'sr_backfill' LANGUAGE C;
+COMMENT ON PROCEDURE backfill IS 'publish a captured table''s existing rows, at the pace of the stream''s consumers';
+
+CREATE FUNCTION stream_ring_internal.forget_captures(dropped oid) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp SET session_replication_role = origin AS $$
+  DELETE FROM stream_ring._capture WHERE stream = dropped;
+  DELETE FROM stream_ring._backfill WHERE stream = dropped;
+$$;
+COMMENT ON FUNCTION stream_ring_internal.forget_captures IS 'internal: removes what is remembered of a dropped stream''s tables';
+REVOKE ALL ON FUNCTION stream_ring_internal.forget_captures FROM PUBLIC;

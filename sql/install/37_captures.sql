@@ -1,0 +1,185 @@
+-- The view captures, its alerts, and what a dump carries of it.
+
+CREATE FUNCTION stream_ring_internal.trigger_options(trigger oid, OUT managed boolean,
+  OUT key text[], OUT columns text[], OUT exclude text[], OUT headers text[],
+  OUT skip_unchanged boolean, OUT only_changed boolean, OUT exact_text boolean)
+AS 'MODULE_PATHNAME', 'sr_trigger_options' LANGUAGE C STABLE STRICT;
+COMMENT ON FUNCTION stream_ring_internal.trigger_options IS 'internal: the options of a capture trigger';
+
+-- Whoever may see a stream in the other views may see what feeds it.
+CREATE FUNCTION stream_ring_internal.may_see_capture(stream oid, relid oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN has_table_privilege(stream, 'SELECT, INSERT') OR pg_has_role('pg_monitor', 'USAGE')
+    OR EXISTS (SELECT FROM pg_class c WHERE c.oid IN (stream, relid) AND pg_has_role(c.relowner, 'USAGE'));
+COMMENT ON FUNCTION stream_ring_internal.may_see_capture IS 'internal: who sees a row of the view captures';
+
+CREATE VIEW _capture_state WITH (security_barrier) AS
+SELECT c.stream, c.relid, c.captured_name, c.last_name, c.ended, c.cause, c.since,
+       NOT c.ended AND c.lapses > coalesce(b.lapses_cured, 0) AS needs_backfill
+FROM _capture c LEFT JOIN _backfill b ON (b.stream, b.relid) = (c.stream, c.relid)
+WHERE stream_ring_internal.may_see_capture(c.stream, c.relid);
+COMMENT ON VIEW _capture_state IS 'internal: the rows of _capture that the user may see';
+
+CREATE VIEW _backfill_state WITH (security_barrier) AS
+SELECT stream, relid, rows, waiting_for, finished_at,
+       CASE WHEN finished_at IS NOT NULL THEN 1
+            ELSE least(scanned::double precision / greatest(estimated_rows, 1), 0.99) END AS progress
+FROM _backfill
+WHERE stream_ring_internal.may_see_capture(stream, relid);
+COMMENT ON VIEW _backfill_state IS 'internal: the rows of _backfill that the user may see';
+
+-- A trigger depends on its stream, and so does each partition's copy of it.
+-- The bits of tgtype are 1 FOR EACH ROW, 4 INSERT, 8 DELETE, 16 UPDATE and 32
+-- TRUNCATE.
+CREATE FUNCTION stream_ring_internal.captured_tables(stream oid)
+RETURNS TABLE (relid oid, table_name text, trigger oid, disabled boolean, misses text[])
+LANGUAGE sql STABLE ROWS 2
+BEGIN ATOMIC
+  WITH RECURSIVE triggers AS (
+    SELECT t.oid, t.tgrelid, t.tgparentid, t.tgtype::integer AS kind, t.tgenabled, t.tgoldtable,
+           t.tgqual IS NOT NULL OR cardinality(t.tgattr) > 0 AS filtered
+    FROM pg_depend d JOIN pg_trigger t ON t.oid = d.objid
+    WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = stream AND d.classid = 'pg_trigger'::regclass
+      AND t.tgfoid = 'stream_ring.capture()'::regprocedure
+  ), family AS (
+    SELECT t.tgrelid AS top, t.* FROM triggers t WHERE t.tgparentid = 0
+    UNION ALL
+    SELECT f.top, t.* FROM family f JOIN triggers t ON t.tgparentid = f.oid
+  ), facts AS (
+    SELECT f.top, (array_agg(f.oid ORDER BY f.tgparentid, f.kind & 4 DESC, f.kind & 32, f.oid))[1] AS trigger,
+           coalesce(bit_or(f.kind) FILTER (WHERE f.tgparentid = 0 AND f.tgenabled <> 'D'), 0) AS fires,
+           bool_or(f.tgenabled = 'D') AS disabled,
+           bool_or(f.tgenabled = 'D' AND f.tgparentid <> 0) AS partition_disabled,
+           bool_or(f.tgenabled = 'O') AS origin_only, bool_or(f.tgenabled = 'R') AS replica_only,
+           bool_or(f.filtered) AS filtered, bool_or(f.kind & 1 = 0 AND f.kind & 28 <> 0) AS by_statement,
+           bool_or(f.kind & 17 = 16 AND f.tgoldtable IS NULL) AS lacks_old
+    FROM family f GROUP BY f.top
+  )
+  SELECT f.top, format('%I.%I', n.nspname, c.relname), f.trigger, f.disabled,
+         ARRAY(SELECT m.what FROM (VALUES
+           ('INSERT', f.fires & 4 = 0), ('UPDATE', f.fires & 16 = 0), ('DELETE', f.fires & 8 = 0),
+           ('TRUNCATE', CASE WHEN o.managed THEN f.fires = 0 ELSE f.fires & 32 = 0 END),
+           ('changes of key', f.lacks_old),
+           ('rows that WHEN or UPDATE OF leaves out', f.filtered),
+           ('replica sessions', f.origin_only OR f.by_statement),
+           ('ordinary sessions', f.replica_only),
+           ('partitions whose trigger is disabled', f.partition_disabled AND f.fires <> 0),
+           ('writes that name a partition', c.relkind = 'p' AND f.by_statement),
+           ('writes that name a parent', c.relispartition AND f.by_statement),
+           ('TRUNCATE of a partition', c.relkind = 'p' AND NOT o.managed),
+           ('inheritance children', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits i WHERE i.inhparent = c.oid)),
+           ('migrations', NOT o.managed)) AS m (what, missed) WHERE m.missed)
+  FROM facts f JOIN pg_class c ON c.oid = f.top JOIN pg_namespace n ON n.oid = c.relnamespace,
+       stream_ring_internal.trigger_options(f.trigger) o;
+END;
+COMMENT ON FUNCTION stream_ring_internal.captured_tables IS 'internal: the tables whose triggers feed a stream';
+
+-- A capture has also ended if its table was renamed, and another that is not
+-- captured has taken the name.
+CREATE FUNCTION stream_ring_internal.stream_captures(stream oid)
+RETURNS TABLE (
+  table_name text, method text, state text, misses text[], needs_backfill boolean, cause text, since timestamptz,
+  key text[], columns text[], exclude text[], headers text[],
+  skip_unchanged boolean, only_changed boolean, exact_text boolean,
+  backfill_state text, backfill_rows bigint, backfill_progress double precision, backfill_waiting_for text,
+  backfill_pid integer, backfilled_at timestamptz)
+LANGUAGE plpgsql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+#variable_conflict use_variable
+BEGIN
+  IF NOT EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = stream
+                                           AND d.classid = 'pg_trigger'::regclass)
+     AND NOT EXISTS (SELECT FROM stream_ring._capture_state s WHERE s.stream = stream) THEN
+    RETURN;
+  END IF;
+
+  RETURN QUERY
+  WITH tables AS MATERIALIZED (
+    SELECT * FROM stream_ring_internal.captured_tables(stream) t WHERE stream_ring_internal.may_see_capture(stream, t.relid)
+  ), states AS MATERIALIZED (
+    SELECT * FROM stream_ring._capture_state s WHERE s.stream = stream
+  )
+  SELECT t.table_name, CASE WHEN o.managed THEN 'capture_table' ELSE 'trigger' END,
+         CASE WHEN t.disabled THEN 'disabled' ELSE 'capturing' END, t.misses, s.needs_backfill IS TRUE,
+         CASE WHEN s.needs_backfill THEN s.cause END, CASE WHEN s.needs_backfill THEN s.since END,
+         coalesce(o.key, ARRAY(
+           SELECT a.attname::text COLLATE "default"
+           FROM pg_constraint p, unnest(p.conkey) WITH ORDINALITY k (attnum, place), pg_attribute a
+           WHERE p.conrelid = t.relid AND p.contype = 'p' AND (a.attrelid, a.attnum) = (t.relid, k.attnum)
+           ORDER BY k.place)),
+         o.columns, o.exclude, o.headers, o.skip_unchanged, o.only_changed, o.exact_text,
+         CASE WHEN b.finished_at IS NOT NULL THEN 'done'
+              WHEN l.pid IS NOT NULL AND b.waiting_for IS NOT NULL THEN 'waiting'
+              WHEN l.pid IS NOT NULL THEN 'running'
+              WHEN b.relid IS NOT NULL THEN 'interrupted' END,
+         b.rows, b.progress, CASE WHEN l.pid IS NOT NULL THEN b.waiting_for END, l.pid, b.finished_at
+  FROM tables t
+       CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
+       LEFT JOIN states s ON s.relid = t.relid AND NOT s.ended
+       LEFT JOIN stream_ring._backfill_state b ON (b.stream, b.relid) = (stream, t.relid)
+       CROSS JOIN LATERAL (SELECT CASE WHEN b.relid IS NOT NULL AND b.finished_at IS NULL THEN (
+         SELECT min(k.pid) FROM pg_locks k JOIN pg_database d ON d.oid = k.database
+         WHERE k.locktype = 'object' AND d.datname = current_database() AND (k.classid, k.objid) = (stream, t.relid)) END
+         OFFSET 0) l (pid)
+  UNION ALL
+  SELECT CASE WHEN s.ended THEN s.last_name ELSE s.captured_name END, 'capture_table', 'ended', '{everything}', false,
+         CASE WHEN s.ended THEN s.cause ELSE format('the captured table was renamed to %s', s.last_name) END,
+         CASE WHEN s.ended THEN s.since END,
+         NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+  FROM states s
+  WHERE s.ended OR s.captured_name <> s.last_name AND EXISTS (
+    SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname = (parse_ident(s.captured_name))[1]::name AND c.relname = (parse_ident(s.captured_name))[2]::name
+      AND c.relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM tables t WHERE t.relid = c.oid));
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.stream_captures IS 'internal: rows of the view captures';
+
+CREATE VIEW captures AS
+SELECT s.relname::text COLLATE "default" AS stream, f.*
+FROM pg_catalog.pg_class s, stream_ring_internal.stream_captures(s.oid) f
+WHERE s.relkind = 'r' AND s.relam = (SELECT a.oid FROM pg_catalog.pg_am a WHERE a.amname = 'stream_ring');
+COMMENT ON VIEW captures IS 'each captured table, what its capture would miss, and its backfill';
+
+GRANT SELECT ON _capture_state, _backfill_state, captures TO PUBLIC;
+
+-- A stream has one alert of each kind, for however many tables.
+CREATE FUNCTION stream_ring_internal.capture_alerts(relid oid, stream text)
+RETURNS TABLE (consumer text, alert text, since timestamptz, detail text, hint text)
+LANGUAGE sql STABLE ROWS 1
+BEGIN ATOMIC
+  SELECT NULL::text, a.alert, min(c.since), string_agg(a.detail, '  ' ORDER BY c.table_name),
+         (array_agg(a.hint ORDER BY c.table_name))[1]
+  FROM stream_ring_internal.stream_captures(relid) c, LATERAL (VALUES
+    ('capture_disabled', c.state = 'disabled',
+     format('A capture trigger of table %s, or of a partition, is disabled.', c.table_name),
+     format('Run ALTER TABLE %s ENABLE TRIGGER USER, and then CALL stream_ring.backfill(%L, %L).',
+            c.table_name, c.table_name, stream)),
+    ('capture_ended', c.state = 'ended',
+     format('Table %s is no longer captured: %s.', c.table_name, c.cause),
+     format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
+            c.table_name, stream)),
+    ('backfill_needed', c.needs_backfill OR c.backfill_state = 'interrupted',
+     CASE WHEN c.needs_backfill THEN format('Rows of table %s have changed without events: %s.', c.table_name, c.cause)
+          ELSE format('The backfill of table %s was interrupted.', c.table_name) END,
+     format('Run CALL stream_ring.backfill(%L, %L).', c.table_name, stream))
+  ) AS a (alert, fires, detail, hint)
+  WHERE a.fires
+  GROUP BY a.alert;
+END;
+COMMENT ON FUNCTION stream_ring_internal.capture_alerts IS 'internal: the alerts about the tables that feed a stream';
+
+-- pg_dump's sessions may read no view, and its user may not read the tables.
+CREATE FUNCTION stream_ring_internal.saved_captures(relid oid) RETURNS json
+AS 'MODULE_PATHNAME', 'sr_saved_captures' LANGUAGE C STABLE STRICT;
+COMMENT ON FUNCTION stream_ring_internal.saved_captures IS 'internal: the values of save_captures, as one array';
+
+CREATE FUNCTION stream_ring_internal.save_captures(relid oid) RETURNS SETOF jsonb
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+  SELECT jsonb_array_elements(stream_ring_internal.saved_captures(relid)::jsonb);
+END;
+COMMENT ON FUNCTION stream_ring_internal.save_captures IS 'internal: what a stream''s triggers do not say of its captures, for pg_dump';
+
+CREATE FUNCTION stream_ring_internal.restore_capture(relid oid, item jsonb) RETURNS void
+AS 'MODULE_PATHNAME', 'sr_restore_capture' LANGUAGE C STRICT;
+COMMENT ON FUNCTION stream_ring_internal.restore_capture IS 'internal: applies a value of save_captures';

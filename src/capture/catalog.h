@@ -1,0 +1,33 @@
+/*
+ * catalog.h
+ *	  Capture triggers as pg_trigger has them.
+ */
+#ifndef SR_CAPTURE_CATALOG_H
+#define SR_CAPTURE_CATALOG_H
+
+#include "nodes/pg_list.h"
+#include "utils/reltrigger.h"
+#include "utils/snapshot.h"
+
+/* The option that marks a trigger as capture_table's. */
+#define OPTION_MANAGED "managed"
+
+typedef struct CaptureTrigger
+{
+	Trigger trigger; /* its arguments are the stream's name, then options */
+	Oid relid;
+	Oid parent; /* the trigger that this is a partition's copy of, if any */
+} CaptureTrigger;
+
+extern Oid capture_function(void);
+extern CaptureTrigger *capture_trigger_fetch(Oid oid, Snapshot snapshot);
+extern CaptureTrigger *capture_trigger_top(CaptureTrigger *trigger,
+										   Snapshot snapshot);
+extern List *capture_triggers_of(Oid relid, Snapshot snapshot);
+extern bool capture_trigger_has_flag(const Trigger *trigger, const char *flag);
+extern bool capture_trigger_is_managed(const Trigger *trigger,
+									   const char *stream);
+extern bool capture_trigger_depends_on(Oid trigger, Oid relid);
+extern void capture_trigger_depend_on(Oid trigger, Oid relid);
+
+#endif

@@ -1,0 +1,359 @@
+/*
+ * event.c
+ *	  A row, or a change to one, as an event.
+ *
+ * Everything is allocated in the current memory context, which the caller
+ * resets after each row.
+ */
+#include "postgres.h"
+
+#include "access/detoast.h"
+#include "executor/executor.h"
+#include "port/pg_bitutils.h"
+#include "utils/datum.h"
+#include "utils/json.h"
+
+#include "capture/event.h"
+#include "format/event.h"
+#include "row_json/row_json_settings.h"
+#include "util/compat.h"
+
+#define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
+
+/* A copy of the row with its virtual columns computed. */
+static RowValues
+with_virtual_columns(const CapturePlan *plan, Relation rel,
+					 TupleTableSlot *slot)
+{
+	int count = slot->tts_tupleDescriptor->natts;
+	RowValues row = {palloc(count * sizeof(Datum)),
+					 palloc(count * sizeof(bool))};
+	ExprContext *econtext = CreateStandaloneExprContext();
+	int level = pin_settings(SETTINGS_STYLES);
+	ListCell *cell;
+
+	memcpy(row.values, slot->tts_values, count * sizeof(Datum));
+	memcpy(row.nulls, slot->tts_isnull, count * sizeof(bool));
+
+	/* The results, and econtext, go with the row's memory context. */
+	econtext->ecxt_scantuple = slot;
+	slot->tts_tableOid = RelationGetRelid(rel);
+	foreach(cell, plan->virtual_columns)
+	{
+		VirtualColumn *column = lfirst(cell);
+
+		row.values[column->index] = ExecEvalExprSwitchContext(
+			column->expression, econtext, &row.nulls[column->index]);
+	}
+	unpin_settings(level);
+	return row;
+}
+
+static inline uint64
+hash_word(uint64 hash, uint64 word)
+{
+	hash = (hash ^ word) * HASH_FACTOR;
+	return hash ^ (hash >> 29);
+}
+
+/* Every row pays for this, so it is a good deal lighter than hash_bytes. */
+static inline uint64
+hash_data(uint64 hash, const char *data, size_t bytes)
+{
+	uint64 word;
+
+	hash = hash_word(hash, bytes);
+	for (; bytes >= sizeof(word); data += sizeof(word), bytes -= sizeof(word))
+	{
+		memcpy(&word, data, sizeof(word));
+		hash = hash_word(hash, word);
+	}
+	for (word = 0; bytes > 0; bytes--)
+		word = word << 8 | (uint8) *data++;
+	return hash_word(hash, word);
+}
+
+/*
+ * Fetches a TOASTed column once, for all that is done with the row.  Returns
+ * false, and leaves it, if the row is too large for any event.
+ */
+static bool
+expand_column(CapturedRow *row, TupleTableSlot *slot, int index,
+			  size_t *expanded_bytes)
+{
+	size_t values_bytes = slot->tts_tupleDescriptor->natts * sizeof(Datum);
+
+	*expanded_bytes += toast_raw_datum_size(row->values.values[index]);
+	if (*expanded_bytes > MAX_PAYLOAD_BYTES)
+		return false;
+	if (row->values.values == slot->tts_values)
+		row->values.values =
+			memcpy(palloc(values_bytes), slot->tts_values, values_bytes);
+	row->values.values[index] =
+		PointerGetDatum(PG_DETOAST_DATUM(row->values.values[index]));
+	return true;
+}
+
+/* The same for one row version, whether it comes from the heap or not. */
+static uint64
+image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
+{
+	size_t expanded_bytes = 0;
+	uint64 hash = 1;
+
+	for (int i = 0; i < plan->column_count; i++)
+	{
+		const PlanColumn *column = &plan->columns[i];
+		Datum value = row->values.values[column->index];
+
+		if (row->values.nulls[column->index])
+			hash = hash_word(hash, HASH_FACTOR);
+		else if (column->by_value)
+			hash = hash_word(hash, value);
+		else if (column->length > 0)
+			hash = hash_data(hash, DatumGetPointer(value), column->length);
+		else if (!(VARATT_IS_EXTERNAL(DatumGetPointer(value)) ||
+				   VARATT_IS_COMPRESSED(DatumGetPointer(value))) ||
+				 expand_column(row, slot, column->index, &expanded_bytes))
+		{
+			Pointer data = DatumGetPointer(row->values.values[column->index]);
+
+			hash = hash_data(hash, VARDATA_ANY(data), VARSIZE_ANY_EXHDR(data));
+		}
+	}
+	return hash | 1;
+}
+
+/* Takes a row from a slot.  It has no key until captured_row_find_key. */
+void
+captured_row_load(CapturedRow *row, const CapturePlan *plan, Relation rel,
+				  TupleTableSlot *slot)
+{
+	slot_getallattrs(slot);
+	if (plan->virtual_columns != NIL)
+		row->values = with_virtual_columns(plan, rel, slot);
+	else
+		row->values = (RowValues){slot->tts_values, slot->tts_isnull};
+	row->image = image_of(row, plan, slot);
+	row->key = NULL;
+	row->key_bytes = 0;
+}
+
+/* Keys are in UTC, so that one row has one key whoever writes it. */
+void
+captured_row_find_key(CapturedRow *row, const CapturePlan *plan)
+{
+	JsonWriter key = {.max_bytes = MAX_KEY_BYTES, .utc = true};
+
+	initStringInfo(&key.buf);
+	if (json_write_key(&key, plan->key, row->values))
+	{
+		row->key = key.buf.data;
+		row->key_bytes = key.buf.len;
+	}
+}
+
+/* Compares bytes, so 1.0 differs from 1.00, as it does in an event. */
+static inline bool
+column_differs(const CapturedRow *a, const CapturedRow *b, int index,
+			   bool by_value, int length)
+{
+	if (a->values.nulls[index] || b->values.nulls[index])
+		return a->values.nulls[index] != b->values.nulls[index];
+	return !datum_image_eq(a->values.values[index], b->values.values[index],
+						   by_value, length);
+}
+
+/* Whether two rows of the table differ in any of these columns. */
+bool
+captured_rows_differ(Relation rel, List *attnums, const CapturedRow *a,
+					 const CapturedRow *b)
+{
+	ListCell *cell;
+
+	foreach(cell, attnums)
+	{
+		Form_pg_attribute column =
+			TupleDescAttr(RelationGetDescr(rel), lfirst_int(cell) - 1);
+
+		if (column_differs(a, b, column->attnum - 1, column->attbyval,
+						   column->attlen))
+			return true;
+	}
+	return false;
+}
+
+/* Shared consumers know a barrier by how this begins; see event_is_barrier. */
+static void
+begin_payload(JsonWriter *out, const char *op, const char *table, bool strict)
+{
+	*out = (JsonWriter){
+		.max_bytes = MAX_PAYLOAD_BYTES, .strict = strict, .depth = 1};
+	initStringInfo(&out->buf);
+	json_write_text(out, "{\"op\":\"");
+	json_write_text(out, op);
+	json_write_text(out, "\",");
+	json_write_text(out, table);
+}
+
+/* Writes the member "new" or "old", and the names of any stringified columns.
+ */
+static void
+write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
+				 const CapturedRow *row, const bool *wanted)
+{
+	List *stringified = NIL;
+	ListCell *cell;
+
+	json_write_text(out, ",\"");
+	json_write_text(out, name);
+	json_write_text(out, "\":");
+	json_write_row(out, plan->row, row->values, wanted, &stringified);
+
+	if (stringified == NIL)
+		return;
+	appendStringInfo(&out->buf, ",\"%s_stringified\":[", name);
+	foreach(cell, stringified)
+	{
+		if (foreach_current_index(cell) > 0)
+			json_write_char(out, ',');
+		escape_json(&out->buf, lfirst(cell));
+	}
+	json_write_char(out, ']');
+}
+
+/* Ends the payload, and gives the event the key and the headers of a row. */
+static Event
+finish_event(JsonWriter *out, const CapturePlan *plan, const CapturedRow *row)
+{
+	Event event = {.key = row->key, .key_bytes = row->key_bytes};
+
+	json_write_char(out, '}');
+	event.payload = out->buf.data;
+	event.payload_bytes = out->buf.len;
+	if (plan->header_attnums != NIL)
+	{
+		struct varlena *headers =
+			row_to_flat_jsonb(plan->headers, row->values, MAX_HEADERS_BYTES);
+
+		event.headers = VARDATA(headers);
+		event.headers_bytes = VARSIZE(headers) - VARHDRSZ;
+	}
+	return event;
+}
+
+/* An INSERT, a READ or a DELETE. */
+Event
+event_of_row(const CapturePlan *plan, const char *op, const CapturedRow *row,
+			 bool key_changed)
+{
+	JsonWriter out;
+
+	begin_payload(&out, op, plan->table, plan->strict);
+	write_row_member(&out, plan, strcmp(op, "DELETE") == 0 ? "old" : "new", row,
+					 NULL);
+	if (key_changed)
+		json_write_text(&out, ",\"key_changed\":true");
+	return finish_event(&out, plan, row);
+}
+
+/* Marks the captured columns that differ, and returns whether any does. */
+static bool
+find_changed(bool *changed, const CapturePlan *plan, const CapturedRow *old_row,
+			 const CapturedRow *new_row)
+{
+	bool any = false;
+
+	for (int i = 0; i < plan->column_count; i++)
+	{
+		const PlanColumn *column = &plan->columns[i];
+
+		changed[column->index] = column_differs(
+			old_row, new_row, column->index, column->by_value, column->length);
+		any |= changed[column->index];
+	}
+	return any;
+}
+
+static void
+write_changed(JsonWriter *out, const CapturePlan *plan, const bool *changed)
+{
+	json_write_text(out, ",\"changed\":[");
+	for (int i = 0; i < plan->column_count; i++)
+	{
+		if (!changed[plan->columns[i].index])
+			continue;
+		if (out->buf.data[out->buf.len - 1] != '[')
+			json_write_char(out, ',');
+		json_write_text(out, plan->columns[i].name);
+	}
+	json_write_char(out, ']');
+}
+
+/*
+ * The columns that only_changed sends: those, and the key's.  Where there is no
+ * key, only the whole row says which row is meant, and the result is NULL.
+ */
+static bool *
+changed_and_key(const CapturePlan *plan, const bool *changed, int count,
+				const CapturedRow *row)
+{
+	bool *wanted;
+	ListCell *cell;
+
+	if (row->key == NULL)
+		return NULL;
+	wanted =
+		memcpy(palloc(count * sizeof(bool)), changed, count * sizeof(bool));
+	foreach(cell, plan->key_attnums)
+		wanted[lfirst_int(cell) - 1] = true;
+	return wanted;
+}
+
+/*
+ * An UPDATE that keeps its key.  old_row is NULL for a statement trigger
+ * without OLD TABLE.  Returns false if skip_unchanged wants no event.
+ */
+bool
+event_of_update(Event *event, const CapturePlan *plan, Relation rel,
+				const CapturedRow *old_row, const CapturedRow *new_row)
+{
+	int count = RelationGetNumberOfAttributes(rel);
+	bool *changed = NULL;
+	bool *wanted = NULL;
+	JsonWriter out;
+
+	if (old_row != NULL &&
+		(plan->managed || plan->skip_unchanged || plan->only_changed))
+	{
+		changed = palloc0(count * sizeof(bool));
+		if (!find_changed(changed, plan, old_row, new_row) &&
+			plan->skip_unchanged &&
+			!captured_rows_differ(rel, plan->header_attnums, old_row, new_row))
+			return false;
+		if (plan->only_changed)
+			wanted = changed_and_key(plan, changed, count, new_row);
+	}
+
+	begin_payload(&out, "UPDATE", plan->table, plan->strict);
+	write_row_member(&out, plan, "new", new_row, wanted);
+	if (old_row != NULL)
+		write_row_member(&out, plan, "old", old_row, wanted);
+	if (changed != NULL)
+		write_changed(&out, plan, changed);
+	*event = finish_event(&out, plan, new_row);
+	return true;
+}
+
+/* An event about a whole table.  Each of the further members follows a comma.
+ */
+Event
+event_of_table(const char *op, const char *table, const char *members)
+{
+	JsonWriter out;
+
+	begin_payload(&out, op, table, false);
+	json_write_text(&out, members);
+	json_write_char(&out, '}');
+	return (Event){.payload = out.buf.data, .payload_bytes = out.buf.len};
+}

@@ -1,0 +1,15 @@
+/*
+ * gate.h
+ *	  Keeping a backfill's rows ahead of newer changes to them.
+ */
+#ifndef SR_CAPTURE_GATE_H
+#define SR_CAPTURE_GATE_H
+
+extern void gate_pass(Oid stream);
+
+extern void gate_close(Oid stream);
+extern bool gate_drain(Oid stream);
+extern void gate_await_passed(Oid stream);
+extern void gate_register_opener(void);
+
+#endif

@@ -1,0 +1,36 @@
+/*
+ * order.h
+ *	  Publishing changes, and noticing when they are out of order.
+ */
+#ifndef SR_CAPTURE_ORDER_H
+#define SR_CAPTURE_ORDER_H
+
+#include "capture/change.h"
+#include "log/stream.h"
+
+/* What this transaction has captured into one stream. */
+typedef struct StreamOrder
+{
+	Oid relid;
+	Moment latest;
+	Moment latest_place;
+	Moment latest_removal; /* of a row from its key */
+	List *barriers;
+	Moment moving; /* a row has left its partition then, and is yet to arrive */
+	Oid last_trigger;
+	bool last_was_late; /* it is a statement trigger, or a deferrable one */
+	bool any_inserted;
+} StreamOrder;
+
+extern StreamOrder *order_of(Oid relid);
+extern CommandId order_latest_barrier(const StreamOrder *order, Oid table);
+extern void order_publish(Stream *stream, const Event *event,
+						  const Change *change, const Trigger *trigger,
+						  bool may_pass_key);
+extern void order_publish_barrier(Stream *stream, const Event *event, Oid table,
+								  Moment moment);
+extern void order_pre_commit(void);
+extern void order_roll_back(SubTransactionId id);
+extern void order_end_transaction(void);
+
+#endif

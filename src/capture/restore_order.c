@@ -1,0 +1,199 @@
+/*
+ * restore_order.c
+ *	  Making pg_restore load every partition before it creates a trigger.
+ *
+ * A parallel restore creates a trigger once the tables that it depends on are
+ * loaded.  A partitioned table has no rows of its own, so its trigger could
+ * come first, and capture the partitions' rows a second time.  The trigger is
+ * therefore made to depend on each partition.
+ *
+ * Such a dependency would keep a partition from being dropped, or with CASCADE
+ * take the whole trigger along.  The server follows dependencies before it
+ * calls any hook for an object, so they are removed ahead of the command.
+ */
+#include "postgres.h"
+
+#include "catalog/dependency.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_namespace.h"
+#include "catalog/pg_trigger.h"
+#include "access/htup_details.h"
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
+
+#include "capture/restore_order.h"
+#include "util/compat.h"
+
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+/* For a partition's copy of a trigger, which has just been made. */
+void
+restore_order_add(CaptureTrigger *clone)
+{
+	Oid top = capture_trigger_top(clone, SnapshotSelf)->trigger.tgoid;
+
+	if (get_rel_relkind(clone->relid) == RELKIND_RELATION &&
+		!capture_trigger_depends_on(top, clone->relid))
+		capture_trigger_depend_on(top, clone->relid);
+}
+
+/* Undoes that.  Does nothing for a trigger that is no partition's copy. */
+static void
+remove_dependency(CaptureTrigger *trigger)
+{
+	Oid top;
+
+	if (trigger == NULL || !OidIsValid(trigger->parent))
+		return;
+	top = capture_trigger_top(trigger, NULL)->trigger.tgoid;
+	if (capture_trigger_depends_on(top, trigger->relid))
+	{
+		deleteDependencyRecordsForSpecific(TriggerRelationId, top,
+										   DEPENDENCY_NORMAL,
+										   RelationRelationId, trigger->relid);
+		CommandCounterIncrement();
+	}
+}
+
+/* Readies a table, and any partitions that it has, to be dropped. */
+static void
+release_table(Oid relid)
+{
+	ListCell *table;
+	ListCell *trigger;
+
+	foreach(table, find_all_inheritors(relid, NoLock, NULL))
+		foreach(trigger, capture_triggers_of(lfirst_oid(table), NULL))
+			remove_dependency(lfirst(trigger));
+}
+
+/*
+ * Readies a partition that a command names, or that is in one of these schemas
+ * or belongs to one of these roles.  If the user may not drop it the command is
+ * about to fail, and must not hold up one who may.
+ */
+static void
+release_if_dropped(Oid relid, bool named, List *schemas, List *roles)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+	Form_pg_class form;
+
+	if (!HeapTupleIsValid(tuple))
+		return;
+	form = (Form_pg_class) GETSTRUCT(tuple);
+	if (form->relispartition &&
+		(named || list_member_oid(schemas, form->relnamespace) ||
+		 list_member_oid(roles, form->relowner)) &&
+		(has_privs_of_role(GetUserId(), form->relowner) ||
+		 compat_owns_schema(form->relnamespace, GetUserId())))
+		release_table(relid);
+}
+
+/* The schemas that DROP OWNED drops with all their tables. */
+static List *
+schema_if_owned(Oid relid, List *roles)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(
+		NAMESPACEOID, ObjectIdGetDatum(get_rel_namespace(relid)));
+	Form_pg_namespace form;
+
+	if (!HeapTupleIsValid(tuple))
+		return NIL;
+	form = (Form_pg_namespace) GETSTRUCT(tuple);
+	return list_member_oid(roles, form->nspowner) ? list_make1_oid(form->oid)
+												  : NIL;
+}
+
+/* For commands that drop tables without naming them. */
+static void
+release_all_of(List *schemas, List *roles)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(InvalidOid, NULL))
+	{
+		Oid relid = ((CaptureTrigger *) lfirst(cell))->relid;
+
+		release_if_dropped(relid, false,
+						   roles ? schema_if_owned(relid, roles) : schemas,
+						   roles);
+	}
+}
+
+static void
+before_drop(const DropStmt *drop)
+{
+	List *schemas = NIL;
+	ListCell *cell;
+
+	foreach(cell, drop->objects)
+	{
+		if (drop->removeType == OBJECT_TABLE)
+			release_if_dropped(
+				RangeVarGetRelid(makeRangeVarFromNameList(lfirst(cell)), NoLock,
+								 true),
+				true, NIL, NIL);
+		else if (drop->removeType == OBJECT_SCHEMA)
+			schemas = lappend_oid(
+				schemas, get_namespace_oid(strVal(lfirst(cell)), true));
+	}
+	if (schemas != NIL)
+		release_all_of(schemas, NIL);
+}
+
+static void
+before_drop_owned(const DropOwnedStmt *drop)
+{
+	List *roles = NIL;
+	ListCell *cell;
+
+	foreach(cell, drop->roles)
+		roles = lappend_oid(roles, get_rolespec_oid(lfirst(cell), false));
+	release_all_of(NIL, roles);
+}
+
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	Node *statement = planned->utilityStmt;
+
+	if (IsA(statement, DropStmt) && !XactReadOnly)
+		before_drop((DropStmt *) statement);
+	else if (IsA(statement, DropOwnedStmt) && !XactReadOnly)
+		before_drop_owned((DropOwnedStmt *) statement);
+	next_utility(planned, sql, read_only_tree, context, params, environment,
+				 dest, completion);
+}
+
+/* A partition that is detached loses its copy of the trigger. */
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+	if (access == OAT_DROP && class == TriggerRelationId)
+		remove_dependency(capture_trigger_fetch(object, NULL));
+}
+
+void
+restore_order_install_hooks(void)
+{
+	next_utility =
+		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+}

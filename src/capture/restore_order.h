@@ -1,0 +1,13 @@
+/*
+ * restore_order.h
+ *	  Making pg_restore load every partition before it creates a trigger.
+ */
+#ifndef SR_CAPTURE_RESTORE_ORDER_H
+#define SR_CAPTURE_RESTORE_ORDER_H
+
+#include "capture/catalog.h"
+
+extern void restore_order_add(CaptureTrigger *clone);
+extern void restore_order_install_hooks(void);
+
+#endif

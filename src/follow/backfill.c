@@ -1,0 +1,505 @@
+/*
+ * backfill.c
+ *	  The procedure that publishes a table's existing rows.
+ *
+ * It is a loop of short transactions.  Each reads from stream_ring._backfill
+ * where the last one stopped, takes one step, and commits that with its events,
+ * so a backfill that is cancelled or crashes goes on from there.  It never
+ * queues for a lock on the table, and holds nothing while it sleeps, so it can
+ * be in no deadlock and keeps no row from vacuum.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/partition.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
+#include "commands/trigger.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "optimizer/plancat.h"
+#include "pgstat.h"
+#include "storage/latch.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/json.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "capture/definition.h"
+#include "capture/event.h"
+#include "capture/gate.h"
+#include "follow/chunk.h"
+#include "follow/key_scan.h"
+#include "follow/manage.h"
+#include "publish/pending.h"
+#include "util/compat.h"
+#include "value/args.h"
+
+/* A wait is told to the caller once it has lasted this long. */
+#define NOTICE_AFTER_MS 2000
+#define LONGEST_SLEEP_MS 100
+
+/* What a step has come to. */
+typedef enum Outcome
+{
+	STEP_TAKEN,
+	STEP_HELD_UP,
+	STEP_LAST
+} Outcome;
+
+/* One call. */
+typedef struct Backfill
+{
+	Feed feed;
+	char *stream_name;
+	char *condition;
+	bool restart; /* the next step begins afresh */
+	bool settled; /* every commit ahead of the start mark is visible */
+	Pacing pace;
+	TimestampTz held_up_since; /* 0: it is not */
+	bool told;
+} Backfill;
+
+/* One transaction of it. */
+typedef struct Step
+{
+	Backfill *backfill;
+	Stream stream;
+	Bookmark bookmark;
+	Relation table;
+	const Trigger *trigger;
+} Step;
+
+PG_FUNCTION_INFO_V1(sr_backfill);
+
+/* Opens a relation, or returns NULL if that would mean waiting or it is gone.
+ */
+static Relation
+open_if_free(Oid relid)
+{
+	return ConditionalLockRelationOid(relid, AccessShareLock)
+			   ? try_relation_open(relid, NoLock)
+			   : NULL;
+}
+
+/* Shows in the view captures, and in time to the caller, why nothing is moving.
+ */
+static Outcome
+held_up(Step *step, const char *by)
+{
+	Backfill *backfill = step->backfill;
+
+	bookmark_note_wait(backfill->feed, by);
+	if (backfill->held_up_since == 0)
+		backfill->held_up_since = GetCurrentTimestamp();
+	if (!backfill->told &&
+		TimestampDifferenceExceeds(backfill->held_up_since,
+								   GetCurrentTimestamp(), NOTICE_AFTER_MS))
+	{
+		backfill->told = true;
+		ereport(
+			NOTICE,
+			(errmsg("backfill of table \"%s\" is waiting for %s",
+					get_rel_name(backfill->feed.table), by),
+			 errhint(
+				 "It goes on by itself. If you cancel it, the same call resumes it.")));
+	}
+	return STEP_HELD_UP;
+}
+
+static Outcome
+held_up_by_lock(Step *step)
+{
+	return held_up(step, "a lock on the table");
+}
+
+/* The trigger whose options the rows follow: the one that captures INSERT. */
+static const Trigger *
+find_trigger(Relation table, const char *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(RelationGetRelid(table), NULL))
+	{
+		const Trigger *trigger = &((CaptureTrigger *) lfirst(cell))->trigger;
+
+		if (TRIGGER_FOR_INSERT(trigger->tgtype) &&
+			trigger->tgenabled != TRIGGER_DISABLED &&
+			strcmp(trigger->tgargs[0], stream) == 0)
+			return trigger;
+	}
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg("table \"%s\" is not being captured into stream \"%s\"",
+				RelationGetRelationName(table), stream),
+		 errdetail(
+			 "Without its later changes, the rows would be out of date at once."),
+		 errhint("Call stream_ring.capture_table first.")));
+}
+
+/* The OIDs of the tables that store the rows, in the order that they are read.
+ */
+static List *
+list_partitions(Relation table)
+{
+	List *partitions = list_make1_oid(RelationGetRelid(table));
+	ListCell *cell;
+
+	if (table->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
+		partitions = find_all_inheritors(RelationGetRelid(table), NoLock, NULL);
+	foreach(cell, partitions)
+	{
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
+			partitions = foreach_delete_current(partitions, cell);
+	}
+	list_sort(partitions, list_oid_cmp);
+	return partitions;
+}
+
+/* The first of those with a higher OID, or InvalidOid. */
+static Oid
+next_partition(Relation table, Oid after)
+{
+	ListCell *cell;
+
+	foreach(cell, list_partitions(table))
+	{
+		if (lfirst_oid(cell) > after)
+			return lfirst_oid(cell);
+	}
+	return InvalidOid;
+}
+
+/* Whether the partition that was being read is still one of the table's. */
+static bool
+still_belongs(Oid partition, Relation table)
+{
+	return partition == RelationGetRelid(table) ||
+		   (get_rel_relispartition(partition) &&
+			list_member_oid(get_partition_ancestors(partition),
+							RelationGetRelid(table)));
+}
+
+/* The index to read a partition by. */
+static Oid
+require_index(Step *step, Relation partition)
+{
+	CaptureDefinition definition;
+	Oid index;
+
+	capture_definition_read(&definition, partition, step->trigger);
+	index = key_scan_choose_index(partition, definition.key);
+	if (!OidIsValid(index))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot backfill table \"%s\", which has no usable key",
+					RelationGetRelationName(partition)),
+			 errdetail(
+				 "A mirror needs a key to match each row with its changes, and a backfill to find its place."),
+			 errhint(
+				 "Add a primary key, or capture the table with a key whose columns are NOT NULL and have a unique index.")));
+	return index;
+}
+
+/* NULL if the backfill has none. */
+static Node *
+parse_condition(Step *step, Relation rel)
+{
+	const char *condition = step->backfill->condition;
+
+	return condition ? chunk_parse_condition(
+						   rel, RelationGetRelationName(step->table), condition)
+					 : NULL;
+}
+
+/* The members that name the table in its events, and any partition of it. */
+static char *
+name_for_mark(Step *step)
+{
+	CapturePlan *plan = capture_plan_acquire(step->table, step->trigger);
+	char *table = plan->table;
+	char *partition = plan->partition;
+
+	/* Nothing frees a plan before the next is acquired. */
+	capture_plan_release();
+	return partition ? psprintf("%s,\"partition\":{%s}", table, partition)
+					 : pstrdup(table);
+}
+
+/* Publishes the start mark or the end mark. */
+static void
+publish_mark(Step *step, const char *op, const char *more)
+{
+	StringInfoData members;
+	Event event;
+
+	initStringInfo(&members);
+	if (step->backfill->condition != NULL)
+	{
+		appendStringInfoString(&members, ",\"condition\":");
+		escape_json(&members, step->backfill->condition);
+	}
+	appendStringInfoString(&members, more);
+	event = event_of_table(op, name_for_mark(step), members.data);
+	pending_capture(&step->stream, &event, NULL, 0);
+}
+
+/* Makes every check that can be made ahead, and publishes the start mark. */
+static Outcome
+begin(Step *step)
+{
+	double rows = 0;
+	ListCell *cell;
+
+	parse_condition(step, step->table);
+	foreach(cell, list_partitions(step->table))
+	{
+		Relation partition = open_if_free(lfirst_oid(cell));
+		BlockNumber pages;
+		double tuples;
+		double all_visible;
+
+		if (partition == NULL)
+			return held_up_by_lock(step);
+		require_index(step, partition);
+		estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
+		rows += tuples;
+		relation_close(partition, AccessShareLock);
+	}
+	publish_mark(step, "BACKFILL_START", "");
+	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
+	step->backfill->restart = step->backfill->settled = false;
+	return STEP_TAKEN;
+}
+
+/* Publishes the next rows of a partition that is open. */
+static Outcome
+read_partition(Step *step, Relation partition, Allowance allowance)
+{
+	ChunkSource source = {&step->stream, partition,
+						  open_if_free(require_index(step, partition))};
+	bool published;
+
+	if (source.index == NULL)
+		return held_up_by_lock(step);
+	source.condition = parse_condition(step, partition);
+	source.plan = capture_plan_acquire(partition, step->trigger);
+	PG_TRY();
+	{
+		published = chunk_publish(&source, allowance, &step->bookmark,
+								  &step->backfill->pace);
+	}
+	PG_FINALLY();
+	{
+		capture_plan_release();
+	}
+	PG_END_TRY();
+	relation_close(source.index, NoLock);
+
+	if (!published)
+		return held_up(step, STALLED_COMMIT);
+	bookmark_save(step->backfill->feed, &step->bookmark);
+	return STEP_TAKEN;
+}
+
+/* Publishes the next rows, or the end mark if there are none. */
+static Outcome
+go_on(Step *step, Allowance allowance)
+{
+	Bookmark *bookmark = &step->bookmark;
+	Relation partition;
+	Outcome outcome;
+
+	if (bookmark->position == NULL ||
+		!still_belongs(bookmark->partition, step->table))
+	{
+		bookmark->partition = next_partition(step->table, bookmark->partition);
+		bookmark->position = NULL;
+	}
+	if (!OidIsValid(bookmark->partition))
+	{
+		publish_mark(step, "BACKFILL_END",
+					 psprintf(",\"rows\":" INT64_FORMAT, bookmark->rows));
+		bookmark_end(step->backfill->feed);
+		return STEP_LAST;
+	}
+
+	partition = open_if_free(bookmark->partition);
+	if (partition == NULL)
+		return held_up_by_lock(step);
+	outcome = read_partition(step, partition, allowance);
+	relation_close(partition, NoLock);
+	return outcome;
+}
+
+/* Rows that were sent before a migration changed them must be sent again. */
+static bool
+must_begin(const Step *step)
+{
+	const char *asked = step->backfill->condition;
+	const char *stored = step->bookmark.condition;
+
+	return step->backfill->restart || !step->bookmark.underway ||
+		   step->bookmark.outdated ||
+		   (asked && stored ? strcmp(asked, stored) != 0 : asked != stored);
+}
+
+/* With the stream and the table open. */
+static Outcome
+choose_step(Step *step)
+{
+	Allowance allowance;
+
+	step->trigger = find_trigger(step->table, step->stream.name);
+	step->bookmark = bookmark_load(step->backfill->feed);
+	if (must_begin(step))
+		return begin(step);
+	if (!step->backfill->settled)
+		return STEP_TAKEN;
+
+	allowance = pace_allow(&step->backfill->pace, &step->stream);
+	if (allowance.held_up_by != NULL)
+		return held_up(step, allowance.held_up_by);
+	return go_on(step, allowance);
+}
+
+/* Rights are checked at every step. */
+static Outcome
+take_step(Backfill *backfill)
+{
+	Step step = {backfill};
+	Outcome outcome;
+
+	manage_check_table(backfill->feed.table);
+	stream_open(&step.stream, backfill->stream_name, STREAM_PUBLISH);
+	backfill->feed.stream = step.stream.relid;
+	step.table = open_if_free(backfill->feed.table);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	outcome = step.table ? choose_step(&step) : held_up_by_lock(&step);
+	PopActiveSnapshot();
+	if (step.table != NULL)
+		relation_close(step.table, NoLock);
+	stream_close(&step.stream);
+	return outcome;
+}
+
+/* A consumer that is merely slower is looked at often, one that has stopped
+ * seldom. */
+static void
+rest(const Backfill *backfill)
+{
+	long waited = TimestampDifferenceMilliseconds(backfill->held_up_since,
+												  GetCurrentTimestamp());
+
+	InvalidateCatalogSnapshot();
+	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+			  Min(waited / 4 + 1, LONGEST_SLEEP_MS), PG_WAIT_EXTENSION);
+	ResetLatch(MyLatch);
+}
+
+/* Whatever the session's default, each step must see what has been committed.
+ */
+static void
+next_transaction(void)
+{
+	SPI_commit();
+	XactIsoLevel = XACT_READ_COMMITTED;
+}
+
+/*
+ * A mirror drops the rows that it has not heard of since the start mark.  So a
+ * row whose INSERT is ahead of the mark must be read, even if its commit was
+ * still under way.
+ */
+static void
+run_steps(Backfill *backfill)
+{
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "stream_ring backfill step",
+							  ALLOCSET_DEFAULT_SIZES);
+	Outcome outcome = STEP_TAKEN;
+
+	next_transaction();
+	while (outcome != STEP_LAST)
+	{
+		MemoryContext caller_context = MemoryContextSwitchTo(context);
+
+		CHECK_FOR_INTERRUPTS();
+		outcome = take_step(backfill);
+		MemoryContextSwitchTo(caller_context);
+		if (outcome == STEP_LAST)
+			SPI_commit();
+		else
+			next_transaction();
+		MemoryContextReset(context);
+
+		if (!backfill->settled)
+			gate_await_passed(backfill->feed.stream);
+		backfill->settled = true;
+		if (outcome == STEP_HELD_UP)
+			rest(backfill);
+		else
+			backfill->held_up_since = 0;
+		backfill->told &= outcome == STEP_HELD_UP;
+	}
+	MemoryContextDelete(context);
+}
+
+/* The session holds this lock, which an error releases.  The view looks for it.
+ */
+static LOCKTAG
+claim_backfill(const Backfill *backfill)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, backfill->feed.stream,
+					   backfill->feed.table, 0);
+	if (LockAcquire(&tag, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_IN_USE),
+			 errmsg(
+				 "table \"%s\" is being backfilled into stream \"%s\" already",
+				 get_rel_name(backfill->feed.table), backfill->stream_name),
+			 errhint(
+				 "The view stream_ring.captures shows its progress and its process.")));
+	return tag;
+}
+
+Datum
+sr_backfill(PG_FUNCTION_ARGS)
+{
+	Backfill backfill = {.stream_name = arg_text(fcinfo, 1, "stream"),
+						 .condition = arg_text_or_null(fcinfo, 2),
+						 .restart = arg_flag(fcinfo, 3),
+						 .pace.began = GetCurrentTimestamp()};
+	LOCKTAG claim;
+
+	arg_require(fcinfo, 0, "table");
+	backfill.feed.table = PG_GETARG_OID(0);
+	manage_check_table(backfill.feed.table);
+	backfill.feed.stream =
+		stream_lookup(backfill.stream_name, STREAM_PUBLISH, false);
+	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
+		((CallContext *) fcinfo->context)->atomic)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			 errmsg("backfill cannot run inside a transaction block"),
+			 errdetail("It commits as it goes."),
+			 errhint(
+				 "Call it as a statement of its own, with autocommit on.")));
+
+	SPI_connect_ext(SPI_OPT_NONATOMIC);
+	claim = claim_backfill(&backfill);
+	run_steps(&backfill);
+	LockRelease(&claim, ExclusiveLock, true);
+	SPI_finish();
+	PG_RETURN_VOID();
+}

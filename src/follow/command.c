@@ -1,0 +1,247 @@
+/*
+ * command.c
+ *	  What a utility command has touched that capture may care about.
+ *
+ * The object access hook names each object that a command reaches, by recursion
+ * or by CASCADE too, but in the middle of things.  It only takes notes here.
+ * Once the command is over, migration.c acts on them.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_namespace.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "storage/bufmgr.h"
+#include "tcop/utility.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+#include "utils/snapmgr.h"
+
+#include "capture/catalog.h"
+#include "follow/command.h"
+#include "follow/migration.h"
+
+/* A command that is running.  Its notes are in TopTransactionContext. */
+typedef struct Running
+{
+	Command command;
+	const Node *statement; /* NULL for a function of the extension's */
+	struct Running *outer;
+} Running;
+
+/* The arguments of ProcessUtility. */
+typedef struct Utility
+{
+	PlannedStmt *planned;
+	const char *sql;
+	bool read_only_tree;
+	ProcessUtilityContext context;
+	ParamListInfo params;
+	QueryEnvironment *environment;
+	DestReceiver *dest;
+	QueryCompletion *completion;
+} Utility;
+
+static Running *innermost;
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+/* A foreign table may have any; a partitioned one has none of its own. */
+static bool
+may_have_rows(Oid relid)
+{
+	Relation rel = relation_open(relid, NoLock);
+	bool result =
+		rel->rd_rel->relkind == RELKIND_FOREIGN_TABLE ||
+		(rel->rd_rel->relkind == RELKIND_RELATION &&
+		 (RELATION_IS_OTHER_TEMP(rel) || RelationGetNumberOfBlocks(rel) > 0));
+
+	relation_close(rel, NoLock);
+	return result;
+}
+
+/* A partition's copy of a trigger comes and goes with the partition. */
+static void
+note_trigger(Command *command, ObjectAccessType access,
+			 const CaptureTrigger *trigger)
+{
+	command->tables = lappend_oid(command->tables, trigger->relid);
+	if (access != OAT_POST_ALTER && OidIsValid(trigger->parent) &&
+		may_have_rows(trigger->relid))
+		command->filled = lappend_oid(command->filled, trigger->relid);
+}
+
+static void
+note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
+{
+	if (access == OAT_POST_CREATE && attnum == 0)
+		return;
+	command->tables = lappend_oid(command->tables, relid);
+	if (access == OAT_POST_ALTER && attnum > 0)
+	{
+		command->altered = lappend(command->altered, palloc(sizeof(Column)));
+		*(Column *) llast(command->altered) = (Column){relid, attnum};
+	}
+}
+
+static bool
+renames_enum_value(const Node *statement)
+{
+	return statement != NULL && IsA(statement, AlterEnumStmt) &&
+		   ((const AlterEnumStmt *) statement)->oldVal != NULL;
+}
+
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	CaptureTrigger *trigger = NULL;
+	MemoryContext caller_context;
+	Command *command;
+
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+	if (innermost == NULL || (access != OAT_POST_CREATE &&
+							  access != OAT_POST_ALTER && access != OAT_DROP))
+		return;
+	if (class == TriggerRelationId)
+		trigger = capture_trigger_fetch(object, SnapshotSelf);
+
+	command = &innermost->command;
+	caller_context = MemoryContextSwitchTo(TopTransactionContext);
+	if (trigger != NULL)
+		note_trigger(command, access, trigger);
+	else if (class == RelationRelationId)
+		note_relation(command, access, object, column);
+	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
+		command->all_tables = true;
+	else if (class == TypeRelationId &&
+			 renames_enum_value(innermost->statement))
+		command->types = lappend_oid(command->types, object);
+	MemoryContextSwitchTo(caller_context);
+}
+
+/* Adding or dropping a primary key tells the hook of the index, not the table.
+ */
+static void
+note_named_table(Running *running)
+{
+	Command *command = &running->command;
+	Oid relid;
+
+	if (running->statement == NULL || !IsA(running->statement, AlterTableStmt))
+		return;
+	relid = RangeVarGetRelid(
+		((const AlterTableStmt *) running->statement)->relation, NoLock, true);
+	if (OidIsValid(relid))
+		command->tables = lappend_oid(command->tables, relid);
+}
+
+static void
+run_watched(void (*work)(void *), void *arg, const Node *statement,
+			bool deliberate)
+{
+	Running running = {
+		{.first = GetCurrentCommandId(false), .deliberate = deliberate},
+		statement,
+		innermost};
+	Command *command = &running.command;
+
+	innermost = &running;
+	PG_TRY();
+	{
+		work(arg);
+	}
+	PG_FINALLY();
+	{
+		innermost = running.outer;
+	}
+	PG_END_TRY();
+
+	note_named_table(&running);
+	if (command->tables != NIL || command->types != NIL || command->all_tables)
+		migration_finish(command);
+	list_free(command->tables);
+	list_free_deep(command->altered);
+}
+
+/* For a function that changes triggers as a command would. */
+void
+command_run(void (*work)(void *), void *arg, bool deliberate)
+{
+	run_watched(work, arg, NULL, deliberate);
+}
+
+static void
+run_utility(void *arg)
+{
+	Utility *u = arg;
+
+	next_utility(u->planned, u->sql, u->read_only_tree, u->context, u->params,
+				 u->environment, u->dest, u->completion);
+}
+
+/* Commands that can change a table, or a trigger, that exists already. */
+static bool
+may_migrate(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_AlterEnumStmt:
+		case T_AlterObjectSchemaStmt:
+		case T_AlterTableStmt:
+		case T_CreateForeignTableStmt:
+		case T_CreateSchemaStmt:
+		case T_CreateStmt:
+		case T_CreateTrigStmt:
+		case T_DropOwnedStmt:
+		case T_DropStmt:
+		case T_RenameStmt:
+			return true;
+		default:
+			return false;
+	}
+}
+
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	Utility utility = {planned, sql,		 read_only_tree, context,
+					   params,	environment, dest,			 completion};
+
+	if (may_migrate(planned->utilityStmt) &&
+		(context != PROCESS_UTILITY_SUBCOMMAND || innermost == NULL))
+		run_watched(run_utility, &utility, planned->utilityStmt, false);
+	else
+		run_utility(&utility);
+}
+
+/* DETACH PARTITION CONCURRENTLY commits half way, and does its work afterwards.
+ */
+static void
+transaction_callback(XactEvent event, void *arg)
+{
+	if (event != XACT_EVENT_COMMIT)
+		return;
+	for (Running *running = innermost; running != NULL;
+		 running = running->outer)
+		running->command = (Command){.first = FirstCommandId};
+}
+
+void
+command_install_hooks(void)
+{
+	next_utility =
+		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+	RegisterXactCallback(transaction_callback, NULL);
+}

@@ -1,0 +1,449 @@
+/*
+ * migration.c
+ *	  Keeping capture in step with a command, and announcing what it did.
+ *
+ * Each table that a command has touched is compared with what it was.  Its
+ * triggers' options follow its columns, however they were made.  For those of
+ * capture_table, what happened to a table and its partitions adds up to at most
+ * one ALTER or DROP event, published under the command's own locks, so that it
+ * comes between the rows of the old shape and those of the new.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "catalog/pg_depend.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "commands/trigger.h"
+#include "miscadmin.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "capture/event.h"
+#include "capture/order.h"
+#include "follow/migration.h"
+#include "follow/repair.h"
+#include "follow/state.h"
+#include "util/extension.h"
+
+/* What there is to say about one trigger that capture_table has made. */
+typedef struct News
+{
+	Oid trigger;
+	const char *missed_rows; /* why rows changed without events, or NULL */
+} News;
+
+typedef struct Migration
+{
+	Command *command;
+	Snapshot before;
+	List *retyped; /* Columns whose values now read differently */
+	List *news;
+} Migration;
+
+/* A table that the command has touched.  Either shape may be NULL. */
+typedef struct Touched
+{
+	Oid relid;
+	TableShape *before;
+	TableShape *after;
+} Touched;
+
+/* Notes the columns that hold a type's values, however deep inside others. */
+static void
+find_columns_of_type(Migration *migration, Oid type)
+{
+	Relation catalog = table_open(DependRelationId, AccessShareLock);
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	check_stack_depth();
+	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(TypeRelationId));
+	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(type));
+	scan = systable_beginscan(catalog, DependReferenceIndexId, true, NULL,
+							  lengthof(keys), keys);
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_depend user = (Form_pg_depend) GETSTRUCT(tuple);
+
+		if (user->classid == TypeRelationId)
+			find_columns_of_type(migration, user->objid);
+		else if (user->classid == RelationRelationId && user->objsubid > 0 &&
+				 OidIsValid(get_rel_type_id(user->objid)))
+		{
+			migration->retyped =
+				lappend(migration->retyped, palloc(sizeof(Column)));
+			*(Column *) llast(migration->retyped) =
+				(Column){user->objid, user->objsubid};
+			find_columns_of_type(migration, get_rel_type_id(user->objid));
+		}
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+}
+
+/* Any table's row type can be a column's, as a composite type can. */
+static void
+find_columns_of_row_type(Migration *migration, Oid relid)
+{
+	int known = list_length(migration->retyped);
+	Oid type = get_rel_type_id(relid);
+	TableShape *before;
+	TableShape *after;
+
+	if (OidIsValid(type))
+		find_columns_of_type(migration, type);
+	if (list_length(migration->retyped) == known)
+		return;
+	before = table_shape_read(relid, migration->before);
+	after = table_shape_read(relid, NULL);
+	if (before == NULL || after == NULL ||
+		!table_shape_columns_differ(before, after))
+		migration->retyped = list_truncate(migration->retyped, known);
+}
+
+static List *
+without_repeats(List *oids)
+{
+	list_sort(oids, list_oid_cmp);
+	list_deduplicate_oid(oids);
+	return oids;
+}
+
+/* The relations that may look different in events, each once. */
+static List *
+find_touched(Migration *migration)
+{
+	Command *command = migration->command;
+	List *tables = without_repeats(list_copy(command->tables));
+	ListCell *cell;
+
+	foreach(cell, command->types)
+		find_columns_of_type(migration, lfirst_oid(cell));
+	foreach(cell, tables)
+		find_columns_of_row_type(migration, lfirst_oid(cell));
+	foreach(cell, migration->retyped)
+		tables = lappend_oid(tables, ((Column *) lfirst(cell))->relid);
+	foreach(cell,
+			command->all_tables ? capture_triggers_of(InvalidOid, NULL) : NIL)
+		tables = lappend_oid(tables, ((CaptureTrigger *) lfirst(cell))->relid);
+	return without_repeats(tables);
+}
+
+static Bitmapset *
+columns_in(List *columns, Oid relid)
+{
+	Bitmapset *attnums = NULL;
+	ListCell *cell;
+
+	foreach(cell, columns)
+	{
+		if (((Column *) lfirst(cell))->relid == relid)
+			attnums =
+				bms_add_member(attnums, ((Column *) lfirst(cell))->attnum);
+	}
+	return attnums;
+}
+
+/* Asks for an ALTER event for the table that the trigger's events name. */
+static void
+add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
+		 const char *missed_rows)
+{
+	Oid top = capture_trigger_top(trigger, snapshot)->trigger.tgoid;
+	News *news = NULL;
+	ListCell *cell;
+
+	foreach(cell, migration->news)
+	{
+		if (((News *) lfirst(cell))->trigger == top)
+			news = lfirst(cell);
+	}
+	if (news == NULL)
+	{
+		news = palloc0(sizeof(News));
+		news->trigger = top;
+		migration->news = lappend(migration->news, news);
+	}
+	if (missed_rows != NULL)
+		news->missed_rows = missed_rows;
+}
+
+/* The stream is InvalidOid if the command has dropped it too. */
+static Feed
+feed_of(const CaptureTrigger *trigger)
+{
+	return (Feed){
+		stream_lookup(trigger->trigger.tgargs[0], STREAM_CAPTURE, true),
+		trigger->relid};
+}
+
+static void
+announce(Feed feed, const char *op, const TableShape *table,
+		 const char *members)
+{
+	Event event = event_of_table(
+		op, capture_table_members(table->schema, table->name), members);
+	Stream stream;
+
+	stream_open_locked(&stream, feed.stream);
+	order_publish_barrier(&stream, &event, feed.table,
+						  MomentOfCommand(GetCurrentCommandId(false)));
+	stream_close(&stream);
+}
+
+/* A trigger of capture_table's, or a copy of one, is new. */
+static void
+trigger_added(Migration *migration, const Touched *table,
+			  CaptureTrigger *trigger)
+{
+	if (!OidIsValid(trigger->parent))
+	{
+		if (state_begin(feed_of(trigger)))
+			add_news(migration, trigger, NULL, "capture was interrupted");
+	}
+	else if (table->before != NULL &&
+			 capture_trigger_fetch(
+				 capture_trigger_top(trigger, NULL)->trigger.tgoid,
+				 migration->before) != NULL)
+		add_news(migration, trigger, NULL,
+				 list_member_oid(migration->command->filled, table->relid)
+					 ? "a partition was attached"
+					 : NULL);
+}
+
+/* Or it is gone, with its table or by itself. */
+static void
+trigger_removed(Migration *migration, const Touched *table,
+				CaptureTrigger *trigger)
+{
+	Feed feed;
+
+	if (OidIsValid(trigger->parent))
+	{
+		add_news(migration, trigger, migration->before,
+				 list_member_oid(migration->command->filled, table->relid)
+					 ? "a partition was detached or dropped"
+					 : NULL);
+		return;
+	}
+	feed = feed_of(trigger);
+	if (!OidIsValid(feed.stream) || migration->command->deliberate)
+		return;
+	if (table->after == NULL)
+		announce(feed, "DROP", table->before, "");
+	state_end(feed, table->after == NULL ? "the table was dropped"
+										 : "its trigger was dropped");
+}
+
+/* Whether events show a column whose type's values now read differently. */
+static bool
+uses_retyped_column(Migration *migration, Oid relid, const CapturedShape *shape)
+{
+	Bitmapset *retyped = columns_in(migration->retyped, relid);
+	int attnum = -1;
+
+	while ((attnum = bms_next_member(retyped, attnum)) >= 0)
+	{
+		Form_pg_attribute column = table_shape_column(shape->table, attnum);
+
+		if (column != NULL && captured_shape_uses(shape, column))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * A restore with --disable-triggers may be about to bring the stream's events
+ * too, which needs a stream that has had none.  So it only raises the alert.
+ */
+static void
+trigger_enabled(Migration *migration, CaptureTrigger *trigger)
+{
+	const char *cause = "capture was disabled";
+
+	if (session_is_restoring())
+		state_note_missed_rows(feed_of(capture_trigger_top(trigger, NULL)),
+							   cause);
+	else
+		add_news(migration, trigger, NULL, cause);
+}
+
+/* A trigger of capture_table's is still there.  Of a partition, only its rows
+ * are anyone's business. */
+static void
+trigger_kept(Migration *migration, const Touched *table,
+			 const CaptureTrigger *old, CaptureTrigger *trigger)
+{
+	CapturedShape before = {table->before, capture_options_read(&old->trigger)};
+	CapturedShape after = {table->after,
+						   capture_options_read(&trigger->trigger)};
+	ShapeChange change = captured_shape_compare(
+		&before, &after, columns_in(migration->command->altered, table->relid));
+	bool is_top = !OidIsValid(trigger->parent);
+
+	if (uses_retyped_column(migration, table->relid, &after))
+		change.missed_rows = "a column's type was altered";
+	if (old->trigger.tgenabled == TRIGGER_DISABLED &&
+		trigger->trigger.tgenabled != TRIGGER_DISABLED)
+		trigger_enabled(migration, trigger);
+	if (change.missed_rows != NULL || (is_top && change.any))
+		add_news(migration, trigger, NULL, change.missed_rows);
+	if (is_top && change.renamed)
+	{
+		state_rename(feed_of(trigger));
+		if (state_begin(feed_of(trigger)))
+			add_news(migration, trigger, NULL,
+					 "it took the name of another table");
+	}
+}
+
+/* The same trigger of capture_table's in another list, or NULL. */
+static CaptureTrigger *
+counterpart(List *triggers, const CaptureTrigger *trigger)
+{
+	ListCell *cell;
+
+	foreach(cell, triggers)
+	{
+		CaptureTrigger *other = lfirst(cell);
+
+		if (other->trigger.tgoid == trigger->trigger.tgoid &&
+			capture_trigger_is_managed(&other->trigger,
+									   trigger->trigger.tgargs[0]))
+			return other;
+	}
+	return NULL;
+}
+
+static bool
+any_feeds(List *triggers, const char *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, triggers)
+	{
+		if (strcmp(((CaptureTrigger *) lfirst(cell))->trigger.tgargs[0],
+				   stream) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* Works out the news from a table's triggers as they were and as they are. */
+static void
+compare_triggers(Migration *migration, const Touched *table, List *before,
+				 List *after)
+{
+	ListCell *cell;
+
+	foreach(cell, before)
+	{
+		CaptureTrigger *old = lfirst(cell);
+
+		if (capture_trigger_is_managed(&old->trigger, NULL) &&
+			counterpart(after, old) == NULL)
+			trigger_removed(migration, table, old);
+		if (!OidIsValid(old->parent) && !old->trigger.tgisinternal &&
+			!any_feeds(after, old->trigger.tgargs[0]))
+			bookmark_forget(feed_of(old));
+	}
+	foreach(cell, after)
+	{
+		CaptureTrigger *trigger = lfirst(cell);
+		CaptureTrigger *old = counterpart(before, trigger);
+
+		if (!capture_trigger_is_managed(&trigger->trigger, NULL))
+			continue;
+		if (old == NULL)
+			trigger_added(migration, table, trigger);
+		else
+			trigger_kept(migration, table, old, trigger);
+	}
+}
+
+/* pg_upgrade carries the extension's tables over as they are. */
+static void
+follow_table(Migration *migration, Oid relid)
+{
+	List *before = capture_triggers_of(relid, migration->before);
+	List *after = capture_triggers_of(relid, NULL);
+	Touched table = {relid};
+	ListCell *cell;
+
+	if (before == NIL && after == NIL)
+		return;
+	table.before = table_shape_read(relid, migration->before);
+	table.after = table_shape_read(relid, NULL);
+	foreach(cell, after)
+		repair_trigger(lfirst(cell), table.before, table.after);
+	if (!IsBinaryUpgrade && !extension_is_outdated())
+		compare_triggers(migration, &table, before,
+						 capture_triggers_of(relid, NULL));
+}
+
+/* There is nothing to say of the partitions of a table whose capture has ended.
+ */
+static void
+announce_alter(Migration *migration, const News *news)
+{
+	CaptureTrigger *trigger = capture_trigger_fetch(news->trigger, NULL);
+	CaptureTrigger *old =
+		capture_trigger_fetch(news->trigger, migration->before);
+	CapturedShape before;
+	CapturedShape after;
+	Feed feed;
+
+	if (trigger == NULL || !capture_trigger_is_managed(&trigger->trigger, NULL))
+		return;
+	feed = feed_of(trigger);
+	before = after = (CapturedShape){table_shape_read(feed.table, NULL),
+									 capture_options_read(&trigger->trigger)};
+	if (old != NULL)
+		before =
+			(CapturedShape){table_shape_read(feed.table, migration->before),
+							capture_options_read(&old->trigger)};
+
+	announce(
+		feed, "ALTER", after.table,
+		captured_shape_describe(&before, &after, news->missed_rows != NULL));
+	if (news->missed_rows != NULL)
+		state_note_missed_rows(feed, news->missed_rows);
+}
+
+/* Called when a command that has touched some relation or type is over. */
+void
+migration_finish(Command *command)
+{
+	Migration migration = {command};
+	MemoryContext caller_context;
+	MemoryContext context;
+	ListCell *cell;
+
+	CommandCounterIncrement();
+	if (!OidIsValid(capture_function()))
+		return;
+	context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring migration", ALLOCSET_DEFAULT_SIZES);
+	caller_context = MemoryContextSwitchTo(context);
+
+	/* Registering makes a copy, which is ours to set back. */
+	migration.before = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
+	migration.before->curcid = command->first;
+	foreach(cell, find_touched(&migration))
+		follow_table(&migration, lfirst_oid(cell));
+	foreach(cell, migration.news)
+		announce_alter(&migration, lfirst(cell));
+	UnregisterSnapshot(migration.before);
+
+	MemoryContextSwitchTo(caller_context);
+	MemoryContextDelete(context);
+}

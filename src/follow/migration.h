@@ -1,0 +1,30 @@
+/*
+ * migration.h
+ *	  Keeping capture in step with a command, and announcing what it did.
+ */
+#ifndef SR_FOLLOW_MIGRATION_H
+#define SR_FOLLOW_MIGRATION_H
+
+#include "nodes/pg_list.h"
+
+typedef struct Column
+{
+	Oid relid;
+	int attnum;
+} Column;
+
+/* The lists may have repeats. */
+typedef struct Command
+{
+	CommandId first; /* the catalogs as of this id are as they were before */
+	List *tables;	 /* OIDs */
+	List *altered;	 /* Column pointers */
+	List *types;	 /* OIDs of those whose values now read differently */
+	List *filled; /* OIDs of partitions that came or went with rows in them */
+	bool all_tables; /* any might have a new name */
+	bool deliberate; /* it is drop_capture, so an end of capture is no news */
+} Command;
+
+extern void migration_finish(Command *command);
+
+#endif

@@ -1,0 +1,33 @@
+/*
+ * pace.h
+ *	  How much a backfill may publish without costing a consumer an event.
+ */
+#ifndef SR_FOLLOW_PACE_H
+#define SR_FOLLOW_PACE_H
+
+#include "datatype/timestamp.h"
+
+#include "log/stream.h"
+
+#define STALLED_COMMIT "a commit that has stalled"
+
+/* Of one call of backfill. */
+typedef struct Pacing
+{
+	TimestampTz began;
+	int64 events; /* published so far */
+	int64 bytes;
+	bool warned;
+} Pacing;
+
+/* What the next chunk may have. */
+typedef struct Allowance
+{
+	int64 events;
+	int64 bytes;
+	const char *held_up_by; /* if it may have nothing for now */
+} Allowance;
+
+extern Allowance pace_allow(Pacing *pace, Stream *stream);
+
+#endif

@@ -1,0 +1,44 @@
+/*
+ * state.h
+ *	  What is remembered of a captured table besides its trigger.
+ */
+#ifndef SR_FOLLOW_STATE_H
+#define SR_FOLLOW_STATE_H
+
+/* A table and the stream that it feeds. */
+typedef struct Feed
+{
+	Oid stream;
+	Oid table;
+} Feed;
+
+/* Where a backfill is.  A row of stream_ring._backfill. */
+typedef struct Bookmark
+{
+	bool underway;	 /* it has begun and not ended; if not, the rest is unset */
+	char *condition; /* NULL: every row */
+	bool outdated;	 /* rows have changed without events since it began */
+	Oid partition;	 /* the table being read; InvalidOid before the first */
+	bytea *position; /* in that table; NULL once it is done */
+	int64 rows;		 /* published */
+	int64 scanned;
+} Bookmark;
+
+extern char *qualified_table_name(Oid relid);
+
+extern bool state_begin(Feed feed);
+extern void state_confirm_name(Feed feed);
+extern void state_rename(Feed feed);
+extern void state_note_missed_rows(Feed feed, const char *cause);
+extern void state_end(Feed feed, const char *cause);
+extern bool state_forget(Feed feed, const char *name);
+
+extern Bookmark bookmark_load(Feed feed);
+extern void bookmark_begin(Feed feed, const char *condition,
+						   double estimated_rows);
+extern void bookmark_save(Feed feed, const Bookmark *bookmark);
+extern void bookmark_note_wait(Feed feed, const char *waiting_for);
+extern void bookmark_end(Feed feed);
+extern void bookmark_forget(Feed feed);
+
+#endif
