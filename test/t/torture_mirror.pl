@@ -1,0 +1,273 @@
+# A seeded model of capture's order.  Each round makes two random tables with
+# random triggers, and runs random transactions on them.  A mirror built from
+# the events, in order or through a shared consumer's workers, must equal them.
+#
+# Keys and values are few, so that rows meet.  Statements that fail are rolled
+# back to a savepoint.  CAPTURE_BY_HAND=1 leaves capture_table out, to try a
+# release that lacks it.
+
+use strict;
+use warnings;
+
+use List::Util qw(shuffle);
+use StreamRing::Mirror;
+use StreamRing::Test;
+use Test::More;
+
+seed();
+my $node = new_node('main', conf => [ 'log_statement = none', 'client_min_messages = error' ]);
+my $session = session($node);
+my @tables = qw(parent child);
+my (%shape, @script);
+
+sub pick
+{
+	my (@choices) = @_;
+	return $choices[ rand @choices ];
+}
+
+sub chance
+{
+	my ($probability) = @_;
+	return rand() < $probability;
+}
+
+sub run
+{
+	my ($sql) = @_;
+	push @script, "$sql;";
+	return $session->query($sql);
+}
+
+# A key, spelt in one of several ways.
+sub id { return int(rand 5) . pick('', '', '.0', '.00') }
+
+sub value { return int rand 2 }
+
+sub row
+{
+	my ($id) = @_;
+	return join ', ', $id // id(), value(), pick(id(), 'NULL', 'NULL'), pick(id(), 'NULL', 'NULL');
+}
+
+# $id is an expression that a trigger or a function would have at hand.
+sub simple_statement
+{
+	my ($table, $id) = @_;
+	$id = id() if !defined $id || chance(0.3);
+	my $where = pick("id = $id", "id = $id", "id >= $id", "id = $id AND v = " . value(), 'true');
+
+	return pick(
+		"INSERT INTO $table VALUES (" . row($id) . ')',
+		"INSERT INTO $table VALUES (" . row($id) . '), (' . row() . ')',
+		"INSERT INTO $table SELECT n, " . value() . " FROM generate_series(0, 4) n WHERE n NOT IN (SELECT id FROM $table)",
+		"UPDATE $table SET v = 1 - v WHERE $where",
+		"UPDATE $table SET v = " . value() . " WHERE $where",
+		"UPDATE $table SET id = " . pick('(id + 1) % 5', 'id - 1', '4 - id', 'id + 0.0', id()) . " WHERE $where",
+		"UPDATE $table SET a = (SELECT max(id) FROM parent), b = (SELECT m" . pick('in', 'ax') . "(id) FROM parent) WHERE $where",
+		"DELETE FROM $table WHERE $where",
+		"DELETE FROM $table WHERE id = $id");
+}
+
+sub statement
+{
+	my $table = pick(@tables);
+	my $function = pick(qw(f0 f1 f2));
+	my $source = '(VALUES (' . id() . '), (5)) s (id)';
+
+	return simple_statement($table) if chance(0.45);
+	return pick("TRUNCATE $table CASCADE", $shape{$table}{managed} ? "TRUNCATE ${table}_low CASCADE" : ())
+	  if chance(0.06);
+	return pick(
+		'WITH x AS (' . simple_statement($table) . " RETURNING id) SELECT $function(id) FROM x",
+		'WITH x AS (' . simple_statement($table) . ') ' . simple_statement(pick(@tables)),
+		simple_statement($table) . " RETURNING $function(id)",
+		"WITH x AS (DELETE FROM $table WHERE id >= " . id() . " RETURNING *) INSERT INTO $table SELECT * FROM x",
+		"INSERT INTO $table VALUES (" . row("$function(" . id() . ')') . '), (' . row("$function(" . id() . ')') . ')',
+		"UPDATE $table SET id = $function((id + 1) % 5) WHERE id = " . id(),
+		"INSERT INTO $table VALUES (" . row() . ') ON CONFLICT (id) DO UPDATE SET v = excluded.v, id = ' . id(),
+		"MERGE INTO $table t USING $source ON t.id = s.id WHEN MATCHED AND v = 0 THEN DELETE "
+		  . 'WHEN MATCHED THEN UPDATE SET id = ' . id() . ' WHEN NOT MATCHED THEN INSERT VALUES (' . row() . ')');
+}
+
+sub create_table
+{
+	my ($table) = @_;
+	my $key = pick('', '', '', 'DEFERRABLE', 'DEFERRABLE INITIALLY DEFERRED', undef);
+	my $partitioned = chance(0.3);
+
+	$shape{$table} = { key => $key };
+	run("CREATE TABLE $table (id numeric " . (defined $key ? "PRIMARY KEY $key" : '') . ', v int, a numeric, b numeric)'
+		  . ($partitioned ? ' PARTITION BY RANGE (id)' : ''));
+	return unless $partitioned;
+	run("CREATE TABLE ${table}_low PARTITION OF $table FOR VALUES FROM (MINVALUE) TO (3)");
+	run("CREATE TABLE ${table}_high (b numeric, a numeric, v int, id numeric NOT NULL)");
+	run("ALTER TABLE $table ATTACH PARTITION ${table}_high DEFAULT");
+	return;
+}
+
+sub add_foreign_keys
+{
+	return if ($shape{parent}{key} // 'none') ne '';
+	for my $column ([qw(child a)], [qw(child b)], [qw(parent a)])
+	{
+		run("ALTER TABLE $column->[0] ADD FOREIGN KEY ($column->[1]) REFERENCES parent ON UPDATE "
+			  . pick('CASCADE', 'SET NULL') . ' ON DELETE ' . pick('CASCADE', 'SET NULL'))
+		  if chance(0.6);
+	}
+	return;
+}
+
+# Each operation may be captured in its own way.
+sub capture
+{
+	my ($table) = @_;
+	my %transitions = (INSERT => 'NEW TABLE n', UPDATE => 'OLD TABLE o NEW TABLE n', DELETE => 'OLD TABLE o');
+	my $function = "EXECUTE FUNCTION stream_ring.capture('s')";
+	my $way = pick(qw(row row statement statement deferred mixed), $ENV{CAPTURE_BY_HAND} ? () : qw(managed managed));
+
+	if ($way eq 'managed')
+	{
+		$shape{$table}{managed} = 1;
+		return run("SELECT stream_ring.capture_table('$table', 's', skip_unchanged => "
+			  . pick(qw(true false)) . ', only_changed => ' . pick(qw(true false)) . ')');
+	}
+	for my $op (sort keys %transitions)
+	{
+		my %triggers = (
+			row       => "TRIGGER m_$op AFTER $op ON $table FOR EACH ROW",
+			statement => "TRIGGER m_$op AFTER $op ON $table REFERENCING $transitions{$op}",
+			deferred  => "CONSTRAINT TRIGGER m_$op AFTER $op ON $table INITIALLY DEFERRED FOR EACH ROW");
+
+		# The kinds disagree on what a move between partitions is.
+		my $mixable = $session->query("SELECT relkind FROM pg_class WHERE oid = '$table'::regclass") eq 'r';
+		my $kind = $way ne 'mixed' ? $way : pick(qw(row deferred), $mixable ? 'statement' : ());
+		run("CREATE $triggers{$kind} $function");
+	}
+	return run("CREATE TRIGGER m_truncate AFTER TRUNCATE ON $table $function");
+}
+
+# Triggers that write, and that fire before or after the capture trigger.
+sub add_other_trigger
+{
+	my ($table, $number) = @_;
+	my $op = pick(qw(INSERT INSERT UPDATE UPDATE DELETE TRUNCATE));
+	my $each = $op eq 'TRUNCATE' ? 'STATEMENT' : pick(qw(ROW ROW ROW STATEMENT));
+	my $row = $op eq 'DELETE' ? 'old' : 'new';
+	my $when = pick(qw(BEFORE AFTER AFTER));
+	my $deferred = $when eq 'AFTER' && $each eq 'ROW' && chance(0.2);
+	my $name = pick(qw(A a z)) . "_${table}_$number";
+	my $body = simple_statement(pick($table, $table, @tables), $each eq 'ROW' ? "$row.id" : undef);
+
+	# The server would look for the rows of deferred triggers in the emptied table.
+	$body .= '; SET CONSTRAINTS ALL IMMEDIATE' if "$when $op" eq 'BEFORE TRUNCATE';
+
+	run(qq{CREATE FUNCTION "$name"() RETURNS trigger LANGUAGE plpgsql AS \$\$ BEGIN }
+		  . "IF pg_trigger_depth() < 3 AND nextval('fuel') < 30 THEN BEGIN $body; "
+		  . "EXCEPTION WHEN integrity_constraint_violation THEN END; END IF; RETURN $row; END \$\$");
+	run('CREATE ' . ($deferred ? 'CONSTRAINT ' : '') . qq{TRIGGER "$name" $when $op ON $table }
+		  . ($deferred ? 'INITIALLY DEFERRED ' : '') . qq{FOR EACH $each EXECUTE FUNCTION "$name"()});
+	return;
+}
+
+sub set_up
+{
+	@script = ();
+	run("CREATE SCHEMA model; SET search_path = model; SET work_mem = '" . pick(qw(64kB 4MB)) . "'");
+	run(q{SELECT stream_ring.create_stream('s'), stream_ring.create_consumer('s', 'ordered'),
+		stream_ring.create_consumer('s', 'shared', partitions => 8)});
+	run(q{CREATE SEQUENCE fuel; CREATE PROCEDURE try(command text) LANGUAGE plpgsql AS
+		$$ BEGIN EXECUTE command; EXCEPTION WHEN OTHERS THEN IF SQLSTATE LIKE 'XX%' THEN RAISE; END IF; END $$});
+	create_table($_) for @tables;
+	add_foreign_keys();
+	for my $function (qw(f0 f1 f2))
+	{
+		run("CREATE FUNCTION $function(k numeric) RETURNS numeric LANGUAGE plpgsql AS \$\$ BEGIN "
+			  . join('', map { simple_statement(pick(@tables), 'k') . '; ' } 0 .. rand 2) . 'RETURN k; END $$');
+	}
+	for my $table (@tables)
+	{
+		capture($table);
+		add_other_trigger($table, $_) for 1 .. rand 4;
+	}
+	return;
+}
+
+# Rows that share a deferred key are thinned out, so that most commits succeed.
+sub transaction
+{
+	my @statements = map { statement() } 0 .. rand 4;
+	for my $table (grep { $shape{$_}{key} } @tables)
+	{
+		my $order = pick('<', '>');
+		push @statements, "DELETE FROM $table x WHERE EXISTS (SELECT FROM $table y WHERE y.id = x.id AND y.ctid $order x.ctid)";
+	}
+	my $sql = join "\n", "BEGIN; SELECT setval('fuel', 1);", chance(0.5) ? 'SET CONSTRAINTS ALL DEFERRED;' : (),
+	  (map { "CALL try(\$q\$$_\$q\$);" } @statements), 'COMMIT;';
+
+	push @script, $sql;
+	my $state = $session->sqlstate($sql);
+	die "$sql\n" . $session->stderr if $state =~ /^(?:XX|08)/;
+	return;
+}
+
+# Workers hold several leases at once, and finish them in any order.
+sub work_off
+{
+	my ($mirror) = @_;
+	my @leases;
+
+	while (1)
+	{
+		my $most = 1 + int rand 20;
+		my @claimed = map { [ split /\|/, $_, 2 ] }
+		  split /\n/, $session->query("SELECT lease, payload FROM stream_ring.claim('s', 'shared', $most, 3600)");
+		push @leases, \@claimed if @claimed;
+		last unless @leases;
+		next if @claimed && chance(0.8);
+
+		@leases = shuffle @leases;
+		my $lease = shift @leases;
+		$mirror->apply($_->[1]) for @{$lease};
+		$session->query("SELECT stream_ring.ack_lease('s', 'shared', $lease->[0][0])");
+	}
+	return;
+}
+
+my $events = 0;
+
+# Returns what went wrong, if anything did.
+sub round
+{
+	set_up();
+	my ($ordered, $shared) =
+	  map { StreamRing::Mirror->new(keyless => [ grep { !defined $shape{$_}{key} } @tables ]) } 1 .. 2;
+	my $fault = '';
+
+	for my $step (1 .. 15)
+	{
+		transaction();
+		my @payloads = split /\n/,
+		  $session->query(q{SELECT payload FROM stream_ring.consume('s', 'ordered', 1000000, auto_ack => true)});
+		push @script, map { "-- $_" } @payloads;
+		$ordered->apply($_) for @payloads;
+		$events += @payloads;
+		last if $fault = $ordered->difference($session, @tables);
+	}
+	if (!$fault)
+	{
+		work_off($shared);
+		$fault = $shared->difference($session, @tables) =~ s/^(?=.)/through workers, /r;
+	}
+	$session->query(q{DROP SCHEMA model CASCADE; SELECT stream_ring.drop_stream('s')});
+	return $fault;
+}
+
+my $rounds = $ENV{ROUNDS} // (is_long_run() ? 3000 : 40);
+for my $round (1 .. $rounds)
+{
+	is(round(), '', "round $round: the mirrors equal the tables") or note join "\n", @script;
+}
+cmp_ok($events, '>', 20 * $rounds, 'the statements changed rows');
+
+done_testing();
