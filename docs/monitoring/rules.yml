@@ -34,7 +34,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A reader of stream {{ $labels.stream }} has lost events.
-          action: Backfill the ranges in stream_ring.eviction_gaps.
+          action: See stream_ring.eviction_gaps. For captured tables, skip the gap and call stream_ring.backfill.
+
+      - alert: StreamCaptureStopped
+        expr: sql_stream_ring_alert{alert=~"capture_disabled|capture_ended"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A table's changes no longer reach stream {{ $labels.stream }}.
+          action: See stream_ring.captures, and run stream_ring.capture_table.
+
+      - alert: StreamBackfillNeeded
+        expr: sql_stream_ring_alert{alert="backfill_needed"}
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Mirrors that follow stream {{ $labels.stream }} lack changes to a table's rows.
+          action: See stream_ring.captures, and call stream_ring.backfill.
 
       - alert: StreamPartitionParked
         expr: sql_stream_ring_alert{alert="parked"}

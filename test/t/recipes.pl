@@ -155,16 +155,17 @@ subtest 'LISTEN and NOTIFY' => sub {
 };
 
 subtest 'gap' => sub {
-	my $differences = 'SELECT id, name FROM products EXCEPT TABLE search_index';
+	my $differences = 'SELECT * FROM products p FULL JOIN search_index i USING (id, name) WHERE p IS NULL OR i IS NULL';
 	my $status = q{SELECT lag_events, lost_events FROM stream_ring.delivery_age WHERE consumer = 'indexer'};
 
 	sql($page->sql('gap_setup', 'gap_backfill'));
-	is(sql($differences), '', 'the backfill covers what was lost');
-	is(sql($status), '1|2', 'the seek skips no retained event, and the loss stays on record');
+	is(sql($differences), '', 'the backfill covers what was lost, deletes included');
+	is(sql($status), '0|1', 'the loss stays on record');
 
-	sql("UPDATE products SET name = upper(name) WHERE id = $_") for 1 .. 3;
-	like(sql($page->sql('gap_backfill')), qr/^5\|COFFEE\n6\|COCOA\z/m, 'it resumes after a second gap');
-	is(sql($differences), '', 'which is backfilled too');
+	sql('DELETE FROM products WHERE id = 2');
+	sql("UPDATE products SET name = 'cocoa $_'") for 1 .. 10;
+	like(sql($page->sql('gap_backfill')), qr/^7\|cocoa 10\z/m, 'it resumes after a second gap');
+	is(sql($differences), '', 'which is cured too');
 };
 
 subtest 'shared workers' => sub {

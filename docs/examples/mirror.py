@@ -1,0 +1,150 @@
+"""Keeps tables of a second database in step, a whole transaction at a time.
+
+    python3 mirror.py 'dbname=shop' 'dbname=reports' changes
+
+In the source, capture each table with exact_text => true, and create the
+stream's consumer "mirror".  In the target, create each table with its primary
+key and one more column, mirrored_seq bigint.  Then start this, and CALL
+stream_ring.backfill for each table.
+"""
+
+import sys
+import threading
+
+import psycopg
+from psycopg.sql import SQL, Identifier, Literal
+
+SOURCE, TARGET, STREAM = sys.argv[1:]
+source = psycopg.connect(SOURCE, autocommit=True)
+target = psycopg.connect(TARGET, autocommit=True)
+
+
+def start_backfill(table):
+    """A backfill waits for this consumer, so it needs a connection of its own."""
+
+    def call():
+        with psycopg.connect(SOURCE, autocommit=True) as conn:
+            # One that is under way may have begun before the loss, so it is replaced.
+            while True:
+                try:
+                    conn.execute("CALL stream_ring.backfill(%s, %s, restart => true)", [table, STREAM])
+                    return
+                except psycopg.errors.ObjectInUse:
+                    conn.execute(
+                        """SELECT pg_cancel_backend(backfill_pid), pg_sleep(0.1) FROM stream_ring.captures
+                           WHERE stream = %s AND table_name = %s""", [STREAM, table])
+                except psycopg.errors.QueryCanceled:
+                    return
+
+    threading.Thread(target=call, daemon=True).start()
+
+
+def columns_of(table):
+    """Each column's name, with its type and whether it is in the primary key."""
+    return {name: (kind, in_key) for name, kind, in_key in target.execute(
+        """SELECT attname, format_type(atttypid, atttypmod), attnum = ANY (conkey)
+           FROM pg_attribute JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
+           WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'mirrored_seq'""",
+        [table.as_string(target)])}
+
+
+def joined(parts):
+    return SQL(", ").join(parts)
+
+
+def change_row(table, key, seq, event):
+    names = joined(map(Identifier, key))
+    if event["op"] == "DELETE":
+        values = joined(Literal(event["old"][name]) for name in key)
+        target.execute(SQL("DELETE FROM {} WHERE ({}) = ({})").format(table, names, values))
+        return
+    row = {**event["new"], "mirrored_seq": seq}
+    target.execute(SQL("INSERT INTO {} ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {}").format(
+        table, joined(map(Identifier, row)), joined(map(Literal, row.values())), names,
+        joined(SQL("{0} = excluded.{0}").format(Identifier(name)) for name in row)))
+
+
+def alter(table, event):
+    """A backfill follows any change of type that has rewritten the values."""
+    def run(command, *parts):
+        target.execute(SQL("ALTER TABLE {} " + command).format(table, *parts))
+
+    if "renamed_from" in event:
+        old = Identifier(event["renamed_from"]["table"])
+        if old != table:
+            target.execute(SQL("ALTER TABLE {} RENAME TO {}").format(old, table))
+    for old, new in event.get("renamed_columns", {}).items():
+        run("RENAME {} TO {}", Identifier(old), Identifier(new))
+    present = columns_of(table)
+    for column in event["columns"]:
+        name, kind = Identifier(column["name"]), SQL(column["type"])
+        old_kind, in_key = present.pop(column["name"], (None, False))
+        if old_kind is None:
+            run("ADD {} {}", name, kind)
+        elif old_kind != column["type"]:
+            value = SQL("NULL") if event["rows_changed"] and not in_key else name
+            run("ALTER {} TYPE {} USING {}::text::{}", name, kind, value, kind)
+    for name in present:
+        run("DROP {}", Identifier(name))
+
+
+def apply(seq, event, keys):
+    table, op = Identifier(event["table"]), event["op"]
+    if op in ("INSERT", "UPDATE", "DELETE", "READ"):
+        if event["table"] not in keys:
+            keys[event["table"]] = [name for name, (_, in_key) in columns_of(table).items() if in_key]
+        change_row(table, keys[event["table"]], seq, event)
+    elif op == "TRUNCATE":
+        target.execute(SQL("DELETE FROM {} WHERE {}").format(table, SQL(event.get("condition", "true"))))
+    elif op == "ALTER":
+        keys.clear()
+        alter(table, event)
+    elif op == "BACKFILL_START" and "condition" not in event:
+        target.execute("INSERT INTO mirror_backfills VALUES (%s, %s)", [event["table"], seq])
+    elif op == "BACKFILL_END" and "condition" not in event:
+        # The rows that no event has named since the start mark are gone from the source.
+        target.execute(SQL("""WITH began AS (DELETE FROM mirror_backfills WHERE name = {} RETURNING seq)
+                              DELETE FROM {} WHERE mirrored_seq < (SELECT max(seq) FROM began)""")
+                       .format(Literal(event["table"]), table))
+
+
+def apply_batch(events):
+    """The position commits with the rows, so a batch that comes again is passed over."""
+    keys = {}
+    with target.transaction():
+        done = target.execute("SELECT seq FROM mirror_position FOR UPDATE").fetchone()[0]
+        for seq, event in events:
+            if seq > done:
+                apply(seq, event, keys)
+        target.execute("UPDATE mirror_position SET seq = greatest(seq, %s)", [events[-1][0]])
+
+
+def backfill(everything):
+    for (table,) in source.execute(
+        """SELECT table_name FROM stream_ring.captures WHERE stream = %s AND state = 'capturing'
+           AND (%s OR backfill_pid IS NULL AND (needs_backfill OR backfill_state = 'interrupted'))""",
+        [STREAM, everything],
+    ):
+        start_backfill(table)
+
+
+target.execute("""CREATE TABLE IF NOT EXISTS mirror_position AS SELECT 0::bigint AS seq;
+                  CREATE TABLE IF NOT EXISTS mirror_backfills (name text, seq bigint)""")
+backfill(everything=False)
+while True:
+    source.execute("SELECT stream_ring.wait_for(%s, 'mirror')", [STREAM])
+    try:
+        batch = source.execute(
+            "SELECT seq, payload FROM stream_ring.consume(%s, 'mirror', whole_transactions => true)", [STREAM]
+        ).fetchall()
+    except psycopg.Error as error:
+        if error.sqlstate != "SR001":
+            raise
+        source.execute("SELECT stream_ring.skip_gap(%s, 'mirror')", [STREAM])
+        backfill(everything=True)
+        continue
+    if batch:
+        apply_batch(batch)
+        source.execute("SELECT stream_ring.ack(%s, 'mirror', %s)", [STREAM, batch[-1][0]])
+        if any(event.get("rows_changed") for _, event in batch):
+            backfill(everything=False)
