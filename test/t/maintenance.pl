@@ -91,10 +91,11 @@ is(error_of($node, $_, 'unloaded'), '00000 ', "not preloaded: $_") for @commands
 ask($node, "CREATE DATABASE $_ TEMPLATE unloaded") for qw(copied doomed);
 is(sqlstate($node, 'DROP TABLE streams.ring; DROP EXTENSION stream_ring CASCADE', dbname => 'doomed'), '00000', 'not preloaded: DROP EXTENSION');
 is(sqlstate($node, 'DROP DATABASE doomed'), '00000', 'not preloaded: DROP DATABASE');
-like(error_of($node, $_, 'unloaded'), $hint, "not preloaded: $_")
-  for (map { "ALTER TABLE streams.ring $_" } 'ADD COLUMN note text', 'DROP COLUMN key', 'RENAME key TO other',
+my @changes = map { "ALTER TABLE streams.ring $_" } 'ADD COLUMN note text', 'DROP COLUMN key', 'RENAME key TO other',
 	'ENABLE ROW LEVEL SECURITY', "ALTER key SET DEFAULT 'k'", "ADD CHECK (key <> '') NOT VALID", 'RENAME TO other',
-	'SET SCHEMA public', 'RESET (max_bytes, compression)'),
+	'SET SCHEMA public', 'RESET (max_bytes, compression)';
+like(error_of($node, $_, 'unloaded'), $hint, "not preloaded: $_")
+  for @changes,
   'CREATE RULE r AS ON INSERT TO streams.ring DO INSTEAD NOTHING',
   'CREATE TRIGGER t BEFORE UPDATE ON streams.ring FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()',
   'DO $$BEGIN ALTER TABLE streams.ring ADD COLUMN note text; END$$';

@@ -23,7 +23,7 @@ local $ENV{PGCLIENTENCODING} = 'UTF8';
 
 sub check_saved
 {
-	my ($database) = @_;
+	my ($database, $version) = @_;
 	my ($first, $events) = split /[|]/, ask($node, 'SELECT first_seq, events FROM depth', $database);
 	ok($first > 400 && $first < 480, "$database: the stream has wrapped around");
 	is( ask(
@@ -32,6 +32,14 @@ sub check_saved
 			WHERE payload = format('{"n": %s, "pad": "%s"}', seq, repeat('é', seq::integer % 10 * 100))
 				AND key IS NOT DISTINCT FROM CASE WHEN seq % 3 > 0 THEN 'key ' || seq END}, $database),
 		join(' ', $first .. 490, 496 .. 500), "$database: it has its events, and not the void ones");
+	is( ask(
+			$node, q{
+			SELECT string_agg(seq::text, ' ') FROM streams.saved
+			WHERE headers IS DISTINCT FROM CASE WHEN seq % 4 = 0 THEN jsonb_build_object('trace', seq::text) END
+				OR txn <> seq - (seq - 1) % 5 OR last_in_txn <> (seq % 5 = 0)}, $database),
+		'', "$database: they have their headers and transactions")
+	  if $version >= 2;
+	is(ask($node, "SELECT seq FROM streams.saved WHERE key = 'key 484'", $database), 484, "$database: a filter finds an event");
 	is(ask($node, "SELECT events FROM verify_stream('saved')", $database), $events, "$database: its pages verify");
 	is(ask($node, "SELECT missed FROM read('saved', 0, 1, on_gap => 'skip')", $database), $first - 1, "$database: it knows what it evicted");
 	is(ask($node, "SELECT publish('saved', '0'); SELECT count(*), sum(missed) FROM read('saved', 490)", $database),
@@ -41,14 +49,15 @@ sub check_saved
 
 for my $format (@formats)
 {
-	my ($dumped, $stored) = map { $_ . basename($format) } qw(dump_ file_);
+	my $version = basename($format);
+	my ($dumped, $stored) = map { $_ . $version } qw(dump_ file_);
 	ask($node, "CREATE DATABASE $_") for $dumped, $stored;
 
 	gunzip("$format/dump.sql.gz", \my $dump) or die "could not read $format";
 	ask($node, $dump, $dumped);
 	is(ask($node, 'SELECT consumer, acked_seq, on_gap, partitions FROM consumers ORDER BY 1', $dumped),
 		"behind|0|skip|\ncurrent|480|error|\nworkers|500|error|2", "$dumped: the consumers are back");
-	my $events = check_saved($dumped);
+	my $events = check_saved($dumped, $version);
 	is(ask($node, "SELECT count(*) FROM consume('saved', 'current')", $dumped), 16, "$dumped: a consumer carries on");
 
   SKIP:
@@ -61,7 +70,7 @@ for my $format (@formats)
 		gunzip("$format/relation.gz", $file) or die "could not read $format";
 		$node->start;
 
-		is(check_saved($stored), $events, "$stored: the file and the dump agree, also on times");
+		is(check_saved($stored, $version), $events, "$stored: the file and the dump agree, also on times");
 		crash_and_restart($node);
 		is( ask($node,
 				"SELECT publish('saved', to_json(id), dedupe_id => id) FROM unnest('{500,470,493,100}'::integer[]) id;
