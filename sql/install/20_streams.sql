@@ -3,14 +3,14 @@
 
 CREATE FUNCTION create_stream(
   stream text,
-  retention_seconds double precision DEFAULT NULL,
-  max_bytes bigint DEFAULT NULL,
-  max_events bigint DEFAULT NULL,
+  retention_seconds seconds_arg DEFAULT NULL,
+  max_bytes bytes_arg DEFAULT NULL,
+  max_events count_arg DEFAULT NULL,
   on_full text DEFAULT NULL,
   payload_type text DEFAULT NULL,
   durable boolean DEFAULT NULL,
-  max_delivery_seconds double precision DEFAULT NULL,
-  dedupe_ids bigint DEFAULT NULL,
+  max_delivery_seconds seconds_arg DEFAULT NULL,
+  dedupe_ids count_arg DEFAULT NULL,
   if_not_exists boolean DEFAULT false,
   compression text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_stream' LANGUAGE C;
@@ -18,12 +18,12 @@ COMMENT ON FUNCTION create_stream IS 'create a stream, bounded by age and size';
 
 CREATE FUNCTION alter_stream(
   stream text,
-  retention_seconds double precision DEFAULT NULL,
-  max_bytes bigint DEFAULT NULL,
-  max_events bigint DEFAULT NULL,
+  retention_seconds seconds_arg DEFAULT NULL,
+  max_bytes bytes_arg DEFAULT NULL,
+  max_events count_arg DEFAULT NULL,
   on_full text DEFAULT NULL,
-  max_delivery_seconds double precision DEFAULT NULL,
-  dedupe_ids bigint DEFAULT NULL,
+  max_delivery_seconds seconds_arg DEFAULT NULL,
+  dedupe_ids count_arg DEFAULT NULL,
   reset text[] DEFAULT NULL,
   compression text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_stream' LANGUAGE C;
@@ -32,6 +32,21 @@ COMMENT ON FUNCTION alter_stream IS 'change the bounds or policy of a stream; re
 CREATE FUNCTION trim_stream(stream text, through_seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_trim_stream' LANGUAGE C;
 COMMENT ON FUNCTION trim_stream IS 'evict every event up to and including through_seq';
+
+CREATE FUNCTION reset_stream(stream text)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_reset_stream' LANGUAGE C;
+COMMENT ON FUNCTION reset_stream IS 'empty a stream, forget its ids, gaps and held events, and leave its consumers caught up';
+
+CREATE FUNCTION erase(stream text, key text)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_erase' LANGUAGE C;
+COMMENT ON FUNCTION erase(text, text) IS 'remove the payloads and headers of a key''s events; returns how many';
+CREATE FUNCTION erase(stream text, key "any")
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_erase' LANGUAGE C;
+COMMENT ON FUNCTION erase(text, "any") IS 'remove the payloads and headers of a key''s events; returns how many';
+
+CREATE FUNCTION scrub_stream(stream text)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_scrub_stream' LANGUAGE C;
+COMMENT ON FUNCTION scrub_stream IS 'blank the bytes of expired and trimmed events now, in the file and in memory';
 
 CREATE FUNCTION drop_stream(stream text, if_exists boolean DEFAULT false)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_drop_stream' LANGUAGE C;

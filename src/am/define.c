@@ -9,7 +9,6 @@
 #include "am/define.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_proc.h"
-#include "log/evict.h"
 #include "log/restore.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -121,34 +120,6 @@ define_created(Oid relid)
 	stream_close(&stream);
 }
 
-/* Shrinking a stream under reject must not cost an unacknowledged event. */
-static void
-check_unacknowledged_fit(Stream *stream, const StreamSettings *settings)
-{
-	StateCopy copy;
-	Lag lag;
-	const char *slowest = ack_horizon_slowest(stream, &lag);
-
-	copy_take_for_reading(&copy, stream);
-	if (space_fits((Space){0, 0}, evict_room(settings, &copy.state,
-											 &(AckHorizon){true, lag.batch})))
-		return;
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_STREAM_FULL),
-		 errmsg(
-			 "stream \"%s\" has too many unacknowledged events for these bounds",
-			 stream->name),
-		 errdetail(
-			 "%lld events (%s) are unacknowledged, and reject discards none.",
-			 (long long) lag.events, format_bytes(lag.bytes)),
-		 slowest
-			 ? errhint(
-				   "Let consumer \"%s\" catch up, or use stream_ring.trim_stream first.",
-				   slowest)
-			 : errhint("Use stream_ring.trim_stream first.")));
-}
-
 static void
 report_fixed_setting(const Stream *stream, const char *setting,
 					 const char *hint)
@@ -179,6 +150,20 @@ store_options(Stream *stream, List *options, const StreamSettings *settings)
 	settings_store_options(stream->relid, options);
 }
 
+/*
+ * The default is written down, so that a stream without the option, as from an
+ * earlier release or its dump, stays uncompressed.
+ */
+List *
+define_default_compression(bool durable)
+{
+	if (!durable || !codec_is_available(CODEC_LZ4))
+		return NIL;
+	return list_make1(
+		makeDefElem("compression",
+					(Node *) makeString(pstrdup(codec_names[CODEC_LZ4])), -1));
+}
+
 /* The stream's options as this transaction has them, with those of set and
  * without those of reset. */
 static List *
@@ -193,6 +178,10 @@ changed_options(const Stream *stream, List *set, List *reset,
 	foreach(cell, set)
 		if (lfirst_node(DefElem, cell)->defaction != DEFELEM_DROP)
 			options = lappend(options, lfirst(cell));
+	if ((has_option(set, "compression") || has_option(reset, "compression")) &&
+		!has_option(options, "compression"))
+		options = list_concat(
+			options, define_default_compression(stream->settings.durable));
 	define_check_options(options, stream->name, settings);
 	settings->payload_type = stream->settings.payload_type;
 	return options;
@@ -243,8 +232,6 @@ define_alter(const char *name, List *set, List *reset)
 		report_fixed_setting(&stream, "durable", "Create another stream.");
 	upkeep_evict(&stream);
 	consumers_upkeep(&stream);
-	if (settings.on_full == ON_FULL_REJECT)
-		check_unacknowledged_fit(&stream, &settings);
 	store_options(&stream, options, &settings);
 }
 
@@ -257,6 +244,22 @@ define_truncate(const char *name)
 	stream_open(&stream, name, STREAM_EXCLUSIVE);
 	pending_discard(&stream);
 	trim(&stream, upkeep_save_head(&stream));
+}
+
+/* As TRUNCATE, but its consumers miss nothing, and it forgets its ids. */
+void
+define_reset(const char *name)
+{
+	Stream stream;
+	StateCopy copy;
+
+	define_truncate(name);
+	stream_open(&stream, name, STREAM_EXCLUSIVE);
+	copy_take_for_reading(&copy, &stream);
+	copy_find_end(&copy);
+	consumers_reset(&stream, copy.last_seq);
+	lifecycle_reset(&stream);
+	stream_close(&stream);
 }
 
 /* After the command: remove what the extension's tables have of the stream. */

@@ -11,9 +11,11 @@ extern bool define_require_budget;
 
 extern List *define_check_options(List *options, const char *stream,
 								  StreamSettings *settings);
+extern List *define_default_compression(bool durable);
 extern void define_created(Oid relid);
 extern void define_alter(const char *name, List *set, List *reset);
 extern void define_trim(const char *name, int64 seq);
+extern void define_reset(const char *name);
 extern void define_truncate(const char *name);
 extern void define_dropped(Oid relid, const char *name);
 

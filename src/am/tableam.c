@@ -11,7 +11,7 @@
 #include "access/multixact.h"
 #include "access/tableam.h"
 #include "log/file.h"
-#include "relation/shrink.h"
+#include "relation/tidy.h"
 #include "value/headers.h"
 #include "value/payload.h"
 #include "am/scan.h"
@@ -129,15 +129,17 @@ read_event(Stream *stream, TupleTableSlot *slot, Event *event)
 	const bool *nulls = slot->tts_isnull;
 	Datum headers;
 
-	payload_from_value(stream,
-					   (Value){values[Anum_stream_payload - 1],
-							   stream->settings.payload_type,
-							   nulls[Anum_stream_payload - 1]},
-					   event);
+	event->payload = "";
+	if (!event->erased)
+		payload_from_value(stream,
+						   (Value){values[Anum_stream_payload - 1],
+								   stream->settings.payload_type,
+								   nulls[Anum_stream_payload - 1]},
+						   event);
 	if (!nulls[Anum_stream_key - 1])
 		event->key = payload_value_bytes(
 			(Value){values[Anum_stream_key - 1], TEXTOID}, &event->key_bytes);
-	if (later_column(slot, Anum_stream_headers, &headers))
+	if (!event->erased && later_column(slot, Anum_stream_headers, &headers))
 		headers_from_jsonb(stream->name, headers, event);
 }
 
@@ -167,6 +169,7 @@ restore_row(Stream *stream, TupleTableSlot *slot)
 				 stream->name),
 			 errhint(
 				 "To publish new events, give only key, payload and headers.")));
+	stored.event.erased = nulls[Anum_stream_payload - 1];
 	read_event(stream, slot, &stored.event);
 	stored.seq = DatumGetInt64(slot->tts_values[Anum_stream_seq - 1]);
 	stored.published_at =
@@ -312,7 +315,7 @@ vacuum_stream(Relation rel, struct VacuumParams *params,
 	if (!stream_attach_for_vacuum(&stream, rel))
 		return;
 	horizon = upkeep_freeze(&stream, horizon);
-	shrink_file(&stream);
+	tidy_stream(&stream, false);
 	store_copy_state(&stream, &state);
 	compat_set_frozen_xid(rel, RelationGetNumberOfBlocks(rel),
 						  count_events(&state), horizon);

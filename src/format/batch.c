@@ -20,7 +20,7 @@
 #define FLAGS_OFFSET 1
 #define CHECK_OFFSET 2
 #define CHECKED_OFFSET 4
-#define SPARE_OFFSET 57
+#define PADDING_OFFSET 57
 
 /* Covers all but the state, which changes in place. */
 static uint16
@@ -70,7 +70,8 @@ batch_header_encode(const BatchHeader *header, char *out)
 		FIELD_PUT(out, 52, header->span_bytes);
 		FIELD_PUT(out, 54, header->summary_bytes);
 		out[56] = (char) header->codec;
-		memset(out + SPARE_OFFSET, 0, LONG_HEADER_BYTES - SPARE_OFFSET);
+		for (int i = 0; i < LONG_HEADER_BYTES - PADDING_OFFSET; i++)
+			out[PADDING_OFFSET + i] = (char) (header->padding >> 8 * i);
 	}
 	check = header_check(out);
 	FIELD_PUT(out, CHECK_OFFSET, check);
@@ -124,6 +125,7 @@ batch_header_decode(const char *in, BatchHeader *header)
 	header->raw_bytes = rest_bytes;
 	header->span_bytes = header->summary_bytes = 0;
 	header->codec = CODEC_NONE;
+	header->padding = 0;
 	if (header->is_long)
 	{
 		FIELD_GET(in, 40, header->txn);
@@ -131,10 +133,13 @@ batch_header_decode(const char *in, BatchHeader *header)
 		FIELD_GET(in, 52, header->span_bytes);
 		FIELD_GET(in, 54, header->summary_bytes);
 		header->codec = (Codec) (uint8) in[56];
+		for (int i = 0; i < LONG_HEADER_BYTES - PADDING_OFFSET; i++)
+			header->padding |= (uint32) (uint8) in[PADDING_OFFSET + i] << 8 * i;
 	}
 	/* If this wraps around, it is too large to be sound. */
 	header->stored_bytes =
-		rest_bytes - (uint32) (BatchEventsOffset(header) - SHORT_HEADER_BYTES);
+		rest_bytes - header->padding -
+		(uint32) (BatchEventsOffset(header) - SHORT_HEADER_BYTES);
 	return check == header_check(in) && header_is_sound(header);
 }
 

@@ -9,6 +9,7 @@
 
 #ifdef USE_LZ4
 #include <lz4.h>
+#include <lz4hc.h>
 #endif
 #ifdef USE_ZSTD
 #include <zstd.h>
@@ -18,6 +19,7 @@
 
 /* Higher levels take twice the time for a few percent. */
 #define ZSTD_LEVEL 1
+#define ZSTD_HARD_LEVEL 19
 
 const char *const codec_names[CODECS] = {"none", "lz4", "zstd"};
 
@@ -35,14 +37,18 @@ codec_is_available(Codec codec)
 	return codec == CODEC_NONE;
 }
 
-/* Returns the bytes written, or 0 if the result does not fit the space. */
+/* Returns the bytes written, or 0 if the result does not fit the space.  hard
+ * takes far longer, to save a few percent. */
 size_t
 codec_compress(Codec codec, const char *raw, size_t raw_bytes, char *out,
-			   size_t space)
+			   size_t space, bool hard)
 {
 #ifdef USE_LZ4
 	if (codec == CODEC_LZ4)
-		return LZ4_compress_default(raw, out, (int) raw_bytes, (int) space);
+		return hard ? LZ4_compress_HC(raw, out, (int) raw_bytes, (int) space,
+									  LZ4HC_CLEVEL_MAX)
+					: LZ4_compress_default(raw, out, (int) raw_bytes,
+										   (int) space);
 #endif
 #ifdef USE_ZSTD
 	if (codec == CODEC_ZSTD)
@@ -52,8 +58,8 @@ codec_compress(Codec codec, const char *raw, size_t raw_bytes, char *out,
 
 		if (context == NULL && (context = ZSTD_createCCtx()) == NULL)
 			return 0;
-		bytes =
-			ZSTD_compressCCtx(context, out, space, raw, raw_bytes, ZSTD_LEVEL);
+		bytes = ZSTD_compressCCtx(context, out, space, raw, raw_bytes,
+								  hard ? ZSTD_HARD_LEVEL : ZSTD_LEVEL);
 		return ZSTD_isError(bytes) ? 0 : bytes;
 	}
 #endif

@@ -24,7 +24,7 @@ extern const char *const codec_names[CODECS];
 
 extern bool codec_is_available(Codec codec);
 extern size_t codec_compress(Codec codec, const char *raw, size_t raw_bytes,
-							 char *out, size_t space);
+							 char *out, size_t space, bool hard);
 extern bool codec_decompress(Codec codec, const char *stored,
 							 size_t stored_bytes, char *out, size_t raw_bytes);
 

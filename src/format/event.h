@@ -7,6 +7,10 @@
  * second follows.  The second is the key's length, with flags above it.  The
  * third, if a flag says so, is the length of the headers.  So an event pays
  * only for the parts that it has.
+ *
+ * An erased event must fit where the event was, however small.  So its mark is
+ * a single byte: a zero that makes the second number longer than it need be.
+ * Its payload is padding.
  */
 #ifndef SR_FORMAT_EVENT_H
 #define SR_FORMAT_EVENT_H
@@ -22,8 +26,7 @@
 /* The flags of the second number. */
 #define EVENT_HAS_HEADERS 0x10000
 #define EVENT_NO_KEY 0x20000
-#define EVENT_ERASED 0x40000
-#define EVENT_KNOWN_BITS 0x7FFFF
+#define EVENT_KNOWN_BITS 0x3FFFF
 
 typedef struct Event
 {
@@ -34,14 +37,14 @@ typedef struct Event
 	const char
 		*headers; /* a jsonb object without its length word; NULL: none */
 	uint32 headers_bytes;
-	bool erased; /* it has only its number left, and an empty payload */
+	bool erased; /* it has only its key left, and an empty payload */
 } Event;
 
 /* An event with what its commit gave it. */
 typedef struct StoredEvent
 {
 	Event event;
-	int64 seq;
+	int64 seq; /* 0 while it is pending */
 	int64 published_at;
 	int64 txn; /* the seq of its transaction's first event in the stream */
 	bool last_in_txn;
@@ -63,19 +66,30 @@ varint_encode(uint32 value, char *out)
 	return bytes;
 }
 
+/* Add a byte to the number that ends at that offset, without changing its
+ * value. */
+static inline int
+varint_lengthen(char *out, int end)
+{
+	out[end - 1] |= (char) 0x80;
+	out[end] = 0;
+	return end + 1;
+}
+
 /* Write the numbers that an event starts with.  Returns their bytes. */
 static inline int
 event_prefix(const Event *event, char *prefix)
 {
-	uint32 flags = (event->headers ? EVENT_HAS_HEADERS : 0) |
-				   (event->erased ? EVENT_ERASED : 0);
-	bool second = event->key != NULL || flags != 0;
+	uint32 flags = event->headers ? EVENT_HAS_HEADERS : 0;
+	bool second = event->key != NULL || flags != 0 || event->erased;
 	int bytes = varint_encode(event->payload_bytes << 1 | second, prefix);
 
 	if (second)
 		bytes += varint_encode(
 			flags | (event->key ? event->key_bytes : EVENT_NO_KEY),
 			prefix + bytes);
+	if (event->erased)
+		bytes = varint_lengthen(prefix, bytes);
 	if (event->headers != NULL)
 		bytes += varint_encode(event->headers_bytes, prefix + bytes);
 	return bytes;
@@ -137,10 +151,12 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	uint32 first;
 	uint32 second = EVENT_NO_KEY;
 	const char *p = varint_decode(start, end, &first);
+	const char *second_start = p;
 
 	event->headers_bytes = 0;
 	if (p != NULL && (first & 1))
 		p = varint_decode(p, end, &second);
+	event->erased = p != NULL && p - second_start > 1 && p[-1] == 0;
 	if (p != NULL && (second & EVENT_HAS_HEADERS))
 		p = varint_decode(p, end, &event->headers_bytes);
 	if (p == NULL || second > EVENT_KNOWN_BITS ||
@@ -151,9 +167,8 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	event->key_bytes = (second & EVENT_NO_KEY) ? 0 : second & MAX_KEY_BYTES;
 	event->headers = (second & EVENT_HAS_HEADERS) ? p + event->key_bytes : NULL;
 	event->payload = p + event->key_bytes + event->headers_bytes;
-	event->payload_bytes = first >> 1;
-	event->erased = (second & EVENT_ERASED) != 0;
-	return (size_t) (p - start) + EventContentBytes(event);
+	event->payload_bytes = event->erased ? 0 : first >> 1;
+	return (size_t) (event->payload - start) + (first >> 1);
 }
 
 /* Parse the event at p.  Returns its end, or NULL if it does not fit. */

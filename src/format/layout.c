@@ -277,3 +277,15 @@ layout_move(Layout *layout, LivePages live, LivePages run, int64 block)
 	prune(layout, live);
 	return true;
 }
+
+/* The first free block from one on, and in *count how many are free there. */
+int64
+layout_next_free(const Layout *layout, LivePages live, int64 block,
+				 int64 *count)
+{
+	int64 next;
+
+	while ((*count = free_from(layout, live, block, &next)) == 0)
+		block = next;
+	return block;
+}

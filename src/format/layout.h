@@ -52,6 +52,8 @@ extern int64 layout_block(const Layout *layout, int64 page);
 extern int64 layout_end_block(const Layout *layout, LivePages live);
 extern int64 layout_find_free(const Layout *layout, LivePages live,
 							  int64 blocks, int64 *free_blocks);
+extern int64 layout_next_free(const Layout *layout, LivePages live, int64 block,
+							  int64 *count);
 extern bool layout_add_page(Layout *layout, LivePages live, int64 limit,
 							bool must);
 extern bool layout_plan_move(const Layout *layout, LivePages live, int64 limit,

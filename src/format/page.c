@@ -72,6 +72,19 @@ page_set_end(char *page, int end)
 	((PageHeader) page)->pd_lower = (LocationIndex) end;
 }
 
+/* Blank what lies before a batch on its page, and make the header say so. */
+void
+page_scrub_before(char *page, const Batch *batch)
+{
+	char standard[SizeOfPageHeaderData];
+
+	memcpy(standard, page, sizeof(standard));
+	page_init(page, PosPage(batch->pos), batch);
+	memcpy(page, standard, sizeof(standard));
+	memset(page + PAGE_HEADER_BYTES, 0,
+		   PosOffset(batch->pos) - PAGE_HEADER_BYTES);
+}
+
 /* False if the header is damaged, or from a later format. */
 bool
 page_header_decode(const char *page, StreamPageHeader *header)
@@ -98,9 +111,9 @@ page_has_number(const char *page, uint64 number)
 }
 
 /* Copy the part of a run at run_pos that falls on the page. */
-static void
-page_copy_run(char *page, uint64 number, uint64 run_pos, const char *run,
-			  uint64 run_bytes)
+void
+page_overwrite(char *page, uint64 number, uint64 run_pos, const char *run,
+			   uint64 run_bytes)
 {
 	uint64 from = Max(run_pos, PageStartPos(number));
 	uint64 to = Min(run_pos + run_bytes, PageStartPos(number + 1));
@@ -130,14 +143,14 @@ page_write_batch(char *page, uint64 number, const BatchImage *image)
 
 	if (batch->pos <= PageStartPos(number))
 		page_init(page, number, batch);
-	page_copy_run(page, number, batch->pos, image->header,
-				  BatchHeaderBytes(header));
-	page_copy_run(page, number, batch->pos + BatchHeaderBytes(header),
-				  image->span, header->span_bytes);
-	page_copy_run(page, number, batch->pos + BatchSummaryOffset(header),
-				  image->summary, header->summary_bytes);
-	page_copy_run(page, number, batch->pos + BatchEventsOffset(header),
-				  image->stored, header->stored_bytes);
+	page_overwrite(page, number, batch->pos, image->header,
+				   BatchHeaderBytes(header));
+	page_overwrite(page, number, batch->pos + BatchHeaderBytes(header),
+				   image->span, header->span_bytes);
+	page_overwrite(page, number, batch->pos + BatchSummaryOffset(header),
+				   image->summary, header->summary_bytes);
+	page_overwrite(page, number, batch->pos + BatchEventsOffset(header),
+				   image->stored, header->stored_bytes);
 	page_set_end(page, end);
 	return end;
 }

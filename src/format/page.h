@@ -32,6 +32,7 @@
 /* Numbers that no data page has. */
 #define META_PAGE_NUMBER PG_UINT64_MAX
 #define ID_PAGE_NUMBER (PG_UINT64_MAX - 1)
+#define BLANK_PAGE_NUMBER (PG_UINT64_MAX - 2)
 
 /* What follows PostgreSQL's own header. */
 typedef struct StreamPageHeader
@@ -39,7 +40,10 @@ typedef struct StreamPageHeader
 	uint16 version;
 	uint64 number; /* of this page */
 
-	/* The batch that holds the page's first byte of data. */
+	/*
+	 * The batch that holds the page's first byte of data.  Once the tail's page
+	 * is scrubbed, it is the tail's batch, and the bytes before that are gone.
+	 */
 	uint32 batch_ordinal;
 	uint64 batch_pos;
 	int64 batch_seq;
@@ -52,6 +56,9 @@ extern void page_init(char *page, uint64 number, const Batch *batch);
 extern void page_set_end(char *page, int end);
 extern bool page_header_decode(const char *page, StreamPageHeader *header);
 extern bool page_has_number(const char *page, uint64 number);
+extern void page_scrub_before(char *page, const Batch *batch);
+extern void page_overwrite(char *page, uint64 number, uint64 run_pos,
+						   const char *run, uint64 run_bytes);
 extern int page_write_batch(char *page, uint64 number, const BatchImage *image);
 
 #endif

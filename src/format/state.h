@@ -91,6 +91,8 @@ typedef struct StateCold
 	int64 database; /* that it was last opened in; 0 if unknown */
 	int64 is_copy;	/* CREATE DATABASE has copied it from another */
 
+	uint64 scrubbed_pos; /* no earlier byte is left in the file; 0 makes all of
+							it suspect */
 	int64 clock_steps;
 	ClockStep clock[MAX_CLOCK_STEPS]; /* oldest first */
 

@@ -9,10 +9,12 @@
 #include "value/headers.h"
 #include "value/label.h"
 #include "publish/pending.h"
+#include "value/rows.h"
 
 PG_FUNCTION_INFO_V1(sr_publish);
 PG_FUNCTION_INFO_V1(sr_publish_batch);
 PG_FUNCTION_INFO_V1(sr_last_published_seq);
+PG_FUNCTION_INFO_V1(sr_pending);
 
 static void
 set_key(Event *event, Label key)
@@ -117,4 +119,30 @@ sr_last_published_seq(PG_FUNCTION_ARGS)
 	if (seq == 0)
 		PG_RETURN_NULL();
 	PG_RETURN_INT64(seq);
+}
+
+/* A pending event has no number and no time yet. */
+static void
+emit_pending(void *sink, const Event *event, bool last)
+{
+	const Delivery *delivery = sink;
+
+	delivery->emit(delivery->sink, &(StoredEvent){*event, .last_in_txn = last},
+				   0);
+}
+
+/* It takes SELECT, since captured rows may have columns that their writer may
+ * not read. */
+Datum
+sr_pending(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	EventRows rows;
+	Delivery delivery;
+
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	rows_begin(&rows, fcinfo, &stream, 0, &delivery);
+	pending_list(&stream, emit_pending, &delivery);
+	stream_close(&stream);
+	return (Datum) 0;
 }

@@ -29,6 +29,7 @@
 PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
 PG_FUNCTION_INFO_V1(sr_trim_stream);
+PG_FUNCTION_INFO_V1(sr_reset_stream);
 PG_FUNCTION_INFO_V1(sr_drop_stream);
 PG_FUNCTION_INFO_V1(sr_verify_stream);
 
@@ -63,6 +64,12 @@ options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
 
 		if (names[i] == NULL || value.isnull)
 			continue;
+
+		/* The types of these arguments are float8 and int8 under other names.
+		 */
+		if (value.type >= FirstNormalObjectId)
+			value.type =
+				strstr(names[i], "_seconds") != NULL ? FLOAT8OID : INT8OID;
 		if (value.type == BOOLOID)
 			value = (Value){CStringGetTextDatum(
 								DatumGetBool(value.datum) ? "true" : "false"),
@@ -114,21 +121,6 @@ read_payload_type(FunctionCallInfo fcinfo, const char *stream)
 	pg_unreachable();
 }
 
-/*
- * The default is written down, so that a stream without the option, as from an
- * earlier release or its dump, stays uncompressed.
- */
-static List *
-with_default_compression(List *options, bool durable)
-{
-	if (!durable || !codec_is_available(CODEC_LZ4))
-		return options;
-	return lappend(
-		options,
-		makeDefElem("compression",
-					(Node *) makeString(pstrdup(codec_names[CODEC_LZ4])), -1));
-}
-
 Datum
 sr_create_stream(PG_FUNCTION_ARGS)
 {
@@ -177,10 +169,11 @@ sr_create_stream(PG_FUNCTION_ARGS)
 		quote_qualified_identifier(STREAM_SCHEMA, name),
 		read_payload_type(fcinfo, name));
 	command = castNode(CreateStmt, parse_command(sql));
-	command->options = PG_ARGISNULL(10)
-						   ? with_default_compression(
-								 options, PG_ARGISNULL(6) || PG_GETARG_BOOL(6))
-						   : options;
+	command->options = options;
+	if (PG_ARGISNULL(10))
+		command->options =
+			list_concat(options, define_default_compression(PG_ARGISNULL(6) ||
+															PG_GETARG_BOOL(6)));
 	command->relation->location = -1; /* the caller's query has no such text */
 	run_command((Node *) command, sql);
 	PG_RETURN_VOID();
@@ -325,6 +318,13 @@ sr_trim_stream(PG_FUNCTION_ARGS)
 {
 	arg_require(fcinfo, 1, "through_seq");
 	define_trim(arg_text(fcinfo, 0, "stream"), PG_GETARG_INT64(1));
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_reset_stream(PG_FUNCTION_ARGS)
+{
+	define_reset(arg_text(fcinfo, 0, "stream"));
 	PG_RETURN_VOID();
 }
 

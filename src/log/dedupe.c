@@ -246,7 +246,11 @@ dedupe_settle(Stream *stream)
 	StreamShared *shared = stream->shared;
 	const IdWindow *ids = &shared->state.hot.ids;
 	const Layout *layout = &shared->state.cold.layout;
-	int64 wanted = stream->settings.dedupe_ids;
+
+	/* A window may grow before its alter_stream commits, since that loses
+	 * nothing. */
+	int64 wanted =
+		Max(stream->settings.dedupe_ids, shared->promised.dedupe_ids);
 
 	AssertAppendLocked(shared);
 	if (wanted == 0)

@@ -78,6 +78,7 @@ move_pages(Stream *stream)
 						  old, page);
 	FAULT_POINT("compact");
 	shared_begin_change(shared)->cold.layout = layout;
+	shared->state.cold.scrubbed_pos = 0;
 	shared_end_change(shared);
 	stream_save(stream);
 	return true;

@@ -37,6 +37,7 @@ typedef struct Reservation
 {
 	int64 ring;
 	int64 ids;
+	int64 dedupe_ids; /* what those are for */
 } Reservation;
 
 static inline bool

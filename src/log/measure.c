@@ -96,3 +96,11 @@ measure_close_period(Stream *stream, uint32 slowest, int64 backlog,
 					   GetCurrentTimestamp());
 	LWLockRelease(&stream->shared->state_lock);
 }
+
+void
+measure_forget_readers(Stream *stream)
+{
+	LWLockAcquire(&stream->shared->state_lock, LW_EXCLUSIVE);
+	stream->shared->stats.readers = (Readers){0};
+	LWLockRelease(&stream->shared->state_lock);
+}

@@ -27,5 +27,6 @@ extern void measure_note_read(Stream *stream, int64 age_usecs);
 extern void measure_note_gap(Stream *stream, const Range *gap, TimestampTz now);
 extern void measure_close_period(Stream *stream, uint32 slowest, int64 backlog,
 								 int64 pressure);
+extern void measure_forget_readers(Stream *stream);
 
 #endif

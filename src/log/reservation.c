@@ -28,13 +28,14 @@ needed_by(const StreamSettings *settings)
 {
 	return (Reservation){
 		settings->durable ? 0 : ring_chunks_for(settings->max_bytes),
-		id_index_chunks_for(settings->dedupe_ids)};
+		id_index_chunks_for(settings->dedupe_ids), settings->dedupe_ids};
 }
 
 static Reservation
 larger(Reservation a, Reservation b)
 {
-	return (Reservation){Max(a.ring, b.ring), Max(a.ids, b.ids)};
+	return (Reservation){Max(a.ring, b.ring), Max(a.ids, b.ids),
+						 Max(a.dedupe_ids, b.dedupe_ids)};
 }
 
 static int64
@@ -167,7 +168,7 @@ needs_promise(const StreamShared *shared, Reservation current,
 	if (shared->reserved_chunks < Total(current) &&
 		Total(wanted) <= Total(current))
 		return false;
-	return wanted.ring > current.ring || wanted.ids > current.ids;
+	return wanted.ring > current.ring || wanted.dedupe_ids > current.dedupe_ids;
 }
 
 /*

@@ -55,8 +55,12 @@ typedef struct StreamShared
 	Journal journal;
 	Ring ring;
 	IdIndex ids;
-	Reservation promised;  /* to an alter_stream that has yet to commit */
-	uint64 last_batch_pos; /* the batch before the head, if that is not 0 */
+	Reservation promised;	  /* to an alter_stream that has yet to commit */
+	uint64 ring_scrubbed_for; /* the sum of tail and head, when that was last
+								 done */
+	int64 trim_scrubbed_seq;  /* likewise the tail, for trimmed events in its
+								 batch */
+	uint64 last_batch_pos;	  /* the batch before the head, if that is not 0 */
 
 	/* These need no lock, and only ever rise. */
 	pg_atomic_uint64 committed_seq; /* the highest that a commit has covered */

@@ -122,7 +122,7 @@ compress(Cutter *cutter)
 		initStringInfo(&cutter->compressed);
 	enlargeStringInfo(&cutter->compressed, (int) space);
 	if ((bytes = codec_compress(cutter->codec, cutter->raw, header->raw_bytes,
-								cutter->compressed.data, space)) == 0)
+								cutter->compressed.data, space, false)) == 0)
 		return cutter->raw;
 	header->codec = cutter->codec;
 	header->stored_bytes = (uint32) bytes;

@@ -11,6 +11,7 @@
 #include "access/xact.h"
 #include "log/ack_horizon.h"
 #include "log/reservation.h"
+#include "miscadmin.h"
 #include "publish/hand_over.h"
 #include "publish/local_ids.h"
 #include "publish/pending.h"
@@ -247,13 +248,14 @@ find_repeats(Stream *stream, Pending *pending, const HashedId *ids, int count)
 	bool first = pending->ids == NULL;
 	int64 checked;
 
-	if (stream->settings.dedupe_ids == 0)
+	if (stream->settings.dedupe_ids == 0 &&
+		settings_of_relation(stream->rel).dedupe_ids == 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			 errmsg("stream \"%s\" keeps no dedupe ids", stream->name),
 			 errhint(
-				 "Say how many it should keep, with stream_ring.alter_stream(%s, dedupe_ids => ...), and commit that first.",
+				 "Say how many it should keep, with stream_ring.alter_stream(%s, dedupe_ids => ...).",
 				 quote_literal_cstr(stream->name))));
 	if (first)
 		pending->ids = local_ids_create(count);
@@ -264,7 +266,9 @@ find_repeats(Stream *stream, Pending *pending, const HashedId *ids, int count)
 		repeats[i] = !local_ids_add(pending->ids, &ids[i]);
 		pending->events.totals.local_ids += !repeats[i];
 	}
-	checked = dedupe_find_seen(stream, ids, count, repeats);
+	checked = lifecycle_is_reset(stream->relid)
+				  ? 0
+				  : dedupe_find_seen(stream, ids, count, repeats);
 	if (first)
 		pending->checked_ids = checked;
 	return repeats;
@@ -475,6 +479,35 @@ arrange(Stream *stream, const Pending *pending, PendingEvents *out)
 	out->totals.must_fit = pending->events.totals.must_fit;
 }
 
+/* Hand each event that the transaction has for the stream to the sink, in its
+ * final order. */
+void
+pending_list(Stream *stream,
+			 void (*emit)(void *sink, const Event *event, bool last),
+			 void *sink)
+{
+	const Pending *pending = find_pending(stream->relid);
+	PendingEvents arranged;
+	PendingCursor cursor;
+
+	if (!has_work(pending))
+		return;
+	if (pending->arranger != NULL)
+		arrange(stream, pending, &arranged);
+	pending_cursor_begin(&cursor, pending->arranger != NULL ? &arranged
+															: &pending->events);
+	for (int64 left = cursor.events->totals.events;
+		 pending_cursor_next(&cursor); left--)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!cursor.current.oversized)
+			emit(sink, &cursor.current.event, left == 1);
+	}
+	pending_cursor_end(&cursor);
+	if (pending->arranger != NULL)
+		pending_events_release(&arranged);
+}
+
 /* Tell SERIALIZABLE readers of the streams that these are being written. */
 static void
 check_conflicts(void)
@@ -524,7 +557,7 @@ pending_hand_over(void)
 {
 	ListCell *cell;
 
-	if (!pending_close())
+	if (!pending_close() && !lifecycle_has_changes())
 		return;
 	list_sort(pendings, compare_pendings);
 	if (IsolationIsSerializable())
@@ -532,11 +565,14 @@ pending_hand_over(void)
 		check_conflicts();
 		PreCommit_CheckForSerializationFailure();
 	}
+	lifecycle_pre_commit(false);
 	foreach(cell, pendings)
 		hand_over_one(lfirst(cell));
+	lifecycle_pre_commit(true);
 	if (IsolationIsSerializable())
 		check_conflicts();
-	FAULT_POINT("before_commit");
+	if (pendings != NIL)
+		FAULT_POINT("before_commit");
 }
 
 void

@@ -22,6 +22,10 @@ extern void pending_arrange_with(Stream *stream, PendingArranger arranger);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);
 extern void pending_restore(Stream *stream, const StoredEvent *stored);
+extern void pending_list(Stream *stream,
+						 void (*emit)(void *sink, const Event *event,
+									  bool last),
+						 void *sink);
 extern void pending_discard(Stream *stream);
 
 extern bool pending_close(void);

@@ -10,16 +10,26 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "log/ack_horizon.h"
+#include "log/dedupe.h"
+#include "log/evict.h"
+#include "log/measure.h"
+#include "log/scrub.h"
+#include "log/upkeep.h"
 #include "miscadmin.h"
 #include "log/reservation.h"
 #include "relation/lifecycle.h"
+#include "relation/tidy.h"
 #include "relation/visit.h"
+#include "storage/pool.h"
 #include "utils/memutils.h"
 
 typedef enum ChangeKind
 {
 	CHANGE_CREATED,
 	CHANGE_ALTERED,
+	CHANGE_ERASED,
+	CHANGE_RESET,
 	CHANGE_DROPPED,
 	CHANGE_DATABASE_DROPPED
 } ChangeKind;
@@ -34,6 +44,8 @@ typedef struct Change
 	StreamSettings settings;
 	StreamSettings old_settings;
 	Reservation old_promise;
+
+	Erasure erasure; /* for CHANGE_ERASED */
 } Change;
 
 static List *changes;	/* oldest first, in TopTransactionContext */
@@ -108,6 +120,44 @@ lifecycle_is_dropped(Oid relid)
 	return has_change(CHANGE_DROPPED, relid);
 }
 
+/* Shrinking a stream under reject must not cost an unacknowledged event. */
+static void
+check_unacknowledged_fit(Stream *stream, const StreamSettings *settings)
+{
+	StateCopy copy;
+	Lag lag;
+	const char *slowest = ack_horizon_slowest(stream, &lag);
+
+	copy_take_for_reading(&copy, stream);
+	if (space_fits((Space){0, 0}, evict_room(settings, &copy.state,
+											 &(AckHorizon){true, lag.batch})))
+		return;
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_STREAM_FULL),
+		 errmsg(
+			 "stream \"%s\" has too many unacknowledged events for these bounds",
+			 stream->name),
+		 errdetail(
+			 "%lld events (%s) are unacknowledged, and reject discards none.",
+			 (long long) lag.events, format_bytes(lag.bytes)),
+		 slowest
+			 ? errhint(
+				   "Let consumer \"%s\" catch up, or use stream_ring.trim_stream first.",
+				   slowest)
+			 : errhint("Use stream_ring.trim_stream first.")));
+}
+
+/* Could these settings leave a stream under reject with more than it may hold?
+ */
+static bool
+narrows_reject(const StreamSettings *old, const StreamSettings *settings)
+{
+	return settings->on_full == ON_FULL_REJECT &&
+		   (old->on_full != ON_FULL_REJECT ||
+			!space_fits(evict_capacity(old), evict_capacity(settings)));
+}
+
 /*
  * The stream is to have these settings when the transaction commits.  One that
  * it has created holds no committed event, and gets them at once.  False, with
@@ -116,8 +166,11 @@ lifecycle_is_dropped(Oid relid)
 bool
 lifecycle_altered(Stream *stream, const StreamSettings *settings)
 {
-	Change *change = note_change(CHANGE_ALTERED, stream->relid);
+	Change *change;
 
+	if (narrows_reject(&stream->settings, settings))
+		check_unacknowledged_fit(stream, settings);
+	change = note_change(CHANGE_ALTERED, stream->relid);
 	change->settings = *settings;
 	change->old_settings = stream->settings;
 	if (!reservation_promise(stream, settings, &change->old_promise))
@@ -157,9 +210,102 @@ is_final(int index)
 	const Change *change = list_nth(changes, index);
 
 	while (++index < list_length(changes))
-		if (((const Change *) list_nth(changes, index))->oid == change->oid)
+		if (((const Change *) list_nth(changes, index))->oid == change->oid &&
+			((const Change *) list_nth(changes, index))->kind == CHANGE_ALTERED)
 			return false;
 	return true;
+}
+
+/* The caller has the stream to itself.  The erasure waits for the commit, since
+ * nothing can undo it. */
+void
+lifecycle_erased(Stream *stream, const Erasure *erasure)
+{
+	Erasure *kept = &note_change(CHANGE_ERASED, stream->relid)->erasure;
+
+	*kept = *erasure;
+	kept->key = memcpy(
+		MemoryContextAlloc(TopTransactionContext, erasure->key_bytes + 1),
+		erasure->key, erasure->key_bytes);
+	if (erasure->containing != NULL)
+		kept->containing =
+			MemoryContextStrdup(TopTransactionContext, erasure->containing);
+}
+
+/* Likewise, the stream is to forget its dedupe ids and the gaps that readers
+ * met. */
+void
+lifecycle_reset(Stream *stream)
+{
+	note_change(CHANGE_RESET, stream->relid);
+}
+
+bool
+lifecycle_is_reset(Oid relid)
+{
+	return has_change(CHANGE_RESET, relid);
+}
+
+static void
+apply_before_events(Stream *stream, const Change *change)
+{
+	if (change->kind == CHANGE_RESET)
+	{
+		dedupe_forget_all(stream);
+		measure_forget_readers(stream);
+		return;
+	}
+
+	/* The key's expired events are still in the file, too. */
+	upkeep_stream(stream, true);
+	scrub_erase(stream, &change->erasure);
+	tidy_stream(stream, true);
+	pool_scrub();
+}
+
+/* The call did all this too, but the transaction may have gone on for long. */
+static void
+prepare_settings(Stream *stream, const StreamSettings *settings)
+{
+	if (narrows_reject(&stream->settings, settings))
+		check_unacknowledged_fit(stream, settings);
+	if (settings->retention_seconds > stream->settings.retention_seconds ||
+		settings->on_full != stream->settings.on_full)
+		upkeep_evict(stream);
+}
+
+/*
+ * Just before the commit.  Erasures and resets come before the transaction's
+ * own events are stored, and spare them.  Bounds are judged after, with those
+ * events and any that others have added since the call.
+ */
+void
+lifecycle_pre_commit(bool events_stored)
+{
+	ListCell *cell;
+
+	foreach(cell, changes)
+	{
+		const Change *change = lfirst(cell);
+		Stream stream;
+
+		if (!(events_stored ? change->kind == CHANGE_ALTERED &&
+								  is_final(foreach_current_index(cell))
+							: change->kind == CHANGE_ERASED ||
+								  change->kind == CHANGE_RESET) ||
+			lifecycle_is_dropped(change->oid))
+			continue;
+		stream_open_locked(&stream, change->oid);
+		if (!events_stored)
+		{
+			/* Without an id, the commit would not flush what this logs. */
+			GetTopTransactionId();
+			apply_before_events(&stream, change);
+		}
+		else
+			prepare_settings(&stream, &change->settings);
+		stream_close(&stream);
+	}
 }
 
 void

@@ -5,16 +5,21 @@
 #ifndef SR_RELATION_LIFECYCLE_H
 #define SR_RELATION_LIFECYCLE_H
 
+#include "format/erase.h"
 #include "relation/open.h"
 
 extern void lifecycle_created(Oid relid);
 extern bool lifecycle_altered(Stream *stream, const StreamSettings *settings);
+extern void lifecycle_erased(Stream *stream, const Erasure *erasure);
+extern void lifecycle_reset(Stream *stream);
 extern void lifecycle_dropped(Oid relid);
 extern void lifecycle_database_dropped(Oid database);
 
 extern bool lifecycle_has_changes(void);
 extern bool lifecycle_is_dropped(Oid relid);
 
+extern bool lifecycle_is_reset(Oid relid);
+extern void lifecycle_pre_commit(bool events_stored);
 extern void lifecycle_end_transaction(bool commit);
 extern void lifecycle_roll_back(SubTransactionId id);
 

@@ -23,10 +23,11 @@
 #include "handler/roster.h"
 #include "log/measure.h"
 #include "miscadmin.h"
-#include "relation/shrink.h"
+#include "relation/tidy.h"
 #include "runtime/sample.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
+#include "storage/pool.h"
 #include "util/extension.h"
 #include "utils/fmgroids.h"
 #include "utils/memutils.h"
@@ -73,7 +74,7 @@ sample_stream(Stream *stream, void *arg)
 	measure_close_period(stream, slowest.id, slowest.lag.events,
 						 slowest.lost_events + counters[COUNT_DROPPED] +
 							 counters[COUNT_REJECTED]);
-	shrink_file(stream);
+	tidy_stream(stream, false);
 }
 
 static void
@@ -186,4 +187,5 @@ sample_database(void)
 		}
 	}
 	log_alerts(logged_through, OID_MAX);
+	pool_scrub();
 }

@@ -51,7 +51,10 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		else
 			ready =
 				!consumer.def.paused &&
-				deliver_has_news(&stream, (ReadStart){START_AFTER_SEQ, consumer.row.acked_seq}, NULL, !consumer.def.skip_gaps, last_look, &watch->held_back);
+				deliver_has_news(
+					&stream,
+					(ReadStart){START_AFTER_SEQ, consumer.row.acked_seq}, NULL,
+					!consumer.def.skip_gaps, last_look, &watch->held_back);
 		consumer_close(&consumer);
 	}
 

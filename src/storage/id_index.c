@@ -179,6 +179,8 @@ id_index_create(IdIndex *index, int64 dedupe_ids)
 
 		if (!pool_acquire(&index->owner, chunk, 0, &ref))
 			elog(ERROR, "the memory pool has run out of reserved chunks");
+		/* It may have held events, and the index may never fill it. */
+		memset(pool_data(&ref), 0, (Size) CHUNK_BYTES);
 		pool_unpin(&ref);
 		if (chunk == 0)
 			index->frames = (int32 *) pool_data(&ref);

@@ -276,14 +276,18 @@ journal_set_void(Relation rel, const Layout *layout, uint64 batch_pos)
 	record_finish(&record);
 }
 
-/* Copy part of a data page.  False if its block now holds another page. */
+/* Copy part of a data page.  False if its block now holds another page, or the
+ * part has been scrubbed. */
 bool
 journal_read(Relation rel, const Layout *layout, uint64 number, int offset,
 			 size_t bytes, char *out)
 {
 	Buffer buffer = journal_read_block(rel, data_block(layout, number));
 	const char *page = (const char *) BufferGetPage(buffer);
-	bool found = page_has_number(page, number);
+	StreamPageHeader header;
+	bool found = page_header_decode(page, &header) && header.number == number &&
+				 header.batch_pos <=
+					 PageStartPos(number) + Max(0, offset - PAGE_HEADER_BYTES);
 
 	if (found)
 		memcpy(out, page + offset, bytes);
@@ -325,6 +329,54 @@ journal_blank_page(Journal *journal, Relation rel, BlockNumber block,
 	record_begin_changes();
 	page_init(page->data, number, NULL);
 	record_finish(&record);
+}
+
+/* Does a block hold a page of events? */
+bool
+journal_holds_events(Relation rel, BlockNumber block)
+{
+	Buffer buffer = journal_read_block(rel, block);
+	StreamPageHeader header;
+	bool holds =
+		!PageIsNew(BufferGetPage(buffer)) &&
+		(!page_header_decode((const char *) BufferGetPage(buffer), &header) ||
+		 header.number < BLANK_PAGE_NUMBER);
+
+	UnlockReleaseBuffer(buffer);
+	return holds;
+}
+
+/*
+ * Change a data page in place: blank what precedes a batch on it, if one is
+ * given, and write the part of a run of bytes that falls on it.
+ */
+void
+journal_edit_page(Relation rel, BlockNumber block, uint64 number,
+				  const Batch *first, uint64 run_pos, const char *run,
+				  uint64 run_bytes)
+{
+	Record record;
+	RecordPage *page;
+
+	record_start(&record, rel);
+	page = record_lock_page(&record, block, false);
+	check_page(rel, block, page->data, number);
+	record_begin_changes();
+	if (first != NULL)
+		page_scrub_before(page->data, first);
+	page_overwrite(page->data, number, run_pos, run, run_bytes);
+	page->fresh = true;
+	record_finish(&record);
+}
+
+/* Write a block to the file now, and not at the next checkpoint. */
+void
+journal_flush_block(Relation rel, BlockNumber block)
+{
+	Buffer buffer = journal_read_block(rel, block);
+
+	FlushOneBuffer(buffer);
+	UnlockReleaseBuffer(buffer);
 }
 
 /* Cut free blocks off the file.  The caller has the relation to itself. */

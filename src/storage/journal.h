@@ -37,6 +37,11 @@ extern void journal_copy_page(Journal *journal, Relation to, int64 to_block,
 							  uint64 number);
 extern void journal_blank_page(Journal *journal, Relation rel,
 							   BlockNumber block, uint64 number);
+extern bool journal_holds_events(Relation rel, BlockNumber block);
+extern void journal_edit_page(Relation rel, BlockNumber block, uint64 number,
+							  const Batch *first, uint64 run_pos,
+							  const char *run, uint64 run_bytes);
+extern void journal_flush_block(Relation rel, BlockNumber block);
 extern void journal_truncate(Journal *journal, Relation rel,
 							 BlockNumber blocks);
 

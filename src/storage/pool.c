@@ -43,6 +43,7 @@ typedef struct Frame
 {
 	pg_atomic_uint64 stamp;
 	ChunkKey key;
+	bool scrubbed;	 /* it is free, and all zeroes */
 	int valid_from;	 /* the chunk's earlier bytes were never written */
 	dlist_node link; /* in the free list or the cached list, or in neither */
 } Frame;
@@ -254,6 +255,7 @@ pool_acquire(ChunkOwner *owner, int64 chunk, int valid_from, ChunkRef *ref)
 		LWLockAcquire(pool_lock, LW_EXCLUSIVE);
 	}
 
+	frame->scrubbed = false;
 	frame->key = (ChunkKey){owner, chunk};
 	frame->valid_from = valid_from;
 	entry = hash_search(chunk_table, &frame->key, HASH_ENTER, NULL);
@@ -355,4 +357,33 @@ pool_set_byte(ChunkOwner *owner, int64 chunk, int offset, uint8 value)
 	if (pool_still_valid(&ref))
 		((volatile uint8 *) pool_data(&ref))[offset] = value;
 	LWLockRelease(pool_lock);
+}
+
+/*
+ * Blank the frames that have been given back.  Doing so as they are given back
+ * would slow a busy ring, which takes each again at once.  They are at the head
+ * of the free list, and go to its tail.
+ */
+void
+pool_scrub(void)
+{
+	for (int64 i = 0; i < pool_total_chunks(); i++)
+	{
+		Frame *frame;
+
+		LWLockAcquire(pool_lock, LW_EXCLUSIVE);
+		frame = dlist_is_empty(&pool->free)
+					? NULL
+					: dlist_head_element(Frame, link, &pool->free);
+		if (frame == NULL || frame->scrubbed)
+		{
+			LWLockRelease(pool_lock);
+			return;
+		}
+		memset(pool_data(&(ChunkRef){(int32) (frame - pool->frames)}), 0,
+			   (Size) CHUNK_BYTES);
+		frame->scrubbed = true;
+		dlist_move_tail(&pool->free, &frame->link);
+		LWLockRelease(pool_lock);
+	}
 }

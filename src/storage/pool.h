@@ -40,6 +40,7 @@ extern void pool_init_owner(ChunkOwner *owner);
 extern bool pool_acquire(ChunkOwner *owner, int64 chunk, int valid_from,
 						 ChunkRef *ref);
 extern void pool_release(ChunkOwner *owner, int64 chunk);
+extern void pool_scrub(void);
 extern bool pool_pin(const ChunkRef *ref);
 extern void pool_unpin(const ChunkRef *ref);
 extern bool pool_find(ChunkOwner *owner, int64 chunk, int offset,

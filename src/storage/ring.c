@@ -28,6 +28,7 @@ void
 ring_init(Ring *ring)
 {
 	pool_init_owner(&ring->owner);
+	pg_atomic_init_u64(&ring->scrubbed_pos, 0);
 	ring->oldest_chunk = 0;
 	ring->head_chunk = -1;
 }
@@ -101,6 +102,7 @@ ring_release(Ring *ring, uint64 tail_pos, bool empty)
 	{
 		ring->oldest_chunk = 0;
 		ring->head_chunk = -1;
+		pg_atomic_write_u64(&ring->scrubbed_pos, 0);
 	}
 }
 
@@ -139,7 +141,10 @@ ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
 				part);
 		done += part;
 	}
-	return pool_still_valid(&ref) ? done : 0;
+	return pool_still_valid(&ref) &&
+				   pos >= pg_atomic_read_u64(&ring->scrubbed_pos)
+			   ? done
+			   : 0;
 }
 
 /* out takes PAGE_HEADER_BYTES. */
@@ -152,7 +157,8 @@ ring_read_page_header(Ring *ring, uint64 number, char *out)
 				   &ref))
 		return false;
 	memcpy(out, pool_data(&ref) + OffsetOfPage(number), PAGE_HEADER_BYTES);
-	return pool_still_valid(&ref);
+	return pool_still_valid(&ref) &&
+		   PageStartPos(number) >= pg_atomic_read_u64(&ring->scrubbed_pos);
 }
 
 void
@@ -173,4 +179,56 @@ ring_set_state(Ring *ring, uint64 batch_pos, uint8 state)
 
 	pool_set_byte(&ring->owner, ChunkOfPage(number),
 				  OffsetOfPage(number) + PosOffset(batch_pos), state);
+}
+
+/* Write over bytes that the ring may have.  Nobody may be reading it. */
+void
+ring_overwrite(Ring *ring, uint64 pos, const char *bytes, uint64 count)
+{
+	ChunkRef ref;
+
+	for (uint64 number = PosPage(pos); number < PosEndPage(pos + count);
+		 number++)
+		if (pool_find(&ring->owner, ChunkOfPage(number), OffsetOfPage(number),
+					  &ref) &&
+			pool_pin(&ref))
+		{
+			page_overwrite(pool_data(&ref) + OffsetOfPage(number), number, pos,
+						   bytes, count);
+			pool_unpin(&ref);
+		}
+}
+
+/* Blank part of a chunk, if the ring has it. */
+static void
+blank(Ring *ring, int64 chunk, int from, int to)
+{
+	ChunkRef ref;
+
+	if (pool_find(&ring->owner, chunk, CHUNK_BYTES, &ref) && pool_pin(&ref))
+	{
+		memset(pool_data(&ref) + from, 0, to - from);
+		pool_unpin(&ref);
+	}
+}
+
+/*
+ * Blank what the ring's chunks have before the tail, and after the head, where
+ * they still have the bytes of their last owner.  The tail's page keeps its
+ * header.
+ */
+void
+ring_scrub(Ring *ring, uint64 tail_pos, uint64 head_pos)
+{
+	int tail_page = OffsetOfPage(PosPage(tail_pos));
+	int64 tail_chunk = ChunkOfPage(PosPage(tail_pos));
+
+	/* A full barrier, which pairs with the one in pool_still_valid. */
+	pg_atomic_exchange_u64(&ring->scrubbed_pos, tail_pos);
+	blank(ring, tail_chunk, 0, tail_page);
+	blank(ring, tail_chunk, tail_page + PAGE_HEADER_BYTES,
+		  tail_page + PosOffset(tail_pos));
+	blank(ring, ChunkOfPage(PosPage(head_pos - 1)),
+		  OffsetOfPage(PosPage(head_pos - 1)) + PosOffset(head_pos - 1) + 1,
+		  CHUNK_BYTES);
 }

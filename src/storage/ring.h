@@ -15,6 +15,7 @@ typedef struct Ring
 	int64 oldest_chunk; /* the ring owns no chunk outside these two */
 	int64 head_chunk;
 	ChunkRef head; /* of head_chunk; the pool may have taken it back */
+	pg_atomic_uint64 scrubbed_pos; /* a reader must not trust earlier bytes */
 } Ring;
 
 extern int64 ring_chunks_for(int64 max_bytes);
@@ -26,5 +27,8 @@ extern size_t ring_read(Ring *ring, uint64 pos, size_t bytes, char *out);
 extern bool ring_read_page_header(Ring *ring, uint64 number, char *out);
 extern void ring_prefetch(Ring *ring, uint64 pos);
 extern void ring_set_state(Ring *ring, uint64 batch_pos, uint8 state);
+extern void ring_overwrite(Ring *ring, uint64 pos, const char *bytes,
+						   uint64 count);
+extern void ring_scrub(Ring *ring, uint64 tail_pos, uint64 head_pos);
 
 #endif

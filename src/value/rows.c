@@ -36,6 +36,8 @@ rows_fill(RowSpace *space, const StoredEvent *stored, Datum *values,
 	const Event *event = &stored->event;
 
 	memset(nulls, false, LEADING_COLUMNS);
+	nulls[Anum_stream_seq - 1] = nulls[Anum_stream_published_at - 1] =
+		stored->seq == 0;
 	nulls[Anum_stream_payload - 1] = event->erased;
 	values[Anum_stream_seq - 1] = Int64GetDatum(stored->seq);
 	values[Anum_stream_published_at - 1] =
@@ -61,7 +63,8 @@ rows_fill_trailing(RowSpace *space, const StoredEvent *stored, Datum *values,
 	nulls[0] = event->headers == NULL;
 	values[1] = Int64GetDatum(stored->txn);
 	values[2] = BoolGetDatum(stored->last_in_txn);
-	nulls[1] = nulls[2] = false;
+	nulls[1] = stored->seq == 0;
+	nulls[2] = false;
 }
 
 static void

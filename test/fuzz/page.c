@@ -32,7 +32,7 @@ parse_events(const char *p, const char *end, int count)
 		int bytes = event_encode(&event, copy);
 		Event again;
 
-		require(p <= end && event.payload + event.payload_bytes == p);
+		require(p <= end && (event.erased || event.payload + event.payload_bytes == p));
 		require(event_decode(copy, copy + bytes, &again) == copy + bytes);
 		require(again.payload_bytes == event.payload_bytes &&
 				again.key_bytes == event.key_bytes &&
@@ -93,7 +93,7 @@ round_trip(Codec codec, const uint8 *data, size_t size)
 	char *stored = malloc(size);
 	char *raw = malloc(size);
 	size_t bytes =
-		codec_compress(codec, (const char *) data, size, stored, size);
+		codec_compress(codec, (const char *) data, size, stored, size, false);
 
 	if (bytes > 0)
 	{

@@ -1,19 +1,22 @@
 /*
- * shrink.c
- *	  Giving the disk back after a stream's max_bytes was lowered.
+ * tidy.c
+ *	  Giving back the disk, and blanking the bytes, that a stream no longer
+ *uses.
  *
- * Cutting a file short takes the relation's exclusive lock, as it does when
- * VACUUM shortens a table.  VACUUM only tries for the lock, and would never get
- * it on a stream that is always being published to.  This queues for it, but
- * only behind transactions that have shown themselves to be short, and only for
- * a moment, since everyone else queues behind it in turn.
+ * Most of that excludes nobody.  But changing the tail's batch, or cutting a
+ *file short, takes the relation's exclusive lock, as it does when VACUUM
+ *shortens a table.  VACUUM only tries for the lock, and would never get it on a
+ *stream that is always being published to.  This queues for it, but only behind
+ *transactions that have shown themselves to be short, and only for a moment,
+ *since everyone else queues behind it in turn.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "log/file.h"
+#include "log/scrub.h"
 #include "miscadmin.h"
-#include "relation/shrink.h"
+#include "relation/tidy.h"
 #include "storage/lmgr.h"
 #include "storage/lock.h"
 #include "utils/guc.h"
@@ -77,28 +80,53 @@ lock_within_patience(Relation rel)
 	return locked;
 }
 
-/* Does as much as can be done now, and nothing if the file is within its bound.
- */
-void
-shrink_file(Stream *stream)
+/* Run a step with the relation to itself.  False if others are using it for
+ * long. */
+static bool
+run_alone(Stream *stream, void (*step)(Stream *stream))
 {
 	ResourceOwner owner = CurrentResourceOwner;
-
-	if (!file_is_oversized(stream))
-		return;
-	while (file_compact(stream))
-		CHECK_FOR_INTERRUPTS();
+	bool locked;
 
 	/* A subtransaction leaves its lock to this owner. */
 	CurrentResourceOwner = CurTransactionResourceOwner;
-	while (
-		file_can_truncate(stream) &&
-		(ConditionalLockRelation(stream->rel, AccessExclusiveLock) ||
-		 (holders_are_short(stream->rel) && lock_within_patience(stream->rel))))
+	locked =
+		ConditionalLockRelation(stream->rel, AccessExclusiveLock) ||
+		(holders_are_short(stream->rel) && lock_within_patience(stream->rel));
+	if (locked)
 	{
-		file_truncate(stream);
+		step(stream);
 		UnlockRelation(stream->rel, AccessExclusiveLock);
-		CHECK_FOR_INTERRUPTS();
 	}
 	CurrentResourceOwner = owner;
+	return locked;
+}
+
+static void
+shrink_file(Stream *stream)
+{
+	while (file_compact(stream))
+		CHECK_FOR_INTERRUPTS();
+	while (file_can_truncate(stream) && run_alone(stream, file_truncate))
+		CHECK_FOR_INTERRUPTS();
+}
+
+/*
+ * Does as much as can be done now, and next to nothing if the stream is as it
+ * was last time.  With at_once it does all of the blanking, and waits if it
+ * must.
+ */
+void
+tidy_stream(Stream *stream, bool at_once)
+{
+	if (file_is_oversized(stream))
+		shrink_file(stream);
+	if (scrub_trimmed_is_due(stream))
+	{
+		if (at_once)
+			LockRelation(stream->rel, AccessExclusiveLock);
+		run_alone(stream, scrub_trimmed);
+	}
+	while (scrub_evicted(stream) && at_once)
+		CHECK_FOR_INTERRUPTS();
 }

@@ -1,0 +1,390 @@
+/*
+ * scrub.c
+ *	  Removing evicted and erased bytes from the file and the pool.
+ *
+ * Eviction only moves the tail, and a quiet stream never writes over what it
+ *has passed.  So the sampler blanks those bytes.  Readers need not be excluded
+ *for that: one whose copy of the state is old finds them missing, as it would
+ *had a publisher overwritten them.
+ *
+ * Erasing changes a batch that is still being read, so it does exclude them.
+ */
+#include "postgres.h"
+
+#include "log/scrub.h"
+#include "log/shared.h"
+#include "log/store.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "util/fault.h"
+#include "utils/memutils.h"
+
+/* Publishers wait for a step, and other streams for a call. */
+#define BLOCKS_PER_STEP 64
+#define PAGES_PER_CALL 65536
+
+static void
+flush_blocks(Stream *stream, const List *blocks)
+{
+	const ListCell *cell;
+
+	foreach(cell, blocks)
+		journal_flush_block(stream->rel, lfirst_oid(cell));
+}
+
+/* Blank those of some blocks that are free and hold events.  Returns the block
+ * to go on from. */
+static int64
+blank_free_blocks(Stream *stream, int64 block, int64 end)
+{
+	StreamShared *shared = stream->shared;
+	List *blanked = NIL;
+	int64 free_blocks;
+
+	CHECK_FOR_INTERRUPTS();
+	stream_lock(stream);
+	stream_save(stream);
+	block =
+		layout_next_free(&shared->state.cold.layout,
+						 StateLivePages(&shared->state), block, &free_blocks);
+	end = Min(end, shared->journal.blocks);
+	for (int64 stop = Min(end, block + Min(free_blocks, BLOCKS_PER_STEP));
+		 block < stop; block++)
+		if (journal_holds_events(stream->rel, (BlockNumber) block))
+		{
+			journal_blank_page(&shared->journal, stream->rel,
+							   (BlockNumber) block, BLANK_PAGE_NUMBER);
+			blanked = lappend_oid(blanked, (Oid) block);
+		}
+	stream_unlock(stream);
+	flush_blocks(stream, blanked);
+	list_free(blanked);
+	return block < end ? block : PG_INT64_MAX;
+}
+
+static void
+blank_range(Stream *stream, int64 block, int64 end)
+{
+	while (block < end)
+		block = blank_free_blocks(stream, block, end);
+}
+
+/*
+ * Blank the evicted pages before end.  While the list of extents still says
+ * where they lay, only those blocks are looked at.  It forgets an extent about
+ * once a lap, and then every free block is.  Returns how far it got.
+ */
+static int64
+blank_evicted_pages(Stream *stream, const StreamState *state, int64 end)
+{
+	const Layout *layout = &state->cold.layout;
+	int64 page = (int64) PosPage(state->cold.scrubbed_pos);
+
+	if (state->cold.scrubbed_pos == 0 || layout->length == 0 ||
+		page < layout->extents[0].first_page)
+	{
+		blank_range(stream, META_BLOCK + 1, PG_INT64_MAX);
+		return end;
+	}
+	end = Min(end, page + PAGES_PER_CALL);
+	for (int i = 0; i < layout->length; i++)
+	{
+		int64 first = Max(page, layout->extents[i].first_page);
+		int64 last = i + 1 < layout->length
+						 ? Min(end, layout->extents[i + 1].first_page)
+						 : end;
+
+		blank_range(stream, layout_block(layout, first),
+					layout_block(layout, first) + last - first);
+	}
+	return end;
+}
+
+/* Blank what precedes the tail on its page, and record that the file is clean
+ * up to there. */
+static void
+finish_file(Stream *stream, const StreamState *before, int64 clean_page)
+{
+	StreamShared *shared = stream->shared;
+	const StreamState *state = &shared->state;
+	uint64 pos = PageStartPos(clean_page);
+	BlockNumber block = InvalidBlockNumber;
+	Batch tail;
+
+	stream_lock(stream);
+	if (StateLivePages(state).first == clean_page &&
+		state->hot.tail.pos > pos && !StateIsEmpty(state))
+	{
+		stream_save(stream);
+		store_read_header(stream, state, pos = state->hot.tail.pos, &tail);
+		block = (BlockNumber) layout_block(&state->cold.layout, clean_page);
+		journal_edit_page(stream->rel, block, clean_page, &tail, 0, NULL, 0);
+	}
+
+	/* Compaction may have left copies behind meanwhile, and said so. */
+	if (state->cold.scrubbed_pos == before->cold.scrubbed_pos)
+	{
+		shared_begin_change(shared)->cold.scrubbed_pos = Max(pos, 1);
+		shared_end_change(shared);
+		stream_save(stream);
+	}
+	stream_unlock(stream);
+	if (BlockNumberIsValid(block))
+		journal_flush_block(stream->rel, block);
+}
+
+static void
+scrub_ring(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+	const StateHot *hot = &shared->state.hot;
+
+	stream_lock(stream);
+	if (!StateIsEmpty(&shared->state) &&
+		shared->ring_scrubbed_for != hot->tail.pos + hot->head.pos)
+		ring_scrub(&shared->ring, hot->tail.pos, hot->head.pos);
+	shared->ring_scrubbed_for = hot->tail.pos + hot->head.pos;
+	stream_unlock(stream);
+}
+
+/*
+ * Blank what has been evicted, but for trimmed events in the tail's batch and
+ * the pool's free chunks.  Returns whether there is more to do.
+ */
+bool
+scrub_evicted(Stream *stream)
+{
+	StreamState state;
+	int64 end;
+	int64 clean_page;
+
+	if (stream->standby)
+		return false;
+	scrub_ring(stream);
+	store_copy_state(stream, &state);
+	if (!stream->settings.durable ||
+		state.cold.scrubbed_pos >= (StateIsEmpty(&state)
+										? state_next_pos(&state.hot)
+										: state.hot.tail.pos))
+		return false;
+	end = StateLivePages(&state).first;
+	clean_page = blank_evicted_pages(stream, &state, end);
+	finish_file(stream, &state, clean_page);
+	return clean_page < end;
+}
+
+/* Let the meta page, and everyone, go by another layout. */
+static void
+turn_to(Stream *stream, const Layout *layout)
+{
+	shared_begin_change(stream->shared)->cold.layout = *layout;
+	shared_end_change(stream->shared);
+	stream_save(stream);
+}
+
+/*
+ * Write over a run of bytes in the file.  One WAL record takes four pages at
+ * most, and a crash must not leave half of a batch changed.  So the stream goes
+ * by copies of the pages, in free blocks, until all of the originals have been.
+ */
+static void
+overwrite_in_file(Stream *stream, uint64 pos, const char *bytes, uint64 count)
+{
+	StreamShared *shared = stream->shared;
+	LivePages live = StateLivePages(&shared->state);
+	LivePages run = {(int64) PosPage(pos), (int64) PosEndPage(pos + count)};
+	Layout original = shared->state.cold.layout;
+	Layout copies = original;
+	int64 free_blocks;
+	int64 block =
+		layout_find_free(&original, live, run.end - run.first, &free_blocks);
+	bool needs_copies = run.end - run.first > 1;
+
+	stream_save(stream);
+	for (int64 page = run.first; needs_copies && page < run.end; page++)
+	{
+		if (!layout_move(&copies, live, (LivePages){page, page + 1},
+						 block + page - run.first))
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg(
+					 "the file of stream \"%s\" is in too many pieces to erase events in",
+					 stream->name),
+				 errhint("Run VACUUM FULL on the stream, and try again.")));
+		journal_copy_page(&shared->journal, stream->rel,
+						  block + page - run.first, stream->rel, &original,
+						  page);
+	}
+	if (needs_copies)
+	{
+		/* The copies stay behind if this fails, for the next scrub to find. */
+		shared_begin_change(shared)->cold.scrubbed_pos = 0;
+		shared_end_change(shared);
+		turn_to(stream, &copies);
+	}
+	for (int64 page = run.first; page < run.end; page++)
+	{
+		FAULT_POINT("erase");
+		journal_edit_page(stream->rel,
+						  (BlockNumber) layout_block(&original, page), page,
+						  NULL, pos, bytes, count);
+	}
+	turn_to(stream, &original);
+	for (int64 page = run.first; page < run.end; page++)
+	{
+		journal_flush_block(stream->rel,
+							(BlockNumber) layout_block(&original, page));
+		if (!needs_copies)
+			break;
+		journal_blank_page(&shared->journal, stream->rel,
+						   (BlockNumber) (block + page - run.first),
+						   BLANK_PAGE_NUMBER);
+		journal_flush_block(stream->rel,
+							(BlockNumber) (block + page - run.first));
+	}
+}
+
+/* Compress changed events into the room that they had, and pad it. */
+static void
+compress_again(Stream *stream, BatchHeader *header, const char *raw,
+			   char *stored)
+{
+	size_t room = header->stored_bytes + header->padding;
+	size_t bytes = codec_compress(header->codec, raw, header->raw_bytes, stored,
+								  room, false);
+
+	/* What was erased may have served to compress its neighbours. */
+	if (bytes == 0 &&
+		(bytes = codec_compress(header->codec, raw, header->raw_bytes, stored,
+								room, true)) == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "events %lld to %lld of stream \"%s\" no longer fit their batch once erased",
+				 (long long) header->first_seq,
+				 (long long) BatchEndSeq(header) - 1, stream->name),
+			 errhint("Remove them all with stream_ring.trim_stream.")));
+	memset(stored + bytes, 0, room - bytes);
+	header->stored_bytes = (uint32) bytes;
+	header->padding = (uint32) (room - bytes);
+}
+
+/* Apply an erasure to one batch, wherever it is kept. */
+static void
+erase_in_batch(Stream *stream, const Batch *batch, const Erasure *erasure)
+{
+	StreamShared *shared = stream->shared;
+	uint64 count = BatchBytes(&batch->header);
+	char *bytes = palloc(count);
+	char *stored = bytes + BatchEventsOffset(&batch->header);
+	bool from_journal = false;
+	BatchHeader header;
+	char *raw;
+	int changed;
+
+	store_read(stream, &shared->state, batch->pos, count, bytes, &from_journal);
+	raw =
+		unconstify(char *, store_unpack(stream, batch, stored, from_journal,
+										batch->header.codec == CODEC_NONE
+											? NULL
+											: palloc(batch->header.raw_bytes)));
+
+	/* As it is stored: the caller's has its time corrected for the clock. */
+	batch_header_decode(bytes, &header);
+	if ((changed = erase_events(erasure, &header, raw)) < 0)
+		store_report_corruption(stream, batch->pos,
+								"a batch's events do not match its header");
+	if (changed == 0)
+		return;
+	if (header.codec != CODEC_NONE)
+		compress_again(stream, &header, raw, stored);
+	if (stream->settings.durable)
+		header.crc = crc_of(stored, header.stored_bytes);
+
+	/* A hint that it has committed belongs in the ring alone. */
+	header.state = header.state == BATCH_VOID ? BATCH_VOID : BATCH_OPEN;
+	batch_header_encode(&header, bytes);
+	if (stream->settings.durable)
+		overwrite_in_file(stream, batch->pos, bytes, count);
+	ring_overwrite(&shared->ring, batch->pos, bytes, count);
+}
+
+/* Might the batch have an event with that key? */
+static bool
+may_have_key(Stream *stream, const Batch *batch, const Erasure *erasure)
+{
+	const BatchHeader *header = &batch->header;
+	char summary[MAX_SUMMARY_BYTES];
+
+	if (header->unlabelled || header->summary_bytes == 0)
+		return !header->unlabelled;
+	store_read_summary(stream, &stream->shared->state,
+					   batch->pos + BatchSummaryOffset(header),
+					   header->summary_bytes, summary);
+	return summary_may_have((const uint8 *) summary,
+							header->summary_bytes - SUMMARY_CRC_BYTES,
+							summary_hash(erasure->key, erasure->key_bytes));
+}
+
+/*
+ * Erase a key's events, those of failed transactions too, and any trimmed
+ * events in the tail's batch.  This does not roll back.
+ */
+void
+scrub_erase(Stream *stream, const Erasure *erasure)
+{
+	const StreamState *state = &stream->shared->state;
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring erase", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	Erasure all = *erasure;
+	Batch batch;
+
+	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
+	all.before_seq = state->hot.tail.seq;
+	for (uint64 pos = state->hot.tail.pos;
+		 pos < state->hot.head.pos &&
+		 (all.key != NULL || pos == state->hot.tail.pos);
+		 pos = BatchEndPos(&batch))
+	{
+		CHECK_FOR_INTERRUPTS();
+		stream_lock(stream);
+		store_read_header(stream, state, pos, &batch);
+		if (batch.header.first_seq < all.before_seq ||
+			(all.key != NULL && may_have_key(stream, &batch, &all)))
+			erase_in_batch(stream, &batch, &all);
+		stream->shared->trim_scrubbed_seq = all.before_seq;
+		stream_unlock(stream);
+		MemoryContextReset(context);
+	}
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+}
+
+/* Has a trim ended inside the tail's batch, since that was last scrubbed? */
+bool
+scrub_trimmed_is_due(Stream *stream)
+{
+	const StreamState *state = &stream->shared->state;
+	Batch tail;
+	bool due;
+
+	if (stream->standby || stream->settings.trimmed_through == 0)
+		return false;
+	stream_lock(stream);
+	due = !StateIsEmpty(state) &&
+		  state->hot.tail.seq == stream->settings.trimmed_through + 1 &&
+		  state->hot.tail.seq != stream->shared->trim_scrubbed_seq &&
+		  store_read_header(stream, state, state->hot.tail.pos, &tail) &&
+		  tail.header.first_seq < state->hot.tail.seq;
+	stream_unlock(stream);
+	return due;
+}
+
+void
+scrub_trimmed(Stream *stream)
+{
+	scrub_erase(stream, &(Erasure){0});
+}

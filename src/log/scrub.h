@@ -1,0 +1,18 @@
+/*
+ * scrub.h
+ *	  Removing evicted and erased bytes from the file and the pool.
+ */
+#ifndef SR_LOG_SCRUB_H
+#define SR_LOG_SCRUB_H
+
+#include "format/erase.h"
+#include "log/stream.h"
+
+extern bool scrub_evicted(Stream *stream);
+extern bool scrub_trimmed_is_due(Stream *stream);
+
+/* For these the caller has the relation to itself. */
+extern void scrub_trimmed(Stream *stream);
+extern void scrub_erase(Stream *stream, const Erasure *erasure);
+
+#endif
