@@ -203,10 +203,11 @@ record_failure(Consumer *consumer)
 	ereport(
 		LOG,
 		(errmsg(
-			"stream_ring: handler of consumer \"%s\" of stream \"%s\" failed on event %lld, attempt %d: %s",
-			handling.job->name, handling.stream_name,
-			(long long) handling.first_seq, handling.lease.attempt,
-			portion->error)));
+			 "stream_ring: handler of consumer \"%s\" of stream \"%s\" failed on event %lld, attempt %d: %s",
+			 handling.job->name, handling.stream_name,
+			 (long long) handling.first_seq, handling.lease.attempt,
+			 portion->error),
+		 errhidestmt(true)));
 	portion_recorded(portion);
 }
 
@@ -343,9 +344,12 @@ claim_and_call(void)
 	return true;
 }
 
-/* Undo a committed claim, as the rollback has undone any other. */
+/*
+ * After an error, end a lease that the rollback has not undone.  Only that of
+ * an event which failed alone uses up an attempt.
+ */
 static bool
-release_lease(void)
+end_committed_lease(void)
 {
 	Stream stream;
 	Consumer consumer;
@@ -354,9 +358,14 @@ release_lease(void)
 	role_begin_transaction();
 	guc_level = limit_lock_waits();
 	open_consumer(&stream, &consumer, USE_LEASE);
+	AtEOXact_GUC(true, guc_level);
+	if (claimed_failed_event())
+	{
+		record_failure(&consumer);
+		return true;
+	}
 	lease_release(&consumer, handling.lease.id);
 	close_consumer(&consumer);
-	AtEOXact_GUC(true, guc_level);
 	role_commit_transaction();
 	return true;
 }
@@ -441,7 +450,7 @@ handle_next(Job *job, Outcome *outcome)
 		note_failure(error->message, timed_out);
 		more = true;
 		error = handling.lease_committed
-					? try_step(release_lease, &more, &timed_out)
+					? try_step(end_committed_lease, &more, &timed_out)
 					: NULL;
 	}
 	if (error != NULL)

@@ -55,10 +55,14 @@ portion_failed(Portion *portion, int events, int64 first_seq, const char *error,
 			   bool timed_out)
 {
 	portion->proven = true;
-	portion->suspects = events;
-	portion->limit = timed_out ? 1 : Max(1, events / 2);
 	if (events > 1)
+	{
+		portion->suspects = events;
+		portion->limit = timed_out ? 1 : events / 2;
 		return;
+	}
+
+	/* The limit stays, so a failing retry does not slow the other keys. */
 	portion->failed_seq = first_seq;
 	strlcpy(portion->error, error,
 			pg_mbcliplen(error, (int) strlen(error), PORTION_ERROR_BYTES - 1) +
@@ -66,8 +70,8 @@ portion_failed(Portion *portion, int events, int64 first_seq, const char *error,
 }
 
 /*
- * The consumer has been told of failed_seq.  The limit grows again from 1, so
- * that when every event fails, each costs one call and not a search.
+ * The consumer has been told of failed_seq.  After a search the limit grows
+ * again from 1, so if every event fails, each costs one call and not a search.
  */
 void
 portion_recorded(Portion *portion)
