@@ -18,7 +18,7 @@ COMMENT ON TYPE _alert_row IS 'internal: a firing alert';
 
 CREATE TYPE _position AS (
   consumer text, acked_seq bigint, last_ack_at timestamptz, lag_events bigint, stops_at_gaps boolean,
-  may_stall boolean);
+  may_stall boolean, has_handler boolean);
 COMMENT ON TYPE _position IS 'internal: what the gap alert needs to know of a consumer';
 
 CREATE FUNCTION stream_ring_internal.seconds(span interval) RETURNS numeric
@@ -27,11 +27,16 @@ RETURN round(extract(epoch FROM span), 1);
 COMMENT ON FUNCTION stream_ring_internal.seconds IS 'internal: an interval in seconds, for messages';
 
 CREATE FUNCTION stream_ring_internal.stalled_alert(
-  stream text, consumer text, lag_events bigint, idle_since timestamptz, rest interval, moment timestamptz)
+  stream text, consumer text, has_handler boolean, lag_events bigint,
+  idle_since timestamptz, rest interval, moment timestamptz)
 RETURNS _alert_row LANGUAGE sql STABLE PARALLEL SAFE
 RETURN ROW(consumer, 'stalled', idle_since + rest,
   format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, stream_ring_internal.seconds(moment - idle_since)),
-  format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
+  CASE WHEN has_handler
+    THEN 'Look in the server log for why the handler cannot run.  If it says nothing, '
+         'raise stream_ring.max_handler_workers, or disconnect the session that restored the consumer.'
+    ELSE format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
+  END
   )::_alert_row;
 COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
 
@@ -96,7 +101,8 @@ BEGIN
                  (c.failing_keys + c.parked_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN
       with_loss := array_append(with_loss, ROW(c.consumer, c.acked_seq, c.last_ack_at, c.lag_events,
-                                         c.on_gap = 'error', may_stall AND NOT resting)::stream_ring._position);
+                                         c.on_gap = 'error', may_stall AND NOT resting,
+                                         c.handler IS NOT NULL)::stream_ring._position);
     END IF;
     IF c.holds_publishers THEN
       fullest := greatest(fullest, c.share_needed);
@@ -112,7 +118,8 @@ BEGIN
         format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
     END IF;
     IF resting AND may_stall THEN
-      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events, idle_since, rest, moment);
+      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.handler IS NOT NULL, c.lag_events,
+                                                     idle_since, rest, moment);
     ELSIF resting AND c.paused THEN
       RETURN NEXT ROW(c.consumer, 'paused', idle_since + rest,
         format('%s events are waiting while the consumer is paused.', c.lag_events),
@@ -196,7 +203,7 @@ BEGIN
              min(l.first_seq) AS first_seq, max(l.last_seq) AS last_seq, string_agg(DISTINCT l.reason, ', ') AS reasons,
              bool_or(l.last_seq > r.acked_seq AND r.stops_at_gaps) AS stopped,
              min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
-             min(r.lag_events) AS lag_events, bool_or(r.may_stall) AS may_stall
+             min(r.lag_events) AS lag_events, bool_or(r.may_stall) AS may_stall, bool_or(r.has_handler) AS has_handler
       FROM stream_ring_internal.stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
       WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
       GROUP BY l.consumer
@@ -209,7 +216,8 @@ BEGIN
                       stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
       IF c.may_stall AND c.lag_events > 0 AND isfinite(c.idle_since) AND c.idle_since < moment - rest THEN
-        RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.lag_events, c.idle_since, rest, moment);
+        RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.has_handler, c.lag_events,
+                                                       c.idle_since, rest, moment);
       END IF;
     END LOOP;
   END IF;

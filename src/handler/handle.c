@@ -395,7 +395,10 @@ try_step(Step step, bool *result, bool *timed_out)
 	return error;
 }
 
-/* An error that no event caused.  The log has it once, while it lasts. */
+/*
+ * An error that no event caused.  The log has it once while it lasts, unless it
+ * is to be expected: a lock, or a stream whose consumers run on another server.
+ */
 static void
 note_trouble(const ErrorData *error)
 {
@@ -403,7 +406,9 @@ note_trouble(const ErrorData *error)
 
 	handling.outcome->again_ms = 0;
 	handling.outcome->rest_ms = locked ? LOCKED_REST_MS : TROUBLE_REST_MS;
-	if (locked || error->sqlerrcode == handling.job->trouble)
+	if (locked ||
+		error->sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE ||
+		error->sqlerrcode == handling.job->trouble)
 		return;
 	handling.job->trouble = error->sqlerrcode;
 	ereport(

@@ -122,6 +122,15 @@ for my $command ('ALTER DATABASE shop RENAME TO store', 'CREATE DATABASE copy TE
 
 $db->query("ALTER SYSTEM SET stream_ring.sample_seconds = 1; SELECT pg_reload_conf()");
 await("SELECT count(*) $workers AND wait_event = 'PgSleep' AND datname = 'copy'", 1, 'it runs in the copy');
+
+$db->query('ALTER SYSTEM SET stream_ring.max_handler_workers = 0; SELECT pg_reload_conf()');
+await("SELECT count(*) $workers AND datname = 'postgres'", 0, 'idle workers leave when none is allowed');
+$db->query("SELECT publish('quiet', '1', 'stopped')");
+await("SELECT hint ~ 'max_handler_workers' FROM alerts WHERE stream = 'quiet' AND alert = 'stalled'",
+	't', 'and an alert says what a handler lacks');
+$db->query('ALTER SYSTEM RESET stream_ring.max_handler_workers; SELECT pg_reload_conf()');
+await("SELECT count(*) FROM calls WHERE key = 'stopped'", 1, 'until that is put right');
+
 $_->quit for $db, $locker;
 ok($node->stop('smart', fail_ok => 1), 'and holds up no shutdown');
 
