@@ -287,12 +287,17 @@ registry_watch(StreamKey key, bool *exists)
 	return stood;
 }
 
-/* Set a stream's reservation.  Lowering one cannot fail. */
+/*
+ * Set a stream's reservation.  Lowering one cannot fail.  A private slot gets
+ * none: there may be no pool, and nothing would give the chunks back.
+ */
 bool
 registry_reserve(StreamShared *shared, int64 chunks)
 {
 	bool granted;
 
+	if (!OidIsValid(shared->key.relid))
+		return false;
 	LWLockAcquire(registry_lock, LW_EXCLUSIVE);
 	granted = pool_reserve(chunks - shared->reserved_chunks);
 	if (granted)
