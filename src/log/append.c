@@ -26,6 +26,7 @@
 #include "util/fault.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 /* A span with fewer batches is as quick to walk as to skip. */
 #define MIN_SUMMARISED_BATCHES 16
@@ -68,8 +69,12 @@ typedef struct Writer
 	uint64 xid;
 	TimestampTz now;
 	int64 txn;
-	int64 spare_bytes;	 /* what summaries of spans may add to the batches */
-	StringInfoData body; /* of a batch that is in the file */
+	int64 spare_bytes; /* what summaries of spans may add to the batches */
+	/* The batch being stored. */
+	int64 index;
+	CutBatch batch;
+	const uint32 *labels;
+	StringInfoData body; /* if it came from the file */
 } Writer;
 
 static HTAB *last_published;
@@ -172,11 +177,9 @@ attach_span(Writer *writer, BatchImage *image, uint8 *bits)
 
 /* Add the labels of a batch that was just stored to its span. */
 static void
-note_in_span(Writer *writer, const CutBatch *cut, bool first,
-			 bool span_is_whole)
+note_in_span(Writer *writer, bool first, bool span_is_whole)
 {
 	OpenSpan *span = &writer->stream->shared->span;
-	int64 label = cut == writer->cut->batches ? 0 : cut[-1].labels_end;
 
 	if (first)
 	{
@@ -187,30 +190,32 @@ note_in_span(Writer *writer, const CutBatch *cut, bool first,
 		span->known = span_is_whole;
 	}
 	span->batches++;
-	span->known &= writer->cut->labels_known;
-	span->any_label |= label < cut->labels_end;
-	for (; span->known && label < cut->labels_end; label++)
-		summary_add(span->bits, MAX_SUMMARY_BITS_BYTES,
-					writer->cut->labels[label]);
+	span->any_label |= writer->batch.label_count > 0;
+	for (int64 i = 0; span->known && i < writer->batch.label_count; i++)
+		summary_add(span->bits, MAX_SUMMARY_BITS_BYTES, writer->labels[i]);
 }
 
+/* Fetch the batch that has the writer's index, from memory or from the file. */
 static void
-load_image(Writer *writer, const CutBatch *cut, BatchImage *image)
+load_batch(Writer *writer)
 {
-	const BatchHeader *header = &cut->header;
-	int bytes = (int) (header->summary_bytes + header->stored_bytes);
+	const Cut *cut = writer->cut;
+	CutBatch *batch = &writer->batch;
 
-	image->batch.header = *header;
-	image->summary = cut->summary;
-	image->stored = cut->stored;
-	if (cut->stored != NULL)
+	if (cut->file == NULL)
+	{
+		*batch = cut->batches[writer->index];
+		writer->labels = cut->labels ? cut->labels + batch->first_label : NULL;
 		return;
+	}
+	compat_buffile_read(cut->file, batch, sizeof(*batch));
 	if (writer->body.data == NULL)
 		initStringInfo(&writer->body);
-	enlargeStringInfo(&writer->body, bytes);
-	compat_buffile_read(writer->cut->file, writer->body.data, bytes);
-	image->summary = writer->body.data;
-	image->stored = writer->body.data + header->summary_bytes;
+	enlargeStringInfo(&writer->body, (int) CutBodyBytes(batch));
+	compat_buffile_read(cut->file, writer->body.data, CutBodyBytes(batch));
+	writer->labels = (const uint32 *) writer->body.data;
+	batch->summary = (const char *) (writer->labels + batch->label_count);
+	batch->stored = batch->summary + batch->header.summary_bytes;
 }
 
 /* Write a placed batch to the journal, in blocks chosen for it now. */
@@ -245,28 +250,30 @@ write_to_journal(Writer *writer, const BatchImage *image, const StateHot *next)
 }
 
 static void
-write_batch(Writer *writer, const CutBatch *cut)
+write_batch(Writer *writer)
 {
 	Stream *stream = writer->stream;
 	StreamShared *shared = stream->shared;
-	bool replaces = writer->cut->replaces_last && cut == writer->cut->batches;
+	bool replaces = writer->cut->replaces_last && writer->index == 0;
 	bool new_span = starts_span(writer);
 
 	/* After a restart, the head's span has batches whose labels are unknown. */
 	bool span_is_whole = StateIsEmpty(writer->state) ||
 						 shared->last_batch_pos != 0 || shared->span.known;
 	uint8 span_bits[MAX_SUMMARY_BYTES];
-	BatchImage image = {0};
+	BatchImage image = {.batch.header = writer->batch.header,
+						.summary = writer->batch.summary,
+						.stored = writer->batch.stored};
 	BatchHeader *header = &image.batch.header;
 	StateHot next;
 
-	load_image(writer, cut, &image);
 	header->xid = replaces ? FrozenTransactionId : writer->xid;
 	if (!writer->cut->restore)
 	{
 		header->first_seq = writer->state->hot.head.seq;
 		header->published_at = writer->now;
 		header->txn = writer->txn;
+		header->ends_txn = writer->index == writer->cut->count - 1;
 	}
 	if (new_span)
 		attach_span(writer, &image, span_bits);
@@ -291,7 +298,7 @@ write_batch(Writer *writer, const CutBatch *cut)
 	shared_begin_change(shared)->hot = next;
 	shared_end_change(shared);
 
-	note_in_span(writer, cut,
+	note_in_span(writer,
 				 new_span || PosSpan(image.batch.pos) !=
 								 PosSpan(shared->last_batch_pos),
 				 span_is_whole);
@@ -326,17 +333,20 @@ write_cut(Writer *writer)
 							 : LOSS_DROPPED;
 
 	writer->txn = hot->head.seq;
-	writer->receipt->wakes_all = !cut->labels_known;
+	writer->receipt->wakes_all = cut->file != NULL;
 	writer->receipt->labels = cut->labels;
 	writer->receipt->label_count = cut->label_count;
 	hot->counters[COUNT_DUPLICATES] += cut->duplicates;
 	if (cut->skipped > 0)
 		evict_all(stream, writer->state, cut->skip_reason, writer->now);
 	drop_events(writer, cut->skipped, cut->skip_reason);
-	for (int64 i = 0; i < cut->count; i++)
+	for (; writer->index < cut->count; writer->index++)
 	{
-		drop_events(writer, cut->batches[i].dropped_before, no_room);
-		write_batch(writer, &cut->batches[i]);
+		load_batch(writer);
+		if (cut->restore && writer->index == 0)
+			restore_continue(stream, &writer->batch.header, cut->replaces_last);
+		drop_events(writer, writer->batch.dropped_before, no_room);
+		write_batch(writer);
 	}
 	drop_events(writer, cut->dropped_after, no_room);
 	if (stream->settings.durable && (cut->count == 0 || cut->dropped_after > 0))
@@ -398,6 +408,19 @@ lock_stream(Writer *writer)
 }
 
 /*
+ * The same for a restore that writes the last batch anew.  It has settled the
+ * stream, and has it to itself.  Nothing is evicted first: in an old dump, that
+ * very batch has expired.
+ */
+static Space
+lock_to_replace(Writer *writer)
+{
+	stream_lock(writer->stream);
+	writer->now = GetCurrentTimestamp();
+	return restore_room_for_replacement(writer->stream);
+}
+
+/*
  * Store all of the batches, or none.  False if the settings have changed since
  * they were cut, or if they do not fit *room.  With evict_anything, room is
  * made whatever the policy.
@@ -409,9 +432,8 @@ append_cut(Stream *stream, const Cut *cut, bool evict_anything, Space *room)
 	Writer writer = {stream, &stream->shared->state, cut, new_receipt(stream),
 					 U64FromFullTransactionId(GetTopFullTransactionId())};
 
-	*room = lock_stream(&writer);
-	if (cut->replaces_last)
-		restore_credit_last_batch(stream, room);
+	*room =
+		cut->replaces_last ? lock_to_replace(&writer) : lock_stream(&writer);
 	if (stream->settings_version != cut->settings_version ||
 		(cut->count > 0 && !evict_anything && !space_fits(cut->needed, *room)))
 	{
@@ -419,9 +441,7 @@ append_cut(Stream *stream, const Cut *cut, bool evict_anything, Space *room)
 		return false;
 	}
 
-	if (cut->restore)
-		restore_continue(stream, &cut->batches[0].header, cut->replaces_last);
-	else if (writer.state->cold.restoring)
+	if (!cut->restore && writer.state->cold.restoring)
 		recovery_fork(stream, 1);
 	writer.spare_bytes = room->bytes - cut->needed.bytes;
 	write_cut(&writer);

@@ -17,11 +17,16 @@ typedef struct CutBatch
 	int64 dropped_before; /* events too large to store, which come just before
 							 it */
 
-	/* Both NULL if they come next in the file. */
+	int64 first_label; /* among those of the Cut */
+	int64 label_count;
 	const char *summary;
 	const char *stored;
-	int64 labels_end; /* its labels are those of the Cut before this index */
 } CutBatch;
+
+/* In a file, each CutBatch is followed by its labels, summary and events. */
+#define CutBodyBytes(batch) \
+	((batch)->label_count * sizeof(uint32) + (batch)->header.summary_bytes + \
+	 (batch)->header.stored_bytes)
 
 /* All that a transaction has for a stream. */
 typedef struct Cut
@@ -34,6 +39,7 @@ typedef struct Cut
 	int64 skipped;
 	LossReason skip_reason;
 
+	/* The batches are either in the array, or come next in the file. */
 	CutBatch *batches;
 	int64 count;
 	Space needed;
@@ -44,8 +50,8 @@ typedef struct Cut
 	int64 duplicates;
 	int64 offered_bytes; /* what all would take, were there room */
 
-	bool labels_known; /* false if there were too many to keep */
-	uint32 *labels;	   /* in TopTransactionContext */
+	/* In TopTransactionContext; none if the batches are in the file. */
+	uint32 *labels;
 	int64 label_count;
 
 	/* A restore's first batch has the events of the stream's last one, too. */

@@ -9,7 +9,9 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "log/evict.h"
 #include "log/restore.h"
+#include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
 #include "storage/lmgr.h"
@@ -101,31 +103,38 @@ read_last_batch(Stream *stream, Batch *batch)
 		return false;
 	store_read_header(stream, state, shared->last_batch_pos, batch);
 	return BatchEndPos(batch) == state->hot.head.pos &&
+		   state->hot.settled_pos == state->hot.head.pos &&
+		   batch->header.state != BATCH_VOID &&
 		   batch->header.first_seq >= state->hot.tail.seq;
 }
 
-/* The header of the batch before the head, if a restore has put it there. */
+/* The header of the batch before the head, if a restore has committed it. */
 bool
 restore_last_batch(Stream *stream, Batch *batch)
 {
 	bool found;
 
 	stream_lock(stream);
+	settle_batches(stream, NULL);
 	found = read_last_batch(stream, batch);
 	stream_unlock(stream);
 	return found;
 }
 
-/* A batch that is about to be replaced leaves its room. */
-void
-restore_credit_last_batch(Stream *stream, Space *room)
+/* The room that the stream has without the batch that is to be replaced. */
+Space
+restore_room_for_replacement(Stream *stream)
 {
+	Space room = evict_room(&stream->settings, &stream->shared->state,
+							&NOTHING_ACKNOWLEDGED);
 	Batch last;
 
-	if (!read_last_batch(stream, &last))
-		return;
-	room->bytes += (int64) BatchBytes(&last.header);
-	room->events += last.header.events;
+	if (read_last_batch(stream, &last))
+	{
+		room.bytes += (int64) BatchBytes(&last.header);
+		room.events += last.header.events;
+	}
+	return room;
 }
 
 /*

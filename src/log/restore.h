@@ -13,7 +13,7 @@ extern bool restore_last_seq_of(Oid relid, int64 *last_seq);
 extern bool restore_last_batch(Stream *stream, Batch *batch);
 
 /* For this folder alone, under the append lock. */
-extern void restore_credit_last_batch(Stream *stream, Space *room);
+extern Space restore_room_for_replacement(Stream *stream);
 extern void restore_continue(Stream *stream, const BatchHeader *first,
 							 bool replaces_last);
 

@@ -16,7 +16,7 @@
 /* The labels of the batches that start in the head's span; see summary.h. */
 typedef struct OpenSpan
 {
-	bool known; /* false after a restart, or a transaction too large to hash */
+	bool known; /* false if the span was begun before a restart */
 	int32 batches;
 	bool any_label; /* bits is all zero otherwise, and need not be touched */
 	uint8 bits[MAX_SUMMARY_BYTES];

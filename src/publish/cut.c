@@ -39,7 +39,6 @@ typedef struct Cutter
 	CutBatch batch;
 	const char *raw;
 	StringInfoData copied;
-	int64 first_label;
 	RestoreNote last_note;
 
 	StringInfoData compressed; /* reused, if the batches go to a file */
@@ -90,14 +89,15 @@ summarise(Cutter *cutter, uint8 *out)
 {
 	const Cut *cut = cutter->cut;
 	BatchHeader *header = &cutter->batch.header;
-	size_t bytes = summary_bits_for(cut->label_count - cutter->first_label);
+	size_t bytes =
+		summary_bits_for(cut->label_count - cutter->batch.first_label);
 
-	header->unlabelled = cut->label_count == cutter->first_label;
+	header->unlabelled = cut->label_count == cutter->batch.first_label;
 	if (header->unlabelled || header->events < MIN_SUMMARISED_EVENTS ||
 		cutter->plan->tight)
 		return;
 	memset(out, 0, bytes);
-	for (int64 i = cutter->first_label; i < cut->label_count; i++)
+	for (int64 i = cutter->batch.first_label; i < cut->label_count; i++)
 		summary_add(out, bytes, cut->labels[i]);
 	header->summary_bytes = (uint16) summary_seal(out, bytes);
 	header->is_long |= header->summary_bytes > 0;
@@ -136,15 +136,19 @@ keep(const void *data, size_t bytes)
 	return memcpy(palloc(bytes), data, bytes);
 }
 
-/* Put the bytes of a batch where they will last until it is appended. */
+/* Put a batch and its bytes where they will last until it is appended. */
 static void
 keep_batch(Cutter *cutter, const uint8 *summary, const char *stored)
 {
 	CutBatch *batch = &cutter->batch;
 	Cut *cut = cutter->cut;
 
+	batch->label_count = cut->label_count - batch->first_label;
 	if (cut->file != NULL)
 	{
+		BufFileWrite(cut->file, batch, sizeof(*batch));
+		BufFileWrite(cut->file, cut->labels,
+					 batch->label_count * sizeof(uint32));
 		BufFileWrite(cut->file, unconstify(uint8 *, summary),
 					 batch->header.summary_bytes);
 		BufFileWrite(cut->file, unconstify(char *, stored),
@@ -158,7 +162,10 @@ keep_batch(Cutter *cutter, const uint8 *summary, const char *stored)
 		stored == cutter->compressed.data || stored == cutter->copied.data
 			? keep(stored, batch->header.stored_bytes)
 			: stored;
-	batch->labels_end = cut->label_count;
+	if (cut->count == cutter->batch_space)
+		cut->batches = repalloc_huge(cut->batches, (cutter->batch_space *= 2) *
+													   sizeof(CutBatch));
+	cut->batches[cut->count] = *batch;
 }
 
 /* Encode the batch being gathered, if it has any event. */
@@ -181,10 +188,7 @@ close_batch(Cutter *cutter)
 										cutter->last_note.last_in_txn);
 	keep_batch(cutter, summary, stored);
 
-	if (cut->count == cutter->batch_space)
-		cut->batches = repalloc_huge(cut->batches, (cutter->batch_space *= 2) *
-													   sizeof(CutBatch));
-	cut->batches[cut->count++] = cutter->batch;
+	cut->count++;
 	cut->needed.bytes += (int64) BatchBytes(header);
 	cut->needed.events += header->events;
 	header->events = 0;
@@ -199,7 +203,7 @@ open_batch(Cutter *cutter, const RestoreNote *note)
 
 	cutter->batch = (CutBatch){.header.state = BATCH_OPEN,
 							   .dropped_before = cutter->dropped};
-	cutter->first_label = cut->label_count;
+	cutter->batch.first_label = cut->label_count;
 	header->is_long = cut->count > 0 || cut->skipped > 0 || cutter->dropped > 0;
 	cutter->dropped = 0;
 	if (cut->restore)
@@ -355,22 +359,37 @@ cut_all(Cutter *cutter, const PendingEvents *events)
 	cut->offered_bytes += cut->needed.bytes;
 }
 
-/* Pass over the batches that the rest would evict, so that the lock is held for
- * one lap at most. */
 static void
-skip_surplus_batches(Cut *cut, Space capacity, off_t *file_offset)
+seek_batches(const Cut *cut, off_t offset, int whence)
+{
+	if (BufFileSeek(cut->file, 0, offset, whence) != 0)
+		ereport(ERROR, (errcode_for_file_access(),
+						errmsg("could not seek in temporary file of batches")));
+}
+
+/*
+ * Pass over the batches that the rest would evict, so that the lock is held for
+ * one lap at most.
+ */
+static void
+skip_surplus_batches(Cut *cut, Space capacity)
 {
 	while (cut->count > 0 && !space_fits(cut->needed, capacity))
 	{
-		const CutBatch *batch = cut->batches++;
+		CutBatch batch;
 
+		if (cut->file == NULL)
+			batch = *cut->batches++;
+		else
+		{
+			compat_buffile_read(cut->file, &batch, sizeof(batch));
+			seek_batches(cut, (off_t) CutBodyBytes(&batch), SEEK_CUR);
+		}
 		cut->count--;
-		cut->skipped += batch->dropped_before + batch->header.events;
+		cut->skipped += batch.dropped_before + batch.header.events;
 		cut->skip_reason = LOSS_SIZE;
-		cut->needed.bytes -= (int64) BatchBytes(&batch->header);
-		cut->needed.events -= batch->header.events;
-		*file_offset +=
-			batch->header.summary_bytes + batch->header.stored_bytes;
+		cut->needed.bytes -= (int64) BatchBytes(&batch.header);
+		cut->needed.events -= batch.header.events;
 	}
 }
 
@@ -398,7 +417,6 @@ cut_events(Stream *stream, const PendingEvents *events, const CutPlan *plan,
 	Cut *cut = &result->cut;
 	bool laps = settings->on_full == ON_FULL_DROP_OLDEST && !totals->must_fit &&
 				totals->restored.seq == 0;
-	off_t file_offset = 0;
 	Cutter cutter = {
 		stream,
 		plan,
@@ -418,8 +436,7 @@ cut_events(Stream *stream, const PendingEvents *events, const CutPlan *plan,
 								: 0,
 				.skip_reason = LOSS_COUNT,
 				.batches = palloc(cutter.batch_space * sizeof(CutBatch)),
-				.duplicates = totals->duplicates + plan->repeats,
-				.labels_known = PendingIsInMemory(events)}};
+				.duplicates = totals->duplicates + plan->repeats}};
 
 	/* The dump's batches were no larger, so these take no more room. */
 	if (cut->restore)
@@ -431,14 +448,10 @@ cut_events(Stream *stream, const PendingEvents *events, const CutPlan *plan,
 	}
 
 	cut_all(&cutter, events);
-	if (!cut->restore && cut->count > 0)
-		cut->batches[cut->count - 1].header.ends_txn = true;
+	if (cut->file != NULL)
+		seek_batches(cut, 0, SEEK_SET);
 	if (laps)
-		skip_surplus_batches(cut, capacity, &file_offset);
-	if (cut->file != NULL &&
-		BufFileSeek(cut->file, 0, file_offset, SEEK_SET) != 0)
-		ereport(ERROR, (errcode_for_file_access(),
-						errmsg("could not rewind temporary file of batches")));
+		skip_surplus_batches(cut, capacity);
 }
 
 void

@@ -1,0 +1,44 @@
+# Restoring events row by row, and many of them at once.
+
+use strict;
+use warnings;
+
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main', conf => "search_path = 'public, stream_ring'");
+my $main = session($node);
+
+# The command that restores one event of a batch.
+sub row
+{
+	my ($stream, $seq, $time, $txn) = @_;
+	return "INSERT INTO streams.$stream VALUES ($seq, '$time', NULL, '$seq', NULL, $txn, false);";
+}
+
+$main->query("SELECT create_stream('old', retention_seconds => 60)");
+is($main->sqlstate(join '', map { row('old', $_, '2001-01-01', 1) } 1 .. 4),
+	'00000', 'a dump restores row by row after its events have expired');
+
+my $now = $main->query('SELECT now()');
+$main->query("SELECT create_stream('failed');" . row('failed', 1, $now, 1));
+$main->query("SET stream_ring.fault_point = 'before_commit'; SET stream_ring.fault_countdown = 1");
+isnt($main->sqlstate(row('failed', 2, $now, 2)), '00000', 'a row fails inside COMMIT');
+$main->query(row('failed', 3, $now, 2));
+is($main->query("SELECT string_agg(seq::text, ',') FROM streams.failed"), '1,3', 'the next row does not bring it back');
+
+SKIP:
+{
+	my $status = '/proc/' . $main->pid . '/status';
+	skip 'memory cannot be measured here', 3 if !-r $status || ($ENV{BUILD} // '') eq 'sanitize';
+	my $peak_kb = sub { (PostgreSQL::Test::Utils::slurp_file($status) =~ /^VmPeak:\s*(\d+)/m)[0] };
+	my $before = $peak_kb->();
+	$main->query("SELECT create_stream('many'); SET work_mem = '1MB';"
+		  . "INSERT INTO streams.many SELECT i, now(), (i / 10)::text, '1', NULL, i, true FROM generate_series(1, 500000) i");
+	cmp_ok($peak_kb->() - $before, '<', 20_000, 'memory does not grow with the number of transactions restored');
+	is($main->query('SELECT count(*), sum(txn), bool_and(last_in_txn) FROM streams.many'), '500000|125000250000|t', 'and all are there');
+	is($main->query("SELECT sum((SELECT count(*) FROM streams.many WHERE key = k::text)) FROM generate_series(1, 49999, 499) k"),
+		1010, 'the summaries of their keys hide none');
+}
+
+done_testing();
