@@ -205,7 +205,7 @@ sr_snapshot_seq(PG_FUNCTION_ARGS)
 				 ? errdetail(
 					   "It was taken while commits were finishing out of order.")
 				 : errdetail(
-					   "Every event that it sees has been evicted, and later ones may have been too."),
+					   "Events that it does not see may have been evicted or dropped."),
 			 errhint(
 				 "Retry the transaction, and call this function first in it.")));
 	copy_find_end(&copy);

@@ -17,19 +17,23 @@
 /* An eviction usually ends within this many batches of the tail. */
 #define STEPS_BEFORE_SEARCH 2
 
-/* The stream's window as it is now, with no bound applied. */
+/*
+ * The stream's state as it is now, with no bound applied.  The settings are
+ * read after it: with a bound from before it was raised, the caller would take
+ * retained events for evicted.
+ */
 void
 store_copy_state(Stream *stream, StreamState *state)
 {
 	if (!stream->standby)
 	{
-		stream_refresh_settings(stream);
 		LWLockAcquire(&stream->shared->state_lock, LW_SHARED);
 		*state = stream->shared->state;
 		LWLockRelease(&stream->shared->state_lock);
 	}
 	else if (!stream->settings.durable || !journal_load(stream->rel, state))
 		state_init(state);
+	stream_refresh_settings(stream);
 }
 
 void

@@ -16,17 +16,25 @@
 #include "portability/instr_time.h"
 #include "storage/spin.h"
 #include "utils/builtins.h"
+#include "utils/inval.h"
 
 #define SPIN_USECS 20
 #define SPINS_PER_TRY 16
 
+/* Bring stream->settings up to date.  On a standby, hold no LWLock. */
 void
 stream_refresh_settings(Stream *stream)
 {
 	StreamShared *shared = stream->shared;
 
-	if (stream->standby || stream->settings_version ==
-							   pg_atomic_read_u32(&shared->settings_version))
+	if (stream->standby)
+	{
+		AcceptInvalidationMessages();
+		stream->settings = settings_of_relation(stream->rel);
+		return;
+	}
+	if (stream->settings_version ==
+		pg_atomic_read_u32(&shared->settings_version))
 		return;
 	LWLockAcquire(&shared->state_lock, LW_SHARED);
 	stream->settings = shared->settings;

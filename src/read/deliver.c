@@ -181,6 +181,24 @@ finish(DeliveryCursor *cursor)
 	return false;
 }
 
+/*
+ * A read from the oldest event starts wherever eviction has got to by the time
+ * that it finds one.  But a filter may pass over retained events first, and
+ * what was dropped among those is a gap like any other.
+ */
+static void
+forgive_early_gap(DeliveryCursor *cursor)
+{
+	Reader *reader = &cursor->reader;
+
+	if (!cursor->from_oldest || reader->gap.count == 0 ||
+		(reader->filter != NULL &&
+		 reader->gap.last >= reader->copy->state.hot.tail.seq))
+		return;
+	cursor->delivery->after_seq = cursor->delivery->position = reader->gap.last;
+	reader->gap.count = 0;
+}
+
 /* The reader has found no further event. */
 static bool
 finish_at_end(DeliveryCursor *cursor)
@@ -282,8 +300,8 @@ deliver_next(DeliveryCursor *cursor)
 		return finish(cursor);
 	if ((cursor->reached_end = !reader_next(reader)))
 		return finish_at_end(cursor);
-	if (first && cursor->from_oldest)
-		reader->gap.count = 0;
+	if (first)
+		forgive_early_gap(cursor);
 	if (first || delivery->filter != NULL)
 		pass_unwanted(cursor, false);
 	if ((!first && reader->gap.count > 0 && !cursor->skip_gaps) ||

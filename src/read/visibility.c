@@ -68,8 +68,8 @@ typedef struct Walk
 	bool flags_conflicts;
 
 	SnapshotEnd end;
-	bool sees_any;
-	bool complete; /* no earlier batch is unseen */
+	int64 seen_seq; /* the last number that the snapshot sees, or 0 */
+	bool complete;	/* no earlier batch is unseen */
 } Walk;
 
 /* False if the copy has gone stale. */
@@ -80,6 +80,7 @@ walk_from(Walk *walk, uint64 start)
 	Batch batch;
 
 	walk->end = (SnapshotEnd){0};
+	walk->seen_seq = 0;
 	walk->complete = start <= copy->state.hot.tail.pos;
 	for (uint64 pos = start; pos < copy->state.hot.head.pos;
 		 pos = BatchEndPos(&batch))
@@ -94,7 +95,7 @@ walk_from(Walk *walk, uint64 start)
 		if (fate == FATE_COMMITTED)
 		{
 			walk->complete |= batch_settled_before(&batch) >= start;
-			walk->sees_any = true;
+			walk->seen_seq = BatchEndSeq(&batch.header) - 1;
 			walk->end.sees_later = walk->end.stop_seq != 0;
 		}
 		if (fate == FATE_RUNNING && walk->end.stop_seq == 0 &&
@@ -137,6 +138,27 @@ walk_unseen(Walk *walk)
 	} while (!walk->complete);
 }
 
+/*
+ * Events that were dropped or evicted have no batch to be judged by.  If some
+ * lie between what the snapshot sees and where it stops, they may be from
+ * before it or after it, and only their time can rule the second out.
+ */
+static bool
+may_have_lost_unseen(const Walk *walk)
+{
+	const StreamState *state = &walk->copy->state;
+	const LossList *drops = &state->cold.drops;
+	TimestampTz start = GetCurrentTransactionStartTimestamp();
+
+	if (state_used(state, walk->seen_seq + 1, walk->end.stop_seq - 1) == 0)
+		return false;
+	if (walk->end.stop_seq == state->hot.head.seq)
+		return state->hot.head_time >= start;
+	return (walk->seen_seq == 0 && state->hot.evicting.detected_at >= start) ||
+		   (drops->length > 0 &&
+			drops->losses[drops->length - 1].last_time >= start);
+}
+
 /* Where reading from that number on would stop. */
 SnapshotEnd
 visibility_find_end(StateCopy *copy, Snapshot snapshot, int64 from_seq)
@@ -146,12 +168,9 @@ visibility_find_end(StateCopy *copy, Snapshot snapshot, int64 from_seq)
 	visibility_begin(&walk.visibility, snapshot);
 	walk_unseen(&walk);
 
-	/* With nothing seen, only a stream that has lost nothing since is sure. */
-	walk.end.overtaken = walk.end.stop_seq != 0 && !walk.sees_any &&
-						 copy->state.hot.evicting.detected_at >=
-							 GetCurrentTransactionStartTimestamp();
 	if (walk.end.stop_seq == 0)
 		walk.end.stop_seq = copy->state.hot.head.seq;
+	walk.end.overtaken = may_have_lost_unseen(&walk);
 	return walk.end;
 }
 

@@ -20,7 +20,7 @@ typedef struct SnapshotEnd
 {
 	int64
 		stop_seq; /* of the first batch that it does not see, or of the head */
-	bool overtaken;	 /* eviction may have taken events that it does not see */
+	bool overtaken;	 /* events that it does not see may have been lost */
 	bool sees_later; /* it sees a batch after that one */
 } SnapshotEnd;
 

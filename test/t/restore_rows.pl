@@ -37,6 +37,7 @@ SKIP:
 		  . "INSERT INTO streams.many SELECT i, now(), (i / 10)::text, '1', NULL, i, true FROM generate_series(1, 500000) i");
 	cmp_ok($peak_kb->() - $before, '<', 20_000, 'memory does not grow with the number of transactions restored');
 	is($main->query('SELECT count(*), sum(txn), bool_and(last_in_txn) FROM streams.many'), '500000|125000250000|t', 'and all are there');
+	$main->query('VACUUM streams.many');
 	is($main->query("SELECT sum((SELECT count(*) FROM streams.many WHERE key = k::text)) FROM generate_series(1, 49999, 499) k"),
 		1010, 'the summaries of their keys hide none');
 }
