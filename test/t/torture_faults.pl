@@ -96,6 +96,23 @@ my @scenarios = (
 		work    => "VACUUM FULL streams.a; CALL put('a', 1, 100)"
 	},
 	{
+		name    => 'scrubbing after a trim',
+		durable => 'erase journal_page',
+		evicts  => 1,
+		before  => "CALL put('a', 4, 3000);" x 3 . "SELECT trim_stream('a', last_seq('a') - 3)",
+		options => 'max_bytes => 1000000',
+		work    => "SELECT scrub_stream('a'); CALL put('a', 1, 100)"
+	},
+	{
+		name        => 'scrubbing a compressed batch',
+		durable     => 'erase journal_page',
+		compression => 'lz4',
+		evicts      => 1,
+		before      => "CALL put('a', 300, 100); SELECT trim_stream('a', last_seq('a') - 100)",
+		options     => 'max_bytes => 1000000',
+		work        => "SELECT scrub_stream('a'); CALL put('a', 1, 100)"
+	},
+	{
 		name    => 'recovery',
 		points  => 'recovery',
 		durable => 'settle_void',
