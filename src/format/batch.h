@@ -51,8 +51,7 @@ typedef struct BatchHeader
 	uint16 summary_bytes;
 	Codec codec;
 	uint32 stored_bytes; /* of the events, as they lie in the stream */
-	uint32 padding;		 /* zeroes after them, where erasing made them compress
-							better */
+	uint32 padding;		 /* zeroes after compressed ones, as room for erasing */
 	uint32 raw_bytes;	 /* and once decompressed */
 	uint32 crc;			 /* of the stored events; 0 in a memory-only stream */
 } BatchHeader;
@@ -66,8 +65,9 @@ typedef struct BatchHeader
 	((uint64) BatchHeaderBytes(header) + (header)->span_bytes)
 #define BatchEventsOffset(header) \
 	(BatchSummaryOffset(header) + (header)->summary_bytes)
+#define BatchPaddedBytes(header) ((header)->stored_bytes + (header)->padding)
 #define BatchBytes(header) \
-	(BatchEventsOffset(header) + (header)->stored_bytes + (header)->padding)
+	(BatchEventsOffset(header) + BatchPaddedBytes(header))
 #define BatchEndSeq(header) ((header)->first_seq + (header)->events)
 
 /* A batch and its place in the stream. */

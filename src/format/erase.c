@@ -2,7 +2,7 @@
  * erase.c
  *	  Removing what some of a batch's events say.
  *
- * Every event keeps its place and its length, so that nothing else moves.
+ * A batch keeps its place and its length, so that nothing else moves.
  */
 #include "c.h"
 
@@ -91,4 +91,75 @@ erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 		raw += next - raw;
 	}
 	return changed;
+}
+
+/* Take the padding out of a batch's erased events.  Returns the bytes that are
+ * left. */
+static uint32
+squeeze(const BatchHeader *header, const char *raw, char *out)
+{
+	const char *end = raw + header->raw_bytes;
+	uint32 bytes = 0;
+	Event event;
+
+	while (raw < end && (raw = event_decode(raw, end, &event)) != NULL)
+		bytes += event_encode(&event, out + bytes);
+	return bytes;
+}
+
+/* Encode events into that room, by whatever means fits.  Returns the bytes, or
+ * 0. */
+static size_t
+pack(BatchHeader *header, const char *raw, char *out, size_t room)
+{
+	size_t bytes;
+
+	if (header->raw_bytes <= room)
+	{
+		header->codec = CODEC_NONE;
+		memcpy(out, raw, header->raw_bytes);
+		return header->raw_bytes;
+	}
+	if ((bytes = codec_compress(header->codec, raw, header->raw_bytes, out,
+								room, false)) > 0)
+		return bytes;
+	for (int codec = CODEC_LZ4; codec < CODECS; codec++)
+		for (int hard = false; hard <= true; hard++)
+			if ((bytes = codec_compress((Codec) codec, raw, header->raw_bytes,
+										out, room, hard)) > 0)
+			{
+				header->codec = (Codec) codec;
+				return bytes;
+			}
+	return 0;
+}
+
+/*
+ * Put the changed events of a compressed batch back among its bytes, and update
+ * its header.  scratch takes raw_bytes.
+ *
+ * An erased event can compress worse than it did, if it repeated its
+ * neighbours. So this tries harder if need be, and then gives up the batch's
+ * summary, which only saves time.  False if even that leaves too little room.
+ */
+bool
+erase_compress_again(BatchHeader *header, const char *raw, char *scratch,
+					 char *batch)
+{
+	uint64 end = BatchBytes(header);
+	size_t bytes;
+
+	header->raw_bytes = squeeze(header, raw, scratch);
+	bytes = pack(header, scratch, batch + BatchEventsOffset(header),
+				 end - BatchEventsOffset(header));
+	if (bytes == 0)
+	{
+		header->summary_bytes = 0;
+		bytes = pack(header, scratch, batch + BatchEventsOffset(header),
+					 end - BatchEventsOffset(header));
+	}
+	header->stored_bytes = (uint32) bytes;
+	header->padding = (uint32) (end - BatchEventsOffset(header) - bytes);
+	memset(batch + end - header->padding, 0, header->padding);
+	return bytes > 0;
 }

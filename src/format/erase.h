@@ -20,5 +20,7 @@ typedef struct Erasure
 extern bool erase_applies(const Erasure *erasure, const Event *event);
 extern int erase_events(const Erasure *erasure, const BatchHeader *header,
 						char *raw);
+extern bool erase_compress_again(BatchHeader *header, const char *raw,
+								 char *scratch, char *batch);
 
 #endif

@@ -150,7 +150,7 @@ page_write_batch(char *page, uint64 number, const BatchImage *image)
 	page_overwrite(page, number, batch->pos + BatchSummaryOffset(header),
 				   image->summary, header->summary_bytes);
 	page_overwrite(page, number, batch->pos + BatchEventsOffset(header),
-				   image->stored, header->stored_bytes);
+				   image->stored, BatchPaddedBytes(header));
 	page_set_end(page, end);
 	return end;
 }

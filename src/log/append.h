@@ -26,7 +26,7 @@ typedef struct CutBatch
 /* In a file, each CutBatch is followed by its labels, summary and events. */
 #define CutBodyBytes(batch) \
 	((batch)->label_count * sizeof(uint32) + (batch)->header.summary_bytes + \
-	 (batch)->header.stored_bytes)
+	 BatchPaddedBytes(&(batch)->header))
 
 /* All that a transaction has for a stream. */
 typedef struct Cut

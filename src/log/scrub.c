@@ -245,32 +245,6 @@ overwrite_in_file(Stream *stream, uint64 pos, const char *bytes, uint64 count)
 	}
 }
 
-/* Compress changed events into the room that they had, and pad it. */
-static void
-compress_again(Stream *stream, BatchHeader *header, const char *raw,
-			   char *stored)
-{
-	size_t room = header->stored_bytes + header->padding;
-	size_t bytes = codec_compress(header->codec, raw, header->raw_bytes, stored,
-								  room, false);
-
-	/* What was erased may have served to compress its neighbours. */
-	if (bytes == 0 &&
-		(bytes = codec_compress(header->codec, raw, header->raw_bytes, stored,
-								room, true)) == 0)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "events %lld to %lld of stream \"%s\" no longer fit their batch once erased",
-				 (long long) header->first_seq,
-				 (long long) BatchEndSeq(header) - 1, stream->name),
-			 errhint("Remove them all with stream_ring.trim_stream.")));
-	memset(stored + bytes, 0, room - bytes);
-	header->stored_bytes = (uint32) bytes;
-	header->padding = (uint32) (room - bytes);
-}
-
 /* Apply an erasure to one batch, wherever it is kept. */
 static void
 erase_in_batch(Stream *stream, const Batch *batch, const Erasure *erasure)
@@ -298,10 +272,19 @@ erase_in_batch(Stream *stream, const Batch *batch, const Erasure *erasure)
 								"a batch's events do not match its header");
 	if (changed == 0)
 		return;
-	if (header.codec != CODEC_NONE)
-		compress_again(stream, &header, raw, stored);
+	if (header.codec != CODEC_NONE &&
+		!erase_compress_again(&header, raw, palloc(header.raw_bytes), bytes))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "events %lld to %lld of stream \"%s\" no longer fit their batch once erased",
+				 (long long) header.first_seq,
+				 (long long) BatchEndSeq(&header) - 1, stream->name),
+			 errhint("Remove them all with stream_ring.trim_stream.")));
 	if (stream->settings.durable)
-		header.crc = crc_of(stored, header.stored_bytes);
+		header.crc =
+			crc_of(bytes + BatchEventsOffset(&header), header.stored_bytes);
 
 	/* A hint that it has committed belongs in the ring alone. */
 	header.state = header.state == BATCH_VOID ? BATCH_VOID : BATCH_OPEN;

@@ -19,6 +19,13 @@
 /* Fewer bytes than this never shrink by enough to pay for a long header. */
 #define MIN_COMPRESSED_BYTES 96
 
+/*
+ * Events that all say the same compress to almost nothing, and take more once
+ * some are erased.  Since erasing works in place, events with keys get this
+ * much each.
+ */
+#define MIN_ERASABLE_BYTES ((size_t) 5)
+
 typedef struct Cutter
 {
 	Stream *stream;
@@ -126,6 +133,11 @@ compress(Cutter *cutter)
 		return cutter->raw;
 	header->codec = cutter->codec;
 	header->stored_bytes = (uint32) bytes;
+	if (!header->unlabelled)
+		header->padding = (uint32) (Max(bytes, Min(space, MIN_ERASABLE_BYTES *
+															  header->events)) -
+									bytes);
+	memset(cutter->compressed.data + bytes, 0, header->padding);
 	header->is_long = true;
 	return cutter->compressed.data;
 }
@@ -152,7 +164,7 @@ keep_batch(Cutter *cutter, const uint8 *summary, const char *stored)
 		BufFileWrite(cut->file, unconstify(uint8 *, summary),
 					 batch->header.summary_bytes);
 		BufFileWrite(cut->file, unconstify(char *, stored),
-					 batch->header.stored_bytes);
+					 BatchPaddedBytes(&batch->header));
 		cut->label_count = 0;
 		return;
 	}
@@ -160,7 +172,7 @@ keep_batch(Cutter *cutter, const uint8 *summary, const char *stored)
 		batch->summary = keep(summary, batch->header.summary_bytes);
 	batch->stored =
 		stored == cutter->compressed.data || stored == cutter->copied.data
-			? keep(stored, batch->header.stored_bytes)
+			? keep(stored, BatchPaddedBytes(&batch->header))
 			: stored;
 	if (cut->count == cutter->batch_space)
 		cut->batches = repalloc_huge(cut->batches, (cutter->batch_space *= 2) *

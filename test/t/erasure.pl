@@ -14,7 +14,7 @@ my $node = new_node(
 	allows_streaming => 1,
 	conf => [
 		"search_path = 'public, stream_ring'",
-		'stream_ring.max_memory = 8MB',
+		'stream_ring.max_memory = 16MB',
 		'stream_ring.max_streams = 50',
 		'stream_ring.sample_seconds = 1',
 		'wal_consistency_checking = generic'
@@ -122,6 +122,16 @@ SKIP:
 	is(sql("SELECT events FROM verify_stream('plain')"), 900, 'a failure halfway through a batch, and a crash, leave it whole');
 	sql("SELECT erase('plain', 'k5')");
 	is(file_has('plain', 'said-by-k5'), 0, 'and erasing again leaves no copy behind');
+}
+
+# Events that all say the same take more room once some are erased.
+for my $codec (qw(lz4 zstd))
+{
+	is( sql("SELECT create_stream('same_$codec', compression => '$codec');
+	         SELECT count(publish('same_$codec', to_json(repeat('a', 80)), (random() * 9)::int)) FROM generate_series(1, 1000);
+	         SELECT erase('same_$codec', 1) > 0;
+	         SELECT count(*) FILTER (WHERE (key = '1') <> (payload IS NULL)) FROM streams.same_$codec"),
+		"\n1000\nt\n0", "$codec: a batch of equal events can be erased in");
 }
 
 my $dump = $node->basedir . '/dump.sql';
