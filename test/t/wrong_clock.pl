@@ -1,0 +1,96 @@
+# The clock is wrong for a while.  Once it is right again, so are the times of new
+# events, the age bound, delivery_age and snapshots.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Ledger;
+use StreamRing::Test;
+use Test::More;
+
+my ($library) = glob '/usr/lib/*/faketime/libfaketime.so.1 /usr/lib*/faketime/libfaketime.so.1';
+plan skip_all => 'libfaketime is not installed' if !$library;
+plan skip_all => 'the sanitizers must be preloaded first' if ($ENV{STREAM_RING_BUILD} // '') eq 'sanitize';
+
+my $node = ledger_node('main', start => 0, conf => [ 'autovacuum = off', 'stream_ring.sample_seconds = 1' ]);
+my $clock_file = $node->basedir . '/clock';
+
+# The server's processes read the file at each look at the clock.
+sub set_clock
+{
+	my ($offset) = @_;
+	append_to_file("$clock_file.new", "$offset\n");
+	rename "$clock_file.new", $clock_file or die "could not set the clock: $!";
+	return;
+}
+
+sub start_node
+{
+	local @ENV{qw(LD_PRELOAD FAKETIME_TIMESTAMP_FILE FAKETIME_NO_CACHE FAKETIME_DONT_FAKE_MONOTONIC)} = ($library, $clock_file, 1, 1);
+	$node->start;
+	return;
+}
+
+set_clock('+0');
+start_node();
+ask($node, 'CREATE EXTENSION stream_ring');
+
+my $recent = "BETWEEN now() - interval '10 minutes' AND clock_timestamp()";
+
+sub check_stream
+{
+	my ($stream, $when) = @_;
+	my $before = ask($node, 'SELECT clock_timestamp()');
+	my $seq = ask($node, "SELECT publish('$stream', '\"right\"'); SELECT last_seq('$stream')");
+	my $name = "$stream, $when";
+
+	is(ask($node, "SELECT published_at $recent FROM read('$stream', $seq - 1, on_gap => 'skip')"), 't', "$name: a new event has the right time")
+	  if ask($node, "SELECT durable FROM streams WHERE stream = '$stream'") eq 't';
+	is(ask($node, "SELECT count(*) FROM streams.$stream WHERE seq = $seq AND published_at $recent"), 1, "$name: a condition on the time finds it");
+	is(ask($node, "SELECT max(seq) FROM read('$stream', since => '$before', on_gap => 'skip')"), $seq, "$name: and so does since");
+	is(ask($node, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT max(seq) FROM streams.$stream; COMMIT"), $seq, "$name: a new snapshot sees it");
+	is( ask($node, "SELECT string_agg(seq::text, ' ' ORDER BY seq) FROM streams.$stream WHERE published_at $_"),
+		ask($node, "SELECT string_agg(seq::text, ' ' ORDER BY seq) FROM (TABLE streams.$stream OFFSET 0) s WHERE published_at $_"),
+		"$name: seeking by time gives what a scan gives") for ">= '$before'", "< '$before'", "< now() + interval '1 day'";
+	is( ask($node, "SELECT string_agg(published_at::text, ' ') FROM (SELECT published_at FROM streams.$stream ORDER BY 1) s"),
+		ask($node, "SELECT string_agg(published_at::text, ' ' ORDER BY published_at + interval '0') FROM streams.$stream"),
+		"$name: ordering by time sorts");
+
+	ask($node, "SELECT seek('$stream', 'c', start_at => 'latest'); SELECT publish('$stream', '\"waiting\"'); SELECT pg_sleep(0.02)");
+	is( ask($node, "SELECT delivery_age BETWEEN '20 ms' AND '10 minutes' FROM delivery_age WHERE stream = '$stream' AND consumer = 'c'"),
+		't', "$name: delivery_age runs");
+	return;
+}
+
+my @streams = map { ("${_}_true", "${_}_false") } qw(kept truncated);
+for my $stream (@streams)
+{
+	my ($durable) = $stream =~ /(true|false)$/;
+	ask($node, "SELECT create_stream('$stream', durable => $durable, max_bytes => 1000000), create_consumer('$stream', 'c', on_gap => 'skip'), publish('$stream', '\"before\"')");
+}
+set_clock('+365d');
+is(ask($node, 'SELECT extract(epoch FROM now()) > ' . (time + 300 * 86_400)), 't', "the server's clock is a year ahead");
+ask($node, "SELECT publish(stream, '\"ahead\"') FROM streams; TABLE depth");
+set_clock('+0');
+
+ask($node, 'TRUNCATE streams.truncated_true, streams.truncated_false');
+check_stream($_, 'once the clock is right') for @streams;
+$node->stop('immediate');
+start_node();
+check_stream($_, 'after a crash') for @streams;
+
+# Time passes: the default retention is a day.
+set_clock('+2d');
+is(ask($node, "SELECT count(*) FROM streams.$_ WHERE payload::text <> '\"ahead\"'"), 0, "$_: the age bound evicts the later events") for @streams;
+is(ask($node, "SELECT count(*) FROM streams.$_"), 0, "$_: and the one from the wrong clock") for @streams;
+
+# A clock that is behind must not make an event expire when it is put right, or hide any.
+ask($node, "SELECT publish(stream, '\"before\"') FROM streams");
+set_clock('+1d');
+ask($node, "SELECT publish(stream, '\"behind\"') FROM streams");
+is(ask($node, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM streams.$_; COMMIT"), 2, "$_: a clock that is behind hides nothing") for @streams;
+set_clock('+2d');
+check_stream($_, 'after a clock that was behind') for @streams;
+
+done_testing();
