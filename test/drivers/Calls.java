@@ -140,9 +140,41 @@ public class Calls {
         check("SR001", rows("SELECT * FROM stream_ring.read_text(?, ?)", "text", 0L), "SR001");
     }
 
+    static void tags(String name, String function, Object payload, Object key, Object headers, String expected) {
+        long position = Long.parseLong(rows("SELECT stream_ring.last_seq('tagged')"));
+        rows("SELECT stream_ring." + function + "('tagged', ?, ?, headers => ?)", payload, key, headers);
+        check("headers as " + name, rows("SELECT headers FROM stream_ring.read('tagged', ?)", position), expected);
+    }
+
+    static void tagging() throws SQLException {
+        String a = "{\"tenant\": \"7\"}";
+        PGobject jsonb = new PGobject();
+        jsonb.setType("jsonb");
+        jsonb.setValue(EVENT);
+        rows("SELECT stream_ring.create_stream('tagged', compression => ?)", "zstd");
+        tags("a String", "publish", "1", "a", a, a);
+        tags("a PGobject", "publish", "1", 7, jsonb, EVENT);
+        tags("null", "publish", "1", null, null, "null");
+        tags("one for a batch", "publish_batch", "[1, 2]", null, a, a + ";" + a);
+        tags("a JSON array", "publish_batch", "[1, 2]", new int[] {7, 8}, "[null, " + EVENT + "]", "null;" + EVENT);
+        tags("String[]", "publish_batch", "[1, 2]", new String[] {"a", "b"}, new String[] {EVENT, null}, EVENT + ";null");
+
+        String filtered = "SELECT seq FROM stream_ring.read('tagged', keys => ?, headers => ?)";
+        check("a filter of keys", rows(filtered, new String[] {"a", "7"}, null), "1;2;6;8");
+        check("a filter in a String", rows(filtered, null, a), "1;4;5");
+        check("a filter in a PGobject", rows(filtered, null, jsonb), "2;7;8");
+        check("a filtered wait",
+              rows("SELECT stream_ring.wait('tagged', ?, 0, keys => ?, headers => ?)", 1L, new String[] {"a"}, a), "f");
+        check("read_position", rows("SELECT stream_ring.read_position(?)", "tagged"), "9");
+        check("whole_transactions",
+              rows("SELECT seq, txn, last_in_txn FROM stream_ring.read('tagged', 3, 1, whole_transactions => ?)", true),
+              "4|4|f;5|4|t");
+    }
+
     public static void main(String[] args) throws SQLException {
         conn = DriverManager.getConnection(args[0]);
         publishing();
         reading();
+        tagging();
     }
 }

@@ -103,4 +103,32 @@ async function reading() {
   check('SR001', await rows('SELECT * FROM stream_ring.read_text($1, $2)', 'text', 0), 'SR001');
 }
 
-client.connect().then(publishing).then(reading).finally(() => client.end());
+async function tagging() {
+  await rows("SELECT stream_ring.create_stream('tagged', compression => $1)", 'zstd');
+  const [A, B] = [{ tenant: '7' }, { tenant: 'é "8"' }];
+  for (const [name, call, values, expected] of [
+    ['an object', 'publish', [1, 'a', A], [A]],
+    ['a string', 'publish', [1, 7, JSON.stringify(B)], [B]],
+    ['undefined', 'publish', [1, null, undefined], [null]],
+    ['one for a batch', 'publish_batch', [[1, 2], null, A], [A, A]],
+    ['a stringified array', 'publish_batch', [[1, 2], [7, 8], JSON.stringify([null, B])], [null, B]],
+    ['an array of objects', 'publish_batch', [[1, 2], ['a', 'b'], [B, null]], [B, null]],
+  ]) {
+    const [[position]] = await rows("SELECT stream_ring.last_seq('tagged')");
+    await rows(`SELECT stream_ring.${call}('tagged', $1, $2, headers => $3)`, ...values);
+    check(`headers as ${name}`, await rows("SELECT headers FROM stream_ring.read('tagged', $1)", position),
+      expected.map((headers) => [headers]));
+  }
+
+  const filtered = "SELECT seq::int FROM stream_ring.read('tagged', keys => $1, headers => $2)";
+  check('a filter of keys', await rows(filtered, ['a', 7], null), [[1], [2], [6], [8]]);
+  check('a filter of headers', await rows(filtered, undefined, B), [[2], [7], [8]]);
+  check('a filtered wait', await rows("SELECT stream_ring.wait('tagged', $1, 0, keys => $2, headers => $3)", 1, ['a'], A),
+    [[false]]);
+  check('read_position', await rows('SELECT stream_ring.read_position($1)', 'tagged'), [['9']]);
+  check('whole_transactions',
+    await rows("SELECT seq, txn, last_in_txn FROM stream_ring.read('tagged', 3, 1, whole_transactions => $1)", true),
+    [['4', '4', false], ['5', '4', true]]);
+}
+
+client.connect().then(publishing).then(reading).then(tagging).finally(() => client.end());

@@ -104,3 +104,28 @@ with conn.cursor().copy("COPY streams.json (key, payload) FROM STDIN") as copy:
     copy.write_row((20, Json(20)))
 check("executemany and COPY", rows("SELECT key, payload FROM stream_ring.read('json', %s)", position),
       [(str(n), n) for n in range(21)])
+
+rows("SELECT stream_ring.create_stream('tagged', compression => %s)", "zstd")
+A, B = {"tenant": "7"}, {"tenant": 'é "8"'}
+for name, call, params, expected in [
+    ("Jsonb", "publish", [Json(1), "a", Jsonb(A)], [A]),
+    ("Json", "publish", [Json(1), 7, Json(B)], [B]),
+    ("a str", "publish", ["1", None, '{"tenant": "7"}'], [A]),
+    ("None", "publish", [Json(1), None, None], [None]),
+    ("one for a batch", "publish_batch", [Json([1, 2]), None, Jsonb(A)], [A, A]),
+    ("a Json list", "publish_batch", [Json([1, 2]), [7, 8], Json([None, B])], [None, B]),
+    ("a list of Jsonb", "publish_batch", [Json([1, 2]), ["a", "b"], [Jsonb(B), None]], [B, None]),
+]:
+    [(position,)] = rows("SELECT stream_ring.last_seq('tagged')")
+    rows(f"SELECT stream_ring.{call}('tagged', %s, %s, headers => %s)", *params)
+    check(f"headers as {name}", rows("SELECT headers FROM stream_ring.read('tagged', %s)", position), [(h,) for h in expected])
+
+filtered = "SELECT seq FROM stream_ring.read('tagged', keys => %s, headers => %s)"
+check("a filter of strs", rows(filtered, ["a", "b"], None), [(1,), (9,), (10,)])
+check("a filter of ints", rows(filtered, [7], None), [(2,), (7,)])
+check("a filter of Jsonb", rows(filtered, ["a"], Jsonb(A)), [(1,)])
+check("a filter of Json", rows(filtered, None, Json(B)), [(2,), (8,), (9,)])
+check("a filtered wait", rows("SELECT stream_ring.wait('tagged', %s, 0, keys => %s, headers => %s)", 1, ["a"], Jsonb(A)), [(False,)])
+check("read_position", rows("SELECT stream_ring.read_position(%s)", "tagged"), [(10,)])
+check("whole_transactions", rows("SELECT seq, txn, last_in_txn FROM stream_ring.read('tagged', 4, 1, whole_transactions => %s)", True),
+      [(5, 5, False), (6, 5, True)])
