@@ -7,11 +7,15 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "event.h"
+
 /*
  * Enough variants that no system sees one payload, few enough to stay in
- * cache.
+ * cache.  A trial of a set number of events is not racing the clock, and takes
+ * a wider sample of them.
  */
 #define VARIANT_BYTES (256 * KB)
+#define COUNTED_VARIANT_BYTES (4 * MB)
 #define MAX_VARIANTS 256
 
 /*
@@ -49,16 +53,18 @@ client_open(Client *client, const Server *server, const Call *call,
 void
 client_check_payload(const Client *client, int64_t bytes)
 {
-	if (bytes != client->shape->event_bytes)
-		fail("received a payload of %" PRId64 " bytes, expected %" PRId64,
-			 bytes, client->shape->event_bytes);
+	if (bytes < event_least_bytes(client->shape) ||
+		bytes > event_most_bytes(client->shape))
+		fail("received a payload of %" PRId64 " bytes, which none sent has",
+			 bytes);
 }
 
 Variants
 variants_build(const Client *client, void (*encode)(Buffer *, const Client *))
 {
-	int64_t fitting =
-		VARIANT_BYTES / (client->shape->batch * client->shape->event_bytes);
+	const Shape *shape = client->shape;
+	int64_t bytes = shape->events > 0 ? COUNTED_VARIANT_BYTES : VARIANT_BYTES;
+	int64_t fitting = bytes / (shape->batch * shape->event_bytes);
 	Variants variants = {.count = Max(1, Min(fitting, MAX_VARIANTS))};
 
 	variants.buffers = allocate((size_t) variants.count, sizeof(Buffer));

@@ -28,6 +28,9 @@ typedef struct Call
 	CallKind kind;
 	const char *before; /* run once, before any client connects */
 
+	/* run on a connection of its own, which stays open */
+	const char *beside;
+
 	/* PostgreSQL: await a notification here before each request */
 	const char *channel;
 
@@ -62,9 +65,10 @@ typedef struct Driver
 	 */
 	int64_t (*exchange)(Client *client, bool request);
 
-	const char *flush;	/* makes asynchronous commits durable, and so visible */
-	const char *settle; /* finishes background work that a fill left */
-	const char *reset;	/* removes whatever a fixture made */
+	const char *flush; /* makes asynchronous commits durable, and so visible */
+	const char *throttle; /* applies the shape's wal_rate, until the reset */
+	const char *settle;	  /* finishes background work that a fill left */
+	const char *reset;	  /* removes whatever a fixture made */
 } Driver;
 
 typedef struct Server

@@ -73,11 +73,15 @@ nats_ask(void *connection, const char *command)
 	return (double) value;
 }
 
+/* Each event is followed by a zero byte, which JSON cannot hold. */
 static void
 encode_events(Buffer *buffer, const Client *client)
 {
 	for (int64_t i = 0; i < client->shape->batch; i++)
-		event_append(buffer, client->shape->event_bytes);
+	{
+		event_append(buffer, client->shape);
+		buffer_append(buffer, "", 1);
+	}
 }
 
 static void
@@ -100,14 +104,18 @@ nats_exchange(Client *client, bool request)
 	Connection *connection = client->connection;
 	const char *subject = client->call->request;
 	const char *event = variants_pick(client->prepared, client)->data;
-	int bytes = (int) client->shape->event_bytes;
 
 	if (!request)
 		return 0;
-	for (int64_t i = 1; i < client->shape->batch; i++, event += bytes)
+	for (int64_t i = 1; i < client->shape->batch; i++)
+	{
+		int bytes = (int) strlen(event);
+
 		check(natsConnection_Publish(connection->nats, subject, event, bytes));
-	check(js_Publish(NULL, connection->jetstream, subject, event, bytes, NULL,
-					 NULL));
+		event += bytes + 1;
+	}
+	check(js_Publish(NULL, connection->jetstream, subject, event,
+					 (int) strlen(event), NULL, NULL));
 	return 0;
 }
 

@@ -6,7 +6,7 @@
  * Results are understood by their column names: "payload" rows are events,
  * numbered by "seq" and held under "lease"; "payloads", "events" and
  * "last_seq" are a batch.  A COPY FROM STDIN is sent its events
- * in binary.
+ * in binary, and a COPY TO STDOUT must give a batch of rows.
  */
 #include <endian.h>
 #include <inttypes.h>
@@ -57,7 +57,8 @@ typedef struct Prepared
 	Statement statements[MAX_STATEMENTS]; /* the ack's, then the request's */
 	int ack_count;
 	int count;
-	Variants copy_data; /* for COPY only */
+	Variants copy_data; /* for COPY FROM only */
+	bool copies_out;
 	int64_t lease;
 } Prepared;
 
@@ -90,7 +91,19 @@ append_text_array_header(Buffer *buffer, int64_t elements)
 static void
 encode_payload(Buffer *buffer, const Client *client)
 {
-	event_append(buffer, client->shape->event_bytes);
+	event_append(buffer, client->shape);
+}
+
+/* A payload after its length, as in a binary array or COPY. */
+static void
+encode_counted_payload(Buffer *buffer, const Client *client)
+{
+	size_t start = buffer->length;
+	uint32_t length;
+
+	append_int32(buffer, 0);
+	length = htobe32((uint32_t) event_append(buffer, client->shape));
+	memcpy(buffer->data + start, &length, sizeof(length));
 }
 
 static void
@@ -98,10 +111,7 @@ encode_text_array(Buffer *buffer, const Client *client)
 {
 	append_text_array_header(buffer, client->shape->batch);
 	for (int64_t i = 0; i < client->shape->batch; i++)
-	{
-		append_int32(buffer, client->shape->event_bytes);
-		encode_payload(buffer, client);
-	}
+		encode_counted_payload(buffer, client);
 }
 
 /* An array as drivers send it untyped. */
@@ -149,8 +159,7 @@ encode_copy_data(Buffer *buffer, const Client *client)
 	for (int64_t i = 0; i < client->shape->batch; i++)
 	{
 		append_int16(buffer, 1); /* columns */
-		append_int32(buffer, client->shape->event_bytes);
-		encode_payload(buffer, client);
+		encode_counted_payload(buffer, client);
 	}
 	append_int16(buffer, -1);
 }
@@ -226,6 +235,7 @@ checked(PGconn *connection, PGresult *result)
 		case PGRES_COMMAND_OK:
 		case PGRES_TUPLES_OK:
 		case PGRES_COPY_IN:
+		case PGRES_COPY_OUT:
 		case PGRES_PIPELINE_SYNC:
 			return result;
 		default:
@@ -363,6 +373,9 @@ postgres_prepare(Client *client)
 
 	if (call->request != NULL && strstr(call->request, "FROM STDIN") != NULL)
 		prepared->copy_data = variants_build(client, encode_copy_data);
+	else if (call->request != NULL &&
+			 strstr(call->request, "TO STDOUT") != NULL)
+		prepared->copies_out = true;
 	else
 		check_sent(client->connection, PQenterPipelineMode(client->connection));
 }
@@ -438,7 +451,7 @@ take_events(Client *client, const PGresult *result)
 		int64_t events = last_integer(result, "events", 0);
 
 		if (PQgetlength(result, 0, column) <
-			events * client->shape->event_bytes)
+			events * event_least_bytes(client->shape))
 			fail("a batch is too short for its %" PRId64 " events", events);
 		client->position = last_integer(result, "last_seq", client->position);
 		return events;
@@ -500,6 +513,24 @@ exchange_copy(Client *client)
 }
 
 static int64_t
+exchange_copy_out(Client *client)
+{
+	PGconn *connection = client->connection;
+	Prepared *prepared = client->prepared;
+	int64_t rows = 0;
+	char *row;
+
+	send_statement(client, &prepared->statements[0]);
+	PQclear(checked(connection, PQgetResult(connection)));
+	for (; PQgetCopyData(connection, &row, false) > 0; rows++)
+		PQfreemem(row);
+	receive_statement(client);
+	if (rows != client->shape->batch)
+		fail("COPY gave %" PRId64 " rows, not a batch", rows);
+	return rows;
+}
+
+static int64_t
 postgres_exchange(Client *client, bool request)
 {
 	PGconn *connection = client->connection;
@@ -510,6 +541,8 @@ postgres_exchange(Client *client, bool request)
 
 	if (prepared->copy_data.count > 0)
 		return exchange_copy(client);
+	if (prepared->copies_out)
+		return exchange_copy_out(client);
 	if (client->call->channel != NULL)
 	{
 		int64_t notifications = await_notifications(connection);
@@ -533,6 +566,7 @@ const Driver postgres_driver = {
 	.prepare = postgres_prepare,
 	.exchange = postgres_exchange,
 	.flush = "SELECT pg_logical_emit_message(true, 'bench', '')",
+	.throttle = "SELECT noop.throttle_wal({wal_rate} * 1000000)",
 	.settle = "CHECKPOINT",
 	.reset = "CALL bench.reset()",
 };

@@ -69,7 +69,7 @@ encode_word(Buffer *buffer, const Client *client, const char *word,
 
 	buffer_append(&value, word, (size_t) (at - word));
 	if (strncmp(at, "@payload", strlen("@payload")) == 0)
-		event_append(&value, client->shape->event_bytes);
+		event_append(&value, client->shape);
 	else if (strncmp(at, "@seq", strlen("@seq")) == 0)
 		buffer_printf(&value, "%" PRId64, client->position);
 	else

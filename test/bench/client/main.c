@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "event.h"
 #include "report.h"
 
 typedef struct Mode
@@ -41,7 +42,8 @@ print_help(void)
 	printf(
 		"Usage: test/bench/run [wide] [OPTION]... [ROW]...\n\n"
 		"Compare stream_ring with its peers or, with \"wide\", sweep it for cliffs.\n"
-		"ROW and SYSTEM are names from --list, or shell patterns such as 'batch-*'.\n\n"
+		"ROW and SYSTEM are names from --list, or shell patterns such as 'batch-*'.\n"
+		"EVENTS, in the environment, names a file of JSON Lines to take events from.\n\n"
 		"  --list               name the rows and their systems\n"
 		"  --systems SYSTEM,... run only these\n"
 		"  --seconds N          length of a trial (default %g; wide %g)\n"
@@ -323,8 +325,11 @@ int
 main(int argc, char **argv)
 {
 	Request request = parse_arguments(argc, argv);
+	const char *events = getenv("EVENTS");
 
 	check_names(&request);
+	if (events != NULL && events[0] != '\0')
+		event_load_file(events);
 	if (request.list)
 		list_rows(&request);
 	if (request.list || request.check)

@@ -55,9 +55,9 @@
 		CEILING(noop_publish_deduped), \
 	}
 
-#define CAPTURE_ROW(row, column_count) \
+#define CAPTURE_ROW(row, title, target, ...) \
 	{ \
-		row, {.batch = 1000, .columns = (column_count)}, \
+		row, {.batch = 1000, __VA_ARGS__}, \
 		{ \
 			RING(captured_by_ring, captured_insert), \
 			{"no_trigger", ROLE_BASELINE, &postgres, &uncaptured, &captured_insert}, \
@@ -65,19 +65,68 @@
 			{"pgq", ROLE_PEER, &postgres_with_pgq, &captured_by_pgq, &captured_insert}, \
 			{"ceiling", ROLE_CEILING, &postgres, &captured_by_noop, &captured_insert}, \
 		}, \
-		{{"capture, added per row, " #column_count " columns", METRIC_EVENT_TIME, ROLE_PEER, 0.25, true}}, \
+		{{"capture, added per row, " title, METRIC_EVENT_TIME, ROLE_PEER, target, true}}, \
 		.time_share = 0.6, \
 	}
 
 /* A stream's first call after a restart, against one 256 times smaller. */
 #define AFTER_RESTART(row, title, call) \
 	{ \
-		row, {.restart = 1, .scatter = 1, .events = 100, .max_bytes = 256 * MB}, \
+		row, {.restart = 1, .scatter = 1, .events = 100, .max_bytes = 256 * MB, .noise = 1}, \
 		{ \
 			RING(ring, call), \
 			{"small_stream", ROLE_BASELINE, &postgres, &ring, &(call), .shape = {.max_bytes = MB}}, \
 		}, \
 		{{title " after a restart, 256 MB stream against 1 MB", METRIC_CALL_TIME, ROLE_BASELINE, 2}}, \
+	}
+
+/* A statement that publishes, against the same statement on a table. */
+#define STATEMENT(row, title, ring_call, table_call) \
+	{ \
+		row, {.clients = 8}, \
+		{RING(ring, ring_call), {"table", ROLE_PEER, &postgres, &table_of_json, &(table_call)}}, \
+		{{title " of 100 durable JSON events, 8 clients", METRIC_RATE, ROLE_PEER, 2}}, \
+	}
+
+#define FIND_RARE(label, role, fixture, source) \
+	{label, role, &postgres, &(fixture), ASK_CALL("SELECT bench.expect(count(payload), 10) FROM " source)}
+#define FILTER_ROW(row, title, fixture) \
+	{ \
+		row, {.fill = 2000}, \
+		{ \
+			FIND_RARE("keys", ROLE_SUBJECT, fixture, "stream_ring.read('tenants', 0, keys => ARRAY['rare'])"), \
+			FIND_RARE("select", ROLE_SUBJECT, fixture, "streams.tenants WHERE key = 'rare'"), \
+			FIND_RARE("headers", ROLE_REPORTED, fixture, \
+					  "stream_ring.read('tenants', 0, headers => jsonb_build_object('tenant', 'rare'))"), \
+			FIND_RARE("full_scan", ROLE_BASELINE, fixture, "streams.tenants WHERE key LIKE '%rare'"), \
+		}, \
+		{ \
+			{"ten events of one key among a million, " title, METRIC_CALL_TIME, ROLE_NONE, 4.8}, \
+			{"the same, against a full scan", METRIC_CALL_TIME, ROLE_BASELINE, 0.1}, \
+		}, \
+		.shared = true, .time_share = 0.5, \
+	}
+
+#define WAITERS_ROW(row, title, call) \
+	{ \
+		row, {.memory_only = 1, .batch = 1, .max_bytes = 8 * MB}, \
+		{ \
+			RING(ring, call, &ring_follow_key, .shape = {.followers = 500}), \
+			{"no_waiters", ROLE_BASELINE, &postgres, &ring, &(call)}, \
+		}, \
+		{{"a publisher beside 500 waiters with a key each, " title, METRIC_RATE, ROLE_BASELINE, 0.8}}, \
+	}
+
+/* A call's cost with a hot key's backlog of two million events, against 50,000. */
+#define AT_ANY_BACKLOG(row, title, fixture, call) \
+	{ \
+		row, {.partitions = 256, .event_bytes = 16, .fill = 2000000, .max_bytes = 128 * MB}, \
+		{ \
+			{"stream_ring", ROLE_SUBJECT, &postgres, &(fixture), call}, \
+			{"small_backlog", ROLE_BASELINE, &postgres, &(fixture), call, .shape = {.fill = 50000}}, \
+		}, \
+		{{title ", a backlog of 2,000,000 against 50,000", METRIC_CALL_TIME, ROLE_BASELINE, 1.25}}, \
+		.time_share = 0.5, \
 	}
 
 #define VIEW(view) {view, ROLE_SUBJECT, &postgres, &ring, VIEW_CALL(view)}
@@ -88,17 +137,27 @@
 		VIEW("alerts"), VIEW("audit"), CEILING(noop_ask), \
 	}
 
+#define RING_BYTES "SELECT bytes FROM stream_ring.depth"
 #define RING_FILE_BYTES "pg_total_relation_size('streams.s0')"
 #define WAL_BYTES "SELECT pg_current_wal_insert_lsn() - '0/0'"
 #define SPACE(ring_call) \
 	{ \
-		RING(ring_empty, ring_call, .gauge = "SELECT bytes FROM stream_ring.depth"), \
+		RING(ring_empty, ring_call, .gauge = RING_BYTES), \
 		{"stream_ring_file", ROLE_REPORTED, &postgres, &ring_empty, &(ring_call), \
 		 .gauge = "SELECT " RING_FILE_BYTES}, \
 		{"table", ROLE_REPORTED, &postgres, &table, &table_insert, \
 		 .gauge = "SELECT pg_total_relation_size('work.events')"}, \
 		REDIS(ROLE_REPORTED, , redis_empty, redis_add, .gauge = "MEMORY USAGE s0 SAMPLES 0"), \
 	}
+
+#define WAL \
+	{ \
+		RING(ring, ring_publish_json, .gauge = WAL_BYTES), \
+		{"table_copy", ROLE_REPORTED, &postgres, &table, &table_copy, .gauge = WAL_BYTES}, \
+		{"pgq_copy", ROLE_REPORTED, &postgres_with_pgq, &pgq, &pgq_copy, .gauge = WAL_BYTES}, \
+	}
+
+#define ZSTD 3
 
 const Row comparison_rows[] = {
 	{
@@ -114,7 +173,10 @@ const Row comparison_rows[] = {
 	{
 		"batch-json-8", {.memory_only = 1, .clients = 8},
 		MEMORY_BATCHES(ring_publish_json, noop_publish_json),
-		{{"memory-only JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 3}},
+		{
+			{"memory-only JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 4},
+			{"the same, against the ceiling", METRIC_RATE, ROLE_CEILING, 0.75},
+		},
 	},
 	{
 		"batch-tcp-1", {.memory_only = 1, .text = 1, .tcp = 1},
@@ -134,6 +196,30 @@ const Row comparison_rows[] = {
 	{
 		"batch-durable-8", {.clients = 8}, DURABLE_BATCHES,
 		{{"durable JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 3}},
+	},
+	{
+		"batch-noise-8", {.clients = 8, .noise = 1}, DURABLE_BATCHES,
+		{{"durable JSON that does not compress, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER}},
+		.time_share = 0.6,
+	},
+	{
+		"batch-slow-wal", {.clients = 8, .wal_rate = 25},
+		{
+			RING(ring, ring_publish_json), TABLES,
+			{"zstd", ROLE_REPORTED, &postgres, &ring, &ring_publish_json, .shape = {.codec = ZSTD, .max_bytes = 16 * MB}},
+		},
+		{{"durable JSON, batches of 100, 8 clients, WAL device of 25 MB/s", METRIC_RATE, ROLE_PEER, 5}},
+	},
+	STATEMENT("insert", "INSERT", ring_insert, table_insert_json),
+	STATEMENT("copy", "COPY", ring_copy, table_copy),
+	{
+		"many-streams", {.batch = 1, .fill = 1, .max_bytes = MB, .warm_events = 20000, .async_commit = 1},
+		{
+			RING(ring, ring_publish, .shape = {.streams = 10000}),
+			{"one_stream", ROLE_BASELINE, &postgres, &ring, &ring_publish},
+		},
+		{{"a publish among 10,000 streams, against one", METRIC_CALL_TIME, ROLE_BASELINE, 1.5}},
+		.shared = true,
 	},
 	{
 		"single-memory-1", {.memory_only = 1, .batch = 1}, SINGLES(, ),
@@ -166,7 +252,10 @@ const Row comparison_rows[] = {
 	},
 	{
 		"read-rows", {.batch = 1000},
-		{RING(ring, ring_read), CEILING(noop_read), REDIS(ROLE_PEER, , redis_stream, redis_range)},
+		{
+			RING(ring, ring_read), CEILING(noop_read), REDIS(ROLE_PEER, , redis_stream, redis_range),
+			{"zstd", ROLE_REPORTED, &postgres, &ring, &ring_read, .shape = {.codec = ZSTD, .max_bytes = 16 * MB}},
+		},
 		{{"read, 1,000 rows a call", METRIC_RATE, ROLE_PEER, 2}},
 	},
 	{
@@ -177,6 +266,15 @@ const Row comparison_rows[] = {
 		},
 		{{"read_batch, 1,000 events a call", METRIC_RATE, ROLE_PEER, 5}},
 	},
+	FILTER_ROW("filter-single", "in batches of 1", ring_tenants_singly),
+	FILTER_ROW("filter-batch", "in batches of 100", ring_tenants_in_batches),
+	{
+		"filter-all", {.batch = 1000, .fill = 200000},
+		{RING(ring_one_key, ring_read_filtered), {"no_filter", ROLE_BASELINE, &postgres, &ring_one_key, &ring_read}},
+		{{"read with a filter that matches everything", METRIC_RATE, ROLE_BASELINE, 0.9}},
+	},
+	WAITERS_ROW("waiters-few", "one event in 100 wanted", ring_publish_to_few),
+	WAITERS_ROW("waiters-each", "every event wanted by one", ring_publish_to_each),
 	{
 		"workers", {.clients = 8, .fill = 400000, .max_bytes = 128 * MB},
 		{
@@ -184,7 +282,47 @@ const Row comparison_rows[] = {
 			{"skip_locked", ROLE_PEER, &postgres, &table_queue, &table_claim},
 			REDIS(ROLE_PEER, _fsync, redis_group, redis_claim),
 		},
-		{{"8 durable workers claim and ack batches of 100", METRIC_RATE, ROLE_PEER, 2}},
+		{{"8 durable workers claim and ack batches of 100", METRIC_RATE, ROLE_PEER, 2.3}},
+	},
+	{
+		"workers-failing", {.clients = 8, .fill = 400000, .max_bytes = 128 * MB},
+		{
+			RING(ring_many_keys, ring_work_or_fail, .shape = {.failing_keys = 100}),
+			{"none_failing", ROLE_BASELINE, &postgres, &ring_many_keys, &ring_work_or_fail},
+		},
+		{{"8 workers, healthy events while 100 of 2,000 keys fail", METRIC_RATE, ROLE_BASELINE, 0.9}},
+		.time_share = 2.5,
+	},
+	{
+		"claim-partitions", {.batch = 10, .fill = 200000, .async_commit = 1},
+		{
+			RING(ring_many_keys, ring_claim, .shape = {.partitions = 256}),
+			{"16_partitions", ROLE_BASELINE, &postgres, &ring_many_keys, &ring_claim},
+		},
+		{{"claim and ack 10 events, 256 partitions against 16", METRIC_CALL_TIME, ROLE_BASELINE, 1.25}},
+	},
+	AT_ANY_BACKLOG("backlog-claim", "an empty claim beside a hot key's", ring_hot_key, &ring_claim_nothing),
+	AT_ANY_BACKLOG("backlog-views", "five views after a gap", ring_hot_key_after_gap,
+				   ASK_CALL("SELECT count(v) FROM (SELECT v::text FROM stream_ring.delivery_age v "
+							"UNION ALL SELECT v::text FROM stream_ring.depth v "
+							"UNION ALL SELECT v::text FROM stream_ring.consumers v "
+							"UNION ALL SELECT v::text FROM stream_ring.eviction_gaps v "
+							"UNION ALL SELECT v::text FROM stream_ring.alerts v) views")),
+
+	/* With events of 240 bytes, the fill ends at exactly one call's batch. */
+	{
+		"handler-rollup", {.event_bytes = 240, .fill = 300000, .batch = 300000, .events = 300000, .max_bytes = 128 * MB},
+		{
+			RING(ring_to_roll_up, rollup_by_handler),
+			{"consume_loop", ROLE_PEER, &postgres, &ring_to_roll_up, &rollup_by_loop},
+		},
+		{{"a rollup by handler", METRIC_RATE, ROLE_PEER, 1}},
+	},
+	{
+		"handler-latency", {.batch = 1, .pace = 200},
+		{RING(ring_timed_by_handler, ring_publish, .gauge = "SELECT bench.median_delay()")},
+		{{"milliseconds from before a commit until its handler starts, p50", METRIC_GAUGE, ROLE_NONE, 1}},
+		.time_share = 1.5,
 	},
 
 	/*
@@ -202,9 +340,10 @@ const Row comparison_rows[] = {
 		},
 		{{"4 consumers, each after 300,000 events under one snapshot", METRIC_RATE, ROLE_BASELINE, 0.95}},
 	},
-	CAPTURE_ROW("capture-3", 3),
-	CAPTURE_ROW("capture-10", 10),
-	CAPTURE_ROW("capture-50", 50),
+	CAPTURE_ROW("capture-3", "3 columns", 0.25, .columns = 3),
+	CAPTURE_ROW("capture-10", "10 columns", 0.25, .columns = 10),
+	CAPTURE_ROW("capture-50", "50 columns", 0.25, .columns = 50),
+	CAPTURE_ROW("capture-types", "10 columns with uuid, numeric, arrays and jsonb", 0.2, .rich_types = 1),
 	{
 		"capture-statement", {.batch = 1000},
 		{
@@ -214,6 +353,18 @@ const Row comparison_rows[] = {
 		},
 		{{"capture by statement, added per row, 10 columns", METRIC_EVENT_TIME, ROLE_PEER, 0, true}},
 		.time_share = 0.6,
+	},
+	{
+		"backfill", {.batch = 200000, .events = 200000, .max_bytes = 256 * MB},
+		{
+			RING(filled_for_ring, backfill_ring),
+			{"copy_to_json", ROLE_BASELINE, &postgres, &filled_for_copy, &backfill_copy},
+			{"outbox", ROLE_PEER, &postgres, &filled_for_outbox, &backfill_outbox},
+		},
+		{
+			{"backfill of 200,000 rows, against a copy into an outbox", METRIC_RATE, ROLE_PEER, 3},
+			{"backfill of 200,000 rows, against COPY of their JSON", METRIC_RATE, ROLE_BASELINE, 0.5},
+		},
 	},
 	{
 		"pgbench", {.clients = 8, .batch = 1},
@@ -255,26 +406,37 @@ const Row comparison_rows[] = {
 	},
 	{
 		"space-batch", {.events = 200000, .async_commit = 1}, SPACE(ring_publish_json),
-		{{"space, batches of 100", METRIC_GROWTH, ROLE_NONE, 1.024}},
+		{{"space, batches of 100", METRIC_GROWTH, ROLE_NONE, 0.25}},
 		.exact = true,
 	},
 	{
-		"space-single", {.events = 20000, .batch = 1, .async_commit = 1}, SPACE(ring_publish),
+		"space-zstd", {.events = 200000, .async_commit = 1, .codec = ZSTD},
+		{RING(ring_empty, ring_publish_json, .gauge = RING_BYTES)},
+		{{"space, batches of 100, zstd", METRIC_GROWTH, ROLE_NONE, 0.15}},
+		.exact = true,
+	},
+	{
+		"space-noise", {.events = 200000, .async_commit = 1, .noise = 1}, SPACE(ring_publish_json),
+		{{"space, batches of 100 that do not compress", METRIC_GROWTH, ROLE_NONE, 1.024}},
+		.exact = true,
+	},
+	{
+		"space-single", {.events = 20000, .batch = 1, .async_commit = 1, .noise = 1}, SPACE(ring_publish),
 		{{"framing of a lone event", METRIC_FRAMING, ROLE_NONE, 48}},
 		.exact = true,
 	},
 	{
-		"wal", {.events = 200000},
-		{
-			RING(ring, ring_publish_json, .gauge = WAL_BYTES),
-			{"table_copy", ROLE_REPORTED, &postgres, &table, &table_copy, .gauge = WAL_BYTES},
-			{"pgq_copy", ROLE_REPORTED, &postgres_with_pgq, &pgq, &pgq_copy, .gauge = WAL_BYTES},
-		},
-		{{"WAL, batches of 100", METRIC_GROWTH, ROLE_NONE, 1.05}},
+		"wal", {.events = 200000}, WAL,
+		{{"WAL, batches of 100", METRIC_GROWTH, ROLE_NONE, 0.3}},
 		.exact = true,
 	},
 	{
-		"disk", {.max_bytes = 4 * MB, .events = 1750000, .old_snapshot = 1, .async_commit = 1},
+		"wal-noise", {.events = 200000, .noise = 1}, WAL,
+		{{"WAL, batches of 100 that do not compress", METRIC_GROWTH, ROLE_NONE, 1.05}},
+		.exact = true,
+	},
+	{
+		"disk", {.max_bytes = 4 * MB, .events = 1750000, .noise = 1, .old_snapshot = 1, .async_commit = 1},
 		{
 			RING(ring_empty, ring_publish_json,
 				 .gauge = "SELECT " RING_FILE_BYTES " / ({max_bytes} * 1.02 + 1048576)"),
@@ -285,7 +447,7 @@ const Row comparison_rows[] = {
 	AFTER_RESTART("restart-publish", "first publish", ring_publish_json),
 	AFTER_RESTART("restart-read", "first read", ring_read),
 	{
-		"views-events", {.max_bytes = 256 * MB, .consumers = 1}, VIEWS,
+		"views-events", {.max_bytes = 256 * MB, .noise = 1, .consumers = 1}, VIEWS,
 		{{"slowest view, a stream of a million events", METRIC_CALL_TIME, ROLE_NONE, 1}},
 		.shared = true, .time_share = 0.1,
 	},

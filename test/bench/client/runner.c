@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "event.h"
 #include "trial.h"
 
 /* Does any of the comma-separated shell patterns match? */
@@ -48,6 +49,7 @@ plan_trial(const Result *result, const Entry *entry, const Options *options)
 			result->axis_value;
 	for (int i = 0; i < options->assignment_count; i++)
 		shape_assign(&trial.shape, options->assignments[i]);
+	event_choose_source(&trial.shape);
 	return trial;
 }
 

@@ -66,7 +66,7 @@ shape_assign(Shape *shape, const char *assignment)
 	if (end == digits || *end != '\0' || *field < 0)
 		fail("\"%s\" is not of the form name=number", assignment);
 	if (shape->clients < 1 || shape->batch < 1 || shape->streams < 1 ||
-		shape->event_bytes < 16)
+		(shape->event_bytes > 0 && shape->event_bytes < 16))
 		fail("\"%s\" is too small", assignment);
 }
 

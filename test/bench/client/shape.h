@@ -17,7 +17,9 @@
 	X(clients, 1, "connections that make the timed call") \
 	X(followers, 0, "connections that wait or read beside them") \
 	X(batch, 100, "events in a call") \
-	X(event_bytes, 240, "size of an event, from 16") \
+	X(event_bytes, 0, "size of an event, from 16; 0: as in EVENTS, or 240") \
+	X(noise, 0, "1: events that do not compress") \
+	X(codec, 0, "compression; 0: the default, 1: none, 2: lz4, 3: zstd") \
 	X(streams, 1, "streams, used in turn") \
 	X(consumers, 0, "consumers of each stream") \
 	X(partitions, 16, "partitions of a shared consumer") \
@@ -26,6 +28,8 @@
 	X(text, 0, "1: text streams; 0: JSON streams") \
 	X(dedupe_ids, 0, "size of the dedupe window") \
 	X(columns, 10, "columns of a captured table") \
+	X(rich_types, 0, "1: they include uuid, array and jsonb") \
+	X(failing_keys, 0, "keys, of 2,000, whose events a worker fails") \
 	X(fill, 0, "events put in each stream beforehand; 0: until it wraps") \
 	X(warm_events, 0, \
 	  "events moved before timing starts; 0: a short time's worth") \
@@ -35,6 +39,7 @@
 	X(tcp, 0, "1: loopback TCP, which NATS needs; 0: Unix sockets") \
 	X(restart, 0, "1: restart PostgreSQL before the first call") \
 	X(old_snapshot, 0, "1: hold a snapshot throughout") \
+	X(wal_rate, 0, "MB a second that the WAL's device takes; 0: no limit") \
 	X(async_commit, 0, "1: turn synchronous_commit off")
 
 typedef struct Shape
@@ -42,6 +47,7 @@ typedef struct Shape
 #define DECLARE_FIELD(name, initial, meaning) int64_t name;
 	SHAPE_FIELDS(DECLARE_FIELD)
 #undef DECLARE_FIELD
+	bool from_file; /* the events are a file's, and event_bytes their mean */
 } Shape;
 
 extern const Shape default_shape;

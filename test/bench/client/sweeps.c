@@ -32,7 +32,7 @@
 	ASK(#first " + " #second, CALL(first, first_arguments) ";" CALL(second, second_arguments))
 #define CLAIM_AND(label, calls) \
 	ASK("claim + " label, "SELECT " calls " FROM stream_ring.claim('s0', 'shared', 1)")
-#define NACK "stream_ring.nack('s0', 'shared', lease)"
+#define NACK "stream_ring.nack('s0', 'shared', lease, 0)"
 #define SHARED_CALLS \
 	CLAIM_AND("nack", NACK), \
 	CLAIM_AND("extend_lease + nack", "stream_ring.extend_lease('s0', 'shared', lease), " NACK), \
@@ -134,7 +134,7 @@ const Row sweep_rows[] = {
 		SWEEP(partitions, 1, 16, 256),
 	},
 	{
-		"calls-size", {.consumers = 1, .async_commit = 1}, {OTHER_CALLS},
+		"calls-size", {.consumers = 1, .noise = 1, .async_commit = 1}, {OTHER_CALLS},
 		SWEEP(max_bytes, MB, GB), .time_share = 0.5,
 	},
 	{
@@ -157,7 +157,7 @@ const Row sweep_rows[] = {
 		SWEEP(followers, 1, 16, 64, 256),
 	},
 	{
-		"size", {.scatter = 1},
+		"size", {.scatter = 1, .noise = 1},
 		{
 			READ, CELL("select", &ring_select), VIEW("depth"), PUBLISH_BATCH,
 			CELL("first_read_after_restart", &ring_read, .shape = {.restart = 1, .events = 100}),

@@ -24,20 +24,24 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 #define PUBLISH_DEDUPED(schema) \
 	"SELECT " schema \
 	".publish_batch(@stream, @json_array, dedupe_ids => @labels)"
-#define READ(schema) \
-	"SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, 67108864)"
-#define READ_BATCH(schema) \
+
+/* `bytes` is max_bytes for a stream, and the size of an event for the ceiling.
+ */
+#define READ(schema, bytes) \
+	"SELECT seq, payload FROM " schema ".read(@stream, @seq, {batch}, " bytes \
+	")"
+#define READ_BATCH(schema, bytes) \
 	"SELECT last_seq, events, payloads FROM " schema \
-	".read_batch(@stream, @seq, {batch}, 67108864)"
-#define CONSUME(schema) \
+	".read_batch(@stream, @seq, {batch}, " bytes ")"
+#define CONSUME(schema, bytes) \
 	.ack = "SELECT " schema ".ack('s0', @consumer, @seq)", \
 	.request = "SELECT seq, payload FROM " schema \
-			   ".consume('s0', @consumer, {batch}, 67108864)"
+			   ".consume('s0', @consumer, {batch}, " bytes ")"
 
 /* stream_ring */
 
 #define CREATE_STREAMS \
-	"CALL bench.create_streams({streams}, {max_bytes}, {text} = 1, {memory_only} = 0, {dedupe_ids});"
+	"CALL bench.create_streams({streams}, {max_bytes}, {text} = 1, {memory_only} = 0, {dedupe_ids}, {codec});"
 #define RING_PUBLISHED \
 	"SELECT sum(stream_ring.last_seq('s' || i)) FROM generate_series(0, {streams} - 1) i"
 #define RING_RETAINED "SELECT events FROM stream_ring.depth WHERE stream = 's0'"
@@ -93,8 +97,9 @@ const Call ring_copy = {
 	CALL_WRITES,
 	.request = "COPY streams.s0 (payload) FROM STDIN BINARY",
 };
-const Call ring_read = {CALL_READS, .request = READ("stream_ring")};
-const Call ring_read_batch = {CALL_READS, .request = READ_BATCH("stream_ring")};
+const Call ring_read = {CALL_READS, .request = READ("stream_ring", "67108864")};
+const Call ring_read_batch = {CALL_READS,
+							  .request = READ_BATCH("stream_ring", "67108864")};
 const Call ring_read_text = {
 	CALL_READS,
 	.request =
@@ -107,7 +112,7 @@ const Call ring_read_bytea = {
 };
 const Call ring_read_nested = {
 	CALL_READS,
-	.request = "SELECT * FROM (" READ("stream_ring") " OFFSET 0) r",
+	.request = "SELECT * FROM (" READ("stream_ring", "67108864") " OFFSET 0) r",
 };
 const Call ring_copy_out = {
 	CALL_ASKS,
@@ -146,7 +151,7 @@ const Call ring_wait_elsewhere = {
 const Call ring_consume = {
 	CALL_DRAINS,
 	.before = "CALL bench.rewind_consumers({clients})",
-	CONSUME("stream_ring"),
+	CONSUME("stream_ring", "67108864"),
 	.drained = RING_DRAINED,
 	.own_backlog = true,
 };
@@ -192,6 +197,92 @@ const Fixture ring_shared = {
 	RING_RETAINED,
 };
 
+/* Filters.  A waiter's key is its consumer's name: c0, c1, ... */
+
+#define PUBLISH_WITH_KEYS(keys) \
+	"SELECT stream_ring.publish_batch(@stream, @text_array::text[], " keys ")"
+#define PUBLISH_TO_KEY_BELOW(limit) \
+	"SELECT stream_ring.publish('s0', @payload, 'c' || floor(random() * " limit \
+	"))"
+
+static const Call ring_fill_one_key = {
+	CALL_WRITES,
+	.request = PUBLISH_WITH_KEYS("array_fill('hot'::text, ARRAY[{batch}])"),
+};
+static const Call ring_fill_many_keys = {
+	CALL_WRITES,
+	.request = PUBLISH_WITH_KEYS(
+		"ARRAY(SELECT floor(random() * 2000)::integer FROM generate_series(1, {batch}))"),
+};
+const Call ring_read_filtered = {
+	CALL_READS,
+	.request = READ("stream_ring", "67108864, keys => ARRAY['hot']"),
+};
+const Call ring_publish_to_each = {CALL_WRITES,
+								   .request = PUBLISH_TO_KEY_BELOW("500")};
+const Call ring_publish_to_few = {CALL_WRITES,
+								  .request = PUBLISH_TO_KEY_BELOW("50000")};
+const Call ring_follow_key = {
+	CALL_FOLLOWS,
+	.request =
+		"SELECT seq, payload FROM stream_ring.read('s0', greatest(stream_ring.read_position('s0'), @seq), "
+		"on_gap => 'skip', wait_seconds => 10, keys => ARRAY[@consumer::text])",
+};
+
+const Fixture ring_one_key = {
+	CREATE_STREAMS, &ring_fill_one_key, NULL, RING_PUBLISHED, RING_RETAINED,
+};
+const Fixture ring_tenants_singly = {CREATE_STREAMS, &ring_publish_text,
+									 "CALL bench.fill_tenants(1)"};
+const Fixture ring_tenants_in_batches = {CREATE_STREAMS, &ring_publish_text,
+										 "CALL bench.fill_tenants(100)"};
+
+/* Workers in trouble, and handlers */
+
+#define ROLLED_UP "SELECT coalesce(sum(events), 0) FROM work.rollup"
+
+const Call ring_work_or_fail = {
+	CALL_DRAINS,
+	.request = "SELECT seq, payload FROM bench.work({batch}, {failing_keys})",
+	.drained = RING_DRAINED,
+};
+const Call ring_claim_nothing = {
+	CALL_ASKS,
+	.beside =
+		"BEGIN; SELECT bench.expect(count(*), 100) FROM stream_ring.claim('s0', 'c0', 100)",
+	.request =
+		"SELECT bench.expect(count(*), 0) FROM stream_ring.claim('s0', 'c0')",
+};
+const Call rollup_by_handler = {CALL_WRITES,
+								.request = "CALL bench.roll_up_by_handler()"};
+const Call rollup_by_loop = {CALL_WRITES,
+							 .request = "CALL bench.roll_up_by_loop()"};
+
+const Fixture ring_many_keys = {
+	CREATE_STREAMS,
+	&ring_fill_many_keys,
+	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => {partitions})",
+	RING_PUBLISHED,
+	RING_RETAINED,
+};
+const Fixture ring_hot_key = {
+	CREATE_STREAMS, &ring_fill_one_key,
+	"CALL bench.create_hot_consumer({partitions}, false)"};
+const Fixture ring_hot_key_after_gap = {
+	CREATE_STREAMS, &ring_fill_one_key,
+	"CALL bench.create_hot_consumer({partitions}, true)"};
+
+const Fixture ring_to_roll_up = {
+	CREATE_STREAMS,
+	&ring_fill_many_keys,
+	"CALL bench.create_rollup()",
+	ROLLED_UP,
+};
+const Fixture ring_timed_by_handler = {
+	CREATE_STREAMS "CALL bench.create_timing_handler()",
+	.published = RING_PUBLISHED,
+};
+
 /* The ceiling: noop/noop.c */
 
 const Fixture nothing = {0};
@@ -209,9 +300,10 @@ const Call noop_log_json = {
 	CALL_WRITES,
 	.request = "SELECT noop.log(@stream, @json_array)",
 };
-const Call noop_read = {CALL_READS, .request = READ("noop")};
-const Call noop_read_batch = {CALL_READS, .request = READ_BATCH("noop")};
-const Call noop_consume = {CALL_READS, CONSUME("noop")};
+const Call noop_read = {CALL_READS, .request = READ("noop", "{event_bytes}")};
+const Call noop_read_batch = {CALL_READS,
+							  .request = READ_BATCH("noop", "{event_bytes}")};
+const Call noop_consume = {CALL_READS, CONSUME("noop", "{event_bytes}")};
 const Call noop_ask = {CALL_ASKS, .request = "SELECT noop.publish('s0', '')"};
 
 /*
@@ -229,6 +321,11 @@ const Call table_insert = {
 	CALL_WRITES,
 	.request =
 		"INSERT INTO work.events (payload) SELECT unnest(@text_array::text[])",
+};
+const Call table_insert_json = {
+	CALL_WRITES,
+	.request =
+		"INSERT INTO work.events (payload) SELECT unnest(@text_array::text[])::json",
 };
 const Call table_copy = {
 	CALL_WRITES,
@@ -275,6 +372,10 @@ const Call table_follow = {
 };
 
 const Fixture table = {CREATE_TABLE, .published = TABLE_ROWS};
+const Fixture table_of_json = {
+	"CALL bench.create_table({memory_only} = 0, 'json')",
+	.published = TABLE_ROWS,
+};
 const Fixture table_queue = {
 	CREATE_TABLE, &table_insert, "VACUUM ANALYZE work.events",
 	TABLE_ROWS,	  TABLE_ROWS,
@@ -350,7 +451,8 @@ const Fixture nats_stream = {
  * each.
  */
 
-#define CREATE_CAPTURED "CALL bench.create_captured({columns}, {batch});"
+#define CREATE_CAPTURED \
+	"CALL bench.create_captured({columns}, {batch}, {rich_types} = 1);"
 #define CREATE_OUTBOX "CALL bench.create_outbox();"
 #define OUTBOX_ROWS "SELECT count(*) FROM work.outbox"
 #define CAPTURED_ROWS "SELECT count(*) FROM work.captured"
@@ -389,6 +491,37 @@ const Fixture captured_by_noop = {
 	CREATE_CAPTURED ON_ROW("noop.capture('s0')"),
 	.published = CAPTURED_ROWS,
 };
+
+/* Backfill: one call copies a table that holds a batch of rows. */
+
+#define CREATE_FILLED \
+	CREATE_CAPTURED "INSERT INTO work.captured TABLE work.source;"
+#define VACUUM_FILLED "VACUUM ANALYZE work.captured"
+
+const Call backfill_ring = {
+	CALL_WRITES,
+	.request =
+		"CALL stream_ring.backfill('work.captured', 's0', restart => true)"};
+const Call backfill_outbox = {CALL_WRITES,
+							  .request = "CALL bench.copy_to_outbox()"};
+const Call backfill_copy = {
+	CALL_WRITES,
+	.request = "COPY (SELECT to_json(t) FROM work.captured t) TO STDOUT",
+};
+
+/* The count leaves out the marks, of which each backfill has two. */
+const Fixture filled_for_ring = {
+	CREATE_FILLED CREATE_STREAMS
+	"SELECT stream_ring.capture_table('work.captured', 's0')",
+	.ready = VACUUM_FILLED,
+	.published = "SELECT stream_ring.last_seq('s0') / ({batch} + 2) * {batch}",
+};
+const Fixture filled_for_outbox = {
+	CREATE_FILLED CREATE_OUTBOX,
+	.ready = VACUUM_FILLED,
+	.published = OUTBOX_ROWS,
+};
+const Fixture filled_for_copy = {CREATE_FILLED, .ready = VACUUM_FILLED};
 
 /*
  * pgbench's standard workload, in which each transaction updates one account.

@@ -22,15 +22,24 @@ extern const Call ring_read, ring_read_batch, ring_select, ring_follow,
 	ring_wait_then_read, ring_work, ring_wait_elsewhere;
 extern const Call ring_consume, ring_claim;
 
+extern const Fixture ring_one_key, ring_tenants_singly, ring_tenants_in_batches;
+extern const Call ring_read_filtered, ring_publish_to_each, ring_publish_to_few,
+	ring_follow_key;
+
+extern const Fixture ring_many_keys, ring_hot_key, ring_hot_key_after_gap,
+	ring_to_roll_up, ring_timed_by_handler;
+extern const Call ring_work_or_fail, ring_claim_nothing, rollup_by_handler,
+	rollup_by_loop;
+
 extern const Fixture nothing;
 extern const Call noop_publish, noop_publish_text, noop_publish_json,
 	noop_publish_deduped;
 extern const Call noop_log, noop_log_json;
 extern const Call noop_read, noop_read_batch, noop_consume, noop_ask;
 
-extern const Fixture table, table_queue, pgq;
-extern const Call table_insert_one, table_insert, table_copy, table_claim,
-	pgq_insert, pgq_copy;
+extern const Fixture table, table_of_json, table_queue, pgq;
+extern const Call table_insert_one, table_insert, table_insert_json, table_copy,
+	table_claim, pgq_insert, pgq_copy;
 extern const Call notify, notify_follow, table_notify, table_follow;
 
 extern const Fixture redis_stream, redis_empty, redis_group, nats_stream;
@@ -41,6 +50,9 @@ extern const Fixture uncaptured, captured_by_ring, captured_by_outbox,
 	captured_by_pgq, captured_by_noop, captured_by_ring_statement,
 	captured_by_outbox_statement;
 extern const Call captured_insert;
+
+extern const Fixture filled_for_ring, filled_for_outbox, filled_for_copy;
+extern const Call backfill_ring, backfill_outbox, backfill_copy;
 
 extern const Fixture pgbench_uncaptured, pgbench_by_ring, pgbench_by_outbox,
 	pgbench_by_noop;

@@ -12,11 +12,13 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "event.h"
 #include "load.h"
 #include "programs.h"
 
 #define STEP_LIMIT_SECONDS 300
 #define FILL_CALL_BYTES 24000
+#define MAX_FILL_ROUNDS 4000
 #define WARM_UP_SHARE 0.15
 
 /*
@@ -57,6 +59,10 @@ ask(const Control *control, const char *template)
 	return value;
 }
 
+/*
+ * Put events in.  How many make a stream wrap depends on how they compress, so
+ * a quarter of its raw size is added until it does.
+ */
 static void
 fill(const Trial *trial, const Control *control)
 {
@@ -80,8 +86,17 @@ fill(const Trial *trial, const Control *control)
 	load = load_open(trial->entry->server, fixture->fill, &shape, (Window){0});
 	load_run(load, (Limit){.events = events * shape.streams});
 	ask(control, control->driver->flush);
-	if (wrap && ask(control, fixture->retained) >= (double) events)
-		fail("%" PRId64 " events did not make the stream wrap", events);
+	for (int round = 0;
+		 wrap && ask(control, fixture->retained) >= (double) events; round++)
+	{
+		int64_t more = (calls + 3) / 4 * shape.batch;
+
+		if (round == MAX_FILL_ROUNDS)
+			fail("%" PRId64 " events did not make the stream wrap", events);
+		load_run(load, (Limit){.events = more * shape.streams});
+		ask(control, control->driver->flush);
+		events += more;
+	}
 }
 
 static void
@@ -161,7 +176,7 @@ make_sample(const Shape *shape, Tally tally, double gauge_before,
 			double gauge_after)
 {
 	double events = (double) tally.events;
-	double event_bytes = (double) shape->event_bytes;
+	double event_bytes = event_mean_bytes(shape);
 	double growth = (gauge_after - gauge_before) / events;
 	double *latencies = tally.latencies;
 
@@ -181,6 +196,15 @@ make_sample(const Shape *shape, Tally tally, double gauge_before,
 		[METRIC_FRAMING] = growth - event_bytes,
 		[METRIC_GAUGE] = gauge_after,
 	}};
+}
+
+/* Run commands on a connection that stays open until the step ends. */
+static void
+hold_open(const Trial *trial, const char *commands)
+{
+	Control holder = control_open(trial);
+
+	ask(&holder, commands);
 }
 
 static void
@@ -209,11 +233,16 @@ measure(void *state)
 		control = control_open(trial);
 	}
 	if (trial->shape.old_snapshot)
-	{
-		Control holder = control_open(trial);
-
-		ask(&holder,
+		hold_open(
+			trial,
 			"BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class");
+	if (entry->call->beside != NULL)
+		hold_open(trial, entry->call->beside);
+	if (trial->shape.wal_rate > 0)
+	{
+		if (control.driver->throttle == NULL)
+			fail("only PostgreSQL's log can be throttled");
+		ask(&control, control.driver->throttle);
 	}
 
 	if (entry->call->kind == CALL_PGBENCH)

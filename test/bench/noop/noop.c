@@ -3,9 +3,12 @@
  *	  Functions with stream_ring's signatures that do nothing: the ceiling.
  *
  * A call to one costs what the protocol and the executor cost, which no
- * extension can avoid.  Readers return copies of one constant event.
+ * extension can avoid.  Readers return copies of one constant event, whose size
+ * they take in place of max_bytes.
  */
 #include "postgres.h"
+
+#include <dlfcn.h>
 
 #include "access/xact.h"
 #include "access/xloginsert.h"
@@ -17,12 +20,13 @@
 
 PG_MODULE_MAGIC;
 
-#define EVENT_BYTES 240
 #define MAX_EVENTS_ARGUMENT 2
+#define EVENT_BYTES_ARGUMENT 3
 #define HEAP_KEPT_BYTES ((Size) 4 * 1024 * 1024)
 
 PG_FUNCTION_INFO_V1(noop_nothing);
 PG_FUNCTION_INFO_V1(noop_log);
+PG_FUNCTION_INFO_V1(noop_throttle_wal);
 PG_FUNCTION_INFO_V1(noop_read);
 PG_FUNCTION_INFO_V1(noop_read_batch);
 
@@ -60,10 +64,22 @@ noop_log(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-static char *
-constant_event(void)
+/* Sets the rate of ../slow_wal/slow_wal.c, in bytes a second. */
+Datum
+noop_throttle_wal(PG_FUNCTION_ARGS)
 {
-	return psprintf("\"%0*d\"", EVENT_BYTES - 2, 0);
+	int64 **rate = dlsym(RTLD_DEFAULT, "slow_wal_bytes_per_second");
+
+	if (rate == NULL)
+		elog(ERROR, "the server was started without slow_wal.so");
+	**rate = PG_GETARG_INT64(0);
+	PG_RETURN_VOID();
+}
+
+static char *
+constant_event(FunctionCallInfo fcinfo)
+{
+	return psprintf("\"%0*d\"", PG_GETARG_INT32(EVENT_BYTES_ARGUMENT) - 2, 0);
 }
 
 /* Serves as read and consume. */
@@ -72,9 +88,8 @@ noop_read(PG_FUNCTION_ARGS)
 {
 	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
 	int32 events = PG_GETARG_INT32(MAX_EVENTS_ARGUMENT);
-	Datum values[5] = {0, Int64GetDatum(0), 0,
-					   CStringGetTextDatum(constant_event()), Int64GetDatum(0)};
-	bool nulls[5] = {false, false, true, false, false};
+	Datum values[8] = {[3] = CStringGetTextDatum(constant_event(fcinfo))};
+	bool nulls[8] = {[2] = true, [5] = true}; /* key and headers */
 
 	InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
 	for (int32 seq = 1; seq <= events; seq++)
@@ -88,7 +103,7 @@ noop_read(PG_FUNCTION_ARGS)
 static HeapTuple
 form_batch(FunctionCallInfo fcinfo, int32 events)
 {
-	const char *event = constant_event();
+	const char *event = constant_event(fcinfo);
 	StringInfoData array;
 	TupleDesc descriptor;
 	Datum values[4] = {Int64GetDatum(events), Int32GetDatum(events),
