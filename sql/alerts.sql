@@ -39,7 +39,7 @@ SELECT stream_ring.ack('it''s late', 'slow', 3) \gset
 TABLE pg_temp.firing;
 SELECT stream_ring.drop_stream('it''s late') \gset
 
--- gap, for each kind of reader
+-- gap, for each kind of consumer, and not for a plain reader
 SELECT stream_ring.create_stream('trimmed') \gset
 SELECT stream_ring.create_consumer('trimmed', 'strict'), stream_ring.create_consumer('trimmed', 'done'),
        stream_ring.create_consumer('trimmed', 'skipping', on_gap => 'skip') \gset

@@ -30,10 +30,10 @@ groups:
       - alert: StreamGap
         expr: |
           max_over_time(sql_stream_ring_alert{alert="gap"}[10m])
-          or ignoring (col, alert, responder) increase(sql_stream_ring_consumer{col="lost_events"}[10m]) > 0
+          or ignoring (col, alert, responder) increase(sql_stream_ring_consumer{col="lost_events", consumer!=""}[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: A reader of stream {{ $labels.stream }} has lost events.
+          summary: A consumer of stream {{ $labels.stream }} has lost events.
           action: See stream_ring.eviction_gaps. For captured tables, skip the gap and call stream_ring.backfill.
 
       - alert: StreamCaptureStopped

@@ -91,8 +91,9 @@ BEGIN
   rest := greatest(patience, needed);
 
   FOR c IN SELECT * FROM stream_ring_internal.consumer_status(relid) LOOP
-    any_loss := any_loss OR c.lost_events > 0;
+    -- A plain reader with a stale position, such as a browser back from sleep, is nobody's incident.
     CONTINUE WHEN c.consumer IS NULL;
+    any_loss := any_loss OR c.lost_events > 0;
 
     idle_since := greatest(c.last_ack_at, moment - c.delivery_age);
     resting := c.lag_events > 0 AND moment - idle_since > rest;
@@ -205,7 +206,7 @@ BEGIN
              min(greatest(l.first_published_at, r.last_ack_at)) FILTER (WHERE l.last_seq > r.acked_seq) AS idle_since,
              min(r.lag_events) AS lag_events, bool_or(r.may_stall) AS may_stall, bool_or(r.has_handler) AS has_handler
       FROM stream_ring_internal.stream_gaps(relid) l LEFT JOIN unnest(with_loss) r ON r.consumer = l.consumer
-      WHERE l.last_seq > r.acked_seq OR l.detected_at > moment - patience
+      WHERE l.consumer IS NOT NULL AND (l.last_seq > r.acked_seq OR l.detected_at > moment - patience)
       GROUP BY l.consumer
     LOOP
       RETURN NEXT ROW(c.consumer, 'gap', c.since,
