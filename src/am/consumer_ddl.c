@@ -48,7 +48,7 @@ read_constant(const Node *node, const char **value)
 	constant = (const A_Const *) node;
 	*value = NULL;
 	if (!constant->isnull && IsA(&constant->val, String))
-		*value = strVal(&constant->val);
+		*value = constant->val.sval.sval;
 	return constant->isnull || *value != NULL;
 }
 

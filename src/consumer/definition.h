@@ -24,16 +24,16 @@ typedef struct Definition
 	Oid dead_letter; /* these two may be invalid */
 	Oid handler;
 
-	int64 partitions; /* 0: not shared */
+	bool skip_gaps;
+	bool paused;
+	bool approved;		/* the stream's owner lets it hold publishers back */
+	bool bury_as_owner; /* the stream's owner chose dead_letter */
+	int64 partitions;	/* 0: not shared */
 	int64 max_attempts;
 	int64 hold_bytes; /* 0: the stream's max_bytes */
 	double backoff_seconds;
 	double max_backoff_seconds;
 	double handler_timeout_seconds;
-	bool skip_gaps;
-	bool paused;
-	bool approved;		/* the stream's owner lets it hold publishers back */
-	bool bury_as_owner; /* the stream's owner chose dead_letter */
 } Definition;
 
 /* What a consumer's locks guard, besides its partitions, which count from 0. */

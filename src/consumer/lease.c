@@ -378,22 +378,26 @@ lease_ack(Consumer *consumer, int64 lease, const int64 *seq)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	PartitionRow row;
+	int64 through;
 	int64 done;
 
 	fetch_leased(consumer, lease, &row);
 	if (seq != NULL && *seq > row.lease.through)
 		report_not_leased(consumer, &row, *seq);
 	done = row.lease.events;
-	if (seq != NULL && *seq < row.lease.through)
+	through = row.lease.through;
+	if (seq != NULL && *seq < through)
+	{
 		done = leased_between(consumer, &row, 0, Max(0, *seq));
+		through = done < row.lease.events ? *seq : through;
+	}
 
 	if (done == 0)
 		fail(consumer, &row, NULL, now + backoff_usecs(consumer, &row), NULL);
 	else
 	{
 		pace_note(&row.pace, done, now);
-		lease_close(consumer, &row,
-					done == row.lease.events ? row.lease.through : *seq);
+		lease_close(consumer, &row, through);
 	}
 	partition_store(consumer, &row);
 }

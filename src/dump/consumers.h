@@ -15,7 +15,7 @@ typedef struct SavedDefinition
 	const char *handler;	 /* as a regprocedure */
 } SavedDefinition;
 
-extern void consumers_restore_definition(const char *stream,
+extern void consumers_restore_definition(const char *name,
 										 const SavedDefinition *saved);
 
 #endif
