@@ -176,6 +176,12 @@ SELECT pg_temp.work(), pg_temp.work(), pg_temp.work();
 ROLLBACK;
 SELECT pg_temp.work(), pg_temp.work(), pg_temp.work();
 
+-- It also waits for a failed event that fits no hold.
+CALL pg_temp.start('', ', hold_bytes => ''64kB'', backoff_seconds => ''1 hour''');
+SELECT alter_consumer('rt', 'w', partitions => 2), publish('rt', to_json(repeat('x', 70000))),
+       publish('rt', '{"op":"TRUNCATE","schema":"public"}');
+SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease()), pg_temp.take(), skip_event('rt', 'w', 1), pg_temp.work();
+
 -- Pausing hands out nothing, whether the consumer is shared or not.
 CALL pg_temp.start('', ', paused => true');
 SELECT pg_temp.put('ab'), create_consumer('rt', 'plain', paused => true);

@@ -11,8 +11,8 @@ BEGIN
       CREATE FUNCTION stream_ring.consume%1$s(
         stream text,
         consumer text,
-        max_events bigint DEFAULT 1000,
-        max_bytes bigint DEFAULT 16777216,
+        max_events stream_ring.count_arg DEFAULT 1000,
+        max_bytes stream_ring.bytes_arg DEFAULT 16777216,
         auto_ack boolean DEFAULT false,
         whole_transactions boolean DEFAULT false)
       RETURNS TABLE (seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
@@ -24,8 +24,8 @@ BEGIN
       CREATE FUNCTION stream_ring.claim%1$s(
         stream text,
         consumer text,
-        max_events bigint DEFAULT 100,
-        lease_seconds double precision DEFAULT 30)
+        max_events stream_ring.count_arg DEFAULT 100,
+        lease_seconds stream_ring.seconds_arg DEFAULT 30)
       RETURNS TABLE (lease bigint, attempt integer,
                      seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
                      headers jsonb, txn bigint, last_in_txn boolean)
@@ -44,15 +44,15 @@ CREATE FUNCTION create_consumer(
   on_gap text DEFAULT 'error',
   if_not_exists boolean DEFAULT false,
   owner text DEFAULT NULL,
-  partitions bigint DEFAULT NULL,
-  max_attempts bigint DEFAULT NULL,
+  partitions count_arg DEFAULT NULL,
+  max_attempts count_arg DEFAULT NULL,
   dead_letter text DEFAULT NULL,
   paused boolean DEFAULT NULL,
-  backoff_seconds double precision DEFAULT NULL,
-  max_backoff_seconds double precision DEFAULT NULL,
-  hold_bytes bigint DEFAULT NULL,
+  backoff_seconds seconds_arg DEFAULT NULL,
+  max_backoff_seconds seconds_arg DEFAULT NULL,
+  hold_bytes bytes_arg DEFAULT NULL,
   handler text DEFAULT NULL,
-  handler_timeout_seconds double precision DEFAULT NULL)
+  handler_timeout_seconds seconds_arg DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_consumer' LANGUAGE C;
 COMMENT ON FUNCTION create_consumer IS 'create a named position in a stream; with partitions, one that workers share';
 
@@ -61,15 +61,15 @@ CREATE FUNCTION alter_consumer(
   consumer text,
   on_gap text DEFAULT NULL,
   owner text DEFAULT NULL,
-  max_attempts bigint DEFAULT NULL,
+  max_attempts count_arg DEFAULT NULL,
   dead_letter text DEFAULT NULL,
-  partitions bigint DEFAULT NULL,
+  partitions count_arg DEFAULT NULL,
   paused boolean DEFAULT NULL,
-  backoff_seconds double precision DEFAULT NULL,
-  max_backoff_seconds double precision DEFAULT NULL,
-  hold_bytes bigint DEFAULT NULL,
+  backoff_seconds seconds_arg DEFAULT NULL,
+  max_backoff_seconds seconds_arg DEFAULT NULL,
+  hold_bytes bytes_arg DEFAULT NULL,
   handler text DEFAULT NULL,
-  handler_timeout_seconds double precision DEFAULT NULL)
+  handler_timeout_seconds seconds_arg DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_consumer' LANGUAGE C;
 COMMENT ON FUNCTION alter_consumer IS 'change a consumer''s settings; an empty dead_letter or handler removes it';
 
@@ -90,7 +90,7 @@ CREATE FUNCTION ack(stream text, consumer text, seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_ack' LANGUAGE C;
 COMMENT ON FUNCTION ack IS 'move a consumer''s position up to seq, with the calling transaction';
 
-CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds double precision DEFAULT 10)
+CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds seconds_arg DEFAULT 10)
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for' LANGUAGE C;
 COMMENT ON FUNCTION wait_for IS 'sleep until a consumer has something to consume or claim; returns whether it has';
 
@@ -99,7 +99,7 @@ RETURNS void AS 'MODULE_PATHNAME', 'sr_ack_lease' LANGUAGE C;
 COMMENT ON FUNCTION ack_lease IS 'end a lease, acknowledging its events up to seq (by default, all of them)';
 
 CREATE FUNCTION nack(stream text, consumer text, lease bigint,
-                     retry_seconds double precision DEFAULT NULL, error text DEFAULT NULL, seq bigint DEFAULT NULL)
+                     retry_seconds seconds_arg DEFAULT NULL, error text DEFAULT NULL, seq bigint DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_nack' LANGUAGE C;
 COMMENT ON FUNCTION nack IS 'end a lease as failed; with seq, only that event failed and those before it are acknowledged';
 
@@ -107,7 +107,7 @@ CREATE FUNCTION release(stream text, consumer text, lease bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_release' LANGUAGE C;
 COMMENT ON FUNCTION release IS 'hand a lease back without using an attempt';
 
-CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_seconds double precision DEFAULT 30)
+CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_seconds seconds_arg DEFAULT 30)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_extend_lease' LANGUAGE C;
 COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
 
@@ -119,7 +119,7 @@ CREATE FUNCTION skip_event(stream text, consumer text, seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_skip_event' LANGUAGE C;
 COMMENT ON FUNCTION skip_event IS 'acknowledge one event that is held, or is next in line, without doing it';
 
-CREATE FUNCTION redrive(stream text, consumer text, max_events bigint DEFAULT NULL)
+CREATE FUNCTION redrive(stream text, consumer text, max_events count_arg DEFAULT NULL)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_redrive' LANGUAGE C;
 COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back; returns how many';
 
