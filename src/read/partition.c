@@ -19,7 +19,9 @@
 #define MIN_MAPPED_BYTES 4096
 #define BYTES_PER_SLOT 512
 #define MAP_SLOTS 8192
-#define MAX_MAP_MEMORY (8 * 1024 * 1024)
+
+/* Twice what a claim of 100 small events spans among 256 partitions. */
+#define MAX_MAP_MEMORY (24 * 1024 * 1024)
 
 static PartitionMap *maps[MAP_SLOTS];
 static MemoryContext map_context;
@@ -60,6 +62,8 @@ partition_of_key(const char *key, size_t bytes, int partitions)
 int
 partition_of_event(const Event *event, int64 seq, int partitions)
 {
+	if (partitions == 1)
+		return 0;
 	return event->key
 			   ? partition_of_key(event->key, event->key_bytes, partitions)
 			   : (int) (seq % partitions);

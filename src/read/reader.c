@@ -158,7 +158,7 @@ load_events(Reader *reader)
 	}
 	batch->events = store_unpack(reader->copy->stream, batch, stored,
 								 reader->buffer_unchecked, reader->raw);
-	if (reader->partitions > 0)
+	if (reader->partitions > 1)
 		partition_map_build(reader->copy->stream->relid, batch,
 							reader->partitions);
 
