@@ -75,7 +75,7 @@ SELECT * FROM stream_ring._held
 SELECT * FROM stream_ring._consumer
 DELETE FROM _consumer
 SELECT stream_ring_internal.save_consumers('streams.acl'::regclass)
-SELECT stream_ring_internal.save_numbering('streams.acl'::regclass)$$, E'\n') command;
+SELECT stream_ring_internal.save_numbering('streams.acl'::regclass, true)$$, E'\n') command;
 
 -- A dot is "permission denied".  42804 is a payload of the wrong type, and 25006 a write in a read-only transaction.
 SELECT command, pg_temp.may('owner', c) AS owner, pg_temp.may('reader', c) AS reader, pg_temp.may('writer', c) AS writer,

@@ -52,6 +52,14 @@ groups:
           summary: Mirrors that follow stream {{ $labels.stream }} lack changes to a table's rows.
           action: See stream_ring.captures, and call stream_ring.backfill.
 
+      - alert: StreamNotReplicated
+        expr: sql_stream_ring_alert{alert="not_replicated"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Logical replication leaves stream {{ $labels.stream }} behind.
+          action: Move it with stream_ring.start_following and take_over, or list the publication's tables by name.
+
       - alert: StreamPartitionParked
         expr: sql_stream_ring_alert{alert="parked"}
         labels: {severity: critical}

@@ -20,5 +20,5 @@ COMMENT ON ACCESS METHOD stream_ring IS 'event stream with bounded retention';
 
 -- Rows that logical replication brings name another server's streams.
 CREATE FUNCTION stream_ring_internal.skip_row() RETURNS trigger
-  LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+  AS 'MODULE_PATHNAME', 'sr_skip_row' LANGUAGE C;
 COMMENT ON FUNCTION stream_ring_internal.skip_row IS 'internal: keeps replicated rows out of the extension''s tables';

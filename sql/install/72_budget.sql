@@ -81,9 +81,8 @@ CREATE TRIGGER check_entry BEFORE INSERT ON _budget_entry
   FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.check_budget_entry();
 CREATE TRIGGER file_entry BEFORE INSERT ON _budget_entry
   FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.file_budget_entry();
-CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget_entry
-  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
-ALTER TABLE _budget_entry ENABLE REPLICA TRIGGER skip_replicated;
+-- A restore may set session_replication_role.  No row is ever stored, so none is replicated.
+ALTER TABLE _budget_entry ENABLE ALWAYS TRIGGER check_entry, ENABLE ALWAYS TRIGGER file_entry;
 
 -- pg_dump may use neither views nor row security, so this runs as the
 -- extension's owner and asks which role the connection acts as.

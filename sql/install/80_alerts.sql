@@ -231,6 +231,7 @@ CREATE FUNCTION stream_ring_internal.firing_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   RETURN QUERY SELECT * FROM stream_ring_internal.stream_alerts(relid, stream);
+  RETURN QUERY SELECT * FROM stream_ring_internal.replication_alerts(relid, stream);
   RETURN QUERY SELECT * FROM stream_ring_internal.capture_alerts(relid, stream);
   RETURN QUERY
   SELECT NULL::text, 'unobserved', NULL::timestamptz, format('The views leave the stream out: %s.', l.reason),

@@ -1,65 +1,122 @@
 
 -- What pg_dump must carry besides a stream's events: its numbering, counters,
--- consumers and budget.  _saved_state stores nothing.  Scanning it calls stream_ring_internal.save,
--- and inserting into it calls stream_ring_internal.restore, so the rows name streams and roles
--- instead of their OIDs, and a dump may leave any stream out.
+-- dedupe ids, consumers and budget.  _saved_state stores nothing.  Scanning it
+-- calls save, and inserting into it calls restore, so the rows name streams and
+-- roles instead of their OIDs, and a dump may leave any stream out.
+--
+-- A row is a JSON object.  Format 1 had one for each stream.  Format 2 has many
+-- small ones, each with one of the members numbering, ids, budget, capture,
+-- consumer and dropped, so that no stream needs more memory than another.  Any
+-- owner of a stream can write such rows, so nothing in them is trusted.
 
-CREATE FUNCTION stream_ring_internal.save_numbering(relid oid, OUT last_seq bigint, OUT counters bigint[],
-  OUT unused bigint[], OUT forks bigint[], OUT evictions bigint[], OUT drops bigint[])
+CREATE TYPE _numbering AS (
+  last_seq bigint, counters bigint[], unused bigint[], forks bigint[], evictions bigint[], drops bigint[]);
+COMMENT ON TYPE _numbering IS 'internal: what became of the numbers that no retained event has';
+
+CREATE FUNCTION stream_ring_internal.save_numbering(relid oid, for_dump boolean) RETURNS _numbering
 AS 'MODULE_PATHNAME', 'sr_save_numbering' LANGUAGE C STRICT;
-COMMENT ON FUNCTION stream_ring_internal.save_numbering IS 'internal: a stream''s numbering, for pg_dump';
+COMMENT ON FUNCTION stream_ring_internal.save_numbering IS
+  'internal: a stream''s numbering, as a dump''s snapshot sees it or as far as read goes';
 
+CREATE FUNCTION stream_ring_internal.restore_numbering(relid oid, numbering _numbering) RETURNS void
+AS 'MODULE_PATHNAME', 'sr_restore_numbering' LANGUAGE C STRICT;
+COMMENT ON FUNCTION stream_ring_internal.restore_numbering IS 'internal: gives a new stream its saved numbering';
+
+CREATE FUNCTION stream_ring_internal.save_ids(relid oid) RETURNS SETOF bytea
+AS 'MODULE_PATHNAME', 'sr_save_ids' LANGUAGE C STRICT;
+COMMENT ON FUNCTION stream_ring_internal.save_ids IS 'internal: a stream''s dedupe ids, oldest first, in runs';
+
+CREATE FUNCTION stream_ring_internal.restore_ids(relid oid, ids bytea) RETURNS void
+AS 'MODULE_PATHNAME', 'sr_restore_ids' LANGUAGE C STRICT;
+COMMENT ON FUNCTION stream_ring_internal.restore_ids IS 'internal: gives a new stream a run of its saved dedupe ids';
+
+CREATE FUNCTION stream_ring_internal.saved_row(member text, value jsonb) RETURNS text
+LANGUAGE sql STABLE STRICT
+RETURN jsonb_build_object('format', 2, member, value)::text;
+COMMENT ON FUNCTION stream_ring_internal.saved_row IS 'internal: a row of saved state';
+
+CREATE FUNCTION stream_ring_internal.save_belongings(relid oid) RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
+  SELECT stream_ring_internal.saved_row('ids', to_jsonb(encode(ids, 'hex'))) FROM stream_ring_internal.save_ids(relid) ids
+  UNION ALL
+  SELECT stream_ring_internal.saved_row('budget', budget) FROM stream_ring_internal.save_budget(relid) budget WHERE budget IS NOT NULL
+  UNION ALL
+  SELECT stream_ring_internal.saved_row('capture', item) FROM stream_ring_internal.save_captures(relid) item
+  UNION ALL
+  SELECT stream_ring_internal.saved_row('consumer', item) FROM stream_ring_internal.save_consumers(relid) item
+$$;
+COMMENT ON FUNCTION stream_ring_internal.save_belongings IS 'internal: a stream''s saved state, but for its numbering';
+
+-- A dropped stream has no owner, so only a dump of the whole database has these.
+CREATE FUNCTION stream_ring_internal.save_dropped() RETURNS TABLE (stream text, state text)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF has_table_privilege('stream_ring._dropped_stream', 'SELECT') THEN
+    RETURN QUERY SELECT d.stream COLLATE "default", stream_ring_internal.saved_row('dropped', to_jsonb(max(d.last_seq)))
+                 FROM stream_ring._dropped_stream d GROUP BY d.stream ORDER BY d.stream;
+  END IF;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.save_dropped IS 'internal: the last numbers of dropped streams, as saved state';
+
+-- pg_dump allows no view here.
 CREATE FUNCTION stream_ring_internal.save() RETURNS TABLE (stream text, state text)
-LANGUAGE sql SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
-  SELECT c.relname::text, jsonb_build_object(
-    'format', 1,
-    'budget', stream_ring_internal.save_budget(c.oid),
-    'numbering', to_jsonb(stream_ring_internal.save_numbering(c.oid)),
-    'captures', (SELECT jsonb_agg(i) FROM stream_ring_internal.save_captures(c.oid) i),
-    'consumer_items', (SELECT jsonb_agg(i) FROM stream_ring_internal.save_consumers(c.oid) i))::text
-  FROM pg_class c
-  WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring')
-    AND has_table_privilege(c.oid, 'SELECT')
-  ORDER BY c.relname
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT s.stream, r.state
+  FROM (SELECT oid, relname::text FROM pg_class
+        WHERE relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'stream_ring') AND has_table_privilege(oid, 'SELECT')
+        ORDER BY relname) s (relid, stream),
+       LATERAL (SELECT stream_ring_internal.saved_row('numbering', to_jsonb(stream_ring_internal.save_numbering(s.relid, true)))
+                UNION ALL
+                SELECT * FROM stream_ring_internal.save_belongings(s.relid)) r (state)
+  UNION ALL
+  SELECT * FROM stream_ring_internal.save_dropped()
 $$;
 COMMENT ON FUNCTION stream_ring_internal.save IS 'internal: the rows of _saved_state';
 
-CREATE FUNCTION stream_ring_internal.restore_stream(relid oid, last_seq bigint, counters bigint[],
-  unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
-RETURNS void AS 'MODULE_PATHNAME', 'sr_restore_stream' LANGUAGE C STRICT;
-COMMENT ON FUNCTION stream_ring_internal.restore_stream IS 'internal: gives a new stream its saved numbering';
-
-CREATE FUNCTION stream_ring_internal.check_format(stream text, format jsonb) RETURNS void
+CREATE FUNCTION stream_ring_internal.restore(stream text, state text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  saved CONSTANT jsonb := state;
+  relid CONSTANT oid := (SELECT c.oid FROM pg_class c
+                         WHERE c.relnamespace = 'streams'::regnamespace AND c.relname = stream::name);
 BEGIN
-  IF format IS DISTINCT FROM '1' THEN
+  IF (saved->'format' IN ('1', '2')) IS NOT TRUE THEN
     RAISE feature_not_supported USING
-      MESSAGE = format('saved state of stream "%s" has format %s, and this release reads format 1',
-                       stream, coalesce(format, 'null')),
+      MESSAGE = format('saved state of stream "%s" has format %s, and this release reads formats 1 and 2',
+                       stream, coalesce(saved->'format', 'null')),
       HINT = 'Restore it with the release of stream_ring that dumped it, or a later one.';
   END IF;
-END $$;
-COMMENT ON FUNCTION stream_ring_internal.check_format IS 'internal: refuses saved state that this release would misread';
+  IF saved ? 'dropped' AND has_table_privilege('stream_ring._dropped_stream', 'INSERT') THEN
+    PERFORM stream_ring_internal.remember_dropped(stream, (saved->'dropped')::bigint);
+  END IF;
 
-CREATE FUNCTION stream_ring_internal.restore(stream text, state text) RETURNS SETOF void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-  SELECT stream_ring_internal.check_format(stream, state::jsonb->'format');
+  -- The dump may have left the stream out.
+  IF relid IS NULL THEN
+    RETURN;
+  END IF;
 
-  INSERT INTO stream_ring._budget_entry
-  SELECT restore.stream, e.stage, e.entry
-  FROM jsonb_to_recordset(nullif(state::jsonb->'budget', 'null')) AS e (stage text, entry jsonb)
-  WHERE EXISTS (SELECT FROM stream_ring._stream s WHERE s.stream = restore.stream);
-
-  SELECT stream_ring_internal.restore_stream(c.oid, n.last_seq, n.counters, n.unused, n.forks, n.evictions, n.drops),
-         stream_ring_internal.restore_consumers_1(c.oid, state::jsonb->'consumers'),
-         (SELECT count(stream_ring_internal.restore_consumer(c.oid, i))
-          FROM jsonb_array_elements(nullif(state::jsonb->'consumer_items', 'null')) i),
-         (SELECT count(stream_ring_internal.restore_capture(c.oid, i))
-          FROM jsonb_array_elements(nullif(state::jsonb->'captures', 'null')) i)
-  FROM pg_class c,
-       jsonb_to_record(state::jsonb->'numbering') AS n (last_seq bigint, counters bigint[],
-         unused bigint[], forks bigint[], evictions bigint[], drops bigint[])
-  WHERE c.relkind = 'r' AND c.relam = (SELECT a.oid FROM pg_am a WHERE a.amname = 'stream_ring') AND c.relname = stream
+  IF saved ? 'budget' THEN
+    INSERT INTO stream_ring._budget_entry
+    SELECT stream, e.stage, e.entry FROM jsonb_to_recordset(nullif(saved->'budget', 'null')) AS e (stage text, entry jsonb);
+  END IF;
+  IF saved ? 'capture' THEN
+    PERFORM stream_ring_internal.restore_capture(relid, saved->'capture');
+  END IF;
+  IF saved ? 'consumer' THEN
+    PERFORM stream_ring_internal.restore_consumer(relid, saved->'consumer');
+  END IF;
+  IF saved ? 'consumers' THEN
+    PERFORM stream_ring_internal.restore_consumers_1(relid, saved->'consumers');
+  END IF;
+  IF saved ? 'ids' THEN
+    PERFORM stream_ring_internal.restore_ids(relid, decode(saved->>'ids', 'hex'));
+  END IF;
+  -- This comes last, as it is not undone by an error.
+  IF saved ? 'numbering' THEN
+    PERFORM stream_ring_internal.restore_numbering(relid, jsonb_populate_record(NULL::stream_ring._numbering, saved->'numbering'));
+  END IF;
+END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.restore IS 'internal: applies a row of _saved_state';
 

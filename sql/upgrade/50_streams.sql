@@ -11,3 +11,9 @@ SELECT stream_ring_1_0.add_missing_columns(relid) FROM _stream;
 UPDATE pg_class
 SET relminmxid = (SELECT relminmxid FROM pg_class WHERE oid = 'stream_ring._budget'::regclass)
 WHERE oid IN (SELECT relid FROM _stream) AND relminmxid = '0';
+
+-- A subscription that was made without a first copy left its streams looking current.
+CREATE FUNCTION stream_ring_1_0.note_subscribed(relid oid) RETURNS void
+AS 'MODULE_PATHNAME', 'sr_note_subscribed' LANGUAGE C STRICT;
+
+SELECT stream_ring_1_0.note_subscribed(relid) FROM _stream WHERE relid IN (SELECT srrelid FROM pg_subscription_rel);

@@ -227,6 +227,11 @@ define_alter(const char *name, List *set, List *reset)
 		has_option(reset, OPTION_TRIMMED_THROUGH))
 		report_fixed_setting(&stream, OPTION_TRIMMED_THROUGH,
 							 "Use stream_ring.trim_stream.");
+
+	/* A follower's numbers start afresh, so no earlier trim may apply to them.
+	 */
+	if (has_option(set, "following"))
+		reset = list_concat_copy(reset, trim_option(0));
 	options = changed_options(&stream, set, reset, &settings);
 	if (settings.durable != stream.settings.durable)
 		report_fixed_setting(&stream, "durable", "Create another stream.");

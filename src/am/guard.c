@@ -10,9 +10,13 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/htup_details.h"
 #include "access/relation.h"
+#include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "am/replication.h"
 #include "am/unloaded.h"
 #include "capture/capture.h"
 #include "am/define.h"
@@ -31,6 +35,7 @@
 #include "relation/shape.h"
 #include "tcop/utility.h"
 #include "util/extension.h"
+#include "utils/acl.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -127,6 +132,59 @@ check_mentions(const Node *part)
 						 "Its events leave by the stream's bounds.");
 }
 
+/*
+ * From a role that may only read a table, the server answers GRANT and REVOKE
+ * with a warning, and still updates the catalog row.  A stream's settings and
+ * trims are in that row, so its owner would wait for that transaction.
+ */
+static void
+check_grantor(Oid relid)
+{
+	if (relid_is_stream(relid) &&
+		pg_class_aclmask(relid, GetUserId(),
+						 ACL_GRANT_OPTION_FOR(ACL_ALL_RIGHTS_RELATION),
+						 ACLMASK_ANY) == 0 &&
+		pg_attribute_aclcheck_all(relid, GetUserId(),
+								  ACL_GRANT_OPTION_FOR(ACL_ALL_RIGHTS_COLUMN),
+								  ACLMASK_ANY) != ACLCHECK_OK)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("permission denied to change the rights on stream \"%s\"",
+					get_rel_name(relid)),
+			 errhint("That takes owning it, or a right WITH GRANT OPTION.")));
+}
+
+static void
+check_grantor_of_all(void)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	SysScanDesc scan =
+		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
+	HeapTuple tuple;
+
+	while ((tuple = systable_getnext(scan)) != NULL)
+		check_grantor(((Form_pg_class) GETSTRUCT(tuple))->oid);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+}
+
+static void
+check_grant(const GrantStmt *grant)
+{
+	ListCell *cell;
+
+	if (grant->objtype != OBJECT_TABLE || superuser())
+		return;
+	foreach(cell, grant->objects)
+	{
+		if (grant->targtype == ACL_TARGET_OBJECT)
+			check_grantor(RangeVarGetRelid(lfirst(cell), NoLock, true));
+		else if (strcmp(strVal(lfirst(cell)), STREAM_SCHEMA) == 0)
+			check_grantor_of_all();
+	}
+}
+
 /* Refuses by names alone, so before any lock is asked for. */
 static void
 check_unsupported(const Node *statement)
@@ -143,6 +201,9 @@ check_unsupported(const Node *statement)
 		case T_AlterTableStmt:
 			check_mentions(
 				(const Node *) ((const AlterTableStmt *) statement)->cmds);
+			break;
+		case T_GrantStmt:
+			check_grant((const GrantStmt *) statement);
 			break;
 		case T_IndexStmt:
 			refuse_on_stream(((const IndexStmt *) statement)->relation,
@@ -437,6 +498,7 @@ guard_install_hooks(void)
 	ProcessUtility_hook = process_utility;
 	next_object_access = object_access_hook;
 	object_access_hook = object_access;
+	replication_install_hooks();
 	if (!process_shared_preload_libraries_in_progress)
 		unloaded_install_hooks();
 }

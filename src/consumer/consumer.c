@@ -200,6 +200,7 @@ consumer_open(Consumer *consumer, Stream *stream, const char *name,
 	consumer_attach(consumer, stream, &def);
 	if (use == USE_WATCH || use == USE_ALTER)
 		return true;
+	stream_require_in_service(stream);
 	if (consumer->row.run == 0 && consumer_may_write())
 		start_afresh(consumer);
 	if (def.partitions == 0)

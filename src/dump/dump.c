@@ -2,13 +2,16 @@
  * dump.c
  *	  Saving and restoring what a stream has besides its events.
  *
- * A restore may bring this before, after or alongside the events.  Either
- * way the stream is left restoring, and its numbering jumps before it takes
- * its first new event.
+ * The numbering and the dedupe ids pass through here; consumers.c has the
+ * consumers.  Any owner of a stream can ask for a restore, and what it gives
+ * goes into the views and dumps of every role, so each value is checked.
  */
 #include "postgres.h"
 
+#include "log/dedupe.h"
 #include "storage/journal.h"
+#include "util/compat.h"
+#include "utils/builtins.h"
 #include "value/args.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
@@ -22,7 +25,29 @@
 #include "utils/snapmgr.h"
 
 PG_FUNCTION_INFO_V1(sr_save_numbering);
-PG_FUNCTION_INFO_V1(sr_restore_stream);
+PG_FUNCTION_INFO_V1(sr_restore_numbering);
+PG_FUNCTION_INFO_V1(sr_follow_numbering);
+PG_FUNCTION_INFO_V1(sr_resume_following);
+PG_FUNCTION_INFO_V1(sr_restart_following);
+PG_FUNCTION_INFO_V1(sr_save_ids);
+PG_FUNCTION_INFO_V1(sr_restore_ids);
+
+#define IDS_PER_ROW 1024
+
+/* Leaves room for many more jumps of the numbering, and for sums of counts. */
+#define MAX_SAVED_NUMBER (MAX_SEQ / 2)
+
+/* The years 1000 to 9999, between any two of which an interval fits. */
+#define MIN_SAVED_TIME (-1000 * INT64CONST(365) * USECS_PER_DAY)
+#define MAX_SAVED_TIME (8000 * INT64CONST(365) * USECS_PER_DAY)
+
+static void
+report_malformed(const char *what)
+{
+	ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
+					errmsg("saved state of a stream has malformed %s", what),
+					errhint("Restore a dump as pg_dump wrote it.")));
+}
 
 /* Structs of int64 are kept and dumped as bigint[]. */
 static Datum
@@ -48,8 +73,7 @@ words_from_array(Datum array, void *words, size_t item_bytes, int max_items)
 
 	if (ARR_HASNULL(values) || bytes % item_bytes != 0 ||
 		bytes / item_bytes > (size_t) max_items)
-		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
-						errmsg("saved stream state has a malformed list")));
+		report_malformed("lists");
 	memcpy(words, ARR_DATA_PTR(values), bytes);
 	return (int64) (bytes / item_bytes);
 }
@@ -94,6 +118,23 @@ last_dumped_seq(StateCopy *copy, RangeSet *holes)
 						  Max(copy->committed_seq, reader.next_seq - 1));
 }
 
+/*
+ * The same for a follower, which goes as far as read does.  A commit in flight
+ * is no hole, since it will get those events next time.
+ */
+static int64
+last_readable_seq(StateCopy *copy, RangeSet *holes)
+{
+	const RangeSet *voids = &copy->state.cold.voids;
+
+	copy_find_end(copy);
+	*holes = copy->state.cold.holes;
+	for (int i = 0; i < voids->length; i++)
+		if (range_holding(voids, voids->ranges[i].first) != NULL)
+			range_add(holes, voids->ranges[i].first, voids->ranges[i].last);
+	return copy->last_seq;
+}
+
 static void
 result_ranges(Output *result, RangeSet *set, int64 last_seq)
 {
@@ -123,7 +164,8 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 
 	open_by_oid(fcinfo, &stream, STREAM_READ);
 	copy_take_for_reading(&copy, &stream);
-	last_seq = last_dumped_seq(&copy, &holes);
+	last_seq = PG_GETARG_BOOL(1) ? last_dumped_seq(&copy, &holes)
+								 : last_readable_seq(&copy, &holes);
 	state_evictions(state, &evictions);
 
 	/* The retained events are counted again as they are restored. */
@@ -148,32 +190,190 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 	return result_end_row(&result);
 }
 
+static Datum
+saved_field(HeapTupleHeader numbering, const char *name)
+{
+	bool null;
+	Datum value = GetAttributeByName(numbering, name, &null);
+
+	if (null)
+		report_malformed(name);
+	return value;
+}
+
+static int64
+checked_number(int64 value, const char *what)
+{
+	if (value < 0 || value > MAX_SAVED_NUMBER)
+		report_malformed(what);
+	return value;
+}
+
+static void
+read_ranges(HeapTupleHeader numbering, const char *name, RangeSet *set)
+{
+	set->length = words_from_array(saved_field(numbering, name), set->ranges,
+								   sizeof(Range), MAX_RANGES);
+	if (!range_set_valid(set))
+		report_malformed(name);
+	for (int i = 0; i < set->length; i++)
+		checked_number(set->ranges[i].last, name);
+}
+
+/* The lowest value stands for a time that is not known. */
+static bool
+is_saved_time(int64 time)
+{
+	return time == PG_INT64_MIN ||
+		   (time >= MIN_SAVED_TIME && time <= MAX_SAVED_TIME);
+}
+
+static void
+read_losses(HeapTupleHeader numbering, const char *name, LossList *list)
+{
+	list->length = words_from_array(saved_field(numbering, name), list->losses,
+									sizeof(Loss), MAX_LOSSES);
+	if (!loss_list_valid(list))
+		report_malformed(name);
+	for (int i = 0; i < list->length; i++)
+	{
+		const Loss *loss = &list->losses[i];
+
+		checked_number(loss->range.last, name);
+		checked_number(loss->range.count, name);
+		if (!is_saved_time(loss->first_time) ||
+			!is_saved_time(loss->last_time) ||
+			!is_saved_time(loss->detected_at))
+			report_malformed(name);
+	}
+}
+
+/* Fill in a state from a value of the type _numbering. */
+static void
+read_numbering(HeapTupleHeader numbering, StreamState *saved)
+{
+	int64 *counters = saved->hot.counters;
+
+	state_init(saved);
+	saved->cold.restored_seq = checked_number(
+		DatumGetInt64(saved_field(numbering, "last_seq")), "last_seq");
+	words_from_array(saved_field(numbering, "counters"), counters,
+					 sizeof(int64), COUNTERS);
+
+	/* A difference of two counts, which commits in flight can take below 0. */
+	counters[COUNT_PUBLISHED] = Max(0, counters[COUNT_PUBLISHED]);
+	for (int i = 0; i < COUNTERS; i++)
+		checked_number(counters[i], "counters");
+	read_ranges(numbering, "unused", &saved->cold.holes);
+	read_ranges(numbering, "forks", &saved->cold.forks);
+	read_losses(numbering, "evictions", &saved->cold.evictions);
+	read_losses(numbering, "drops", &saved->cold.drops);
+}
+
 Datum
-sr_restore_stream(PG_FUNCTION_ARGS)
+sr_restore_numbering(PG_FUNCTION_ARGS)
 {
 	Stream stream;
 	StreamState saved;
-	StateCold *cold = &saved.cold;
-
-	state_init(&saved);
-	cold->restored_seq = PG_GETARG_INT64(1);
-	words_from_array(PG_GETARG_DATUM(2), saved.hot.counters, sizeof(int64),
-					 COUNTERS);
-	cold->holes.length = words_from_array(
-		PG_GETARG_DATUM(3), cold->holes.ranges, sizeof(Range), MAX_RANGES);
-	cold->forks.length = words_from_array(
-		PG_GETARG_DATUM(4), cold->forks.ranges, sizeof(Range), MAX_RANGES);
-	cold->evictions.length = words_from_array(
-		PG_GETARG_DATUM(5), cold->evictions.losses, sizeof(Loss), MAX_LOSSES);
-	cold->drops.length = words_from_array(
-		PG_GETARG_DATUM(6), cold->drops.losses, sizeof(Loss), MAX_LOSSES);
 
 	open_by_oid(fcinfo, &stream, STREAM_ALTER);
-	if (cold->restored_seq < 0 || !state_valid(&saved))
-		ereport(ERROR, (errcode(ERRCODE_DATA_CORRUPTED),
-						errmsg("saved state of stream \"%s\" is malformed",
-							   stream.name)));
+	read_numbering(PG_GETARG_HEAPTUPLEHEADER(1), &saved);
 	restore_numbering(&stream, &saved);
+	stream_close(&stream);
+	PG_RETURN_VOID();
+}
+
+/* The option counts once it has committed, so a rollback costs no event. */
+static void
+open_follower(FunctionCallInfo fcinfo, Stream *stream)
+{
+	open_by_oid(fcinfo, stream, STREAM_ALTER);
+	if (!stream->settings.following)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("stream \"%s\" is not following another", stream->name),
+				 errhint("Run stream_ring.start_following(%s), and commit.",
+						 quote_literal_cstr(stream->name))));
+}
+
+Datum
+sr_resume_following(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	int64 position;
+
+	open_follower(fcinfo, &stream);
+	position = restore_resume_following(&stream);
+	stream_close(&stream);
+	PG_RETURN_INT64(position);
+}
+
+Datum
+sr_restart_following(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+
+	open_by_oid(fcinfo, &stream, STREAM_EXCLUSIVE);
+	restore_distrust_copy(&stream);
+	stream_close(&stream);
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_follow_numbering(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+	StreamState saved;
+
+	open_follower(fcinfo, &stream);
+	read_numbering(PG_GETARG_HEAPTUPLEHEADER(1), &saved);
+
+	/* Until it has the events, the follower must not take them for lost. */
+	if (!PG_GETARG_BOOL(2))
+		saved.cold.restored_seq = 0;
+	memset(saved.hot.counters, 0, sizeof(saved.hot.counters));
+	restore_numbering(&stream, &saved);
+	stream_close(&stream);
+	PG_RETURN_VOID();
+}
+
+/* Each row is so many DedupeIds, which are bytes with no order or padding. */
+Datum
+sr_save_ids(PG_FUNCTION_ARGS)
+{
+	bytea *run = palloc(VARHDRSZ + IDS_PER_ROW * sizeof(DedupeId));
+	Stream stream;
+	Output result;
+	int64 next = 0;
+	int count;
+
+	open_by_oid(fcinfo, &stream, STREAM_READ);
+	result_begin_set(&result, fcinfo);
+	while ((count = dedupe_export(&stream, GetActiveSnapshot(), &next,
+								  (DedupeId *) VARDATA(run), IDS_PER_ROW)) > 0)
+	{
+		CHECK_FOR_INTERRUPTS();
+		SET_VARSIZE(run, VARHDRSZ + count * sizeof(DedupeId));
+		result_add(&result, PointerGetDatum(run), true);
+		result_end_row(&result);
+	}
+	stream_close(&stream);
+	pfree(run);
+	return (Datum) 0;
+}
+
+Datum
+sr_restore_ids(PG_FUNCTION_ARGS)
+{
+	bytea *run = PG_GETARG_BYTEA_PP(1);
+	size_t count = VARSIZE_ANY_EXHDR(run) / sizeof(DedupeId);
+	Stream stream;
+
+	open_by_oid(fcinfo, &stream, STREAM_ALTER);
+	if (count > IDS_PER_ROW ||
+		count * sizeof(DedupeId) != VARSIZE_ANY_EXHDR(run))
+		report_malformed("dedupe ids");
+	dedupe_import(&stream, (const DedupeId *) VARDATA_ANY(run), (int) count);
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }

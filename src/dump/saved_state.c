@@ -16,6 +16,7 @@
 #include "catalog/storage.h"
 #include "commands/vacuum.h"
 #include "executor/spi.h"
+#include "executor/tstoreReceiver.h"
 #include "miscadmin.h"
 #include "replication/walsender.h"
 #include "relation/open.h"
@@ -31,9 +32,9 @@ typedef struct SavedScan
 {
 	TableScanDescData base;
 	MemoryContext context;
-	bool loaded;
-	List *rows;
-	int next;
+	ResourceOwner owner;
+	Tuplestorestate *rows; /* NULL until the first is asked for */
+	TupleTableSlot *row;
 } SavedScan;
 
 static void
@@ -55,25 +56,35 @@ begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 	scan->base = (TableScanDescData){
 		.rs_rd = rel, .rs_snapshot = snapshot, .rs_flags = flags};
 	scan->context = CurrentMemoryContext;
+	scan->owner = CurrentResourceOwner;
 	return &scan->base;
 }
 
+/* Past work_mem the rows go to a temporary file. */
 static void
 load_rows(SavedScan *scan)
 {
-	MemoryContext old;
+	MemoryContext old = MemoryContextSwitchTo(scan->context);
+	ResourceOwner owner = CurrentResourceOwner;
+	SPIExecuteOptions options = {.read_only = true,
+								 .dest = CreateDestReceiver(DestTuplestore)};
 
-	scan->loaded = true;
+	CurrentResourceOwner = scan->owner;
+	scan->rows = tuplestore_begin_heap(true, false, work_mem);
+	scan->row = MakeSingleTupleTableSlot(
+		CreateTupleDescCopy(RelationGetDescr(scan->base.rs_rd)),
+		&TTSOpsMinimalTuple);
+	CurrentResourceOwner = owner;
+	MemoryContextSwitchTo(old);
+
 	/* Logical replication carries no stream, so it must carry no state. */
 	if (am_walsender)
 		return;
 	extension_require_current();
+	SetTuplestoreDestReceiverParams(options.dest, scan->rows, scan->context,
+									false, NULL, NULL);
 	SPI_connect();
-	SPI_execute("SELECT * FROM stream_ring_internal.save()", true, 0);
-	old = MemoryContextSwitchTo(scan->context);
-	for (uint64 i = 0; i < SPI_processed; i++)
-		scan->rows = lappend(scan->rows, heap_copytuple(SPI_tuptable->vals[i]));
-	MemoryContextSwitchTo(old);
+	SPI_execute_extended("SELECT * FROM stream_ring_internal.save()", &options);
 	SPI_finish();
 }
 
@@ -84,12 +95,12 @@ next_slot(TableScanDesc base, ScanDirection direction, TupleTableSlot *slot)
 
 	if (ScanDirectionIsBackward(direction))
 		report_unsupported_scan(base->rs_rd);
-	if (!scan->loaded)
+	if (scan->rows == NULL)
 		load_rows(scan);
 	ExecClearTuple(slot);
-	if (scan->next == list_length(scan->rows))
+	if (!tuplestore_gettupleslot(scan->rows, true, false, scan->row))
 		return false;
-	ExecForceStoreHeapTuple(list_nth(scan->rows, scan->next++), slot, false);
+	ExecCopySlot(slot, scan->row);
 	return true;
 }
 
@@ -97,12 +108,15 @@ static void
 rescan(TableScanDesc base, ScanKey keys, bool set_params, bool allow_strategy,
 	   bool allow_sync, bool allow_pagemode)
 {
-	((SavedScan *) base)->next = 0;
+	if (((SavedScan *) base)->rows != NULL)
+		tuplestore_rescan(((SavedScan *) base)->rows);
 }
 
 static void
 end_scan(TableScanDesc base)
 {
+	if (((SavedScan *) base)->rows != NULL)
+		tuplestore_end(((SavedScan *) base)->rows);
 	pfree(base);
 }
 

@@ -151,6 +151,7 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 
 	word(pass, &cold->database);
 	word(pass, &cold->is_copy);
+	word(pass, &cold->is_follower);
 	word(pass, &layout->id_block);
 	word(pass, &cold->scrubbed_pos);
 	spare_until(pass, pass->offset + SPARE_COLD_WORDS * (int) sizeof(int64));

@@ -315,7 +315,7 @@ state_drop(StreamState *state, int64 events, LossReason reason, int64 now)
 	hot->head_time = now;
 	if (reason == LOSS_DROPPED)
 		hot->counters[COUNT_DROPPED] += events;
-	else
+	else if (reason != LOSS_RESTORE)
 	{
 		hot->counters[COUNT_PUBLISHED] += events;
 		hot->counters[COUNT_EVICTED_BY_SIZE] += events;
@@ -334,6 +334,6 @@ state_fork(StreamState *state, int64 last_seq, int64 distance)
 	hot->head.seq = first_unused + distance;
 	range_add(&state->cold.holes, first_unused, hot->head.seq - 1);
 	range_add(&state->cold.forks, last_seq + 1, hot->head.seq - 1);
-	state->cold.restoring = false;
+	state->cold.restoring = state->cold.is_follower = false;
 	state->cold.restored_seq = -1;
 }

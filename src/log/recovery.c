@@ -45,6 +45,7 @@ forget_events(StreamState *state)
 	memset(hot->counters, 0, sizeof(hot->counters));
 	hot->stored_bytes = 0;
 	state->cold.layout.dedupe_ids = state->cold.clock_steps = 0;
+	state->cold.is_follower = false;
 }
 
 /* Recovery keeps the label of the base backup that it started from. */

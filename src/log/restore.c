@@ -9,12 +9,15 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "log/dedupe.h"
 #include "log/evict.h"
+#include "log/recovery.h"
 #include "log/restore.h"
 #include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
 #include "storage/lmgr.h"
+#include "utils/timestamp.h"
 
 /*
  * Start restoring.  A stream that continues a dropped one of its name goes
@@ -210,4 +213,100 @@ restore_last_seq_of(Oid relid, int64 *last_seq)
 		Max(shared->state.hot.head.seq - 1, shared->state.cold.restored_seq);
 	LWLockRelease(&shared->state_lock);
 	return true;
+}
+
+/* Forget all events and numbers.  Positions in the file go on rising. */
+static void
+start_over(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+	StreamState *state;
+	StateHot *hot;
+
+	/* Numbers otherwise never fall, so nobody may be reading. */
+	LockRelation(stream->rel, AccessExclusiveLock);
+	dedupe_forget_all(stream);
+	stream_lock(stream);
+	state = shared_begin_change(shared);
+	hot = &state->hot;
+	*hot = (StateHot){.head = {hot->head.pos, 1, hot->head.ordinal},
+					  .tail = {hot->head.pos, 1, hot->head.ordinal},
+					  .settled_pos = hot->head.pos,
+					  .settled_seq = 1,
+					  .ids = hot->ids};
+	state->cold.voids.length = state->cold.holes.length = 0;
+	state->cold.forks.length = state->cold.clock_steps = 0;
+	state->cold.evictions.length = state->cold.drops.length = 0;
+	state->cold.restored_seq = 0;
+	state->cold.restoring = state->cold.is_follower = true;
+	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
+	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+	shared_end_change(shared);
+	pg_atomic_write_u64(&shared->committed_seq, 0);
+	shared->span.known = false;
+	shared->last_batch_pos = 0;
+	stream_save(stream);
+	stream_unlock(stream);
+}
+
+/*
+ * The position after which a following stream needs events.  If it holds
+ * anything but a copy, it starts over.  So it does after a copy has failed
+ * inside COMMIT, as it could not store those numbers a second time.
+ */
+int64
+restore_resume_following(Stream *stream)
+{
+	const StreamState *state = &stream->shared->state;
+	int64 position;
+	bool usable;
+
+	stream_lock(stream);
+	settle_batches(stream, NULL);
+	usable = state->cold.is_follower && state->cold.voids.length == 0;
+	position = state->hot.head.seq - 1;
+	stream_unlock(stream);
+	if (usable)
+		return position;
+	start_over(stream);
+	return 0;
+}
+
+/* Make the stream start over when it next follows.  Until then it is whole. */
+void
+restore_distrust_copy(Stream *stream)
+{
+	stream_lock(stream);
+	shared_begin_change(stream->shared)->cold.is_follower = false;
+	shared_end_change(stream->shared);
+	if (stream->settings.durable)
+		stream_save(stream);
+	stream_unlock(stream);
+}
+
+/*
+ * A subscription lists the stream, so its readers expect the publisher's
+ * events, which will never come.  Give them a gap as wide as any could be.
+ */
+void
+restore_note_left_behind(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+	StreamState *state = &shared->state;
+
+	/* Without an id, the commit would not flush what this logs. */
+	GetTopTransactionId();
+	stream_lock(stream);
+	if (state->cold.restoring)
+		recovery_fork(stream, 1);
+	recovery_reserve_seq(stream, state->hot.head.seq + FORK_STRIDE);
+	shared_begin_change(shared);
+	state_drop(state, FORK_STRIDE, LOSS_RESTORE,
+			   Max(state->hot.head_time, GetCurrentTimestamp()));
+	shared_end_change(shared);
+	atomic_raise(&shared->committed_seq, state->hot.head.seq - 1);
+	if (stream->settings.durable)
+		stream_save(stream);
+	stream_unlock(stream);
+	wake_all(shared->waiters);
 }

@@ -137,6 +137,8 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 			settings->durable = parse_flag(option, stream);
 		else if (strcmp(name, "following") == 0)
 			settings->following = parse_flag(option, stream);
+		else if (strcmp(name, "moved") == 0)
+			settings->moved = parse_flag(option, stream);
 		else
 			others = lappend(others, option);
 	}

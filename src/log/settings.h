@@ -50,6 +50,7 @@ typedef struct StreamSettings
 	Codec compression;
 	int64 trimmed_through;
 	bool following; /* it takes only the events of a stream elsewhere */
+	bool moved;		/* a stream elsewhere has taken over from it */
 } StreamSettings;
 
 extern const char *const full_policy_names[];

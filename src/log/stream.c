@@ -140,6 +140,28 @@ stream_flush(Stream *stream)
 		XLogFlush(lsn);
 }
 
+/* Of the two streams of a move, at most one takes publishers and consumers. */
+void
+stream_require_in_service(const Stream *stream)
+{
+	if (stream->settings.following)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("stream \"%s\" is following one on another server",
+					stream->name),
+			 errhint(
+				 "Use that one, or finish the move with stream_ring.take_over.")));
+	if (stream->settings.moved)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("stream \"%s\" has moved to another server", stream->name),
+			 errhint(
+				 "Use that one. If the move was given up, run ALTER TABLE %s RESET (moved).",
+				 quote_qualified_identifier(STREAM_SCHEMA, stream->name))));
+}
+
 /* Ask to be woken from wake_nap at the stream's next change. */
 void
 stream_watch(Stream *stream)

@@ -18,6 +18,7 @@
 #include "publish/policy.h"
 #include "publish/session_headers.h"
 #include "relation/lifecycle.h"
+#include "replication/logicalworker.h"
 #include "storage/predicate.h"
 #include "util/fault.h"
 #include "utils/builtins.h"
@@ -153,6 +154,8 @@ open_to_add(Stream *stream, bool restore)
 	Pending *pending;
 
 	FAULT_POINT("publish");
+	if (!restore)
+		stream_require_in_service(stream);
 	reservation_require(stream);
 	pending = open_pending(stream);
 	totals = &pending->events.totals;
@@ -331,11 +334,16 @@ void
 pending_capture(Stream *stream, const Event *event, const void *note,
 				int note_bytes)
 {
-	Pending *pending = open_to_add(stream, false);
+	Pending *pending;
 	PendingEvent added = {*event, false, note ? NOTE_CAPTURE : NOTE_NONE, note,
 						  note ? note_bytes : 0};
 	int64 bytes;
 
+	/* The event of a row that a subscription brings is copied from there too.
+	 */
+	if (stream->settings.following && IsLogicalWorker())
+		return;
+	pending = open_to_add(stream, false);
 	if (session_headers_are_set())
 		session_headers_add(&added.event, 1);
 	bytes =

@@ -40,6 +40,12 @@ sub round_trip
 
 is(round_trip('whole'), $all, 'a dump carries stages and soak results');
 is(round_trip('inserts', '--inserts'), $all, 'also as INSERT commands');
+{
+	local $ENV{PGOPTIONS} = '-c session_replication_role=replica';
+	is(round_trip('replica'), $all, 'and in a session that acts as a replica');
+	is( $node->safe_psql('replica', "SELECT stream_ring.declare_stage('secret', 'more');
+			SELECT count(*) FROM stream_ring.audit WHERE point = 'more'"), "\n1", 'where a stage can be declared, too');
+}
 is(round_trip('partial', '-T', 'streams.secret*'), $orders, 'a dump that leaves a stream out restores the others');
 is($node->safe_psql('partial', 'SELECT count(*) FROM stream_ring._budget'), 1, 'and keeps nothing of that stream');
 is(round_trip('owned', '-U', 'team', '-T', 'streams.secret*'), $orders, "a stream's owner can dump it");

@@ -29,8 +29,12 @@ ask(
 	CREATE TABLE items (id integer PRIMARY KEY);
 	CREATE TRIGGER to_stream AFTER INSERT ON items FOR EACH ROW EXECUTE FUNCTION capture('changes');
 	INSERT INTO items VALUES (1), (2)});
-fail_in_commit($node, "SELECT post('orders', 10)");
+ask($node, "SELECT create_stream('once', dedupe_ids => 3000); SELECT count(publish('once', to_json(i), dedupe_id => i)) FROM generate_series(1, 3500) i");
+ask($node, "SELECT create_stream('full', max_bytes => 65536, on_full => 'reject', compression => 'none')");
+1 while sqlstate($node, "SELECT publish_batch('full', array_fill('1'::text, '{1500}'))") eq '00000';
+fail_in_commit($node, "SELECT post('orders', 10), publish('once', '0', dedupe_id => 'failed')");
 ask($node, "SELECT post('orders', 5)");
+ask($node, "SELECT create_stream('gone'); SELECT publish_batch('gone', '[1, 2, 3]'); SELECT drop_stream('gone')");
 my $original = inventory($node);
 
 sub check_restored
@@ -45,6 +49,11 @@ sub check_restored
 			SELECT count(*), sum(missed), max(seq) > 115 FROM consume('orders', 'billing');
 			SELECT seq > 50, missed FROM consume('emptied', 'late')}, $database),
 		"1,2,3\n66|0|t\nt|30", "$database: triggers, consumers and numbering carry on");
+	is( ask(
+			$node, q{
+			SELECT count(publish('once', to_json(id), dedupe_id => id)) FROM unnest('{501,3500,failed,500}'::text[]) id;
+			SELECT string_agg(payload::text, ' ') FROM read('once', 3500)}, $database),
+		qq{4\n"failed" "500"}, "$database: the latest committed dedupe ids are known");
 	return;
 }
 
@@ -64,6 +73,8 @@ for my $way (
 like(error_of($node, "SELECT read('orders', 116)", 'plain'), qr/^SR002 /, 'a position from after the dump is refused');
 is(sqlstate($node, "SELECT read('orders', " . ask($node, "SELECT last_seq('orders')", 'plain') . ')', dbname => 'parallel'),
 	'SR002', 'as is one from another restore of it');
+is(sqlstate($node, "SELECT create_stream('gone'); SELECT publish_batch('gone', '[1, 2, 3, 4]'); SELECT read('gone', 3)", dbname => 'inserts'),
+	'SR002', 'and one from a stream that was dropped before it');
 like(error_of($node, "SELECT drop_stream('changes')", 'parallel'), qr/^2BP01 /, 'a restored trigger still protects its stream');
 
 dump_and_restore($node, 'in_parts', dump => ['--schema-only']);
@@ -107,8 +118,8 @@ ask($node, "SET ROLE team; SELECT create_stream('own'), create_consumer('own', '
 same_inventory(inventory($node, 'owned_copy'), inventory($node, 'owned'), 'an ordinary owner dumps and restores its streams');
 
 like(
-	error_of($node, q{INSERT INTO _saved_state VALUES ('orders', '{"format": 2}')}),
-	qr/^0A000 .*"orders".*format 2/s, 'state that a later release saved is refused');
+	error_of($node, q{INSERT INTO _saved_state VALUES ('orders', '{"format": 3}')}),
+	qr/^0A000 .*"orders".*format 3/s, 'state that a later release saved is refused');
 
 my $restored = inventory($node, 'parallel');
 crash_and_restart($node);

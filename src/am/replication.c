@@ -1,0 +1,163 @@
+/*
+ * replication.c
+ *	  Streams under logical replication, which cannot carry them.
+ *
+ * The server puts every stream into a publication FOR ALL TABLES, and decodes
+ * none of its events.  If the first copy of such a table failed, it would be
+ * tried for ever and keep its replication slot.  So the copy is empty and
+ * succeeds, and the subscriber's stream gets a gap in place of all that it is
+ * not being sent.  Both sides also raise an alert; see replication_alerts.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "am/replication.h"
+#include "am/tableam.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_subscription_rel.h"
+#include "commands/trigger.h"
+#include "log/restore.h"
+#include "miscadmin.h"
+#include "parser/parser.h"
+#include "relation/open.h"
+#include "replication/logicalworker.h"
+#include "replication/walsender.h"
+#include "storage/lmgr.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/rel.h"
+
+PG_FUNCTION_INFO_V1(sr_skip_row);
+PG_FUNCTION_INFO_V1(sr_note_subscribed);
+
+static ProcessUtility_hook_type next_utility;
+
+/* Is this a subscriber asking for the first copy of a stream? */
+static bool
+is_first_copy(const Node *statement)
+{
+	const CopyStmt *copy = (const CopyStmt *) statement;
+
+	return am_walsender && IsA(statement, CopyStmt) && !copy->is_from &&
+		   copy->relation != NULL &&
+		   relid_is_stream(RangeVarGetRelid(copy->relation, NoLock, true));
+}
+
+/* The same COPY, of no rows.  The subscriber logs the warning. */
+static PlannedStmt *
+copy_of_nothing(PlannedStmt *planned)
+{
+	PlannedStmt *result = copyObject(planned);
+	CopyStmt *copy = castNode(CopyStmt, result->utilityStmt);
+
+	ereport(WARNING, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					  errmsg("logical replication leaves stream \"%s\" behind",
+							 copy->relation->relname),
+					  errhint("Move it with stream_ring.start_following.")));
+	copy->relation = NULL;
+	copy->attlist = NIL;
+	copy->query = linitial_node(RawStmt, raw_parser("SELECT WHERE false",
+													RAW_PARSE_DEFAULT))
+					  ->stmt;
+	return result;
+}
+
+/* The streams that this database's subscriptions list. */
+static List *
+subscribed_streams(void)
+{
+	Relation catalog = table_open(SubscriptionRelRelationId, AccessShareLock);
+	SysScanDesc scan =
+		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
+	List *streams = NIL;
+	HeapTuple tuple;
+
+	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		Oid relid = ((Form_pg_subscription_rel) GETSTRUCT(tuple))->srrelid;
+
+		if (relid_is_stream(relid))
+			streams = lappend_oid(streams, relid);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return streams;
+}
+
+/*
+ * Tell a stream's readers that it lacks the publisher's events, unless it is
+ * going to copy them.  Since PostgreSQL 16 any role may be allowed to
+ * subscribe, but can write only to the tables of roles that it belongs to.
+ */
+static void
+note_subscribed(Oid relid)
+{
+	Relation rel = table_open(relid, AccessShareLock);
+	Stream stream;
+
+	if (is_member_of_role(GetUserId(), rel->rd_rel->relowner))
+	{
+		stream_attach(&stream, rel);
+		if (!stream.settings.following)
+			restore_note_left_behind(&stream);
+	}
+	table_close(rel, NoLock);
+}
+
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	Node *statement = planned->utilityStmt;
+	bool subscribes = IsA(statement, CreateSubscriptionStmt) ||
+					  IsA(statement, AlterSubscriptionStmt);
+	List *before = subscribes ? subscribed_streams() : NIL;
+	ListCell *cell;
+
+	(next_utility ? next_utility : standard_ProcessUtility)(
+		is_first_copy(statement) ? copy_of_nothing(planned) : planned, sql,
+		read_only_tree, context, params, environment, dest, completion);
+	if (!subscribes)
+		return;
+	CommandCounterIncrement();
+	foreach(cell, list_difference_oid(subscribed_streams(), before))
+		note_subscribed(lfirst_oid(cell));
+}
+
+void
+replication_install_hooks(void)
+{
+	next_utility = ProcessUtility_hook;
+	ProcessUtility_hook = process_utility;
+}
+
+/* Declared by the update script, for subscriptions made under release 1.0.0. */
+Datum
+sr_note_subscribed(PG_FUNCTION_ARGS)
+{
+	if (relid_is_stream(PG_GETARG_OID(0)))
+		note_subscribed(PG_GETARG_OID(0));
+	PG_RETURN_VOID();
+}
+
+/*
+ * The row trigger on the extension's tables.  Their rows name streams by OID,
+ * so another server's must not be applied.  A session that has merely set
+ * session_replication_role, as many restores do, writes them as usual.
+ */
+Datum
+sr_skip_row(PG_FUNCTION_ARGS)
+{
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+
+	if (!CALLED_AS_TRIGGER(fcinfo) || IsLogicalWorker())
+		return PointerGetDatum(NULL);
+	return PointerGetDatum(TRIGGER_FIRED_BY_UPDATE(trigger->tg_event)
+							   ? trigger->tg_newtuple
+							   : trigger->tg_trigtuple);
+}

@@ -1,0 +1,82 @@
+# What a stream's owner restores cannot harm other roles, and what it creates
+# cannot make a dump run out of memory.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Ledger;
+use StreamRing::Test;
+use Test::More;
+
+seed();
+my $node = ledger_node('main');
+ask(
+	$node, q{
+	CREATE ROLE tenant LOGIN; CREATE ROLE other LOGIN; GRANT CREATE ON SCHEMA streams TO tenant;
+	SET ROLE tenant;
+	SELECT create_stream('model', max_events => 4, dedupe_ids => 5, max_delivery_seconds => 1),
+		create_consumer('model', 'plain', on_gap => 'skip'), create_consumer('model', 'crew', on_gap => 'skip', partitions => 2);
+	SELECT format('SELECT publish(%L, %L, %2$L, %2$L)', 'model', i) FROM generate_series(1, 10) i \gexec
+	SELECT count(*) FROM consume('model', 'plain', 1, auto_ack => true);
+	SELECT nack('model', 'crew', max(lease), 60, 'failed') FROM claim('model', 'crew', 1);
+	SELECT declare_stage('model', 'queue', 10)});
+my @rows = split /\n/, ask($node, 'SELECT state FROM _saved_state');
+is(sqlstate($node, "INSERT INTO _saved_state VALUES ('model', \$\$$_\$\$)", user => 'other'), '42501', 'only the owner restores: ' . substr $_, 0, 16)
+  for grep { !/"consumer"/ || $_ eq $rows[-1] } @rows;
+
+# Every number and string of every row, in turn, takes values at the edges.
+my @edges = qw(9223372036854775807 -9223372036854775808 4611686018427387903 -4611686018427387904 36028797018963968 2147483647 -1 0 null
+  1e300 "NaN" "infinity" "-infinity" "294276-01-01T00:00:00+00:00" "" "x" [] {});
+my @cases;
+for my $at (0 .. $#rows)
+{
+	while ($rows[$at] =~ /(?<=[[ ])(-?[\d.]+|"[^"]*"|null)(?=[],}])/g)
+	{
+		my ($start, $length) = ($-[1], $+[1] - $-[1]);
+		for my $edge (is_long_run() ? @edges : @edges[ rand 5, rand @edges ])
+		{
+			my @state = @rows;
+			substr $state[$at], $start, $length, $edge;
+			push @cases, [ $state[$at], @state ];
+		}
+	}
+}
+
+my ($tenant, $superuser) = (session($node, user => 'tenant'), session($node));
+my $views = ask($node, "SELECT string_agg(format('SELECT count(v::text) FROM %s v;', oid::regclass), ' ') FROM pg_class
+	WHERE relnamespace = 'stream_ring'::regnamespace AND relkind = 'v'");
+my (@faults, %outcomes);
+ask($node, "SELECT drop_stream('model')");
+for my $case (@cases)
+{
+	my ($changed, @state) = @{$case};
+	$tenant->query("SELECT create_stream('hostile', dedupe_ids => 5, max_delivery_seconds => 1)");
+	my $restored = $tenant->sqlstate("INSERT INTO _saved_state VALUES " . join ', ', map { "('hostile', \$\$$_\$\$)" } @state);
+	push @faults, "$changed: " . $tenant->stderr if $restored =~ /^(XX000|08)/;
+	$outcomes{ $restored eq '00000' ? 'taken' : 'refused' }++;
+	if ($restored eq '00000')
+	{
+		$tenant->sqlstate("SELECT publish('hostile', '1', 1, 1); SELECT consume('hostile', 'plain', auto_ack => true); SELECT claim('hostile', 'crew')");
+		push @faults, "$changed: " . $superuser->stderr if $superuser->sqlstate("$views TABLE _saved_state") ne '00000';
+	}
+	$superuser->query('DROP TABLE streams.hostile; DELETE FROM _dropped_stream');
+}
+is(join("\n", @faults), '', 'no saved state breaks the views, a dump or a drop');
+ok($outcomes{taken} > 10 && $outcomes{refused} > 10, "$outcomes{taken} were taken, and $outcomes{refused} refused");
+
+SKIP:
+{
+	skip "needs Linux's /proc, and no sanitizer", 2 if !-e '/proc/self/status' || $ENV{STREAM_RING_BUILD} eq 'sanitize';
+	$tenant->query("SELECT create_stream('crowded'); SELECT count(create_consumer('crowded', 'c' || i, partitions => 256)) FROM generate_series(1, 100) i");
+
+	# Shared buffers count too, once they are touched.
+	my $dumper = session($node);
+	my $peak_mb = sub { (slurp_file('/proc/' . $dumper->pid . '/status') =~ /VmHWM:\s*(\d+)/)[0] / 1024 };
+	my $before = $peak_mb->();
+	cmp_ok($dumper->query('SELECT max(length(state)) FROM _saved_state'), '<', 100_000, 'many consumers make many small rows');
+	cmp_ok($peak_mb->() - $before, '<', 70, 'in bounded memory');
+}
+is(sqlstate($node, 'DROP OWNED BY tenant; DROP ROLE tenant'), '00000', "a superuser drops all that was the tenant's");
+
+done_testing();
