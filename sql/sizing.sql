@@ -49,6 +49,10 @@ BEGIN
 END
 $$;
 
+-- A ratio of 4 leaves a quarter of the events' bytes, and all of the framing.
+SELECT * FROM stream_ring.size_retention(240, 100, 8, '1 hour', '256MB', 576, compression_ratio => 4);
+SELECT * FROM stream_ring.size_retention(240, 100, 8, interval '1 hour', compression_ratio => 4);
+
 -- Memory allows 7,500,000 items and freshness 690,000.  The smaller wins.
 SELECT * FROM stream_ring.size_capacity(400, 3e9, 11500, 60);
 SELECT * FROM stream_ring.size_capacity(item_bytes => 400, spare_bytes => pg_size_bytes('64MB'),

@@ -67,7 +67,7 @@ COMMENT ON FUNCTION stream_ring_internal.memory IS 'internal: the row of the vie
 CREATE VIEW memory AS SELECT * FROM stream_ring_internal.memory();
 COMMENT ON VIEW memory IS 'the shared-memory pool of the whole server';
 
-CREATE FUNCTION stream_ring_internal.batch_bytes(event_bytes bigint, batch_events bigint)
+CREATE FUNCTION stream_ring_internal.batch_bytes(event_bytes bigint, batch_events bigint, compression_ratio double precision DEFAULT 1)
 RETURNS double precision AS 'MODULE_PATHNAME', 'sr_batch_bytes' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
 COMMENT ON FUNCTION stream_ring_internal.batch_bytes IS 'internal: what one transaction''s events take in a ring, with all framing';
 

@@ -59,40 +59,44 @@ CREATE FUNCTION size_retention(
   event_bytes double precision,
   batch_events double precision,
   peak_batches_per_second double precision,
-  retention_seconds double precision DEFAULT 86400,
-  max_bytes double precision DEFAULT 268435456,
+  retention_seconds seconds_arg DEFAULT 86400,
+  max_bytes bytes_arg DEFAULT 268435456,
   framing_bytes double precision DEFAULT NULL,
+  compression_ratio double precision DEFAULT 1,
   OUT batch_bytes double precision,
   OUT needed_bytes bigint,
   OUT effective_retention_seconds double precision,
   OUT bounds_agree boolean)
 LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+  retention CONSTANT double precision := retention_seconds;
+  bound CONSTANT bigint := max_bytes;
   bytes_per_second numeric;
 BEGIN
   PERFORM stream_ring_internal.check_range('event_bytes', event_bytes, 0, 2 ^ 30),
           stream_ring_internal.check_range('batch_events', batch_events, 1, 1e9),
           stream_ring_internal.check_range('peak_batches_per_second', peak_batches_per_second, 0, 1e9),
-          stream_ring_internal.check_range('retention_seconds', retention_seconds, 0.001, 3153600000),
-          stream_ring_internal.check_range('max_bytes', max_bytes, 1, 1e18),
-          stream_ring_internal.check_range('framing_bytes', coalesce(framing_bytes, 0), 0, 1e12);
+          stream_ring_internal.check_range('retention_seconds', retention, 0.001, 3153600000),
+          stream_ring_internal.check_range('max_bytes', bound, 1, 1e18),
+          stream_ring_internal.check_range('framing_bytes', coalesce(framing_bytes, 0), 0, 1e12),
+          stream_ring_internal.check_range('compression_ratio', compression_ratio, 1, 1e6);
 
-  batch_bytes := round(coalesce(event_bytes * batch_events + framing_bytes,
-    stream_ring_internal.batch_bytes(ceil(event_bytes)::bigint, ceil(batch_events)::bigint))::numeric, 2);
+  batch_bytes := round(coalesce(event_bytes * batch_events / compression_ratio + framing_bytes,
+    stream_ring_internal.batch_bytes(ceil(event_bytes)::bigint, ceil(batch_events)::bigint, compression_ratio))::numeric, 2);
   bytes_per_second := batch_bytes::numeric * peak_batches_per_second::numeric;
-  needed_bytes := ceil(bytes_per_second * retention_seconds::numeric);
-  bounds_agree := needed_bytes <= max_bytes;
-  effective_retention_seconds := CASE WHEN bounds_agree THEN retention_seconds
-    ELSE stream_ring_internal.round_seconds(max_bytes::numeric / bytes_per_second) END;
+  needed_bytes := ceil(bytes_per_second * retention::numeric);
+  bounds_agree := needed_bytes <= bound;
+  effective_retention_seconds := CASE WHEN bounds_agree THEN retention
+    ELSE stream_ring_internal.round_seconds(bound::numeric / bytes_per_second) END;
 END
 $$;
 COMMENT ON FUNCTION size_retention IS 'the bytes that a retention needs at the peak rate, and how long max_bytes lasts';
 
 CREATE FUNCTION size_capacity(
   item_bytes double precision,
-  spare_bytes double precision,
+  spare_bytes bytes_arg,
   drain_per_second double precision,
-  delivery_age_seconds double precision,
+  delivery_age_seconds seconds_arg,
   OUT memory_bound bigint,
   OUT age_bound bigint,
   OUT capacity bigint,
@@ -100,12 +104,12 @@ CREATE FUNCTION size_capacity(
 LANGUAGE plpgsql IMMUTABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring_internal.check_range('item_bytes', item_bytes, 1, 1e12),
-          stream_ring_internal.check_range('spare_bytes', spare_bytes, 0, 1e18),
+          stream_ring_internal.check_range('spare_bytes', spare_bytes::bigint, 0, 1e18),
           stream_ring_internal.check_range('drain_per_second', drain_per_second, 0, 1e9),
           stream_ring_internal.check_range('delivery_age_seconds', delivery_age_seconds, 0, 3153600000);
 
-  memory_bound := div(spare_bytes::numeric, item_bytes::numeric);
-  age_bound := floor(drain_per_second::numeric * delivery_age_seconds::numeric);
+  memory_bound := div(spare_bytes::bigint, item_bytes::numeric);
+  age_bound := floor(drain_per_second::numeric * delivery_age_seconds::double precision::numeric);
   capacity := least(memory_bound, age_bound);
   binding_bound := CASE WHEN memory_bound < age_bound THEN 'memory' ELSE 'age' END;
 END
@@ -114,7 +118,7 @@ COMMENT ON FUNCTION size_capacity IS 'the max_events that both spare memory and 
 
 CREATE FUNCTION advise(
   stream text,
-  outage_seconds double precision DEFAULT NULL,
+  outage_seconds seconds_arg DEFAULT NULL,
   margin double precision DEFAULT 0.5,
   OUT verdict text,
   OUT event_bytes bigint,
@@ -132,6 +136,7 @@ DECLARE
   megabyte CONSTANT bigint := 1024 * 1024;
   largest_stream CONSTANT bigint := megabyte * megabyte;
   relid CONSTANT oid := stream_ring_internal.find_stream(stream, as_owner => false);
+  outage CONSTANT numeric := outage_seconds::double precision;
   command CONSTANT text := 'SELECT stream_ring.alter_stream(%L, %s);';
   s record := stream_ring_internal.stream_status(relid);
   m record := stream_ring_internal.stream_internals(relid);
@@ -146,9 +151,9 @@ DECLARE
   lines text[];
 BEGIN
   PERFORM stream_ring_internal.check_range('margin', margin, 0, 10);
-  IF outage_seconds IS NOT NULL THEN
-    PERFORM stream_ring_internal.check_range('outage_seconds', outage_seconds, 0.001, 1e8);
-    wanted := ceil(outage_seconds::numeric * (1 + margin::numeric));
+  IF outage IS NOT NULL THEN
+    PERFORM stream_ring_internal.check_range('outage_seconds', outage, 0.001, 1e8);
+    wanted := ceil(outage * (1 + margin::numeric));
   END IF;
   needed_retention_seconds := wanted;
 
@@ -167,12 +172,13 @@ BEGIN
   effective_retention_seconds := least(retention, stream_ring_internal.round_seconds(lasts));
   verdict := CASE WHEN least(lasts, retention) >= wanted THEN 'fits' ELSE 'too small' END;
   lines := ARRAY[
-    format('Stream "%s" peaks at %s events and %s a second; an event takes %s bytes.',
-           stream, m.peak_events_per_second, pg_size_pretty(peak_bytes_per_second), event_bytes),
-    CASE WHEN outage_seconds IS NULL
+    format('Stream "%s" peaks at %s events and %s a second; an event takes %s bytes%s.',
+           stream, m.peak_events_per_second, pg_size_pretty(peak_bytes_per_second), event_bytes,
+           CASE WHEN s.compression <> 'none' THEN ' once compressed' END),
+    CASE WHEN outage IS NULL
       THEN format('Its retention of %s s needs %s at that rate.', wanted, pg_size_pretty(needed_bytes))
       ELSE format('An outage of %s s plus %s%% needs a retention of %s s, and %s at that rate.',
-                  outage_seconds::numeric, trim_scale(100 * margin::numeric), wanted, pg_size_pretty(needed_bytes)) END,
+                  outage, trim_scale(100 * margin::numeric), wanted, pg_size_pretty(needed_bytes)) END,
     format('With retention_seconds %s and max_bytes %s%s it keeps %s s, which is %s.',
            retention, pg_size_pretty(s.max_bytes), ' and max_events ' || s.max_events,
            effective_retention_seconds::numeric, CASE verdict WHEN 'fits' THEN 'enough' ELSE 'too little' END)];

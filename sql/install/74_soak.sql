@@ -21,10 +21,10 @@ COMMENT ON TYPE _soak_run IS 'internal: the plan and progress of a soak';
 
 CREATE FUNCTION stream_ring_internal.soak_settings(
   retention_seconds double precision, max_bytes bigint, max_events bigint, on_full text, durable boolean,
-  max_delivery_seconds double precision, dedupe_ids bigint)
+  max_delivery_seconds double precision, dedupe_ids bigint, compression text)
 RETURNS text LANGUAGE sql STABLE PARALLEL SAFE
 RETURN ROW(retention_seconds::numeric, max_bytes, max_events, on_full, durable,
-           max_delivery_seconds::numeric, dedupe_ids)::text;
+           max_delivery_seconds::numeric, dedupe_ids)::text || CASE compression WHEN 'none' THEN '' ELSE compression END;
 COMMENT ON FUNCTION stream_ring_internal.soak_settings IS 'internal: the settings that a soak''s verdict depends on, as one value';
 
 -- A scratch stream's name says which statement made it, so nothing else need
@@ -71,7 +71,7 @@ REVOKE ALL ON FUNCTION stream_ring_internal.drop_abandoned_scratch FROM PUBLIC;
 -- Checks the arguments, predicts the outcome and creates the scratch stream.
 CREATE FUNCTION stream_ring_internal.soak_start(
   stream text, publish_rate double precision, drain_rate double precision,
-  seconds double precision, event_bytes integer)
+  seconds double precision, event_bytes bigint)
 RETURNS _soak_run LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   max_tick_bytes CONSTANT integer := 4 * 1024 * 1024;
@@ -83,8 +83,11 @@ DECLARE
   batch_events bigint;
   run stream_ring._soak_run;
 BEGIN
-  run.event_bytes := coalesce(event_bytes, m.measured_bytes / nullif(m.measured_events, 0),
-                              s.published_bytes / nullif(s.published_events, 0), 240);
+  -- Made-up events would not compress as the real ones do, so the copy stores
+  -- them as they are, at the size that the real ones take.
+  run.event_bytes := coalesce(ceil(event_bytes / CASE WHEN s.compression = 'none' THEN 1 ELSE coalesce(s.compression_ratio, 1) END),
+                              m.measured_bytes / nullif(m.measured_events, 0),
+                              s.stored_bytes / nullif(s.published_events, 0), 240);
   PERFORM stream_ring_internal.check_range('publish_per_second', publish_rate, 0.001, 1e9),
           stream_ring_internal.check_range('drain_per_second', drain_rate, 0.001, 1e9),
           stream_ring_internal.check_range('seconds', coalesce(seconds, 1), 0.1, 1e9),
@@ -114,7 +117,7 @@ BEGIN
   run.stream := stream;
   run.scratch := stream_ring_internal.scratch_name(pg_backend_pid(), statement_timestamp());
   run.settings := stream_ring_internal.soak_settings(s.retention_seconds, s.max_bytes, s.max_events, s.on_full,
-                                             s.durable, s.max_delivery_seconds, s.dedupe_ids);
+                                             s.durable, s.max_delivery_seconds, s.dedupe_ids, s.compression);
   run.on_full := s.on_full;
   run.max_delivery_seconds := s.max_delivery_seconds;
   run.dedupe := s.dedupe_ids > 0;
@@ -129,7 +132,7 @@ BEGIN
   END IF;
   PERFORM stream_ring.create_stream(run.scratch, retention_seconds => s.retention_seconds,
     max_bytes => s.max_bytes, max_events => s.max_events, on_full => s.on_full, payload_type => 'text',
-    durable => s.durable, dedupe_ids => s.dedupe_ids);
+    durable => s.durable, dedupe_ids => s.dedupe_ids, compression => 'none');
   PERFORM stream_ring.create_consumer(run.scratch, 'soak', on_gap => 'skip');
   RAISE NOTICE 'soaking a copy of stream "%" for % s: it holds % events of % bytes, and delivery age should level off at % s',
     stream, run.seconds::numeric, run.capacity, run.event_bytes, round(run.predicted_seconds::numeric, 2);
@@ -284,8 +287,8 @@ CREATE PROCEDURE soak(
   stream text,
   publish_per_second double precision,
   drain_per_second double precision,
-  seconds double precision DEFAULT NULL,
-  event_bytes integer DEFAULT NULL,
+  seconds seconds_arg DEFAULT NULL,
+  event_bytes bytes_arg DEFAULT NULL,
   INOUT verdict text DEFAULT NULL,
   INOUT predicted_age_seconds double precision DEFAULT NULL,
   INOUT measured_age_seconds double precision DEFAULT NULL,

@@ -44,7 +44,7 @@ DECLARE
   fault text;
 BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.on_full, t.durable, t.max_delivery_seconds,
-         t.dedupe_ids, t.declared, t.published_bytes, t.published_events, m.measured_bytes, m.measured_events,
+         t.dedupe_ids, t.declared, t.compression, t.stored_bytes, t.published_events, m.measured_bytes, m.measured_events,
          m.journal_bytes, m.journal_limit_bytes, m.dedupe_bytes, m.dedupe_in_use, m.gap_entries, m.history_entries,
          d.bytes, c.*
   INTO s
@@ -77,7 +77,8 @@ BEGIN
     CASE WHEN s.durable THEN 'The stream''s file; its bound follows from max_bytes.'
          ELSE 'The stream is memory-only, so its file holds no events.' END)::stream_ring._audit_row;
   RETURN NEXT ROW('pending transaction', 'hold',
-    CASE s.on_full WHEN 'reject' THEN s.max_bytes ELSE greatest(2 * s.max_bytes, 1::bigint << 36) END, NULL, 'bytes',
+    CASE WHEN s.on_full = 'reject' AND s.compression = 'none' THEN s.max_bytes
+         ELSE greatest(2 * s.max_bytes, 1::bigint << 36) END, NULL, 'bytes',
     'raises an error', NULL, 'pass',
     'Per transaction: work_mem in memory (twice that over all streams), the rest in a temporary file under temp_file_limit.'
     )::stream_ring._audit_row;
@@ -101,12 +102,14 @@ BEGIN
     NULL, 'pass', '33 entries for the stream, and 16 per consumer.')::stream_ring._audit_row;
   RETURN NEXT ROW('history', 'hold', 60, s.history_entries, 'periods', 'overwrites the oldest period',
     NULL, 'pass', 'The rows of stream_ring.depth_history.')::stream_ring._audit_row;
+  RETURN NEXT ROW('dropped names', 'hold', 100000, NULL, 'rows', 'merges the lowest numbers',
+    NULL, 'pass', 'The last numbers of dropped streams, for the whole database.')::stream_ring._audit_row;
   RETURN NEXT ROW('read buffers', 'hold', 16 * 1024 * 1024 + 64 * 1024, NULL, 'bytes', 'ends the call',
     NULL, 'pass', 'Per call: its max_bytes argument (16 MB by default) plus one batch.')::stream_ring._audit_row;
 
   IF soak.passed IS NOT NULL THEN
     soak_applies := soak.settings = stream_ring_internal.soak_settings(s.retention_seconds, s.max_bytes, s.max_events,
-      s.on_full, s.durable, s.max_delivery_seconds, s.dedupe_ids);
+      s.on_full, s.durable, s.max_delivery_seconds, s.dedupe_ids, s.compression);
   END IF;
   -- A consumer that keeps up drains only as fast as events arrive, so the rate
   -- stated for the soak stands unless a lagging consumer shows a lower one.
@@ -119,7 +122,7 @@ BEGIN
   ELSE
     RETURN NEXT stream_ring_internal.audit_delivery(
       least(s.max_events, s.max_bytes / coalesce(s.measured_bytes::double precision / nullif(s.measured_events, 0),
-                                                 nullif(s.published_bytes, 0) / nullif(s.published_events, 0)))::bigint,
+                                                 nullif(s.stored_bytes, 0) / nullif(s.published_events, 0)))::bigint,
       s.drain_rate, CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END, s.max_delivery_seconds);
   END IF;
   RETURN NEXT ROW('soak', 'check', NULL, NULL, NULL, NULL, NULL,

@@ -284,11 +284,13 @@ sr_batch_bytes(PG_FUNCTION_ARGS)
 											 0, MAX_PAYLOAD_BYTES)};
 	double events = (double) arg_in_range(PG_GETARG_INT64(1), "batch_events", 1,
 										  PG_INT64_MAX);
+	double ratio = PG_GETARG_FLOAT8(2);
 	size_t bytes = event_bytes(&event);
+	int header_bytes = ratio > 1 ? LONG_HEADER_BYTES : SHORT_HEADER_BYTES;
 	size_t per_batch =
 		Min(MAX_BATCH_EVENTS, Max(1, BATCH_TARGET_BYTES / bytes));
 
-	PG_RETURN_FLOAT8((events * (double) bytes +
-					  ceil(events / (double) per_batch) * SHORT_HEADER_BYTES) *
+	PG_RETURN_FLOAT8((events * (double) bytes / ratio +
+					  ceil(events / (double) per_batch) * header_bytes) *
 					 BLCKSZ / PAGE_DATA_BYTES);
 }
