@@ -139,6 +139,11 @@ TABLE status;
 SELECT capture_table('orders', 'changes');
 TABLE status;
 TABLE news;
+CREATE OR REPLACE TRIGGER capture_orders_to_changes BEFORE UPDATE ON orders
+  FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+TABLE status;
+DROP TRIGGER capture_orders_to_changes ON orders;
+SELECT capture_table('orders', 'changes');
 DROP TRIGGER capture_orders_to_changes ON orders;
 TABLE status;
 DROP TABLE orders;
@@ -208,6 +213,13 @@ GRANT INSERT ON streams.changes TO regress_capture_role;
 SET ROLE regress_capture_role;
 SELECT capture_table('guarded', 'changes');
 CALL backfill('guarded', 'changes');
+RESET ROLE;
+ALTER TABLE guarded OWNER TO regress_capture_role;
+REVOKE INSERT ON streams.changes FROM regress_capture_role;
+SET ROLE regress_capture_role;
+ALTER TABLE guarded DISABLE TRIGGER ALL;
+TRUNCATE guarded;
+ALTER TABLE guarded ENABLE TRIGGER ALL;
 SELECT drop_capture('guarded', 'changes');
 RESET ROLE;
 \set VERBOSITY default

@@ -68,6 +68,7 @@ BEGIN ATOMIC
            ('writes that name a parent', c.relispartition AND f.by_statement),
            ('TRUNCATE of a partition', c.relkind = 'p' AND NOT o.managed),
            ('inheritance children', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits i WHERE i.inhparent = c.oid)),
+           ('rows that a crash takes from an unlogged table', c.relpersistence = 'u'),
            ('migrations', NOT o.managed)) AS m (what, missed) WHERE m.missed)
   FROM facts f JOIN pg_class c ON c.oid = f.top JOIN pg_namespace n ON n.oid = c.relnamespace,
        stream_ring_internal.trigger_options(f.trigger) o;
@@ -75,7 +76,8 @@ END;
 COMMENT ON FUNCTION stream_ring_internal.captured_tables IS 'internal: the tables whose triggers feed a stream';
 
 -- A capture has also ended if its table was renamed, and another that is not
--- captured has taken the name.
+-- captured has taken the name; or if its trigger went while the library was not
+-- loaded to take note.
 CREATE FUNCTION stream_ring_internal.stream_captures(stream oid)
 RETURNS TABLE (
   table_name text, method text, state text, misses text[], needs_backfill boolean, cause text, since timestamptz,
@@ -121,15 +123,18 @@ BEGIN
          WHERE k.locktype = 'object' AND d.datname = current_database() AND (k.classid, k.objid) = (stream, t.relid)) END
          OFFSET 0) l (pid)
   UNION ALL
-  SELECT CASE WHEN s.ended THEN s.last_name ELSE s.captured_name END, 'capture_table', 'ended', '{everything}', false,
-         CASE WHEN s.ended THEN s.cause ELSE format('the captured table was renamed to %s', s.last_name) END,
+  SELECT CASE WHEN s.ended OR t.relid IS NULL THEN s.last_name ELSE s.captured_name END,
+         'capture_table', 'ended', '{everything}', false,
+         CASE WHEN s.ended THEN s.cause
+              WHEN t.relid IS NULL THEN 'its trigger is missing'
+              ELSE format('the captured table was renamed to %s', s.last_name) END,
          CASE WHEN s.ended THEN s.since END,
          NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
-  FROM states s
-  WHERE s.ended OR s.captured_name <> s.last_name AND EXISTS (
+  FROM states s LEFT JOIN tables t ON t.relid = s.relid
+  WHERE s.ended OR t.relid IS NULL OR s.captured_name <> s.last_name AND EXISTS (
     SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = (parse_ident(s.captured_name))[1]::name AND c.relname = (parse_ident(s.captured_name))[2]::name
-      AND c.relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM tables t WHERE t.relid = c.oid));
+      AND c.relkind IN ('r', 'p') AND c.oid NOT IN (SELECT other.relid FROM tables other));
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.stream_captures IS 'internal: rows of the view captures';

@@ -149,9 +149,37 @@ capture_triggers_of(Oid relid, Snapshot snapshot)
 						 relid, snapshot);
 }
 
-/* Whether the trigger has an option that takes no value. */
+/* Whether a table has internal triggers, and they are all for capture. */
 bool
-capture_trigger_has_flag(const Trigger *trigger, const char *flag)
+capture_has_the_only_internal_triggers(Oid relid)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	Oid function = capture_function();
+	int ours = 0;
+	int others = 0;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&key, Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(relid));
+	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 1,
+							  &key);
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_trigger row = (Form_pg_trigger) GETSTRUCT(tuple);
+
+		ours += row->tgisinternal && row->tgfoid == function;
+		others += row->tgisinternal && row->tgfoid != function;
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return ours > 0 && others == 0;
+}
+
+/* Whether the trigger has an option that takes no value. */
+static bool
+has_flag(const Trigger *trigger, const char *flag)
 {
 	for (int i = 1; i < trigger->tgnargs; i++)
 	{
@@ -165,7 +193,7 @@ capture_trigger_has_flag(const Trigger *trigger, const char *flag)
 bool
 capture_trigger_is_managed(const Trigger *trigger, const char *stream)
 {
-	return capture_trigger_has_flag(trigger, OPTION_MANAGED) &&
+	return has_flag(trigger, OPTION_MANAGED) &&
 		   (stream == NULL || strcmp(trigger->tgargs[0], stream) == 0);
 }
 

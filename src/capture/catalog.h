@@ -24,7 +24,7 @@ extern CaptureTrigger *capture_trigger_fetch(Oid oid, Snapshot snapshot);
 extern CaptureTrigger *capture_trigger_top(CaptureTrigger *trigger,
 										   Snapshot snapshot);
 extern List *capture_triggers_of(Oid relid, Snapshot snapshot);
-extern bool capture_trigger_has_flag(const Trigger *trigger, const char *flag);
+extern bool capture_has_the_only_internal_triggers(Oid relid);
 extern bool capture_trigger_is_managed(const Trigger *trigger,
 									   const char *stream);
 extern bool capture_trigger_depends_on(Oid trigger, Oid relid);

@@ -13,18 +13,25 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/table.h"
 #include "catalog/dependency.h"
+#include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
+#include "catalog/partition.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_depend.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_trigger.h"
 #include "access/htup_details.h"
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
@@ -35,6 +42,39 @@
 static ProcessUtility_hook_type next_utility;
 static object_access_hook_type next_object_access;
 
+/*
+ * Finds the trigger's dependency on a partition, and deletes it if so asked.
+ * The search starts from the partition, since the trigger may have thousands.
+ */
+static bool
+find_dependency(Oid trigger, Oid partition, bool delete)
+{
+	Relation catalog = table_open(DependRelationId, RowExclusiveLock);
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+	bool found = false;
+
+	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
+	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(partition));
+	scan = systable_beginscan(catalog, DependReferenceIndexId, true,
+							  SnapshotSelf, lengthof(keys), keys);
+	while (!found && HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_depend row = (Form_pg_depend) GETSTRUCT(tuple);
+
+		found = row->classid == TriggerRelationId && row->objid == trigger &&
+				row->refobjsubid == 0 && row->deptype == DEPENDENCY_NORMAL;
+		if (found && delete)
+			CatalogTupleDelete(catalog, &tuple->t_self);
+	}
+	systable_endscan(scan);
+	table_close(catalog, RowExclusiveLock);
+	return found;
+}
+
 /* For a partition's copy of a trigger, which has just been made. */
 void
 restore_order_add(CaptureTrigger *clone)
@@ -42,7 +82,7 @@ restore_order_add(CaptureTrigger *clone)
 	Oid top = capture_trigger_top(clone, SnapshotSelf)->trigger.tgoid;
 
 	if (get_rel_relkind(clone->relid) == RELKIND_RELATION &&
-		!capture_trigger_depends_on(top, clone->relid))
+		!find_dependency(top, clone->relid, false))
 		capture_trigger_depend_on(top, clone->relid);
 }
 
@@ -50,28 +90,28 @@ restore_order_add(CaptureTrigger *clone)
 static void
 remove_dependency(CaptureTrigger *trigger)
 {
-	Oid top;
-
-	if (trigger == NULL || !OidIsValid(trigger->parent))
-		return;
-	top = capture_trigger_top(trigger, NULL)->trigger.tgoid;
-	if (capture_trigger_depends_on(top, trigger->relid))
-	{
-		deleteDependencyRecordsForSpecific(TriggerRelationId, top,
-										   DEPENDENCY_NORMAL,
-										   RelationRelationId, trigger->relid);
+	if (trigger != NULL && OidIsValid(trigger->parent) &&
+		find_dependency(capture_trigger_top(trigger, NULL)->trigger.tgoid,
+						trigger->relid, true))
 		CommandCounterIncrement();
-	}
 }
 
-/* Readies a table, and any partitions that it has, to be dropped. */
+/*
+ * Readies a partition, and any that it has, to be dropped.  It first takes the
+ * locks that the command is about to, in the same order, so that two sessions
+ * that drop it wait for each other as they would without capture.
+ */
 static void
-release_table(Oid relid)
+release_partition(Oid relid)
 {
 	ListCell *table;
 	ListCell *trigger;
 
-	foreach(table, find_all_inheritors(relid, NoLock, NULL))
+	if (capture_triggers_of(relid, NULL) == NIL)
+		return;
+	LockRelationOid(get_partition_parent(relid, true), AccessExclusiveLock);
+	LockRelationOid(relid, AccessExclusiveLock);
+	foreach(table, find_all_inheritors(relid, AccessExclusiveLock, NULL))
 		foreach(trigger, capture_triggers_of(lfirst_oid(table), NULL))
 			remove_dependency(lfirst(trigger));
 }
@@ -95,7 +135,7 @@ release_if_dropped(Oid relid, bool named, List *schemas, List *roles)
 		 list_member_oid(roles, form->relowner)) &&
 		(has_privs_of_role(GetUserId(), form->relowner) ||
 		 compat_owns_schema(form->relnamespace, GetUserId())))
-		release_table(relid);
+		release_partition(relid);
 }
 
 /* The schemas that DROP OWNED drops with all their tables. */
@@ -129,6 +169,7 @@ release_all_of(List *schemas, List *roles)
 	}
 }
 
+/* For DROP TABLE and DROP SCHEMA. */
 static void
 before_drop(const DropStmt *drop)
 {

@@ -15,6 +15,7 @@
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "tcop/utility.h"
 #include "utils/memutils.h"
@@ -75,6 +76,7 @@ note_trigger(Command *command, ObjectAccessType access,
 		command->filled = lappend_oid(command->filled, trigger->relid);
 }
 
+/* A new relation has no trigger yet, and is noted when it gets one. */
 static void
 note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
 {
@@ -125,22 +127,27 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	MemoryContextSwitchTo(caller_context);
 }
 
-/* Adding or dropping a primary key tells the hook of the index, not the table.
+/*
+ * Adding or dropping a primary key tells the hook of the index, not the table.
+ * Nor would it know a capture trigger that another function's has replaced.
  */
 static void
 note_named_table(Running *running)
 {
-	Command *command = &running->command;
-	Oid relid;
+	const Node *statement = running->statement;
+	Oid relid = InvalidOid;
 
-	if (running->statement == NULL || !IsA(running->statement, AlterTableStmt))
-		return;
-	relid = RangeVarGetRelid(
-		((const AlterTableStmt *) running->statement)->relation, NoLock, true);
+	if (statement != NULL && IsA(statement, AlterTableStmt))
+		relid = RangeVarGetRelid(((const AlterTableStmt *) statement)->relation,
+								 NoLock, true);
+	else if (statement != NULL && IsA(statement, CreateTrigStmt))
+		relid = RangeVarGetRelid(((const CreateTrigStmt *) statement)->relation,
+								 NoLock, true);
 	if (OidIsValid(relid))
-		command->tables = lappend_oid(command->tables, relid);
+		running->command.tables = lappend_oid(running->command.tables, relid);
 }
 
+/* Does the work with the hook taking notes, and then acts on them. */
 static void
 run_watched(void (*work)(void *), void *arg, const Node *statement,
 			bool deliberate)
@@ -207,6 +214,44 @@ may_migrate(const Node *statement)
 	}
 }
 
+static bool
+switches_all_triggers(const AlterTableCmd *command)
+{
+	return command->subtype == AT_DisableTrigAll ||
+		   command->subtype == AT_EnableTrigAll;
+}
+
+/*
+ * Only a superuser may disable an internal trigger, so the one for TRUNCATE
+ * would fail an owner's DISABLE TRIGGER ALL.  It obeys the row trigger anyway,
+ * so the command is made to leave it out.
+ */
+static void
+spare_internal_triggers(Utility *utility)
+{
+	AlterTableStmt *alter = (AlterTableStmt *) utility->planned->utilityStmt;
+	bool any = false;
+	ListCell *cell;
+
+	foreach(cell, alter->cmds)
+		any |= switches_all_triggers(lfirst(cell));
+	if (!any || superuser() ||
+		!capture_has_the_only_internal_triggers(
+			RangeVarGetRelid(alter->relation, NoLock, true)))
+		return;
+
+	utility->planned = copyObject(utility->planned);
+	foreach(cell, ((AlterTableStmt *) utility->planned->utilityStmt)->cmds)
+	{
+		AlterTableCmd *command = lfirst(cell);
+
+		if (switches_all_triggers(command))
+			command->subtype = command->subtype == AT_DisableTrigAll
+								   ? AT_DisableTrigUser
+								   : AT_EnableTrigUser;
+	}
+}
+
 static void
 process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				ProcessUtilityContext context, ParamListInfo params,
@@ -216,6 +261,8 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	Utility utility = {planned, sql,		 read_only_tree, context,
 					   params,	environment, dest,			 completion};
 
+	if (IsA(planned->utilityStmt, AlterTableStmt))
+		spare_internal_triggers(&utility);
 	if (may_migrate(planned->utilityStmt) &&
 		(context != PROCESS_UTILITY_SUBCOMMAND || innermost == NULL))
 		run_watched(run_utility, &utility, planned->utilityStmt, false);

@@ -118,7 +118,8 @@ update_trigger(const CaptureTrigger *trigger, char enabled, List *arguments)
 /*
  * before is NULL for a table that is new.  ENABLE TRIGGER ALL, which tools run
  * after a bulk load, would leave capture_table's triggers blind to replica
- * sessions, so whenever they are enabled they fire always.
+ * sessions, so whenever they are enabled they fire always.  The internal ones
+ * are never disabled, since they ask their row triggers.
  */
 void
 repair_trigger(const CaptureTrigger *trigger, const TableShape *before,
@@ -128,8 +129,8 @@ repair_trigger(const CaptureTrigger *trigger, const TableShape *before,
 	bool renamed = before != NULL && follow_columns(&options, before, after);
 	char enabled = trigger->trigger.tgenabled;
 
-	if ((options.managed || trigger->trigger.tgisinternal) &&
-		enabled != TRIGGER_DISABLED)
+	if (trigger->trigger.tgisinternal ||
+		(options.managed && enabled != TRIGGER_DISABLED))
 		enabled = TRIGGER_FIRES_ALWAYS;
 	if (renamed || enabled != trigger->trigger.tgenabled)
 		update_trigger(trigger, enabled,

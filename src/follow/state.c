@@ -237,7 +237,8 @@ state_forget(Feed feed, const char *name)
 		"WITH displaced AS ("
 		"  UPDATE stream_ring._capture SET captured_name = last_name"
 		"  WHERE stream = $1 AND NOT ended AND relid <> $2 AND captured_name = $3)"
-		"DELETE FROM stream_ring._capture WHERE stream = $1 AND (relid = $2 OR ended AND"
+		"DELETE FROM stream_ring._capture WHERE stream = $1 AND (relid = $2 OR"
+		" (ended OR NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)) AND"
 		" (parse_ident($3) IN (parse_ident(captured_name), parse_ident(last_name),"
 		"                      (parse_ident(captured_name))[2:], (parse_ident(last_name))[2:])))"
 		" RETURNING 1"};

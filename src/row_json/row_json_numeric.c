@@ -37,14 +37,17 @@ static void write_container(JsonWriter *out, JsonbContainer *container,
 static inline void
 put_group(char *text, const char *groups, int count, int index)
 {
+	static const char pairs[] = "0001020304050607080910111213141516171819"
+								"2021222324252627282930313233343536373839"
+								"4041424344454647484950515253545556575859"
+								"6061626364656667686970717273747576777879"
+								"8081828384858687888990919293949596979899";
 	uint16 group = 0;
 
 	if (index >= 0 && index < count)
 		memcpy(&group, groups + index * sizeof(group), sizeof(group));
-	text[0] = (char) ('0' + group / 1000);
-	text[1] = (char) ('0' + group / 100 % 10);
-	text[2] = (char) ('0' + group / 10 % 10);
-	text[3] = (char) ('0' + group % 10);
+	memcpy(text, &pairs[(size_t) group / 100 % 100 * 2], 2);
+	memcpy(text + 2, &pairs[(size_t) group % 100 * 2], 2);
 }
 
 /* Writes a number that is stored in the compact form. */
