@@ -67,6 +67,15 @@ SELECT capture_table('exact', 'changes');
 TABLE status;
 DROP TABLE exact;
 
+-- An excluded column that becomes the primary key does not get out as the key.
+CREATE TABLE people (id int, email text);
+SELECT capture_table('people', 'changes', exclude => '{email}');
+ALTER TABLE people ADD PRIMARY KEY (email);
+INSERT INTO people VALUES (1, 'ann@example.com');
+TABLE new_events;
+SELECT key FROM captures WHERE table_name = 'shop.people';
+SELECT drop_capture('people', 'changes');
+
 -- Migrations are announced in order, and options follow their columns.
 SELECT capture_table('orders', 'changes', exclude => '{card}');
 BEGIN;

@@ -103,11 +103,7 @@ BEGIN
   SELECT t.table_name, CASE WHEN o.managed THEN 'capture_table' ELSE 'trigger' END,
          CASE WHEN t.disabled THEN 'disabled' ELSE 'capturing' END, t.misses, s.needs_backfill IS TRUE,
          CASE WHEN s.needs_backfill THEN s.cause END, CASE WHEN s.needs_backfill THEN s.since END,
-         coalesce(o.key, ARRAY(
-           SELECT a.attname::text COLLATE "default"
-           FROM pg_constraint p, unnest(p.conkey) WITH ORDINALITY k (attnum, place), pg_attribute a
-           WHERE p.conrelid = t.relid AND p.contype = 'p' AND (a.attrelid, a.attnum) = (t.relid, k.attnum)
-           ORDER BY k.place)),
+         coalesce(o.key, CASE WHEN o.managed AND pk.names && o.exclude THEN '{}' ELSE pk.names END),
          o.columns, o.exclude, o.headers, o.skip_unchanged, o.only_changed, o.exact_text,
          CASE WHEN b.finished_at IS NOT NULL THEN 'done'
               WHEN l.pid IS NOT NULL AND b.waiting_for IS NOT NULL THEN 'waiting'
@@ -116,6 +112,11 @@ BEGIN
          b.rows, b.progress, CASE WHEN l.pid IS NOT NULL THEN b.waiting_for END, l.pid, b.finished_at
   FROM tables t
        CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
+       CROSS JOIN LATERAL (SELECT ARRAY(
+         SELECT a.attname::text COLLATE "default"
+         FROM pg_constraint p, unnest(p.conkey) WITH ORDINALITY k (attnum, place), pg_attribute a
+         WHERE p.conrelid = t.relid AND p.contype = 'p' AND (a.attrelid, a.attnum) = (t.relid, k.attnum)
+         ORDER BY k.place)) pk (names)
        LEFT JOIN states s ON s.relid = t.relid AND NOT s.ended
        LEFT JOIN stream_ring._backfill_state b ON (b.stream, b.relid) = (stream, t.relid)
        CROSS JOIN LATERAL (SELECT CASE WHEN b.relid IS NOT NULL AND b.finished_at IS NULL THEN (

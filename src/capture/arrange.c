@@ -89,6 +89,7 @@ sorter_start(Sorter *sorter, Rank rank)
 	appendBinaryStringInfoNT(&sorter->record, (char *) words, sizeof(words));
 }
 
+/* Appends to the record that has been started. */
 static void
 sorter_add(Sorter *sorter, const void *data, size_t bytes)
 {
@@ -96,6 +97,7 @@ sorter_add(Sorter *sorter, const void *data, size_t bytes)
 		appendBinaryStringInfoNT(&sorter->record, data, (int) bytes);
 }
 
+/* Hands the finished record to the sort. */
 static void
 sorter_put(Sorter *sorter)
 {
@@ -213,6 +215,7 @@ epoch_of(List *barriers, const Change *change, int64 arrival)
 	return low;
 }
 
+/* Moves are sorted by the arrival of their events. */
 static void
 put_move(Sorter *moves, Move move)
 {
@@ -261,6 +264,7 @@ place_run(KeyRun *run, Sorter *moves, bool whole)
 	pfree(order);
 }
 
+/* Changes come by moment, and stay so in the run. */
 static void
 add_to_run(KeyRun *run, const Change *change, int64 arrival)
 {
@@ -313,6 +317,7 @@ find_moves(Sorter *by_key, List *barriers, Sorter *moves)
 	tuplesort_performsort(moves->sort);
 }
 
+/* Its arrival is -1 once there are no more. */
 static Move
 next_move(Sorter *moves)
 {

@@ -204,6 +204,7 @@ capture_row(Capture *capture, int op, TupleTableSlot *old_slot,
 		capture_update(capture, old_slot, &row);
 }
 
+/* rows may be NULL, for a transition table that the trigger lacks. */
 static TransitionScan
 begin_scan(Capture *capture, Tuplestorestate *rows)
 {
@@ -221,6 +222,7 @@ begin_scan(Capture *capture, Tuplestorestate *rows)
 	return scan;
 }
 
+/* NULL at the end of the table. */
 static TupleTableSlot *
 next_row(TransitionScan *scan)
 {
@@ -300,6 +302,7 @@ capture_statement(Capture *capture, int op)
 	}
 }
 
+/* Publishes whatever this firing is about. */
 static void
 capture_change(Capture *capture)
 {
@@ -379,6 +382,7 @@ sr_capture(PG_FUNCTION_ARGS)
 	return PointerGetDatum(NULL);
 }
 
+/* Passes the gates before a commit, and forgets the transaction after it. */
 static void
 transaction_callback(XactEvent event, void *arg)
 {

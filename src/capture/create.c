@@ -52,6 +52,7 @@ capture_check_readable(Oid relid)
 			 errhint("Ask the table's owner to create the trigger.")));
 }
 
+/* capture_table refuses this; a trigger written by hand may mean it. */
 static void
 warn_of_excluded_key(Relation rel, const CaptureDefinition *definition)
 {

@@ -42,6 +42,7 @@ require_transition_tables(const Trigger *trigger, bool present,
 				 clause)));
 }
 
+/* Raises an error unless the trigger fires when it can see the stored rows. */
 static void
 check_firing(const Trigger *trigger)
 {
@@ -98,6 +99,7 @@ read_list_option(CaptureOptions *options, ListOption option,
 				 "Separate the names with commas, and double-quote those that need it in SQL.")));
 }
 
+/* Reads one of the arguments after the stream's name. */
 static void
 read_option(CaptureOptions *options, const Trigger *trigger,
 			const char *argument)

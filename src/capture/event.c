@@ -275,6 +275,7 @@ find_changed(bool *changed, const CapturePlan *plan, const CapturedRow *old_row,
 	return any;
 }
 
+/* Writes the member that names the columns which differ. */
 static void
 write_changed(JsonWriter *out, const CapturePlan *plan, const bool *changed)
 {

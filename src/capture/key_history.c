@@ -185,6 +185,8 @@ follow(const int *links, int change)
 	return change;
 }
 
+/* Appends the tenure that begins with first, if any.  Returns the new length.
+ */
 static int
 append_tenure(const History *history, int first, int *order, int length)
 {

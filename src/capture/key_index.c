@@ -23,6 +23,7 @@
 #include "capture/key_index.h"
 #include "util/compat.h"
 
+/* For a version of a heap table's row. */
 Birth
 birth_of(HeapTupleHeader tuple)
 {

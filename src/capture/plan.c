@@ -60,6 +60,7 @@ catalog_changed(Datum arg, int cache_id, uint32 hash)
 	relation_changed(arg, InvalidOid);
 }
 
+/* Done when a backend first fires a capture trigger. */
 static void
 create_cache(void)
 {
@@ -104,6 +105,7 @@ table_members(Oid relid)
 	return capture_table_members(schema, table);
 }
 
+/* Notes what it takes to compare and to name each captured column. */
 static void
 plan_columns(CapturePlan *plan, TupleDesc desc, List *attnums)
 {
@@ -137,6 +139,7 @@ key_guard_of(Relation rel, const CaptureDefinition *definition)
 	return guard;
 }
 
+/* Prepares the expressions of those columns that are not stored. */
 static List *
 plan_virtual_columns(Relation rel, List *attnums)
 {

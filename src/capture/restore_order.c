@@ -191,6 +191,8 @@ before_drop(const DropStmt *drop)
 		release_all_of(schemas, NIL);
 }
 
+/* DROP OWNED takes the roles' tables, and with CASCADE those in their schemas.
+ */
 static void
 before_drop_owned(const DropOwnedStmt *drop)
 {

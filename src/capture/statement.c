@@ -170,6 +170,7 @@ row_commands_begin(RowCommands *commands, const TriggerData *data,
 	}
 }
 
+/* The moment of the table's next row. */
 Moment
 row_commands_next(RowCommands *commands)
 {
@@ -231,6 +232,7 @@ finish_writer(QueryDesc *query)
 	PG_END_TRY();
 }
 
+/* AFTER triggers fire from here, unless they are deferred or a COPY's. */
 static void
 executor_finish(QueryDesc *query)
 {

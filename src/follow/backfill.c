@@ -472,6 +472,7 @@ claim_backfill(const Backfill *backfill)
 	return tag;
 }
 
+/* Rights are checked before the lock that keeps other backfills out. */
 Datum
 sr_backfill(PG_FUNCTION_ARGS)
 {

@@ -53,6 +53,7 @@ typedef struct Chunk
 	ExprContext *row_context;
 } Chunk;
 
+/* A parse error's position is in the condition, not in the CALL. */
 static void
 report_position_in_condition(void *arg)
 {

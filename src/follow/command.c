@@ -97,6 +97,7 @@ renames_enum_value(const Node *statement)
 		   ((const AlterEnumStmt *) statement)->oldVal != NULL;
 }
 
+/* Takes note of an object that the innermost command has reached. */
 static void
 object_access(ObjectAccessType access, Oid class, Oid object, int column,
 			  void *arg)
@@ -252,6 +253,8 @@ spare_internal_triggers(Utility *utility)
 	}
 }
 
+/* A subcommand, such as the index of a new constraint, is part of its command.
+ */
 static void
 process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				ProcessUtilityContext context, ParamListInfo params,

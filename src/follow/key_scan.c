@@ -45,6 +45,7 @@ key_scan_choose_index(Relation table, List *key)
 			   : index_on(table, primary_key_columns(table));
 }
 
+/* The table's column behind a column of the index, counted from 0. */
 static Form_pg_attribute
 key_column(const KeyScan *scan, int column)
 {
@@ -156,6 +157,7 @@ append_datum(StringInfo position, Datum value, Form_pg_attribute column)
 	position->len += bytes;
 }
 
+/* A position is the signature, and then each column of after and of through. */
 static bytea *
 write_position(const KeyScan *scan)
 {
@@ -216,6 +218,7 @@ key_scan_next(KeyScan *scan)
 	return false;
 }
 
+/* Whether after precedes through in the index. */
 static bool
 is_before_the_end(const KeyScan *scan)
 {

@@ -122,6 +122,7 @@ names_from_array(ArrayType *array, const char *argument)
 	return names;
 }
 
+/* The arguments of capture_table, as the trigger is to have them. */
 static CaptureOptions
 options_from_arguments(FunctionCallInfo fcinfo)
 {
@@ -269,6 +270,8 @@ trigger_name(Oid relid, const char *stream)
 													  (int) strlen(name))));
 }
 
+/* Creates or replaces the Wanted trigger.  create.c checks it like any other.
+ */
 static void
 create_trigger(void *arg)
 {

@@ -138,6 +138,7 @@ find_touched(Migration *migration)
 	return without_repeats(tables);
 }
 
+/* The numbers of those Columns that are this table's. */
 static Bitmapset *
 columns_in(List *columns, Oid relid)
 {
@@ -186,6 +187,7 @@ feed_of(const CaptureTrigger *trigger)
 		trigger->relid};
 }
 
+/* Publishes an ALTER or a DROP.  The caller has locked the stream. */
 static void
 announce(Feed feed, const char *op, const TableShape *table,
 		 const char *members)
@@ -324,6 +326,7 @@ counterpart(List *triggers, const CaptureTrigger *trigger)
 	return NULL;
 }
 
+/* Whether any of the triggers publishes to the stream. */
 static bool
 any_feeds(List *triggers, const char *stream)
 {

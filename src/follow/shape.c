@@ -158,6 +158,7 @@ listed_columns(const CapturedShape *shape, ListOption option)
 	return attnums;
 }
 
+/* The attribute numbers of the events' key. */
 static List *
 key_of(const CapturedShape *shape)
 {
@@ -167,11 +168,11 @@ key_of(const CapturedShape *shape)
 							   listed_columns(shape, OPTION_EXCLUDE));
 }
 
+/* Whether the rows in events have the column. */
 static bool
 covers(const CapturedShape *shape, Form_pg_attribute column)
 {
-	return column != NULL &&
-		   capture_options_cover(&shape->options, NameStr(column->attname));
+	return capture_options_cover(&shape->options, NameStr(column->attname));
 }
 
 /* Whether events show the column's values: in rows, in keys or in headers. */
@@ -207,7 +208,8 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 	Form_pg_attribute old = table_shape_column(before->table, column->attnum);
 	bool rewritten = before->table->file != after->table->file;
 
-	change->any |= covers(before, old) != covers(after, column);
+	change->any |=
+		(old != NULL && covers(before, old)) != covers(after, column);
 	if (!captured_shape_uses(after, column))
 		return;
 	if (old == NULL)
@@ -288,6 +290,7 @@ separate(StringInfo json)
 		appendStringInfoChar(json, ',');
 }
 
+/* Appends the members "columns" and "key". */
 static void
 describe_columns(StringInfo json, const CapturedShape *shape)
 {

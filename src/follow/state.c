@@ -50,6 +50,7 @@ typedef const char *Texts[TEXT_ARGUMENTS];
 PG_FUNCTION_INFO_V1(sr_saved_captures);
 PG_FUNCTION_INFO_V1(sr_restore_capture);
 
+/* The role that created the extension. */
 static Oid
 state_owner(void)
 {
@@ -207,12 +208,14 @@ state_rename(Feed feed)
 	run(&statement, feed, (Texts){qualified_table_name(feed.table)});
 }
 
+/* The row is put back first, in case a test cleaner has emptied every table. */
 void
 state_note_missed_rows(Feed feed, const char *cause)
 {
 	static Statement statement = {
 		"UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp()" THIS_FEED};
 
+	state_begin(feed);
 	run(&statement, feed, (Texts){cause});
 }
 
@@ -312,6 +315,7 @@ sr_restore_capture(PG_FUNCTION_ARGS)
 	"coalesce((SELECT lapses FROM stream_ring._capture" THIS_FEED \
 	" LIMIT 1), 0)"
 
+/* Where the table's backfill is, if one is under way. */
 Bookmark
 bookmark_load(Feed feed)
 {
@@ -349,6 +353,7 @@ bookmark_begin(Feed feed, const char *condition, double estimated_rows)
 	run(&statement, feed, (Texts){condition, psprintf("%.0f", estimated_rows)});
 }
 
+/* Commits with the rows that it counts. */
 void
 bookmark_save(Feed feed, const Bookmark *bookmark)
 {
@@ -388,6 +393,7 @@ bookmark_end(Feed feed)
 	run(&statement, feed, NULL);
 }
 
+/* For when nothing captures the table any more. */
 void
 bookmark_forget(Feed feed)
 {

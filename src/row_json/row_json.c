@@ -209,6 +209,7 @@ write_composite(JsonWriter *out, ValueFormat *format, HeapTupleHeader header)
 	pfree(row.nulls);
 }
 
+/* Writes any value by its format, with all its parts. */
 static void
 write_value(JsonWriter *out, ValueFormat *format, Datum value, bool isnull)
 {

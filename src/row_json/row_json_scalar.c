@@ -61,6 +61,7 @@ trusted_json_cast(Oid type)
 	return superuser_arg(owner) ? function : InvalidOid;
 }
 
+/* Types that are not listed go through a cast or their output function. */
 static ScalarKind
 kind_of_type(Oid type)
 {
@@ -271,6 +272,7 @@ call_pinned(JsonWriter *out, ScalarFormat *format, FmgrInfo *function,
 	return result;
 }
 
+/* Writes the value's text form as a string. */
 static void
 write_output(JsonWriter *out, ScalarFormat *format, Datum value)
 {
@@ -338,6 +340,7 @@ write_cast(JsonWriter *out, ScalarFormat *format, Datum value)
 	}
 }
 
+/* Writes a value that is not null. */
 void
 json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 {
