@@ -212,8 +212,8 @@ BEGIN
       RETURN NEXT ROW(c.consumer, 'gap', c.since,
         format('%s events between seq %s and %s were lost (%s).', c.events, c.first_seq, c.last_seq, c.reasons),
         CASE WHEN c.stopped IS NOT TRUE
-          THEN format('Backfill from stream_ring.eviction_gaps, and see stream_ring.advise(%L).', stream)
-          ELSE format('Backfill from stream_ring.eviction_gaps, then resume with stream_ring.skip_gap(%L, %L).',
+          THEN format('Call stream_ring.backfill for any captured table, and see stream_ring.advise(%L).', stream)
+          ELSE format('Resume with stream_ring.skip_gap(%L, %L), then call stream_ring.backfill for any captured table.',
                       stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
       IF c.may_stall AND c.lag_events > 0 AND isfinite(c.idle_since) AND c.idle_since < moment - rest THEN
