@@ -122,7 +122,9 @@ poll_meets_gap(StreamScan *scan, bool found)
 {
 	Reader *reader = &scan->reader;
 
-	if (!found)
+	/* A reader that has got past the scan's end has left later events unread.
+	 */
+	if (!found && reader->next_seq <= scan->last_seq)
 		reader_finish_gap(reader);
 	if (reader->gap.count > 0 && !scan->gave_row)
 	{

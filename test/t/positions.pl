@@ -52,6 +52,17 @@ is($reader->query("SELECT seq, missed FROM read('keyed', keys => '{mine}', on_ga
 is($reader->sqlstate("SELECT read('keyed', keys => '{mine}')"), 'SR001', 'as an error, by default');
 is($reader->sqlstate("SELECT read('keyed', 0, keys => '{mine}')"), 'SR001', 'and the connection does not take the gap for quiet');
 
+# A shrink moves the pages under a poll, which must then look at the stream anew.
+$main->query("SELECT create_stream('moved', max_bytes => 1000000, compression => 'none');"
+	  . "SELECT publish('moved', to_json(repeat('x', 1000))) FROM generate_series(1, 900)");
+$node->restart;
+($main, $reader) = map { session($node) } 1 .. 2;
+$reader->query("BEGIN; DECLARE poll CURSOR FOR SELECT seq FROM streams.moved WHERE seq > 890 AND key = 'mine' ORDER BY seq");
+$main->query("SELECT alter_stream('moved', max_bytes => 200000); VACUUM streams.moved");
+publish('moved', 2);
+is($reader->sqlstate('FETCH ALL poll'), '00000', 'a poll does not take the events after its end for lost');
+$reader->query('ROLLBACK');
+
 $main->query("SELECT create_stream('grown', max_events => 2)");
 publish('grown', 2);
 my $standby = new_standby($node, 'standby');
