@@ -120,6 +120,19 @@ ring_rewind(Ring *ring, uint64 pos)
 		ring_release(ring, 0, true);
 }
 
+/*
+ * Were the bytes just copied from pos on the ring's, and not blanked?  The
+ * chunk is looked at last, since scrubbed_pos is reset once all are given back.
+ */
+static bool
+was_intact(Ring *ring, const ChunkRef *ref, uint64 pos)
+{
+	/* Pairs with the exchange in ring_scrub. */
+	pg_read_barrier();
+	return pos >= pg_atomic_read_u64(&ring->scrubbed_pos) &&
+		   pool_still_valid(ref);
+}
+
 /* Copy data up to the end of its chunk.  Returns the bytes copied, or 0. */
 size_t
 ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
@@ -141,10 +154,7 @@ ring_read(Ring *ring, uint64 pos, size_t bytes, char *out)
 				part);
 		done += part;
 	}
-	return pool_still_valid(&ref) &&
-				   pos >= pg_atomic_read_u64(&ring->scrubbed_pos)
-			   ? done
-			   : 0;
+	return was_intact(ring, &ref, pos) ? done : 0;
 }
 
 /* out takes PAGE_HEADER_BYTES. */
@@ -157,8 +167,7 @@ ring_read_page_header(Ring *ring, uint64 number, char *out)
 				   &ref))
 		return false;
 	memcpy(out, pool_data(&ref) + OffsetOfPage(number), PAGE_HEADER_BYTES);
-	return pool_still_valid(&ref) &&
-		   PageStartPos(number) >= pg_atomic_read_u64(&ring->scrubbed_pos);
+	return was_intact(ring, &ref, PageStartPos(number));
 }
 
 void
@@ -223,7 +232,7 @@ ring_scrub(Ring *ring, uint64 tail_pos, uint64 head_pos)
 	int tail_page = OffsetOfPage(PosPage(tail_pos));
 	int64 tail_chunk = ChunkOfPage(PosPage(tail_pos));
 
-	/* A full barrier, which pairs with the one in pool_still_valid. */
+	/* A full barrier, which pairs with the one in was_intact. */
 	pg_atomic_exchange_u64(&ring->scrubbed_pos, tail_pos);
 	blank(ring, tail_chunk, 0, tail_page);
 	blank(ring, tail_chunk, tail_page + PAGE_HEADER_BYTES,
