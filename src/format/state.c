@@ -214,20 +214,14 @@ state_count_batch(StateHot *hot, const BatchHeader *header, int sign)
 	hot->stored_bytes += sign * (int64) header->stored_bytes;
 }
 
-/* Give a batch, whose first_seq is set, its place at the head, and encode its
- * header. */
-void
-state_place(StateHot *hot, BatchImage *image)
+/* Put a batch at hot->head.pos, and encode its header. */
+static void
+place_at_head(StateHot *hot, BatchImage *image)
 {
 	Batch *batch = &image->batch;
 	BatchHeader *header = &batch->header;
 
-	batch->pos = state_next_pos(hot);
-	if (hot->tail.pos == hot->head.pos)
-	{
-		hot->tail.pos = hot->settled_pos = batch->pos;
-		hot->tail_time = header->published_at;
-	}
+	batch->pos = hot->head.pos;
 	header->ordinal = (uint32) hot->head.ordinal;
 	header->unsettled_log2 =
 		batch_unsettled_log2(batch->pos - hot->settled_pos);
@@ -237,6 +231,29 @@ state_place(StateHot *hot, BatchImage *image)
 					   hot->head.ordinal + header->events};
 	hot->head_time = header->published_at;
 	state_count_batch(hot, header, 1);
+}
+
+/* Give a batch, whose first_seq is set, its place after all others. */
+void
+state_place(StateHot *hot, BatchImage *image)
+{
+	if (hot->tail.pos == hot->head.pos)
+	{
+		hot->head.pos = hot->tail.pos = hot->settled_pos = state_next_pos(hot);
+		hot->tail_time = image->batch.header.published_at;
+	}
+	place_at_head(hot, image);
+}
+
+/* Give a batch the place of the last one, whose events it starts with. */
+void
+state_replace_last(StateHot *hot, const Batch *last, BatchImage *image)
+{
+	state_count_batch(hot, &last->header, -1);
+	hot->head.pos = hot->settled_pos = last->pos;
+	hot->head.ordinal -= last->header.events;
+	hot->settled_seq = last->header.first_seq;
+	place_at_head(hot, image);
 }
 
 /* Record that a batch's transaction failed. */

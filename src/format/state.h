@@ -147,6 +147,8 @@ extern uint64 state_next_pos(const StateHot *hot);
 extern void state_count_batch(StateHot *hot, const BatchHeader *header,
 							  int sign);
 extern void state_place(StateHot *hot, BatchImage *image);
+extern void state_replace_last(StateHot *hot, const Batch *last,
+							   BatchImage *image);
 extern void state_void(StreamState *state, const BatchHeader *header);
 extern void state_settle(StreamState *state, const Batch *batch,
 						 bool committed);

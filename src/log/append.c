@@ -250,24 +250,20 @@ write_to_journal(Writer *writer, const BatchImage *image, const StateHot *next)
 }
 
 static void
-write_batch(Writer *writer)
+write_batch(Writer *writer, BatchImage *image)
 {
 	Stream *stream = writer->stream;
 	StreamShared *shared = stream->shared;
-	bool replaces = writer->cut->replaces_last && writer->index == 0;
 	bool new_span = starts_span(writer);
 
 	/* After a restart, the head's span has batches whose labels are unknown. */
 	bool span_is_whole = StateIsEmpty(writer->state) ||
 						 shared->last_batch_pos != 0 || shared->span.known;
 	uint8 span_bits[MAX_SUMMARY_BYTES];
-	BatchImage image = {.batch.header = writer->batch.header,
-						.summary = writer->batch.summary,
-						.stored = writer->batch.stored};
-	BatchHeader *header = &image.batch.header;
+	BatchHeader *header = &image->batch.header;
 	StateHot next;
 
-	header->xid = replaces ? FrozenTransactionId : writer->xid;
+	header->xid = writer->xid;
 	if (!writer->cut->restore)
 	{
 		header->first_seq = writer->state->hot.head.seq;
@@ -276,7 +272,7 @@ write_batch(Writer *writer)
 		header->ends_txn = writer->index == writer->cut->count - 1;
 	}
 	if (new_span)
-		attach_span(writer, &image, span_bits);
+		attach_span(writer, image, span_bits);
 
 	recovery_reserve_seq(stream, BatchEndSeq(header) - 1);
 	FAULT_POINT("evict");
@@ -287,11 +283,11 @@ write_batch(Writer *writer)
 	next = writer->state->hot;
 	if (next.head.pos == 0 && writer->cut->restore)
 		next.tail.seq = next.settled_seq = header->first_seq;
-	state_place(&next, &image);
+	state_place(&next, image);
 	FAULT_POINT("append");
 	if (stream->settings.durable)
-		write_to_journal(writer, &image, &next);
-	if (!ring_append(&shared->ring, &image) && !stream->settings.durable)
+		write_to_journal(writer, image, &next);
+	if (!ring_append(&shared->ring, image) && !stream->settings.durable)
 		ereport(ERROR, (errcode(ERRCODE_POOL_EXHAUSTED),
 						errmsg("the memory pool has no room for stream \"%s\"",
 							   stream->name)));
@@ -299,15 +295,31 @@ write_batch(Writer *writer)
 	shared_end_change(shared);
 
 	note_in_span(writer,
-				 new_span || PosSpan(image.batch.pos) !=
+				 new_span || PosSpan(image->batch.pos) !=
 								 PosSpan(shared->last_batch_pos),
 				 span_is_whole);
-	shared->last_batch_pos = image.batch.pos;
-	if (replaces)
-		atomic_raise(&shared->committed_seq, BatchEndSeq(header) - 1);
+	shared->last_batch_pos = image->batch.pos;
+	take_numbers(&writer->receipt->stored, header->first_seq, header->events);
+}
+
+/* Store the batch that load_batch has fetched. */
+static void
+store_batch(Writer *writer)
+{
+	const CutBatch *batch = &writer->batch;
+	BatchImage image = {.batch.header = batch->header,
+						.summary = batch->summary,
+						.stored = batch->stored};
+	bool starts_restore = writer->cut->restore && writer->index == 0;
+
+	if (starts_restore && writer->cut->replaces_last)
+		restore_replace_last(writer->stream, &image, writer->now);
 	else
-		take_numbers(&writer->receipt->stored, header->first_seq,
-					 header->events);
+	{
+		if (starts_restore)
+			restore_continue(writer->stream, &batch->header);
+		write_batch(writer, &image);
+	}
 	writer->receipt->batches++;
 	writer->receipt->batch_pos = image.batch.pos;
 }
@@ -343,10 +355,8 @@ write_cut(Writer *writer)
 	for (; writer->index < cut->count; writer->index++)
 	{
 		load_batch(writer);
-		if (cut->restore && writer->index == 0)
-			restore_continue(stream, &writer->batch.header, cut->replaces_last);
 		drop_events(writer, writer->batch.dropped_before, no_room);
-		write_batch(writer);
+		store_batch(writer);
 	}
 	drop_events(writer, cut->dropped_after, no_room);
 	if (stream->settings.durable && (cut->count == 0 || cut->dropped_after > 0))

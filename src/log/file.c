@@ -124,6 +124,49 @@ file_compact(Stream *stream)
 	return moved;
 }
 
+/*
+ * Have the stream go by copies of some pages, so that the originals can be
+ * written over in more than one WAL record, and a failure on the way still
+ * leaves it whole.  The copies keep clear of the blocks chosen for any page
+ * before end_page.  Returns their first block.
+ */
+int64
+file_turn_to_copies(Stream *stream, LivePages run, int64 end_page)
+{
+	StreamShared *shared = stream->shared;
+	const Layout *original = &shared->state.cold.layout;
+	LivePages live = StateLivePages(&shared->state);
+	Layout copies = *original;
+	int64 free_blocks;
+	int64 block = layout_find_free(
+		original, (LivePages){live.first, Max(live.end, end_page)},
+		run.end - run.first, &free_blocks);
+
+	stream_save(stream);
+	for (int64 page = run.first; page < run.end; page++)
+	{
+		if (!layout_move(&copies, live, (LivePages){page, page + 1},
+						 block + page - run.first))
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg(
+					 "the file of stream \"%s\" is in too many pieces to change events in",
+					 stream->name),
+				 errhint("Run VACUUM FULL on the stream, and try again.")));
+		journal_copy_page(&shared->journal, stream->rel,
+						  block + page - run.first, stream->rel, original,
+						  page);
+	}
+
+	/* One of the two sets of pages stays behind, for the next scrub to find. */
+	shared_begin_change(shared)->cold.layout = copies;
+	shared->state.cold.scrubbed_pos = 0;
+	shared_end_change(shared);
+	stream_save(stream);
+	return block;
+}
+
 /* The length that one step of truncation leaves. */
 static int64
 truncated_length(Stream *stream)

@@ -5,6 +5,7 @@
 #ifndef SR_LOG_FILE_H
 #define SR_LOG_FILE_H
 
+#include "format/layout.h"
 #include "log/stream.h"
 
 extern int64 file_limit_bytes(const Stream *stream);
@@ -13,5 +14,8 @@ extern bool file_compact(Stream *stream);
 extern bool file_can_truncate(Stream *stream);
 extern void file_truncate(Stream *stream);
 extern void file_rewrite(Stream *stream, Relation to);
+
+/* For this folder alone, under the append lock. */
+extern int64 file_turn_to_copies(Stream *stream, LivePages run, int64 end_page);
 
 #endif

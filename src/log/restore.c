@@ -11,12 +11,14 @@
 #include "access/xact.h"
 #include "log/dedupe.h"
 #include "log/evict.h"
+#include "log/file.h"
 #include "log/recovery.h"
 #include "log/restore.h"
 #include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
 #include "storage/lmgr.h"
+#include "util/fault.h"
 #include "utils/timestamp.h"
 
 /*
@@ -141,47 +143,81 @@ restore_room_for_replacement(Stream *stream)
 }
 
 /*
- * Move the head back over the last batch.  Bytes below the head otherwise never
- * change, so the caller has the relation to itself.  If the append then fails,
- * the restore has failed, and readers meet those events as a gap.
+ * Write a batch over the last one in the file.  The meta page turns to it, and
+ * to next, only in its last WAL record.  *cold gets what goes with that.
  */
 static void
-take_back_last_batch(Stream *stream, int64 first_seq)
+replace_in_file(Stream *stream, const BatchImage *image, const StateHot *next,
+				StateCold *cold)
 {
 	StreamShared *shared = stream->shared;
-	StateHot *hot = &shared->state.hot;
+	const StreamState *state = &shared->state;
+	Layout layout;
+
+	journal_place(
+		&shared->journal, stream->rel, state, &image->batch,
+		layout_limit(stream->settings.max_bytes, stream->settings.dedupe_ids),
+		&layout);
+	shared_begin_change(shared)->cold.layout = layout;
+	shared_end_change(shared);
+	file_turn_to_copies(stream,
+						(LivePages){(int64) PosPage(image->batch.pos),
+									StateLivePages(state).end},
+						(int64) PosEndPage(next->head.pos));
+	*cold = state->cold;
+	cold->layout = layout;
+	journal_append(&shared->journal, stream->rel, next, cold, image);
+}
+
+/*
+ * Store a batch in place of the last one, or fail and keep that.  Bytes below
+ * the head otherwise never change, so the caller has the relation to itself.
+ * The batch has committed events, so it counts as committed at once.
+ */
+void
+restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
+{
+	StreamShared *shared = stream->shared;
+	BatchHeader *header = &image->batch.header;
+	int64 bytes = Min((int64) BatchBytes(header),
+					  evict_capacity(&stream->settings).bytes);
+	StreamState next;
 	Batch last;
 
 	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
-	if (!read_last_batch(stream, &last) || last.header.first_seq != first_seq)
-		return;
-	shared_begin_change(shared);
-	state_count_batch(hot, &last.header, -1);
-	hot->head =
-		(Mark){last.pos, first_seq, hot->head.ordinal - last.header.events};
-	hot->settled_pos = last.pos;
-	hot->settled_seq = first_seq;
+	if (!read_last_batch(stream, &last) ||
+		last.header.first_seq != header->first_seq)
+		elog(ERROR, "the last batch of stream \"%s\" is gone", stream->name);
+	header->xid = FrozenTransactionId;
+	recovery_reserve_seq(stream, BatchEndSeq(header) - 1);
+	evict_for_space(stream, &shared->state,
+					(Space){bytes - (int64) BatchBytes(&last.header),
+							header->events - last.header.events},
+					now);
+
+	next = shared->state;
+	state_replace_last(&next.hot, &last, image);
+	FAULT_POINT("append");
+	if (stream->settings.durable)
+		replace_in_file(stream, image, &next.hot, &next.cold);
+	ring_rewind(&shared->ring, last.pos);
+	ring_append(&shared->ring, image);
+
+	*shared_begin_change(shared) = next;
 	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
 	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
 	shared_end_change(shared);
 	shared->span.known = false;
-	shared->last_batch_pos = 0;
-	ring_rewind(&shared->ring, last.pos);
-	if (StateIsEmpty(&shared->state))
-		ring_release(&shared->ring, 0, true);
-	if (stream->settings.durable)
-		stream_save(stream);
+	atomic_raise(&shared->committed_seq, BatchEndSeq(header) - 1);
 }
 
 /* Before restored batches are stored: do they follow what the stream has? */
 void
-restore_continue(Stream *stream, const BatchHeader *first, bool replaces_last)
+restore_continue(Stream *stream, const BatchHeader *first)
 {
 	const StreamState *state = &stream->shared->state;
 
 	AssertAppendLocked(stream->shared);
-	if (replaces_last)
-		take_back_last_batch(stream, first->first_seq);
 	if (!state_is_new(state) &&
 		(!state->cold.restoring || first->first_seq < state->hot.head.seq ||
 		 (state->hot.head.pos > 0 &&

@@ -17,7 +17,8 @@ extern void restore_note_left_behind(Stream *stream);
 
 /* For this folder alone, under the append lock. */
 extern Space restore_room_for_replacement(Stream *stream);
-extern void restore_continue(Stream *stream, const BatchHeader *first,
-							 bool replaces_last);
+extern void restore_continue(Stream *stream, const BatchHeader *first);
+extern void restore_replace_last(Stream *stream, BatchImage *image,
+								 TimestampTz now);
 
 #endif

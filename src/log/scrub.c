@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include "log/file.h"
 #include "log/scrub.h"
 #include "log/shared.h"
 #include "log/store.h"
@@ -191,38 +192,11 @@ static void
 overwrite_in_file(Stream *stream, uint64 pos, const char *bytes, uint64 count)
 {
 	StreamShared *shared = stream->shared;
-	LivePages live = StateLivePages(&shared->state);
 	LivePages run = {(int64) PosPage(pos), (int64) PosEndPage(pos + count)};
 	Layout original = shared->state.cold.layout;
-	Layout copies = original;
-	int64 free_blocks;
-	int64 block =
-		layout_find_free(&original, live, run.end - run.first, &free_blocks);
 	bool needs_copies = run.end - run.first > 1;
+	int64 block = needs_copies ? file_turn_to_copies(stream, run, 0) : 0;
 
-	stream_save(stream);
-	for (int64 page = run.first; needs_copies && page < run.end; page++)
-	{
-		if (!layout_move(&copies, live, (LivePages){page, page + 1},
-						 block + page - run.first))
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg(
-					 "the file of stream \"%s\" is in too many pieces to erase events in",
-					 stream->name),
-				 errhint("Run VACUUM FULL on the stream, and try again.")));
-		journal_copy_page(&shared->journal, stream->rel,
-						  block + page - run.first, stream->rel, &original,
-						  page);
-	}
-	if (needs_copies)
-	{
-		/* The copies stay behind if this fails, for the next scrub to find. */
-		shared_begin_change(shared)->cold.scrubbed_pos = 0;
-		shared_end_change(shared);
-		turn_to(stream, &copies);
-	}
 	for (int64 page = run.first; page < run.end; page++)
 	{
 		FAULT_POINT("erase");

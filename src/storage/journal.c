@@ -183,8 +183,8 @@ journal_save(Journal *journal, Relation rel, const StreamState *state)
 }
 
 /*
- * Choose blocks, below limit, for the pages that a batch will start.  layout
- * gets the result, and is what the batch must be appended with.
+ * Choose blocks, below limit, for the pages that a batch adds to the stream.
+ * layout gets the result, and is what the batch must be appended with.
  *
  * A crash brings back the tail that the meta page shows.  So if only evicted
  * pages are in the way, the meta page is brought up to date first.
@@ -194,7 +194,7 @@ journal_place(Journal *journal, Relation rel, const StreamState *state,
 			  const Batch *batch, int64 limit, Layout *layout)
 {
 	*layout = state->cold.layout;
-	for (uint64 number = PosEndPage(batch->pos);
+	for (uint64 number = PosEndPage(state->hot.head.pos);
 		 number < PosEndPage(BatchEndPos(batch)); number++)
 	{
 		LivePages live = {(int64) PosPage(journal->saved_tail_pos),

@@ -27,6 +27,36 @@ isnt($main->sqlstate(row('failed', 2, $now, 2)), '00000', 'a row fails inside CO
 $main->query(row('failed', 3, $now, 2));
 is($main->query("SELECT string_agg(seq::text, ',') FROM streams.failed"), '1,3', 'the next row does not bring it back');
 
+# A row that makes a batch of several pages longer, failing at each step in turn.
+my $long = q{to_json(repeat('x', 11000))};
+for my $action (qw(error crash))
+{
+	my ($step, @kept) = (0);
+	my $long_row = sub { row($action, shift, $now, 1) =~ s/'\d+', NULL/$long, NULL/r };
+	$main->query("SELECT create_stream('$action', compression => 'none');" . join '', map { $long_row->($_) } 1 .. 2);
+	while (1)
+	{
+		$step += $action eq 'crash' ? 4 : 1;
+		$main->query("SET stream_ring.fault_point = 'journal_page'; SET stream_ring.fault_action = '$action';"
+			  . "SET stream_ring.fault_countdown = $step");
+		last if $main->sqlstate($long_row->(3)) eq '00000';
+		if ($action eq 'crash')
+		{
+			crash_and_restart($node);
+			$main = session($node);
+		}
+		push @kept, $main->query("SELECT events FROM verify_stream('$action')");
+
+		# After a restart a row joins no earlier batch.
+		$main->query("SELECT drop_stream('$action'); SELECT create_stream('$action', compression => 'none');"
+			  . join '', map { $long_row->($_) } 1 .. 2)
+		  if $action eq 'crash';
+	}
+	$main->query('SET stream_ring.fault_countdown = 0');
+	like("@kept", qr/^2( 2)+$/, "a row's $action costs none of the rows before it");
+	is($main->query("SELECT batches, events FROM verify_stream('$action')"), '1|3', 'and in the end it joins them');
+}
+
 SKIP:
 {
 	my $status = '/proc/' . $main->pid . '/status';
