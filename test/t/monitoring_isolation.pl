@@ -20,6 +20,7 @@ GRANT CREATE ON SCHEMA streams TO tenant;
 SELECT stream_ring.create_stream('calm');
 SET ROLE tenant;
 SELECT stream_ring.create_stream('own'), stream_ring.create_consumer('own', 'c'), stream_ring.publish('own', '1');
+SELECT stream_ring.create_consumer('own', 'shared', partitions => 2);
 CREATE DATABASE shop;
 RESET ROLE;
 END
@@ -46,7 +47,10 @@ for my $command (
 	"SELECT stream_ring.alter_stream('own', max_bytes => 1000000)",
 	'TRUNCATE streams.own', 'DROP TABLE streams.own',
 	'ALTER TABLE streams.own SET TABLESPACE other',
-	'LOCK streams.own')
+	'LOCK streams.own',
+	"SELECT count(*) FROM stream_ring.claim('own', 'shared')",
+	"SELECT stream_ring.alter_consumer('own', 'shared', partitions => 3)",
+	"SELECT stream_ring.seek('own', 'c', start_at => 'latest'), stream_ring.drop_consumer('own', 'shared')")
 {
 	$as{tenant}->query("BEGIN; $command");
 	is($as{monitor}->sqlstate($all_views), '00000', "the views answer during $command");
