@@ -226,18 +226,18 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.stream_alerts IS 'internal: the alerts that are firing on a stream';
 
--- A stream that stream_alerts could not look at has an alert for that.
+-- A stream that the others could not look at has an alert for that, so left_out
+-- comes last.  This is STABLE so as to be inlined: setting up its queries anew
+-- for each stream would cost more than running them.
 CREATE FUNCTION stream_ring_internal.firing_alerts(relid oid, stream text)
-RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  RETURN QUERY SELECT * FROM stream_ring_internal.stream_alerts(relid, stream);
-  RETURN QUERY SELECT * FROM stream_ring_internal.replication_alerts(relid, stream);
-  RETURN QUERY SELECT * FROM stream_ring_internal.capture_alerts(relid, stream);
-  RETURN QUERY
-  SELECT NULL::text, 'unobserved', NULL::timestamptz, format('The views leave the stream out: %s.', l.reason),
-         coalesce(nullif(l.hint, ''), format('Run stream_ring.verify_stream(%L).', stream))
-  FROM stream_ring_internal.left_out(relid) l;
-END
+RETURNS SETOF _alert_row LANGUAGE sql STABLE ROWS 2 AS $$
+  SELECT * FROM stream_ring_internal.stream_alerts(relid, stream)
+  UNION ALL SELECT * FROM stream_ring_internal.replication_alerts(relid, stream)
+  UNION ALL SELECT * FROM stream_ring_internal.capture_alerts(relid, stream)
+  UNION ALL
+  SELECT NULL, 'unobserved', NULL, pg_catalog.format('The views leave the stream out: %s.', l.reason),
+         coalesce(l.hint, pg_catalog.format('Run stream_ring.verify_stream(%L).', stream))
+  FROM stream_ring_internal.left_out(relid) l
 $$;
 COMMENT ON FUNCTION stream_ring_internal.firing_alerts IS 'internal: a stream''s rows of the view alerts';
 

@@ -65,7 +65,7 @@ sr_left_out(PG_FUNCTION_ARGS)
 		stream_permits(failure->relid, STREAM_OBSERVE, GetUserId()))
 	{
 		result_text(&result, failure->message);
-		result_text(&result, failure->hint);
+		result_text(&result, failure->hint[0] ? failure->hint : NULL);
 		result_end_row(&result);
 	}
 	visit_forget_failure();
