@@ -44,6 +44,11 @@ DELETE FROM doc WHERE id = 2;
 COMMIT;
 TABLE new_events;
 
+COPY doc FROM stdin;
+9	\N
+\.
+TABLE new_events;
+
 DROP TRIGGER fill ON doc;
 CREATE FUNCTION touch(int) RETURNS void LANGUAGE sql AS $$UPDATE doc SET slug = 'touched' WHERE id = $1$$;
 WITH x AS (INSERT INTO doc VALUES (3, NULL) RETURNING id) SELECT touch(id) FROM x;
@@ -80,6 +85,19 @@ CREATE TRIGGER b AFTER TRUNCATE ON swap EXECUTE FUNCTION run('INSERT INTO swap V
 TRUNCATE swap;
 TABLE new_events;
 DROP TABLE swap;
+
+-- Cascades share their statement's transition tables, whose triggers fire once.
+-- Here a row is updated by one, then by a trigger, and then deleted by another.
+CREATE TABLE owner (id int PRIMARY KEY);
+CREATE TABLE pet (a int REFERENCES owner ON DELETE SET NULL,
+                  b int REFERENCES owner ON DELETE CASCADE INITIALLY DEFERRED, fed boolean);
+INSERT INTO owner VALUES (1), (2);
+INSERT INTO pet VALUES (1, 2, false);
+CALL by_statement('pet');
+CREATE TRIGGER feed AFTER DELETE ON owner FOR EACH ROW EXECUTE FUNCTION run('UPDATE pet SET fed = true');
+DELETE FROM owner;
+TABLE new_events;
+DROP TABLE owner, pet;
 
 -- Keys pass from row to row.
 CREATE TABLE seat (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED, who text);

@@ -28,7 +28,7 @@ sub set_up
 	my $options = join ', ', map { "$_ => " . (rand() < 0.3 ? 'true' : 'false') } qw(only_changed exact_text);
 
 	$reader->query(
-		q{CREATE SEQUENCE versions; CREATE TABLE t (id int PRIMARY KEY, version bigint, n int DEFAULT 0)}
+		q{CREATE SEQUENCE versions; CREATE TABLE t (id int PRIMARY KEY, version bigint, n int DEFAULT 0, s slow DEFAULT 'x')}
 		  . ($partitioned
 			? q{ PARTITION BY HASH (id);
 			CREATE TABLE t0 PARTITION OF t FOR VALUES WITH (MODULUS 2, REMAINDER 0);
@@ -83,7 +83,6 @@ sub wants_backfill
 sub step
 {
 	my ($disturb) = @_;
-	my $near = $mirror->count('READ') % 2500;
 
 	stop_filling() if $filling && !$filler->is_running;
 	if (!$filling && wants_backfill())
@@ -91,8 +90,8 @@ sub step
 		$filler->start(q{CALL stream_ring.backfill('t', 's')});
 		$filling = 1;
 	}
-	$_->start('CALL churn(' . rand() . ", $near)") for @writers;
 	drain();
+	$_->start('CALL churn(' . rand() . ', ' . $mirror->last_read . ')') for @writers;
 	push @failures, $_->stderr for grep { $_->finish ne '00000' } @writers;
 	return unless $disturb;
 
@@ -113,6 +112,14 @@ sub step
 connect_all();
 $reader->query(
 	q{
+	-- Writing this as JSON now and then takes the backfill long enough for a writer to get in.
+	CREATE TYPE slow AS ENUM ('x');
+	CREATE FUNCTION slow_json(slow) RETURNS json BEGIN ATOMIC
+		SELECT pg_sleep(0.003) WHERE current_query() LIKE '%stream_ring.backfill%' AND random() < 0.02;
+		SELECT '"x"'::json;
+	END;
+	CREATE CAST (slow AS json) WITH FUNCTION slow_json;
+
 	CREATE PROCEDURE churn(seed float8, near int) LANGUAGE plpgsql AS $$
 	DECLARE
 		k int;
@@ -120,7 +127,7 @@ $reader->query(
 	BEGIN
 		PERFORM setseed(seed);
 		FOR i IN 1 .. 40 LOOP
-			k := CASE WHEN random() < 0.3 THEN 3000 * random() ELSE near + 700 * random() END;
+			k := CASE WHEN random() < 0.3 THEN 3000 * random() ELSE near + 400 * random() END;
 			luck := random();
 			PERFORM pg_advisory_xact_lock(k + 1);
 			IF luck < 0.2 THEN
@@ -130,6 +137,7 @@ $reader->query(
 			ELSE
 				UPDATE t SET version = nextval('versions'), n = n + i % 2 WHERE id = k;
 			END IF;
+			PERFORM pg_sleep(0.001);
 			IF random() < 0.1 THEN ROLLBACK; ELSE COMMIT; END IF;
 		END LOOP;
 	END $$});

@@ -47,7 +47,6 @@ sub new
 		partial => $options{partial},
 		tables  => {},
 		faults  => [],
-		counts  => {},
 	}, $class;
 }
 
@@ -161,15 +160,15 @@ sub apply
 	my $handler = $handlers{ $event->{op} }
 	  // ($self->{keyless}{ $event->{table} } ? \&_change_keyless : \&_change_keyed);
 
-	$self->{counts}{ $event->{op} }++;
+	$self->{last_read} = $event->{new}{id} if $event->{op} eq 'READ';
 	$self->$handler($rows, $event);
 	return;
 }
 
-=item $mirror->is_stale, $mirror->count($op)
+=item $mirror->is_stale, $mirror->last_read
 
-Whether rows have changed without events since the last backfill began, and how
-many events of a kind there have been.
+Whether rows have changed without events since the last backfill began, and the
+C<id> of the latest row from a backfill.
 
 =cut
 
@@ -179,10 +178,10 @@ sub is_stale
 	return $self->{stale};
 }
 
-sub count
+sub last_read
 {
-	my ($self, $op) = @_;
-	return $self->{counts}{$op} // 0;
+	my ($self) = @_;
+	return $self->{last_read} // 0;
 }
 
 =item $mirror->difference($session, @tables)
