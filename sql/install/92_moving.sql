@@ -125,13 +125,13 @@ CREATE FUNCTION stream_ring_internal.follow_numbering(relid oid, numbering _numb
 AS 'MODULE_PATHNAME', 'sr_follow_numbering' LANGUAGE C STRICT;
 COMMENT ON FUNCTION stream_ring_internal.follow_numbering IS 'internal: tells a following stream what became of the numbers that it lacks';
 
-CREATE FUNCTION follow(stream text, server text, max_events bigint DEFAULT 100000) RETURNS bigint
+CREATE FUNCTION follow(stream text, server text, max_events count_arg DEFAULT 100000) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   relation CONSTANT regclass := stream_ring_internal.find_stream(stream, as_owner => true);
 BEGIN
   PERFORM stream_ring_internal.check_source(stream, server);
-  RETURN (stream_ring_internal.copy_events(stream, server, coalesce(max_events, 100000),
+  RETURN (stream_ring_internal.copy_events(stream, server, coalesce(max_events::bigint, 100000),
                                            stream_ring_internal.resume_following(relation))).events;
 END
 $$;

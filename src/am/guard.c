@@ -347,8 +347,6 @@ finish_command(const Command *command)
 	ListCell *cell;
 
 	CommandCounterIncrement();
-	if (command->dropped != NIL)
-		extension_require_current();
 	if (OidIsValid(command->created))
 	{
 		check_unconstrained(command->created);
@@ -357,6 +355,11 @@ finish_command(const Command *command)
 			shape_add_missing_columns(command->created);
 		define_created(command->created);
 	}
+
+	/* A damaged stream may have to go first.  The update leaves its rows
+	 * behind. */
+	if (extension_is_outdated())
+		return;
 	foreach(cell, command->dropped)
 		define_dropped(((DroppedStream *) lfirst(cell))->relid,
 					   ((DroppedStream *) lfirst(cell))->name);

@@ -21,6 +21,8 @@
 #include "miscadmin.h"
 #include "read/partition.h"
 #include "read/reader.h"
+#include "relation/open.h"
+#include "relation/shape.h"
 #include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
@@ -28,6 +30,7 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
+PG_FUNCTION_INFO_V1(sr_add_missing_columns);
 PG_FUNCTION_INFO_V1(sr_run_outside_extension);
 
 /* The columns of 1.0.0's table _consumer that give a position. */
@@ -214,5 +217,14 @@ sr_run_outside_extension(PG_FUNCTION_ARGS)
 		creating_extension = true;
 	}
 	PG_END_TRY();
+	PG_RETURN_VOID();
+}
+
+/* Declared by the update script, for as long as it runs. */
+Datum
+sr_add_missing_columns(PG_FUNCTION_ARGS)
+{
+	if (superuser() && relid_is_stream(PG_GETARG_OID(0)))
+		shape_add_missing_columns(PG_GETARG_OID(0));
 	PG_RETURN_VOID();
 }

@@ -14,14 +14,10 @@
 #include "catalog/pg_type.h"
 #include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
-#include "fmgr.h"
-#include "miscadmin.h"
 #include "nodes/makefuncs.h"
-#include "relation/open.h"
+#include "log/stream.h"
 #include "relation/shape.h"
 #include "utils/rel.h"
-
-PG_FUNCTION_INFO_V1(sr_add_missing_columns);
 
 /* The streams of release 1.0.0, and its dumps, end with the payload. */
 #define FIRST_RELEASE_COLUMNS Anum_stream_payload
@@ -109,13 +105,4 @@ shape_add_missing_columns(Oid relid)
 	AlterTableInternal(relid, commands, false);
 	EventTriggerUndoInhibitCommandCollection();
 	CommandCounterIncrement();
-}
-
-/* Declared by the update script, for as long as it runs. */
-Datum
-sr_add_missing_columns(PG_FUNCTION_ARGS)
-{
-	if (superuser() && relid_is_stream(PG_GETARG_OID(0)))
-		shape_add_missing_columns(PG_GETARG_OID(0));
-	PG_RETURN_VOID();
 }

@@ -25,6 +25,9 @@ ask(
 	CREATE TRIGGER to_stream AFTER INSERT ON items FOR EACH ROW EXECUTE FUNCTION capture('changes');
 	ALTER TABLE items ENABLE ALWAYS TRIGGER to_stream;
 	SELECT create_consumer('orders', 'billing'), create_consumer('orders', 'crew', partitions => 4), create_consumer('ring', 'slow', on_gap => 'skip');
+	CREATE TABLE notified (seq bigint PRIMARY KEY);
+	CREATE FUNCTION notify(events stream_ring.event[]) RETURNS void LANGUAGE sql AS 'INSERT INTO public.notified SELECT seq FROM unnest(events)';
+	SELECT create_consumer('changes', 'notifier', handler => 'notify');
 	SELECT declare_stage('orders', 'kafka', 1000);
 	SELECT publish('Odd ''name"', '\x00ff'::bytea, 'k', dedupe_id => 'first', headers => '{"a": 1}'), publish('ticks', '1');
 	SELECT publish('choosy', '1'); SELECT publish('choosy', '2');
@@ -93,7 +96,13 @@ my ($straggler, $mover) = (session($old), session($new));
 $straggler->query("BEGIN; $work");
 $mover->start("BEGIN; $cutover");
 await($old, "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND mode = 'AccessExclusiveLock'");
+my $obstacle = session($new);
+$obstacle->query('BEGIN; LOCK items');
 $straggler->query('COMMIT');
+await($new, "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND relation = 'items'::regclass");
+await($new, "SELECT wait_event = 'PgSleep' FROM pg_stat_activity WHERE pid = " . $mover->pid);
+pass('the cutover waits for a subscription that lags');
+$obstacle->query('COMMIT');
 $mover->result;
 $writers->kill_kill;
 crash_and_restart($new);
@@ -102,7 +111,7 @@ ask($new, $cutover);
 
 like(error_of($old, $_), qr/^55000 .*has moved/s, "the old stream refuses: $_")
   for "SELECT publish('orders', '1')", 'INSERT INTO items VALUES (0)', "SELECT ack('orders', 'billing', 1)";
-same_inventory((map { [ map { s/,?moved}$/}/r } @{ inventory($_) } ] } $new, $old),
+same_inventory((map { [ map { s/,?moved}$/}/r } grep { !/[|]notifier[|]/ } @{ inventory($_) } ] } $new, $old),
 	'the new server has the same events, numbers and consumers');
 is(discrepancies($new, 'orders'), '', 'which agree with the tables that the subscription brought');
 is(discrepancies($new, 'ring', evicts => 1), '', 'also in a stream that has wrapped');
@@ -116,6 +125,10 @@ is(ask($new, 'SELECT count(*) FROM handled FULL JOIN streams.orders o USING (seq
 	0, 'a consumer has handled each event once, across the move');
 is(ask($new, "SELECT array_agg(key::integer) = ARRAY(SELECT id FROM items ORDER BY 1), sum(missed) FROM read('changes', 0)"),
 	't|0', 'each row was captured once');
+ask($new, 'INSERT INTO items VALUES (0)');
+await($new, "SELECT lag_events = 0 FROM delivery_age WHERE consumer = 'notifier'");
+is(ask($new, 'SELECT ARRAY(TABLE notified ORDER BY 1) = ARRAY(SELECT seq FROM streams.changes)'), 't', 'and handled once, by one server or the other');
+unlike(slurp_file($_->logfile), qr/handler.*(is following|has moved)/, $_->name . ': a handler rests in silence meanwhile') for $old, $new;
 is(ask($new, q{SELECT publish('Odd ''name"', 'x'::bytea, dedupe_id => id) FROM unnest('{first,second}'::text[]) id;
 		SELECT count(*) FROM read_bytea('Odd ''name"', 0)}), 2, 'a dedupe id from the old server is known');
 is(ask($new, "SELECT publish('ticks', '2'); SELECT payload FROM streams.ticks ORDER BY seq DESC LIMIT 1"), 2, 'a memory-only stream goes on');

@@ -93,6 +93,18 @@ sub dumped_rights
 }
 my $rights = dumped_rights();
 
+my $old_dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
+$node->command_ok([ 'pg_dump', '--format=custom', "--file=$old_dump", $node->connstr('postgres') ], 'release 1.0.0 makes a dump');
+
+# What that release allowed while its library was not preloaded.
+ask($node, "SELECT create_stream('spoilt'), create_consumer('spoilt', 'c'), declare_stage('spoilt', 'queue'), publish('spoilt', '1')");
+for my $libraries ('', 'stream_ring')
+{
+	$node->append_conf('postgresql.conf', "shared_preload_libraries = '$libraries'");
+	$node->restart;
+	ask($node, 'ALTER TABLE streams.spoilt ADD COLUMN note text') if $libraries eq '';
+}
+
 my $standby = new_standby($node, 'standby');
 $standby->stop;
 use_install($standby, undef);
@@ -118,12 +130,14 @@ my $names_update = qr/^55000 .*ALTER EXTENSION stream_ring UPDATE/s;
 for my $sql (
 	"SELECT * FROM read('orders')", "SELECT * FROM claim('jobs', 'workers')", "SELECT ack('orders', 'billing', 41)",
 	"SELECT create_stream('more')", "SELECT alter_stream('orders', 60)", "CALL soak('orders', 100, 100)",
-	"SELECT declare_stage('orders', 'x')", 'TABLE depth', 'TABLE alerts', 'TABLE _saved_state', 'DROP TABLE streams.unused',
+	"SELECT declare_stage('orders', 'x')", 'TABLE depth', 'TABLE alerts', 'TABLE _saved_state',
 	'CREATE TABLE streams.more (seq bigint, published_at timestamptz, key text, payload json) USING stream_ring')
 {
 	like(error_of($node, $sql), $names_update, "$sql names the command to run");
 }
 like(error_of($standby, "SELECT * FROM read('orders')"), $names_update, 'as does the standby');
+is(sqlstate($node, 'TABLE streams.spoilt'), 'XX001', 'a stream whose columns were changed is refused');
+is(sqlstate($node, 'DROP TABLE streams.spoilt'), '00000', 'and can be dropped');
 
 like(
 	error_of($node, "BEGIN; CREATE MATERIALIZED VIEW stuck AS SELECT * FROM read('orders') WITH NO DATA;
@@ -199,6 +213,11 @@ my $catalog = q{
 ask($node, 'CREATE DATABASE fresh');
 ask($node, "CREATE EXTENSION stream_ring; SELECT create_stream('unused'), create_stream('bytes', payload_type => 'bytea')", 'fresh');
 same_inventory((map { [ split /\n/, ask($node, $catalog, $_) ] } qw(postgres fresh)), 'the catalog is that of a new installation');
+
+# Its grants on functions name their old arguments.
+ask($node, 'CREATE DATABASE restored');
+$node->command_ok([ 'pg_restore', '--exit-on-error', '--no-acl', '--dbname=' . $node->connstr('restored'), $old_dump ], 'the old dump restores');
+same_inventory([ split /\n/, ask($node, $state, 'restored') ], \@before, 'with its streams, consumers, gaps and stages');
 
 ask($node, 'DROP MATERIALIZED VIEW sizes');
 dump_and_restore($node, 'copy');
