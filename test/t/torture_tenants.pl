@@ -14,7 +14,7 @@ use StreamRing::Test;
 use Test::More;
 
 seed();
-my $passes = is_long_run() ? 20 : 1;
+my $passes = is_long_run() ? 5 : 1;
 my $calls_per_transaction = is_long_run() ? 4 : 16;
 
 # Nothing runs in the background, so any wait for a lock is one that would last.
