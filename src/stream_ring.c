@@ -22,7 +22,7 @@
 #include "functions/read_scan.h"
 #include "handler/roster.h"
 #include "handler/schedule.h"
-#include "log/stats.h"
+#include "storage/stats.h"
 #include "miscadmin.h"
 #include "publish/session_headers.h"
 #include "runtime/make_way.h"

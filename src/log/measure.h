@@ -5,7 +5,7 @@
 #ifndef SR_LOG_MEASURE_H
 #define SR_LOG_MEASURE_H
 
-#include "log/stats.h"
+#include "storage/stats.h"
 #include "log/stream.h"
 
 /* What a stream has of the memory pool. */

@@ -9,7 +9,7 @@
 #include "postgres.h"
 
 #include "log/shared.h"
-#include "log/wake.h"
+#include "storage/wake.h"
 #include "miscadmin.h"
 #include "storage/shmem.h"
 #include "log/registry.h"

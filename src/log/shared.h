@@ -5,8 +5,8 @@
 #ifndef SR_LOG_SHARED_H
 #define SR_LOG_SHARED_H
 
-#include "log/settings.h"
-#include "log/stats.h"
+#include "storage/settings.h"
+#include "storage/stats.h"
 #include "storage/id_index.h"
 #include "storage/lwlock.h"
 #include "storage/ring.h"

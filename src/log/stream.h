@@ -7,12 +7,10 @@
 
 #include "access/transam.h"
 #include "log/registry.h"
-#include "log/settings.h"
-#include "log/wake.h"
+#include "storage/settings.h"
+#include "storage/wake.h"
 #include "utils/rel.h"
 
-#define STREAM_SCHEMA "streams"
-#define STREAM_ACCESS_METHOD "stream_ring"
 #define EXTENSION_SCHEMA "stream_ring"
 #define INTERNAL_SCHEMA "stream_ring_internal"
 

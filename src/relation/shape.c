@@ -15,8 +15,8 @@
 #include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
 #include "nodes/makefuncs.h"
-#include "log/stream.h"
 #include "relation/shape.h"
+#include "storage/settings.h"
 #include "utils/rel.h"
 
 /* The streams of release 1.0.0, and its dumps, end with the payload. */

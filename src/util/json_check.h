@@ -5,7 +5,7 @@
 #ifndef SR_UTIL_JSON_CHECK_H
 #define SR_UTIL_JSON_CHECK_H
 
-#include "format/page.h"
+#include "format/event.h"
 
 #define MAX_JSON_DEPTH 1000
 

@@ -14,7 +14,7 @@
  */
 #include "c.h"
 
-#include "log/trend.h"
+#include "storage/trend.h"
 
 #define LEARNING_PERIODS 3
 #define LOWERING_PERIODS 6

@@ -18,7 +18,7 @@
 #include "storage/latch.h"
 #include "storage/proc.h"
 #include "storage/shmem.h"
-#include "log/wake.h"
+#include "storage/wake.h"
 #include "utils/wait_event.h"
 
 #include "util/compat.h"

@@ -2,13 +2,16 @@
  * settings.h
  *	  A stream's bounds and policy, as kept in pg_class.reloptions.
  */
-#ifndef SR_LOG_SETTINGS_H
-#define SR_LOG_SETTINGS_H
+#ifndef SR_STORAGE_SETTINGS_H
+#define SR_STORAGE_SETTINGS_H
 
 #include "catalog/pg_type_d.h"
 #include "format/layout.h"
 #include "nodes/pg_list.h"
 #include "utils/relcache.h"
+
+#define STREAM_SCHEMA "streams"
+#define STREAM_ACCESS_METHOD "stream_ring"
 
 #define MIN_STREAM_BYTES ((int64) 64 * 1024)
 #define MAX_STREAM_BYTES ((int64) 1 << 40)

@@ -2,8 +2,8 @@
  * wake.h
  *	  Waking backends that wait, without a herd.
  */
-#ifndef SR_LOG_WAKE_H
-#define SR_LOG_WAKE_H
+#ifndef SR_STORAGE_WAKE_H
+#define SR_STORAGE_WAKE_H
 
 #include "port/atomics.h"
 

@@ -19,7 +19,7 @@
 #include "commands/defrem.h"
 #include "storage/lmgr.h"
 #include "format/state.h"
-#include "log/settings.h"
+#include "storage/settings.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/rel.h"

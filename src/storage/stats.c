@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "log/stats.h"
+#include "storage/stats.h"
 #include "utils/timestamp.h"
 
 int stats_recovery_periods;

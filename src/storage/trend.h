@@ -2,8 +2,8 @@
  * trend.h
  *	  Whether a stream's backlog keeps returning to its baseline.
  */
-#ifndef SR_LOG_TREND_H
-#define SR_LOG_TREND_H
+#ifndef SR_STORAGE_TREND_H
+#define SR_STORAGE_TREND_H
 
 /* All zeroes is the initial state.  The caller serializes access. */
 typedef struct Trend

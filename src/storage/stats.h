@@ -2,13 +2,13 @@
  * stats.h
  *	  A stream's measurements since the server started.
  */
-#ifndef SR_LOG_STATS_H
-#define SR_LOG_STATS_H
+#ifndef SR_STORAGE_STATS_H
+#define SR_STORAGE_STATS_H
 
 #include "datatype/timestamp.h"
 #include "storage/lwlock.h"
 #include "format/state.h"
-#include "log/trend.h"
+#include "storage/trend.h"
 
 #define RATE_SECONDS 10
 #define HISTORY_PERIODS 60
