@@ -3,10 +3,10 @@
  *	  What the server's own commands do to consumers.
  *
  * To the server a consumer is a policy on its stream; see
- *consumer/definition.c. That much gives it a place in dumps and in
- *dependencies.  But the server would neither reassign a policy nor check one as
- *a consumer, and it drops one under an exclusive lock on the stream, which a
- *mere reader must not be able to take.
+ * consumer/definition.c. That much gives it a place in dumps and in
+ * dependencies.  But the server would neither reassign a policy nor check one
+ * as a consumer, and it drops one under an exclusive lock on the stream, which
+ * a mere reader must not be able to take.
  */
 #include "postgres.h"
 

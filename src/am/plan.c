@@ -2,10 +2,10 @@
  * plan.c
  *	  Planning queries on a stream's relation.
  *
- * A stream is in order of seq and of published_at, so its one kind of scan
- * does an index's work: comparisons with either column bound it, and it runs
- * forward or backward.  Equality of key becomes a filter.  The comparisons are
- *also kept as conditions, so a bound need only be wide enough.
+ * A stream is in order of seq and of published_at, so its one kind of scan does
+ * an index's work: comparisons with either column bound it, and it runs forward
+ * or backward.  Equality of key becomes a filter.  The comparisons are also
+ * kept as conditions, so a bound need only be wide enough.
  */
 #include "postgres.h"
 

@@ -9,8 +9,8 @@
  * Nobody knows which partition an evicted event belonged to.  So a shared
  * consumer counts: every event of its run was passed by a partition, is under a
  * lease, is still in the stream, or is lost.  Between reading events and
- *storing its lease a claim would be in none of these.  It holds LOCK_SEARCH in
- *share mode for that moment, and a count takes the lock exclusively.
+ * storing its lease a claim would be in none of these.  It holds LOCK_SEARCH in
+ * share mode for that moment, and a count takes the lock exclusively.
  */
 #include "postgres.h"
 

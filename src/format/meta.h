@@ -1,7 +1,7 @@
 /*
  * meta.h
  *	  The bytes of the meta page, which holds a stream's state.  Needs no
- *server.
+ *	  server.
  */
 #ifndef SR_FORMAT_META_H
 #define SR_FORMAT_META_H

@@ -4,10 +4,10 @@
  *
  * The server has a function produce all its rows before the query sees the
  * first, and never says how many were wanted.  So consume with auto_ack looks
- *at the plan above it.  Where a LIMIT says how many rows will be taken, it
- *reads no more events than that.  Where it cannot tell, as under a cursor, the
+ * at the plan above it.  Where a LIMIT says how many rows will be taken, it
+ * reads no more events than that.  Where it cannot tell, as under a cursor, the
  * statement owes the rest of its rows, and fails if it ends before they are
- *out.
+ * out.
  *
  * A WHERE or a join drops rows on purpose, and is no concern of this file.
  */

@@ -6,7 +6,7 @@
  * look at the same unwanted events at every call, and meet a gap once they were
  * evicted.  So each read or wait notes how far it got before it found a wanted
  * event or a gap.  The next call from within that stretch starts at its end,
- *and read_position tells the client, for use on other connections.
+ * and read_position tells the client, for use on other connections.
  */
 #include "postgres.h"
 

@@ -5,7 +5,7 @@
  * Readers keep a stream's name and a position.  If a new stream of that name
  * started at 1 again, they would pass over its first events in silence.  So it
  * carries on above the old one's numbers, which the table _dropped_stream
- *keeps.
+ * keeps.
  */
 #include "postgres.h"
 

@@ -4,8 +4,8 @@
  *
  * Memory is set aside as soon as a command needs it, but settings take effect,
  * and memory is given back, only once the outcome is certain.  The callbacks
- *run before the transaction's locks are released, so nobody else has a created
- *or dropped stream open, or is altering an altered one.
+ * run before the transaction's locks are released, so nobody else has a created
+ * or dropped stream open, or is altering an altered one.
  */
 #include "postgres.h"
 

@@ -1,14 +1,14 @@
 /*
  * tidy.c
  *	  Giving back the disk, and blanking the bytes, that a stream no longer
- *uses.
+ *	  uses.
  *
  * Most of that excludes nobody.  But changing the tail's batch, or cutting a
- *file short, takes the relation's exclusive lock, as it does when VACUUM
- *shortens a table.  VACUUM only tries for the lock, and would never get it on a
- *stream that is always being published to.  This queues for it, but only behind
- *transactions that have shown themselves to be short, and only for a moment,
- *since everyone else queues behind it in turn.
+ * file short, takes the relation's exclusive lock, as it does when VACUUM
+ * shortens a table.  VACUUM only tries for the lock, and would never get it on
+ * a stream that is always being published to.  This queues for it, but only
+ * behind transactions that have shown themselves to be short, and only for a
+ * moment, since everyone else queues behind it in turn.
  */
 #include "postgres.h"
 

@@ -1,7 +1,7 @@
 /*
  * tidy.h
  *	  Giving back the disk, and blanking the bytes, that a stream no longer
- *uses.
+ *	  uses.
  */
 #ifndef SR_RELATION_TIDY_H
 #define SR_RELATION_TIDY_H

@@ -10,7 +10,7 @@
  *
  * The baseline is learned from the first periods with traffic.  After that it
  * can fall but never rises, so neither a slow leak nor a plateau becomes
- *normal.
+ * normal.
  */
 #include "c.h"
 

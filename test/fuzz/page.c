@@ -4,8 +4,8 @@
  *
  * The input is taken for a page header, for a run of batches, and for a meta
  * page's state; batches are decompressed as their headers say.  Checksums are
- *repaired, so that the fuzzer gets past them to the checks that must hold by
- *themselves.
+ * repaired, so that the fuzzer gets past them to the checks that must hold by
+ * themselves.
  */
 #include "postgres_fe.h"
 
@@ -32,7 +32,8 @@ parse_events(const char *p, const char *end, int count)
 		int bytes = event_encode(&event, copy);
 		Event again;
 
-		require(p <= end && (event.erased || event.payload + event.payload_bytes == p));
+		require(p <= end &&
+				(event.erased || event.payload + event.payload_bytes == p));
 		require(event_decode(copy, copy + bytes, &again) == copy + bytes);
 		require(again.payload_bytes == event.payload_bytes &&
 				again.key_bytes == event.key_bytes &&

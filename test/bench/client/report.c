@@ -5,7 +5,7 @@
  * A value is the median of its rounds, and its spread is half the range of the
  * middle half of them.  A ratio is taken within each round, so that a drift in
  * the machine's speed cancels.  A figure gets no verdict unless every entry
- *that it depends on succeeded.
+ * that it depends on succeeded.
  */
 #include "report.h"
 
