@@ -45,9 +45,10 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN trim_scale(trunc(seconds, CASE WHEN seconds >= 100 THEN 0 WHEN seconds >= 1 THEN 2 ELSE 4 END));
 COMMENT ON FUNCTION stream_ring_internal.round_seconds IS 'internal: a duration rounded down for display';
 
-CREATE FUNCTION stream_ring_internal.enough_traffic(active_seconds bigint, events bigint) RETURNS boolean
+-- A stream that has overflowed is too small, however short its traffic was.
+CREATE FUNCTION stream_ring_internal.enough_traffic(active_seconds bigint, events bigint, shed_events bigint) RETURNS boolean
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN active_seconds >= 3 AND events >= 100;
+RETURN active_seconds >= 3 AND events >= 100 OR events > 0 AND shed_events > 0;
 COMMENT ON FUNCTION stream_ring_internal.enough_traffic IS 'internal: whether a stream has seen enough traffic to be sized by it';
 
 CREATE FUNCTION stream_ring_internal.seconds_at_peak(max_bytes bigint, max_events bigint, peak_bytes bigint, peak_events bigint)
@@ -157,7 +158,8 @@ BEGIN
   END IF;
   needed_retention_seconds := wanted;
 
-  IF lasts IS NULL OR NOT stream_ring_internal.enough_traffic(m.active_seconds, m.measured_events) THEN
+  IF lasts IS NULL OR NOT stream_ring_internal.enough_traffic(m.active_seconds, m.measured_events,
+                                                              s.evicted_by_size + s.dropped_events + s.rejected_events) THEN
     verdict := 'too little traffic';
     summary := format(E'Stream "%s" has had too little traffic to judge: %s events in %s different seconds.\n'
                       'It takes 100 events in 3, since the server started, and some within the last day.\n'

@@ -101,14 +101,14 @@ COMMENT ON FUNCTION stream_ring_internal.save_budget IS 'internal: a stream''s s
 CREATE FUNCTION declare_stage(
   stream text,
   stage text,
-  bound bigint DEFAULT NULL,
+  bound bytes_arg DEFAULT NULL,
   unit text DEFAULT 'events',
   when_full text DEFAULT NULL,
   grows_with_rate boolean DEFAULT false)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring_internal.find_stream(stream, as_owner => true),
-          stream_ring_internal.check_range('bound', coalesce(bound, 1), 1, 1e18);
+          stream_ring_internal.check_range('bound', coalesce(bound::bigint, 1), 1, 1e18);
   IF (octet_length(stage) BETWEEN 1 AND 63) IS NOT TRUE THEN
     RAISE invalid_parameter_value USING MESSAGE = 'stage must be a name of 1 to 63 bytes';
   ELSIF (unit IN ('events', 'bytes', 'seconds')) IS NOT TRUE THEN
@@ -121,7 +121,7 @@ BEGIN
   END IF;
 
   INSERT INTO stream_ring._budget_entry
-  VALUES (stream, stage, jsonb_build_object('bound', bound, 'unit', unit, 'when_full', nullif(when_full, ''),
+  VALUES (stream, stage, jsonb_build_object('bound', bound::bigint, 'unit', unit, 'when_full', nullif(when_full, ''),
                                             'grows_with_rate', grows_with_rate));
 END
 $$;
