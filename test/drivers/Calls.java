@@ -6,11 +6,13 @@ import java.sql.DriverManager;
 import java.sql.PreparedStatement;
 import java.sql.ResultSet;
 import java.sql.SQLException;
+import java.time.Duration;
 import java.time.OffsetDateTime;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 import java.util.UUID;
+import org.postgresql.util.PGInterval;
 import org.postgresql.util.PGobject;
 
 public class Calls {
@@ -171,10 +173,29 @@ public class Calls {
               "4|4|f;5|4|t");
     }
 
+    static void quantities(String name, Object duration, Object size, Object count) {
+        rows("SELECT stream_ring.create_stream(?, ?, ?, ?)", name, duration, size, count);
+        rows("SELECT stream_ring.create_consumer(?, 'c', partitions => 1, max_backoff_seconds => ?, hold_bytes => ?)",
+             name, duration, size);
+        rows("SELECT stream_ring.publish(?, '1')", name);
+        check("settings as " + name,
+              rows("SELECT retention_seconds::int, max_bytes, max_events, max_backoff_seconds::int, hold_bytes"
+                   + " FROM stream_ring.streams JOIN stream_ring.consumers USING (stream) WHERE stream = ?", name),
+              "5400|67108864|1000000|5400|67108864");
+        check("and as the limits of calls",
+              rows("SELECT r.seq, c.seq FROM stream_ring.read(?, 0, ?, ?) r, stream_ring.claim(?, 'c', ?, ?) c",
+                   name, count, size, name, count, duration), "1|1");
+    }
+
     public static void main(String[] args) throws SQLException {
         conn = DriverManager.getConnection(args[0]);
         publishing();
         reading();
         tagging();
+        quantities("Strings", "90 minutes", "64MB", "1e6");
+        quantities("a PGInterval and doubles", new PGInterval("90 minutes"), 67108864.0, 1e6);
+        quantities("a Duration's text and BigDecimals", Duration.ofMinutes(90).toString(), new BigDecimal(1 << 26),
+                   new BigDecimal("1E+6"));
+        quantities("integers", 5400, 1L << 26, 1000000);
     }
 }

@@ -131,4 +131,24 @@ async function tagging() {
     [['4', '4', false], ['5', '4', true]]);
 }
 
-client.connect().then(publishing).then(reading).then(tagging).finally(() => client.end());
+async function quantities() {
+  const [[interval]] = await rows("SELECT interval '90 minutes'");
+  for (const [name, duration, size, count] of [
+    ['strings', '90 minutes', '64MB', '1e6'],
+    ['numbers', 5400, 2 ** 26, 1e6],
+    ['an interval and BigInts', interval, 2n ** 26n, 10n ** 6n],
+  ]) {
+    await rows('SELECT stream_ring.create_stream($1, $2, $3, $4)', name, duration, size, count);
+    await rows("SELECT stream_ring.create_consumer($1, 'c', partitions => 1, max_backoff_seconds => $2, hold_bytes => $3)",
+      name, duration, size);
+    await rows("SELECT stream_ring.publish($1, '1')", name);
+    check(`settings as ${name}`, await rows(`SELECT retention_seconds, max_bytes, max_events, max_backoff_seconds, hold_bytes
+      FROM stream_ring.streams JOIN stream_ring.consumers USING (stream) WHERE stream = $1`, name),
+      [[5400, '67108864', '1000000', 5400, '67108864']]);
+    check('and as the limits of calls', await rows(
+      "SELECT r.seq, c.seq FROM stream_ring.read($1, 0, $2, $3) r, stream_ring.claim($1, 'c', $2, $4) c",
+      name, count, size, duration), [['1', '1']]);
+  }
+}
+
+client.connect().then(publishing).then(reading).then(tagging).then(quantities).finally(() => client.end());

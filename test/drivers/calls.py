@@ -1,6 +1,6 @@
 """The SQL interface through psycopg 3.  Prints a line per check: name, got, expected."""
 
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
@@ -129,3 +129,22 @@ check("a filtered wait", rows("SELECT stream_ring.wait('tagged', %s, 0, keys => 
 check("read_position", rows("SELECT stream_ring.read_position(%s)", "tagged"), [(10,)])
 check("whole_transactions", rows("SELECT seq, txn, last_in_txn FROM stream_ring.read('tagged', 4, 1, whole_transactions => %s)", True),
       [(5, 5, False), (6, 5, True)])
+
+for n, (duration, size, count) in enumerate([
+    ("90 minutes", "64MB", "1e6"),
+    (timedelta(minutes=90), 2**26, 1e6),
+    (5400, float(2**26), 10**6),
+    (Decimal("5400.0"), Decimal(2**26), Decimal("1E+6")),
+]):
+    name = f"typed{n}"
+    rows("SELECT stream_ring.create_stream(%s, %s, %s, %s)", name, duration, size, count)
+    rows("SELECT stream_ring.create_consumer(%s, 'c', partitions => 1, max_backoff_seconds => %s, hold_bytes => %s)",
+         name, duration, size)
+    rows("SELECT stream_ring.publish(%s, '1')", name)
+    check(f"settings as {duration!r}, {size!r} and {count!r}",
+          rows("SELECT retention_seconds, max_bytes, max_events, max_backoff_seconds, hold_bytes"
+               " FROM stream_ring.streams JOIN stream_ring.consumers USING (stream) WHERE stream = %s", name),
+          [(5400.0, 2**26, 10**6, 5400.0, 2**26)])
+    check("and as the limits of calls",
+          rows("SELECT r.seq, c.seq FROM stream_ring.read(%s, 0, %s, %s) r, stream_ring.claim(%s, 'c', %s, %s) c",
+               name, count, size, name, count, duration), [(1, 1)])
