@@ -91,8 +91,8 @@ for my $path (glob 'README*.md docs/*.md')
 
 	check_references($path, $page);
 
-	# That page needs several servers, and scaling.pl runs it.
-	run_in_new_database($page) if $page->sql_blocks && $path ne 'docs/scaling.md';
+	# Those pages need several servers, or some trouble.  Tests of the same name run them.
+	run_in_new_database($page) if $page->sql_blocks && $path !~ m{^docs/(?:runbook|scaling)[.]md$};
 }
 
 done_testing();
