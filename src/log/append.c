@@ -73,8 +73,8 @@ typedef struct Writer
 	/* The batch being stored. */
 	int64 index;
 	CutBatch batch;
-	const uint32 *labels;
-	StringInfoData body; /* if it came from the file */
+	const uint32 *labels; /* what its first_label counts in */
+	StringInfoData body;  /* if it came from the file */
 } Writer;
 
 static HTAB *last_published;
@@ -192,7 +192,8 @@ note_in_span(Writer *writer, bool first, bool span_is_whole)
 	span->batches++;
 	span->any_label |= writer->batch.label_count > 0;
 	for (int64 i = 0; span->known && i < writer->batch.label_count; i++)
-		summary_add(span->bits, MAX_SUMMARY_BITS_BYTES, writer->labels[i]);
+		summary_add(span->bits, MAX_SUMMARY_BITS_BYTES,
+					writer->labels[writer->batch.first_label + i]);
 }
 
 /* Fetch the batch that has the writer's index, from memory or from the file. */
@@ -205,7 +206,7 @@ load_batch(Writer *writer)
 	if (cut->file == NULL)
 	{
 		*batch = cut->batches[writer->index];
-		writer->labels = cut->labels ? cut->labels + batch->first_label : NULL;
+		writer->labels = cut->labels;
 		return;
 	}
 	compat_buffile_read(cut->file, batch, sizeof(*batch));
@@ -214,6 +215,7 @@ load_batch(Writer *writer)
 	enlargeStringInfo(&writer->body, (int) CutBodyBytes(batch));
 	compat_buffile_read(cut->file, writer->body.data, CutBodyBytes(batch));
 	writer->labels = (const uint32 *) writer->body.data;
+	batch->first_label = 0;
 	batch->summary = (const char *) (writer->labels + batch->label_count);
 	batch->stored = batch->summary + batch->header.summary_bytes;
 }
