@@ -15,38 +15,65 @@
 
 #include "capture/event.h"
 #include "format/event.h"
+#include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
 
 #define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
 
-/* A copy of the row with its virtual columns computed. */
-static RowValues
-with_virtual_columns(const CapturePlan *plan, Relation rel,
-					 TupleTableSlot *slot)
+/* The computing of one virtual column. */
+typedef struct Computation
+{
+	const VirtualColumn *column;
+	ExprContext *econtext;
+	RowValues row;
+} Computation;
+
+/* For attempt(). */
+static void
+compute(void *arg)
+{
+	Computation *work = arg;
+	int index = work->column->index;
+
+	work->row.values[index] = ExecEvalExprSwitchContext(
+		work->column->expression, work->econtext, &work->row.nulls[index]);
+}
+
+/*
+ * Copies the row from its slot, with its virtual columns computed.  The server
+ * does not compute them for a write, so an error makes the column null.
+ */
+static void
+load_with_virtual_columns(CapturedRow *row, const CapturePlan *plan,
+						  Relation rel, TupleTableSlot *slot)
 {
 	int count = slot->tts_tupleDescriptor->natts;
-	RowValues row = {palloc(count * sizeof(Datum)),
-					 palloc(count * sizeof(bool))};
-	ExprContext *econtext = CreateStandaloneExprContext();
+	Computation work = {
+		.econtext = CreateStandaloneExprContext(),
+		.row = {palloc(count * sizeof(Datum)), palloc(count * sizeof(bool))}};
 	int level = pin_settings(SETTINGS_STYLES);
 	ListCell *cell;
 
-	memcpy(row.values, slot->tts_values, count * sizeof(Datum));
-	memcpy(row.nulls, slot->tts_isnull, count * sizeof(bool));
+	memcpy(work.row.values, slot->tts_values, count * sizeof(Datum));
+	memcpy(work.row.nulls, slot->tts_isnull, count * sizeof(bool));
 
 	/* The results, and econtext, go with the row's memory context. */
-	econtext->ecxt_scantuple = slot;
+	work.econtext->ecxt_scantuple = slot;
 	slot->tts_tableOid = RelationGetRelid(rel);
 	foreach(cell, plan->virtual_columns)
 	{
-		VirtualColumn *column = lfirst(cell);
-
-		row.values[column->index] = ExecEvalExprSwitchContext(
-			column->expression, econtext, &row.nulls[column->index]);
+		work.column = lfirst(cell);
+		if (attempt(compute, &work))
+			continue;
+		work.row.nulls[work.column->index] = true;
+		row->failed = lappend(
+			row->failed,
+			NameStr(TupleDescAttr(RelationGetDescr(rel), work.column->index)
+						->attname));
 	}
 	unpin_settings(level);
-	return row;
+	row->values = work.row;
 }
 
 static inline uint64
@@ -130,8 +157,9 @@ captured_row_load(CapturedRow *row, const CapturePlan *plan, Relation rel,
 				  TupleTableSlot *slot)
 {
 	slot_getallattrs(slot);
+	row->failed = NIL;
 	if (plan->virtual_columns != NIL)
-		row->values = with_virtual_columns(plan, rel, slot);
+		load_with_virtual_columns(row, plan, rel, slot);
 	else
 		row->values = (RowValues){slot->tts_values, slot->tts_isnull};
 	row->image = image_of(row, plan, slot);
@@ -196,30 +224,38 @@ begin_payload(JsonWriter *out, const char *op, const char *table, bool strict)
 	json_write_text(out, table);
 }
 
-/* Writes the member "new" or "old", and the names of any stringified columns.
- */
-static void
-write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
-				 const CapturedRow *row, const bool *wanted)
+/* Writes a member such as "new_stringified", if it has any names to list. */
+static inline void
+write_names(JsonWriter *out, const char *row, const char *what, List *names)
 {
-	List *stringified = NIL;
 	ListCell *cell;
 
-	json_write_text(out, ",\"");
-	json_write_text(out, name);
-	json_write_text(out, "\":");
-	json_write_row(out, plan->row, row->values, wanted, &stringified);
-
-	if (stringified == NIL)
+	if (names == NIL)
 		return;
-	appendStringInfo(&out->buf, ",\"%s_stringified\":[", name);
-	foreach(cell, stringified)
+	appendStringInfo(&out->buf, ",\"%s_%s\":[", row, what);
+	foreach(cell, names)
 	{
 		if (foreach_current_index(cell) > 0)
 			json_write_char(out, ',');
 		escape_json(&out->buf, lfirst(cell));
 	}
 	json_write_char(out, ']');
+}
+
+/* Writes the member "new" or "old", and names the columns that are not as
+ * usual. */
+static void
+write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
+				 const CapturedRow *row, const bool *wanted)
+{
+	List *stringified = NIL;
+
+	json_write_text(out, ",\"");
+	json_write_text(out, name);
+	json_write_text(out, "\":");
+	json_write_row(out, plan->row, row->values, wanted, &stringified);
+	write_names(out, name, "stringified", stringified);
+	write_names(out, name, "failed", row->failed);
 }
 
 /* Ends the payload, and gives the event the key and the headers of a row. */

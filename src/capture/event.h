@@ -17,6 +17,7 @@ typedef struct CapturedRow
 	uint64 image;	 /* a hash of its captured columns; never 0 */
 	const char *key; /* NULL: none */
 	int key_bytes;
+	List *failed; /* names of the virtual columns that could not be computed */
 } CapturedRow;
 
 extern void captured_row_load(CapturedRow *row, const CapturePlan *plan,

@@ -16,7 +16,6 @@
 
 #include "access/htup_details.h"
 #include "access/transam.h"
-#include "access/xact.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "common/shortest_dec.h"
@@ -25,16 +24,25 @@
 #include "utils/builtins.h"
 #include "utils/cash.h"
 #include "utils/lsyscache.h"
-#include "utils/resowner.h"
 #include "utils/syscache.h"
 #include "utils/uuid.h"
 
+#include "row_json/attempt.h"
 #include "row_json/row_json_numeric.h"
 #include "row_json/row_json_scalar.h"
 #include "row_json/row_json_settings.h"
 #include "row_json/row_json_time.h"
 #include "util/compat.h"
 #include "util/json_check.h"
+
+/* A call of a type's cast to json. */
+typedef struct CastCall
+{
+	JsonWriter *out;
+	ScalarFormat *format;
+	Datum value;
+	text *json;
+} CastCall;
 
 /*
  * A type's cast to json, if a superuser owns its function.  Any other cast
@@ -282,57 +290,28 @@ write_output(JsonWriter *out, ScalarFormat *format, Datum value)
 	json_write_string(out, string, strlen(string));
 }
 
-/*
- * The result of the type's cast, or NULL if it fails, as PostGIS's does on a
- * curve.  A cast may do anything, so only a subtransaction can undo it.
- */
-static text *
-try_cast(JsonWriter *out, ScalarFormat *format, Datum value)
+/* For attempt(). */
+static void
+run_cast(void *arg)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	text *volatile json = NULL;
+	CastCall *call = arg;
 
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		json = DatumGetTextPP(call_pinned(out, format, &format->cast, value));
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		CurrentResourceOwner = owner;
-
-		/* These come from outside, and say nothing about the value. */
-		if (ERRCODE_TO_CATEGORY(error->sqlerrcode) ==
-				ERRCODE_OPERATOR_INTERVENTION ||
-			ERRCODE_TO_CATEGORY(error->sqlerrcode) ==
-				ERRCODE_TRANSACTION_ROLLBACK)
-			ReThrowError(error);
-		json = NULL;
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
-	return json;
+	call->json = DatumGetTextPP(
+		call_pinned(call->out, call->format, &call->format->cast, call->value));
 }
 
-/* A cast written in C can also return what is not JSON, such as a bare NaN. */
+/*
+ * A cast may fail, as PostGIS's does on a curve.  One written in C can also
+ * return what is not JSON, such as a bare NaN.
+ */
 static void
 write_cast(JsonWriter *out, ScalarFormat *format, Datum value)
 {
-	text *json = try_cast(out, format, value);
+	CastCall call = {out, format, value};
 
-	if (json != NULL &&
-		json_accepts(VARDATA_ANY(json), VARSIZE_ANY_EXHDR(json), 0))
-		json_write_json(out, json);
+	if (attempt(run_cast, &call) &&
+		json_accepts(VARDATA_ANY(call.json), VARSIZE_ANY_EXHDR(call.json), 0))
+		json_write_json(out, call.json);
 	else
 	{
 		write_output(out, format, value);

@@ -41,7 +41,7 @@ $node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
 
 SKIP:
 {
-	skip 'virtual generated columns need PostgreSQL 18', 3 if $node->pg_version < 18;
+	skip 'virtual generated columns need PostgreSQL 18', 4 if $node->pg_version < 18;
 
 	$writer->query(
 		q{
@@ -62,7 +62,14 @@ SKIP:
 		'0.25|{"shown":"0.125"}|{"shown":"4"}',
 		'virtual columns work in transition tables and as keys');
 	is($writer->sqlstate('INSERT INTO computed VALUES (0)'), '00000', 'an excluded virtual column is not computed');
-	$writer->query('DROP TABLE computed');
+	is( $writer->query(
+			q{
+			SELECT FROM stream_ring.create_stream('every'), stream_ring.capture_table('computed', 'every');
+			INSERT INTO computed VALUES (0);
+			SELECT payload->'new', payload->'new_failed' FROM streams.every}),
+		'{"n":0,"shown":"0","inverse":null}|["inverse"]',
+		'a virtual column that cannot be computed fails no write');
+	$writer->query('DROP TABLE streams.every, computed CASCADE');
 }
 
 my %stringified = (LATIN1 => '["euro","emoji"]', SQL_ASCII => '["accent","euro","emoji"]');
