@@ -58,8 +58,8 @@ SKIP:
 	is( $writer->query(
 			q{
 			UPDATE computed SET n = 4;
-			SELECT key, payload->'old', payload->'new' FROM streams.changes ORDER BY seq DESC LIMIT 1}),
-		'0.25|{"shown":"0.125"}|{"shown":"4"}',
+			SELECT key, payload->'old', payload->'new' FROM streams.changes ORDER BY seq DESC LIMIT 2}),
+		qq(0.25||{"shown":"4"}\n8|{"shown":"0.125"}|),
 		'virtual columns work in transition tables and as keys');
 	is($writer->sqlstate('INSERT INTO computed VALUES (0)'), '00000', 'an excluded virtual column is not computed');
 	is( $writer->query(
