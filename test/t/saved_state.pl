@@ -38,8 +38,18 @@ for my $at (0 .. $#rows)
 		{
 			my @state = @rows;
 			substr $state[$at], $start, $length, $edge;
-			push @cases, [ $state[$at], @state ];
+			push @cases, [ $state[$at], 'INSERT INTO _saved_state VALUES ' . join ', ', map { "('hostile', \$\$$_\$\$)" } @state ];
 		}
+	}
+}
+
+# Restored events bring numbers and times of their own, too.
+for my $seq (1, map { ("(1::bigint << $_) - 2", "1::bigint << $_") } 55, 56, 62)
+{
+	for my $time ('now', 'infinity', '-infinity', '294276-01-01', '4713-01-01 BC')
+	{
+		my $sql = "INSERT INTO streams.hostile (seq, published_at, payload) VALUES ($seq, '$time', '1')";
+		push @cases, [ $sql, "SELECT create_consumer('hostile', 'plain', on_gap => 'skip'), create_consumer('hostile', 'late'); $sql" ];
 	}
 }
 
@@ -50,13 +60,14 @@ my (@faults, %outcomes);
 ask($node, "SELECT drop_stream('model')");
 for my $case (@cases)
 {
-	my ($changed, @state) = @{$case};
+	my ($changed, $restore) = @{$case};
 	$tenant->query("SELECT create_stream('hostile', dedupe_ids => 5, max_delivery_seconds => 1)");
-	my $restored = $tenant->sqlstate("INSERT INTO _saved_state VALUES " . join ', ', map { "('hostile', \$\$$_\$\$)" } @state);
+	my $restored = $tenant->sqlstate($restore);
 	push @faults, "$changed: " . $tenant->stderr if $restored =~ /^(XX000|08)/;
 	$outcomes{ $restored eq '00000' ? 'taken' : 'refused' }++;
 	if ($restored eq '00000')
 	{
+		push @faults, "$changed: " . $superuser->stderr if $superuser->sqlstate("$views TABLE _saved_state") ne '00000';
 		$tenant->sqlstate("SELECT publish('hostile', '1', 1, 1); SELECT consume('hostile', 'plain', auto_ack => true); SELECT claim('hostile', 'crew')");
 		push @faults, "$changed: " . $superuser->stderr if $superuser->sqlstate("$views TABLE _saved_state") ne '00000';
 	}
