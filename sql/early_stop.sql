@@ -44,6 +44,13 @@ SELECT * FROM pg_temp.outer_wrapper() LIMIT 2
 DO $d$ DECLARE s bigint; BEGIN SELECT seq INTO s FROM @; END $d$
 DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LOOP EXIT; END LOOP; END $d$
 DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ ORDER BY seq LOOP NULL; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LIMIT 5 LOOP EXIT; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LOOP EXIT WHEN r.seq = 99; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT * FROM pg_temp.wrapper(3) LOOP RETURN; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @, generate_series(1, 2) LOOP EXIT WHEN r.seq = 100; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @, generate_series(1, 2) LOOP NULL; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LIMIT 1 LOOP EXIT; END LOOP; END $d$
+DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LIMIT 10 LOOP NULL; END LOOP; END $d$
 DO $d$ DECLARE s bigint; BEGIN SELECT count(*) INTO s FROM @; END $d$
 DO $d$ DECLARE s bigint[]; BEGIN s := ARRAY(SELECT seq FROM @); END $d$
 SELECT seq FROM @ WHERE seq = 50

@@ -385,6 +385,18 @@ early_stop_acknowledged(FunctionCallInfo fcinfo, const char *consumer,
 		require_rows(running, flow_of_call(fcinfo), consumer, events);
 }
 
+/*
+ * A PL/pgSQL FOR loop, which pins its portal, fetches many rows at a time and
+ * may leave in the middle of them.  It is known to have used them all only when
+ * it comes back for more, which it does even after the last.
+ */
+static bool
+has_fetched_ahead(const QueryDesc *query)
+{
+	return is_portals(query) && ActivePortal->portalPinned &&
+		   query->estate->es_processed > 1;
+}
+
 /* Count the rows that a run has returned against its query's debts. */
 static void
 pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
@@ -392,7 +404,7 @@ pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
 	uint64 rows = query->estate->es_processed;
 	ListCell *cell;
 
-	if (ScanDirectionIsNoMovement(direction) || is_being_held(query))
+	if (is_being_held(query))
 		return;
 	foreach(cell, debts)
 	{
@@ -400,10 +412,11 @@ pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
 
 		if (debt->query != query)
 			continue;
-		if (debt->rows != NO_LIMIT)
+		if (ScanDirectionIsForward(direction) && (count == 0 || rows < count))
+			debt->rows = 0;
+		else if (debt->rows != NO_LIMIT)
 			debt->rows -= direction * (int64) rows;
-		if (ScanDirectionIsForward(direction) &&
-			(count == 0 || rows < count || debt->rows <= 0))
+		if (debt->rows <= 0 && !has_fetched_ahead(query))
 			debts = foreach_delete_current(debts, cell);
 	}
 }
