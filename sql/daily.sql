@@ -52,6 +52,7 @@ BEGIN;
 SELECT publish('daily', '"before"'), reset_stream('daily'), publish('daily', '"again"', dedupe_id => 'seen');
 COMMIT;
 TABLE standing;
+SELECT payload, missed FROM read('daily', 0);
 SELECT payload, missed FROM consume('daily', 'plain');
 SELECT payload, attempt, missed FROM claim('daily', 'shared');
 

@@ -70,6 +70,14 @@ SELECT pg_temp.sqlstate($$SELECT publish('dup_full', '3', dedupe_id => 'rejected
 SELECT alter_stream('dup_full', max_events => 3);
 SELECT publish_batch('dup_full', '[2, 3]', dedupe_ids => '{dropped,rejected}');
 
+-- A large transaction that is rejected at commit pushes out no committed id.
+SELECT create_stream('dup_tight', max_bytes => '64kB', on_full => 'reject', dedupe_ids => 10), publish('dup_tight', '1', dedupe_id => 'kept');
+\set VERBOSITY sqlstate
+SELECT publish_batch('dup_tight', array_agg(to_json(md5(i::text))), dedupe_ids => array_agg(i)) FROM generate_series(1, 5000) i;
+\set VERBOSITY default
+SELECT publish_batch('dup_tight', '[1]', dedupe_ids => '{kept}') AS taken;
+DROP TABLE streams.dup_tight;
+
 -- A duplicate needs no room.
 SELECT publish_batch('dup_full', '[3]', dedupe_ids => '{rejected}');
 SELECT alter_stream('dup_full', dedupe_ids => 0);

@@ -52,11 +52,18 @@ options_without(List *options, List *others)
 }
 
 static List *
-trim_option(int64 seq)
+position_option(char *name, int64 seq)
 {
 	return list_make1(makeDefElem(
-		OPTION_TRIMMED_THROUGH,
-		(Node *) makeString(psprintf("%lld", (long long) seq)), -1));
+		name, (Node *) makeString(psprintf("%lld", (long long) seq)), -1));
+}
+
+/* The options that hold positions, and so belong to one numbering. */
+static List *
+position_options(int64 seq)
+{
+	return list_concat(position_option(OPTION_TRIMMED_THROUGH, seq),
+					   position_option(OPTION_RESET_THROUGH, seq));
 }
 
 /* Returns the options that a new stream may keep: a dump's trim is not one. */
@@ -80,7 +87,8 @@ define_check_options(List *options, const char *stream,
 			 errhint("Choose another compression, or none.")));
 
 	/* pg_upgrade keeps the file, which may still have the trimmed events. */
-	return IsBinaryUpgrade ? options : options_without(options, trim_option(0));
+	return IsBinaryUpgrade ? options
+						   : options_without(options, position_options(0));
 }
 
 static void
@@ -194,7 +202,9 @@ trim(Stream *stream, int64 seq)
 {
 	StreamSettings settings;
 	List *options = changed_options(
-		stream, trim_option(Max(seq, stream->own_trim)), NIL, &settings);
+		stream,
+		position_option(OPTION_TRIMMED_THROUGH, Max(seq, stream->own_trim)),
+		NIL, &settings);
 
 	if (seq > stream->own_trim)
 		store_options(stream, options, &settings);
@@ -223,15 +233,15 @@ define_alter(const char *name, List *set, List *reset)
 	List *options;
 
 	stream_open(&stream, name, STREAM_ALTER);
-	if (has_option(set, OPTION_TRIMMED_THROUGH) ||
-		has_option(reset, OPTION_TRIMMED_THROUGH))
+	if (list_length(options_without(position_options(0),
+									list_concat_copy(set, reset))) < 2)
 		report_fixed_setting(&stream, OPTION_TRIMMED_THROUGH,
 							 "Use stream_ring.trim_stream.");
 
 	/* A follower's numbers start afresh, so no earlier trim may apply to them.
 	 */
 	if (has_option(set, "following"))
-		reset = list_concat_copy(reset, trim_option(0));
+		reset = list_concat_copy(reset, position_options(0));
 	options = changed_options(&stream, set, reset, &settings);
 	if (settings.durable != stream.settings.durable)
 		report_fixed_setting(&stream, "durable", "Create another stream.");
@@ -257,6 +267,8 @@ define_reset(const char *name)
 {
 	Stream stream;
 	StateCopy copy;
+	StreamSettings settings;
+	List *options;
 
 	define_truncate(name);
 	stream_open(&stream, name, STREAM_EXCLUSIVE);
@@ -264,7 +276,9 @@ define_reset(const char *name)
 	copy_find_end(&copy);
 	consumers_reset(&stream, copy.last_seq);
 	lifecycle_reset(&stream);
-	stream_close(&stream);
+	options = changed_options(&stream, position_options(stream.own_trim), NIL,
+							  &settings);
+	store_options(&stream, options, &settings);
 }
 
 /* After the command: remove what the extension's tables have of the stream. */

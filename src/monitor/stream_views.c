@@ -39,6 +39,8 @@ declared_settings(Oid relid)
 	foreach(cell, settings_fetch_options(relid))
 		if (strcmp(lfirst_node(DefElem, cell)->defname,
 				   OPTION_TRIMMED_THROUGH) != 0 &&
+			strcmp(lfirst_node(DefElem, cell)->defname, OPTION_RESET_THROUGH) !=
+				0 &&
 			strcmp(lfirst_node(DefElem, cell)->defname, "compression") != 0)
 			accumArrayResult(
 				names, CStringGetTextDatum(lfirst_node(DefElem, cell)->defname),

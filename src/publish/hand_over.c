@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "log/ack_horizon.h"
 #include "log/dedupe.h"
 #include "log/reservation.h"
 #include "log/restore.h"
@@ -208,6 +209,33 @@ store_events(Stream *stream, const PendingEvents *events, CutPlan *plan,
 	}
 }
 
+/*
+ * Ids are claimed before their events are stored, and a transaction that fails
+ * with more than the window's spare room has pushed committed ones out.  On a
+ * compressed stream the call could not tell whether its events fit.  So a
+ * transaction with that many finds out now, by cutting them once for trial.
+ */
+static void
+require_room_before_ids(Stream *stream, const PendingEvents *events)
+{
+	const StreamSettings *settings = &stream->settings;
+	const PendingTotals *totals = &events->totals;
+	CutPlan plan = {.budget = UNLIMITED_SPACE, .tight = true};
+	CutResult result;
+
+	if (settings->on_full != ON_FULL_REJECT ||
+		totals->ids <=
+			layout_id_capacity(settings->dedupe_ids) - settings->dedupe_ids ||
+		ack_horizon_leaves_room(
+			stream,
+			policy_most_needed(settings, totals->event_bytes, totals->events)))
+		return;
+	cut_events(stream, events, &plan, &result);
+	cut_release(&result);
+	if (!ack_horizon_leaves_room(stream, result.cut.needed))
+		policy_report_full(stream, result.cut.needed, totals->events);
+}
+
 /* checked_ids is what dedupe_find_seen first returned. */
 void
 hand_over(Stream *stream, PendingEvents *events, int64 checked_ids)
@@ -226,7 +254,10 @@ hand_over(Stream *stream, PendingEvents *events, int64 checked_ids)
 	old = MemoryContextSwitchTo(context);
 
 	if (events->totals.ids > 0)
+	{
+		require_room_before_ids(stream, events);
 		claim_ids(stream, events, checked_ids, &claim);
+	}
 	plan.repeated = claim.repeated;
 	plan.repeats = claim.repeats;
 	dropped_ids = store_events(stream, events, &plan,

@@ -335,6 +335,8 @@ resolve_start(StateCopy *copy, ReadStart start, const Filter *filter)
 	if (start.kind == START_SINCE)
 		return copy_position_since(copy, start.value);
 	copy_check_position(copy, start.value);
+	if (start.value == 0)
+		start.value = copy->stream->settings.reset_through;
 	return quiet_skip(copy->stream, filter, start.value);
 }
 

@@ -131,6 +131,8 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 				parse_count(option, stream, 0, MAX_DEDUPE_IDS);
 		else if (strcmp(name, OPTION_TRIMMED_THROUGH) == 0)
 			settings->trimmed_through = parse_count(option, stream, 0, MAX_SEQ);
+		else if (strcmp(name, OPTION_RESET_THROUGH) == 0)
+			settings->reset_through = parse_count(option, stream, 0, MAX_SEQ);
 		else if (strcmp(name, "compression") == 0)
 			settings->compression = parse_codec(option, stream);
 		else if (strcmp(name, "durable") == 0)

@@ -20,6 +20,9 @@
 /* The option through which trim_stream takes effect with its transaction. */
 #define OPTION_TRIMMED_THROUGH "trimmed_through"
 
+/* Likewise for reset_stream, after which position 0 stands for this one. */
+#define OPTION_RESET_THROUGH "reset_through"
+
 /* Attribute numbers of a stream's relation. */
 enum
 {
@@ -52,6 +55,7 @@ typedef struct StreamSettings
 	int64 dedupe_ids;
 	Codec compression;
 	int64 trimmed_through;
+	int64 reset_through;
 	bool following; /* it takes only the events of a stream elsewhere */
 	bool moved;		/* a stream elsewhere has taken over from it */
 } StreamSettings;
