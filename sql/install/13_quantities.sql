@@ -58,11 +58,21 @@ BEGIN
                           ('seconds', 'float8', '{int2,int4,int8,numeric,float4}', '{interval,text,varchar}'))
                   AS types (name, base, widened, parsed)
   LOOP
+    -- The server's own conversions, declared again with this type as their result.
+    -- Otherwise each cast would rely on another, which pg_upgrade may create later.
+    FOR c IN
+      SELECT format('stream_ring_internal.to_%s(pg_catalog.%s)', t.name, s) AS signature, p.prosrc
+      FROM unnest(t.widened) s JOIN pg_proc p ON p.oid = format('pg_catalog.%s(pg_catalog.%s)', t.base, s)::regprocedure
+    LOOP
+      EXECUTE format('CREATE FUNCTION %s RETURNS stream_ring.%s_arg AS %L LANGUAGE internal IMMUTABLE STRICT PARALLEL SAFE',
+                     c.signature, t.name, c.prosrc);
+      EXECUTE format('COMMENT ON FUNCTION %s IS %L', c.signature, format('internal: serves the type %s_arg', t.name));
+    END LOOP;
     FOR c IN
       SELECT 1 AS step, 'pg_catalog.' || t.base AS source, format('stream_ring.%s_arg', t.name) AS target, 'WITHOUT FUNCTION' AS how
       UNION ALL SELECT 1, format('stream_ring.%s_arg', t.name), 'pg_catalog.' || t.base, 'WITHOUT FUNCTION'
       UNION ALL SELECT 2, 'pg_catalog.' || s, format('stream_ring.%s_arg', t.name),
-                       format('WITH FUNCTION pg_catalog.%s(pg_catalog.%s)', t.base, s) FROM unnest(t.widened) s
+                       format('WITH FUNCTION stream_ring_internal.to_%s(pg_catalog.%s)', t.name, s) FROM unnest(t.widened) s
       UNION ALL SELECT 2, 'pg_catalog.' || s, format('stream_ring.%s_arg', t.name), 'WITH INOUT' FROM unnest(t.parsed) s
       ORDER BY 1
     LOOP
