@@ -118,7 +118,7 @@ dispose_of_owned(List *roles, Oid heir)
 			if (OidIsValid(heir))
 				manage_store_definition(NULL, def, false);
 			else
-				manage_drop(NULL, def);
+				manage_drop(def);
 		}
 	}
 }
@@ -208,7 +208,7 @@ prepare_drop(const DropStmt *drop)
 		stream_keep_lock(relid, AccessExclusiveLock);
 		streams = lappend_oid(streams, relid);
 		foreach(cell, definition_list(relid, NULL))
-			manage_drop(NULL, lfirst(cell));
+			manage_drop(lfirst(cell));
 	}
 	foreach(cell, streams)
 		release_dead_letters(lfirst_oid(cell), drop->behavior);
@@ -261,8 +261,6 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 static void
 policy_dropped(const Definition *def)
 {
-	Tables tables = {0};
-
 	if (!compat_holds_relation_lock(def->stream, AccessExclusiveLock) &&
 		!stream_permits(def->stream, STREAM_ALTER, GetUserId()))
 		ereport(
@@ -274,9 +272,7 @@ policy_dropped(const Definition *def)
 			 errhint(
 				 "Use stream_ring.drop_consumer or stream_ring.alter_consumer first.")));
 	LockRelationOid(def->stream, AccessExclusiveLock);
-	if (tables_exist())
-		rows_delete(&tables, def);
-	tables_close(&tables);
+	manage_drop_rows(def);
 }
 
 /* The object access hook.  It also works where the library was loaded late. */

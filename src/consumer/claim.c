@@ -271,7 +271,10 @@ next_due(Claim *claim)
 
 	row = search_row(search, found);
 	attention = partition_attention(row);
-	if (!row->head.mine && !row->head.contended)
+
+	/* Replay writes rows without telling the hints, which outlast promotion. */
+	if (!row->head.mine && !row->head.contended &&
+		!claim->consumer->stream->standby)
 		hints_row_read(rows_hint_key(claim->consumer), found,
 					   search->hints[found].stamp, attention);
 	if (due_at(claim, &attention) > claim->copy.now)

@@ -504,18 +504,25 @@ manage_alter(Consumer *consumer, const ConsumerOptions *options)
 }
 
 /*
- * Drop a consumer that the caller has to itself.  This reads nothing of the
- * stream, which is NULL if it is not open, and trusts nothing in the rows.
+ * Delete the rows of a consumer whose definition is about to go.  This reads
+ * nothing of the stream, and trusts nothing in the rows, which may be missing.
  */
 void
-manage_drop(Stream *stream, const Definition *def)
+manage_drop_rows(const Definition *def)
 {
 	Tables tables = {0};
 
-	if (stream != NULL)
-		ack_horizon_moving(stream, 0, true);
-	rows_delete(&tables, def);
+	ack_horizon_removing(def->stream, 0);
+	if (tables_exist())
+		rows_delete(&tables, def);
 	tables_close(&tables);
+}
+
+/* Drop a consumer that the caller has to itself. */
+void
+manage_drop(const Definition *def)
+{
+	manage_drop_rows(def);
 	definition_delete(def);
 }
 

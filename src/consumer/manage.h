@@ -33,7 +33,8 @@ extern bool manage_store_definition(Stream *stream, Definition *def,
 extern void manage_create(Stream *stream, const char *name, Destination to,
 						  const ConsumerOptions *options, bool if_not_exists);
 extern void manage_alter(Consumer *consumer, const ConsumerOptions *options);
-extern void manage_drop(Stream *stream, const Definition *def);
+extern void manage_drop_rows(const Definition *def);
+extern void manage_drop(const Definition *def);
 extern int64 manage_skip_gap(Consumer *consumer);
 extern int64 manage_seek(Consumer *consumer, Destination to);
 

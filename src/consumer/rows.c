@@ -186,7 +186,11 @@ rows_delete(Tables *tables, const Definition *def)
 {
 	const Table *all[] = {&consumer_table, &partition_table, &gap_table,
 						  &held_table};
+	ConsumerRow old = {.head = {.stream = def->stream, .consumer = def->name}};
 
+	/* A rollback brings the position back, so its events must stay. */
+	if (row_fetch(tables, &consumer_table, &old))
+		ack_horizon_removing(def->stream, Max(0, old.acked_seq));
 	for (int i = 0; i < lengthof(all); i++)
 		row_delete_all(tables, all[i], def->stream, def->name);
 }

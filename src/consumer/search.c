@@ -178,6 +178,10 @@ search_begin(Search *search, Consumer *consumer, StateCopy *copy,
 	search->partitions = consumer->row.partitions;
 	layouts_read(consumer->row.earlier_layouts, &search->layouts);
 
+	/* The events that this transaction has trimmed come back if it fails. */
+	search->unprovable =
+		consumer->stream->own_trim > consumer->stream->settings.trimmed_through;
+
 	if (consumer->row.run != 0)
 		hints_load(rows_hint_key(consumer), search->partitions, search->hints);
 	for (int part = 0; part < search->partitions; part++)

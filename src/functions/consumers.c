@@ -182,7 +182,7 @@ sr_drop_consumer(PG_FUNCTION_ARGS)
 
 	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
 	if (consumer_find(&stream, name, USE_MANAGE, arg_flag(fcinfo, 2), &def))
-		manage_drop(&stream, &def);
+		manage_drop(&def);
 	else
 		ereport(
 			NOTICE,

@@ -14,6 +14,7 @@
 
 #include "access/xact.h"
 #include "log/evict.h"
+#include "log/registry.h"
 #include "log/shared.h"
 #include "miscadmin.h"
 #include "log/ack_horizon.h"
@@ -27,7 +28,7 @@
 typedef struct Moved
 {
 	Oid relid;
-	StreamShared *shared; /* may be freed by now; use only its atomics */
+	StreamShared *shared; /* NULL, or perhaps freed; use only its atomics */
 	int64 old_seq;		  /* the lowest position that a rollback restores */
 
 	bool beyond_ack;
@@ -175,6 +176,27 @@ ack_horizon_get(Stream *stream)
 	return horizon;
 }
 
+/* Remember a change until the transaction ends. */
+static void
+note_moved(Moved change)
+{
+	Moved *moved = find_moved(change.relid);
+
+	if (moved == NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+		moved = palloc(sizeof(Moved));
+		*moved = change;
+		moved_streams = lappend(moved_streams, moved);
+		MemoryContextSwitchTo(old);
+	}
+	if (change.shared != NULL)
+		moved->shared = change.shared;
+	moved->old_seq = Min(moved->old_seq, change.old_seq);
+	moved->beyond_ack |= change.beyond_ack;
+}
+
 /*
  * Call before changing a consumer that is at old_seq.  For anything
  * beyond a plain consumer's ack, waiters and publishers look again when the
@@ -183,19 +205,19 @@ ack_horizon_get(Stream *stream)
 void
 ack_horizon_moving(Stream *stream, int64 old_seq, bool beyond_ack)
 {
-	Moved *moved = find_moved(stream->relid);
+	note_moved((Moved){stream->relid, stream->shared, old_seq, beyond_ack});
+}
 
-	if (moved == NULL)
-	{
-		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+/*
+ * The same for a consumer whose position is being deleted.  A drop opens no
+ * stream, and one that has no slot has nobody to tell.
+ */
+void
+ack_horizon_removing(Oid relid, int64 old_seq)
+{
+	StreamShared *shared = registry_available() ? registry_find(relid) : NULL;
 
-		moved = palloc(sizeof(Moved));
-		*moved = (Moved){stream->relid, stream->shared, old_seq, false};
-		moved_streams = lappend(moved_streams, moved);
-		MemoryContextSwitchTo(old);
-	}
-	moved->old_seq = Min(moved->old_seq, old_seq);
-	moved->beyond_ack |= beyond_ack;
+	note_moved((Moved){relid, shared, old_seq, true});
 }
 
 /* Call after writing a row that puts a consumer at the
@@ -226,6 +248,9 @@ ack_horizon_end_transaction(void)
 	{
 		const Moved *moved = lfirst(cell);
 
+		if (moved->shared == NULL)
+			continue;
+
 		/* The outcome is visible; pairs with the addition in ack_horizon_get.
 		 */
 		pg_memory_barrier();
@@ -243,8 +268,12 @@ ack_horizon_after_locks(void)
 	ListCell *cell;
 
 	foreach(cell, moved_streams)
-		if (((Moved *) lfirst(cell))->beyond_ack)
-			wake_all(((Moved *) lfirst(cell))->shared->waiters);
+	{
+		const Moved *moved = lfirst(cell);
+
+		if (moved->beyond_ack && moved->shared != NULL)
+			wake_all(moved->shared->waiters);
+	}
 	moved_streams = NIL;
 }
 

@@ -1,0 +1,84 @@
+# What one transaction learns about consumers must not outlive its truth: not
+# after that transaction is rolled back, and not after a standby is promoted.
+
+use strict;
+use warnings;
+
+use StreamRing::Ledger;
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main', allows_streaming => 1, conf => ["search_path = 'public, stream_ring'"]);
+my $main = session($node);
+$main->query(
+	q{CREATE FUNCTION drain(s text) RETURNS SETOF bigint LANGUAGE plpgsql AS $$
+	DECLARE
+		got record;
+	BEGIN
+		LOOP
+			SELECT min(lease) AS lease, array_agg(seq) AS seqs INTO got FROM claim(s, 'w');
+			EXIT WHEN got.lease IS NULL;
+			PERFORM ack_lease(s, 'w', got.lease);
+			RETURN QUERY SELECT unnest(got.seqs);
+		END LOOP;
+	END $$;
+	CREATE FUNCTION fill(s text, events integer) RETURNS bigint
+		RETURN (SELECT count(publish(s, to_json(i), 'k' || i)) FROM generate_series(1, events) i)});
+
+my $count = 0;
+for my $removal ("SELECT trim_stream('S', 10)", 'TRUNCATE streams.S')
+{
+	for my $use ("SELECT count(*) FROM drain('S')", "SELECT skip_gap('S', 'w')",
+		"SELECT skip_gap('S', 'w'); SELECT count(*) FROM consumers; SELECT wait_for('S', 'w', 0)")
+	{
+		my $stream = 'trimmed' . ++$count;
+		my $undone = "$removal; $use" =~ s/\bS\b/$stream/gr;
+		$main->query(
+			"SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 4, on_gap => 'skip');
+			SELECT fill('$stream', 20);
+			BEGIN; $undone; ROLLBACK");
+		is($main->query("SELECT count(*) FROM drain('$stream')"), 20, "no event is skipped after undoing $undone");
+	}
+}
+
+# Another consumer is caught up, so that the stream is not left without any.
+for my $change (
+	"SELECT reset_stream('S')",
+	"SELECT seek('S', 'w', start_at => 'latest')",
+	"SELECT drop_consumer('S', 'w')",
+	"SELECT count(*) FROM drain('S')",
+	'DROP OWNED BY S',
+	'DROP POLICY w ON streams.S',
+	'DROP FUNCTION S CASCADE',
+	"SELECT stream_ring_internal.restore_consumer('streams.S'::regclass,
+		jsonb_build_object('kind', 'consumer', 'consumer', 'w', 'settings', 'approved=1', 'position', '{\"acked_seq\": 10}'::jsonb))")
+{
+	my $stream = 'full' . ++$count;
+	my $undone = $change =~ s/\bS\b/$stream/gr;
+	my $handler = $change =~ /FUNCTION/ ? ", handler => '$stream', paused => true" : '';
+	$main->query(
+		"CREATE ROLE $stream;
+		CREATE FUNCTION $stream(event[]) RETURNS integer RETURN 0;
+		SELECT create_stream('$stream', max_events => 10, on_full => 'reject');
+		SELECT create_consumer('$stream', 'w', partitions => 2, owner => '$stream' $handler);
+		SELECT fill('$stream', 10);
+		SELECT create_consumer('$stream', 'ahead', 'latest');
+		BEGIN; $undone");
+	$main->sqlstate("SELECT publish('$stream', '0')");
+	$main->query('ROLLBACK');
+	is($main->sqlstate("SELECT publish('$stream', '0')"), 'SR003', "the stream is still full after undoing $undone");
+}
+
+# A waiter on the standby sees the consumer with nothing to do.
+$main->query("SELECT create_stream('moved'), create_consumer('moved', 'w', partitions => 2, backoff_seconds => 0)");
+my $standby = new_standby($node, 'standby');
+is(ask($standby, "SELECT wait_for('moved', 'w', 0)"), 'f', 'nothing to claim on the standby');
+$main->query(
+	"SELECT fill('moved', 8);
+	SELECT nack('moved', 'w', min(lease), 0) FROM claim('moved', 'w');
+	SELECT count(*) FROM claim('moved', 'w', 1, 0.001)");
+catch_up($node, $standby);
+$standby->promote;
+is(ask($standby, "SELECT count(*) FROM drain('moved')"), 8, 'held and leased events come back after a promotion');
+
+done_testing();
