@@ -466,8 +466,12 @@ close_ranks(Consumer *consumer, PartitionRow *row, List *lines)
 		HeldRow *next =
 			hold_first_of_line(consumer, row->part, *(int64 *) lfirst(cell));
 
+		/* The event that waits for room may be of this key, and need none. */
 		if (next == NULL)
+		{
+			row->waiting_seq = 0;
 			continue;
+		}
 		next->retry.at = Min(next->retry.at, now);
 		count_row(row, next, -1);
 		put(consumer, row, next, true);
@@ -512,12 +516,12 @@ hold_take_back(Consumer *consumer, PartitionRow *row, int64 after_seq)
 	return before - row->held.events;
 }
 
-/* Does a worker have the event now, so that it is not lost if it expires? */
+/* Is the event under the partition's lease, even if that is past its time? */
 static bool
-is_in_hand(const PartitionRow *row, const HeldRow *held, TimestampTz now)
+is_leased(const PartitionRow *row, const HeldRow *held)
 {
-	return row->lease.id != 0 && row->lease.until > now &&
-		   row->lease.line == held->line && held->seq <= row->lease.through;
+	return row->lease.id != 0 && row->lease.line == held->line &&
+		   held->seq <= row->lease.through;
 }
 
 /* Count an expired event. */
@@ -540,7 +544,8 @@ note_expired(const Consumer *consumer, const HeldRow *held, TimestampTz now,
 
 /*
  * Go through the expired events, which are the first by number, up to the first
- * that is not.  With lines, delete them too.
+ * that is not.  One that a worker has in time is not lost.  With lines, delete
+ * them too, and end a lease under which a late worker could acknowledge them.
  */
 static void
 walk_expired(Consumer *consumer, PartitionRow *row, TimestampTz now,
@@ -557,7 +562,7 @@ walk_expired(Consumer *consumer, PartitionRow *row, TimestampTz now,
 		while (expired && row_scan_next(&scan, &held))
 		{
 			expired = hold_is_expired(consumer, &held, now);
-			if (!expired || is_in_hand(row, &held, now))
+			if (!expired || (is_leased(row, &held) && row->lease.until > now))
 			{
 				if (!redriven && outlook->first_seq == 0)
 					outlook->first_seq = held.seq;
@@ -566,8 +571,11 @@ walk_expired(Consumer *consumer, PartitionRow *row, TimestampTz now,
 				continue;
 			}
 			note_expired(consumer, &held, now, outlook, losses);
-			if (lines != NULL)
-				*lines = delete_row(consumer, row, &held, *lines);
+			if (lines == NULL)
+				continue;
+			if (is_leased(row, &held))
+				row->lease.id = 0;
+			*lines = delete_row(consumer, row, &held, *lines);
 		}
 		row_scan_end(&scan);
 	}

@@ -133,6 +133,14 @@ manage_check_handler(const Definition *def)
 				 "must have the privileges of role \"%s\" to give its consumer \"%s\" a handler",
 				 GetUserNameFromId(def->owner, false), def->name),
 			 errhint("The handler would run as that role.")));
+	if (isAnyTempNamespace(get_func_namespace(def->handler)))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg("the handler of consumer \"%s\" cannot be temporary",
+					def->name),
+			 errdetail("The end of its session would drop the consumer too."),
+			 errhint("Create the function in another schema.")));
 	get_func_signature(def->handler, &types, &count);
 	if (get_func_prokind(def->handler) != PROKIND_FUNCTION ||
 		get_func_retset(def->handler) || count != 1 ||

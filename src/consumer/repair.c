@@ -15,6 +15,7 @@
 #include "consumer/progress.h"
 #include "consumer/repair.h"
 #include "log/upkeep.h"
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -218,9 +219,27 @@ repair_skip_event(Consumer *consumer, int64 seq)
 		report_not_next(consumer, seq);
 }
 
-/* Hold a letter's event for a first attempt.  False if there is no room. */
+/*
+ * Has the partition yet to do the event anyway?  After a seek back it may have,
+ * and one event may have several letters.  It must not be held twice.
+ */
 static bool
-take_letter(Consumer *consumer, const StoredEvent *stored)
+is_coming(Consumer *consumer, const PartitionRow *row, int64 seq)
+{
+	StateCopy copy;
+
+	return hold_find(consumer, row->part, seq) != NULL ||
+		   (seq > row->acked_seq &&
+			lease_read_stream(consumer, &copy, row->part, (Range){seq, seq, 1},
+							  (Datum) 0) != NIL);
+}
+
+/*
+ * Hold a letter's event for a first attempt, and count it in *events.  False if
+ * there is no room.
+ */
+static bool
+take_letter(Consumer *consumer, const StoredEvent *stored, int64 *events)
 {
 	PartitionRow row;
 
@@ -228,6 +247,8 @@ take_letter(Consumer *consumer, const StoredEvent *stored)
 				   partition_of_event(&stored->event, stored->seq,
 									  consumer->row.partitions),
 				   &row);
+	if (is_coming(consumer, &row, stored->seq))
+		return true;
 	if (row.held.events > 0 &&
 		!hold_has_room(consumer, &row, hold_event_bytes(&stored->event)))
 	{
@@ -241,6 +262,7 @@ take_letter(Consumer *consumer, const StoredEvent *stored)
 	hold_add(consumer, &row, stored,
 			 (HeldRow){.retry.at = stored->published_at, .redriven = true});
 	partition_store(consumer, &row);
+	(*events)++;
 	return true;
 }
 
@@ -252,15 +274,11 @@ redrive_letter(Consumer *consumer, const StoredEvent *letter, int64 *events)
 
 	if (!letter_read(consumer, &letter->event, &stored))
 		return true;
-	if (hold_event_bytes(&stored.event) > MAX_STREAM_BYTES)
-		ereport(WARNING,
-				(errmsg("dead letter %lld is too large to be given back",
-						(long long) letter->seq),
-				 errhint("It stays in the dead-letter stream.")));
-	else if (take_letter(consumer, &stored))
-		(*events)++;
-	else
-		return false;
+	if (hold_event_bytes(&stored.event) <= MAX_STREAM_BYTES)
+		return take_letter(consumer, &stored, events);
+	ereport(WARNING, (errmsg("dead letter %lld is too large to be given back",
+							 (long long) letter->seq),
+					  errhint("It stays in the dead-letter stream.")));
 	return true;
 }
 
@@ -341,9 +359,11 @@ repair_redrive(Consumer *consumer, int64 max_events)
 static void
 expire_held(Consumer *consumer, TimestampTz now, int *locks_left)
 {
-	for (int part = 0; part<consumer->row.partitions && * locks_left> 0; part++)
+	for (int part = 0; *locks_left > 0 && part < consumer->row.partitions;
+		 part++)
 	{
 		PartitionRow row;
+		Definition def;
 
 		partition_fetch(consumer, part, &row);
 		if (!hold_may_have_expired(consumer, &row, now) ||
@@ -352,8 +372,13 @@ expire_held(Consumer *consumer, TimestampTz now, int *locks_left)
 			continue;
 		(*locks_left)--;
 
-		/* The consumer may have been moved or dropped before the lock. */
-		if (row_fetch(&consumer->tables, &consumer_table, &consumer->row) &&
+		/* An erase or a reset must wait for the commit, as for a worker's. */
+		stream_keep_lock(consumer->def.stream, AccessShareLock);
+
+		/* The consumer may have been moved or replaced before the lock. */
+		if (definition_find(consumer->def.stream, consumer->def.name, &def) &&
+			def.id == consumer->def.id &&
+			row_fetch(&consumer->tables, &consumer_table, &consumer->row) &&
 			row_fetch(&consumer->tables, &partition_table, &row))
 		{
 			hold_expire(consumer, &row, now);
@@ -441,7 +466,28 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 	return events;
 }
 
-/* The names of the streams that a stream's consumers send dead letters to. */
+/*
+ * May an erase leave the consumer's letters alone?  A reader that keeps them in
+ * a stream of its own must not be able to make every erase fail.
+ */
+static bool
+keeps_own_letters(const Stream *stream, const Definition *def)
+{
+	if (!OidIsValid(def->dead_letter) || def->bury_as_owner ||
+		stream_permits(def->dead_letter, STREAM_EXCLUSIVE, GetUserId()))
+		return false;
+	ereport(
+		WARNING,
+		(errmsg(
+			 "not erasing the dead letters of consumer \"%s\" of stream \"%s\"",
+			 def->name, stream->name),
+		 errdetail("They go to stream \"%s\", which another role owns.",
+				   get_rel_name(def->dead_letter)),
+		 errhint("Have that role erase the key there.")));
+	return true;
+}
+
+/* The names of the dead-letter streams that an erase must cover. */
 List *
 consumers_dead_letter_streams(Stream *stream)
 {
@@ -450,8 +496,9 @@ consumers_dead_letter_streams(Stream *stream)
 	ListCell *cell;
 
 	foreach(cell, definition_list(stream->relid, NULL))
-		relids = list_append_unique_oid(
-			relids, ((Definition *) lfirst(cell))->dead_letter);
+		if (!keeps_own_letters(stream, lfirst(cell)))
+			relids = list_append_unique_oid(
+				relids, ((Definition *) lfirst(cell))->dead_letter);
 	foreach(cell, relids)
 		if (relid_is_stream(lfirst_oid(cell)))
 			names = lappend(names, get_rel_name(lfirst_oid(cell)));

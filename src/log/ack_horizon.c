@@ -215,9 +215,7 @@ ack_horizon_moving(Stream *stream, int64 old_seq, bool beyond_ack)
 void
 ack_horizon_removing(Oid relid, int64 old_seq)
 {
-	StreamShared *shared = registry_available() ? registry_find(relid) : NULL;
-
-	note_moved((Moved){relid, shared, old_seq, true});
+	note_moved((Moved){relid, registry_find(relid), old_seq, true});
 }
 
 /* Call after writing a row that puts a consumer at the
