@@ -162,7 +162,7 @@ sub try_transaction
 	my ($intruder, $stream, @statements) = @_;
 	my $session = $sessions{$intruder};
 	my @held;
-	s/STREAM/$stream/g, s/OWN(?!ER)/$intruder/g for @statements;
+	@statements = map { s/STREAM/$stream/gr =~ s/OWN(?!ER)/$intruder/gr } @statements;
 
 	# While this is open, an intruder that queued for a lock would stop the rest of the victim's work.
 	$colleague->query("BEGIN; SELECT publish('victim', '1'); SELECT consume('victim', 'busy')");
