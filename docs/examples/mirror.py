@@ -5,7 +5,8 @@
 In the source, capture each table with exact_text => true, and create the
 stream's consumer "mirror".  In the target, create each table with its primary
 key and one more column, mirrored_seq bigint.  Then start this, and CALL
-stream_ring.backfill for each table.
+stream_ring.backfill for each table.  It holds a transaction in memory, and
+takes those of up to 1 GB.
 """
 
 import sys
@@ -82,7 +83,7 @@ def alter(table, event):
         if old_kind is None:
             run("ADD {} {}", name, kind)
         elif old_kind != column["type"]:
-            value = SQL("NULL") if event["rows_changed"] and not in_key else name
+            value = SQL("NULL") if event.get("rows_changed", True) and not in_key else name
             run("ALTER {} TYPE {} USING {}::text::{}", name, kind, value, kind)
     for name in present:
         run("DROP {}", Identifier(name))
@@ -100,6 +101,9 @@ def apply(seq, event, keys):
         keys.clear()
         alter(table, event)
     elif op == "BACKFILL_START" and "condition" not in event:
+        keys.clear()
+        alter(table, event)
+        target.execute("DELETE FROM mirror_lost WHERE name = %s", [event["table"]])
         target.execute("INSERT INTO mirror_backfills VALUES (%s, %s)", [event["table"], seq])
     elif op == "BACKFILL_END" and "condition" not in event:
         # The rows that no event has named since the start mark are gone from the source.
@@ -108,43 +112,73 @@ def apply(seq, event, keys):
                        .format(Literal(event["table"]), table))
 
 
+def captures():
+    """Each captured table's full name, its own name, and whether the source says that it needs a backfill."""
+    return source.execute(
+        """SELECT table_name, (parse_ident(table_name))[2],
+                  backfill_pid IS NULL AND (needs_backfill OR backfill_state = 'interrupted')
+           FROM stream_ring.captures WHERE stream = %s AND state = 'capturing' """, [STREAM]).fetchall()
+
+
+def lost_tables():
+    return {name for (name,) in target.execute("TABLE mirror_lost")}
+
+
+def note_loss():
+    """What was lost may have been a migration, so a table's events mean nothing until its next start mark."""
+    for _, name, _ in captures():
+        target.execute("INSERT INTO mirror_lost VALUES (%s) ON CONFLICT DO NOTHING", [name])
+
+
+def backfill(after_loss):
+    lost = lost_tables() if after_loss else set()
+    for table, name, needed in captures():
+        if needed or name in lost:
+            start_backfill(table)
+
+
 def apply_batch(events):
     """The position commits with the rows, so a batch that comes again is passed over."""
     keys = {}
     with target.transaction():
         done = target.execute("SELECT seq FROM mirror_position FOR UPDATE").fetchone()[0]
+        lost = lost_tables()
         for seq, event in events:
-            if seq > done:
+            if seq <= done:
+                continue
+            if event is None:  # it has been erased
+                note_loss()
+                lost = lost_tables()
+            elif event["op"] == "BACKFILL_START":
+                apply(seq, event, keys)
+                lost = lost_tables()
+            elif event["table"] not in lost:
                 apply(seq, event, keys)
         target.execute("UPDATE mirror_position SET seq = greatest(seq, %s)", [events[-1][0]])
 
 
-def backfill(everything):
-    for (table,) in source.execute(
-        """SELECT table_name FROM stream_ring.captures WHERE stream = %s AND state = 'capturing'
-           AND (%s OR backfill_pid IS NULL AND (needs_backfill OR backfill_state = 'interrupted'))""",
-        [STREAM, everything],
-    ):
-        start_backfill(table)
-
-
 target.execute("""CREATE TABLE IF NOT EXISTS mirror_position AS SELECT 0::bigint AS seq;
-                  CREATE TABLE IF NOT EXISTS mirror_backfills (name text, seq bigint)""")
-backfill(everything=False)
+                  CREATE TABLE IF NOT EXISTS mirror_backfills (name text, seq bigint);
+                  CREATE TABLE IF NOT EXISTS mirror_lost (name text PRIMARY KEY)""")
+backfill(after_loss=True)
 while True:
     source.execute("SELECT stream_ring.wait_for(%s, 'mirror')", [STREAM])
     try:
         batch = source.execute(
-            "SELECT seq, payload FROM stream_ring.consume(%s, 'mirror', whole_transactions => true)", [STREAM]
+            """SELECT seq, payload
+               FROM stream_ring.consume(%s, 'mirror', max_bytes => 1073741824, whole_transactions => true)""",
+            [STREAM],
         ).fetchall()
     except psycopg.Error as error:
         if error.sqlstate != "SR001":
             raise
+        note_loss()
         source.execute("SELECT stream_ring.skip_gap(%s, 'mirror')", [STREAM])
-        backfill(everything=True)
+        backfill(after_loss=True)
         continue
     if batch:
         apply_batch(batch)
         source.execute("SELECT stream_ring.ack(%s, 'mirror', %s)", [STREAM, batch[-1][0]])
-        if any(event.get("rows_changed") for _, event in batch):
-            backfill(everything=False)
+        erased = any(event is None for _, event in batch)
+        if erased or any(event.get("rows_changed") for _, event in batch):
+            backfill(after_loss=erased)

@@ -35,6 +35,7 @@
 #include "follow/chunk.h"
 #include "follow/key_scan.h"
 #include "follow/manage.h"
+#include "follow/shape.h"
 #include "publish/pending.h"
 #include "util/compat.h"
 #include "value/args.h"
@@ -250,6 +251,20 @@ publish_mark(Step *step, const char *op, const char *more)
 	pending_capture(&step->stream, &event, NULL, 0);
 }
 
+/* A mirror that has met a gap may have missed an ALTER too. */
+static char *
+describe_table(Step *step)
+{
+	CapturedShape shape = {
+		table_shape_read(RelationGetRelid(step->table), NULL),
+		capture_options_read(step->trigger)};
+	StringInfoData members;
+
+	initStringInfo(&members);
+	captured_shape_describe_columns(&members, &shape);
+	return members.data;
+}
+
 /* Makes every check that can be made ahead, and publishes the start mark. */
 static Outcome
 begin(Step *step)
@@ -272,7 +287,7 @@ begin(Step *step)
 		rows += tuples;
 		relation_close(partition, AccessShareLock);
 	}
-	publish_mark(step, "BACKFILL_START", "");
+	publish_mark(step, "BACKFILL_START", describe_table(step));
 	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
 	step->backfill->restart = step->backfill->settled = false;
 	return STEP_TAKEN;

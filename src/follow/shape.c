@@ -291,8 +291,8 @@ separate(StringInfo json)
 }
 
 /* Appends the members "columns" and "key". */
-static void
-describe_columns(StringInfo json, const CapturedShape *shape)
+void
+captured_shape_describe_columns(StringInfo json, const CapturedShape *shape)
 {
 	int level = pin_settings(SETTINGS_SEARCH_PATH);
 	ListCell *cell;
@@ -367,7 +367,7 @@ captured_shape_describe(const CapturedShape *before, const CapturedShape *after,
 	StringInfoData json;
 
 	initStringInfo(&json);
-	describe_columns(&json, after);
+	captured_shape_describe_columns(&json, after);
 	describe_renames(&json, before, after);
 	appendStringInfo(&json, ",\"rows_changed\":%s",
 					 rows_changed ? "true" : "false");

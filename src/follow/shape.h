@@ -6,6 +6,7 @@
 #define SR_FOLLOW_SHAPE_H
 
 #include "catalog/pg_attribute.h"
+#include "lib/stringinfo.h"
 #include "utils/snapshot.h"
 
 #include "capture/definition.h"
@@ -53,5 +54,7 @@ extern ShapeChange captured_shape_compare(const CapturedShape *before,
 extern char *captured_shape_describe(const CapturedShape *before,
 									 const CapturedShape *after,
 									 bool rows_changed);
+extern void captured_shape_describe_columns(StringInfo json,
+											const CapturedShape *shape);
 
 #endif

@@ -90,10 +90,20 @@ is_in_step('migrations are followed');
 
 $mirror->kill_kill;
 $source->query(q{DELETE FROM accounts WHERE id % 2 = 0; TRUNCATE transfers; INSERT INTO transfers DEFAULT VALUES});
+$source->query('ALTER TABLE accounts ADD note text; ALTER TABLE accounts RENAME currency TO unit');
 $source->query('UPDATE accounts SET balance = balance + 1') for 1 .. 9;
 start_mirror();
-is_in_step('a gap is cured, deletes included');
+is_in_step('a gap is cured, deletes and migrations included');
 cmp_ok($source->query('SELECT lost_events FROM stream_ring.delivery_age'), '>', 0, 'there was a gap');
+
+$source->query(q{UPDATE accounts SET note = repeat('x', 2000000) WHERE id < 0});
+is_in_step('a transaction of 20 MB arrives');
+
+$mirror->kill_kill;
+$source->query(q{DELETE FROM accounts WHERE id < 0; UPDATE transfers SET id = -1});
+$source->query(q{SELECT stream_ring.erase('changes', '-1')});
+start_mirror();
+is_in_step('an erased event is taken for a gap');
 $mirror->kill_kill;
 is($errors // '', '', 'the mirror met no error');
 
