@@ -83,6 +83,7 @@ is(ask($node, "$digest streams.mixed"), $expected, 'they survive VACUUM FULL and
 
 # These hold more raw bytes than max_bytes, so a restore must compress to keep them.
 ask($node, "SELECT create_stream('retired', max_bytes => 300000);" . "SELECT post('retired', 100, 1000);" x 10 . "SELECT alter_stream('retired', compression => 'none')");
+ask($node, "SELECT alter_stream('mixed', compression => 'zstd')");
 my $inventory = inventory($node);
 for my $form ([ 'copied', [] ], [ 'inserted', ['--inserts'] ])
 {
@@ -90,6 +91,20 @@ for my $form ([ 'copied', [] ], [ 'inserted', ['--inserts'] ])
 	dump_and_restore($node, $target, dump => [ @{$options}, '--exclude-table-data=ledger' ]);
 	same_inventory(inventory($node, $target), $inventory, "$target: a restore keeps every event");
 	is(ask($node, "$codecs WHERE stream IN ('none', 'lz4', 'zstd')", $target), 'lz4 none zstd', "$target: and the codecs");
+}
+
+# The stream is full of batches that its present codec would make larger.
+my $fill = "SELECT publish_batch('s', array_agg(to_json(rpad('', 600, md5(random()::text))))) FROM generate_series(1, 100);" x 60;
+for my $codec (qw(lz4 none))
+{
+	ask($node, "CREATE DATABASE to_$codec");
+	ask($node, "CREATE EXTENSION stream_ring; SELECT create_stream('s', max_bytes => 65536, compression => 'zstd'); $fill"
+		  . "SELECT alter_stream('s', compression => '$codec')", "to_$codec");
+	dump_and_restore($node, "from_$codec", from => "to_$codec", dump => ['--rows-per-insert=30']);
+
+	local $TODO = 'a restore of many statements takes the best codec only once it is short of room';
+	is(ask($node, "$digest streams.s", "from_$codec"), ask($node, "$digest streams.s", "to_$codec"),
+		"a restore keeps every event of a full stream that was changed to a weaker codec, $codec");
 }
 
 $session = session($node);
