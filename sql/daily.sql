@@ -56,13 +56,14 @@ SELECT payload, missed FROM read('daily', 0);
 SELECT payload, missed FROM consume('daily', 'plain');
 SELECT payload, attempt, missed FROM claim('daily', 'shared');
 
--- erase reaches held events and dead letters.
+-- erase reaches held events, and dead letters even when their consumer is gone.
 SELECT create_stream('daily_dead'), create_stream('daily_other'), reset_stream('daily');
 SELECT create_consumer(s, 'once', partitions => 1, max_attempts => 1, dead_letter => 'daily_dead'), publish(s, '"secret"', 7)
 FROM unnest('{daily,daily_other}'::text[]) s;
 SELECT nack('daily', 'once', min(lease)) FROM claim('daily', 'once');
 SELECT nack('daily_other', 'once', min(lease)) FROM claim('daily_other', 'once');
 SELECT nack('daily', 'shared', min(lease), 3600, 'could not send "secret"') FROM claim('daily', 'shared');
+SELECT drop_consumer('daily', 'once');
 SELECT erase('daily', 7);
 SELECT retry_now('daily', 'shared');
 SELECT key, payload FROM claim('daily', 'shared');

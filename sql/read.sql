@@ -84,3 +84,20 @@ SELECT pg_temp.fill('rd_text', 1001), pg_temp.fill('rd_text', 17, 1048576);
 SELECT (SELECT count(*) FROM read_text('rd_text')) AS small, (SELECT count(*) FROM read_text('rd_text', 1002)) AS large;
 
 DROP TABLE streams.rd, streams.rd_text, streams.rd_bytea;
+
+-- A filtered reader that skips gaps does not spin on one, and hears of it with its next event.
+SELECT FROM create_stream('quiet_key', max_events => 3), publish_batch('quiet_key', '[1, 2, 3]', '{a,a,a}');
+SELECT FROM publish_batch('quiet_key', '[4, 5, 6]', '{a,a,a}');
+SELECT wait('quiet_key', 1, 0, keys => '{z}') AS gap_is_news;
+SELECT count(*) FROM read('quiet_key', 1, on_gap => 'skip', keys => '{z}');
+SELECT wait('quiet_key', 1, 0, keys => '{z}') AS gap_is_news;
+SELECT FROM publish('quiet_key', '7', 'z');
+SELECT wait('quiet_key', 1, 0, keys => '{z}') AS found;
+SELECT seq, missed FROM read('quiet_key', 1, on_gap => 'skip', keys => '{z}');
+
+-- A poll's position may be numeric, or come from a subquery.
+SELECT pg_temp.sqlstate(format('SELECT seq FROM streams.quiet_key WHERE seq > %s ORDER BY seq', position))
+FROM unnest(ARRAY['1::numeric', '(SELECT 1)', '6.5', '1e30']) AS positions (position);
+SELECT bound, (SELECT count(*) FROM streams.quiet_key WHERE seq >= bound) AS above, (SELECT count(*) FROM streams.quiet_key WHERE bound > seq) AS below
+FROM unnest('{6.5, 7, 7.5, -1e30, NaN}'::numeric[]) bound;
+DROP TABLE streams.quiet_key;

@@ -23,6 +23,8 @@
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
 #include "relation/open.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"
 
@@ -39,6 +41,17 @@ typedef struct Bound
 } Bound;
 
 static set_rel_pathlist_hook_type next_pathlist;
+
+/* A driver may send a position as numeric, and then seq is cast to match. */
+static const Node *
+without_numeric_cast(const Node *node)
+{
+	const FuncExpr *cast = (const FuncExpr *) node;
+
+	return IsA(node, FuncExpr) && cast->funcid == F_NUMERIC_INT8
+			   ? linitial(cast->args)
+			   : node;
+}
 
 static bool
 is_ordered_column(const Node *node, Index relid)
@@ -112,8 +125,9 @@ match_bound(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
 	if (!IsA(op, OpExpr) || list_length(op->args) != 2 ||
 		condition->pseudoconstant)
 		return false;
-	commuted = !is_ordered_column(linitial(op->args), rel->relid);
-	column = list_nth(op->args, commuted);
+	commuted = !is_ordered_column(without_numeric_cast(linitial(op->args)),
+								  rel->relid);
+	column = (const Var *) without_numeric_cast(list_nth(op->args, commuted));
 	bound->value = list_nth(op->args, !commuted);
 	if (!is_ordered_column((const Node *) column, rel->relid) ||
 		!is_fixed(root, rel, bound->value))
@@ -121,7 +135,8 @@ match_bound(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
 
 	bound->column = column->varattno;
 	bound->strategy = get_op_opfamily_strategy(
-		op->opno, lookup_type_cache(column->vartype, TYPECACHE_BTREE_OPFAMILY)
+		op->opno, lookup_type_cache(exprType(list_nth(op->args, commuted)),
+									TYPECACHE_BTREE_OPFAMILY)
 					  ->btree_opf);
 	if (bound->strategy != InvalidStrategy && commuted)
 		bound->strategy = BTMaxStrategyNumber + 1 - bound->strategy;

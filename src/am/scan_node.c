@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "access/xact.h"
 #include "am/scan.h"
 #include "am/scan_node.h"
@@ -26,6 +28,19 @@ typedef struct StreamScanState
 	StreamScan scan;
 } StreamScanState;
 
+/* Rounding down loses no row, since each is checked against the condition. */
+static int64
+numeric_bound(Datum value)
+{
+	double rough =
+		DatumGetFloat8(DirectFunctionCall1(numeric_float8_no_overflow, value));
+
+	if (!(fabs(rough) <= (double) MAX_SEQ))
+		return rough < 0 ? -MAX_SEQ : MAX_SEQ;
+	return DatumGetInt64(DirectFunctionCall1(
+		numeric_int8, DirectFunctionCall1(numeric_floor, value)));
+}
+
 static int64
 bound_value(Datum value, Oid type)
 {
@@ -37,6 +52,8 @@ bound_value(Datum value, Oid type)
 			return DatumGetInt16(value);
 		case INT4OID:
 			return DatumGetInt32(value);
+		case NUMERICOID:
+			return numeric_bound(value);
 		case DATEOID:
 			return date2timestamptz_opt_overflow(DatumGetDateADT(value),
 												 &overflow);

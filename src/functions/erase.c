@@ -6,21 +6,24 @@
 
 #include "consumer/repair.h"
 #include "log/upkeep.h"
+#include "miscadmin.h"
+#include "nodes/value.h"
 #include "read/reader.h"
 #include "relation/lifecycle.h"
 #include "relation/tidy.h"
+#include "relation/visit.h"
 #include "storage/pool.h"
 #include "utils/json.h"
+#include "utils/lsyscache.h"
 #include "value/args.h"
 #include "value/label.h"
 
 PG_FUNCTION_INFO_V1(sr_erase);
 PG_FUNCTION_INFO_V1(sr_scrub_stream);
 
-/* Have the commit apply an erasure.  Returns how many retained events it will
- * change. */
+/* How many of a stream's retained events an erasure would change. */
 static int64
-erase_in_stream(Stream *stream, const Erasure *erasure)
+count_matches(Stream *stream, const Erasure *erasure)
 {
 	FilterKey key = {.bytes = erasure->key_bytes, .text = erasure->key};
 	StateCopy copy;
@@ -33,31 +36,80 @@ erase_in_stream(Stream *stream, const Erasure *erasure)
 	while (reader_next(&reader))
 		events += erase_applies(erasure, &reader.current.event);
 	reader_end(&reader);
-	lifecycle_erased(stream, erasure);
 	return events;
+}
+
+/* Have the commit apply an erasure.  Returns how many events it will change. */
+static int64
+erase_in_stream(Stream *stream, const Erasure *erasure)
+{
+	int64 events = count_matches(stream, erasure);
+
+	lifecycle_erased(stream, erasure);
+	return events +
+		   consumers_erase_key(stream, erasure->key, (int) erasure->key_bytes);
 }
 
 /*
  * A dead letter has its event's key, but the stream that holds it may have
- * other sources, so the letter must also name this one.
+ * other events and sources, so the letter must also name this one.
  */
-static int64
-erase_dead_letters(const char *name, const Stream *source, Erasure erasure)
+static Erasure
+erasure_of_letters(const Stream *source, Erasure erasure)
 {
-	Stream stream;
-	StringInfoData member;
-	int64 events;
+	StringInfoData members;
 
-	initStringInfo(&member);
-	appendStringInfoString(&member, "\"stream\": ");
-	escape_json(&member, source->name);
-	erasure.containing = member.data;
+	initStringInfo(&members);
+	appendStringInfoString(&members, ", \"stream\": ");
+	escape_json(&members, source->name);
+	appendStringInfoString(&members, ", \"consumer\": ");
+	erasure.containing = members.data;
+	return erasure;
+}
 
-	stream_open(&stream, name, STREAM_EXCLUSIVE);
-	events = erase_in_stream(&stream, &erasure) +
-			 consumers_erase_key(&stream, erasure.key, (int) erasure.key_bytes);
-	stream_close(&stream);
-	return events;
+typedef struct LetterSearch
+{
+	const Erasure *erasure;
+	bool found;
+} LetterSearch;
+
+static void
+look_for_letters(Stream *stream, void *arg)
+{
+	LetterSearch *search = arg;
+
+	search->found = stream->settings.payload_type == JSONOID &&
+					count_matches(stream, search->erasure) > 0;
+}
+
+/*
+ * The streams that have the source's letters.  A consumer may have been dropped
+ * or given another dead-letter stream, and nothing remembers the old one.  So
+ * the key is looked up in all the streams that the user could erase from.
+ */
+static List *
+streams_with_letters(Stream *source, const Erasure *erasure)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, consumers_dead_letter_streams(source))
+		names = lappend(names, makeString(lfirst(cell)));
+	foreach(cell, visit_list_streams())
+	{
+		Oid relid = lfirst_oid(cell);
+		LetterSearch search = {erasure};
+
+		if (relid == source->relid ||
+			!stream_permits(relid, STREAM_EXCLUSIVE, GetUserId()))
+			continue;
+		if (!visit_stream(relid, true, look_for_letters, &search) &&
+			visit_failure(relid) != NULL)
+			visit_report(visit_failure(relid), WARNING);
+		if (search.found)
+			names = list_append_unique(names, makeString(get_rel_name(relid)));
+	}
+	return names;
 }
 
 Datum
@@ -73,10 +125,17 @@ sr_erase(PG_FUNCTION_ARGS)
 	arg_stream(fcinfo, &stream, STREAM_EXCLUSIVE);
 	key = label_from_value(stream.name, payload_argument(fcinfo, 1), "key");
 	erasure = (Erasure){.key = key.text, .key_bytes = key.bytes};
-	events = erase_in_stream(&stream, &erasure) +
-			 consumers_erase_key(&stream, key.text, (int) key.bytes);
-	foreach(cell, consumers_dead_letter_streams(&stream))
-		events += erase_dead_letters(lfirst(cell), &stream, erasure);
+	events = erase_in_stream(&stream, &erasure);
+
+	erasure = erasure_of_letters(&stream, erasure);
+	foreach(cell, streams_with_letters(&stream, &erasure))
+	{
+		Stream letters;
+
+		stream_open(&letters, strVal(lfirst(cell)), STREAM_EXCLUSIVE);
+		events += erase_in_stream(&letters, &erasure);
+		stream_close(&letters);
+	}
 	stream_close(&stream);
 	PG_RETURN_INT64(events);
 }

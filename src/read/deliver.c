@@ -213,6 +213,10 @@ finish_at_end(DeliveryCursor *cursor)
 	pass_unwanted(cursor, true);
 	if (meets_gap && reader->gap.count > 0)
 		meet_gap(cursor);
+	else if (cursor->skip_gaps && delivery->filter != NULL &&
+			 reader->gap.count > 0)
+		quiet_note_skipped_gap(reader->copy->stream, delivery->filter,
+							   delivery->position);
 	return finish(cursor);
 }
 
@@ -248,7 +252,7 @@ report_txn_too_large(const DeliveryCursor *cursor)
 			 "whole_transactions returns all of its events or none, and max_bytes is %lld.",
 			 (long long) cursor->delivery->max_bytes),
 		 errhint(
-			 "Raise max_bytes, or read this transaction without whole_transactions.")));
+			 "Raise this call's max_bytes argument, or read this transaction without whole_transactions.")));
 }
 
 /* Is the reader's event within the call's limits?  The first always is, unless
@@ -370,7 +374,8 @@ has_wanted_event(StateCopy *copy, int64 after_seq, Filter *filter,
 		reader_finish_gap(&reader);
 	quiet_note(copy->stream, filter, after_seq,
 			   Max(after_seq, position_before(&reader, !found)));
-	found |= gap_is_news && reader.gap.count > 0;
+	found |= gap_is_news && reader.gap.count > 0 &&
+			 !quiet_gap_is_skipped(copy->stream, filter, after_seq);
 
 	reader.skip_invisible = true;
 	*held_back |= !found && reader.stop_seq != 0 && reader_next(&reader);

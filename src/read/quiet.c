@@ -22,6 +22,7 @@ typedef struct Stretch
 	uint64 filter;
 	int64 after_seq;
 	int64 through_seq;
+	bool gap_skipped; /* a read has chosen to skip the gap that follows */
 } Stretch;
 
 typedef struct Latest
@@ -78,6 +79,26 @@ quiet_note(const Stream *stream, const Filter *filter, int64 after_seq,
 	else if (stretch)
 		*stretch =
 			(Stretch){stream->relid, filter->identity, after_seq, through_seq};
+}
+
+/*
+ * A read that skips gaps has found no event to report one on.  Its position
+ * stays before the gap, so without this note every wait would end at once.
+ */
+void
+quiet_note_skipped_gap(const Stream *stream, const Filter *filter, int64 seq)
+{
+	Stretch *stretch = slot_of(stream, filter);
+
+	stretch->gap_skipped |= covers(stretch, stream, filter, seq);
+}
+
+bool
+quiet_gap_is_skipped(const Stream *stream, const Filter *filter, int64 seq)
+{
+	const Stretch *stretch = slot_of(stream, filter);
+
+	return covers(stretch, stream, filter, seq) && stretch->gap_skipped;
 }
 
 /* The end of the stretch last noted for the stream.  False if there was none.

@@ -12,6 +12,10 @@ extern int64 quiet_skip(const Stream *stream, const Filter *filter,
 						int64 after_seq);
 extern void quiet_note(const Stream *stream, const Filter *filter,
 					   int64 after_seq, int64 through_seq);
+extern void quiet_note_skipped_gap(const Stream *stream, const Filter *filter,
+								   int64 seq);
+extern bool quiet_gap_is_skipped(const Stream *stream, const Filter *filter,
+								 int64 seq);
 extern bool quiet_latest(const Stream *stream, int64 *position);
 
 #endif

@@ -10,6 +10,11 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "commands/defrem.h"
+#include "utils/fmgroids.h"
 #include "access/xact.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
@@ -203,4 +208,24 @@ visit_report(const VisitFailure *failure, int level)
 			 errmsg("leaving out stream \"%s\": %s", name, failure->message),
 			 failure->detail[0] ? errdetail("%s", failure->detail) : 0,
 			 failure->hint[0] ? errhint("%s", failure->hint) : 0));
+}
+
+/* The OIDs of this database's streams.  Locks none of them. */
+List *
+visit_list_streams(void)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	List *streams = NIL;
+
+	ScanKeyInit(&key, Anum_pg_class_relam, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(get_am_oid(STREAM_ACCESS_METHOD, false)));
+	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 1, &key);
+	while ((tuple = systable_getnext(scan)) != NULL)
+		streams = lappend_oid(streams, ((Form_pg_class) GETSTRUCT(tuple))->oid);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return streams;
 }

@@ -21,6 +21,7 @@ typedef struct VisitFailure
 	char hint[VISIT_TEXT_BYTES];
 } VisitFailure;
 
+extern List *visit_list_streams(void);
 extern bool visit_stream(Oid relid, bool wait, Visitor visitor, void *arg);
 extern const VisitFailure *visit_failure(Oid relid);
 extern void visit_forget_failure(void);

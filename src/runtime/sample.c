@@ -10,12 +10,9 @@
  */
 #include "postgres.h"
 
-#include "access/table.h"
 #include "access/tableam.h"
-#include "access/genam.h"
 #include "access/xact.h"
 #include "access/xlog.h"
-#include "catalog/pg_class.h"
 #include "catalog/pg_type.h"
 #include "commands/defrem.h"
 #include "consumer/repair.h"
@@ -29,7 +26,6 @@
 #include "relation/visit.h"
 #include "storage/pool.h"
 #include "util/extension.h"
-#include "utils/fmgroids.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -106,31 +102,6 @@ tend_stream(Oid relid)
 	commit_transaction();
 }
 
-/* The database's streams, in a list that outlasts the transaction. */
-static List *
-list_streams(Oid access_method)
-{
-	Relation catalog = table_open(RelationRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-	List *streams = NIL;
-
-	ScanKeyInit(&key, Anum_pg_class_relam, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(access_method));
-	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 1, &key);
-	while ((tuple = systable_getnext(scan)) != NULL)
-	{
-		MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
-
-		streams = lappend_oid(streams, ((Form_pg_class) GETSTRUCT(tuple))->oid);
-		MemoryContextSwitchTo(old);
-	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return streams;
-}
-
 /*
  * Log the alerts that have fired or cleared on the streams whose OIDs are
  * above "after", up to "through".  A range also covers streams that are gone.
@@ -169,7 +140,12 @@ sample_database(void)
 	access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
 	usable = OidIsValid(access_method) && !extension_is_outdated();
 	if (usable)
-		streams = list_streams(access_method);
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
+
+		streams = visit_list_streams();
+		MemoryContextSwitchTo(old);
+	}
 	if (usable && !RecoveryInProgress())
 		roster_discover();
 	commit_transaction();
