@@ -283,11 +283,15 @@ next_due(Claim *claim)
 	return row;
 }
 
-/* Remember a partition that has a loss to tell of. */
+/*
+ * Remember a partition that has a loss to tell of.  Another worker that has the
+ * partition may be telling it as "missed", but an error is for every worker.
+ */
 static void
 note_unreported(Claim *claim, const PartitionRow *row)
 {
-	if (row->unreported_events > 0 && !row->head.contended)
+	if (row->unreported_events > 0 &&
+		!(row->head.contended && claim->consumer->def.skip_gaps))
 		claim->unreported =
 			list_append_unique_int(claim->unreported, row->part);
 }
@@ -526,34 +530,6 @@ take_work(Claim *claim, bool may_cross_gap)
 	return NULL;
 }
 
-/*
- * Try for a lease, with LOCK_SEARCH in *mode.  Returns whether there is nothing
- * more to try.
- */
-static bool
-make_pass(Claim *claim, LOCKMODE *mode)
-{
-	const Definition *def = &claim->consumer->def;
-	LOCKMODE held = *mode;
-	PartitionRow *row = NULL;
-
-	definition_lock(def, LOCK_SEARCH, held, true);
-	begin_pass(claim, is_free, GetActiveSnapshot());
-	attend(claim);
-	if (claim->events == NIL)
-		row = take_work(claim, held == ExclusiveLock);
-	if (row != NULL)
-		lease_from_stream(claim, row);
-
-	if (claim->search.gap.count > 0 && held == ExclusiveLock)
-		settle_gap(claim);
-	else if (claim->search.gap.count > 0)
-		*mode = ExclusiveLock;
-	search_end(&claim->search);
-	definition_unlock(def, LOCK_SEARCH, held);
-	return claim->events != NIL || (row == NULL && *mode == held);
-}
-
 /* The losses that no worker has been told of.  With clear, this one is told. */
 static Range
 collect_unreported(Claim *claim, bool clear)
@@ -576,6 +552,53 @@ collect_unreported(Claim *claim, bool clear)
 			partition_store(claim->consumer, row);
 	}
 	return loss;
+}
+
+/*
+ * Raise SR001 if the claim has met a loss.  This must come before the search
+ * ends: others would take the loss for settled, though its record is about to
+ * be rolled back, and go on past it.
+ */
+static void
+refuse_loss(Claim *claim)
+{
+	Range loss = collect_unreported(claim, false);
+
+	if (loss.count > 0)
+		deliver_report_gap(&claim->copy, &loss, claim->consumer->def.name,
+						   true);
+}
+
+/*
+ * Try for a lease, with LOCK_SEARCH in *mode.  Returns whether there is nothing
+ * more to try.
+ */
+static bool
+make_pass(Claim *claim, LOCKMODE *mode)
+{
+	const Definition *def = &claim->consumer->def;
+	LOCKMODE held = *mode;
+	PartitionRow *row = NULL;
+	bool last;
+
+	definition_lock(def, LOCK_SEARCH, held, true);
+	begin_pass(claim, is_free, GetActiveSnapshot());
+	attend(claim);
+	if (claim->events == NIL)
+		row = take_work(claim, held == ExclusiveLock);
+	if (row != NULL)
+		lease_from_stream(claim, row);
+
+	if (claim->search.gap.count > 0 && held == ExclusiveLock)
+		settle_gap(claim);
+	else if (claim->search.gap.count > 0)
+		*mode = ExclusiveLock;
+	last = claim->events != NIL || (row == NULL && *mode == held);
+	if (!def->skip_gaps && (last || held == ExclusiveLock))
+		refuse_loss(claim);
+	search_end(&claim->search);
+	definition_unlock(def, LOCK_SEARCH, held);
+	return last;
 }
 
 /* A claim that has found nothing yet. */
@@ -620,7 +643,6 @@ claim_events(Consumer *consumer, int64 usecs, Lease *lease, Delivery *delivery)
 {
 	LOCKMODE mode = ShareLock;
 	Claim *claim;
-	Range loss;
 
 	*lease = (Lease){0};
 	delivery->events = 0;
@@ -632,13 +654,9 @@ claim_events(Consumer *consumer, int64 usecs, Lease *lease, Delivery *delivery)
 	while (!make_pass(claim, &mode))
 		CHECK_FOR_INTERRUPTS();
 
-	loss = collect_unreported(claim,
-							  consumer->def.skip_gaps && claim->events != NIL);
-	if (loss.count > 0 && !consumer->def.skip_gaps)
-		deliver_report_gap(&claim->copy, &loss, consumer->def.name, true);
 	*lease = claim->lease;
 	if (claim->events != NIL)
-		emit_events(claim, loss.count, delivery);
+		emit_events(claim, collect_unreported(claim, true).count, delivery);
 	list_free_deep(claim->events);
 	pfree(claim);
 }

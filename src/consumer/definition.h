@@ -40,10 +40,12 @@ typedef struct Definition
 typedef enum ConsumerLock
 {
 	LOCK_USE = -1,		  /* its position: shared by workers, else exclusive */
-	LOCK_DEFINITION = -2, /* its settings, and a shared consumer's own row */
+	LOCK_DEFINITION = -2, /* its settings */
 	LOCK_SEARCH = -3,	  /* for moments; see progress.c */
 	LOCK_GAPS = -4,		  /* merging its list of gaps */
-	LOCK_START = -5		  /* giving it a position when it has none */
+	LOCK_START = -5,	  /* giving it a position when it has none */
+	LOCK_REPAIR =
+		-6 /* a shared one's own row, and several partitions at once */
 } ConsumerLock;
 
 /* Called in the transaction that creates, alters or restores a consumer. */

@@ -492,6 +492,18 @@ repartition(Consumer *consumer)
 		partition_store(consumer, &parts[part]);
 }
 
+/* How far redrive has read in one stream says nothing about another. */
+static void
+forget_redriven(Consumer *consumer)
+{
+	definition_lock(&consumer->def, LOCK_REPAIR, ExclusiveLock, true);
+	row_fetch(&consumer->tables, &consumer_table, &consumer->row);
+	if (consumer->row.redriven_seq == 0)
+		return;
+	consumer->row.redriven_seq = 0;
+	rows_store_consumer(consumer);
+}
+
 /* The consumer is open for USE_ALTER, or to change partitions for USE_MANAGE.
  */
 void
@@ -501,12 +513,8 @@ manage_alter(Consumer *consumer, const ConsumerOptions *options)
 
 	apply_options(consumer->stream, &consumer->def, options);
 	manage_store_definition(consumer->stream, &consumer->def, false);
-	if (consumer->def.dead_letter != old.dead_letter &&
-		consumer->row.redriven_seq != 0)
-	{
-		consumer->row.redriven_seq = 0;
-		rows_store_consumer(consumer);
-	}
+	if (consumer->def.dead_letter != old.dead_letter)
+		forget_redriven(consumer);
 	if (consumer->def.partitions != old.partitions)
 		repartition(consumer);
 }

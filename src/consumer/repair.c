@@ -4,7 +4,8 @@
  *	  stream does to all its consumers.
  *
  * The repairs work alongside a shared consumer's workers, and wait only for the
- * partitions that they change.
+ * partitions that they change.  Those that change several take turns, as they
+ * come to them in different orders.
  */
 #include "postgres.h"
 
@@ -84,6 +85,8 @@ repair_retry_now(Consumer *consumer, const char *key)
 	int partitions = consumer->row.partitions;
 	int64 keys = 0;
 
+	if (key == NULL)
+		definition_lock(&consumer->def, LOCK_REPAIR, ExclusiveLock, true);
 	for (int part = 0; part < partitions; part++)
 	{
 		PartitionRow row;
@@ -323,14 +326,15 @@ repair_redrive(Consumer *consumer, int64 max_events)
 	Progress progress;
 	StateCopy copy;
 	Stream letters;
+	const char *name;
 	int64 events = 0;
 	bool all;
 
-	/* The lock guards the consumer's row and its dead_letter. */
-	definition_lock(&consumer->def, LOCK_DEFINITION, ExclusiveLock, true);
+	/* Whoever had the lock may have changed the row, or the dead_letter. */
+	definition_lock(&consumer->def, LOCK_REPAIR, ExclusiveLock, true);
 	definition_find(consumer->def.stream, consumer->def.name, &consumer->def);
 	row_fetch(&consumer->tables, &consumer_table, row);
-	if (!OidIsValid(consumer->def.dead_letter))
+	if ((name = get_rel_name(consumer->def.dead_letter)) == NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("consumer \"%s\" of stream \"%s\" has no dead letters",
@@ -339,7 +343,7 @@ repair_redrive(Consumer *consumer, int64 max_events)
 
 	copy_take_for_reading(&copy, consumer->stream);
 	progress_measure(&copy, consumer, &progress);
-	stream_open(&letters, get_rel_name(consumer->def.dead_letter), STREAM_READ);
+	stream_open(&letters, name, STREAM_READ);
 	all = redrive_letters(consumer, &letters, max_events, &events);
 	stream_close(&letters);
 
