@@ -9,6 +9,7 @@ use PostgreSQL::Test::Utils;
 use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
+use Time::HiRes qw(usleep);
 
 seed();
 my $node = ledger_node('main', allows_streaming => 1);
@@ -221,9 +222,15 @@ for my $filter ("keys => '{mine}'", q(headers => '{"tenant": "7"}'))
 }
 
 # While it sleeps, the stream turns over.  None of the evicted events was wanted.
+# Like any reader it needs the processor once in a lap, so the publisher lets it finish whenever it runs.
+$user->query("SELECT alter_stream('busy', max_events => 100)");
 $waiter->start("SELECT payload, missed FROM read('busy', " . $user->query("SELECT last_seq('busy')") . ", wait_seconds => 600, keys => '{quiet}')");
 $waiter->await_blocked('Extension');
-$user->query($noise) for 1 .. 20;
+for (1 .. 60)
+{
+	$user->query($noise);
+	usleep(1000) while slurp_file('/proc/' . $waiter->pid . '/status') =~ /^State:\s*[RD]/m;
+}
 $user->query("SELECT publish('busy', '7', 'quiet')");
 is($waiter->finish . ' ' . $waiter->stdout, '00000 7|0', 'a waiter that sleeps through unwanted events meets no false gap');
 
