@@ -41,6 +41,21 @@ for my $removal ("SELECT trim_stream('S', 10)", 'TRUNCATE streams.S')
 	}
 }
 
+# Event 1 and the barrier, 202, are the first partition's.  The second has done
+# so much in between that a search would leap to where its hint says it is.
+$main->query(
+	q{SELECT create_stream('barred'), create_consumer('barred', 'w', partitions => 2);
+	SELECT min(i::text) FILTER (WHERE partition_of(i::text, 2) = 0) AS first,
+		min(i::text) FILTER (WHERE partition_of(i::text, 2) = 1) AS second FROM generate_series(1, 9) i \gset
+	SELECT count(publish('barred', '0', CASE i WHEN 1 THEN :'first' ELSE :'second' END)) FROM generate_series(1, 201) i;
+	SELECT publish('barred', '{"op":"TRUNCATE","schema":"x"}'), publish('barred', '0', :'second');
+	SELECT lease FROM claim('barred', 'w') \gset
+	SELECT count(*) FROM drain('barred');
+	SELECT release('barred', 'w', :lease);
+	BEGIN; SELECT count(*) FROM drain('barred'); ROLLBACK});
+is($main->query("SELECT seq FROM claim('barred', 'w'); SELECT seq FROM claim('barred', 'w')"),
+	1, 'a barrier that was done and undone holds later events back');
+
 # Another consumer is caught up, so that the stream is not left without any.
 for my $change (
 	"SELECT reset_stream('S')",
