@@ -65,5 +65,8 @@ SELECT create_stream('small', max_events => 100);
 SELECT capture_table('sales', 'small', key => '{region,day,n}');
 CALL backfill('sales', 'small');
 
+-- The end mark of one partition would have a mirror remove the others' rows.
+CALL backfill('early', 'small');
+
 DROP SCHEMA shop CASCADE;
 SELECT stream_ring.drop_stream('changes'), stream_ring.drop_stream('small');

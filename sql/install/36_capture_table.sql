@@ -28,7 +28,7 @@ CREATE TABLE _backfill (
   waiting_for text,
   finished_at timestamptz,
   lapses_seen bigint NOT NULL,       -- _capture.lapses when it began
-  lapses_cured bigint NOT NULL       -- the same for the last that ended and had no condition
+  lapses_cured bigint NOT NULL       -- the same for the last that ended and had no condition; -1 if one is owed
 ) USING heap;
 COMMENT ON TABLE _backfill IS 'internal: where each backfill is; see the view captures';
 CREATE INDEX _backfill_index ON _backfill (stream, relid);

@@ -14,7 +14,8 @@ RETURN has_table_privilege(stream, 'SELECT, INSERT') OR pg_has_role('pg_monitor'
 COMMENT ON FUNCTION stream_ring_internal.may_see_capture IS 'internal: who sees a row of the view captures';
 
 CREATE VIEW _capture_state WITH (security_barrier) AS
-SELECT c.stream, c.relid, c.captured_name, c.last_name, c.ended, c.cause, c.since,
+SELECT c.stream, c.relid, c.captured_name, c.last_name, c.ended,
+       CASE WHEN b.lapses_cured < 0 THEN 'a backfill was left unfinished' ELSE c.cause END AS cause, c.since,
        NOT c.ended AND c.lapses > coalesce(b.lapses_cured, 0) AS needs_backfill
 FROM _capture c LEFT JOIN _backfill b ON (b.stream, b.relid) = (c.stream, c.relid)
 WHERE stream_ring_internal.may_see_capture(c.stream, c.relid);

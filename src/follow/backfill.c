@@ -77,12 +77,15 @@ typedef struct Step
 
 PG_FUNCTION_INFO_V1(sr_backfill);
 
-/* Opens a relation, or returns NULL if that would mean waiting or it is gone.
+/*
+ * Opens a relation, or returns NULL if that would mean waiting or it is gone.
+ * The lock is a writer's, so that a migration comes between two chunks as it
+ * does between two writers, even one that lets readers in.
  */
 static Relation
 open_if_free(Oid relid)
 {
-	return ConditionalLockRelationOid(relid, AccessShareLock)
+	return ConditionalLockRelationOid(relid, RowExclusiveLock)
 			   ? try_relation_open(relid, NoLock)
 			   : NULL;
 }
@@ -118,6 +121,25 @@ held_up_by_lock(Step *step)
 	return held_up(step, "a lock on the table");
 }
 
+/*
+ * The marks would name the whole table, and a mirror would then remove the rows
+ * of its other partitions.
+ */
+static void
+refuse_partition(CaptureTrigger *trigger)
+{
+	if (OidIsValid(trigger->parent))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg(
+				 "cannot backfill partition \"%s\", which is captured as part of table \"%s\"",
+				 get_rel_name(trigger->relid),
+				 get_rel_name(capture_trigger_top(trigger, NULL)->relid)),
+			 errhint(
+				 "Backfill that table, with a condition if only some rows are wanted.")));
+}
+
 /* The trigger whose options the rows follow: the one that captures INSERT. */
 static const Trigger *
 find_trigger(Relation table, const char *stream)
@@ -131,7 +153,10 @@ find_trigger(Relation table, const char *stream)
 		if (TRIGGER_FOR_INSERT(trigger->tgtype) &&
 			trigger->tgenabled != TRIGGER_DISABLED &&
 			strcmp(trigger->tgargs[0], stream) == 0)
+		{
+			refuse_partition(lfirst(cell));
 			return trigger;
+		}
 	}
 	ereport(
 		ERROR,
@@ -285,7 +310,7 @@ begin(Step *step)
 		require_index(step, partition);
 		estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
 		rows += tuples;
-		relation_close(partition, AccessShareLock);
+		relation_close(partition, RowExclusiveLock);
 	}
 	publish_mark(step, "BACKFILL_START", describe_table(step));
 	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
@@ -299,7 +324,7 @@ read_partition(Step *step, Relation partition, Allowance allowance)
 {
 	ChunkSource source = {&step->stream, partition,
 						  open_if_free(require_index(step, partition))};
-	bool published;
+	const char *held_up_by;
 
 	if (source.index == NULL)
 		return held_up_by_lock(step);
@@ -307,7 +332,7 @@ read_partition(Step *step, Relation partition, Allowance allowance)
 	source.plan = capture_plan_acquire(partition, step->trigger);
 	PG_TRY();
 	{
-		published = chunk_publish(&source, allowance, &step->bookmark,
+		held_up_by = chunk_publish(&source, allowance, &step->bookmark,
 								  &step->backfill->pace);
 	}
 	PG_FINALLY();
@@ -317,8 +342,8 @@ read_partition(Step *step, Relation partition, Allowance allowance)
 	PG_END_TRY();
 	relation_close(source.index, NoLock);
 
-	if (!published)
-		return held_up(step, STALLED_COMMIT);
+	if (held_up_by != NULL)
+		return held_up(step, held_up_by);
 	bookmark_save(step->backfill->feed, &step->bookmark);
 	return STEP_TAKEN;
 }

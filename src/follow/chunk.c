@@ -238,32 +238,37 @@ read_again(Chunk *chunk, List *rows)
 }
 
 /*
- * Closes the gate, and sees to it that no row is older than a change to it that
- * is in the stream.  Returns false if a stalled commit leaves that in doubt.
+ * Closes the gate, and sees to it that there is room for the rows and that none
+ * is older than a change to it that is in the stream.  Returns what stands in
+ * the way, or NULL.
  */
-static bool
-bring_up_to_date(Chunk *chunk)
+static const char *
+make_ready(Chunk *chunk, const Allowance *allowance)
 {
-	Oid stream = chunk->source->stream->relid;
+	Stream *stream = chunk->source->stream;
+	const char *held_up_by;
 	List *touched;
 
 	FAULT_POINT("backfill_read");
-	gate_close(stream);
+	gate_close(stream->relid);
+	held_up_by = pace_confirm(allowance, stream, chunk->count, chunk->bytes);
+	if (held_up_by != NULL)
+		return held_up_by;
 	touched = find_touched(chunk);
 	if (touched == NIL)
-		return true;
-	if (!gate_drain(stream))
-		return false;
+		return NULL;
+	if (!gate_drain(stream->relid))
+		return STALLED_COMMIT;
 	read_again(chunk, touched);
-	return true;
+	return NULL;
 }
 
 /*
  * Publishes the rows after bookmark->position, and moves that on.  The caller
- * must commit without delay.  Returns false, having done nothing, if a writer's
- * commit is stalled.
+ * must commit without delay.  Returns NULL, or what has kept it from doing
+ * anything.
  */
-bool
+const char *
 chunk_publish(const ChunkSource *source, Allowance allowance,
 			  Bookmark *bookmark, Pacing *pace)
 {
@@ -271,6 +276,7 @@ chunk_publish(const ChunkSource *source, Allowance allowance,
 				   .rows = palloc(allowance.events * sizeof(ChunkRow)),
 				   .context = CurrentMemoryContext,
 				   .row_context = CreateStandaloneExprContext()};
+	const char *held_up_by;
 	bytea *position;
 	KeyScan scan;
 
@@ -281,8 +287,9 @@ chunk_publish(const ChunkSource *source, Allowance allowance,
 				   bookmark->position);
 	read_rows(&chunk, &scan, allowance);
 	position = key_scan_end(&scan);
-	if (chunk.count > 0 && !bring_up_to_date(&chunk))
-		return false;
+	held_up_by = chunk.count > 0 ? make_ready(&chunk, &allowance) : NULL;
+	if (held_up_by != NULL)
+		return held_up_by;
 	FAULT_POINT("backfill_checked");
 
 	for (int i = 0; i < chunk.count; i++)
@@ -296,5 +303,5 @@ chunk_publish(const ChunkSource *source, Allowance allowance,
 	bookmark->scanned += chunk.scanned;
 	pace->events += chunk.count;
 	pace->bytes += chunk.bytes;
-	return true;
+	return NULL;
 }

@@ -21,7 +21,7 @@ typedef struct ChunkSource
 
 extern Node *chunk_parse_condition(Relation table, const char *alias,
 								   const char *condition);
-extern bool chunk_publish(const ChunkSource *source, Allowance allowance,
+extern const char *chunk_publish(const ChunkSource *source, Allowance allowance,
 						  Bookmark *bookmark, Pacing *pace);
 
 #endif

@@ -41,32 +41,36 @@ note_if_slowest(StateCopy *copy, Consumer *consumer, const Progress *progress,
 }
 
 /*
- * Measures what the stream holds from the slowest consumer on, and says who is
- * to blame for it; NULL if there is no consumer.  Chunks that are behind
- * another's unfinished commit cannot be read yet, but take room all the same.
+ * Measures what the stream holds from the slowest consumer on.  Chunks that are
+ * behind another's unfinished commit cannot be read yet, but take room all the
+ * same.
  */
-static const char *
-measure_backlog(Stream *stream, Lag *lag)
+static Backlog
+measure_backlog(Stream *stream)
 {
 	Slowest slowest = {.context = CurrentMemoryContext};
+	Backlog backlog = {0};
+	Lag *lag = &backlog.lag;
 	StateCopy copy;
 	int64 unreadable;
 
 	copy_take(&copy, stream, NULL);
 	progress_of_each(&copy, note_if_slowest, &slowest);
 	if (slowest.name == NULL)
-		return NULL;
+		return backlog;
 
 	copy_find_end(&copy);
 	copy_measure(&copy, slowest.position, lag);
 	if (lag->events == 0)
 		lag->first_time = copy.now;
-	unreadable = copy.state.hot.head.ordinal - copy.end.ordinal;
+	backlog.head = copy.state.hot.head;
+	unreadable = backlog.head.ordinal - copy.end.ordinal;
 	lag->events += unreadable;
-	lag->bytes += (int64) (copy.state.hot.head.pos - copy.end.pos);
-	return unreadable > lag->events / 2
-			   ? STALLED_COMMIT
-			   : psprintf("consumer \"%s\"", slowest.name);
+	lag->bytes += (int64) (backlog.head.pos - copy.end.pos);
+	backlog.blame = unreadable > lag->events / 2
+						? STALLED_COMMIT
+						: psprintf("consumer \"%s\"", slowest.name);
+	return backlog;
 }
 
 /*
@@ -113,13 +117,13 @@ pace_allow(Pacing *pace, Stream *stream)
 {
 	const StreamSettings *settings = &stream->settings;
 	Allowance allowance = {MAX_CHUNK_EVENTS,
-						   Min(MAX_CHUNK_BYTES, settings->max_bytes / 8)};
+						   Min(MAX_CHUNK_BYTES, settings->max_bytes / 8),
+						   .backlog = measure_backlog(stream)};
 	TimestampTz now = GetCurrentTimestamp();
-	Lag lag = {0};
-	const char *slowest = measure_backlog(stream, &lag);
+	Lag lag = allowance.backlog.lag;
 	double most;
 
-	if (slowest == NULL)
+	if (allowance.backlog.blame == NULL)
 	{
 		warn_if_overflowing(pace, stream);
 		return allowance;
@@ -132,6 +136,42 @@ pace_allow(Pacing *pace, Stream *stream)
 		 lag.bytes + allowance.bytes > settings->max_bytes / 2 ||
 		 (double) (now - lag.first_time) / USECS_PER_SEC >
 			 settings->retention_seconds / 2))
-		allowance.held_up_by = slowest;
+		allowance.held_up_by = allowance.backlog.blame;
 	return allowance;
+}
+
+/* Whether this much more leaves a quarter of each bound, or has it all. */
+static bool
+leaves_room(const StreamSettings *settings, Lag lag, int64 events, int64 bytes)
+{
+	return lag.events == 0 ||
+		   (lag.bytes + bytes <= settings->max_bytes - settings->max_bytes / 4 &&
+			(settings->max_events == 0 ||
+			 lag.events + events <=
+				 settings->max_events - settings->max_events / 4));
+}
+
+/*
+ * While a chunk was read, backfills of other tables may have used the room that
+ * it was allowed, and its last row may be of any size.  So this is asked with
+ * the gate closed, and returns what the chunk must wait for, or NULL.  Writers
+ * are waiting, so the consumers are looked at again only if it matters.
+ */
+const char *
+pace_confirm(const Allowance *allowance, Stream *stream, int64 events,
+			 int64 bytes)
+{
+	Backlog backlog = allowance->backlog;
+	StateCopy copy;
+
+	if (backlog.blame == NULL)
+		return NULL;
+	copy_take(&copy, stream, NULL);
+	backlog.lag.events += copy.state.hot.head.ordinal - backlog.head.ordinal;
+	backlog.lag.bytes += (int64) (copy.state.hot.head.pos - backlog.head.pos);
+	if (!leaves_room(&stream->settings, backlog.lag, events, bytes))
+		backlog = measure_backlog(stream);
+	return leaves_room(&stream->settings, backlog.lag, events, bytes)
+			   ? NULL
+			   : backlog.blame;
 }

@@ -7,7 +7,7 @@
 
 #include "datatype/timestamp.h"
 
-#include "log/stream.h"
+#include "log/state_copy.h"
 
 #define STALLED_COMMIT "a commit that has stalled"
 
@@ -20,14 +20,25 @@ typedef struct Pacing
 	bool warned;
 } Pacing;
 
+/* What the slowest consumer has yet to take. */
+typedef struct Backlog
+{
+	const char *blame; /* NULL: there is no consumer */
+	Lag lag;
+	Mark head; /* the stream's, when this was measured */
+} Backlog;
+
 /* What the next chunk may have. */
 typedef struct Allowance
 {
 	int64 events;
 	int64 bytes;
 	const char *held_up_by; /* if it may have nothing for now */
+	Backlog backlog;
 } Allowance;
 
 extern Allowance pace_allow(Pacing *pace, Stream *stream);
+extern const char *pace_confirm(const Allowance *allowance, Stream *stream,
+								int64 events, int64 bytes);
 
 #endif

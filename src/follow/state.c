@@ -261,7 +261,8 @@ sr_saved_captures(PG_FUNCTION_ARGS)
 		"SELECT json_agg(s ORDER BY last_name, since) FROM ("
 		"  SELECT c.captured_name, c.last_name, c.ended, extract(epoch FROM c.since) AS since,"
 		"         c.lapses > coalesce(b.lapses_cured, 0) OR b.underway IS TRUE AS needs_backfill,"
-		"         CASE WHEN b.underway THEN 'a backfill was under way in the dump' ELSE c.cause END AS cause"
+		"         CASE WHEN b.underway THEN 'a backfill was under way in the dump'"
+		"              WHEN b.lapses_cured < 0 THEN 'a backfill was left unfinished' ELSE c.cause END AS cause"
 		"  FROM stream_ring._capture c"
 		"       LEFT JOIN (SELECT *, finished_at IS NULL AS underway FROM stream_ring._backfill) b USING (stream, relid)"
 		"  WHERE stream = $1) s "
@@ -339,13 +340,17 @@ bookmark_load(Feed feed)
 					  .scanned = pg_strtoint64(row[5])};
 }
 
-/* Replaces any earlier backfill, but for what that has cured. */
+/*
+ * Replaces any earlier backfill, but for what that has cured.  One of some rows
+ * does not make up for an unfinished one of every row, which stays owed.
+ */
 void
 bookmark_begin(Feed feed, const char *condition, double estimated_rows)
 {
 	static Statement statement = {
 		"WITH earlier AS (DELETE FROM stream_ring._backfill" THIS_FEED
-		" RETURNING lapses_cured)"
+		" RETURNING CASE WHEN finished_at IS NULL AND condition IS NULL AND $3 IS NOT NULL"
+		"                THEN -1 ELSE lapses_cured END)"
 		"INSERT INTO stream_ring._backfill (stream, relid, condition, estimated_rows, lapses_seen, lapses_cured)"
 		" VALUES ($1, $2, $3, $4::bigint, " LAPSES
 		", coalesce((TABLE earlier LIMIT 1), 0))"};

@@ -48,6 +48,15 @@ sub is_waiting_for
 		$name);
 }
 
+# What a stream's consumer has lost, once every backfill has ended or is held up.
+sub lost_once_at_rest
+{
+	my ($stream) = @_;
+	$node->poll_query_until('postgres',
+		"SELECT bool_and(backfill_state IN ('waiting', 'done') IS TRUE) FROM stream_ring.captures WHERE stream = '$stream'");
+	return $admin->query("SELECT lost_events FROM stream_ring.delivery_age WHERE stream = '$stream'");
+}
+
 hold_at($filler, 'backfill_read', 1, $call);
 $writer->query(q{SET lock_timeout = 1; UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2});
 $writer->query(q{BEGIN; UPDATE t SET v = 'late' WHERE id = 3});
@@ -137,5 +146,40 @@ $filler->result;
 is( $admin->query('SELECT op, count(*), count(DISTINCT id) FROM arrived GROUP BY op ORDER BY op'),
 	"BACKFILL_END|1|0\nBACKFILL_START|1|0\nREAD|10000|10000",
 	'after a crash it resumes, and the table arrives whole with no gap');
+
+# Each of these measures the backlog before any has added to it.
+$admin->query(
+	q{SELECT stream_ring.create_stream('many', max_events => 80), stream_ring.create_consumer('many', 'index')});
+my @fillers = map { session($node) } 0 .. 9;
+for my $i (0 .. $#fillers)
+{
+	$admin->query(
+		"CREATE TABLE t$i (id int PRIMARY KEY); INSERT INTO t$i SELECT generate_series(1, 10);
+		 SELECT stream_ring.capture_table('t$i', 'many')");
+	hold_at($fillers[$i], 'backfill_read', 1, "CALL stream_ring.backfill('t$i', 'many')");
+}
+let_go() for @fillers;
+is(lost_once_at_rest('many'), 0, 'backfills of several tables share the room in one stream');
+
+$admin->query(
+	q{
+	SELECT stream_ring.create_stream('wide', max_bytes => 262144, compression => 'none');
+	SELECT stream_ring.create_consumer('wide', 'index');
+	CREATE TABLE wide (id int PRIMARY KEY, v text);
+	INSERT INTO wide VALUES (1, repeat('x', 80000)), (2, repeat('x', 200000));
+	SELECT stream_ring.capture_table('wide', 'wide')});
+$filler->start(q{CALL stream_ring.backfill('wide', 'wide')});
+is(lost_once_at_rest('wide'), 0, 'a row that takes most of the stream waits for the room');
+my $consume = q{SELECT string_agg(key, ',') FROM stream_ring.consume('wide', 'index', auto_ack => true)};
+is($admin->query($consume), '1', 'behind the rows before it');
+$admin->query(q{SELECT stream_ring.wait_for('wide', 'index')});
+
+$admin->query('SELECT pg_cancel_backend(' . $filler->pid . ')');
+$filler->finish;
+is($admin->query($consume), '2', 'and goes once they are consumed');
+$filler->query(q{CALL stream_ring.backfill('wide', 'wide', 'id = 0')});
+is( $admin->query(q{SELECT needs_backfill, cause FROM stream_ring.captures WHERE stream = 'wide'}),
+	't|a backfill was left unfinished',
+	'a backfill of some rows does not make up for an unfinished one of every row');
 
 done_testing();
