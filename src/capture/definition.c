@@ -295,27 +295,26 @@ columns_in_root_order(Relation rel, Oid root)
 
 /*
  * Events name the root of a partitioned table, unless capture_table was given
- * one of its partitions: they then name that.
+ * one of its partitions: they then name that.  A partition that is being
+ * detached concurrently is still its table's, until the ALTER event says not.
  */
 static List *
 read_lineage(Relation rel, const Trigger *trigger, bool managed)
 {
-	List *lineage = list_make1_oid(RelationGetRelid(rel));
-	CaptureTrigger *stored;
-	Oid top;
+	Oid relid = RelationGetRelid(rel);
+	List *lineage = list_make1_oid(relid);
+	CaptureTrigger *stored =
+		managed && rel->rd_rel->relispartition
+			? capture_trigger_fetch(trigger->tgoid, SnapshotSelf)
+			: NULL;
+	Oid top =
+		stored ? capture_trigger_top(stored, SnapshotSelf)->relid : InvalidOid;
 
-	if (!rel->rd_rel->relispartition)
-		return lineage;
-	lineage =
-		list_concat(lineage, get_partition_ancestors(RelationGetRelid(rel)));
-	stored =
-		managed ? capture_trigger_fetch(trigger->tgoid, SnapshotSelf) : NULL;
-	if (stored == NULL)
-		return lineage;
-
-	top = capture_trigger_top(stored, SnapshotSelf)->relid;
-	while (list_length(lineage) > 1 && llast_oid(lineage) != top)
-		lineage = list_delete_last(lineage);
+	while (relid != top && get_rel_relispartition(relid))
+	{
+		relid = get_partition_parent(relid, true);
+		lineage = lappend_oid(lineage, relid);
+	}
 	return lineage;
 }
 

@@ -9,10 +9,14 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_trigger.h"
 #include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
+#include "utils/fmgroids.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -33,6 +37,7 @@ typedef struct Truncated
 } Truncated;
 
 static List *truncated; /* in TopTransactionContext */
+static LapseReporter report_lapse;
 
 /* Gives a row trigger of capture_table's its internal one, if it has none. */
 void
@@ -117,19 +122,55 @@ is_covered(Stream *stream, const CapturePlan *plan, Relation rel)
 	return false;
 }
 
-/* Appends the condition, in SQL, that a partition's rows meet. */
-static void
-append_condition(StringInfo members, Relation rel)
+/* A hash partition's condition names its table by OID.  A tree walker. */
+static bool
+hashes(Node *node, void *context)
 {
-	Expr *condition = get_partition_qual_relid(RelationGetRelid(rel));
-	int level = pin_settings(SETTINGS_STYLES | SETTINGS_SEARCH_PATH);
+	if (node != NULL && IsA(node, FuncExpr) &&
+		((FuncExpr *) node)->funcid == F_SATISFIES_HASH_PARTITION)
+		return true;
+	return node != NULL && expression_tree_walker(node, hashes, context);
+}
 
+/* Whether a mirror, which has only the captured columns, can test this. */
+static bool
+mirror_can_test(const CapturePlan *plan, Node *condition)
+{
+	Bitmapset *used = NULL;
+
+	pull_varattnos(condition, 1, &used);
+	for (int i = 0; i < plan->column_count; i++)
+		used = bms_del_member(used, plan->columns[i].index + 1 -
+										FirstLowInvalidHeapAttributeNumber);
+	return bms_is_empty(used) && !hashes(condition, NULL);
+}
+
+/*
+ * Appends the condition, in SQL, that a partition's rows meet.  If a mirror
+ * cannot pick them out, it is told to remove none, and needs a backfill.
+ */
+static void
+append_condition(StringInfo members, Stream *stream, const CapturePlan *plan,
+				 Relation rel)
+{
+	Node *condition = (Node *) get_partition_qual_relid(RelationGetRelid(rel));
+	int level;
+
+	if (!mirror_can_test(plan, condition))
+	{
+		appendStringInfoString(
+			members, ",\"condition\":\"false\",\"rows_changed\":true");
+		report_lapse(stream->relid, llast_oid(plan->lineage));
+		return;
+	}
+
+	level = pin_settings(SETTINGS_STYLES | SETTINGS_SEARCH_PATH);
 	appendStringInfoString(members, ",\"condition\":");
 	escape_json(members,
 				condition == NULL
 					? "true"
 					: deparse_expression(
-						  (Node *) condition,
+						  condition,
 						  deparse_context_for(RelationGetRelationName(rel),
 											  RelationGetRelid(rel)),
 						  false, false));
@@ -150,7 +191,7 @@ capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 	if (plan->partition != NULL)
 		appendStringInfo(&members, ",\"partition\":{%s}", plan->partition);
 	if (plan->partition != NULL && plan->managed)
-		append_condition(&members, rel);
+		append_condition(&members, stream, plan, rel);
 	event = event_of_table("TRUNCATE", plan->table, members.data);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));
@@ -160,4 +201,11 @@ void
 truncate_end_transaction(void)
 {
 	truncated = NIL;
+}
+
+/* Called once, when the library is loaded. */
+void
+truncate_report_lapses_to(LapseReporter reporter)
+{
+	report_lapse = reporter;
 }

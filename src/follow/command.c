@@ -23,8 +23,11 @@
 #include "utils/snapmgr.h"
 
 #include "capture/catalog.h"
+#include "capture/truncate.h"
 #include "follow/command.h"
 #include "follow/migration.h"
+#include "follow/state.h"
+#include "util/extension.h"
 
 /* A command that is running.  Its notes are in TopTransactionContext. */
 typedef struct Running
@@ -55,13 +58,13 @@ static object_access_hook_type next_object_access;
 static bool
 may_have_rows(Oid relid)
 {
-	Relation rel = relation_open(relid, NoLock);
+	Relation rel = relation_open(relid, AccessShareLock);
 	bool result =
 		rel->rd_rel->relkind == RELKIND_FOREIGN_TABLE ||
 		(rel->rd_rel->relkind == RELKIND_RELATION &&
 		 (RELATION_IS_OTHER_TEMP(rel) || RelationGetNumberOfBlocks(rel) > 0));
 
-	relation_close(rel, NoLock);
+	relation_close(rel, AccessShareLock);
 	return result;
 }
 
@@ -115,13 +118,14 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 		trigger = capture_trigger_fetch(object, SnapshotSelf);
 
 	command = &innermost->command;
+	command->last = GetCurrentCommandId(false);
 	caller_context = MemoryContextSwitchTo(TopTransactionContext);
 	if (trigger != NULL)
 		note_trigger(command, access, trigger);
 	else if (class == RelationRelationId)
 		note_relation(command, access, object, column);
 	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
-		command->all_tables = true;
+		command->schemas = lappend_oid(command->schemas, object);
 	else if (class == TypeRelationId &&
 			 renames_enum_value(innermost->statement))
 		command->types = lappend_oid(command->types, object);
@@ -154,7 +158,7 @@ run_watched(void (*work)(void *), void *arg, const Node *statement,
 			bool deliberate)
 {
 	Running running = {
-		{.first = GetCurrentCommandId(false), .deliberate = deliberate},
+		{.first = GetCurrentCommandId(false), .last = GetCurrentCommandId(false), .deliberate = deliberate},
 		statement,
 		innermost};
 	Command *command = &running.command;
@@ -171,7 +175,7 @@ run_watched(void (*work)(void *), void *arg, const Node *statement,
 	PG_END_TRY();
 
 	note_named_table(&running);
-	if (command->tables != NIL || command->types != NIL || command->all_tables)
+	if (command->tables != NIL || command->types != NIL || command->schemas != NIL)
 		migration_finish(command);
 	list_free(command->tables);
 	list_free_deep(command->altered);
@@ -285,9 +289,19 @@ transaction_callback(XactEvent event, void *arg)
 		running->command = (Command){.first = FirstCommandId};
 }
 
+/* A LapseReporter.  A subscription truncates without any command. */
+static void
+partition_truncated(Oid stream, Oid table)
+{
+	if (!extension_is_outdated())
+		state_note_missed_rows((Feed){stream, table},
+							   "a partition was truncated");
+}
+
 void
 command_install_hooks(void)
 {
+	truncate_report_lapses_to(partition_truncated);
 	next_utility =
 		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
 	ProcessUtility_hook = process_utility;

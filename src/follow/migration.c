@@ -5,7 +5,7 @@
  * Each table that a command has touched is compared with what it was.  Its
  * triggers' options follow its columns, however they were made.  For those of
  * capture_table, what happened to a table and its partitions adds up to at most
- * one ALTER or DROP event, published under the command's own locks, so that it
+ * one ALTER or DROP event, published with writers locked out, so that it
  * comes between the rows of the old shape and those of the new.
  */
 #include "postgres.h"
@@ -15,10 +15,12 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/pg_depend.h"
+#include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -43,6 +45,7 @@ typedef struct Migration
 	Command *command;
 	Snapshot before;
 	List *retyped; /* Columns whose values now read differently */
+	List *reshaped; /* OIDs of the tables whose events now read differently */
 	List *news;
 } Migration;
 
@@ -133,8 +136,13 @@ find_touched(Migration *migration)
 	foreach(cell, migration->retyped)
 		tables = lappend_oid(tables, ((Column *) lfirst(cell))->relid);
 	foreach(cell,
-			command->all_tables ? capture_triggers_of(InvalidOid, NULL) : NIL)
-		tables = lappend_oid(tables, ((CaptureTrigger *) lfirst(cell))->relid);
+			command->schemas ? capture_triggers_of(InvalidOid, NULL) : NIL)
+	{
+		Oid relid = ((CaptureTrigger *) lfirst(cell))->relid;
+
+		if (list_member_oid(command->schemas, get_rel_namespace(relid)))
+			tables = lappend_oid(tables, relid);
+	}
 	return without_repeats(tables);
 }
 
@@ -189,7 +197,7 @@ feed_of(const CaptureTrigger *trigger)
 
 /* Publishes an ALTER or a DROP.  The caller has locked the stream. */
 static void
-announce(Feed feed, const char *op, const TableShape *table,
+announce(Migration *migration, Feed feed, const char *op, const TableShape *table,
 		 const char *members)
 {
 	Event event = event_of_table(
@@ -198,7 +206,7 @@ announce(Feed feed, const char *op, const TableShape *table,
 
 	stream_open_locked(&stream, feed.stream);
 	order_publish_barrier(&stream, &event, feed.table,
-						  MomentOfCommand(GetCurrentCommandId(false)));
+						  MomentOfCommand(migration->command->last));
 	stream_close(&stream);
 }
 
@@ -241,7 +249,7 @@ trigger_removed(Migration *migration, const Touched *table,
 	if (!OidIsValid(feed.stream) || migration->command->deliberate)
 		return;
 	if (table->after == NULL)
-		announce(feed, "DROP", table->before, "");
+		announce(migration, feed, "DROP", table->before, "");
 	state_end(feed, table->after == NULL ? "the table was dropped"
 										 : "its trigger was dropped");
 }
@@ -299,6 +307,8 @@ trigger_kept(Migration *migration, const Touched *table,
 		trigger_enabled(migration, trigger);
 	if (change.missed_rows != NULL || (is_top && change.any))
 		add_news(migration, trigger, NULL, change.missed_rows);
+	if (is_top && (change.any || change.missed_rows != NULL))
+		migration->reshaped = lappend_oid(migration->reshaped, table->relid);
 	if (is_top && change.renamed)
 	{
 		state_rename(feed_of(trigger));
@@ -416,10 +426,34 @@ announce_alter(Migration *migration, const News *news)
 							capture_options_read(&old->trigger)};
 
 	announce(
-		feed, "ALTER", after.table,
+		migration, feed, "ALTER", after.table,
 		captured_shape_describe(&before, &after, news->missed_rows != NULL));
 	if (news->missed_rows != NULL)
 		state_note_missed_rows(feed, news->missed_rows);
+}
+
+/*
+ * The server renames a schema, a type's members or a partitioned table without
+ * waiting for those who write to the tables, whose events of the old shape
+ * would then follow the ALTER.  Most other commands have these locks already.
+ */
+static void
+lock_out_writers(Oid relid)
+{
+	LockRelationOid(relid, ShareRowExclusiveLock);
+	if (get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE)
+		find_all_inheritors(relid, ShareRowExclusiveLock, NULL);
+}
+
+/* The catalogs as they now are, but for what the command has done. */
+static Snapshot
+snapshot_before(const Command *command)
+{
+	/* Registering makes a copy, which is ours to set back. */
+	Snapshot snapshot = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
+
+	snapshot->curcid = command->first;
+	return snapshot;
 }
 
 /* Called when a command that has touched some relation or type is over. */
@@ -438,11 +472,15 @@ migration_finish(Command *command)
 		CurrentMemoryContext, "stream_ring migration", ALLOCSET_DEFAULT_SIZES);
 	caller_context = MemoryContextSwitchTo(context);
 
-	/* Registering makes a copy, which is ours to set back. */
-	migration.before = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
-	migration.before->curcid = command->first;
+	migration.before = snapshot_before(command);
 	foreach(cell, find_touched(&migration))
 		follow_table(&migration, lfirst_oid(cell));
+	UnregisterSnapshot(migration.before);
+	foreach(cell, migration.reshaped)
+		lock_out_writers(lfirst_oid(cell));
+
+	/* A migration that this one has waited for has announced itself. */
+	migration.before = snapshot_before(command);
 	foreach(cell, migration.news)
 		announce_alter(&migration, lfirst(cell));
 	UnregisterSnapshot(migration.before);

@@ -17,11 +17,12 @@ typedef struct Column
 typedef struct Command
 {
 	CommandId first; /* the catalogs as of this id are as they were before */
+	CommandId last;	 /* of its own work, which event triggers come after */
 	List *tables;	 /* OIDs */
 	List *altered;	 /* Column pointers */
 	List *types;	 /* OIDs of those whose values now read differently */
 	List *filled; /* OIDs of partitions that came or went with rows in them */
-	bool all_tables; /* any might have a new name */
+	List *schemas; /* OIDs of those that may have a new name */
 	bool deliberate; /* it is drop_capture, so an end of capture is no news */
 } Command;
 

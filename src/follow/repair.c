@@ -68,6 +68,29 @@ follow_columns(CaptureOptions *options, const TableShape *before,
 	return changed;
 }
 
+/* A column that later takes the name, as in a swap, will be published. */
+static void
+warn_of_dropped_exclusions(const CaptureTrigger *trigger,
+						   const CaptureOptions *options,
+						   const TableShape *before, const TableShape *after)
+{
+	ListCell *cell;
+
+	if (OidIsValid(trigger->parent) || options->given[OPTION_COLUMNS])
+		return;
+	foreach(cell, options->names[OPTION_EXCLUDE])
+	{
+		if (new_name_of(lfirst(cell), before, after) == NULL)
+			ereport(
+				NOTICE,
+				(errmsg(
+					 "capture of table \"%s\" into stream \"%s\" no longer excludes the name \"%s\"",
+					 after->name, options->stream, (char *) lfirst(cell)),
+				 errhint(
+					 "If another column takes its place, exclude that one too.")));
+	}
+}
+
 /* Arguments as pg_trigger holds them, each with its terminator. */
 static Datum
 packed_arguments(List *arguments)
@@ -126,9 +149,14 @@ repair_trigger(const CaptureTrigger *trigger, const TableShape *before,
 			   const TableShape *after)
 {
 	CaptureOptions options = capture_options_read(&trigger->trigger);
-	bool renamed = before != NULL && follow_columns(&options, before, after);
 	char enabled = trigger->trigger.tgenabled;
+	bool renamed = false;
 
+	if (before != NULL)
+	{
+		warn_of_dropped_exclusions(trigger, &options, before, after);
+		renamed = follow_columns(&options, before, after);
+	}
 	if (trigger->trigger.tgisinternal ||
 		(options.managed && enabled != TRIGGER_DISABLED))
 		enabled = TRIGGER_FIRES_ALWAYS;

@@ -11,6 +11,7 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_type.h"
@@ -216,6 +217,8 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 	{
 		if (column->atthasmissing || rewritten)
 			change->missed_rows = "a column was added with a value";
+		else if (table_shape_find(before->table, NameStr(column->attname)))
+			change->missed_rows = "a column was dropped and added again";
 		return;
 	}
 
@@ -231,11 +234,14 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 		change->missed_rows = "a column was rewritten";
 }
 
-/* A dump is known by a setting that it begins with. */
+/*
+ * A dump is known by the settings that it begins with.  Many a migration turns
+ * off the first alone.
+ */
 bool
 session_is_restoring(void)
 {
-	return !check_function_bodies;
+	return !check_function_bodies && namespace_search_path[0] == '\0';
 }
 
 /* A parallel restore may add a table's primary key after its trigger. */

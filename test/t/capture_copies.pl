@@ -84,7 +84,8 @@ $node->safe_psql('postgres', 'DROP DATABASE restored WITH (FORCE)');
 is( $node->safe_psql(
 		'postgres', q{
 		SET check_function_bodies = off;
-		ALTER TABLE stale ADD PRIMARY KEY (id);
+		DO 'BEGIN PERFORM set_config(''search_path'', '''', false); END';
+		ALTER TABLE public.stale ADD PRIMARY KEY (id);
 		SELECT count(*) FROM streams.other WHERE payload->>'key' = '["id"]'}),
 	0, 'a primary key that a restore adds is no migration');
 
