@@ -46,6 +46,18 @@ TRUNCATE half, one;
 TABLE news;
 SELECT table_name, needs_backfill, cause FROM captures WHERE table_name <> 'shop.people' ORDER BY 1;
 
+-- An empty table has no rows to change.  One with rows in any partition has.
+CREATE TABLE fresh (id int PRIMARY KEY) PARTITION BY LIST (id);
+CREATE TABLE fresh_one PARTITION OF fresh FOR VALUES IN (1);
+CREATE TABLE fresh_two PARTITION OF fresh FOR VALUES IN (2);
+SELECT capture_table('fresh', 'changes');
+ALTER TABLE fresh ADD a int DEFAULT 1;
+SELECT needs_backfill FROM captures WHERE table_name = 'shop.fresh';
+INSERT INTO fresh VALUES (2);
+ALTER TABLE fresh ADD b int DEFAULT 1;
+TABLE news;
+SELECT drop_stream('changes');
+
 -- A partition that goes at commit leaves its table captured.
 CREATE TEMP TABLE brief (id int) PARTITION BY LIST (id);
 SELECT capture_table('brief', 'changes');

@@ -8,7 +8,6 @@
  */
 #include "postgres.h"
 
-#include "access/relation.h"
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
@@ -16,16 +15,15 @@
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
-#include "storage/bufmgr.h"
 #include "tcop/utility.h"
 #include "utils/memutils.h"
-#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "capture/catalog.h"
 #include "capture/truncate.h"
 #include "follow/command.h"
 #include "follow/migration.h"
+#include "follow/shape.h"
 #include "follow/state.h"
 #include "util/extension.h"
 
@@ -54,20 +52,6 @@ static Running *innermost;
 static ProcessUtility_hook_type next_utility;
 static object_access_hook_type next_object_access;
 
-/* A foreign table may have any; a partitioned one has none of its own. */
-static bool
-may_have_rows(Oid relid)
-{
-	Relation rel = relation_open(relid, AccessShareLock);
-	bool result =
-		rel->rd_rel->relkind == RELKIND_FOREIGN_TABLE ||
-		(rel->rd_rel->relkind == RELKIND_RELATION &&
-		 (RELATION_IS_OTHER_TEMP(rel) || RelationGetNumberOfBlocks(rel) > 0));
-
-	relation_close(rel, AccessShareLock);
-	return result;
-}
-
 /* A partition's copy of a trigger comes and goes with the partition. */
 static void
 note_trigger(Command *command, ObjectAccessType access,
@@ -75,7 +59,7 @@ note_trigger(Command *command, ObjectAccessType access,
 {
 	command->tables = lappend_oid(command->tables, trigger->relid);
 	if (access != OAT_POST_ALTER && OidIsValid(trigger->parent) &&
-		may_have_rows(trigger->relid))
+		table_may_have_rows(trigger->relid))
 		command->filled = lappend_oid(command->filled, trigger->relid);
 }
 
@@ -157,10 +141,11 @@ static void
 run_watched(void (*work)(void *), void *arg, const Node *statement,
 			bool deliberate)
 {
-	Running running = {
-		{.first = GetCurrentCommandId(false), .last = GetCurrentCommandId(false), .deliberate = deliberate},
-		statement,
-		innermost};
+	Running running = {{.first = GetCurrentCommandId(false),
+						.last = GetCurrentCommandId(false),
+						.deliberate = deliberate},
+					   statement,
+					   innermost};
 	Command *command = &running.command;
 
 	innermost = &running;
@@ -175,7 +160,8 @@ run_watched(void (*work)(void *), void *arg, const Node *statement,
 	PG_END_TRY();
 
 	note_named_table(&running);
-	if (command->tables != NIL || command->types != NIL || command->schemas != NIL)
+	if (command->tables != NIL || command->types != NIL ||
+		command->schemas != NIL)
 		migration_finish(command);
 	list_free(command->tables);
 	list_free_deep(command->altered);

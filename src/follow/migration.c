@@ -38,6 +38,7 @@ typedef struct News
 {
 	Oid trigger;
 	const char *missed_rows; /* why rows changed without events, or NULL */
+	const char *if_any_rows; /* likewise, unless the table is empty */
 } News;
 
 typedef struct Migration
@@ -163,7 +164,7 @@ columns_in(List *columns, Oid relid)
 }
 
 /* Asks for an ALTER event for the table that the trigger's events name. */
-static void
+static News *
 add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 		 const char *missed_rows)
 {
@@ -184,6 +185,7 @@ add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 	}
 	if (missed_rows != NULL)
 		news->missed_rows = missed_rows;
+	return news;
 }
 
 /* The stream is InvalidOid if the command has dropped it too. */
@@ -305,8 +307,10 @@ trigger_kept(Migration *migration, const Touched *table,
 	if (old->trigger.tgenabled == TRIGGER_DISABLED &&
 		trigger->trigger.tgenabled != TRIGGER_DISABLED)
 		trigger_enabled(migration, trigger);
-	if (change.missed_rows != NULL || (is_top && change.any))
-		add_news(migration, trigger, NULL, change.missed_rows);
+	if (change.missed_rows != NULL)
+		add_news(migration, trigger, NULL, NULL)->if_any_rows = change.missed_rows;
+	else if (is_top && change.any)
+		add_news(migration, trigger, NULL, NULL);
 	if (is_top && (change.any || change.missed_rows != NULL))
 		migration->reshaped = lappend_oid(migration->reshaped, table->relid);
 	if (is_top && change.renamed)
@@ -403,6 +407,25 @@ follow_table(Migration *migration, Oid relid)
 						 capture_triggers_of(relid, NULL));
 }
 
+/* Migrations that set up a new database leave no mirror behind. */
+static const char *
+why_rows_changed(const News *news, Oid relid)
+{
+	List *tables = list_make1_oid(relid);
+	ListCell *cell;
+
+	if (news->missed_rows != NULL || news->if_any_rows == NULL)
+		return news->missed_rows;
+	if (get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE)
+		tables = find_all_inheritors(relid, AccessShareLock, NULL);
+	foreach(cell, tables)
+	{
+		if (table_may_have_rows(lfirst_oid(cell)))
+			return news->if_any_rows;
+	}
+	return NULL;
+}
+
 /* There is nothing to say of the partitions of a table whose capture has ended.
  */
 static void
@@ -413,6 +436,7 @@ announce_alter(Migration *migration, const News *news)
 		capture_trigger_fetch(news->trigger, migration->before);
 	CapturedShape before;
 	CapturedShape after;
+	const char *cause;
 	Feed feed;
 
 	if (trigger == NULL || !capture_trigger_is_managed(&trigger->trigger, NULL))
@@ -425,11 +449,12 @@ announce_alter(Migration *migration, const News *news)
 			(CapturedShape){table_shape_read(feed.table, migration->before),
 							capture_options_read(&old->trigger)};
 
+	cause = why_rows_changed(news, feed.table);
 	announce(
 		migration, feed, "ALTER", after.table,
-		captured_shape_describe(&before, &after, news->missed_rows != NULL));
-	if (news->missed_rows != NULL)
-		state_note_missed_rows(feed, news->missed_rows);
+		captured_shape_describe(&before, &after, cause != NULL));
+	if (cause != NULL)
+		state_note_missed_rows(feed, cause);
 }
 
 /*

@@ -10,11 +10,13 @@
 
 #include "access/genam.h"
 #include "access/htup_details.h"
+#include "access/relation.h"
 #include "access/table.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_type.h"
+#include "storage/bufmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
@@ -90,6 +92,20 @@ table_shape_read(Oid relid, Snapshot snapshot)
 				lappend_int(table->primary_key, index->indkey.values[i]);
 	}
 	return table;
+}
+
+/* A foreign table may have any; a partitioned one has none of its own. */
+bool
+table_may_have_rows(Oid relid)
+{
+	Relation rel = relation_open(relid, AccessShareLock);
+	bool result =
+		rel->rd_rel->relkind == RELKIND_FOREIGN_TABLE ||
+		(rel->rd_rel->relkind == RELKIND_RELATION &&
+		 (RELATION_IS_OTHER_TEMP(rel) || RelationGetNumberOfBlocks(rel) > 0));
+
+	relation_close(rel, AccessShareLock);
+	return result;
 }
 
 /* NULL if the table has no column of that number. */

@@ -39,6 +39,7 @@ typedef struct CapturedShape
 extern bool session_is_restoring(void);
 
 extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);
+extern bool table_may_have_rows(Oid relid);
 extern Form_pg_attribute table_shape_column(const TableShape *table,
 											int attnum);
 extern Form_pg_attribute table_shape_find(const TableShape *table,

@@ -12,6 +12,7 @@
 #include "common/hashfn.h"
 #include "value/args.h"
 #include "am/define.h"
+#include "capture/catalog.h"
 #include "value/label.h"
 #include "catalog/namespace.h"
 #include "commands/event_trigger.h"
@@ -328,6 +329,27 @@ sr_reset_stream(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* The server would refuse too, and suggest a CASCADE that drop_stream lacks. */
+static void
+refuse_if_captured_into(const char *name)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(InvalidOid, NULL))
+	{
+		const CaptureTrigger *capture = lfirst(cell);
+		const char *table = get_rel_name(capture->relid);
+
+		if (table != NULL && !OidIsValid(capture->parent) &&
+			capture_trigger_is_managed(&capture->trigger, name))
+			ereport(ERROR,
+					(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+					 errmsg("cannot drop stream \"%s\" because table \"%s\" is captured into it", name, table),
+					 errhint("Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
+							 quote_qualified_identifier(STREAM_SCHEMA, name))));
+	}
+}
+
 Datum
 sr_drop_stream(PG_FUNCTION_ARGS)
 {
@@ -338,6 +360,7 @@ sr_drop_stream(PG_FUNCTION_ARGS)
 		char *sql = psprintf("DROP TABLE %s",
 							 quote_qualified_identifier(STREAM_SCHEMA, name));
 
+		refuse_if_captured_into(name);
 		run_command(parse_command(sql), sql);
 	}
 	else

@@ -24,6 +24,7 @@ $node->safe_psql(
 	ALTER TABLE sales RENAME secret TO "Secret";
 	CREATE TABLE gone (id int);
 	CREATE TABLE stale (id int NOT NULL);
+	INSERT INTO stale VALUES (1);
 	SELECT stream_ring.capture_table('gone', 'other'), stream_ring.capture_table('stale', 'other');
 	DROP TABLE gone;
 	ALTER TABLE stale ADD colour text DEFAULT 'red'});
