@@ -3,9 +3,9 @@
  *	  Removing evicted and erased bytes from the file and the pool.
  *
  * Eviction only moves the tail, and a quiet stream never writes over what it
- *has passed.  So the sampler blanks those bytes.  Readers need not be excluded
- *for that: one whose copy of the state is old finds them missing, as it would
- *had a publisher overwritten them.
+ * has passed.  So the sampler blanks those bytes.  Readers need not be
+ * excluded for that: one whose copy of the state is old finds them missing, as
+ * it would had a publisher overwritten them.
  *
  * Erasing changes a batch that is still being read, so it does exclude them.
  */
@@ -148,6 +148,17 @@ scrub_ring(Stream *stream)
 	stream_unlock(stream);
 }
 
+/* A stream that has evicted nothing may still have left copies of pages about.
+ */
+static bool
+file_is_clean(const StreamState *state)
+{
+	return state->cold.scrubbed_pos > 0 &&
+		   state->cold.scrubbed_pos >= (StateIsEmpty(state)
+											? state_next_pos(&state->hot)
+											: state->hot.tail.pos);
+}
+
 /*
  * Blank what has been evicted, but for trimmed events in the tail's batch and
  * the pool's free chunks.  Returns whether there is more to do.
@@ -163,10 +174,7 @@ scrub_evicted(Stream *stream)
 		return false;
 	scrub_ring(stream);
 	store_copy_state(stream, &state);
-	if (!stream->settings.durable ||
-		state.cold.scrubbed_pos >= (StateIsEmpty(&state)
-										? state_next_pos(&state.hot)
-										: state.hot.tail.pos))
+	if (!stream->settings.durable || file_is_clean(&state))
 		return false;
 	end = StateLivePages(&state).first;
 	clean_page = blank_evicted_pages(stream, &state, end);

@@ -124,6 +124,14 @@ SKIP:
 	is(file_has('plain', 'said-by-k5'), 0, 'and erasing again leaves no copy behind');
 }
 
+# A restored row joins its batch by way of a copy of the page.
+my $now = sql('SELECT now()');
+sql("SELECT create_stream('joined', compression => 'none');
+     INSERT INTO streams.joined VALUES (1, '$now', 'k', '\"said-by-k\"', NULL, 1, false);
+     INSERT INTO streams.joined VALUES (2, '$now', 'other', '2', NULL, 1, true);
+     SELECT erase('joined', 'k'); CHECKPOINT");
+is(file_has('joined', 'said-by-k'), 0, 'no copy of a page outlasts an erase, though the stream has evicted nothing');
+
 # Events that all say the same take more room once some are erased.
 for my $codec (qw(lz4 zstd))
 {
