@@ -110,6 +110,31 @@ summarise(Cutter *cutter, uint8 *out)
 	header->is_long |= header->summary_bytes > 0;
 }
 
+/* Compress the batch into cutter->compressed.  Returns the bytes, or 0. */
+static size_t
+compress_with(Cutter *cutter, Codec codec, size_t space)
+{
+	return codec_compress(codec, cutter->raw, cutter->batch.header.raw_bytes,
+						  cutter->compressed.data, space, false);
+}
+
+/*
+ * Likewise, and choose the codec.  Zstandard loses to LZ4 on a short batch, so
+ * a cut that is short of room tries both.
+ */
+static size_t
+compress_smallest(Cutter *cutter, Codec *codec, size_t space)
+{
+	size_t lz4_bytes = cutter->plan->tight && cutter->codec != CODEC_LZ4
+						   ? compress_with(cutter, CODEC_LZ4, space)
+						   : 0;
+	size_t bytes = compress_with(cutter, *codec = cutter->codec, space);
+
+	if (lz4_bytes > 0 && (bytes == 0 || lz4_bytes < bytes))
+		return compress_with(cutter, *codec = CODEC_LZ4, space);
+	return bytes;
+}
+
 /* Returns the events as they are to be stored: compressed if that saves room.
  */
 static const char *
@@ -119,6 +144,7 @@ compress(Cutter *cutter)
 	size_t space =
 		header->raw_bytes - 1 - (LONG_HEADER_BYTES - BatchHeaderBytes(header));
 	size_t bytes;
+	Codec codec;
 
 	header->stored_bytes = header->raw_bytes;
 	if (cutter->codec == CODEC_NONE ||
@@ -128,10 +154,9 @@ compress(Cutter *cutter)
 	if (cutter->compressed.data == NULL)
 		initStringInfo(&cutter->compressed);
 	enlargeStringInfo(&cutter->compressed, (int) space);
-	if ((bytes = codec_compress(cutter->codec, cutter->raw, header->raw_bytes,
-								cutter->compressed.data, space, false)) == 0)
+	if ((bytes = compress_smallest(cutter, &codec, space)) == 0)
 		return cutter->raw;
-	header->codec = cutter->codec;
+	header->codec = codec;
 	header->stored_bytes = (uint32) bytes;
 	if (!header->unlabelled)
 		header->padding = (uint32) (Max(bytes, Min(space, MIN_ERASABLE_BYTES *
