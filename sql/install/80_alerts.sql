@@ -47,7 +47,8 @@ RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_te
   SELECT consumer, 'dead_letters', NULL::timestamptz,
          format('%s dead letters have gone to stream %s, which has no consumer.%s', letters, to_json(target),
                 '  It has evicted ' || nullif(t.evicted_by_age + t.evicted_by_size, 0) || ' events unread.'),
-         format('Mend their error and run stream_ring.redrive(%L, %L), or give that stream a consumer.', stream, consumer)
+         format('Mend their error and run stream_ring.redrive(%L, %L), or give that stream a consumer.',
+                dead_letter_alert.stream, consumer)
   FROM stream_ring._stream s
        LEFT JOIN stream_ring_internal.stream_status(s.relid) t ON true
        LEFT JOIN stream_ring_internal.stream_depth(s.relid) d ON true
@@ -84,7 +85,8 @@ BEGIN
          t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
          m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
   INTO s FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m;
-  IF NOT FOUND THEN
+  -- A stream that a move has out of service cannot be consumed, and has not_replicated to say so.
+  IF NOT FOUND OR EXISTS (SELECT FROM pg_class WHERE oid = relid AND reloptions && '{following=true,moved=true}') THEN
     RETURN;
   END IF;
   needed := make_interval(secs => s.max_delivery_seconds);

@@ -25,8 +25,11 @@ END
 $$;
 COMMENT ON FUNCTION start_following IS 'give a stream up to be a copy of its namesake on another server';
 
--- dblink takes the name of any foreign server whose options are libpq's.
-CREATE FUNCTION stream_ring_internal.remote_rows(server text, query text) RETURNS text
+-- dblink takes the name of any foreign server whose options are libpq's, or a
+-- connection string.  That may hold a password, and an error shows and logs the
+-- text of its query, so the server is the parameter $1.  A cancel does not reach
+-- the other server, which therefore gets the caller's lock_timeout.
+CREATE FUNCTION stream_ring_internal.remote_rows(query text) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   schema CONSTANT regnamespace := (SELECT extnamespace FROM pg_extension WHERE extname = 'dblink');
@@ -36,8 +39,9 @@ BEGIN
       MESSAGE = 'moving a stream needs the extension dblink',
       HINT = 'Run CREATE EXTENSION dblink in this database.';
   END IF;
-  RETURN format('%s.dblink(%L::text, %L::text)', schema, server,
-                'SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL DateStyle = ISO; ' || query);
+  RETURN format('%s.dblink($1::text, %L::text)', schema,
+                format('SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL DateStyle = ISO; SET LOCAL lock_timeout = %L; %s',
+                       current_setting('lock_timeout'), query));
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.remote_rows IS 'internal: the FROM item that runs a query on another server';
@@ -47,7 +51,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   answer text;
 BEGIN
-  EXECUTE format('SELECT * FROM %s AS r (answer text)', stream_ring_internal.remote_rows(server, query)) INTO answer;
+  EXECUTE format('SELECT * FROM %s AS r (answer text)', stream_ring_internal.remote_rows(query)) INTO answer USING server;
   RETURN answer;
 END
 $$;
@@ -63,6 +67,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION stream_ring_internal.moving_settings IS 'internal: what was chosen for a stream, to compare it with another';
 
+-- The first event after a take-over jumps at least this far.  A memory-only
+-- follower that has restarted is ahead too, but only by its lease of numbers.
+CREATE FUNCTION stream_ring_internal.is_ahead_of_source(stream text, server text) RETURNS boolean
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  SELECT stream_ring.last_seq(stream) - (1::bigint << 40) >=
+         stream_ring_internal.remote_value(server, format('SELECT stream_ring.last_seq(%L)', stream))::bigint
+$$;
+COMMENT ON FUNCTION stream_ring_internal.is_ahead_of_source IS 'internal: whether a stream has taken events since it took its namesake over';
+
 -- With smaller bounds, the copy would lose events that the old stream still has.
 CREATE FUNCTION stream_ring_internal.check_source(stream text, server text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -76,6 +89,14 @@ BEGIN
     RAISE object_not_in_prerequisite_state USING
       MESSAGE = format('stream "%s" on the other server is itself following another', stream),
       HINT = 'Name the server that takes its events.';
+  ELSIF (there->>'moved')::boolean AND (here->>'following')::boolean IS NOT TRUE THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('stream "%s" has been taken over already', stream),
+      HINT = 'If this server took it over, the move is done.';
+  ELSIF (there->>'moved')::boolean AND stream_ring_internal.is_ahead_of_source(stream, server) THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('stream "%s" has been taken over already, and copying it again would discard the events since', stream),
+      HINT = format('Put it back into service with ALTER TABLE streams.%I RESET (following).', stream);
   ELSIF here - own <> there - own THEN
     RAISE object_not_in_prerequisite_state USING
       MESSAGE = format('stream "%s" has other settings on the other server', stream),
@@ -97,12 +118,12 @@ DECLARE
   payload_type CONSTANT text := stream_ring_internal.moving_settings(stream)->>'payload_type';
   numbering CONSTANT stream_ring._numbering := stream_ring_internal.remote_value(server,
     format('SELECT stream_ring_internal.save_numbering(%L::regclass, for_dump => false)', relation))::stream_ring._numbering;
-  source CONSTANT text := stream_ring_internal.remote_rows(server, format(
+  source CONSTANT text := stream_ring_internal.remote_rows(format(
     'SELECT seq, published_at, key, payload, headers, txn, last_in_txn
-     FROM stream_ring.%I(%L, %s, max_events => %s, max_bytes => %s, on_gap => ''skip'', whole_transactions => true)
+     FROM stream_ring.%I(%L, %L::bigint, max_events => %s, max_bytes => %s, on_gap => ''skip'', whole_transactions => true)
      WHERE seq <= %s',
     CASE payload_type WHEN 'bytea' THEN 'read_bytea' ELSE 'read_text' END,
-    stream, after_seq, max_events, 1::bigint << 41, numbering.last_seq));
+    stream, nullif(after_seq, 0), max_events, 1::bigint << 41, numbering.last_seq));
   last_copied bigint;
 BEGIN
   EXECUTE format(
@@ -112,7 +133,7 @@ BEGIN
                               headers jsonb, txn bigint, last_in_txn boolean)
        RETURNING seq)
      SELECT count(*), max(seq) FROM copied', relation, source, payload_type)
-  INTO events, last_copied;
+  INTO events, last_copied USING server;
 
   -- If no event is left, the numbers up to the old stream's last one were lost.
   PERFORM stream_ring_internal.follow_numbering(relation, numbering, reached => events = 0 AND numbering.last_seq > after_seq);
@@ -143,28 +164,86 @@ CREATE FUNCTION stream_ring_internal.await_subscriptions(server text) RETURNS vo
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   goal CONSTANT pg_lsn := stream_ring_internal.remote_value(server, 'SELECT pg_current_wal_flush_lsn()');
-  slots name[];
-  copying boolean;
+  slots jsonb;
+  worst record;
 BEGIN
   LOOP
-    SELECT array_agg(s.subslotname),
-           bool_or(EXISTS (SELECT FROM pg_subscription_rel r WHERE r.srsubid = s.oid AND r.srsubstate <> 'r'))
-    INTO slots, copying
+    -- Each slot of that database, and whether it has been sent everything.
+    slots := stream_ring_internal.remote_value(server, format(
+      'SELECT jsonb_object_agg(slot_name, confirmed_flush_lsn >= %L) FROM pg_replication_slots WHERE database = current_database()', goal));
+    SELECT s.subname, s.subenabled, (slots->>s.subslotname)::boolean AS caught_up,
+           EXISTS (SELECT FROM pg_subscription_rel r WHERE r.srsubid = s.oid AND r.srsubstate <> 'r') AS copying
+    INTO worst
     FROM pg_subscription s JOIN pg_database d ON d.oid = s.subdbid
-    WHERE d.datname = current_database() AND s.subenabled;
-    IF copying THEN
+    WHERE d.datname = current_database() AND slots ? s.subslotname
+    ORDER BY s.subenabled, copying DESC, caught_up NULLS FIRST LIMIT 1;
+    IF NOT worst.subenabled THEN
+      RAISE object_not_in_prerequisite_state USING
+        MESSAGE = format('cannot take a stream over while subscription "%s" is disabled', worst.subname),
+        HINT = 'Enable it, or drop it if its rows are not wanted.';
+    ELSIF worst.copying THEN
       RAISE object_not_in_prerequisite_state USING
         MESSAGE = 'cannot take a stream over while a subscription is still copying tables',
         HINT = 'Wait until every row of pg_subscription_rel has the state "r".';
     END IF;
-    EXIT WHEN stream_ring_internal.remote_value(server, format(
-      'SELECT count(*) FROM pg_replication_slots
-       WHERE database = current_database() AND slot_name = ANY (%L::name[]) AND confirmed_flush_lsn < %L', slots, goal)) = '0';
+    EXIT WHEN NOT FOUND OR worst.caught_up;
     PERFORM pg_sleep(0.05);
   END LOOP;
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.await_subscriptions IS 'internal: waits until this database has what another server has committed';
+
+-- The lock waits for the publishers and consumers in flight.  The commit is flushed
+-- whatever that server's habit: else a crash would open the stream again, and
+-- subscriptions would seem to have caught up with its last transactions.
+CREATE FUNCTION stream_ring_internal.close_source(relation regclass, server text) RETURNS text
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  SELECT stream_ring_internal.remote_value(server, format(
+    'LOCK TABLE %s; ALTER TABLE %1$s SET (moved = true);
+     SELECT set_config(''synchronous_commit'', ''on'', true) WHERE current_setting(''synchronous_commit'') = ''off''', relation))
+$$;
+COMMENT ON FUNCTION stream_ring_internal.close_source IS 'internal: ends publishing and consuming on another server, at once';
+
+CREATE FUNCTION stream_ring_internal.require_kept(relid oid, seq bigint) RETURNS void
+AS 'MODULE_PATHNAME', 'sr_require_kept' LANGUAGE C STRICT;
+COMMENT ON FUNCTION stream_ring_internal.require_kept IS 'internal: makes the commit fail if a follower has evicted that event';
+
+-- The consumers become those of the other server.  The schema may have been
+-- copied before one was dropped there, and a handler would start afresh here.
+CREATE FUNCTION stream_ring_internal.take_belongings(stream text, relation regclass, server text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  theirs CONSTANT text[] := stream_ring_internal.remote_value(server,
+    format('SELECT ARRAY(SELECT consumer FROM stream_ring_internal.saved_definitions(%L::regclass))', relation));
+  name text;
+BEGIN
+  FOR name IN SELECT consumer FROM stream_ring_internal.saved_definitions(relation) WHERE consumer <> ALL (theirs) LOOP
+    RAISE WARNING 'dropping consumer "%" of stream "%", which the other server does not have', name, stream;
+    PERFORM stream_ring.drop_consumer(stream, name);
+  END LOOP;
+  EXECUTE format('SELECT count(*) FROM %s AS r (state text), stream_ring_internal.restore($2, state)',
+                 stream_ring_internal.remote_rows(
+                   format('SELECT * FROM stream_ring_internal.save_belongings(%L::regclass)', relation)))
+  USING server, stream;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.take_belongings IS 'internal: brings consumers, dedupe ids and stages from another server';
+
+-- NULL unless the stream is under reject, which promises to keep that event.
+CREATE FUNCTION stream_ring_internal.oldest_promised(stream text) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  relation CONSTANT regclass := stream_ring_internal.find_stream(stream, as_owner => true);
+  acked_seq CONSTANT bigint := (SELECT min(c.acked_seq) FROM stream_ring_internal.consumer_status(relation) c WHERE c.holds_publishers);
+  oldest bigint;
+BEGIN
+  IF lower(stream_ring_internal.moving_settings(stream)->>'on_full') = 'reject' THEN
+    EXECUTE format('SELECT seq FROM %s WHERE seq >= $1 ORDER BY seq LIMIT 1', relation) INTO oldest USING acked_seq + 1;
+  END IF;
+  RETURN oldest;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.oldest_promised IS 'internal: the oldest event that a stream holds for a consumer';
 
 CREATE FUNCTION take_over(stream text, server text) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -178,9 +257,7 @@ BEGIN
   last_seq := stream_ring_internal.resume_following(relation);
   PERFORM stream_ring_internal.await_subscriptions(server);
 
-  -- The lock waits for the publishers and consumers in flight.  This commits at once.
-  PERFORM stream_ring_internal.remote_value(server,
-    format('LOCK TABLE %s; ALTER TABLE %1$s SET (moved = true); SELECT 1', relation));
+  PERFORM stream_ring_internal.close_source(relation, server);
   PERFORM stream_ring_internal.await_subscriptions(server);
 
   LOOP
@@ -191,11 +268,10 @@ BEGIN
   -- What the old stream has trimmed or evicted since it was copied goes here too.
   PERFORM stream_ring.trim_stream(stream, least(stream_ring.last_seq(stream), stream_ring_internal.remote_value(server,
     format('SELECT min(seq) - 1 FROM (SELECT seq FROM %s ORDER BY seq LIMIT 1) oldest', relation))::bigint));
+  PERFORM stream_ring_internal.require_kept(relation, stream_ring_internal.remote_value(server,
+    format('SELECT stream_ring_internal.oldest_promised(%L)', stream))::bigint);
   EXECUTE format('ALTER TABLE %s RESET (following)', relation);
-  EXECUTE format('SELECT count(*) FROM %s AS r (state text), stream_ring_internal.restore($1, state)',
-                 stream_ring_internal.remote_rows(server,
-                   format('SELECT * FROM stream_ring_internal.save_belongings(%L::regclass)', relation)))
-  USING stream;
+  PERFORM stream_ring_internal.take_belongings(stream, relation, server);
   RETURN last_seq;
 END
 $$;
@@ -213,12 +289,14 @@ BEGIN
   IF 'following=true' = ANY (options) THEN
     detail := 'The stream has only the events that stream_ring.follow has copied, and takes no others.';
     hint := format('Finish the move with stream_ring.take_over(%L, ...).', stream);
+  ELSIF 'moved=true' = ANY (options) THEN
+    detail := 'Another server has begun to take the stream over, so it refuses publishers and consumers here.';
+    hint := format('If stream_ring.take_over failed there, run it again, or give it up with ALTER TABLE %s RESET (moved).', relid::regclass);
   ELSIF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = relid) THEN
     detail := 'A subscription lists the stream, but brings neither its events nor its consumers'' positions.';
     hint := hint || '  If it has been moved, drop the subscription.';
-  ELSIF ('moved=true' = ANY (options)) IS NOT TRUE
-        AND (EXISTS (SELECT FROM pg_publication WHERE puballtables)
-             OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnnspid = 'streams'::regnamespace)) THEN
+  ELSIF EXISTS (SELECT FROM pg_publication WHERE puballtables)
+        OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnnspid = 'streams'::regnamespace) THEN
     detail := 'A publication includes the stream, but subscribers get neither its events nor its consumers'' positions.';
   END IF;
 

@@ -20,6 +20,7 @@
 #include "read/reader.h"
 #include "log/restore.h"
 #include "log/upkeep.h"
+#include "relation/lifecycle.h"
 #include "utils/array.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
@@ -29,6 +30,7 @@ PG_FUNCTION_INFO_V1(sr_restore_numbering);
 PG_FUNCTION_INFO_V1(sr_follow_numbering);
 PG_FUNCTION_INFO_V1(sr_resume_following);
 PG_FUNCTION_INFO_V1(sr_restart_following);
+PG_FUNCTION_INFO_V1(sr_require_kept);
 PG_FUNCTION_INFO_V1(sr_save_ids);
 PG_FUNCTION_INFO_V1(sr_restore_ids);
 
@@ -333,6 +335,17 @@ sr_follow_numbering(PG_FUNCTION_ARGS)
 		saved.cold.restored_seq = 0;
 	memset(saved.hot.counters, 0, sizeof(saved.hot.counters));
 	restore_numbering(&stream, &saved);
+	stream_close(&stream);
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_require_kept(PG_FUNCTION_ARGS)
+{
+	Stream stream;
+
+	open_follower(fcinfo, &stream);
+	lifecycle_taken_over(&stream, PG_GETARG_INT64(1));
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }

@@ -15,7 +15,7 @@
 #define END_OFFSET (PAGE_HEADER_BYTES + 4)
 #define WORDS_OFFSET (PAGE_HEADER_BYTES + 8)
 
-#define SPARE_COLD_WORDS 8
+#define SPARE_COLD_WORDS 7
 
 StaticAssertDecl(META_HOT_END + sizeof(StateCold) + SPARE_COLD_WORDS * 8 <=
 					 BLCKSZ,
@@ -154,6 +154,7 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 	word(pass, &cold->is_follower);
 	word(pass, &layout->id_block);
 	word(pass, &cold->scrubbed_pos);
+	word(pass, &cold->renumberings);
 	spare_until(pass, pass->offset + SPARE_COLD_WORDS * (int) sizeof(int64));
 	cold_fields(pass, cold);
 	for (int i = 0,

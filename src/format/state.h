@@ -100,7 +100,8 @@ typedef struct StateCold
 	int64 restored_seq; /* the dumped stream's last number, or -1 */
 	int64
 		is_follower; /* all that it holds was copied from a stream elsewhere */
-	int64 restoring; /* the numbering jumps before the next publish */
+	int64 renumberings; /* times that it has started over as a follower */
+	int64 restoring;	/* the numbering jumps before the next publish */
 
 	/* A number that no committed event has is in one of these two. */
 	RangeSet voids; /* it was in a batch whose transaction failed */

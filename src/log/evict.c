@@ -178,13 +178,18 @@ evict_to_bounds(Stream *stream, StreamState *state, const AckHorizon *horizon,
 				TimestampTz now)
 {
 	bool rejects = stream->settings.on_full == ON_FULL_REJECT;
-	const Mark *limit = rejects ? &horizon->mark : &state->hot.head;
+
+	/* A follower's own consumers say nothing of those that it will take over.
+	 */
+	const Mark *acked =
+		stream->settings.following ? &(Mark){0} : &horizon->mark;
+	const Mark *limit = rejects ? acked : &state->hot.head;
 
 	/*
 	 * With no consumer, age applies all the same.  But a restore may bring the
-	 * events before it brings their consumers.
+	 * events before it brings their consumers, and a follower always does.
 	 */
-	bool awaited = horizon->holds ||
+	bool awaited = horizon->holds || stream->settings.following ||
 				   (state->cold.restoring && state->cold.restored_seq < 0);
 
 	return evict_trimmed(stream, state, stream->settings.trimmed_through,

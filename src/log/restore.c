@@ -263,6 +263,7 @@ start_over(Stream *stream)
 	LockRelation(stream->rel, AccessExclusiveLock);
 	dedupe_forget_all(stream);
 	stream_lock(stream);
+	ring_release(&shared->ring, shared->state.hot.head.pos, true);
 	state = shared_begin_change(shared);
 	hot = &state->hot;
 	*hot = (StateHot){.head = {hot->head.pos, 1, hot->head.ordinal},
@@ -274,15 +275,20 @@ start_over(Stream *stream)
 	state->cold.forks.length = state->cold.clock_steps = 0;
 	state->cold.evictions.length = state->cold.drops.length = 0;
 	state->cold.restored_seq = 0;
+	state->cold.renumberings++;
 	state->cold.restoring = state->cold.is_follower = true;
 	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
 	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
 	shared_end_change(shared);
 	pg_atomic_write_u64(&shared->committed_seq, 0);
 	shared->span.known = false;
-	shared->last_batch_pos = 0;
+	shared->last_batch_pos = shared->trim_scrubbed_seq = 0;
 	stream_save(stream);
 	stream_unlock(stream);
+
+	/* take_over goes on to wait for subscriptions, whose triggers open the
+	 * stream. */
+	UnlockRelation(stream->rel, AccessExclusiveLock);
 }
 
 /*

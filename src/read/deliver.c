@@ -170,8 +170,8 @@ pass_unwanted(DeliveryCursor *cursor, bool at_end)
 		delivery->position =
 			Max(delivery->position, position_before(&cursor->reader, at_end));
 	if (delivery->events == 0 && cursor->consumer == NULL)
-		quiet_note(cursor->reader.copy->stream, delivery->filter,
-				   delivery->after_seq, delivery->position);
+		quiet_note(cursor->reader.copy, delivery->filter, delivery->after_seq,
+				   delivery->position);
 }
 
 static bool
@@ -215,7 +215,7 @@ finish_at_end(DeliveryCursor *cursor)
 		meet_gap(cursor);
 	else if (cursor->skip_gaps && delivery->filter != NULL &&
 			 reader->gap.count > 0)
-		quiet_note_skipped_gap(reader->copy->stream, delivery->filter,
+		quiet_note_skipped_gap(reader->copy, delivery->filter,
 							   delivery->position);
 	return finish(cursor);
 }
@@ -341,7 +341,7 @@ resolve_start(StateCopy *copy, ReadStart start, const Filter *filter)
 	copy_check_position(copy, start.value);
 	if (start.value == 0)
 		start.value = copy->stream->settings.reset_through;
-	return quiet_skip(copy->stream, filter, start.value);
+	return quiet_skip(copy, filter, start.value);
 }
 
 /* Start for a reader with no consumer.  This fills in the copy. */
@@ -372,10 +372,10 @@ has_wanted_event(StateCopy *copy, int64 after_seq, Filter *filter,
 	reader.filter = filter;
 	if (!(found = reader_next(&reader)))
 		reader_finish_gap(&reader);
-	quiet_note(copy->stream, filter, after_seq,
+	quiet_note(copy, filter, after_seq,
 			   Max(after_seq, position_before(&reader, !found)));
 	found |= gap_is_news && reader.gap.count > 0 &&
-			 !quiet_gap_is_skipped(copy->stream, filter, after_seq);
+			 !quiet_gap_is_skipped(copy, filter, after_seq);
 
 	reader.skip_invisible = true;
 	*held_back |= !found && reader.stop_seq != 0 && reader_next(&reader);

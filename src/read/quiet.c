@@ -19,6 +19,8 @@
 typedef struct Stretch
 {
 	Oid relid;
+	int64 renumberings; /* a follower that starts over gives numbers to other
+						   events */
 	uint64 filter;
 	int64 after_seq;
 	int64 through_seq;
@@ -35,50 +37,52 @@ static Stretch stretches[STRETCH_SLOTS];
 static HTAB *latest_table;
 
 static Stretch *
-slot_of(const Stream *stream, const Filter *filter)
+slot_of(const StateCopy *copy, const Filter *filter)
 {
-	return &stretches[(filter->identity + stream->relid) % STRETCH_SLOTS];
+	return &stretches[(filter->identity + copy->stream->relid) % STRETCH_SLOTS];
 }
 
 static bool
-covers(const Stretch *stretch, const Stream *stream, const Filter *filter,
+covers(const Stretch *stretch, const StateCopy *copy, const Filter *filter,
 	   int64 seq)
 {
-	return stretch->relid == stream->relid &&
+	return stretch->relid == copy->stream->relid &&
+		   stretch->renumberings == copy->state.cold.renumberings &&
 		   stretch->filter == filter->identity && stretch->after_seq <= seq &&
 		   seq <= stretch->through_seq;
 }
 
 /* The position to look from, in place of after_seq.  filter may be NULL. */
 int64
-quiet_skip(const Stream *stream, const Filter *filter, int64 after_seq)
+quiet_skip(const StateCopy *copy, const Filter *filter, int64 after_seq)
 {
-	const Stretch *stretch = filter ? slot_of(stream, filter) : NULL;
+	const Stretch *stretch = filter ? slot_of(copy, filter) : NULL;
 
-	return stretch && covers(stretch, stream, filter, after_seq)
+	return stretch && covers(stretch, copy, filter, after_seq)
 			   ? stretch->through_seq
 			   : after_seq;
 }
 
 /* No wanted event, and no gap, lies after after_seq up to through_seq. */
 void
-quiet_note(const Stream *stream, const Filter *filter, int64 after_seq,
+quiet_note(const StateCopy *copy, const Filter *filter, int64 after_seq,
 		   int64 through_seq)
 {
 	HASHCTL info = {.keysize = sizeof(Oid), .entrysize = sizeof(Latest)};
-	Stretch *stretch = filter ? slot_of(stream, filter) : NULL;
+	Stretch *stretch = filter ? slot_of(copy, filter) : NULL;
 
 	if (latest_table == NULL)
 		latest_table = hash_create("stream_ring read positions", 16, &info,
 								   HASH_ELEM | HASH_BLOBS);
-	((Latest *) hash_search(latest_table, &stream->relid, HASH_ENTER, NULL))
+	((Latest *) hash_search(latest_table, &copy->stream->relid, HASH_ENTER,
+							NULL))
 		->position = through_seq;
 
-	if (stretch && covers(stretch, stream, filter, after_seq))
+	if (stretch && covers(stretch, copy, filter, after_seq))
 		stretch->through_seq = Max(stretch->through_seq, through_seq);
 	else if (stretch)
-		*stretch =
-			(Stretch){stream->relid, filter->identity, after_seq, through_seq};
+		*stretch = (Stretch){copy->stream->relid, copy->state.cold.renumberings,
+							 filter->identity, after_seq, through_seq};
 }
 
 /*
@@ -86,19 +90,19 @@ quiet_note(const Stream *stream, const Filter *filter, int64 after_seq,
  * stays before the gap, so without this note every wait would end at once.
  */
 void
-quiet_note_skipped_gap(const Stream *stream, const Filter *filter, int64 seq)
+quiet_note_skipped_gap(const StateCopy *copy, const Filter *filter, int64 seq)
 {
-	Stretch *stretch = slot_of(stream, filter);
+	Stretch *stretch = slot_of(copy, filter);
 
-	stretch->gap_skipped |= covers(stretch, stream, filter, seq);
+	stretch->gap_skipped |= covers(stretch, copy, filter, seq);
 }
 
 bool
-quiet_gap_is_skipped(const Stream *stream, const Filter *filter, int64 seq)
+quiet_gap_is_skipped(const StateCopy *copy, const Filter *filter, int64 seq)
 {
-	const Stretch *stretch = slot_of(stream, filter);
+	const Stretch *stretch = slot_of(copy, filter);
 
-	return covers(stretch, stream, filter, seq) && stretch->gap_skipped;
+	return covers(stretch, copy, filter, seq) && stretch->gap_skipped;
 }
 
 /* The end of the stretch last noted for the stream.  False if there was none.

@@ -5,16 +5,16 @@
 #ifndef SR_READ_QUIET_H
 #define SR_READ_QUIET_H
 
-#include "log/stream.h"
+#include "log/state_copy.h"
 #include "read/filter.h"
 
-extern int64 quiet_skip(const Stream *stream, const Filter *filter,
+extern int64 quiet_skip(const StateCopy *copy, const Filter *filter,
 						int64 after_seq);
-extern void quiet_note(const Stream *stream, const Filter *filter,
+extern void quiet_note(const StateCopy *copy, const Filter *filter,
 					   int64 after_seq, int64 through_seq);
-extern void quiet_note_skipped_gap(const Stream *stream, const Filter *filter,
+extern void quiet_note_skipped_gap(const StateCopy *copy, const Filter *filter,
 								   int64 seq);
-extern bool quiet_gap_is_skipped(const Stream *stream, const Filter *filter,
+extern bool quiet_gap_is_skipped(const StateCopy *copy, const Filter *filter,
 								 int64 seq);
 extern bool quiet_latest(const Stream *stream, int64 *position);
 

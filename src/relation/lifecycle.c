@@ -30,6 +30,7 @@ typedef enum ChangeKind
 	CHANGE_ALTERED,
 	CHANGE_ERASED,
 	CHANGE_RESET,
+	CHANGE_TAKEN_OVER,
 	CHANGE_DROPPED,
 	CHANGE_DATABASE_DROPPED
 } ChangeKind;
@@ -45,7 +46,8 @@ typedef struct Change
 	StreamSettings old_settings;
 	Reservation old_promise;
 
-	Erasure erasure; /* for CHANGE_ERASED */
+	Erasure erasure;  /* for CHANGE_ERASED */
+	int64 needed_seq; /* for CHANGE_TAKEN_OVER */
 } Change;
 
 static List *changes;	/* oldest first, in TopTransactionContext */
@@ -246,6 +248,36 @@ lifecycle_is_reset(Oid relid)
 	return has_change(CHANGE_RESET, relid);
 }
 
+/* The commit is to fail unless a follower then has the events from that one on.
+ */
+void
+lifecycle_taken_over(Stream *stream, int64 needed_seq)
+{
+	note_change(CHANGE_TAKEN_OVER, stream->relid)->needed_seq = needed_seq;
+}
+
+/* A copy can take more room than its source, as when that has changed its
+ * codec. */
+static void
+check_copy_is_whole(Stream *stream, int64 needed_seq)
+{
+	StateCopy copy;
+
+	copy_take(&copy, stream, NULL);
+	if (copy.state.hot.tail.seq > needed_seq)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_STREAM_FULL),
+			 errmsg(
+				 "cannot take over stream \"%s\", because its unacknowledged events do not fit the copy",
+				 stream->name),
+			 errdetail(
+				 "Its consumers need event %lld, and the copy starts at %lld.",
+				 (long long) needed_seq, (long long) copy.state.hot.tail.seq),
+			 errhint(
+				 "Raise max_bytes on both servers, and run stream_ring.start_following again.")));
+}
+
 static void
 apply_before_events(Stream *stream, const Change *change)
 {
@@ -274,6 +306,18 @@ prepare_settings(Stream *stream, const StreamSettings *settings)
 		upkeep_evict(stream);
 }
 
+/* Has the change anything to do at this stage of the commit? */
+static bool
+is_due(int index, bool events_stored)
+{
+	ChangeKind kind = ((const Change *) list_nth(changes, index))->kind;
+
+	if (!events_stored)
+		return kind == CHANGE_ERASED || kind == CHANGE_RESET;
+	return kind == CHANGE_TAKEN_OVER ||
+		   (kind == CHANGE_ALTERED && is_final(index));
+}
+
 /*
  * Just before the commit.  Erasures and resets come before the transaction's
  * own events are stored, and spare them.  Bounds are judged after, with those
@@ -289,10 +333,7 @@ lifecycle_pre_commit(bool events_stored)
 		const Change *change = lfirst(cell);
 		Stream stream;
 
-		if (!(events_stored ? change->kind == CHANGE_ALTERED &&
-								  is_final(foreach_current_index(cell))
-							: change->kind == CHANGE_ERASED ||
-								  change->kind == CHANGE_RESET) ||
+		if (!is_due(foreach_current_index(cell), events_stored) ||
 			lifecycle_is_dropped(change->oid))
 			continue;
 		stream_open_locked(&stream, change->oid);
@@ -302,6 +343,8 @@ lifecycle_pre_commit(bool events_stored)
 			GetTopTransactionId();
 			apply_before_events(&stream, change);
 		}
+		else if (change->kind == CHANGE_TAKEN_OVER)
+			check_copy_is_whole(&stream, change->needed_seq);
 		else
 			prepare_settings(&stream, &change->settings);
 		stream_close(&stream);

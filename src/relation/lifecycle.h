@@ -12,6 +12,7 @@ extern void lifecycle_created(Oid relid);
 extern bool lifecycle_altered(Stream *stream, const StreamSettings *settings);
 extern void lifecycle_erased(Stream *stream, const Erasure *erasure);
 extern void lifecycle_reset(Stream *stream);
+extern void lifecycle_taken_over(Stream *stream, int64 needed_seq);
 extern void lifecycle_dropped(Oid relid);
 extern void lifecycle_database_dropped(Oid database);
 
