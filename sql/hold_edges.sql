@@ -65,5 +65,11 @@ SELECT create_consumer('he_source', 'fleeting', handler => 'pg_temp.fleeting', p
 RESET ROLE;
 DISCARD TEMP;
 
-SELECT count(drop_stream(name)) FROM unnest('{he_room,he_twice,he_dead,he_late,he_source,he_theirs}'::text[]) name;
+-- A dead-letter stream that goes with its owner takes no other role's consumer along.
+SELECT create_consumer('he_source', 'kept', partitions => 1, dead_letter => 'he_theirs');
+DROP OWNED BY regress_he_reader;
+DROP OWNED BY regress_he_reader CASCADE;
+SELECT consumer, dead_letter FROM consumers WHERE stream = 'he_source';
+
+SELECT count(drop_stream(name)) FROM unnest('{he_room,he_twice,he_dead,he_late,he_source}'::text[]) name;
 DROP ROLE regress_he_owner, regress_he_reader;

@@ -20,10 +20,12 @@
 #include "catalog/objectaccess.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_policy.h"
+#include "commands/defrem.h"
 #include "commands/user.h"
 #include "consumer/manage.h"
 #include "dump/consumers.h"
 #include "miscadmin.h"
+#include "relation/visit.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
@@ -187,20 +189,19 @@ release_dead_letters(Oid relid, DropBehavior behavior)
 }
 
 /*
- * Drop the consumers of the streams that DROP TABLE names.  The server would
- * lock each one, and a stream can have more than the lock table has room for.
+ * Drop the consumers of streams that are about to go.  The server would lock
+ * each one, and a stream can have more than the lock table has room for.
  */
 static void
-prepare_drop(const DropStmt *drop)
+prepare_drop(List *relids, DropBehavior behavior)
 {
 	List *streams = NIL;
-	ListCell *name;
+	ListCell *stream;
 	ListCell *cell;
 
-	foreach(name, drop->objects)
+	foreach(stream, relids)
 	{
-		Oid relid = RangeVarGetRelid(makeRangeVarFromNameList(lfirst(name)),
-									 NoLock, true);
+		Oid relid = lfirst_oid(stream);
 
 		if (!relid_is_stream(relid) ||
 			!stream_permits(relid, STREAM_ALTER, GetUserId()))
@@ -211,7 +212,39 @@ prepare_drop(const DropStmt *drop)
 			manage_drop(lfirst(cell));
 	}
 	foreach(cell, streams)
-		release_dead_letters(lfirst_oid(cell), drop->behavior);
+		release_dead_letters(lfirst_oid(cell), behavior);
+}
+
+/* The consumers' part of DROP TABLE. */
+static void
+prepare_drop_table(const DropStmt *drop)
+{
+	List *relids = NIL;
+	ListCell *name;
+
+	foreach(name, drop->objects)
+		relids = lappend_oid(
+			relids, RangeVarGetRelid(makeRangeVarFromNameList(lfirst(name)),
+									 NoLock, true));
+	prepare_drop(relids, drop->behavior);
+}
+
+/* That of DROP OWNED: the roles' own consumers, then those of their streams. */
+static void
+prepare_drop_owned(const DropOwnedStmt *drop)
+{
+	List *roles = roleSpecsToIds(drop->roles);
+	List *relids = NIL;
+	ListCell *cell;
+
+	/* The hook also runs in databases that lack the extension. */
+	if (!OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
+		return;
+	dispose_of_owned(drop->roles, InvalidOid);
+	foreach(cell, visit_list_streams())
+		if (list_member_oid(roles, manage_stream_owner(lfirst_oid(cell))))
+			relids = lappend_oid(relids, lfirst_oid(cell));
+	prepare_drop(relids, drop->behavior);
 }
 
 /* Do a command's part for consumers.  Returns whether that is all of it. */
@@ -233,9 +266,9 @@ take_command(Node *statement)
 		return false;
 	if (IsA(statement, DropStmt) &&
 		((DropStmt *) statement)->removeType == OBJECT_TABLE)
-		prepare_drop((DropStmt *) statement);
+		prepare_drop_table((DropStmt *) statement);
 	else if (IsA(statement, DropOwnedStmt))
-		dispose_of_owned(((DropOwnedStmt *) statement)->roles, InvalidOid);
+		prepare_drop_owned((DropOwnedStmt *) statement);
 	else if (IsA(statement, ReassignOwnedStmt))
 		dispose_of_owned(
 			((ReassignOwnedStmt *) statement)->roles,

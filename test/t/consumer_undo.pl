@@ -84,6 +84,8 @@ for my $change (
 	is($main->sqlstate("SELECT publish('$stream', '0')"), 'SR003', "the stream is still full after undoing $undone");
 }
 
+is(sqlstate($node, "DROP OWNED BY full$count", dbname => 'template1'), '00000', 'DROP OWNED works without the extension');
+
 # A waiter on the standby sees the consumer with nothing to do.
 $main->query("SELECT create_stream('moved'), create_consumer('moved', 'w', partitions => 2, backoff_seconds => 0)");
 my $standby = new_standby($node, 'standby');
