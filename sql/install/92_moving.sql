@@ -80,7 +80,7 @@ COMMENT ON FUNCTION stream_ring_internal.is_ahead_of_source IS 'internal: whethe
 CREATE FUNCTION stream_ring_internal.check_source(stream text, server text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  own CONSTANT text[] := '{following,moved,trimmed_through,reset_through}';
+  own CONSTANT text[] := '{following,moved,trimmed_through,reset_through,was_compressed}';
   here CONSTANT jsonb := stream_ring_internal.moving_settings(stream);
   there CONSTANT jsonb :=
     stream_ring_internal.remote_value(server, format('SELECT stream_ring_internal.moving_settings(%L)', stream));

@@ -191,6 +191,14 @@ changed_options(const Stream *stream, List *set, List *reset,
 		options = list_concat(
 			options, define_default_compression(stream->settings.durable));
 	define_check_options(options, stream->name, settings);
+	if (stream->settings.compression != CODEC_NONE &&
+		settings->compression == CODEC_NONE && !settings->was_compressed)
+	{
+		options =
+			lappend(options, makeDefElem("was_compressed",
+										 (Node *) makeString("true"), -1));
+		settings->was_compressed = true;
+	}
 	settings->payload_type = stream->settings.payload_type;
 	return options;
 }

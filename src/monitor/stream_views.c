@@ -32,19 +32,18 @@ PG_FUNCTION_INFO_V1(sr_batch_bytes);
 static Datum
 declared_settings(Oid relid)
 {
+	static const char *const chosen[] = {
+		"retention_seconds",	"max_bytes", "max_events", "on_full", "durable",
+		"max_delivery_seconds", "dedupe_ids"};
 	ArrayBuildState *names =
 		initArrayResult(TEXTOID, CurrentMemoryContext, false);
 	ListCell *cell;
 
 	foreach(cell, settings_fetch_options(relid))
-		if (strcmp(lfirst_node(DefElem, cell)->defname,
-				   OPTION_TRIMMED_THROUGH) != 0 &&
-			strcmp(lfirst_node(DefElem, cell)->defname, OPTION_RESET_THROUGH) !=
-				0 &&
-			strcmp(lfirst_node(DefElem, cell)->defname, "compression") != 0)
-			accumArrayResult(
-				names, CStringGetTextDatum(lfirst_node(DefElem, cell)->defname),
-				false, TEXTOID, CurrentMemoryContext);
+		for (int i = 0; i < lengthof(chosen); i++)
+			if (strcmp(lfirst_node(DefElem, cell)->defname, chosen[i]) == 0)
+				accumArrayResult(names, CStringGetTextDatum(chosen[i]), false,
+								 TEXTOID, CurrentMemoryContext);
 	return makeArrayResult(names, CurrentMemoryContext);
 }
 

@@ -430,12 +430,16 @@ skip_surplus_batches(Cut *cut, Space capacity)
 	}
 }
 
-/* The stream's own codec; or for a restore that is short of room, the best that
- * this server has. */
+/*
+ * The dumped stream may have been full of batches of a better codec than it has
+ * now, and a restore of many statements would find that out too late.  So it
+ * takes the best that this server has from the start.
+ */
 static Codec
-choose_codec(const StreamSettings *settings, bool tight)
+choose_codec(const StreamSettings *settings, bool restore, bool tight)
 {
-	if (tight)
+	if (restore && (tight || settings->compression != CODEC_NONE ||
+					settings->was_compressed))
 		return codec_is_available(CODEC_ZSTD) ? CODEC_ZSTD : CODEC_LZ4;
 	return settings->compression;
 }
@@ -461,7 +465,7 @@ cut_events(Stream *stream, const PendingEvents *events, const CutPlan *plan,
 		cut,
 		policy_batch_limit(settings),
 		policy_largest_event(settings),
-		choose_codec(settings, plan->tight && totals->restored.seq > 0),
+		choose_codec(settings, totals->restored.seq > 0, plan->tight),
 		.batch_space = 4};
 
 	*result = (CutResult){

@@ -135,6 +135,8 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 			settings->reset_through = parse_count(option, stream, 0, MAX_SEQ);
 		else if (strcmp(name, "compression") == 0)
 			settings->compression = parse_codec(option, stream);
+		else if (strcmp(name, "was_compressed") == 0)
+			settings->was_compressed = parse_flag(option, stream);
 		else if (strcmp(name, "durable") == 0)
 			settings->durable = parse_flag(option, stream);
 		else if (strcmp(name, "following") == 0)

@@ -56,8 +56,10 @@ typedef struct StreamSettings
 	Codec compression;
 	int64 trimmed_through;
 	int64 reset_through;
-	bool following; /* it takes only the events of a stream elsewhere */
-	bool moved;		/* a stream elsewhere has taken over from it */
+	bool was_compressed; /* it may hold batches that a dump's restore must
+							compress */
+	bool following;		 /* it takes only the events of a stream elsewhere */
+	bool moved;			 /* a stream elsewhere has taken over from it */
 } StreamSettings;
 
 extern const char *const full_policy_names[];

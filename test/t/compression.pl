@@ -102,7 +102,6 @@ for my $codec (qw(lz4 none))
 		  . "SELECT alter_stream('s', compression => '$codec')", "to_$codec");
 	dump_and_restore($node, "from_$codec", from => "to_$codec", dump => ['--rows-per-insert=30']);
 
-	local $TODO = 'a restore of many statements takes the best codec only once it is short of room';
 	is(ask($node, "$digest streams.s", "from_$codec"), ask($node, "$digest streams.s", "to_$codec"),
 		"a restore keeps every event of a full stream that was changed to a weaker codec, $codec");
 }
