@@ -23,7 +23,6 @@
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
 #include "relation/open.h"
-#include "nodes/nodeFuncs.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"

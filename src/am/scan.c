@@ -3,10 +3,10 @@
  *	  Scanning a stream as a relation.
  *
  * A scan returns the retained events that its snapshot sees.  Commits finish
- *out of order, so a snapshot may see an event and not the one before it.  A
- *query that remembered the later number would never come back for the earlier
- *event. So a scan that shows numbers stops where read does.  A dump must not,
- *since it needs the event of every row that it has.
+ * out of order, so a snapshot may see an event and not the one before it.  A
+ * query that remembered the later number would never come back for the earlier
+ * event. So a scan that shows numbers stops where read does.  A dump must not,
+ * since it needs the event of every row that it has.
  */
 #include "postgres.h"
 

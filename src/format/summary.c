@@ -28,7 +28,8 @@ summary_bits_for(int64 labels)
 static uint64
 percent_set(const uint8 *bits, size_t bytes)
 {
-	return 100 * pg_popcount((const char *) bits, (int) bytes) / (8 * bytes);
+	return 100 * pg_popcount((const char *) bits, (int) bytes) /
+		   (8 * Max(bytes, MIN_SUMMARY_BITS_BYTES));
 }
 
 /*

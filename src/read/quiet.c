@@ -19,12 +19,11 @@
 typedef struct Stretch
 {
 	Oid relid;
-	int64 renumberings; /* a follower that starts over gives numbers to other
-						   events */
+	bool gap_skipped;	/* a read has chosen to skip the gap that follows */
+	int64 renumberings; /* a follower that starts over reuses numbers */
 	uint64 filter;
 	int64 after_seq;
 	int64 through_seq;
-	bool gap_skipped; /* a read has chosen to skip the gap that follows */
 } Stretch;
 
 typedef struct Latest
@@ -81,8 +80,9 @@ quiet_note(const StateCopy *copy, const Filter *filter, int64 after_seq,
 	if (stretch && covers(stretch, copy, filter, after_seq))
 		stretch->through_seq = Max(stretch->through_seq, through_seq);
 	else if (stretch)
-		*stretch = (Stretch){copy->stream->relid, copy->state.cold.renumberings,
-							 filter->identity, after_seq, through_seq};
+		*stretch = (Stretch){
+			copy->stream->relid, false,		copy->state.cold.renumberings,
+			filter->identity,	 after_seq, through_seq};
 }
 
 /*

@@ -6,7 +6,7 @@
  * Each round is a stream of random size, whose pages get their blocks as a
  * journal's do.  Batches are appended, voided, dropped, evicted and trimmed at
  * random, the stream is grown, shrunk and compacted, and after every step the
- *pages must parse to the array's events.
+ * pages must parse to the array's events.
  */
 #include "postgres_fe.h"
 
