@@ -31,6 +31,14 @@ CALL backfill('log', 'changes');
 SELECT count(*) FROM streams.changes;
 SELECT drop_capture('log', 'changes'), drop_capture('orders', 'changes');
 
+-- Rows that a trigger's WHEN keeps out of the stream are not published unasked.
+CREATE TRIGGER tea AFTER INSERT ON orders FOR EACH ROW WHEN (new.item = 'tea') EXECUTE FUNCTION capture('changes');
+CALL backfill('orders', 'changes');
+CALL backfill('orders', 'changes', $$item = 'tea'$$);
+SELECT key FROM streams.changes WHERE payload->>'op' = 'READ';
+DROP TRIGGER tea ON orders;
+TRUNCATE streams.changes;
+
 -- Keys of several columns, in either direction, over many chunks and
 -- partitions.  A trigger written by hand will do.
 CREATE TABLE sales (region text NOT NULL, day int NOT NULL, n numeric NOT NULL) PARTITION BY RANGE (day);

@@ -290,6 +290,33 @@ describe_table(Step *step)
 	return members.data;
 }
 
+/*
+ * Rows that a WHEN leaves out would be published, and never brought up to date.
+ * It is not simply applied, since it is another role's code.
+ */
+static void
+require_condition_for_when(Step *step)
+{
+	const TriggerDesc *triggers = step->table->trigdesc;
+
+	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
+	{
+		if (triggers->triggers[i].tgoid == step->trigger->tgoid &&
+			triggers->triggers[i].tgqual != NULL &&
+			step->backfill->condition == NULL)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("backfill of table \"%s\" needs a condition",
+						RelationGetRelationName(step->table)),
+				 errdetail(
+					 "Trigger \"%s\" captures only the rows that meet its WHEN.",
+					 step->trigger->tgname),
+				 errhint(
+					 "Give the same test as condition, or 'true' for every row.")));
+	}
+}
+
 /* Makes every check that can be made ahead, and publishes the start mark. */
 static Outcome
 begin(Step *step)
@@ -297,6 +324,7 @@ begin(Step *step)
 	double rows = 0;
 	ListCell *cell;
 
+	require_condition_for_when(step);
 	parse_condition(step, step->table);
 	foreach(cell, list_partitions(step->table))
 	{
@@ -333,7 +361,7 @@ read_partition(Step *step, Relation partition, Allowance allowance)
 	PG_TRY();
 	{
 		held_up_by = chunk_publish(&source, allowance, &step->bookmark,
-								  &step->backfill->pace);
+								   &step->backfill->pace);
 	}
 	PG_FINALLY();
 	{

@@ -91,7 +91,8 @@ is( $node->safe_psql(
 	0, 'a primary key that a restore adds is no migration');
 
 my $subscriber = new_node('subscriber');
-$node->safe_psql('postgres', 'CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1); CREATE PUBLICATION p FOR TABLE items');
+$node->safe_psql('postgres', 'CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)');
+$node->safe_psql('postgres', 'CREATE TABLE every_item (LIKE items); CREATE PUBLICATION p FOR TABLE items, every_item');
 $subscriber->safe_psql(
 	'postgres', qq{
 	CREATE TABLE items (id int PRIMARY KEY) PARTITION BY HASH (id);
@@ -104,6 +105,11 @@ $node->wait_for_catchup('s');
 is( $subscriber->safe_psql('postgres', $events),
 	'INSERT {"id":1}, DELETE, INSERT {"id":2}, TRUNCATE, INSERT {"id":3}, DELETE',
 	'a logical subscriber captures its first copy and every change');
+$node->safe_psql('postgres', 'TRUNCATE every_item');
+$node->wait_for_catchup('s');
+is( $subscriber->safe_psql('postgres', 'SELECT cause FROM stream_ring.captures'),
+	'a partition was truncated',
+	'and notes a TRUNCATE that no mirror can follow');
 $subscriber->safe_psql('postgres', 'DROP SUBSCRIPTION s');
 $subscriber->stop;
 $node->stop;

@@ -41,7 +41,7 @@ $node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
 
 SKIP:
 {
-	skip 'virtual generated columns need PostgreSQL 18', 4 if $node->pg_version < 18;
+	skip 'virtual generated columns need PostgreSQL 18', 5 if $node->pg_version < 18;
 
 	$writer->query(
 		q{
@@ -69,6 +69,14 @@ SKIP:
 			SELECT payload->'new', payload->'new_failed' FROM streams.every}),
 		'{"n":0,"shown":"0","inverse":null}|["inverse"]',
 		'a virtual column that cannot be computed fails no write');
+	is( $writer->query(
+			q{
+			ALTER TABLE computed ADD twice float8 GENERATED ALWAYS AS (2 * n) VIRTUAL;
+			ALTER TABLE computed ALTER twice SET EXPRESSION AS (n + n + 1);
+			ALTER TABLE computed RENAME twice TO more;
+			SELECT string_agg(payload->>'rows_changed', ' ' ORDER BY seq) FROM streams.every}),
+		'true true false',
+		'a new expression changes the rows, though nothing is rewritten');
 	$writer->query('DROP TABLE streams.every, computed CASCADE');
 }
 
