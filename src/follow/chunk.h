@@ -22,6 +22,6 @@ typedef struct ChunkSource
 extern Node *chunk_parse_condition(Relation table, const char *alias,
 								   const char *condition);
 extern const char *chunk_publish(const ChunkSource *source, Allowance allowance,
-						  Bookmark *bookmark, Pacing *pace);
+								 Bookmark *bookmark, Pacing *pace);
 
 #endif

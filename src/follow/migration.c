@@ -45,7 +45,7 @@ typedef struct Migration
 {
 	Command *command;
 	Snapshot before;
-	List *retyped; /* Columns whose values now read differently */
+	List *retyped;	/* Columns whose values now read differently */
 	List *reshaped; /* OIDs of the tables whose events now read differently */
 	List *news;
 } Migration;
@@ -199,8 +199,8 @@ feed_of(const CaptureTrigger *trigger)
 
 /* Publishes an ALTER or a DROP.  The caller has locked the stream. */
 static void
-announce(Migration *migration, Feed feed, const char *op, const TableShape *table,
-		 const char *members)
+announce(Migration *migration, Feed feed, const char *op,
+		 const TableShape *table, const char *members)
 {
 	Event event = event_of_table(
 		op, capture_table_members(table->schema, table->name), members);
@@ -308,7 +308,8 @@ trigger_kept(Migration *migration, const Touched *table,
 		trigger->trigger.tgenabled != TRIGGER_DISABLED)
 		trigger_enabled(migration, trigger);
 	if (change.missed_rows != NULL)
-		add_news(migration, trigger, NULL, NULL)->if_any_rows = change.missed_rows;
+		add_news(migration, trigger, NULL, NULL)->if_any_rows =
+			change.missed_rows;
 	else if (is_top && change.any)
 		add_news(migration, trigger, NULL, NULL);
 	if (is_top && (change.any || change.missed_rows != NULL))
@@ -450,9 +451,8 @@ announce_alter(Migration *migration, const News *news)
 							capture_options_read(&old->trigger)};
 
 	cause = why_rows_changed(news, feed.table);
-	announce(
-		migration, feed, "ALTER", after.table,
-		captured_shape_describe(&before, &after, cause != NULL));
+	announce(migration, feed, "ALTER", after.table,
+			 captured_shape_describe(&before, &after, cause != NULL));
 	if (cause != NULL)
 		state_note_missed_rows(feed, cause);
 }

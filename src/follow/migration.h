@@ -21,7 +21,7 @@ typedef struct Command
 	List *tables;	 /* OIDs */
 	List *altered;	 /* Column pointers */
 	List *types;	 /* OIDs of those whose values now read differently */
-	List *filled; /* OIDs of partitions that came or went with rows in them */
+	List *filled;  /* OIDs of partitions that came or went with rows in them */
 	List *schemas; /* OIDs of those that may have a new name */
 	bool deliberate; /* it is drop_capture, so an end of capture is no news */
 } Command;

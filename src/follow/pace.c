@@ -145,7 +145,8 @@ static bool
 leaves_room(const StreamSettings *settings, Lag lag, int64 events, int64 bytes)
 {
 	return lag.events == 0 ||
-		   (lag.bytes + bytes <= settings->max_bytes - settings->max_bytes / 4 &&
+		   (lag.bytes + bytes <=
+				settings->max_bytes - settings->max_bytes / 4 &&
 			(settings->max_events == 0 ||
 			 lag.events + events <=
 				 settings->max_events - settings->max_events / 4));

@@ -265,7 +265,8 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 			 !reads_the_same(old, column,
 							 list_member_int(key_of(after), column->attnum)))
 		change->missed_rows = "a column was rewritten";
-	else if (column->attgenerated && expression_of(before->table, old) != expression_of(after->table, column))
+	else if (column->attgenerated && expression_of(before->table, old) !=
+										 expression_of(after->table, column))
 		change->missed_rows = "a column has a new expression";
 }
 

@@ -18,7 +18,8 @@ typedef struct TableShape
 	Oid file;
 	Oid row_type;
 	List *columns;	   /* Form_pg_attribute, by number, without dropped ones */
-	List *defaults; /* Form_pg_attrdef, which hold generated columns' expressions too */
+	List *defaults;	   /* Form_pg_attrdef, which hold generated columns'
+						  expressions too */
 	List *primary_key; /* attribute numbers */
 } TableShape;
 

@@ -342,11 +342,15 @@ refuse_if_captured_into(const char *name)
 
 		if (table != NULL && !OidIsValid(capture->parent) &&
 			capture_trigger_is_managed(&capture->trigger, name))
-			ereport(ERROR,
-					(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-					 errmsg("cannot drop stream \"%s\" because table \"%s\" is captured into it", name, table),
-					 errhint("Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
-							 quote_qualified_identifier(STREAM_SCHEMA, name))));
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg(
+					 "cannot drop stream \"%s\" because table \"%s\" is captured into it",
+					 name, table),
+				 errhint(
+					 "Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
+					 quote_qualified_identifier(STREAM_SCHEMA, name))));
 	}
 }
 
