@@ -19,6 +19,7 @@
 #include "relation/tidy.h"
 #include "storage/lmgr.h"
 #include "storage/lock.h"
+#include "util/subtransaction.h"
 #include "utils/guc.h"
 #include "utils/resowner.h"
 
@@ -41,43 +42,26 @@ holders_are_short(Relation rel)
 	return count == 0;
 }
 
-/* The server can only end a wait for a lock with an error, so this catches it.
- */
+static void
+lock_or_time_out(void *rel)
+{
+	int level = NewGUCNestLevel();
+
+	set_config_option("lock_timeout", CppAsString2(PATIENCE_MS), PGC_USERSET,
+					  PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	LockRelation(rel, AccessExclusiveLock);
+	AtEOXact_GUC(true, level);
+}
+
+/* The server can only end a wait for a lock with an error. */
 static bool
 lock_within_patience(Relation rel)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	volatile bool locked = false;
+	ErrorData *error = subtransaction_run(lock_or_time_out, rel);
 
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		int level = NewGUCNestLevel();
-
-		set_config_option("lock_timeout", CppAsString2(PATIENCE_MS),
-						  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
-						  false);
-		LockRelation(rel, AccessExclusiveLock);
-		AtEOXact_GUC(true, level);
-		ReleaseCurrentSubTransaction();
-		locked = true;
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		if (error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
-			ReThrowError(error);
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
-	return locked;
+	if (error != NULL && error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
+		ReThrowError(error);
+	return error == NULL;
 }
 
 /* Run a step with the relation to itself.  False if others are using it for

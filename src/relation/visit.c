@@ -21,7 +21,7 @@
 #include "relation/visit.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
-#include "utils/resowner.h"
+#include "util/subtransaction.h"
 
 /* How long one statement waits for locked streams, all of them together. */
 #define PATIENCE_MS 250
@@ -115,13 +115,21 @@ is_streams_own(const ErrorData *error)
 	}
 }
 
-static void
-open_and_visit(Oid relid, Visitor visitor, void *arg)
+typedef struct Visit
 {
+	Oid relid;
+	Visitor visitor;
+	void *arg;
+} Visit;
+
+static void
+open_and_visit(void *arg)
+{
+	const Visit *visit = arg;
 	Stream stream;
 
-	stream_open_locked(&stream, relid);
-	visitor(&stream, arg);
+	stream_open_locked(&stream, visit->relid);
+	visit->visitor(&stream, visit->arg);
 	stream_close(&stream);
 }
 
@@ -129,27 +137,8 @@ open_and_visit(Oid relid, Visitor visitor, void *arg)
 static bool
 try_visit(Oid relid, Visitor visitor, void *arg)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile error = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		open_and_visit(relid, visitor, arg);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	ErrorData *error =
+		subtransaction_run(open_and_visit, &(Visit){relid, visitor, arg});
 
 	if (error == NULL)
 		return true;
