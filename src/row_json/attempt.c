@@ -7,10 +7,8 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-#include "utils/resowner.h"
-
 #include "row_json/attempt.h"
+#include "util/subtransaction.h"
 
 /* A cancel or a deadlock comes from outside, and says nothing about the value.
  */
@@ -27,27 +25,7 @@ is_about_the_value(const ErrorData *error)
 bool
 attempt(void (*work)(void *), void *arg)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile error = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		work(arg);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	ErrorData *error = subtransaction_run(work, arg);
 
 	if (error != NULL && !is_about_the_value(error))
 		ReThrowError(error);
