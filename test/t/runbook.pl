@@ -90,7 +90,14 @@ my %cases = (
 		shows => qr/k[|]1[|]1[|]no route/,
 		cured => "SELECT count(ack_lease('orders', 'billing', lease)) = 1 FROM claim('orders', 'billing')"
 	],
-	parked => [ stream($usual, 'partitions => 1, max_attempts => 1') . events(2) . sprintf($fail, 0), cured => $claims ],
+	parked => [
+		stream($usual, 'partitions => 1, max_attempts => 1, hold_bytes => 65536')
+		  . events(1)
+		  . sprintf($fail, 0)
+		  . "SELECT publish('orders', to_json(repeat('x', 70000)), 'too large to hold'), publish('orders', '1', 'healthy');"
+		  . sprintf($fail, 0),
+		cured => "SELECT bool_and(key = 'healthy') FROM claim('orders', 'billing')"
+	],
 	hold_full => [
 		stream($usual, 'partitions => 1, hold_bytes => 65536')
 		  . events(80)
