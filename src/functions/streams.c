@@ -333,6 +333,7 @@ sr_reset_stream(PG_FUNCTION_ARGS)
 static void
 refuse_if_captured_into(const char *name)
 {
+	const char *first = NULL;
 	ListCell *cell;
 
 	foreach(cell, capture_triggers_of(InvalidOid, NULL))
@@ -341,17 +342,20 @@ refuse_if_captured_into(const char *name)
 		const char *table = get_rel_name(capture->relid);
 
 		if (table != NULL && !OidIsValid(capture->parent) &&
-			capture_trigger_is_managed(&capture->trigger, name))
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				 errmsg(
-					 "cannot drop stream \"%s\" because table \"%s\" is captured into it",
-					 name, table),
-				 errhint(
-					 "Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
-					 quote_qualified_identifier(STREAM_SCHEMA, name))));
+			capture_trigger_is_managed(&capture->trigger, name) &&
+			(first == NULL || strcmp(table, first) < 0))
+			first = table;
 	}
+	if (first != NULL)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+			 errmsg(
+				 "cannot drop stream \"%s\" because table \"%s\" is captured into it",
+				 name, first),
+			 errhint(
+				 "Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
+				 quote_qualified_identifier(STREAM_SCHEMA, name))));
 }
 
 Datum
