@@ -211,6 +211,25 @@ still_belongs(Oid partition, Relation table)
 							RelationGetRelid(table)));
 }
 
+/*
+ * A row whose place in the index changes can slip past the reading, so that
+ * UPDATE must publish it whole.  One that changes the events' key always does.
+ */
+static bool
+moved_rows_are_published(const CaptureDefinition *definition, Relation rel)
+{
+	List *primary_key = primary_key_columns(rel);
+
+	if (OidIsValid(key_scan_index_on(rel, definition->key)))
+		return true;
+	if (definition->options.only_changed)
+		return list_difference_int(primary_key, definition->key) == NIL;
+	return !definition->options.skip_unchanged ||
+		   list_difference_int(
+			   list_difference_int(primary_key, definition->key),
+			   definition->columns) == NIL;
+}
+
 /* The index to read a partition by. */
 static Oid
 require_index(Step *step, Relation partition)
@@ -230,6 +249,18 @@ require_index(Step *step, Relation partition)
 				 "A mirror needs a key to match each row with its changes, and a backfill to find its place."),
 			 errhint(
 				 "Add a primary key, or capture the table with a key whose columns are NOT NULL and have a unique index.")));
+	if (!moved_rows_are_published(&definition, partition))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot backfill table \"%s\" with %s and this key",
+					RelationGetRelationName(partition),
+					definition.options.only_changed ? "only_changed"
+													: "skip_unchanged"),
+			 errdetail(
+				 "A row whose primary key changed during the backfill might never be published whole."),
+			 errhint(
+				 "Capture the table without that option, or with a key whose columns are NOT NULL and have a unique index.")));
 	return index;
 }
 

@@ -19,8 +19,8 @@
 #include "util/compat.h"
 
 /* A unique index on these columns, if none of them can be null. */
-static Oid
-index_on(Relation table, List *attnums)
+Oid
+key_scan_index_on(Relation table, List *attnums)
 {
 	KeyGuard guard;
 	ListCell *cell;
@@ -38,11 +38,11 @@ index_on(Relation table, List *attnums)
 Oid
 key_scan_choose_index(Relation table, List *key)
 {
-	Oid index = index_on(table, key);
+	Oid index = key_scan_index_on(table, key);
 
 	return OidIsValid(index) || key == NIL
 			   ? index
-			   : index_on(table, primary_key_columns(table));
+			   : key_scan_index_on(table, primary_key_columns(table));
 }
 
 /* The table's column behind a column of the index, counted from 0. */

@@ -24,6 +24,7 @@ typedef struct KeyScan
 	int compared; /* the columns that this scan compares with after */
 } KeyScan;
 
+extern Oid key_scan_index_on(Relation table, List *attnums);
 extern Oid key_scan_choose_index(Relation table, List *key);
 extern void key_scan_begin(KeyScan *scan, Relation table, Relation index,
 						   Snapshot snapshot, const bytea *position);

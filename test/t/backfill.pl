@@ -182,4 +182,25 @@ is( $admin->query(q{SELECT needs_backfill, cause FROM stream_ring.captures WHERE
 	't|a backfill was left unfinished',
 	'a backfill of some rows does not make up for an unfinished one of every row');
 
+# It is read by id, so a row can move to where the reading has been without changing its events' key.
+$admin->query(
+	q{CREATE TABLE users (id int PRIMARY KEY, mail text UNIQUE, name text);
+	  INSERT INTO users VALUES (1, 'a@b', 'Al');
+	  SELECT stream_ring.create_stream('users')});
+for my $case (
+	[ q{key => '{mail}', only_changed => true}, 'only_changed' ],
+	[ q{key => '{mail}', skip_unchanged => true, exclude => '{id}'}, 'skip_unchanged' ],
+	[ q{key => '{mail}', skip_unchanged => true}, undef ],
+	[ q{key => '{mail,id}', only_changed => true}, undef ],
+	[ q{key => '{mail}', exclude => '{id}'}, undef ])
+{
+	my ($options, $refused) = @$case;
+	$admin->query("SELECT stream_ring.capture_table('users', 'users', $options)");
+	my (undef, undef, $error) = $node->psql('postgres', q{CALL stream_ring.backfill('users', 'users')});
+	like(
+		$error,
+		$refused ? qr/cannot backfill table "users" with $refused/ : qr/^$/,
+		"a backfill with $options is " . ($refused ? 'refused, since it could miss a row' : 'allowed'));
+}
+
 done_testing();
