@@ -383,7 +383,6 @@ journal_flush_block(Relation rel, BlockNumber block)
 void
 journal_truncate(Journal *journal, Relation rel, BlockNumber blocks)
 {
-	XLogFlush(XactLastRecEnd);
 	/* Some minor releases would cut the file before the WAL is flushed. */
 	XLogFlush(XactLastRecEnd);
 	RelationTruncate(rel, blocks);
