@@ -21,7 +21,9 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "storage/proc.h"
 #include "utils/fmgroids.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -32,6 +34,7 @@
 #include "follow/repair.h"
 #include "follow/state.h"
 #include "util/extension.h"
+#include "util/subtransaction.h"
 
 /* What there is to say about one trigger that capture_table has made. */
 typedef struct News
@@ -57,6 +60,14 @@ typedef struct Touched
 	TableShape *before;
 	TableShape *after;
 } Touched;
+
+/* An attempt to lock the writers of several tables out. */
+typedef struct LockOut
+{
+	List *tables;
+	int reached; /* the index of the one that it is waiting for */
+	int patience_ms;
+} LockOut;
 
 /* Notes the columns that hold a type's values, however deep inside others. */
 static void
@@ -470,6 +481,50 @@ lock_out_writers(Oid relid)
 		find_all_inheritors(relid, ShareRowExclusiveLock, NULL);
 }
 
+/* For subtransaction_run.  Only the first table is waited for without limit. */
+static void
+try_lock_out(void *arg)
+{
+	LockOut *attempt = arg;
+	int level;
+
+	attempt->reached = 0;
+	lock_out_writers(linitial_oid(attempt->tables));
+	level = NewGUCNestLevel();
+	set_config_option("lock_timeout", psprintf("%d", attempt->patience_ms),
+					  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+					  false);
+	while (++attempt->reached < list_length(attempt->tables))
+		lock_out_writers(list_nth_oid(attempt->tables, attempt->reached));
+	AtEOXact_GUC(true, level);
+}
+
+/*
+ * A writer that has one of the tables may be about to want another that is
+ * locked already.  So before that counts as a deadlock, this lets go of them
+ * all, and starts again with the one that was busy.  It grows more patient, or
+ * long writers could keep it out for ever.
+ */
+static void
+lock_out_writers_of_all(List *tables)
+{
+	LockOut attempt = {tables, .patience_ms = DeadlockTimeout / 10 + 1};
+	ErrorData *error;
+
+	while (tables != NIL &&
+		   (error = subtransaction_run(try_lock_out, &attempt)) != NULL)
+	{
+		Oid busy;
+
+		if (attempt.reached == 0 ||
+			error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
+			ReThrowError(error);
+		busy = list_nth_oid(attempt.tables, attempt.reached);
+		attempt.tables = lcons_oid(busy, list_delete_oid(attempt.tables, busy));
+		attempt.patience_ms = Min(attempt.patience_ms, PG_INT32_MAX / 2) * 2;
+	}
+}
+
 /* The catalogs as they now are, but for what the command has done. */
 static Snapshot
 snapshot_before(const Command *command)
@@ -501,8 +556,7 @@ migration_finish(Command *command)
 	foreach(cell, find_touched(&migration))
 		follow_table(&migration, lfirst_oid(cell));
 	UnregisterSnapshot(migration.before);
-	foreach(cell, migration.reshaped)
-		lock_out_writers(lfirst_oid(cell));
+	lock_out_writers_of_all(without_repeats(migration.reshaped));
 
 	/* A migration that this one has waited for has announced itself. */
 	migration.before = snapshot_before(command);

@@ -83,4 +83,29 @@ $writer->query('COMMIT');
 $migrator->result;
 is(events(), 'INSERT public.v, ALTER public.v', 'a partition is its table\'s until its detaching is announced');
 
+# Neither order of locking the two suits both of these writers.
+$admin->query(
+	q{CREATE TYPE colour AS ENUM ('c0');
+	  CREATE TABLE a (id int PRIMARY KEY, c colour);
+	  CREATE TABLE b (id int PRIMARY KEY, c colour);
+	  SELECT stream_ring.capture_table('a', 's'), stream_ring.capture_table('b', 's')});
+for my $case ([ 1, 'a', 'b' ], [ 2, 'b', 'a' ])
+{
+	my ($n, $one, $other) = @$case;
+	$writer->query("BEGIN; INSERT INTO $one VALUES ($n)");
+	start_migration(sprintf q{ALTER TYPE colour RENAME VALUE 'c%d' TO 'c%d'}, $n - 1, $n);
+	$writer->query("INSERT INTO $other VALUES ($n); COMMIT");
+	end_migration();
+	is( events(),
+		"INSERT public.$one, INSERT public.$other, ALTER public.a, ALTER public.b",
+		"a rename is in no deadlock with one who writes $one and then $other");
+}
+
+$admin->query(
+	q{CREATE TABLE g (id int PRIMARY KEY, label varchar(10) GENERATED ALWAYS AS (id::text) STORED);
+	  INSERT INTO g VALUES (1);
+	  SELECT stream_ring.capture_table('g', 's');
+	  ALTER TABLE g ALTER label TYPE varchar(20)});
+is($admin->query(q{SELECT payload->>'rows_changed' FROM streams.s}), 'false', 'widening a stored generated column changes no rows');
+
 done_testing();
