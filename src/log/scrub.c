@@ -148,6 +148,42 @@ scrub_ring(Stream *stream)
 	stream_unlock(stream);
 }
 
+/*
+ * Blank what an append that never finished left on the head's page, and have
+ * scrub_evicted look for the rest.  That reads every free block, and any start
+ * may follow a crash, so this is done only on request.
+ */
+void
+scrub_unfinished(Stream *stream)
+{
+	static const char zeroes[PAGE_DATA_BYTES];
+	StreamShared *shared = stream->shared;
+	const StreamState *state = &shared->state;
+	BlockNumber block = InvalidBlockNumber;
+
+	if (stream->standby || !stream->settings.durable)
+		return;
+	stream_lock(stream);
+	if (shared->journal.may_have_scraps)
+	{
+		uint64 head = state->hot.head.pos;
+
+		if (!StateIsEmpty(state) && PosPage(head) < PosEndPage(head))
+		{
+			block = (BlockNumber) layout_block(&state->cold.layout,
+											   (int64) PosPage(head));
+			journal_edit_page(stream->rel, block, PosPage(head), NULL, head,
+							  zeroes, sizeof(zeroes));
+		}
+		shared_begin_change(shared)->cold.scrubbed_pos = 0;
+		shared_end_change(shared);
+		shared->journal.may_have_scraps = false;
+	}
+	stream_unlock(stream);
+	if (BlockNumberIsValid(block))
+		journal_flush_block(stream->rel, block);
+}
+
 /* A stream that has evicted nothing may still have left copies of pages about.
  */
 static bool

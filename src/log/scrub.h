@@ -8,6 +8,7 @@
 #include "format/erase.h"
 #include "log/stream.h"
 
+extern void scrub_unfinished(Stream *stream);
 extern bool scrub_evicted(Stream *stream);
 extern bool scrub_trimmed_is_due(Stream *stream);
 

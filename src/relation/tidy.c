@@ -111,6 +111,8 @@ tidy_stream(Stream *stream, bool at_once)
 			LockRelation(stream->rel, AccessExclusiveLock);
 		run_alone(stream, scrub_trimmed);
 	}
+	if (at_once)
+		scrub_unfinished(stream);
 	while (scrub_evicted(stream) && at_once)
 		CHECK_FOR_INTERRUPTS();
 }

@@ -161,6 +161,7 @@ journal_open(Journal *journal, Relation rel, const StreamState *state)
 	RecordPage *page;
 
 	journal->blocks = RelationGetNumberOfBlocks(rel);
+	journal->may_have_scraps = journal->blocks > META_BLOCK + 1;
 	record_start(&record, rel);
 	page = journal_lock_fresh_page(journal, &record, META_BLOCK);
 	record_begin_changes();
@@ -218,8 +219,10 @@ journal_append(Journal *journal, Relation rel, const StateHot *next,
 	const Batch *batch = &image->batch;
 	uint64 number = PosPage(batch->pos);
 	uint64 end_page = PosEndPage(BatchEndPos(batch));
+	bool had_scraps = journal->may_have_scraps;
 	RecordPage *meta = NULL;
 
+	journal->may_have_scraps = true;
 	while (meta == NULL)
 	{
 		int pages = (int) Min(end_page - number, RECORD_MAX_PAGES);
@@ -258,6 +261,7 @@ journal_append(Journal *journal, Relation rel, const StateHot *next,
 			meta_write(journal, meta, next, cold);
 		record_finish(&record);
 	}
+	journal->may_have_scraps = had_scraps;
 }
 
 void

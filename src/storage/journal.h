@@ -16,6 +16,9 @@ typedef struct Journal
 {
 	BlockNumber blocks;
 	uint64 saved_tail_pos; /* the first byte that the meta page shows in use */
+
+	/* An error or a crash may have left part of a batch beyond the head. */
+	bool may_have_scraps;
 } Journal;
 
 extern bool journal_load(Relation rel, StreamState *state);

@@ -116,12 +116,25 @@ $standby->stop;
 
 SKIP:
 {
-	skip 'this build has no fault points', 2 if ($ENV{STREAM_RING_BUILD} // 'release') eq 'release';
+	skip 'this build has no fault points', 6 if ($ENV{STREAM_RING_BUILD} // 'release') eq 'release';
 	$db->sqlstate("SET stream_ring.fault_point = 'erase'; SET stream_ring.fault_countdown = 25; SELECT erase('plain', 'k5')");
 	crash_and_restart($node);
 	is(sql("SELECT events FROM verify_stream('plain')"), 900, 'a failure halfway through a batch, and a crash, leave it whole');
 	sql("SELECT erase('plain', 'k5')");
 	is(file_has('plain', 'said-by-k5'), 0, 'and erasing again leaves no copy behind');
+
+	for my $ending (qw(error crash))
+	{
+		sql("SELECT create_stream('$ending', compression => 'none'), publish('$ending', '1')");
+		sql("SELECT scrub_stream('$ending')");
+		session($node)->sqlstate("SET stream_ring.fault_point = 'journal_page'; SET stream_ring.fault_countdown = 7;
+		                          SELECT publish('$ending', to_json(repeat('unfinished', 6000)), 'k')");
+		sql('CHECKPOINT');
+		crash_and_restart($node) if $ending eq 'crash';
+		is(file_has($ending, 'unfinished'), 1, "$ending: an append that is cut short leaves bytes beyond the head");
+		is(sql("SELECT erase('$ending', 'k'); SELECT events FROM verify_stream('$ending')") . file_has($ending, 'unfinished'),
+			"0\n10", "$ending: which erase removes");
+	}
 }
 
 # A restored row joins its batch by way of a copy of the page.
