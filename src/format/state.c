@@ -127,13 +127,31 @@ state_ordinal(const StreamState *state, uint32 ordinal)
 		   (uint32) ((uint32) state->hot.head.ordinal - ordinal);
 }
 
+/*
+ * Add a run of evictions, but for what the list has.  A follower's list comes
+ * from its source, which may have evicted those numbers first.
+ */
+static void
+add_evictions(LossList *list, Loss run)
+{
+	Range *range = &run.range;
+
+	if (range->first == 0)
+		return;
+	if (list->length > 0)
+		range->first =
+			Max(range->first, list->losses[list->length - 1].range.last + 1);
+	range->count = Min(range->count, range->last - range->first + 1);
+	if (range->count > 0)
+		loss_add(list, &run);
+}
+
 /* Every recorded eviction, the current run included. */
 void
 state_evictions(const StreamState *state, LossList *out)
 {
 	*out = state->cold.evictions;
-	if (state->hot.evicting.range.first > 0)
-		loss_add(out, &state->hot.evicting);
+	add_evictions(out, state->hot.evicting);
 }
 
 /*
@@ -301,8 +319,7 @@ state_evict(StreamState *state, const Mark *to, LossReason reason,
 			loss_absorb(&hot->evicting, &loss);
 		else
 		{
-			if (hot->evicting.range.first > 0)
-				loss_add(&state->cold.evictions, &hot->evicting);
+			add_evictions(&state->cold.evictions, hot->evicting);
 			hot->evicting = loss;
 		}
 	}

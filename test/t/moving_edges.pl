@@ -96,6 +96,15 @@ ask($old, "SELECT publish('wrapped', '1');" x 3);
 ask($new, "SELECT start_following('wrapped'); SELECT follow('wrapped', 'old')");
 is(ask($old, "SELECT count(*) FROM eviction_gaps WHERE stream = 'wrapped'"), 0, "what went before the copy began is no reader's loss");
 
+on_both("SELECT create_stream('lapped', max_events => 5), create_consumer('lapped', 'c')");
+my $five = "SELECT publish_batch('lapped', '[1, 2, 3, 4, 5]');";
+ask($old, $five);
+ask($new, "SELECT start_following('lapped'); SELECT follow('lapped', 'old')");
+ask($old, $five x 2);
+ask($new, "SELECT take_over('lapped', 'old'); $five");
+is(ask($new, "SELECT min(first_seq), max(last_seq), sum(events), bool_and(events = last_seq - first_seq + 1) FROM eviction_gaps WHERE stream = 'lapped'"),
+	'1|15|15|t', 'gaps from before and after the move do not overlap');
+
 on_both("SELECT create_stream('ticks', durable => false, max_bytes => 65536)");
 ask($old, "SELECT publish('ticks', '1')");
 ask($new, "SELECT start_following('ticks'); SELECT follow('ticks', 'old'); BEGIN; SELECT take_over('ticks', 'old'); ROLLBACK");
