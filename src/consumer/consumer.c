@@ -250,7 +250,10 @@ consumer_begin_run(Consumer *consumer, int64 position)
 	row->partitions = (int32) consumer->def.partitions;
 	row->acked_seq = position;
 	rows_store_consumer(consumer);
-	for (int part = 0; part < row->partitions; part++)
+
+	/* A plain consumer's too, or the views could not see its first delivery
+	 * begin. */
+	for (int part = 0; part < Max(1, row->partitions); part++)
 	{
 		PartitionRow blank;
 

@@ -51,6 +51,19 @@ for my $line (split /\n/, $main->query('SELECT consumer, hint FROM alerts WHERE 
 	pass("$consumer: and the event comes again");
 }
 
+$main->query("SELECT create_stream('fresh'); SELECT create_consumer('fresh', 'c'); SELECT publish('fresh', '1')");
+my $starter = session($node);
+my $start = $starter->query('BEGIN; SELECT now()');
+$starter->query("SELECT FROM consume('fresh', 'c')");
+is($main->query("SELECT working_since >= '$start' FROM consumers WHERE stream = 'fresh'"),
+	't', "a worker is timed from its own start, on a consumer's first delivery too");
+$starter->query('ROLLBACK');
+
+$main->query(
+	"SELECT create_stream('letters'); SELECT create_consumer('fresh', 'w', partitions => 1, max_attempts => 1, dead_letter => 'letters', start_at => 'earliest');
+	SELECT nack('fresh', 'w', lease) FROM claim('fresh', 'w')");
+like($main->query("SELECT hint FROM alerts WHERE alert = 'dead_letters'"), qr/redrive[(]'fresh', 'w'[)]/, "a dead letter is redriven by its consumer's stream");
+
 # A role with no right on a consumer takes none of its locks, whatever names collide.
 $main->query(
 	q{CREATE ROLE stranger LOGIN; GRANT SELECT ON streams.s TO stranger;
