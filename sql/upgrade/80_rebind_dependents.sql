@@ -4,10 +4,23 @@
 DO $$
 DECLARE
   stuck text;
+  f stream_ring_1_0.definitions;
 BEGIN
-  PERFORM stream_ring_1_0.run_outside_extension(f.owner, f.command)
-  FROM stream_ring_1_0.definitions f
-  WHERE (f.classid, f.objid) IN (SELECT classid, objid FROM stream_ring_1_0.dependents WHERE needed_schema = 'stream_ring_1_0');
+  FOR f IN
+    SELECT * FROM stream_ring_1_0.definitions
+    WHERE (classid, objid) IN (SELECT classid, objid FROM stream_ring_1_0.dependents WHERE needed_schema = 'stream_ring_1_0')
+  LOOP
+    -- Parsing can run the owner's code, so no stronger role may stand in.
+    BEGIN
+      PERFORM stream_ring_1_0.run_outside_extension(f.owner, f.command);
+    EXCEPTION WHEN insufficient_privilege THEN
+      RAISE insufficient_privilege USING
+        MESSAGE = format('cannot update stream_ring, because role %s may not define its %s again',
+                         f.owner::regrole, pg_describe_object(f.classid, f.objid, 0)),
+        DETAIL = SQLERRM,
+        HINT = 'Grant the role that right, update the extension and revoke it, all in one transaction.';
+    END;
+  END LOOP;
 
   SELECT string_agg(pg_describe_object(classid, objid, 0), ', ') INTO stuck
   FROM stream_ring_1_0.dependents WHERE needed_schema = 'stream_ring_1_0';

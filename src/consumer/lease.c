@@ -267,8 +267,8 @@ fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 }
 
 /* Can a list of StoredEvent move to the hold? */
-static bool
-can_hold(const Consumer *consumer, const PartitionRow *row, List *events)
+bool
+lease_can_hold(const Consumer *consumer, const PartitionRow *row, List *events)
 {
 	int64 bytes = 0;
 	ListCell *cell;
@@ -299,7 +299,7 @@ fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 
 	if (events != NIL && bury(consumer, row, linitial(events), &retry))
 		events = NIL;
-	if (!can_hold(consumer, row, events))
+	if (!lease_can_hold(consumer, row, events))
 	{
 		lease_close(consumer, row, failed.first - 1);
 		row->retry = retry;

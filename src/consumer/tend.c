@@ -84,6 +84,33 @@ is_buriable_in_place(const Consumer *consumer, const StateCopy *copy,
 		   letter_may_fit(consumer, row->retry.letter_bytes);
 }
 
+/* A list of the event that is parked in the stream, unless that has gone. */
+static List *
+read_in_place(Consumer *consumer, const PartitionRow *row)
+{
+	StateCopy copy;
+
+	return lease_read_stream(consumer, &copy, row->part,
+							 (Range){row->retry_seq, row->retry_seq, 1}, 0);
+}
+
+/*
+ * That event, if it can move to the hold and let its partition go on.  The hold
+ * may have got room since, and release 1.0.0 had none.
+ */
+static StoredEvent *
+holdable_in_place(Consumer *consumer, const StateCopy *copy,
+				  const PartitionRow *row)
+{
+	List *events = tend_is_parked_in_place(consumer, copy, row)
+					   ? read_in_place(consumer, row)
+					   : NIL;
+
+	return events != NIL && lease_can_hold(consumer, row, events)
+			   ? linitial(events)
+			   : NULL;
+}
+
 /* Would tend_partition change anything? */
 bool
 tend_is_needed(Consumer *consumer, const StateCopy *copy,
@@ -94,6 +121,7 @@ tend_is_needed(Consumer *consumer, const StateCopy *copy,
 	return hold_may_have_expired(consumer, row, copy->now) ||
 		   has_attempts_again(consumer, row) ||
 		   is_buriable_in_place(consumer, copy, row) ||
+		   holdable_in_place(consumer, copy, row) != NULL ||
 		   buriable(consumer, row) != NIL;
 }
 
@@ -139,23 +167,27 @@ bury_held(Consumer *consumer, PartitionRow *row)
 	}
 }
 
+/* The event that was parked in the stream has gone elsewhere. */
+static void
+pass_in_place(PartitionRow *row)
+{
+	row->acked_seq = row->retry_seq;
+	row->passed_events++;
+	row->retry.at = 0;
+}
+
 /* Send the letter of the event that is parked in the stream. */
 static void
 bury_in_place(Consumer *consumer, PartitionRow *row)
 {
-	StateCopy copy;
-	List *events =
-		lease_read_stream(consumer, &copy, row->part,
-						  (Range){row->retry_seq, row->retry_seq, 1}, 0);
+	List *events = read_in_place(consumer, row);
 
 	if (events == NIL)
 		row->retry_seq = 0;
 	else if (letter_send(consumer, linitial(events), &row->retry))
 	{
-		row->acked_seq = row->retry_seq;
-		row->passed_events++;
+		pass_in_place(row);
 		row->buried_events++;
-		row->retry.at = 0;
 	}
 }
 
@@ -163,6 +195,8 @@ bury_in_place(Consumer *consumer, PartitionRow *row)
 void
 tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
 {
+	StoredEvent *parked;
+
 	if (row->lease.id != 0)
 		lease_expire(consumer, row);
 	if (hold_may_have_expired(consumer, row, copy->now))
@@ -172,5 +206,10 @@ tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
 	bury_held(consumer, row);
 	if (is_buriable_in_place(consumer, copy, row))
 		bury_in_place(consumer, row);
+	if ((parked = holdable_in_place(consumer, copy, row)) != NULL)
+	{
+		hold_add(consumer, row, parked, (HeldRow){.retry = row->retry});
+		pass_in_place(row);
+	}
 	partition_store(consumer, row);
 }

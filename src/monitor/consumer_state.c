@@ -64,8 +64,11 @@ note_partition(ConsumerState *state, Consumer *consumer, const StateCopy *copy,
 	note_holder(state, holder);
 	state->parked_keys += parked;
 	state->failing_keys += delayed && !parked;
+
+	/* A retry from release 1.0.0 names no event, and never tried the hold. */
 	state->hold_is_full |=
-		waiting || ((parked || delayed) && !row->lease.barrier);
+		waiting || ((parked || delayed) && row->retry_seq > row->acked_seq &&
+					!row->lease.barrier);
 	if (holder.present)
 		return false;
 	if (row->lease.id != 0)

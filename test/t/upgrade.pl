@@ -39,6 +39,9 @@ ask(
 	SELECT ack_lease('wrapped', 'crew', max(lease)) FROM claim('wrapped', 'crew', 5);
 	SELECT publish('jobs', to_json(i), i % 8) FROM generate_series(1, 40) i;
 	SELECT nack('jobs', 'workers', max(lease), 3600, 'the target is down') FROM claim('jobs', 'workers');
+	SELECT create_stream('stuck'), create_consumer('stuck', 'c', partitions => 1, max_attempts => 1);
+	SELECT publish('stuck', '1', k) FROM unnest('{bad,good,bad}'::text[]) k;
+	SELECT nack('stuck', 'c', lease, 0, 'no good') FROM claim('stuck', 'c', 1);
 	SELECT declare_stage('orders', 'kafka', 1000, when_full => 'blocks');
 	CREATE TABLE items (id integer PRIMARY KEY, secret text);
 	CREATE TRIGGER to_stream AFTER INSERT OR UPDATE OR DELETE ON items
@@ -144,6 +147,11 @@ like(
 		\\set ON_ERROR_ROLLBACK on\nALTER EXTENSION stream_ring UPDATE;"),
 	qr/^2BP01 .*materialized view (public[.])?stuck/s, 'what cannot be carried over is named, and not dropped');
 
+like(
+	error_of($node, "BEGIN; CREATE FUNCTION given() RETURNS void BEGIN ATOMIC SELECT publish('orders', '1'); END;
+		ALTER FUNCTION given OWNER TO stranger; ALTER EXTENSION stream_ring UPDATE;"),
+	qr/^42501 .*role stranger may not define its function (public[.])?given/s, 'so is a function whose owner may not create one');
+
 my $updater = session($node);
 $updater->query('BEGIN; ALTER EXTENSION stream_ring UPDATE; CHECKPOINT');
 crash_and_restart($node);
@@ -175,6 +183,9 @@ is( ask($node, q{SELECT proargtypes[1]::regtype, proargtypes[2]::regtype FROM pg
 is(sqlstate($node, "SELECT ack_lease('jobs', 'workers', $lease)"), '00000', 'a lease from before is still good');
 is(ask($node, "SELECT lag_events FROM delivery_age WHERE consumer = 'workers'"), 40 - $leased, 'for its own events');
 is(ask($node, "SELECT min(seq), count(*), sum(missed) FROM consume('orders', 'billing')"), '41|71|0', 'a consumer carries on');
+is( ask($node, "SELECT key FROM claim('stuck', 'c'); SELECT key, parked, last_error FROM held_keys WHERE stream = 'stuck';
+		SELECT count(*) FROM alerts WHERE alert = 'hold_full'"),
+	"good\nbad|t|no good\n0", 'an event that had parked its partition now delays only its key');
 is(sqlstate($node, "SELECT consume('wrapped', 'sleeper')"), 'SR001', 'or meets its gap');
 is( ask($node, "SELECT publish('ids', to_json(i), dedupe_id => i) FROM unnest('{1,8}'::integer[]) i;
 		SELECT string_agg(payload::text, ' ') FROM read('ids', 0)"),
