@@ -120,12 +120,12 @@ compress_with(Cutter *cutter, Codec codec, size_t space)
 
 /*
  * Likewise, and choose the codec.  Zstandard loses to LZ4 on a short batch, so
- * a cut that is short of room tries both.
+ * a restore, which must fit where the events did before, tries both.
  */
 static size_t
 compress_smallest(Cutter *cutter, Codec *codec, size_t space)
 {
-	size_t lz4_bytes = cutter->plan->tight && cutter->codec != CODEC_LZ4
+	size_t lz4_bytes = cutter->cut->restore && cutter->codec != CODEC_LZ4
 						   ? compress_with(cutter, CODEC_LZ4, space)
 						   : 0;
 	size_t bytes = compress_with(cutter, *codec = cutter->codec, space);

@@ -256,8 +256,7 @@ lifecycle_taken_over(Stream *stream, int64 needed_seq)
 	note_change(CHANGE_TAKEN_OVER, stream->relid)->needed_seq = needed_seq;
 }
 
-/* A copy can take more room than its source, as when that has changed its
- * codec. */
+/* A copy can take a little more room than its source, or have had less. */
 static void
 check_copy_is_whole(Stream *stream, int64 needed_seq)
 {

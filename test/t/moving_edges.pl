@@ -60,16 +60,14 @@ ask($new, "SELECT take_over('full', 'old')");
 my $backlog = "SELECT lag_events, lost_events FROM delivery_age WHERE (stream, consumer) = ('full', 'c')";
 is(ask($new, $backlog), ask($old, $backlog), 'a full stream of short batches fits its copy');
 
-# The first half fits only while it is compressed, and a copy with room to spare does not compress it.
-on_both("SELECT create_stream('packed', on_full => 'reject', max_bytes => '128kB'), create_consumer('packed', 'c')");
-ask($old, "SELECT publish('packed', to_json(repeat('x', 50000)))");
-on_both("SELECT alter_stream('packed', compression => 'none')");
-ask($new, "SELECT start_following('packed'); SELECT follow('packed', 'old')");
-fill('packed', 'md5(i::text)');
+# This copy has lost an event to bounds that were lower for a moment.
+on_both("SELECT create_stream('packed', on_full => 'reject', max_events => 10), create_consumer('packed', 'c')");
+ask($old, "SELECT publish('packed', '1');" x 3);
+ask($new, "SELECT start_following('packed'); SELECT follow('packed', 'old');
+	SELECT alter_stream('packed', on_full => 'drop_oldest', max_events => 1); SELECT alter_stream('packed', on_full => 'reject', max_events => 10)");
 like(error_of($new, "SELECT take_over('packed', 'old')"), qr/^SR003 .*do not fit the copy/s, 'a take-over that would cost a promised event fails');
-on_both("SELECT alter_stream('packed', max_bytes => '1MB')");
 ask($new, "SELECT start_following('packed'); SELECT take_over('packed', 'old')");
-is(ask($new, "SELECT seq FROM consume('packed', 'c', 1)"), 1, 'and its hint helps');
+is(ask($new, "SELECT seq FROM consume('packed', 'c', 1)"), 1, 'and a fresh copy mends it');
 
 on_both("SELECT create_stream('used'), create_consumer('used', 'gone'), create_consumer('used', 'stays')");
 ask($old, "SELECT drop_consumer('used', 'gone'), publish('used', '1', 'wanted');" . "SELECT publish('used', '1', 'other');" x 5);
@@ -121,6 +119,7 @@ ask($new, "SELECT start_following('changes'); CREATE SUBSCRIPTION items CONNECTI
 await($new, "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
 is(sqlstate($new, "BEGIN; ALTER SUBSCRIPTION items DISABLE; SELECT take_over('changes', 'old')"), '55000',
 	'take_over refuses while a subscription to the old server is disabled');
+ask($new, "SELECT start_following('changes')");
 my ($obstacle, $mover) = (session($new), session($new));
 $obstacle->query('BEGIN; LOCK items');
 ask($old, 'INSERT INTO items VALUES (1)');
