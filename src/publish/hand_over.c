@@ -220,7 +220,7 @@ require_room_before_ids(Stream *stream, const PendingEvents *events)
 {
 	const StreamSettings *settings = &stream->settings;
 	const PendingTotals *totals = &events->totals;
-	CutPlan plan = {.budget = UNLIMITED_SPACE, .tight = true};
+	CutPlan plan = {.budget = UNLIMITED_SPACE};
 	CutResult result;
 
 	if (settings->on_full != ON_FULL_REJECT ||
