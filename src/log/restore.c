@@ -59,7 +59,8 @@ restore_numbering(Stream *stream, const StreamState *saved)
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			 errmsg("cannot restore into stream \"%s\", which has had events",
 					stream->name),
-			 errhint("Restore into a new stream. If tables are captured into it, restore their data with --disable-triggers.")));
+			 errhint(
+				 "Restore into a new stream. If tables are captured into it, restore their data with --disable-triggers.")));
 	begin_restore(shared);
 
 	shared_begin_change(shared);
