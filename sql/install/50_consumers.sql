@@ -113,7 +113,11 @@ COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
 
 CREATE FUNCTION retry_now(stream text, consumer text, key text DEFAULT NULL)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_retry_now' LANGUAGE C;
-COMMENT ON FUNCTION retry_now IS 'end the delay of a failed or parked key (by default, of all); returns how many keys';
+COMMENT ON FUNCTION retry_now(text, text, text) IS
+  'end the delay of a failed or parked key (by default, of all); returns how many keys';
+CREATE FUNCTION retry_now(stream text, consumer text, key "any")
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_retry_now' LANGUAGE C;
+COMMENT ON FUNCTION retry_now(text, text, "any") IS 'end the delay of a failed or parked key; returns how many keys';
 
 CREATE FUNCTION skip_event(stream text, consumer text, seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_skip_event' LANGUAGE C;
@@ -125,4 +129,7 @@ COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back; returns h
 
 CREATE FUNCTION partition_of(key text, partitions bigint)
 RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
-COMMENT ON FUNCTION partition_of IS 'the partition of a key: its CRC-32C modulo partitions';
+COMMENT ON FUNCTION partition_of(text, bigint) IS 'the partition of a key: its CRC-32C modulo partitions';
+CREATE FUNCTION partition_of(key "any", partitions bigint)
+RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
+COMMENT ON FUNCTION partition_of("any", bigint) IS 'the partition of a key: its CRC-32C modulo partitions';

@@ -99,7 +99,7 @@ BEGIN
 
     idle_since := greatest(c.last_ack_at, moment - c.delivery_age);
     resting := c.lag_events > 0 AND moment - idle_since > rest;
-    hung := (c.in_transaction OR c.lease IS NOT NULL) AND coalesce(c.working_since < moment - rest, resting);
+    hung := (c.in_transaction OR c.lease IS NOT NULL) AND coalesce(c.working_since < moment - rest, false);
     may_stall := NOT c.paused AND NOT hung AND NOT c.in_transaction AND
                  (c.failing_keys + c.parked_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN
@@ -130,10 +130,10 @@ BEGIN
         )::stream_ring._alert_row;
     END IF;
     IF hung THEN
-      RETURN NEXT ROW(c.consumer, 'hung', coalesce(c.working_since, idle_since) + rest,
+      RETURN NEXT ROW(c.consumer, 'hung', c.working_since + rest,
         format('A worker%s has %s for %s s.', ' (process ' || c.worker_pid || ')',
                CASE WHEN c.in_transaction THEN 'kept its transaction open' ELSE 'kept its lease' END,
-               stream_ring_internal.seconds(moment - coalesce(c.working_since, idle_since))),
+               stream_ring_internal.seconds(moment - c.working_since)),
         CASE WHEN c.in_transaction THEN format('End it with pg_terminate_backend(%s); its events come again.', c.worker_pid)
              ELSE format('Stop the worker, and hand its events on with stream_ring.release(%L, %L, %s).',
                          stream, c.consumer, c.lease) END)::stream_ring._alert_row;

@@ -19,18 +19,23 @@
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_depend.h"
+#include "catalog/pg_namespace.h"
 #include "catalog/pg_policy.h"
+#include "catalog/pg_proc.h"
 #include "commands/defrem.h"
 #include "commands/user.h"
 #include "consumer/manage.h"
 #include "dump/consumers.h"
 #include "miscadmin.h"
+#include "parser/parse_func.h"
 #include "relation/visit.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
+#include "utils/regproc.h"
+#include "utils/syscache.h"
 
 #include "util/compat.h"
 
@@ -125,9 +130,9 @@ dispose_of_owned(List *roles, Oid heir)
 	}
 }
 
-/* A list of the Definitions that have a stream as their dead_letter. */
+/* A list of the Definitions that have an object as dead_letter or handler. */
 static List *
-consumers_burying_in(Oid relid)
+consumers_naming(Oid class, Oid object)
 {
 	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	List *found = NIL;
@@ -136,9 +141,9 @@ consumers_burying_in(Oid relid)
 	HeapTuple tuple;
 
 	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
+				F_OIDEQ, ObjectIdGetDatum(class));
 	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(relid));
+				F_OIDEQ, ObjectIdGetDatum(object));
 	scan = systable_beginscan(catalog, DependReferenceIndexId, true, NULL,
 							  lengthof(keys), keys);
 	while ((tuple = systable_getnext(scan)) != NULL)
@@ -147,7 +152,8 @@ consumers_burying_in(Oid relid)
 		Definition *def = palloc(sizeof(Definition));
 
 		if (edge->classid == PolicyRelationId &&
-			definition_find_by_id(edge->objid, def) && def->stream != relid)
+			definition_find_by_id(edge->objid, def) &&
+			(class != RelationRelationId || def->stream != object))
 			found = lappend(found, def);
 	}
 	systable_endscan(scan);
@@ -164,7 +170,7 @@ release_dead_letters(Oid relid, DropBehavior behavior)
 {
 	ListCell *cell;
 
-	foreach(cell, consumers_burying_in(relid))
+	foreach(cell, consumers_naming(RelationRelationId, relid))
 	{
 		Definition *def = lfirst(cell);
 
@@ -185,6 +191,78 @@ release_dead_letters(Oid relid, DropBehavior behavior)
 			NOTICE,
 			(errmsg("consumer \"%s\" of stream \"%s\" has no dead_letter now",
 					def->name, get_rel_name(def->stream))));
+	}
+}
+
+/* The role that owns a function; InvalidOid if that is gone. */
+static Oid
+function_owner(Oid function)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+
+	return tuple ? ((Form_pg_proc) GETSTRUCT(tuple))->proowner : InvalidOid;
+}
+
+/* Does the current user own the schema? */
+static bool
+owns_schema(Oid schema)
+{
+	HeapTuple tuple =
+		SearchSysCacheCopy1(NAMESPACEOID, ObjectIdGetDatum(schema));
+
+	return tuple != NULL &&
+		   has_privs_of_role(GetUserId(),
+							 ((Form_pg_namespace) GETSTRUCT(tuple))->nspowner);
+}
+
+/*
+ * Likewise a handler.  Its consumers keep their positions and held events, and
+ * whoever may drop the function needs no right on them or their streams.
+ */
+static void
+release_handler(Oid function, DropBehavior behavior)
+{
+	ListCell *cell;
+
+	if (!has_privs_of_role(GetUserId(), function_owner(function)) &&
+		!owns_schema(get_func_namespace(function)))
+		return;
+	foreach(cell, consumers_naming(ProcedureRelationId, function))
+	{
+		Definition *def = lfirst(cell);
+
+		if (behavior == DROP_RESTRICT)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg(
+					 "cannot drop function %s because it is the handler of consumer \"%s\" of stream \"%s\"",
+					 format_procedure(function), def->name,
+					 get_rel_name(def->stream)),
+				 errhint(
+					 "Use CREATE OR REPLACE FUNCTION to change it, or CASCADE to leave the consumer without a handler.")));
+		if (!lock_definition(def, false) || def->handler != function)
+			continue;
+		def->handler = InvalidOid;
+		manage_store_definition(NULL, def, false);
+		ereport(NOTICE,
+				(errmsg("consumer \"%s\" of stream \"%s\" has no handler now",
+						def->name, get_rel_name(def->stream))));
+	}
+}
+
+/* Release the handlers whose owner, or schema, is in a list. */
+static void
+release_handlers_of(Oid (*property)(Oid), List *values, DropBehavior behavior)
+{
+	ListCell *cell;
+
+	foreach(cell, definition_list(InvalidOid, NULL))
+	{
+		Oid handler = ((const Definition *) lfirst(cell))->handler;
+
+		if (OidIsValid(handler) && list_member_oid(values, property(handler)))
+			release_handler(handler, behavior);
 	}
 }
 
@@ -229,7 +307,56 @@ prepare_drop_table(const DropStmt *drop)
 	prepare_drop(relids, drop->behavior);
 }
 
-/* That of DROP OWNED: the roles' own consumers, then those of their streams. */
+/* That of DROP FUNCTION and DROP ROUTINE. */
+static void
+prepare_drop_function(const DropStmt *drop)
+{
+	ListCell *name;
+
+	foreach(name, drop->objects)
+	{
+		Oid function = LookupFuncWithArgs(drop->removeType, lfirst(name), true);
+
+		if (OidIsValid(function))
+			release_handler(function, drop->behavior);
+	}
+}
+
+/* That of DROP SCHEMA ... CASCADE. */
+static void
+prepare_drop_schema(const DropStmt *drop)
+{
+	List *schemas = NIL;
+	ListCell *name;
+
+	foreach(name, drop->objects)
+	{
+		Oid schema = get_namespace_oid(strVal(lfirst(name)), true);
+
+		if (owns_schema(schema))
+			schemas = lappend_oid(schemas, schema);
+	}
+	release_handlers_of(get_func_namespace, schemas, DROP_CASCADE);
+}
+
+/* That of a DROP of any kind of object. */
+static void
+prepare_drop_objects(const DropStmt *drop)
+{
+	if (drop->removeType == OBJECT_TABLE)
+		prepare_drop_table(drop);
+	else if (drop->removeType == OBJECT_FUNCTION ||
+			 drop->removeType == OBJECT_ROUTINE)
+		prepare_drop_function(drop);
+	else if (drop->removeType == OBJECT_SCHEMA &&
+			 drop->behavior == DROP_CASCADE)
+		prepare_drop_schema(drop);
+}
+
+/*
+ * That of DROP OWNED: the roles' own consumers, those of their streams, and
+ * then those that are left with one of their functions.
+ */
 static void
 prepare_drop_owned(const DropOwnedStmt *drop)
 {
@@ -245,6 +372,7 @@ prepare_drop_owned(const DropOwnedStmt *drop)
 		if (list_member_oid(roles, manage_stream_owner(lfirst_oid(cell))))
 			relids = lappend_oid(relids, lfirst_oid(cell));
 	prepare_drop(relids, drop->behavior);
+	release_handlers_of(function_owner, roles, drop->behavior);
 }
 
 /* Do a command's part for consumers.  Returns whether that is all of it. */
@@ -264,9 +392,8 @@ take_command(Node *statement)
 	/* The server is about to refuse the others. */
 	if (XactReadOnly)
 		return false;
-	if (IsA(statement, DropStmt) &&
-		((DropStmt *) statement)->removeType == OBJECT_TABLE)
-		prepare_drop_table((DropStmt *) statement);
+	if (IsA(statement, DropStmt))
+		prepare_drop_objects((DropStmt *) statement);
 	else if (IsA(statement, DropOwnedStmt))
 		prepare_drop_owned((DropOwnedStmt *) statement);
 	else if (IsA(statement, ReassignOwnedStmt))

@@ -88,10 +88,13 @@ check_use(const Stream *stream, const Definition *def, ConsumerUse use)
 {
 	if (!has_privs_of_role(GetUserId(), def->owner) &&
 		!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("must be owner of consumer \"%s\" or of stream \"%s\"",
-						def->name, stream->name)));
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("must be owner of consumer \"%s\" or of stream \"%s\"",
+					def->name, stream->name),
+			 errhint(
+				 "The stream's owner can hand it over with stream_ring.alter_consumer(..., owner => ...).")));
 	if (def->partitions > 0 && (use == USE_CONSUME || use == USE_ACK))
 		ereport(ERROR,
 				(errcode(ERRCODE_WRONG_OBJECT_TYPE),

@@ -28,22 +28,22 @@
 
 #define MAX_LISTED_KEYS 256
 
-/* The bytes that one partition may hold. */
-static int64
-share_bytes(const Consumer *consumer)
+/* The bytes that a shared consumer may hold. */
+int64
+hold_limit(const Consumer *consumer)
 {
 	int64 bytes = consumer->def.hold_bytes;
 
 	if (bytes == 0)
 		bytes = consumer->stream->settings.max_bytes;
-	return Max(MIN_STREAM_BYTES, bytes / consumer->row.partitions);
+	return Max(bytes, (int64) MIN_STREAM_BYTES * consumer->row.partitions);
 }
 
-/* The bytes that a shared consumer may hold. */
-int64
-hold_limit(const Consumer *consumer)
+/* The bytes that one partition may hold. */
+static int64
+share_bytes(const Consumer *consumer)
 {
-	return share_bytes(consumer) * consumer->row.partitions;
+	return hold_limit(consumer) / consumer->row.partitions;
 }
 
 /* What an event takes of the hold.  One that is too large fits no hold. */

@@ -180,7 +180,7 @@ fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
 					(long long) lease, consumer->def.name,
 					consumer->stream->name),
 			 errdetail(
-				 "It has ended already, or it expired and another worker took its events."),
+				 "It has ended already, or expired and was taken over, or was ended by seek, skip_event or a change of partitions."),
 			 errhint(
 				 "Roll back and claim again. If work takes longer than lease_seconds, use stream_ring.extend_lease.")));
 }
@@ -266,9 +266,10 @@ fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 	}
 }
 
-/* Can a list of StoredEvent move to the hold? */
-bool
-lease_can_hold(const Consumer *consumer, const PartitionRow *row, List *events)
+/* The room that a list of StoredEvent needs in the hold.  No hold fits a
+ * barrier. */
+int64
+lease_hold_bytes(List *events)
 {
 	int64 bytes = 0;
 	ListCell *cell;
@@ -278,10 +279,10 @@ lease_can_hold(const Consumer *consumer, const PartitionRow *row, List *events)
 		const Event *event = &((StoredEvent *) lfirst(cell))->event;
 
 		if (event_is_barrier(event))
-			return false;
+			return MAX_STREAM_BYTES + 1;
 		bytes += hold_event_bytes(event);
 	}
-	return events == NIL || hold_has_room(consumer, row, bytes);
+	return Min(bytes, MAX_STREAM_BYTES + 1);
 }
 
 /* Fail a lease on the stream; its events before the range are done. */
@@ -299,7 +300,8 @@ fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 
 	if (events != NIL && bury(consumer, row, linitial(events), &retry))
 		events = NIL;
-	if (!lease_can_hold(consumer, row, events))
+	row->waiting_bytes = lease_hold_bytes(events);
+	if (events != NIL && !hold_has_room(consumer, row, row->waiting_bytes))
 	{
 		lease_close(consumer, row, failed.first - 1);
 		row->retry = retry;

@@ -97,13 +97,19 @@ events_type(void)
 		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, false))));
 }
 
-/* The function of that name, if the consumer's owner may call it. */
+/* The function of that name or signature, if the consumer's owner may call it.
+ */
 static Oid
 find_handler(const Definition *def, const char *name)
 {
 	Oid type = events_type();
-	Oid function = LookupFuncName(compat_qualified_name(name), 1, &type, true);
+	Oid function;
 
+	if (name[strlen(name) - 1] == ')')
+		function = DatumGetObjectId(
+			DirectFunctionCall1(regprocedurein, CStringGetDatum(name)));
+	else
+		function = LookupFuncName(compat_qualified_name(name), 1, &type, true);
 	if (!OidIsValid(function))
 		ereport(
 			ERROR,
@@ -223,6 +229,23 @@ apply_names(const Stream *stream, Definition *def,
 	}
 }
 
+/* A backoff that is given is meant, so a lower cap must not cut it short. */
+static void
+reconcile_backoff(Definition *def, const ConsumerOptions *options)
+{
+	if (!options->backoff || def->backoff_seconds <= def->max_backoff_seconds)
+		return;
+	if (options->max_backoff)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg(
+				 "backoff_seconds of consumer \"%s\" is above its max_backoff_seconds",
+				 def->name),
+			 errhint("Raise max_backoff_seconds, or leave it out.")));
+	def->max_backoff_seconds = def->backoff_seconds;
+}
+
 /* Apply options to a new or an existing definition, and check the result. */
 static void
 apply_options(const Stream *stream, Definition *def,
@@ -242,6 +265,7 @@ apply_options(const Stream *stream, Definition *def,
 					stream->name),
 			 errhint(
 				 "Only on_gap, owner and paused apply to a consumer that was created without partitions or a handler.")));
+	reconcile_backoff(def, options);
 	apply_names(stream, def, options);
 	if (OidIsValid(def->handler) &&
 		(def->handler != old.handler || def->owner != old.owner))

@@ -275,7 +275,9 @@ redrive_letter(Consumer *consumer, const StoredEvent *letter, int64 *events)
 {
 	StoredEvent stored;
 
-	if (!letter_read(consumer, &letter->event, &stored))
+	/* A reset makes the consumer forget earlier events, wherever they went. */
+	if (!letter_read(consumer, &letter->event, &stored) ||
+		stored.seq <= consumer->stream->settings.reset_through)
 		return true;
 	if (hold_event_bytes(&stored.event) <= MAX_STREAM_BYTES)
 		return take_letter(consumer, &stored, events);

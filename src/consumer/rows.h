@@ -92,7 +92,7 @@ typedef struct PartitionRow
 
 	/* The next event, if its key is held and the hold had no room for it. */
 	int64 waiting_seq;
-	int64 waiting_bytes;
+	int64 waiting_bytes; /* the room it needs, or those that kept their place */
 
 	/* The latest failure, for the views. */
 	TimestampTz failed_at;

@@ -84,31 +84,16 @@ is_buriable_in_place(const Consumer *consumer, const StateCopy *copy,
 		   letter_may_fit(consumer, row->retry.letter_bytes);
 }
 
-/* A list of the event that is parked in the stream, unless that has gone. */
-static List *
-read_in_place(Consumer *consumer, const PartitionRow *row)
-{
-	StateCopy copy;
-
-	return lease_read_stream(consumer, &copy, row->part,
-							 (Range){row->retry_seq, row->retry_seq, 1}, 0);
-}
-
 /*
- * That event, if it can move to the hold and let its partition go on.  The hold
- * may have got room since, and release 1.0.0 had none.
+ * Might the hold take that event?  It may have gained room, and release 1.0.0
+ * parked events without one.
  */
-static StoredEvent *
-holdable_in_place(Consumer *consumer, const StateCopy *copy,
-				  const PartitionRow *row)
+static bool
+is_holdable_in_place(const Consumer *consumer, const StateCopy *copy,
+					 const PartitionRow *row)
 {
-	List *events = tend_is_parked_in_place(consumer, copy, row)
-					   ? read_in_place(consumer, row)
-					   : NIL;
-
-	return events != NIL && lease_can_hold(consumer, row, events)
-			   ? linitial(events)
-			   : NULL;
+	return tend_is_parked_in_place(consumer, copy, row) &&
+		   hold_has_room(consumer, row, row->waiting_bytes);
 }
 
 /* Would tend_partition change anything? */
@@ -121,7 +106,7 @@ tend_is_needed(Consumer *consumer, const StateCopy *copy,
 	return hold_may_have_expired(consumer, row, copy->now) ||
 		   has_attempts_again(consumer, row) ||
 		   is_buriable_in_place(consumer, copy, row) ||
-		   holdable_in_place(consumer, copy, row) != NULL ||
+		   is_holdable_in_place(consumer, copy, row) ||
 		   buriable(consumer, row) != NIL;
 }
 
@@ -167,36 +152,38 @@ bury_held(Consumer *consumer, PartitionRow *row)
 	}
 }
 
-/* The event that was parked in the stream has gone elsewhere. */
+/* Bury or hold the event that is parked in the stream, if either is possible.
+ */
 static void
-pass_in_place(PartitionRow *row)
+clear_the_way(Consumer *consumer, PartitionRow *row)
 {
+	StateCopy copy;
+	List *events =
+		lease_read_stream(consumer, &copy, row->part,
+						  (Range){row->retry_seq, row->retry_seq, 1}, 0);
+
+	if (events == NIL)
+	{
+		row->retry_seq = 0;
+		return;
+	}
+	row->waiting_bytes = lease_hold_bytes(events);
+	if (letter_send(consumer, linitial(events), &row->retry))
+		row->buried_events++;
+	else if (hold_has_room(consumer, row, row->waiting_bytes))
+		hold_add(consumer, row, linitial(events),
+				 (HeldRow){.retry = row->retry});
+	else
+		return;
 	row->acked_seq = row->retry_seq;
 	row->passed_events++;
 	row->retry.at = 0;
-}
-
-/* Send the letter of the event that is parked in the stream. */
-static void
-bury_in_place(Consumer *consumer, PartitionRow *row)
-{
-	List *events = read_in_place(consumer, row);
-
-	if (events == NIL)
-		row->retry_seq = 0;
-	else if (letter_send(consumer, linitial(events), &row->retry))
-	{
-		pass_in_place(row);
-		row->buried_events++;
-	}
 }
 
 /* Deal with a partition whose lock the caller holds, and store it. */
 void
 tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
 {
-	StoredEvent *parked;
-
 	if (row->lease.id != 0)
 		lease_expire(consumer, row);
 	if (hold_may_have_expired(consumer, row, copy->now))
@@ -204,12 +191,8 @@ tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
 	if (has_attempts_again(consumer, row))
 		unpark(consumer, row, copy->now);
 	bury_held(consumer, row);
-	if (is_buriable_in_place(consumer, copy, row))
-		bury_in_place(consumer, row);
-	if ((parked = holdable_in_place(consumer, copy, row)) != NULL)
-	{
-		hold_add(consumer, row, parked, (HeldRow){.retry = row->retry});
-		pass_in_place(row);
-	}
+	if (is_buriable_in_place(consumer, copy, row) ||
+		is_holdable_in_place(consumer, copy, row))
+		clear_the_way(consumer, row);
 	partition_store(consumer, row);
 }

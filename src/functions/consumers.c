@@ -11,6 +11,7 @@
 #include "consumer/repair.h"
 #include "functions/early_stop.h"
 #include "read/partition.h"
+#include "value/label.h"
 #include "value/rows.h"
 
 #include "util/compat.h"
@@ -108,6 +109,8 @@ read_options(FunctionCallInfo fcinfo, OptionArguments at)
 	int on_gap = arg_choice(fcinfo, at.on_gap, "on_gap", "error", "skip");
 	ConsumerOptions options = {
 		.partitions = !PG_ARGISNULL(at.partitions),
+		.backoff = !PG_ARGISNULL(at.paused + 1),
+		.max_backoff = !PG_ARGISNULL(at.paused + 2),
 		.owner = arg_text_or_null(fcinfo, at.owner),
 		.dead_letter = arg_text_or_null(fcinfo, at.max_attempts + 1),
 		.handler = arg_text_or_null(fcinfo, at.paused + 4)};
@@ -372,10 +375,14 @@ Datum
 sr_retry_now(PG_FUNCTION_ARGS)
 {
 	Call call;
+	Label key;
 	int64 keys;
 
 	begin_call(&call, fcinfo, USE_LEASE);
-	keys = repair_retry_now(&call.consumer, arg_text_or_null(fcinfo, 2));
+	key =
+		label_from_value(call.stream.name, payload_argument(fcinfo, 2), "key");
+	keys = repair_retry_now(&call.consumer,
+							key.text ? pnstrdup(key.text, key.bytes) : NULL);
 	end_call(&call);
 	PG_RETURN_INT64(keys);
 }
@@ -408,10 +415,10 @@ sr_redrive(PG_FUNCTION_ARGS)
 Datum
 sr_partition_of(PG_FUNCTION_ARGS)
 {
-	text *key = PG_GETARG_TEXT_PP(0);
+	Label key = label_from_value(NULL, payload_argument(fcinfo, 0), "key");
 
 	PG_RETURN_INT32(
-		partition_of_key(VARDATA_ANY(key), VARSIZE_ANY_EXHDR(key),
+		partition_of_key(key.text, key.bytes,
 						 (int) arg_in_range(PG_GETARG_INT64(1), "partitions", 1,
 											MAX_PARTITIONS)));
 }

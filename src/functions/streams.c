@@ -122,6 +122,22 @@ read_payload_type(FunctionCallInfo fcinfo, const char *stream)
 	pg_unreachable();
 }
 
+/* The server would refuse too, without saying what to do. */
+static void
+require_create(Oid schema)
+{
+	if (!DatumGetBool(DirectFunctionCall2(has_schema_privilege_id,
+										  ObjectIdGetDatum(schema),
+										  CStringGetTextDatum("CREATE"))))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("permission denied for schema %s", STREAM_SCHEMA),
+			 errhint("Have its owner run GRANT CREATE ON SCHEMA %s TO %s.",
+					 STREAM_SCHEMA,
+					 quote_identifier(GetUserNameFromId(GetUserId(), false)))));
+}
+
 Datum
 sr_create_stream(PG_FUNCTION_ARGS)
 {
@@ -154,6 +170,7 @@ sr_create_stream(PG_FUNCTION_ARGS)
 					   "Use if_not_exists => true, or stream_ring.alter_stream.")));
 		PG_RETURN_VOID();
 	}
+	require_create(schema);
 	if (define_require_budget &&
 		(PG_ARGISNULL(1) || PG_ARGISNULL(2) || PG_ARGISNULL(4)))
 		ereport(

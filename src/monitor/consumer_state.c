@@ -10,6 +10,37 @@
 #include "consumer/hold.h"
 #include "consumer/tend.h"
 #include "monitor/consumer_state.h"
+#include "utils/backend_status.h"
+
+#include "util/compat.h"
+
+/* When a process began its transaction; 0 if the server does not track that. */
+static TimestampTz
+transaction_start(int pid)
+{
+	/* An earlier look by this transaction may have seen an earlier one. */
+	pgstat_clear_backend_activity_snapshot();
+	for (int i = pgstat_fetch_stat_numbackends(); i > 0; i--)
+	{
+		const PgBackendStatus *status = &compat_backend_at(i)->backendStatus;
+
+		if (status->st_procpid == pid)
+			return status->st_xact_start_timestamp;
+	}
+	return 0;
+}
+
+/*
+ * Date a holder that has only its transaction.  That may have written no time
+ * in the rows, which then have none or that of earlier work.
+ */
+static void
+date_by_transaction(Holder *holder)
+{
+	TimestampTz start = transaction_start(holder->pid);
+
+	holder->since = Max(holder->since, start);
+}
 
 /* Who has a partition of a shared consumer. */
 Holder
@@ -26,6 +57,8 @@ consumer_state_holder(Consumer *consumer, const StateCopy *copy,
 		holder.present = holder.in_transaction = holder.pid != 0;
 		if (holder.pid == pending.lease.pid || row->lease.id != 0)
 			holder.since = pending.lease.since;
+		if (holder.present && row->lease.id == 0)
+			date_by_transaction(&holder);
 	}
 	if (!holder.present && row->lease.id != 0 && row->lease.until > copy->now)
 		holder =
@@ -64,11 +97,9 @@ note_partition(ConsumerState *state, Consumer *consumer, const StateCopy *copy,
 	note_holder(state, holder);
 	state->parked_keys += parked;
 	state->failing_keys += delayed && !parked;
-
-	/* A retry from release 1.0.0 names no event, and never tried the hold. */
 	state->hold_is_full |=
-		waiting || ((parked || delayed) && row->retry_seq > row->acked_seq &&
-					!row->lease.barrier);
+		waiting || ((parked || delayed) && !row->lease.barrier &&
+					!hold_has_room(consumer, row, row->waiting_bytes));
 	if (holder.present)
 		return false;
 	if (row->lease.id != 0)
@@ -131,6 +162,8 @@ look_at_plain(ConsumerState *state, Consumer *consumer,
 		row_peek(&consumer->tables, &consumer_table, &acking);
 		holder->since = acking.pace.last_ack_at;
 	}
+	if (holder->present)
+		date_by_transaction(holder);
 	return delivery.lease.since;
 }
 

@@ -162,4 +162,11 @@ extern PGDLLEXPORT void _PG_init(void);
 		true)
 #endif
 
+/* A backend's entry in the activity snapshot, counting from 1. */
+#if PG_VERSION_NUM >= 160000
+#define compat_backend_at(index) pgstat_get_local_beentry_by_index(index)
+#else
+#define compat_backend_at(index) pgstat_fetch_stat_local_beentry(index)
+#endif
+
 #endif

@@ -61,10 +61,14 @@ label_from_value(const char *stream, Value value, const char *name)
 		text = OidOutputFunctionCall(output, value.datum);
 	}
 	else
-		ereport(ERROR, (errcode(ERRCODE_DATATYPE_MISMATCH),
-						errmsg("%s for stream \"%s\" cannot be of type %s",
-							   name, stream, format_type_be(value.type)),
-						errhint("Give text, a number or a uuid.")));
+		ereport(ERROR,
+				(errcode(ERRCODE_DATATYPE_MISMATCH),
+				 stream == NULL
+					 ? errmsg("%s cannot be of type %s", name,
+							  format_type_be(value.type))
+					 : errmsg("%s for stream \"%s\" cannot be of type %s", name,
+							  stream, format_type_be(value.type)),
+				 errhint("Give text, a number or a uuid.")));
 	return (Label){text, (uint32) strlen(text)};
 }
 

@@ -31,11 +31,28 @@ sr_bytes_in(PG_FUNCTION_ARGS)
 							   CStringGetTextDatum(PG_GETARG_CSTRING(0)));
 }
 
+/* The server's own error would name the type numeric, and give no advice. */
+static Datum
+parse_count(const char *text)
+{
+	char *end;
+
+	(void) strtod(text, &end);
+	if (end == text || end[strspn(end, " \t\n\r")] != '\0')
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+			 errmsg("invalid count \"%s\"", text),
+			 errhint(
+				 "Write it as in 10000 or 1e4. To remove a stream's bound, use alter_stream with reset => '{max_events}'.")));
+	return parse_as(numeric_in, text);
+}
+
 /* 1000 or 1e6. */
 Datum
 sr_count_in(PG_FUNCTION_ARGS)
 {
-	Datum number = parse_as(numeric_in, PG_GETARG_CSTRING(0));
+	Datum number = parse_count(PG_GETARG_CSTRING(0));
 	Datum whole = DirectFunctionCall1(numeric_int8, number);
 
 	if (!DatumGetBool(DirectFunctionCall2(

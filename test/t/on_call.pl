@@ -64,6 +64,16 @@ $main->query(
 	SELECT nack('fresh', 'w', lease) FROM claim('fresh', 'w')");
 like($main->query("SELECT hint FROM alerts WHERE alert = 'dead_letters'"), qr/redrive[(]'fresh', 'w'[)]/, "a dead letter is redriven by its consumer's stream");
 
+# A worker that has just started on an old backlog is not hung, even if it has written nothing yet.
+$main->query("SELECT create_stream('late'), create_consumer('late', 'c'); SELECT publish('late', '1')");
+await($node, "SELECT count(*) = 1 FROM alerts WHERE stream = 'late' AND alert = 'stalled'");
+my $began = $starter->query("BEGIN; SELECT now() FROM ack('late', 'c', NULL)");
+is($main->query("SELECT working_since >= '$began' FROM consumers WHERE stream = 'late'"), 't', 'work dates from its transaction');
+await($node, "SELECT count(*) = 1 FROM alerts WHERE stream = 'late' AND alert = 'hung'");
+is($main->query("SELECT since >= timestamptz '$began' + '1 s' FROM alerts WHERE stream = 'late' AND alert = 'hung'"),
+	't', 'and is hung only when that has lasted');
+$starter->query('ROLLBACK');
+
 # A role with no right on a consumer takes none of its locks, whatever names collide.
 $main->query(
 	q{CREATE ROLE stranger LOGIN; GRANT SELECT ON streams.s TO stranger;
