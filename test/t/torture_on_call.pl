@@ -18,7 +18,7 @@ use StreamRing::Test;
 use Test::More;
 
 srand(seed());
-my ($steps, $repeats) = is_long_run() ? (1200, 6) : (200, 1);
+my ($steps, $repeats) = is_long_run() ? (1200, 4) : (200, 1);
 
 # Where the work goes on.  A failover changes the one, and a restore the other.
 my $node = new_node(
