@@ -397,12 +397,14 @@ try_step(Step step, bool *result, bool *timed_out)
 
 /*
  * An error that no event caused.  The log has it once while it lasts, unless it
- * is to be expected: a lock, or a stream whose consumers run on another server.
+ * is to be expected: a lock, a lease that a change to the consumer has ended,
+ * or a stream whose consumers run on another server.
  */
 static void
 note_trouble(const ErrorData *error)
 {
-	bool locked = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE;
+	bool locked = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ||
+				  error->sqlerrcode == ERRCODE_LEASE_LOST;
 
 	handling.outcome->again_ms = 0;
 	handling.outcome->rest_ms = locked ? LOCKED_REST_MS : TROUBLE_REST_MS;
