@@ -47,6 +47,7 @@ CREATE TABLE _partition (
   lease_line bigint NOT NULL,
   lease_barrier boolean NOT NULL,
   lease_seqs bytea,
+  barrier_leases bigint NOT NULL,
   buried_events bigint NOT NULL,
   counted_seq bigint NOT NULL,
   counted_events bigint NOT NULL,

@@ -43,7 +43,7 @@ typedef struct Claim
 	Search search; /* first, for its callback */
 	Consumer *consumer;
 	StateCopy copy;
-	bool behind_barrier;  /* one that was evicted is still under lease */
+	bool behind_barrier;  /* one that was evicted is still in hand */
 	TimestampTz retry_at; /* when a partition that is not free may be */
 	List *unreported;	  /* the partitions that have a loss to tell of */
 
@@ -95,13 +95,27 @@ can_go_on(Claim *claim, const PartitionRow *row)
 		   !tend_is_waiting_for_room(claim->consumer, &claim->copy, row);
 }
 
+/*
+ * Is a barrier under the partition's lease, or has another transaction leased
+ * one?  That may have acknowledged it too, but the work has yet to commit.
+ */
+static bool
+has_barrier_in_hand(Claim *claim, const PartitionRow *row)
+{
+	PartitionRow pending = *row;
+
+	row_peek(&claim->consumer->tables, &partition_table, &pending);
+	return (row->lease.id != 0 && row->lease.barrier) ||
+		   pending.barrier_leases != row->barrier_leases;
+}
+
 /* A search's callback: could a new lease on the partition be taken? */
 static bool
 is_free(Search *search, const PartitionRow *row)
 {
 	Claim *claim = (Claim *) search;
 
-	claim->behind_barrier |= row->lease.id != 0 && row->lease.barrier;
+	claim->behind_barrier |= has_barrier_in_hand(claim, row);
 	return can_go_on(claim, row) && row->lease.id == 0;
 }
 
@@ -452,6 +466,7 @@ lease_from_stream(Claim *claim, PartitionRow *row)
 	{
 		row->lease.line = 0;
 		row->lease.barrier = search->at_barrier;
+		row->barrier_leases += search->at_barrier;
 		grant_lease(
 			claim, row, id,
 			failures_of(row, ((StoredEvent *) linitial(claim->events))->seq));

@@ -69,6 +69,7 @@ static const Column partition_columns[] = {
 	NAMED("lease_line", WORD, lease.line),
 	NAMED("lease_barrier", BOOL, lease.barrier),
 	NAMED("lease_seqs", VALUE, lease.seqs),
+	COLUMN(COUNT, barrier_leases),
 	COLUMN(COUNT, buried_events),
 	COLUMN(COUNT, counted_seq),
 	COLUMN(COUNT, counted_events),

@@ -85,6 +85,9 @@ typedef struct PartitionRow
 		Datum seqs; /* a seq_set; a lease from release 1.0.0 has none */
 	} lease;
 
+	/* A count, so that others can tell if an open transaction has had one. */
+	int64 barrier_leases;
+
 	/* Failed events that could not be held, and so keep their place. */
 	int64 retry_seq;	 /* the one that retry describes */
 	int64 retry_through; /* those up to here come one at a time */
