@@ -4,7 +4,7 @@ SET search_path = '';
 
 SELECT stream_ring.create_stream('defaulted', max_bytes => 1048576);
 SELECT stream_ring.create_stream('chosen', retention_seconds => 3600, max_bytes => 1048576, max_events => 1000,
-                                 on_full => 'reject', max_delivery_seconds => 60, dedupe_ids => 100);
+                                 on_full => 'reject', max_delivery_seconds => 60, dedupe_ids => 100, compression => 'none');
 SELECT stream_ring.create_consumer('chosen', 'single'), stream_ring.create_consumer('chosen', 'shared', partitions => 4);
 SELECT stream_ring.publish('chosen', '{}', dedupe_id => 'first');
 

@@ -163,9 +163,13 @@ CALL spell('jsonb', '{"v1.0": [1.50]}', '{"v1.0": [1.5]}');
 CALL spell('numrange', '[1.0,2.50)', '[1,2.5)');
 CALL spell('pair', '(1.0,{-0})', '(1,{0})');
 TABLE new_events;
+SELECT false AS one_key, EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i') AS has_icu \gset
+\if :has_icu
 CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
 CALL spell('text COLLATE blind', 'Ann', 'ANN');
-SELECT count(*), count(DISTINCT key) FROM stream_ring.consume('changes', 'test', auto_ack => true);
+SELECT count(*) = 2 AND count(DISTINCT key) = 1 AS one_key FROM stream_ring.consume('changes', 'test', auto_ack => true) \gset
+\endif
+SELECT NOT :'has_icu'::boolean OR :'one_key'::boolean;
 
 -- A value that its type's cast fails on goes as text.
 CREATE TYPE shape AS ENUM ('line', 'curve', 'nothing');

@@ -2,7 +2,7 @@
 \getenv srcdir PG_ABS_SRCDIR
 \i :srcdir/sql/include/setup.sql
 
-SELECT create_stream('pol_reject', max_events => 4, on_full => 'reject'),
+SELECT create_stream('pol_reject', max_events => 4, on_full => 'reject', compression => 'none'),
        create_stream('pol_newest', max_events => 4, on_full => 'drop_newest');
 
 -- With no consumers, nothing counts as acknowledged.

@@ -8,6 +8,7 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
+plan skip_all => 'the server was built without compression' if !has_codecs();
 seed();
 
 # Without the server's checksums, damage must be found by the extension.

@@ -54,7 +54,7 @@ my %damage = (
 my @names = sort keys %damage;
 
 # Each stream gets enough batches of 50 events to fill the pages that are damaged.
-for my $case ([ 1, 'none', 10 ], [ 0, 'none', 10 ], [ 0, 'lz4', 30 ])
+for my $case ([ 1, 'none', 10 ], [ 0, 'none', 10 ], has_codecs() ? [ 0, 'lz4', 30 ] : ())
 {
 	my ($checksums, $compression, $batches) = @{$case};
 	my $kind = "checksums $checksums, compression $compression";

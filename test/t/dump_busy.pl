@@ -20,7 +20,7 @@ for my $policy (qw(drop_oldest drop_newest reject))
 {
 	for my $shape (
 		[ 'single', 'NULL', 1, 500, 'none' ], [ 'batched', 'NULL', 20, 40, 'none' ],
-		[ 'compressed', 'NULL', 20, 80, 'lz4' ], [ 'counted', 100, 10, 15, 'lz4' ])
+		has_codecs() ? [ 'compressed', 'NULL', 20, 80, 'lz4' ] : (), [ 'counted', 100, 10, 15, codec('lz4') ])
 	{
 		my ($name, $max_events, $events, $times, $compression) = @{$shape};
 		my $stream = "${policy}_$name";

@@ -66,7 +66,7 @@ ok(!file_has('quiet', 'young'), 'the sampler blanks what has expired, unasked');
 
 note 'erase, against a model';
 my @streams = qw(plain lz4 zstd memory);
-sql("SELECT create_stream('plain', compression => 'none'), create_stream('lz4'), create_stream('zstd', compression => 'zstd'),
+sql("SELECT create_stream('plain', compression => 'none'), create_stream('lz4'), create_stream('zstd', compression => '@{[ codec('zstd') ]}'),
             create_stream('memory', durable => false, max_bytes => '4MB')");
 $db->query("SELECT setseed(($seed % 1000) / 1000.0)");
 $db->query(q{CREATE TABLE model AS
@@ -146,7 +146,7 @@ sql("SELECT create_stream('joined', compression => 'none');
 is(file_has('joined', 'said-by-k'), 0, 'no copy of a page outlasts an erase, though the stream has evicted nothing');
 
 # Events that all say the same take more room once some are erased.
-for my $codec (qw(lz4 zstd))
+for my $codec (has_codecs() ? qw(lz4 zstd) : ())
 {
 	is( sql("SELECT create_stream('same_$codec', compression => '$codec');
 	         SELECT count(publish('same_$codec', to_json(repeat('a', 80)), (random() * 9)::int)) FROM generate_series(1, 1000);

@@ -54,7 +54,7 @@ sub fill
 		my @batch = map { { seq => @events + $_, key => random_key(), headers => random_headers(0.4) } } 1 .. pick((1) x 20, 2, 5, 30, 200);
 		$user->query("SELECT publish_batch('$stream', ARRAY(SELECT rpad(n::text, 5 + $pad) FROM generate_series($batch[0]{seq}, $batch[-1]{seq}) n), "
 			  . text_array(map { $_->{key} } @batch) . ", headers => '[" . join(',', map { json_object($_->{headers}) } @batch) . "]')");
-		$user->query("SELECT alter_stream('$stream', compression => '" . pick(qw(none lz4 zstd)) . "')") if rand() < 0.05;
+		$user->query("SELECT alter_stream('$stream', compression => '" . codec(pick(qw(none lz4 zstd))) . "')") if rand() < 0.05;
 		push @events, @batch;
 	}
 	return \@events;

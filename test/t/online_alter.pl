@@ -19,7 +19,7 @@ $_->query("SET lock_timeout = '5s'") for $owner, $user;
 my @changes = (
 	'retention_seconds => 7200', 'max_bytes => 4000000', 'max_bytes => 200000', 'max_events => 100000',
 	"on_full => 'reject'", "on_full => 'drop_oldest'", 'max_delivery_seconds => 60', 'dedupe_ids => 20000',
-	'dedupe_ids => 100', "compression => 'zstd'", "reset => '{max_events,max_delivery_seconds,compression}'");
+	'dedupe_ids => 100', "compression => '@{[ codec('zstd') ]}'", "reset => '{max_events,max_delivery_seconds,compression}'");
 my @uses = (
 	"SELECT publish('s', '1', dedupe_id => gen_random_uuid())",
 	"INSERT INTO streams.s (payload) VALUES ('1')",

@@ -50,6 +50,7 @@ sub check_saved
 for my $format (@formats)
 {
 	my $version = basename($format);
+	next if $version >= 2 && !has_codecs();    # its sample has compressed batches
 	my ($dumped, $stored) = map { $_ . $version } qw(dump_ file_);
 	ask($node, "CREATE DATABASE $_") for $dumped, $stored;
 

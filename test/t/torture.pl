@@ -61,7 +61,7 @@ $node->safe_psql(
 	map {
 		sprintf "INSERT INTO stream VALUES ('%s', '%s', '%s', %d, %s, %s, %d, '%s'); CALL make('%1\$s');\n",
 		  @{$_}{qw(name durable on_full)}, $_->{kb} * 1024, $_->{max_events} // 'NULL',
-		  $_->{seconds} // 86_400, $_->{dedupe_ids} // 0, $_->{name} =~ /^durable_(ids|brief|large)/ ? 'lz4' : 'none'
+		  $_->{seconds} // 86_400, $_->{dedupe_ids} // 0, $_->{name} =~ /^durable_(ids|brief|large)/ ? codec('lz4') : 'none'
 	} @streams);
 my $has_faults =
   $node->safe_psql('postgres', "SELECT count(*) FROM pg_settings WHERE name = 'stream_ring.fault_action'");

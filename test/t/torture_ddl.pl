@@ -33,7 +33,7 @@ my %choices = (
 	retention_seconds => [ (3600, 86_400) x 4, 0.001 ],
 	max_delivery_seconds => [ 10, 60 ],
 	dedupe_ids => [ 0, 5, 50, 300, 5000 ],
-	$is_current ? (compression => [qw(none none lz4 zstd)]) : ());
+	$is_current ? (compression => [ map { codec($_) } qw(none none lz4 zstd) ]) : ());
 
 my (%sessions, %models, @history, @unused_ids, %reached);
 my ($cursor, $crashes_left, $last_id, $last_transaction) = (undef, 0, 0, 0);

@@ -61,7 +61,7 @@ my @scenarios = (
 	{
 		name        => 'eviction of compressed batches',
 		points      => 'evict append',
-		compression => 'lz4',
+		compression => codec('lz4'),
 		evicts      => 1,
 		before      => "CALL put('a', 300, 100);" x 5,
 		work        => "CALL put('a', 300, 100)"
@@ -106,7 +106,7 @@ my @scenarios = (
 	{
 		name        => 'scrubbing a compressed batch',
 		durable     => 'erase journal_page',
-		compression => 'lz4',
+		compression => codec('lz4'),
 		evicts      => 1,
 		before      => "CALL put('a', 300, 100); SELECT trim_stream('a', last_seq('a') - 100)",
 		options     => 'max_bytes => 1000000',

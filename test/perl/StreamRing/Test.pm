@@ -39,11 +39,31 @@ use Test::More;
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(new_node new_standby session sqlstate crash_and_restart
-  kill_and_recover seed is_long_run upgrade_install released_install use_install);
+  kill_and_recover seed is_long_run upgrade_install released_install use_install
+  has_codecs codec);
 ## use critic
 
 # Dying runs the END block that stops the nodes; a bare signal would not.
 use sigtrap qw(die INT TERM);
+
+=item has_codecs(), codec($name)
+
+Whether the server was built with LZ4 and Zstandard; and the name if so, or else
+C<none>.  conda-forge's PostgreSQL 16 has neither.
+
+=cut
+
+sub has_codecs
+{
+	my ($options) = run_command([ 'pg_config', '--configure' ]);
+	return $options =~ /--with-lz4/ && $options =~ /--with-zstd/;
+}
+
+sub codec
+{
+	my ($name) = @_;
+	return has_codecs() ? $name : 'none';
+}
 
 =item new_node($name, %options)
 
