@@ -20,11 +20,26 @@
 #define BYTES_PER_SLOT 512
 #define MAP_SLOTS 8192
 
-/* Twice what a claim of 100 small events spans among 256 partitions. */
-#define MAX_MAP_MEMORY (24 * 1024 * 1024)
+/*
+ * Maps lie in a circle of memory, and new ones write over the oldest.  Fresh
+ * memory costs more than building a map does, so the circle starts small.  It
+ * doubles when a batch has to be mapped a second time, up to more than twice
+ * what a claim of 100 small events spans among 256 partitions.
+ */
+#define MIN_CIRCLE_BYTES ((Size) 1024 * 1024)
+#define MAX_CIRCLE_BYTES (32 * MIN_CIRCLE_BYTES)
 
-static PartitionMap *maps[MAP_SLOTS];
-static MemoryContext map_context;
+typedef struct MapSlot
+{
+	uint64 start; /* counted over all laps of the circle */
+	int64 first_seq;
+	Oid relid;
+} MapSlot;
+
+static MapSlot slots[MAP_SLOTS];
+static char *circle;
+static Size circle_bytes;
+static uint64 circle_end; /* likewise */
 
 /* Of the key in UTF-8, or as it is if it has no such form. */
 static uint32
@@ -99,21 +114,59 @@ event_is_barrier(const Event *event)
 	return p != NULL && skip_word(&p, end, "\",\"schema\":");
 }
 
-static PartitionMap **
+static MapSlot *
 map_slot(Oid relid, const Batch *batch)
 {
-	return &maps[(batch->pos / BYTES_PER_SLOT + relid) % MAP_SLOTS];
+	return &slots[(batch->pos / BYTES_PER_SLOT + relid) % MAP_SLOTS];
+}
+
+static bool
+is_slot_of(const MapSlot *slot, Oid relid, const Batch *batch)
+{
+	return slot->relid == relid && slot->first_seq == batch->header.first_seq;
+}
+
+static bool
+is_written_over(const MapSlot *slot)
+{
+	return slot->start + circle_bytes < circle_end;
+}
+
+/* Forget every map, and start again with a circle of that size. */
+static void
+replace_circle(Size bytes)
+{
+	char *old = circle;
+
+	circle = MemoryContextAlloc(TopMemoryContext, bytes);
+	circle_bytes = bytes;
+	circle_end = 0;
+	memset(slots, 0, sizeof(slots));
+	if (old != NULL)
+		pfree(old);
+}
+
+/* Take the circle's next bytes, in one piece.  Returns where they start. */
+static uint64
+take_from_circle(Size bytes)
+{
+	Size left = circle_bytes - circle_end % circle_bytes;
+
+	circle_end += (bytes > left ? left : 0) + bytes;
+	return circle_end - bytes;
 }
 
 /* NULL if there is none.  Good until the next partition_map_build. */
 const PartitionMap *
 partition_map_find(Oid relid, const Batch *batch, int partitions)
 {
-	const PartitionMap *map = *map_slot(relid, batch);
+	const MapSlot *slot = map_slot(relid, batch);
+	const PartitionMap *map;
 
-	if (map == NULL || map->relid != relid || map->partitions != partitions ||
-		map->header.first_seq != batch->header.first_seq ||
-		map->header.xid != batch->header.xid ||
+	if (!is_slot_of(slot, relid, batch) || is_written_over(slot))
+		return NULL;
+	map = (const PartitionMap *) (circle + slot->start % circle_bytes);
+	if (map->partitions != partitions || map->header.xid != batch->header.xid ||
 		map->header.events != batch->header.events ||
 		map->header.crc != batch->header.crc ||
 		BatchBytes(&map->header) != BatchBytes(&batch->header))
@@ -126,28 +179,27 @@ void
 partition_map_build(Oid relid, const Batch *batch, int partitions)
 {
 	const BatchHeader *header = &batch->header;
-	PartitionMap **slot = map_slot(relid, batch);
+	MapSlot *slot = map_slot(relid, batch);
 	const char *p = batch->events;
 	size_t kept_bytes = header->codec == CODEC_NONE ? 0 : header->raw_bytes;
+	Size bytes =
+		MAXALIGN(sizeof(PartitionMap) +
+				 (header->events + 1) * (sizeof(uint32) + 1) + kept_bytes);
 	PartitionMap *map;
+	uint64 start;
 
-	if (header->raw_bytes < MIN_MAPPED_BYTES || header->events == 1)
+	if (header->raw_bytes < MIN_MAPPED_BYTES || header->events == 1 ||
+		bytes > MIN_CIRCLE_BYTES)
 		return;
-	if (map_context == NULL)
-		map_context = AllocSetContextCreate(TopMemoryContext,
-											"stream_ring partition maps",
-											ALLOCSET_DEFAULT_SIZES);
-	if (MemoryContextMemAllocated(map_context, false) > MAX_MAP_MEMORY)
-	{
-		memset(maps, 0, sizeof(maps));
-		MemoryContextReset(map_context);
-	}
+	if (circle == NULL)
+		replace_circle(MIN_CIRCLE_BYTES);
+	else if (is_slot_of(slot, relid, batch) && is_written_over(slot) &&
+			 circle_bytes < MAX_CIRCLE_BYTES)
+		replace_circle(2 * circle_bytes);
 
-	map = MemoryContextAlloc(map_context,
-							 sizeof(PartitionMap) +
-								 (header->events + 1) * (sizeof(uint32) + 1) +
-								 kept_bytes);
-	*map = (PartitionMap){relid, partitions, *header,
+	start = take_from_circle(bytes);
+	map = (PartitionMap *) (circle + start % circle_bytes);
+	*map = (PartitionMap){partitions, *header,
 						  (uint8 *) &map->offsets[header->events + 1]};
 	if (kept_bytes > 0)
 		map->events =
@@ -160,15 +212,10 @@ partition_map_build(Oid relid, const Batch *batch, int partitions)
 		if ((p = event_decode(p, batch->events + header->raw_bytes, &event)) ==
 				NULL ||
 			event_is_barrier(&event))
-		{
-			pfree(map);
 			return;
-		}
 		map->parts[i] = (uint8) partition_of_event(
 			&event, header->first_seq + i, partitions);
 		map->offsets[i + 1] = (uint32) (p - batch->events);
 	}
-	if (*slot != NULL)
-		pfree(*slot);
-	*slot = map;
+	*slot = (MapSlot){start, header->first_seq, relid};
 }

@@ -12,7 +12,6 @@
 /* Where each of a batch's events lies, and its partition. */
 typedef struct PartitionMap
 {
-	Oid relid;
 	int partitions;
 	BatchHeader header;
 	uint8 *parts;

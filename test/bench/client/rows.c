@@ -276,7 +276,7 @@ const Row comparison_rows[] = {
 	WAITERS_ROW("waiters-few", "one event in 100 wanted", ring_publish_to_few),
 	WAITERS_ROW("waiters-each", "every event wanted by one", ring_publish_to_each),
 	{
-		"workers", {.clients = 8, .fill = 400000, .max_bytes = 128 * MB},
+		"workers", {.clients = 8, .fill = 400000, .max_bytes = 512 * MB},
 		{
 			RING(ring_shared, ring_claim), CEILING(noop_consume),
 			{"skip_locked", ROLE_PEER, &postgres, &table_queue, &table_claim},
@@ -285,7 +285,7 @@ const Row comparison_rows[] = {
 		{{"8 durable workers claim and ack batches of 100", METRIC_RATE, ROLE_PEER, 2.3}},
 	},
 	{
-		"workers-failing", {.clients = 8, .fill = 400000, .max_bytes = 128 * MB},
+		"workers-failing", {.clients = 8, .fill = 400000, .max_bytes = 512 * MB},
 		{
 			RING(ring_many_keys, ring_work_or_fail, .shape = {.failing_keys = 100}),
 			{"none_failing", ROLE_BASELINE, &postgres, &ring_many_keys, &ring_work_or_fail},
