@@ -92,7 +92,11 @@ shrink_file(Stream *stream)
 	while (file_compact(stream))
 		CHECK_FOR_INTERRUPTS();
 	while (file_can_truncate(stream) && run_alone(stream, file_truncate))
+	{
+		/* Views do not queue for the lock, so they need a time without it. */
+		pg_usleep(PATIENCE_MS * 1000L);
 		CHECK_FOR_INTERRUPTS();
+	}
 }
 
 /*
