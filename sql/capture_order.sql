@@ -163,7 +163,7 @@ CALL spell('jsonb', '{"v1.0": [1.50]}', '{"v1.0": [1.5]}');
 CALL spell('numrange', '[1.0,2.50)', '[1,2.5)');
 CALL spell('pair', '(1.0,{-0})', '(1,{0})');
 TABLE new_events;
-SELECT false AS one_key, EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i') AS has_icu \gset
+SELECT false AS one_key, EXISTS (SELECT FROM pg_collation WHERE collname = 'und-x-icu') AS has_icu \gset
 \if :has_icu
 CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
 CALL spell('text COLLATE blind', 'Ann', 'ANN');

@@ -29,7 +29,7 @@ for my $policy (qw(drop_oldest drop_newest reject))
 		$filler->sqlstate("SELECT post('$stream', $events);" x $times);
 	}
 }
-is($filler->query('SELECT count(*) FROM streams WHERE evicted_by_size + dropped_events + rejected_events > 0'), 12, 'every stream has overflowed');
+is($filler->query('SELECT count(*) FROM streams WHERE evicted_by_size + dropped_events + rejected_events > 0'), has_codecs() ? 12 : 9, 'every stream has overflowed');
 my $full = inventory($node, 'full_streams');
 
 # Outside one transaction each INSERT would be a batch, and take more room.
