@@ -203,18 +203,3 @@ loss_list_valid(const LossList *list)
 			return false;
 	return true;
 }
-
-/* How many of the set's numbers could be on either side of a cut after seq. */
-int64
-range_doubt(const RangeSet *set, int64 seq)
-{
-	for (int i = 0; i < set->length; i++)
-	{
-		const Range *range = &set->ranges[i];
-
-		if (range->first <= seq && seq < range->last)
-			return range->count - range_overlap(range, range->first, seq) -
-				   range_overlap(range, seq + 1, range->last);
-	}
-	return 0;
-}

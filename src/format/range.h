@@ -64,7 +64,6 @@ extern const Range *range_holding(const RangeSet *set, int64 seq);
 extern void loss_add(LossList *list, const Loss *loss);
 extern bool loss_list_valid(const LossList *list);
 extern int64 range_overlap(const Range *range, int64 first, int64 last);
-extern int64 range_doubt(const RangeSet *set, int64 seq);
 extern bool range_set_valid(const RangeSet *set);
 extern bool loss_valid(const Loss *loss);
 extern bool loss_continues(const Loss *loss, const Loss *next);

@@ -49,14 +49,6 @@ state_used(const StreamState *state, int64 first, int64 last)
 					  range_count(&state->cold.holes, first, last));
 }
 
-/* The most by which state_used overstates for counting to or from seq. */
-int64
-state_doubt(const StreamState *state, int64 seq)
-{
-	return range_doubt(&state->cold.voids, seq) +
-		   range_doubt(&state->cold.holes, seq);
-}
-
 /*
  * How many of the events after after_seq, up to last_seq, are not stored.
  * from is the mark that follows after_seq, and to the one at which reading

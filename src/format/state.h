@@ -130,7 +130,6 @@ typedef struct StreamState
 extern void state_init(StreamState *state);
 extern bool state_valid(const StreamState *state);
 extern int64 state_used(const StreamState *state, int64 first, int64 last);
-extern int64 state_doubt(const StreamState *state, int64 seq);
 extern int64 state_stored(const StreamState *state, const Mark *from,
 						  const Mark *to);
 extern int64 state_lost(const StreamState *state, int64 after_seq,

@@ -127,7 +127,6 @@ log_alerts(Oid after, Oid through)
 void
 sample_database(void)
 {
-	Oid access_method;
 	bool usable;
 	List *streams = NIL;
 	Oid logged_through = InvalidOid;
@@ -137,8 +136,8 @@ sample_database(void)
 	SetCurrentStatementStartTimestamp();
 	begin_transaction();
 	stream_free_dropped();
-	access_method = get_am_oid(STREAM_ACCESS_METHOD, true);
-	usable = OidIsValid(access_method) && !extension_is_outdated();
+	usable = OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)) &&
+			 !extension_is_outdated();
 	if (usable)
 	{
 		MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
