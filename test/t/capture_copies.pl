@@ -115,20 +115,7 @@ $subscriber->stop;
 $node->stop;
 
 my $upgraded = new_node('upgraded', start => 0, install_path => upgrade_install());
-chdir PostgreSQL::Test::Utils::tempdir() or die "could not enter a temporary directory: $!";
-$upgraded->command_ok(
-	[
-		'pg_upgrade', '--no-sync',
-		'--old-datadir' => $node->data_dir,
-		'--new-datadir' => $upgraded->data_dir,
-		'--old-bindir'  => $node->config_data('--bindir'),
-		'--new-bindir'  => $upgraded->config_data('--bindir'),
-		'--socketdir'   => $upgraded->host,
-		'--old-port'    => $node->port,
-		'--new-port'    => $upgraded->port,
-	],
-	'pg_upgrade');
-chdir '/' or die "could not leave the temporary directory: $!";
+pg_upgrade_ok($node, $upgraded, 'pg_upgrade');
 $upgraded->start;
 check_copy($upgraded, 'postgres', 'pg_upgrade', $both);
 

@@ -168,23 +168,7 @@ $node->safe_psql('postgres', 'DROP DATABASE restored');
 $node->stop;
 
 my $upgraded = new_node('upgraded', start => 0, install_path => upgrade_install());
-{
-	my $directory = PostgreSQL::Test::Utils::tempdir();
-	chdir $directory or die "could not enter $directory: $!";
-	$upgraded->command_ok(
-		[
-			'pg_upgrade', '--no-sync',
-			'--old-datadir' => $node->data_dir,
-			'--new-datadir' => $upgraded->data_dir,
-			'--old-bindir'  => $node->config_data('--bindir'),
-			'--new-bindir'  => $upgraded->config_data('--bindir'),
-			'--socketdir'   => $upgraded->host,
-			'--old-port'    => $node->port,
-			'--new-port'    => $upgraded->port,
-		],
-		'pg_upgrade');
-	chdir '/' or die "could not leave $directory: $!";
-}
+pg_upgrade_ok($node, $upgraded, 'pg_upgrade');
 $upgraded->start;
 check_copy($upgraded, 'postgres', 'upgrade');
 

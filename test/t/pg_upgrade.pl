@@ -37,24 +37,14 @@ sub upgrade
 {
 	my ($name, $libraries, $as_standby) = @_;
 	my $node = ledger_node($name, start => 0, allows_streaming => 1, install_path => upgrade_install());
-	my $port = $node->port;
-	$node->command_ok(
-		[
-			'pg_upgrade', '--no-sync', '--socketdir=' . $node->host,
-			'--old-datadir=' . $old->data_dir, '--old-bindir=' . $old->config_data('--bindir'), "--old-port=$port",
-			'--new-datadir=' . $node->data_dir, '--new-bindir=' . $node->config_data('--bindir'), "--new-port=$port",
-			map { "--$_-options=-c shared_preload_libraries=$libraries" } qw(old new)
-		],
-		"$name: pg_upgrade from " . $old->pg_version . ' to ' . $node->pg_version);
+	pg_upgrade_ok($old, $node, "$name: pg_upgrade from " . $old->pg_version . ' to ' . $node->pg_version,
+		map { "--$_-options=-c shared_preload_libraries=$libraries" } qw(old new));
 	$node->set_standby_mode if $as_standby;
 	$node->start;
 	$node->promote if $as_standby;
 	same_inventory(inventory($node), $before, "$name: all is as it was");
 	return $node;
 }
-
-# pg_upgrade writes to its working directory.
-chdir $old->basedir or die "could not change directory: $!";
 
 # As a standby that is upgraded by rsync, and promoted before it has any WAL.
 my $copy = upgrade('not_preloaded', '', 1);
@@ -63,7 +53,6 @@ is(sqlstate($copy, "SELECT post('ring', 5); SELECT read('ring', $upgraded_end + 
 $copy->stop;
 
 my $new = upgrade('preloaded', 'stream_ring');
-chdir '/' or die "could not change directory: $!";
 
 is( ask(
 		$new, q{

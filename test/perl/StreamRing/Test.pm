@@ -31,6 +31,7 @@ use strict;
 use warnings;
 
 use Carp;
+use Cwd qw(getcwd);
 use Exporter 'import';
 use PostgreSQL::Test::Cluster;
 use PostgreSQL::Test::Utils;
@@ -40,7 +41,7 @@ use Test::More;
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(new_node new_standby session sqlstate crash_and_restart
   kill_and_recover seed is_long_run upgrade_install released_install use_install
-  has_codecs codec);
+  has_codecs codec pg_upgrade_ok);
 ## use critic
 
 # Dying runs the END block that stops the nodes; a bare signal would not.
@@ -226,6 +227,36 @@ newer version if the run has one, and otherwise the version under test.
 sub upgrade_install
 {
 	return $ENV{STREAM_RING_UPGRADE_INSTALL};
+}
+
+=item pg_upgrade_ok($old, $new, $test_name, @options)
+
+Tests that pg_upgrade succeeds between two stopped nodes.
+
+=cut
+
+sub pg_upgrade_ok
+{
+	my ($old, $new, $test_name, @options) = @_;
+	my $before = getcwd();
+
+	# pg_upgrade writes to its working directory.
+	chdir $new->basedir or croak "could not change directory: $!";
+	$new->command_ok(
+		[
+			'pg_upgrade', '--no-sync',
+			'--old-datadir' => $old->data_dir,
+			'--new-datadir' => $new->data_dir,
+			'--old-bindir'  => $old->config_data('--bindir'),
+			'--new-bindir'  => $new->config_data('--bindir'),
+			'--socketdir'   => $new->host,
+			'--old-port'    => $old->port,
+			'--new-port'    => $new->port,
+			@options
+		],
+		$test_name);
+	chdir $before or croak "could not return to $before: $!";
+	return;
 }
 
 =item released_install()
