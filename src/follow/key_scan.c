@@ -27,8 +27,9 @@ key_scan_index_on(Relation table, List *attnums)
 
 	foreach(cell, attnums)
 	{
-		if (!TupleDescAttr(RelationGetDescr(table), lfirst_int(cell) - 1)
-				 ->attnotnull)
+		if (!compat_column_has_no_nulls(
+				TupleDescAttr(RelationGetDescr(table), lfirst_int(cell) - 1),
+				NULL))
 			return InvalidOid;
 	}
 	return key_index_find(table, attnums, &guard);

@@ -162,6 +162,50 @@ extern PGDLLEXPORT void _PG_init(void);
 		true)
 #endif
 
+/*
+ * Whether a column is sure to have no nulls, as of the snapshot, or with NULL
+ * at present.  From 18, attnotnull is also set by a constraint that is NOT
+ * VALID, which says nothing of the rows that were there before it.
+ */
+#if PG_VERSION_NUM >= 180000
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_constraint.h"
+#include "utils/fmgroids.h"
+
+static inline bool
+compat_column_has_no_nulls(Form_pg_attribute column, Snapshot snapshot)
+{
+	bool validated = false;
+	Relation catalog;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	if (!column->attnotnull)
+		return false;
+	catalog = table_open(ConstraintRelationId, AccessShareLock);
+	ScanKeyInit(&key, Anum_pg_constraint_conrelid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(column->attrelid));
+	scan = systable_beginscan(catalog, ConstraintRelidTypidNameIndexId, true,
+							  snapshot, 1, &key);
+	while (!validated && HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_constraint constraint = (Form_pg_constraint) GETSTRUCT(tuple);
+
+		validated = constraint->contype == CONSTRAINT_NOTNULL &&
+					constraint->convalidated &&
+					extractNotNullColumn(tuple) == column->attnum;
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return validated;
+}
+#else
+#define compat_column_has_no_nulls(column, snapshot) ((column)->attnotnull)
+#endif
+
 /* A backend's entry in the activity snapshot, counting from 1. */
 #if PG_VERSION_NUM >= 160000
 #define compat_backend_at(index) pgstat_get_local_beentry_by_index(index)
