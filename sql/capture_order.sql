@@ -78,6 +78,26 @@ CREATE OR REPLACE TRIGGER a AFTER INSERT ON swap FOR EACH ROW EXECUTE FUNCTION r
 INSERT INTO swap VALUES (2);
 TABLE new_events;
 
+-- The trigger for DELETE is deferred, so it fires after the INSERT's.  The row
+-- that leaves is an old one, one of this transaction's, one that is updated on
+-- its way out, and the new row itself.
+CREATE TABLE late (id int PRIMARY KEY, v int);
+INSERT INTO late VALUES (1, 0), (3, 0);
+CREATE CONSTRAINT TRIGGER d AFTER DELETE ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes');
+CREATE TRIGGER i AFTER INSERT ON late FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes');
+CREATE TRIGGER u AFTER UPDATE ON late REFERENCING OLD TABLE o NEW TABLE n EXECUTE FUNCTION stream_ring.capture('changes');
+CREATE FUNCTION vacate(int) RETURNS int LANGUAGE sql AS 'DELETE FROM late WHERE id = $1; SELECT $1';
+CREATE FUNCTION bump(int) RETURNS int LANGUAGE sql AS 'UPDATE late SET v = v + 1 WHERE id = $1; SELECT $1';
+INSERT INTO late VALUES (vacate(1), 1);
+BEGIN;
+INSERT INTO late VALUES (2, 0);
+INSERT INTO late VALUES (vacate(2), 1);
+COMMIT;
+INSERT INTO late VALUES (vacate(bump(3)), 0);
+INSERT INTO late VALUES (4, 0) RETURNING vacate(bump(id));
+TABLE new_events;
+DROP TABLE late;
+
 -- Rows that a TRUNCATE's other triggers write, before it and after it.
 DROP TRIGGER a ON swap;
 CREATE TRIGGER a BEFORE TRUNCATE ON swap EXECUTE FUNCTION run('INSERT INTO swap VALUES (7)');

@@ -103,7 +103,11 @@ capture_insert(Capture *capture, const CapturedRow *row, bool key_changed)
 				  false);
 }
 
-/* A row leaves a key, which another may have too unless a constraint forbids.
+/*
+ * A row leaves a key, which another row's INSERT may have reported already.
+ * That happens if no immediate constraint keeps the two apart.  It also happens
+ * if this trigger is deferred: the row may have left in the middle of a
+ * statement that went on to take its key, and whose trigger has fired since.
  */
 static void
 capture_delete(Capture *capture, const CapturedRow *row, bool key_changed)
@@ -111,11 +115,14 @@ capture_delete(Capture *capture, const CapturedRow *row, bool key_changed)
 	Event event = event_of_row(capture->plan, "DELETE", row, key_changed);
 	Change change = note_change(capture, row, row->image, 0);
 	KeyGuard guard = capture->plan->key_guard;
-	bool may_pass_key = guard == KEY_DEFERRABLE ||
+	bool overtaken =
+		capture->data->tg_trigger->tgdeferrable && capture->order->any_inserted;
+	bool may_pass_key = overtaken || guard == KEY_DEFERRABLE ||
 						(guard == KEY_UNGUARDED &&
 						 (key_changed || capture->plan->partition != NULL));
 
-	if (guard == KEY_DEFERRABLE && capture->old_birth != BIRTH_EARLIER)
+	if (may_pass_key && guard != KEY_UNGUARDED &&
+		capture->old_birth != BIRTH_EARLIER)
 		ask_index(capture, row, &change);
 	order_publish(&capture->stream, &event, &change, capture->data->tg_trigger,
 				  may_pass_key && row->key != NULL);

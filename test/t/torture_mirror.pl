@@ -5,6 +5,10 @@
 # Keys and values are few, so that rows meet.  Statements that fail are rolled
 # back to a savepoint.  CAPTURE_BY_HAND=1 leaves capture_table out, to try a
 # release that lacks it.
+#
+# A seed is good for 40 rounds.  The long form goes on through the next seeds on
+# the same server, 75 in all or as many as SEEDS says.  A failure names its seed,
+# which repeats it in the short form.
 
 use strict;
 use warnings;
@@ -14,7 +18,7 @@ use StreamRing::Mirror;
 use StreamRing::Test;
 use Test::More;
 
-seed();
+my $first_seed = seed();
 my $node = new_node('main', conf => [ 'log_statement = none', 'client_min_messages = error' ]);
 my $session = session($node);
 my @tables = qw(parent child);
@@ -263,11 +267,16 @@ sub round
 	return $fault;
 }
 
-my $rounds = $ENV{ROUNDS} // (is_long_run() ? 3000 : 40);
-for my $round (1 .. $rounds)
+my $seeds = $ENV{SEEDS} // (is_long_run() ? 75 : 1);
+my $rounds = $ENV{ROUNDS} // 40;
+for my $seed ($first_seed .. $first_seed + $seeds - 1)
 {
-	is(round(), '', "round $round: the mirrors equal the tables") or note join "\n", @script;
+	srand $seed;
+	for my $round (1 .. $rounds)
+	{
+		is(round(), '', "SEED=$seed, round $round: the mirrors equal the tables") or note join "\n", @script;
+	}
 }
-cmp_ok($events, '>', 20 * $rounds, 'the statements changed rows');
+cmp_ok($events, '>', 20 * $rounds * $seeds, 'the statements changed rows');
 
 done_testing();
