@@ -35,6 +35,7 @@
 
 #include "util/compat.h"
 #include "util/fault.h"
+#include "value/describe.h"
 
 PG_MODULE_MAGIC;
 
@@ -143,6 +144,7 @@ _PG_init(void)
 	shmem_startup_hook = start_shmem;
 	definition_stored_hook = roster_definition_stored;
 	make_way_install_hook();
+	describe_install_hook();
 
 	/* pg_upgrade has noted the old server's next transaction id already. */
 	if (!IsBinaryUpgrade)

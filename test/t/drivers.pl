@@ -1,5 +1,5 @@
-# psycopg 3, node-postgres and JDBC: the calls in test/drivers with each driver's
-# own types, and the workers in docs/examples.
+# psycopg 3, asyncpg, node-postgres and JDBC: the calls in test/drivers with each
+# driver's own types, and the workers in docs/examples.
 
 use strict;
 use warnings;
@@ -64,6 +64,7 @@ my $url = 'jdbc:postgresql://127.0.0.1:' . $node->port . "/jdbc?user=$user";
 
 for my $driver (
 	[ 'psycopg', [ @python, 'test/drivers/calls.py' ], [ @python, 'docs/examples/worker.py' ] ],
+	[ 'asyncpg', [ @python, 'test/drivers/calls_asyncpg.py' ] ],
 	[ 'node', [ 'node', 'test/drivers/calls.js' ], [ 'node', 'docs/examples/worker.js' ] ],
 	[ 'jdbc', [ @java, 'test/drivers/Calls.java', $url ], [ @java, 'docs/examples/Worker.java', $url ] ])
 {
@@ -73,7 +74,7 @@ for my $driver (
 	$node->safe_psql('postgres', "CREATE DATABASE $name");
 	$node->safe_psql($name, 'CREATE EXTENSION stream_ring');
 	check_calls($name, $calls);
-	check_worker($name, $worker);
+	check_worker($name, $worker) if $worker;
 }
 
 done_testing();
