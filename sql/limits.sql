@@ -34,6 +34,19 @@ SELECT * FROM pg_temp.around($$SELECT create_stream('lim_new', dedupe_ids => %s)
 SELECT * FROM pg_temp.around($$SELECT create_consumer('lim', 'c', partitions => %s)$$, 1);
 SELECT * FROM pg_temp.around($$SELECT create_consumer('lim', 'c', partitions => %s)$$, 256);
 
+-- The limits that the manual states, as it spells them.
+SELECT pg_temp.try(command) FROM unnest(ARRAY[
+  $$SELECT create_stream('lim_new', '100 years', '1TB', max_delivery_seconds => '100 years')$$,
+  $$SELECT create_stream('lim_new', '1 ms', '64kB')$$,
+  $$SELECT create_stream('lim_new', '100 years 1 second')$$,
+  $$SELECT create_consumer('lim', 'c', partitions => 1, max_backoff_seconds => '100 years', hold_bytes => '1TB')$$,
+  $$SELECT size_capacity(100, 1e9, 1, '100 years')$$]) command;
+
+-- No setting makes room for this.
+SELECT create_stream('lim_huge', max_bytes => '1GB', payload_type => 'text');
+SELECT publish('lim_huge', repeat(repeat('x', 1024), 256 * 1024 + 1));
+SELECT drop_stream('lim_huge');
+
 -- The largest event that publish takes is stored, within the bound.
 SELECT alter_stream('lim', max_bytes => 65536);
 SELECT max(size) AS largest FROM generate_series(56000, 65536) size

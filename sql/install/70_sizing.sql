@@ -77,7 +77,7 @@ BEGIN
   PERFORM stream_ring_internal.check_range('event_bytes', event_bytes, 0, 2 ^ 30),
           stream_ring_internal.check_range('batch_events', batch_events, 1, 1e9),
           stream_ring_internal.check_range('peak_batches_per_second', peak_batches_per_second, 0, 1e9),
-          stream_ring_internal.check_range('retention_seconds', retention, 0.001, 3153600000),
+          stream_ring_internal.check_range('retention_seconds', retention, 0.001, 3155760000),
           stream_ring_internal.check_range('max_bytes', bound, 1, 1e18),
           stream_ring_internal.check_range('framing_bytes', coalesce(framing_bytes, 0), 0, 1e12),
           stream_ring_internal.check_range('compression_ratio', compression_ratio, 1, 1e6);
@@ -107,7 +107,7 @@ BEGIN
   PERFORM stream_ring_internal.check_range('item_bytes', item_bytes, 1, 1e12),
           stream_ring_internal.check_range('spare_bytes', spare_bytes::bigint, 0, 1e18),
           stream_ring_internal.check_range('drain_per_second', drain_per_second, 0, 1e9),
-          stream_ring_internal.check_range('delivery_age_seconds', delivery_age_seconds, 0, 3153600000);
+          stream_ring_internal.check_range('delivery_age_seconds', delivery_age_seconds, 0, 3155760000);
 
   memory_bound := div(spare_bytes::bigint, item_bytes::numeric);
   age_bound := floor(drain_per_second::numeric * delivery_age_seconds::double precision::numeric);

@@ -210,6 +210,14 @@ report_oversized(Stream *stream, const Event *event, int code)
 				 "As jsonb, with any from stream_ring.headers, they have %u bytes, and the limit is %d.",
 				 event->headers_bytes, MAX_HEADERS_BYTES),
 			 errhint("Put the rest in the payload.")));
+	if (event->payload_bytes > MAX_PAYLOAD_BYTES)
+		ereport(
+			ERROR,
+			(errcode(code),
+			 errmsg("payload is too large for stream \"%s\"", stream->name),
+			 errdetail("It has %u bytes, and the limit for any stream is %d.",
+					   event->payload_bytes, MAX_PAYLOAD_BYTES),
+			 errhint("Split it, or publish a reference to the data.")));
 	ereport(
 		ERROR,
 		(errcode(code),
@@ -218,11 +226,9 @@ report_oversized(Stream *stream, const Event *event, int code)
 			 "Its key and payload have %u bytes. With max_bytes at %s, the limit is %lld.",
 			 event->key_bytes + event->payload_bytes,
 			 format_bytes(stream->settings.max_bytes),
-			 (long long) Min(MAX_PAYLOAD_BYTES + event->key_bytes,
-							 policy_largest_event(&stream->settings) -
-								 (int64) (event_bytes(event) -
-										  event->key_bytes -
-										  event->payload_bytes))),
+			 (long long) (policy_largest_event(&stream->settings) -
+						  (int64) (event_bytes(event) - event->key_bytes -
+								   event->payload_bytes))),
 		 errhint(
 			 "Raise max_bytes with stream_ring.alter_stream, or publish a reference to the data.")));
 }

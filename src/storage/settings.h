@@ -15,7 +15,7 @@
 
 #define MIN_STREAM_BYTES ((int64) 64 * 1024)
 #define MAX_STREAM_BYTES ((int64) 1 << 40)
-#define MAX_SECONDS 3153600000.0 /* 100 years */
+#define MAX_SECONDS 3155760000.0 /* interval '100 years' */
 
 /* The option through which trim_stream takes effect with its transaction. */
 #define OPTION_TRIMMED_THROUGH "trimmed_through"
