@@ -7,6 +7,9 @@
  * tried for ever and keep its replication slot.  So the copy is empty and
  * succeeds, and the subscriber's stream gets a gap in place of all that it is
  * not being sent.  Both sides also raise an alert; see replication_alerts.
+ *
+ * Such a publication has the extension's own tables too.  Their rows name
+ * streams by OID, and mean nothing on another server.
  */
 #include "postgres.h"
 
@@ -16,8 +19,11 @@
 #include "access/xact.h"
 #include "am/replication.h"
 #include "am/tableam.h"
+#include "catalog/dependency.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_subscription.h"
 #include "catalog/pg_subscription_rel.h"
+#include "commands/extension.h"
 #include "commands/trigger.h"
 #include "log/restore.h"
 #include "miscadmin.h"
@@ -27,7 +33,9 @@
 #include "replication/walsender.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
+#include "util/extension.h"
 #include "utils/acl.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 PG_FUNCTION_INFO_V1(sr_skip_row);
@@ -65,25 +73,37 @@ copy_of_nothing(PlannedStmt *planned)
 	return result;
 }
 
-/* The streams that this database's subscriptions list. */
+/* The rows of pg_subscription_rel. */
 static List *
-subscribed_streams(void)
+subscribed_tables(void)
 {
 	Relation catalog = table_open(SubscriptionRelRelationId, AccessShareLock);
 	SysScanDesc scan =
 		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
-	List *streams = NIL;
+	List *rows = NIL;
 	HeapTuple tuple;
 
 	while ((tuple = systable_getnext(scan)) != NULL)
+		rows = lappend(rows, GETSTRUCT(heap_copytuple(tuple)));
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return rows;
+}
+
+/* The streams that this database's subscriptions list. */
+static List *
+subscribed_streams(void)
+{
+	List *streams = NIL;
+	ListCell *cell;
+
+	foreach(cell, subscribed_tables())
 	{
-		Oid relid = ((Form_pg_subscription_rel) GETSTRUCT(tuple))->srrelid;
+		Oid relid = ((Form_pg_subscription_rel) lfirst(cell))->srrelid;
 
 		if (relid_is_stream(relid))
 			streams = lappend_oid(streams, relid);
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
 	return streams;
 }
 
@@ -107,6 +127,44 @@ note_subscribed(Oid relid)
 	table_close(rel, NoLock);
 }
 
+/*
+ * Take the extension's tables off a subscription's list, so that its workers
+ * pass over their changes.  Otherwise each update would miss its row, and be
+ * logged as a conflict, payloads and all.  A table that is being copied is left
+ * to its worker, which has a replication slot to drop.
+ */
+static void
+unsubscribe_own_tables(const char *name)
+{
+	Oid subscription = get_subscription_oid(name, false);
+	Oid extension = get_extension_oid(EXTENSION_NAME, true);
+	Oid schema = get_namespace_oid(EXTENSION_SCHEMA, true);
+	ListCell *cell;
+
+	foreach(cell, subscribed_tables())
+	{
+		Form_pg_subscription_rel row = lfirst(cell);
+
+		if (row->srsubid == subscription && OidIsValid(extension) &&
+			(row->srsubstate == SUBREL_STATE_INIT ||
+			 row->srsubstate == SUBREL_STATE_READY) &&
+			get_rel_namespace(row->srrelid) == schema &&
+			getExtensionOfObject(RelationRelationId, row->srrelid) == extension)
+			RemoveSubscriptionRel(subscription, row->srrelid);
+	}
+}
+
+/* The subscription that a command creates or alters, or NULL. */
+static const char *
+subscription_named(const Node *statement)
+{
+	if (IsA(statement, CreateSubscriptionStmt))
+		return ((const CreateSubscriptionStmt *) statement)->subname;
+	if (IsA(statement, AlterSubscriptionStmt))
+		return ((const AlterSubscriptionStmt *) statement)->subname;
+	return NULL;
+}
+
 static void
 process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				ProcessUtilityContext context, ParamListInfo params,
@@ -114,17 +172,17 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				QueryCompletion *completion)
 {
 	Node *statement = planned->utilityStmt;
-	bool subscribes = IsA(statement, CreateSubscriptionStmt) ||
-					  IsA(statement, AlterSubscriptionStmt);
-	List *before = subscribes ? subscribed_streams() : NIL;
+	const char *subscription = subscription_named(statement);
+	List *before = subscription ? subscribed_streams() : NIL;
 	ListCell *cell;
 
 	(next_utility ? next_utility : standard_ProcessUtility)(
 		is_first_copy(statement) ? copy_of_nothing(planned) : planned, sql,
 		read_only_tree, context, params, environment, dest, completion);
-	if (!subscribes)
+	if (subscription == NULL)
 		return;
 	CommandCounterIncrement();
+	unsubscribe_own_tables(subscription);
 	foreach(cell, list_difference_oid(subscribed_streams(), before))
 		note_subscribed(lfirst_oid(cell));
 }
@@ -146,9 +204,10 @@ sr_note_subscribed(PG_FUNCTION_ARGS)
 }
 
 /*
- * The row trigger on the extension's tables.  Their rows name streams by OID,
- * so another server's must not be applied.  A session that has merely set
- * session_replication_role, as many restores do, writes them as usual.
+ * The row trigger on the extension's tables, for a subscription that lists them
+ * all the same, having been made without the library loaded.  A session that
+ * has merely set session_replication_role, as many restores do, writes them as
+ * usual.
  */
 Datum
 sr_skip_row(PG_FUNCTION_ARGS)

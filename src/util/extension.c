@@ -19,7 +19,6 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#define EXTENSION_NAME "stream_ring"
 #define PREVIOUS_VERSION "1.0.0"
 
 static bool answer_is_known;

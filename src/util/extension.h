@@ -5,6 +5,8 @@
 #ifndef SR_UTIL_EXTENSION_H
 #define SR_UTIL_EXTENSION_H
 
+#define EXTENSION_NAME "stream_ring"
+
 extern bool extension_is_outdated(void);
 extern void extension_require_current(void);
 

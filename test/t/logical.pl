@@ -8,7 +8,8 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
-my @conf = ('wal_retrieve_retry_interval = 100ms');
+# Before PostgreSQL 18, conflicts are logged only at this level.
+my @conf = ('wal_retrieve_retry_interval = 100ms', 'log_min_messages = debug1');
 my $publisher = ledger_node('publisher', allows_streaming => 'logical');
 my $subscriber = ledger_node('subscriber', conf => \@conf);
 my $setup = q{SELECT create_stream('orders'), create_consumer('orders', 'billing'),
@@ -51,6 +52,9 @@ ask($subscriber, 'ALTER SUBSCRIPTION everything REFRESH PUBLICATION');
 await($subscriber, 'SELECT count(*) = 21 AND EXISTS (TABLE later) FROM ledger');
 same_inventory(inventory($subscriber), $own, "tables replicate, later ones too, and the subscriber's streams and consumers stay as they are");
 is(ask($subscriber, 'SELECT count(*) FROM _budget'), 0, 'as do its stages');
+is(ask($subscriber, "SELECT count(*) FROM pg_subscription_rel WHERE srrelid::regclass::text ~ '^_'"),
+	0, "no subscription lists the extension's tables, even after a refresh");
+unlike(slurp_file($subscriber->logfile), qr/conflict detected|did not find row/, 'so their changes meet no conflict');
 
 # What pg_createsubscriber does: promote a standby, and subscribe without copying.
 ask($publisher, "SELECT seek('orders', 'billing', start_at => 'latest')");
