@@ -1,5 +1,3 @@
-\echo Use "CREATE EXTENSION stream_ring" to load this file. \quit
-
 -- Where streams are kept.
 
 GRANT USAGE ON SCHEMA stream_ring TO PUBLIC;

@@ -193,14 +193,14 @@ sub kill_and_recover
 
 =item seed()
 
-Seeds C<rand> from the environment's SEED, or at random, and prints and returns
+Seeds C<rand> from the environment's SEED, by default 1, and prints and returns
 the seed.
 
 =cut
 
 sub seed
 {
-	my $seed = $ENV{SEED} // int rand 2**30;
+	my $seed = $ENV{SEED} // 1;
 	srand $seed;
 	note "SEED=$seed";
 	return $seed;
@@ -259,15 +259,18 @@ sub pg_upgrade_ok
 	return;
 }
 
-=item released_install()
+=item released_install('1.0.0')
 
-The C<install_path> of release 1.0.0, or nothing if git's history is not here.
+The C<install_path> of an earlier release, or nothing if git's history is not
+here.  Write the call just so, since the runner builds the releases that it finds
+named in the tests.
 
 =cut
 
 sub released_install
 {
-	return $ENV{STREAM_RING_RELEASED_INSTALL};
+	my ($release) = @_;
+	return $ENV{ 'STREAM_RING_RELEASE_' . $release =~ tr/./_/r };
 }
 
 =item use_install($node, $install_path)

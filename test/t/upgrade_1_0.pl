@@ -8,11 +8,12 @@ use IPC::Run;
 use PostgreSQL::Test::Utils;
 use StreamRing::Ledger;
 use StreamRing::Test;
+use StreamRing::Update;
 use Test::More;
 
-plan skip_all => "release 1.0.0 is built from git's history, which is not here" unless released_install();
+plan skip_all => "release 1.0.0 is built from git's history, which is not here" unless released_install('1.0.0');
 
-my $node = ledger_node('primary', install_path => released_install(), allows_streaming => 1);
+my $node = ledger_node('primary', install_path => released_install('1.0.0'), allows_streaming => 1);
 ask(
 	$node, q{
 	CREATE ROLE team LOGIN; CREATE ROLE reader LOGIN; CREATE ROLE stranger LOGIN;
@@ -87,14 +88,7 @@ my $state = qq{
 	SELECT * FROM first_orders};
 my @before = split /\n/, ask($node, $state);
 
-# The users' own changes of rights, as pg_dump finds them.
-sub dumped_rights
-{
-	IPC::Run::run([ 'pg_dump', '--schema-only', $node->connstr('postgres') ], '>', \my $dump) or die 'pg_dump failed';
-	my %lines = map { s/(FUNCTION \S+)[(].*[)]/$1/r => 1 } $dump =~ /^((?:GRANT|REVOKE) .*)/mg;
-	return [ sort keys %lines ];
-}
-my $rights = dumped_rights();
+my $rights = dumped_rights($node);
 
 my $old_dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
 $node->command_ok([ 'pg_dump', '--format=custom', "--file=$old_dump", $node->connstr('postgres') ], 'release 1.0.0 makes a dump');
@@ -175,7 +169,7 @@ for my $server ($node, $standby)
 	is(discrepancies($server, 'orders'), '', "$name: events from before, between and during are there");
 	is(discrepancies($server, 'wrapped', evicts => 1), '', "$name: a wrapped stream is whole");
 }
-same_inventory(dumped_rights(), $rights, "users' grants stay theirs, and are dumped");
+same_inventory(dumped_rights($node), $rights, "users' grants stay theirs, and are dumped");
 is( ask($node, q{SELECT proargtypes[1]::regtype, proargtypes[2]::regtype FROM pg_proc
 		WHERE proname = 'publish' AND NOT has_function_privilege('stranger', oid, 'EXECUTE')}),
 	'text|"any"', 'each overload has its own');
@@ -201,29 +195,7 @@ is( ask(
 		SELECT reloptions FROM pg_class WHERE relname = 'first_orders'}),
 	"t\n{security_barrier=true}", "users' views, functions and defaults work");
 
-# Every object of the extension in full, and the rights that it was born with.
-my $catalog = q{
-	SET search_path = pg_catalog;
-	CREATE TEMP VIEW members AS
-		SELECT classid, objid FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'stream_ring');
-	SELECT extversion, ARRAY(SELECT c::regclass::text FROM unnest(extconfig) c ORDER BY 1), extcondition FROM pg_extension WHERE extname = 'stream_ring';
-	SELECT nspname FROM pg_namespace WHERE nspname ~ '^stream';
-	SELECT pg_describe_object(classid, objid, 0), obj_description(objid, classid::regclass::name) FROM members;
-	SELECT pg_describe_object(classoid, objoid, objsubid), ARRAY(SELECT a::text FROM unnest(initprivs) a ORDER BY 1)
-		FROM pg_init_privs WHERE privtype = 'e';
-	SELECT oid::regprocedure, md5(pg_get_functiondef(oid)) FROM pg_proc WHERE (tableoid, oid) IN (TABLE members) AND prokind <> 'a';
-	SELECT oid::regclass, relreplident, reloptions, relrowsecurity, md5(pg_get_viewdef(oid)) FROM pg_class WHERE relnamespace::regnamespace::text ~ '^stream_';
-	SELECT attrelid::regclass, attnum, attname, format_type(atttypid, atttypmod), attnotnull, attcollation, pg_get_expr(adbin, adrelid)
-		FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-		WHERE attnum > 0 AND (relnamespace::regnamespace::text ~ '^stream_' OR relname IN ('unused', 'bytes'));
-	SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid IN (SELECT objid FROM members);
-	SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid IN (SELECT objid FROM members);
-	SELECT pg_get_triggerdef(oid), tgenabled FROM pg_trigger WHERE tgrelid IN (SELECT objid FROM members) AND NOT tgisinternal;
-	SELECT evtname, evtevent, evtfoid::regproc, evtenabled, evttags FROM pg_event_trigger;
-	SELECT amname, amhandler FROM pg_am};
-ask($node, 'CREATE DATABASE fresh');
-ask($node, "CREATE EXTENSION stream_ring; SELECT create_stream('unused'), create_stream('bytes', payload_type => 'bytea')", 'fresh');
-same_inventory((map { [ split /\n/, ask($node, $catalog, $_) ] } qw(postgres fresh)), 'the catalog is that of a new installation');
+catalog_is_new($node);
 
 # Its grants on functions name their old arguments.
 ask($node, 'CREATE DATABASE restored');

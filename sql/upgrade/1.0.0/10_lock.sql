@@ -1,10 +1,8 @@
-\echo Use "ALTER EXTENSION stream_ring UPDATE" to load this file. \quit
-
 -- The update from 1.0.0.  test/tools/upgrade-script joins these parts:
 --
---   sql/upgrade/[0-4]*   move the objects of 1.0.0 to schema stream_ring_1_0
---   sql/install/*        create today's objects, as a new installation does
---   sql/upgrade/[5-9]*   carry rows, grants and users' objects over, and drop that schema
+--   [0-4]* of this folder   move the objects of 1.0.0 to schema stream_ring_1_0
+--   sql/install/*           create today's objects, as a new installation does
+--   [5-9]* of this folder   carry rows, grants and users' objects over, and drop that schema
 --
 -- So no object is defined twice.  Views and a few functions stay where they
 -- are, and the install scripts replace them in place.
