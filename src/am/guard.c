@@ -330,7 +330,10 @@ take_create(CreateStmt *create, Command *command)
 	create->options = NIL;
 }
 
-/* Constraints and defaults are added after the relation is created. */
+/*
+ * Constraints and defaults are added after the relation is created.  A role's
+ * collation would take its column along when it is dropped.
+ */
 static void
 check_unconstrained(Oid relid)
 {

@@ -12,6 +12,7 @@
 #include "access/multixact.h"
 #include "access/skey.h"
 #include "access/tableam.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "catalog/storage.h"
 #include "commands/vacuum.h"
@@ -45,12 +46,38 @@ report_unsupported_scan(Relation rel)
 						   RelationGetRelationName(rel))));
 }
 
+/*
+ * Any table can name an access method, but this one fills and reads two text
+ * columns by position.  VACUUM FULL makes a copy named "pg_temp_N".
+ */
+static void
+require_saved_state(Relation rel)
+{
+	const char *name = RelationGetRelationName(rel);
+	TupleDesc desc = RelationGetDescr(rel);
+
+	if (desc->natts != 2 || TupleDescAttr(desc, 0)->atttypid != TEXTOID ||
+		TupleDescAttr(desc, 1)->atttypid != TEXTOID ||
+		RelationGetNamespace(rel) !=
+			get_namespace_oid(EXTENSION_SCHEMA, true) ||
+		(strcmp(name, "_saved_state") != 0 &&
+		 strncmp(name, "pg_temp_", strlen("pg_temp_")) != 0))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "access method stream_ring_saved_state is only for the extension's own table"),
+			 errhint(
+				 "Use another, such as heap, and check default_table_access_method.")));
+}
+
 static TableScanDesc
 begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 		   ParallelTableScanDesc parallel, uint32 flags)
 {
 	SavedScan *scan = palloc0(sizeof(SavedScan));
 
+	require_saved_state(rel);
 	if (parallel != NULL || (flags & (SO_TYPE_SEQSCAN | SO_TYPE_ANALYZE)) == 0)
 		report_unsupported_scan(rel);
 	scan->base = (TableScanDescData){
@@ -126,6 +153,7 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 {
 	Oid types[] = {TEXTOID, TEXTOID};
 
+	require_saved_state(rel);
 	extension_require_current();
 	SPI_connect();
 	for (int i = 0; i < count; i++)
@@ -151,10 +179,7 @@ static void
 create_file(Relation rel, const RelFileLocator *file, char persistence,
 			TransactionId *frozen_xid, MultiXactId *min_multi)
 {
-	if (!superuser())
-		ereport(ERROR,
-				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				 errmsg("this access method is internal to stream_ring")));
+	require_saved_state(rel);
 	*frozen_xid = RecentXmin;
 	*min_multi = GetOldestMultiXactId();
 	smgrclose(RelationCreateStorage(*file, persistence, true));
