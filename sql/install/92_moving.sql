@@ -210,11 +210,15 @@ COMMENT ON FUNCTION stream_ring_internal.require_kept IS 'internal: makes the co
 
 -- The consumers become those of the other server.  The schema may have been
 -- copied before one was dropped there, and a handler would start afresh here.
+-- Whoever controls that server must not choose a function to run as another
+-- role here, so only a copy of the schema can bring such a handler.
 CREATE FUNCTION stream_ring_internal.take_belongings(stream text, relation regclass, server text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   theirs CONSTANT text[] := stream_ring_internal.remote_value(server,
     format('SELECT ARRAY(SELECT consumer FROM stream_ring_internal.saved_definitions(%L::regclass))', relation));
+  ours CONSTANT text[] := ARRAY(SELECT (consumer, owner, handler)::text FROM stream_ring_internal.saved_definitions(relation));
+  set_role CONSTANT text := CASE WHEN current_setting('server_version_num')::integer < 160000 THEN 'MEMBER' ELSE 'SET' END;
   name text;
 BEGIN
   FOR name IN SELECT consumer FROM stream_ring_internal.saved_definitions(relation) WHERE consumer <> ALL (theirs) LOOP
@@ -225,6 +229,14 @@ BEGIN
                  stream_ring_internal.remote_rows(
                    format('SELECT * FROM stream_ring_internal.save_belongings(%L::regclass)', relation)))
   USING server, stream;
+  FOR name IN SELECT consumer FROM stream_ring_internal.saved_definitions(relation)
+              WHERE CASE WHEN (consumer, owner, handler)::text <> ALL (ours)
+                         THEN NOT pg_has_role((SELECT proowner FROM pg_proc WHERE oid = handler::regprocedure), owner, set_role) END LOOP
+    RAISE WARNING 'taking over consumer "%" of stream "%" without its handler', name, stream USING
+      DETAIL = 'The function''s owner cannot SET ROLE to the consumer''s.',
+      HINT = 'If it is wanted, set it with stream_ring.alter_consumer.';
+    PERFORM stream_ring.alter_consumer(stream, name, handler => '');
+  END LOOP;
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.take_belongings IS 'internal: brings consumers, dedupe ids and stages from another server';

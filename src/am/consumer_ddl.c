@@ -7,6 +7,10 @@
  * dependencies.  But the server would neither reassign a policy nor check one
  * as a consumer, and it drops one under an exclusive lock on the stream, which
  * a mere reader must not be able to take.
+ *
+ * Any reader can make another role's function its handler, and that must not
+ * get in the way of the function's owner.  So a command that would leave the
+ * handler unsafe to call goes through, and the consumer loses its handler.
  */
 #include "postgres.h"
 
@@ -16,18 +20,18 @@
 #include "access/xact.h"
 #include "am/consumer_ddl.h"
 #include "am/tableam.h"
+#include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_depend.h"
-#include "catalog/pg_namespace.h"
 #include "catalog/pg_policy.h"
 #include "catalog/pg_proc.h"
 #include "commands/defrem.h"
+#include "commands/event_trigger.h"
 #include "commands/user.h"
 #include "consumer/manage.h"
 #include "dump/consumers.h"
 #include "miscadmin.h"
-#include "parser/parse_func.h"
 #include "relation/visit.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
@@ -35,10 +39,14 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
-#include "utils/syscache.h"
 
 #include "util/compat.h"
 
+/* A name that no consumer can have. */
+#define PLACEHOLDER_POLICY ""
+
+/* The innermost utility command that is running, or NULL. */
+static Node *current_statement;
 static ProcessUtility_hook_type next_utility;
 static object_access_hook_type next_object_access;
 
@@ -74,8 +82,50 @@ read_policy(const CreatePolicyStmt *create, SavedDefinition *saved)
 		   read_constant(linitial(call->args), &saved->settings) &&
 		   read_constant(lsecond(call->args), &saved->dead_letter) &&
 		   read_constant(lthird(call->args), &saved->handler) &&
-		   saved->settings != NULL &&
-		   relid_is_stream(RangeVarGetRelid(create->table, NoLock, true));
+		   saved->settings != NULL;
+}
+
+/*
+ * The server would refuse a consumer's policy if the data has brought that
+ * consumer, or the dump has left its handler out.  But event triggers and audit
+ * modules hear only of commands that the server runs.  So it is given an empty
+ * policy to create, which replace_placeholder exchanges for the consumer.
+ */
+static PlannedStmt *
+plan_placeholder(PlannedStmt *planned)
+{
+	PlannedStmt *result = copyObject(planned);
+	CreatePolicyStmt *create = castNode(CreatePolicyStmt, result->utilityStmt);
+	SavedDefinition saved;
+
+	if (!read_policy(create, &saved))
+		tableam_refuse(create->table->relname, "row-level security",
+					   "Grant SELECT on a view of it instead.");
+
+	/* By the time the server looks, the name must not be another table's. */
+	stream_lookup(create->table->relname, STREAM_EXCLUSIVE, false);
+	create->table->schemaname = STREAM_SCHEMA;
+	create->policy_name = PLACEHOLDER_POLICY;
+	create->roles = NIL;
+	create->qual = create->with_check = NULL;
+	return result;
+}
+
+/* Carry out the current CREATE POLICY, and report it to event triggers. */
+static void
+replace_placeholder(const Definition *placeholder)
+{
+	SavedDefinition saved;
+	Definition def;
+
+	CommandCounterIncrement();
+	definition_delete(placeholder);
+	read_policy(castNode(CreatePolicyStmt, current_statement), &saved);
+	consumers_restore_definition(get_rel_name(placeholder->stream), &saved);
+	if (definition_find(placeholder->stream, saved.name, &def))
+		EventTriggerCollectSimpleCommand(
+			(ObjectAddress){PolicyRelationId, def.id, 0}, InvalidObjectAddress,
+			current_statement);
 }
 
 /* Lock a consumer and read it again.  False if it has gone meanwhile. */
@@ -95,44 +145,9 @@ lock_definition(Definition *def, bool exclude_workers)
 		   def->id == id;
 }
 
-/*
- * Give the roles' consumers to an heir, or with InvalidOid drop them.  A role
- * that may not do so gets its error from the server's command.
- */
-static void
-dispose_of_owned(List *roles, Oid heir)
-{
-	ListCell *role;
-	ListCell *cell;
-
-	foreach(role, roleSpecsToIds(roles))
-	{
-		Oid owner = lfirst_oid(role);
-
-		if (!has_privs_of_role(GetUserId(), owner) ||
-			(OidIsValid(heir) && !has_privs_of_role(GetUserId(), heir)))
-			return;
-		foreach(cell, definition_list_owned(InvalidOid, owner))
-		{
-			Definition *def = lfirst(cell);
-
-			/* The command will lock it anyway, and one lock does for all. */
-			if (manage_stream_owner(def->stream) == owner)
-				stream_keep_lock(def->stream, AccessExclusiveLock);
-			if (!lock_definition(def, !OidIsValid(heir)) || def->owner != owner)
-				continue;
-			def->owner = heir;
-			if (OidIsValid(heir))
-				manage_store_definition(NULL, def, false);
-			else
-				manage_drop(def);
-		}
-	}
-}
-
-/* A list of the Definitions that have an object as dead_letter or handler. */
+/* A list of the Definitions that send their dead letters to a stream. */
 static List *
-consumers_naming(Oid class, Oid object)
+consumers_sending_to(Oid relid)
 {
 	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	List *found = NIL;
@@ -141,9 +156,9 @@ consumers_naming(Oid class, Oid object)
 	HeapTuple tuple;
 
 	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(class));
+				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
 	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(object));
+				F_OIDEQ, ObjectIdGetDatum(relid));
 	scan = systable_beginscan(catalog, DependReferenceIndexId, true, NULL,
 							  lengthof(keys), keys);
 	while ((tuple = systable_getnext(scan)) != NULL)
@@ -152,8 +167,7 @@ consumers_naming(Oid class, Oid object)
 		Definition *def = palloc(sizeof(Definition));
 
 		if (edge->classid == PolicyRelationId &&
-			definition_find_by_id(edge->objid, def) &&
-			(class != RelationRelationId || def->stream != object))
+			definition_find_by_id(edge->objid, def) && def->stream != relid)
 			found = lappend(found, def);
 	}
 	systable_endscan(scan);
@@ -170,7 +184,7 @@ release_dead_letters(Oid relid, DropBehavior behavior)
 {
 	ListCell *cell;
 
-	foreach(cell, consumers_naming(RelationRelationId, relid))
+	foreach(cell, consumers_sending_to(relid))
 	{
 		Definition *def = lfirst(cell);
 
@@ -194,44 +208,51 @@ release_dead_letters(Oid relid, DropBehavior behavior)
 	}
 }
 
-/* The role that owns a function; InvalidOid if that is gone. */
-static Oid
-function_owner(Oid function)
+/* A list of the Definitions that have a function as their handler. */
+static List *
+consumers_handled_by(Oid function)
 {
-	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+	List *found = NIL;
+	ListCell *cell;
 
-	return tuple ? ((Form_pg_proc) GETSTRUCT(tuple))->proowner : InvalidOid;
+	if (manage_takes_events(function))
+		foreach(cell, definition_list(InvalidOid, NULL))
+			if (((Definition *) lfirst(cell))->handler == function)
+				found = lappend(found, lfirst(cell));
+	return found;
 }
 
-/* Does the current user own the schema? */
+/* Is that kind of command the innermost one? */
 static bool
-owns_schema(Oid schema)
+is_running(NodeTag kind)
 {
-	HeapTuple tuple =
-		SearchSysCacheCopy1(NAMESPACEOID, ObjectIdGetDatum(schema));
+	return current_statement != NULL && nodeTag(current_statement) == kind;
+}
 
-	return tuple != NULL &&
-		   has_privs_of_role(GetUserId(),
-							 ((Form_pg_namespace) GETSTRUCT(tuple))->nspowner);
+/* Is the innermost command a drop that was not told to CASCADE? */
+static bool
+is_restricted_drop(void)
+{
+	if (is_running(T_DropStmt))
+		return ((DropStmt *) current_statement)->behavior == DROP_RESTRICT;
+	return is_running(T_DropOwnedStmt) &&
+		   ((DropOwnedStmt *) current_statement)->behavior == DROP_RESTRICT;
 }
 
 /*
- * Likewise a handler.  Its consumers keep their positions and held events, and
- * whoever may drop the function needs no right on them or their streams.
+ * The server is about to drop a function, for whatever reason.  Consumers that
+ * have it as their handler keep their positions and held events.
  */
 static void
-release_handler(Oid function, DropBehavior behavior)
+function_dropped(Oid function, int flags)
 {
 	ListCell *cell;
 
-	if (!has_privs_of_role(GetUserId(), function_owner(function)) &&
-		!owns_schema(get_func_namespace(function)))
-		return;
-	foreach(cell, consumers_naming(ProcedureRelationId, function))
+	foreach(cell, consumers_handled_by(function))
 	{
 		Definition *def = lfirst(cell);
 
-		if (behavior == DROP_RESTRICT)
+		if (!(flags & PERFORM_DELETION_INTERNAL) && is_restricted_drop())
 			ereport(
 				ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
@@ -251,18 +272,96 @@ release_handler(Oid function, DropBehavior behavior)
 	}
 }
 
-/* Release the handlers whose owner, or schema, is in a list. */
+/* Take the handler out of a definition, unless a role can become its owner. */
 static void
-release_handlers_of(Oid (*property)(Oid), List *values, DropBehavior behavior)
+keep_handler_if_role_can_act(Definition *def, Oid role)
+{
+	if (!OidIsValid(def->handler) || compat_can_set_role(role, def->owner))
+		return;
+	ereport(
+		WARNING,
+		(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+		 errmsg("consumer \"%s\" of stream \"%s\" has no handler now",
+				def->name, get_rel_name(def->stream)),
+		 errdetail("Function %s would let role \"%s\" act as role \"%s\".",
+				   format_procedure(def->handler),
+				   GetUserNameFromId(role, false),
+				   GetUserNameFromId(def->owner, false)),
+		 errhint(
+			 "If that is wanted, set it again with stream_ring.alter_consumer.")));
+	def->handler = InvalidOid;
+}
+
+/*
+ * A function is getting a new body or new settings.  A role may do that with
+ * rights that it inherits from the owner, and still be barred from acting as
+ * the owner.  Nobody has trusted such a role with the handler.
+ */
+static void
+function_rewritten(Oid function)
 {
 	ListCell *cell;
 
-	foreach(cell, definition_list(InvalidOid, NULL))
+	if (compat_can_set_role(GetUserId(), manage_function_owner(function)))
+		return;
+	foreach(cell, consumers_handled_by(function))
 	{
-		Oid handler = ((const Definition *) lfirst(cell))->handler;
+		Definition *def = lfirst(cell);
 
-		if (OidIsValid(handler) && list_member_oid(values, property(handler)))
-			release_handler(handler, behavior);
+		if (!lock_definition(def, false) || def->handler != function)
+			continue;
+		keep_handler_if_role_can_act(def, GetUserId());
+		manage_store_definition(NULL, def, false);
+	}
+}
+
+/* Can the command give a consumer or a handler another owner? */
+static bool
+changes_owners(const Node *statement)
+{
+	const AlterOwnerStmt *alter = (const AlterOwnerStmt *) statement;
+
+	return IsA(statement, ReassignOwnedStmt) ||
+		   (IsA(statement, AlterOwnerStmt) &&
+			(alter->objectType == OBJECT_FUNCTION ||
+			 alter->objectType == OBJECT_ROUTINE));
+}
+
+/*
+ * The server has allowed and run such a command.  defs are all consumers, and
+ * authors the owners that their handlers had before it.
+ */
+static void
+finish_owner_change(const Node *statement, List *defs, List *authors)
+{
+	const ReassignOwnedStmt *reassign = (const ReassignOwnedStmt *) statement;
+	List *leavers = NIL;
+	Oid heir = InvalidOid;
+	ListCell *cell;
+	ListCell *author;
+
+	if (IsA(statement, ReassignOwnedStmt))
+	{
+		heir = get_rolespec_oid(reassign->newrole, false);
+		leavers = list_difference_oid(roleSpecsToIds(reassign->roles),
+									  list_make1_oid(heir));
+	}
+	CommandCounterIncrement();
+	forboth(cell, defs, author, authors)
+	{
+		Definition *def = lfirst(cell);
+
+		if ((!list_member_oid(leavers, def->owner) &&
+			 manage_function_owner(def->handler) == lfirst_oid(author)) ||
+			!lock_definition(def, false))
+			continue;
+		if (list_member_oid(leavers, def->owner))
+		{
+			def->owner = heir;
+			keep_handler_if_role_can_act(def, GetUserId());
+		}
+		keep_handler_if_role_can_act(def, manage_function_owner(def->handler));
+		manage_store_definition(NULL, def, false);
 	}
 }
 
@@ -307,55 +406,27 @@ prepare_drop_table(const DropStmt *drop)
 	prepare_drop(relids, drop->behavior);
 }
 
-/* That of DROP FUNCTION and DROP ROUTINE. */
+/* Drop a role's consumers. */
 static void
-prepare_drop_function(const DropStmt *drop)
+drop_owned_consumers(Oid owner)
 {
-	ListCell *name;
+	ListCell *cell;
 
-	foreach(name, drop->objects)
+	foreach(cell, definition_list_owned(InvalidOid, owner))
 	{
-		Oid function = LookupFuncWithArgs(drop->removeType, lfirst(name), true);
+		Definition *def = lfirst(cell);
 
-		if (OidIsValid(function))
-			release_handler(function, drop->behavior);
+		/* The command will lock it anyway, and one lock does for all. */
+		if (manage_stream_owner(def->stream) == owner)
+			stream_keep_lock(def->stream, AccessExclusiveLock);
+		if (lock_definition(def, true) && def->owner == owner)
+			manage_drop(def);
 	}
-}
-
-/* That of DROP SCHEMA ... CASCADE. */
-static void
-prepare_drop_schema(const DropStmt *drop)
-{
-	List *schemas = NIL;
-	ListCell *name;
-
-	foreach(name, drop->objects)
-	{
-		Oid schema = get_namespace_oid(strVal(lfirst(name)), true);
-
-		if (owns_schema(schema))
-			schemas = lappend_oid(schemas, schema);
-	}
-	release_handlers_of(get_func_namespace, schemas, DROP_CASCADE);
-}
-
-/* That of a DROP of any kind of object. */
-static void
-prepare_drop_objects(const DropStmt *drop)
-{
-	if (drop->removeType == OBJECT_TABLE)
-		prepare_drop_table(drop);
-	else if (drop->removeType == OBJECT_FUNCTION ||
-			 drop->removeType == OBJECT_ROUTINE)
-		prepare_drop_function(drop);
-	else if (drop->removeType == OBJECT_SCHEMA &&
-			 drop->behavior == DROP_CASCADE)
-		prepare_drop_schema(drop);
 }
 
 /*
- * That of DROP OWNED: the roles' own consumers, those of their streams, and
- * then those that are left with one of their functions.
+ * The consumers' part of DROP OWNED: the roles' own, and then those of their
+ * streams.  A role that may not run it gets its error from the server.
  */
 static void
 prepare_drop_owned(const DropOwnedStmt *drop)
@@ -367,41 +438,36 @@ prepare_drop_owned(const DropOwnedStmt *drop)
 	/* The hook also runs in databases that lack the extension. */
 	if (!OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
 		return;
-	dispose_of_owned(drop->roles, InvalidOid);
+	foreach(cell, roles)
+		if (!has_privs_of_role(GetUserId(), lfirst_oid(cell)))
+			return;
+	foreach(cell, roles)
+		drop_owned_consumers(lfirst_oid(cell));
 	foreach(cell, visit_list_streams())
 		if (list_member_oid(roles, manage_stream_owner(lfirst_oid(cell))))
 			relids = lappend_oid(relids, lfirst_oid(cell));
 	prepare_drop(relids, drop->behavior);
-	release_handlers_of(function_owner, roles, drop->behavior);
 }
 
-/* Do a command's part for consumers.  Returns whether that is all of it. */
-static bool
-take_command(Node *statement)
+/* Do a command's part for consumers.  Returns what the server is to run. */
+static PlannedStmt *
+prepare_command(PlannedStmt *planned)
 {
-	SavedDefinition saved;
+	const Node *statement = planned->utilityStmt;
 
-	if (IsA(statement, CreatePolicyStmt) &&
-		read_policy((CreatePolicyStmt *) statement, &saved))
-	{
-		consumers_restore_definition(
-			((CreatePolicyStmt *) statement)->table->relname, &saved);
-		return true;
-	}
-
-	/* The server is about to refuse the others. */
+	/* The server is about to refuse all of these. */
 	if (XactReadOnly)
-		return false;
-	if (IsA(statement, DropStmt))
-		prepare_drop_objects((DropStmt *) statement);
+		return planned;
+	if (IsA(statement, CreatePolicyStmt) &&
+		relid_is_stream(RangeVarGetRelid(
+			((const CreatePolicyStmt *) statement)->table, NoLock, true)))
+		return plan_placeholder(planned);
+	if (IsA(statement, DropStmt) &&
+		((const DropStmt *) statement)->removeType == OBJECT_TABLE)
+		prepare_drop_table((const DropStmt *) statement);
 	else if (IsA(statement, DropOwnedStmt))
-		prepare_drop_owned((DropOwnedStmt *) statement);
-	else if (IsA(statement, ReassignOwnedStmt))
-		dispose_of_owned(
-			((ReassignOwnedStmt *) statement)->roles,
-			get_rolespec_oid(((ReassignOwnedStmt *) statement)->newrole,
-							 false));
-	return false;
+		prepare_drop_owned((const DropOwnedStmt *) statement);
+	return planned;
 }
 
 /* The utility hook. */
@@ -411,10 +477,31 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				QueryEnvironment *environment, DestReceiver *dest,
 				QueryCompletion *completion)
 {
-	if (!take_command(planned->utilityStmt))
+	Node *statement = planned->utilityStmt;
+	Node *outer = current_statement;
+	List *defs =
+		changes_owners(statement) ? definition_list(InvalidOid, NULL) : NIL;
+	List *volatile authors = NIL;
+	ListCell *cell;
+
+	foreach(cell, defs)
+		authors = lappend_oid(
+			authors,
+			manage_function_owner(((Definition *) lfirst(cell))->handler));
+	current_statement = statement;
+	PG_TRY();
+	{
 		(next_utility ? next_utility : standard_ProcessUtility)(
-			planned, sql, read_only_tree, context, params, environment, dest,
-			completion);
+			prepare_command(planned), sql, read_only_tree, context, params,
+			environment, dest, completion);
+	}
+	PG_FINALLY();
+	{
+		current_statement = outer;
+	}
+	PG_END_TRY();
+	if (defs != NIL)
+		finish_owner_change(statement, defs, authors);
 }
 
 /* The server is about to drop a consumer's policy, by name or by a cascade. */
@@ -444,17 +531,24 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 
 	if (next_object_access)
 		next_object_access(access, class, object, column, arg);
+	if (class == ProcedureRelationId && access == OAT_DROP)
+		function_dropped(object, ((ObjectAccessDrop *) arg)->dropflags);
+	else if (class == ProcedureRelationId && access != OAT_FUNCTION_EXECUTE &&
+			 (is_running(T_CreateFunctionStmt) ||
+			  is_running(T_AlterFunctionStmt)))
+		function_rewritten(object);
 	if (class != PolicyRelationId || !definition_find_by_id(object, &def))
 		return;
 	if (access == OAT_DROP)
 		policy_dropped(&def);
+	else if (strcmp(def.name, PLACEHOLDER_POLICY) == 0)
+		replace_placeholder(&def);
 	else
 		tableam_refuse(
 			get_rel_name(def.stream), "row-level security",
 			"Its policies are its consumers. Use stream_ring.create_consumer and stream_ring.alter_consumer.");
 }
 
-/* Call after guard_install_hooks, which refuses every CREATE POLICY. */
 void
 consumer_ddl_install_hooks(void)
 {

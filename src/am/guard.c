@@ -218,11 +218,6 @@ check_unsupported(const Node *statement)
 			refuse_on_stream(((const RuleStmt *) statement)->relation, "rules",
 							 "Create a view of it.");
 			break;
-		case T_CreatePolicyStmt:
-			refuse_on_stream(((const CreatePolicyStmt *) statement)->table,
-							 "row-level security",
-							 "Grant SELECT on a view of it instead.");
-			break;
 		case T_AlterObjectSchemaStmt:
 			refuse_on_stream(
 				((const AlterObjectSchemaStmt *) statement)->relation,
@@ -341,6 +336,11 @@ check_unconstrained(Oid relid)
 
 	if (!shape_is_intact(rel))
 		report_not_stream_shape();
+	for (int i = 0; i < RelationGetNumberOfAttributes(rel); i++)
+		if (TupleDescAttr(rel->rd_att, i)->attcollation >= FirstNormalObjectId)
+			tableam_refuse(RelationGetRelationName(rel),
+						   "user-defined collations",
+						   "Use COLLATE in the queries that read it.");
 	relation_close(rel, NoLock);
 }
 

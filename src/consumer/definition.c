@@ -295,6 +295,10 @@ read_policy(Relation catalog, HeapTuple tuple, Definition *def)
 	definition_set(def, TextDatumGetCString(constant_argument(call, 0)));
 	def->dead_letter = DatumGetObjectId(constant_argument(call, 1));
 	def->handler = DatumGetObjectId(constant_argument(call, 2));
+
+	/* A server that lacks the library drops a function without telling us. */
+	if (!SearchSysCacheExists1(PROCOID, ObjectIdGetDatum(def->handler)))
+		def->handler = InvalidOid;
 	return true;
 }
 
@@ -484,7 +488,12 @@ make_qual(const Definition *def)
 		InvalidOid, DEFAULT_COLLATION_OID, COERCE_EXPLICIT_CALL);
 }
 
-/* Insert the policy, or with a tid replace it; and record what it needs. */
+/*
+ * Insert the policy, or with a tid replace it; and record what it needs.  That
+ * leaves out the handler: the server would drop the consumer with it, under an
+ * exclusive lock on the stream, at the wish of any role that the function
+ * depends on.  am/consumer_ddl.c sees the function go instead.
+ */
 static void
 write_policy(Relation catalog, const Definition *def, ItemPointer tid)
 {
@@ -511,7 +520,13 @@ write_policy(Relation catalog, const Definition *def, ItemPointer tid)
 	recordDependencyOn(&self,
 					   &(ObjectAddress){RelationRelationId, def->stream, 0},
 					   DEPENDENCY_AUTO);
-	recordDependencyOnExpr(&self, qual, NIL, DEPENDENCY_NORMAL);
+	recordDependencyOn(
+		&self, &(ObjectAddress){ProcedureRelationId, marker_function(), 0},
+		DEPENDENCY_NORMAL);
+	if (OidIsValid(def->dead_letter))
+		recordDependencyOn(
+			&self, &(ObjectAddress){RelationRelationId, def->dead_letter, 0},
+			DEPENDENCY_NORMAL);
 	recordSharedDependencyOn(&self,
 							 &(ObjectAddress){AuthIdRelationId, def->owner, 0},
 							 SHARED_DEPENDENCY_POLICY);

@@ -22,6 +22,7 @@
 #include "log/upkeep.h"
 #include "miscadmin.h"
 #include "parser/parse_func.h"
+#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/array.h"
@@ -94,7 +95,39 @@ events_type(void)
 {
 	return get_array_type(GetSysCacheOid2(
 		TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("event"),
-		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, false))));
+		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, true))));
+}
+
+/* Could the function be a handler?  False if it is gone. */
+bool
+manage_takes_events(Oid function)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+	Form_pg_proc form = tuple ? (Form_pg_proc) GETSTRUCT(tuple) : NULL;
+
+	return form != NULL && form->prokind == PROKIND_FUNCTION &&
+		   !form->proretset && form->pronargs == 1 &&
+		   form->proargtypes.values[0] == events_type();
+}
+
+/* The role that owns a function; InvalidOid if that is gone. */
+Oid
+manage_function_owner(Oid function)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+
+	return tuple ? ((Form_pg_proc) GETSTRUCT(tuple))->proowner : InvalidOid;
+}
+
+/*
+ * A handler's owner decides what runs as the consumer's owner.  Could it become
+ * that role anyway?  If not, the pairing must be one that somebody asked for by
+ * name, and never the side effect of a change of owner.
+ */
+bool
+manage_handler_gains_nothing(const Definition *def)
+{
+	return compat_can_set_role(manage_function_owner(def->handler), def->owner);
 }
 
 /* The function of that name or signature, if the consumer's owner may call it.
@@ -123,34 +156,29 @@ find_handler(const Definition *def, const char *name)
 	return function;
 }
 
-/* A handler runs as the consumer's owner, so choosing either takes that role.
+/*
+ * A handler runs as the consumer's owner.  So choosing either takes the right
+ * to SET ROLE to it, as giving that role a SECURITY DEFINER function does.
  */
 void
 manage_check_handler(const Definition *def)
 {
-	Oid *types;
-	int count;
-
-	if (!has_privs_of_role(GetUserId(), def->owner))
+	if (!compat_can_set_role(GetUserId(), def->owner))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 			 errmsg(
-				 "must have the privileges of role \"%s\" to give its consumer \"%s\" a handler",
+				 "must be able to SET ROLE \"%s\" to give its consumer \"%s\" a handler",
 				 GetUserNameFromId(def->owner, false), def->name),
 			 errhint("The handler would run as that role.")));
 	if (isAnyTempNamespace(get_func_namespace(def->handler)))
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
-			 errmsg("the handler of consumer \"%s\" cannot be temporary",
-					def->name),
-			 errdetail("The end of its session would drop the consumer too."),
-			 errhint("Create the function in another schema.")));
-	get_func_signature(def->handler, &types, &count);
-	if (get_func_prokind(def->handler) != PROKIND_FUNCTION ||
-		get_func_retset(def->handler) || count != 1 ||
-		types[0] != events_type() || def->partitions == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				 errmsg("the handler of consumer \"%s\" cannot be temporary",
+						def->name),
+				 errdetail("It would run in another session."),
+				 errhint("Create the function in another schema.")));
+	if (!manage_takes_events(def->handler) || def->partitions == 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
@@ -197,6 +225,23 @@ check_guest_limits(const Stream *stream, const Definition *def,
 				 MAX_GUEST_CONSUMERS, MAX_GUEST_PARTITIONS),
 			 errhint(
 				 "Drop a consumer, or have the stream's owner create it.")));
+}
+
+/* Refuse a new owner under whom the old handler's author would gain rights. */
+static void
+check_kept_handler(const Definition *def)
+{
+	if (!manage_handler_gains_nothing(def))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg(
+				 "the handler of consumer \"%s\" belongs to role \"%s\", which cannot SET ROLE \"%s\"",
+				 def->name,
+				 GetUserNameFromId(manage_function_owner(def->handler), false),
+				 GetUserNameFromId(def->owner, false)),
+			 errhint(
+				 "To let it run as the new owner all the same, give handler together with owner.")));
 }
 
 /* Apply the options that name other objects. */
@@ -269,7 +314,14 @@ apply_options(const Stream *stream, Definition *def,
 	apply_names(stream, def, options);
 	if (OidIsValid(def->handler) &&
 		(def->handler != old.handler || def->owner != old.owner))
+	{
+		/* Else a drop or a change of owner could miss this consumer. */
+		LockDatabaseObject(ProcedureRelationId, def->handler, 0,
+						   AccessShareLock);
 		manage_check_handler(def);
+		if (options->handler == NULL)
+			check_kept_handler(def);
+	}
 	if (!owns_stream(stream))
 		check_guest_limits(stream, def, &old);
 }

@@ -28,6 +28,9 @@ typedef struct Destination
 } Destination;
 
 extern Oid manage_stream_owner(Oid relid);
+extern Oid manage_function_owner(Oid function);
+extern bool manage_takes_events(Oid function);
+extern bool manage_handler_gains_nothing(const Definition *def);
 extern void manage_check_handler(const Definition *def);
 extern bool manage_store_definition(Stream *stream, Definition *def,
 									bool restored);

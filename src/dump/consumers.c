@@ -11,6 +11,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "catalog/pg_proc.h"
 #include "consumer/hold.h"
 #include "consumer/manage.h"
 #include "consumer/search.h"
@@ -125,14 +126,17 @@ sr_saved_rows(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* What to_regclass or the like makes of a name; InvalidOid for nothing. */
+/*
+ * What to_regclass or the like makes of a name; InvalidOid for nothing.  A dump
+ * has a number for an object that was gone already.
+ */
 static Oid
 look_up(PGFunction function, const char *name)
 {
 	LOCAL_FCINFO(fcinfo, 1);
 	Datum result;
 
-	if (name == NULL)
+	if (name == NULL || isdigit((unsigned char) name[0]))
 		return InvalidOid;
 	InitFunctionCallInfoData(*fcinfo, NULL, 1, InvalidOid, NULL, NULL);
 	fcinfo->args[0] = (NullableDatum){CStringGetTextDatum(name), false};
@@ -153,9 +157,42 @@ warn_missing(const Definition *def, const char *setting, const char *name)
 		 errhint("Set it with stream_ring.alter_consumer.")));
 }
 
+/*
+ * The handler that a saved consumer gets, or InvalidOid.  Any reader's consumer
+ * can have a handler that the stream's owner could not give it.  The dump's
+ * CREATE POLICY then fails, as its ALTER ... OWNER TO does.  But the data of
+ * all consumers is one command, which goes on.
+ */
+static Oid
+resolve_handler(const Definition *saved, const char *name, bool is_data)
+{
+	Definition def;
+
+	if (definition_find(saved->stream, saved->name, &def) &&
+		def.owner == saved->owner && OidIsValid(def.handler) &&
+		saved->partitions > 0 &&
+		strcmp(format_procedure_qualified(def.handler), name) == 0)
+		return def.handler;
+	if (is_data && !compat_can_set_role(GetUserId(), saved->owner))
+		return InvalidOid;
+
+	def = *saved;
+	def.handler = look_up(to_regprocedure, name);
+	if (!OidIsValid(def.handler))
+		return InvalidOid;
+	manage_check_handler(&def);
+	if (compat_function_aclcheck(def.handler, GetUserId(), ACL_EXECUTE) !=
+			ACLCHECK_OK &&
+		compat_function_aclcheck(def.handler, def.owner, ACL_EXECUTE) !=
+			ACLCHECK_OK)
+		return InvalidOid;
+	return def.handler;
+}
+
 /* Turn a saved definition into one that this role could have made. */
 static void
-resolve_definition(Oid relid, const SavedDefinition *saved, Definition *def)
+resolve_definition(Oid relid, const SavedDefinition *saved, bool is_data,
+				   Definition *def)
 {
 	Oid owner = saved->owner ? get_role_oid(saved->owner, true) : InvalidOid;
 	Oid letters = look_up(to_regclass, saved->dead_letter);
@@ -177,12 +214,10 @@ resolve_definition(Oid relid, const SavedDefinition *saved, Definition *def)
 	else if (saved->dead_letter != NULL)
 		warn_missing(def, "dead_letter", saved->dead_letter);
 
-	/* One role's choice of function must not run with another's rights. */
-	if (OidIsValid(owner))
-		def->handler = look_up(to_regprocedure, saved->handler);
-	if (OidIsValid(def->handler))
-		manage_check_handler(def);
-	else if (saved->handler != NULL)
+	/* A stand-in for a missing owner has not chosen the handler. */
+	if (OidIsValid(owner) && saved->handler != NULL)
+		def->handler = resolve_handler(def, saved->handler, is_data);
+	if (!OidIsValid(def->handler) && saved->handler != NULL)
 		warn_missing(def, "handler", saved->handler);
 }
 
@@ -197,7 +232,7 @@ consumers_restore_definition(const char *name, const SavedDefinition *saved)
 
 	if (definition_find(relid, saved->name, &def))
 		return;
-	resolve_definition(relid, saved, &def);
+	resolve_definition(relid, saved, false, &def);
 
 	/* pg_upgrade has yet to bring the stream's file and the consumer's rows. */
 	if (IsBinaryUpgrade)
@@ -291,7 +326,7 @@ sr_restore_definition(PG_FUNCTION_ARGS)
 	AnyRow row;
 
 	open_stream(fcinfo, &stream, STREAM_TRIM);
-	resolve_definition(stream.relid, &saved, &consumer.def);
+	resolve_definition(stream.relid, &saved, true, &consumer.def);
 	replace_definition(&stream, &consumer.def);
 	rows_delete(&consumer.tables, &consumer.def);
 	if (!PG_ARGISNULL(6))

@@ -27,6 +27,7 @@
 #define COMPAT_UPDATE_INDEXES TU_UpdateIndexes
 #define compat_buffile_read BufFileReadExact
 #define compat_all_settings(count) get_guc_variables(count)
+#define compat_can_set_role member_can_set_role
 #else
 #define RelFileLocator RelFileNode
 #define RelFileLocatorEquals RelFileNodeEquals
@@ -37,6 +38,7 @@
 #define compat_function_aclcheck pg_proc_aclcheck
 #define compat_owns_relation pg_class_ownercheck
 #define compat_owns_schema pg_namespace_ownercheck
+#define compat_can_set_role is_member_of_role
 #define compat_tuplesort_copy_datum(sort, value, isnull) \
 	tuplesort_getdatum(sort, true, value, isnull, NULL)
 #define COMPAT_UPDATE_INDEXES bool

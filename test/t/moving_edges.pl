@@ -47,6 +47,18 @@ crash_and_restart($old);
 is(sqlstate($old, "SELECT publish('kept', '2')"), '55000', 'the old stream stays closed through a crash, though commits are asynchronous');
 is(ask($old, "SELECT alert FROM alerts WHERE stream = 'kept'"), 'not_replicated', 'and one alert says so');
 
+on_both(
+	q{
+	CREATE ROLE author; CREATE FUNCTION theirs(event[]) RETURNS integer RETURN 0; ALTER FUNCTION theirs OWNER TO author;
+	SELECT create_stream('handled'), create_consumer('handled', 'copied', handler => 'theirs', paused => true)});
+ask(
+	$old, q{
+	SELECT create_consumer('handled', 'own', handler => 'theirs', owner => 'author', paused => true),
+		create_consumer('handled', 'raised', handler => 'theirs', paused => true), create_consumer('handled', 'plain')});
+ask($new, "SELECT start_following('handled'); SET client_min_messages = error; SELECT take_over('handled', 'old')");
+is(ask($new, "SELECT string_agg(consumer, ' ' ORDER BY consumer) FROM consumers WHERE stream = 'handled' AND handler IS NOT NULL"),
+	'copied own', "the old server cannot have one role's function run as another here");
+
 on_both("SELECT create_stream('full', on_full => 'reject', max_bytes => '128kB'), create_consumer('full', 'c')");
 ask($new, "SELECT start_following('full')");
 for (1 .. 3)
