@@ -27,6 +27,7 @@
 #include "publish/session_headers.h"
 #include "runtime/make_way.h"
 #include "storage/ipc.h"
+#include "storage/facts.h"
 #include "storage/pool.h"
 #include "storage/shmem.h"
 #include "runtime/commit.h"
@@ -102,6 +103,7 @@ define_settings(void)
 		NULL, &stats_recovery_periods, 3, 1, 10000, PGC_SIGHUP, 0, NULL, NULL,
 		NULL);
 	session_headers_define_setting();
+	facts_define_setting();
 	DefineCustomIntVariable(
 		"stream_ring.max_handlers",
 		"Sets the maximum number of handlers in all databases together.", NULL,

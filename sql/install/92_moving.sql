@@ -119,7 +119,8 @@ DECLARE
   numbering CONSTANT stream_ring._numbering := stream_ring_internal.remote_value(server,
     format('SELECT stream_ring_internal.save_numbering(%L::regclass, for_dump => false)', relation))::stream_ring._numbering;
   source CONSTANT text := stream_ring_internal.remote_rows(format(
-    'SELECT seq, published_at, key, payload, headers, txn, last_in_txn
+    'SET LOCAL stream_ring_internal.with_facts = on;
+     SELECT seq, published_at, key, payload, headers, txn, last_in_txn
      FROM stream_ring.%I(%L, %L::bigint, max_events => %s, max_bytes => %s, on_gap => ''skip'', whole_transactions => true)
      WHERE seq <= %s',
     CASE payload_type WHEN 'bytea' THEN 'read_bytea' ELSE 'read_text' END,

@@ -11,7 +11,9 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/xact.h"
 #include "am/scan.h"
+#include "catalog/namespace.h"
 #include "log/measure.h"
 #include "miscadmin.h"
 #include "log/upkeep.h"
@@ -24,6 +26,14 @@
 #define TID_OFFSET_BITS 14
 #define TID_SEQ_MASK ((INT64CONST(1) << (31 + TID_OFFSET_BITS)) - 1)
 
+/* pg_dump reads under one snapshot, read-only, with an empty search_path. */
+static bool
+is_dump(ScanMode mode)
+{
+	return mode == SCAN_ALL && XactReadOnly && IsolationUsesXactSnapshot() &&
+		   namespace_search_path[0] == '\0';
+}
+
 void
 scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, ScanMode mode,
 		   bool backward)
@@ -33,6 +43,7 @@ scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, ScanMode mode,
 	copy_take_for_reading(&scan->copy, &scan->stream);
 	reader_begin(&scan->reader, &scan->copy, snapshot, 0);
 	scan->reader.skip_invisible = mode == SCAN_ALL;
+	scan->reader.with_facts = facts_are_wanted || is_dump(mode);
 	scan->mode = mode;
 	rows_init_space(&scan->space);
 	scan->backward = backward;

@@ -122,12 +122,12 @@ later_column(TupleTableSlot *slot, AttrNumber column, Datum *value)
 	return true;
 }
 
+/* The key and the payload of a row. */
 static void
 read_event(Stream *stream, TupleTableSlot *slot, Event *event)
 {
 	const Datum *values = slot->tts_values;
 	const bool *nulls = slot->tts_isnull;
-	Datum headers;
 
 	event->payload = "";
 	if (!event->erased)
@@ -139,8 +139,6 @@ read_event(Stream *stream, TupleTableSlot *slot, Event *event)
 	if (!nulls[Anum_stream_key - 1])
 		event->key = payload_value_bytes(
 			(Value){values[Anum_stream_key - 1], TEXTOID}, &event->key_bytes);
-	if (!event->erased && later_column(slot, Anum_stream_headers, &headers))
-		headers_from_jsonb(stream->name, headers, event);
 }
 
 /* A row that has a number comes from a dump. */
@@ -171,6 +169,8 @@ restore_row(Stream *stream, TupleTableSlot *slot)
 				 "To publish new events, give only key, payload and headers.")));
 	stored.event.erased = nulls[Anum_stream_payload - 1];
 	read_event(stream, slot, &stored.event);
+	if (!stored.event.erased && later_column(slot, Anum_stream_headers, &value))
+		headers_from_dump(stream->name, value, &stored.event);
 	stored.seq = DatumGetInt64(slot->tts_values[Anum_stream_seq - 1]);
 	stored.published_at =
 		DatumGetTimestampTz(slot->tts_values[Anum_stream_published_at - 1]);
@@ -197,6 +197,8 @@ insert_row(Stream *stream, TupleTableSlot *slot)
 		return;
 	}
 	read_event(stream, slot, &event);
+	if (later_column(slot, Anum_stream_headers, &value))
+		headers_from_jsonb(stream->name, value, &event);
 	pending_publish(stream, &event, NULL, 1);
 }
 

@@ -27,6 +27,7 @@
 #include "capture/truncate.h"
 #include "relation/lifecycle.h"
 #include "relation/open.h"
+#include "storage/facts.h"
 
 /* One firing of a trigger. */
 typedef struct Capture
@@ -150,6 +151,7 @@ capture_update(Capture *capture, TupleTableSlot *old_slot,
 			   const CapturedRow *new_row)
 {
 	CapturedRow old_row = {.image = IMAGE_UNKNOWN};
+	Change change;
 	Event event;
 
 	if (old_slot != NULL)
@@ -158,16 +160,23 @@ capture_update(Capture *capture, TupleTableSlot *old_slot,
 	{
 		capture_delete(capture, &old_row, true);
 		capture_insert(capture, new_row, true);
+		return;
 	}
-	else if (event_of_update(&event, capture->plan, capture->rel,
-							 old_slot ? &old_row : NULL, new_row))
-	{
-		Change change =
-			note_change(capture, new_row, old_row.image, new_row->image);
+	if (!event_of_update(&event, capture->plan, capture->rel,
+						 old_slot ? &old_row : NULL, new_row))
+		return;
 
-		order_publish(&capture->stream, &event, &change,
-					  capture->data->tg_trigger, false);
+	/* The old headers and the new may each fit in an event, but not both. */
+	if (event.headers_bytes > MAX_HEADERS_BYTES && event_has_facts(&event))
+	{
+		captured_row_find_key(&old_row, capture->plan);
+		capture_delete(capture, &old_row, false);
+		capture_insert(capture, new_row, false);
+		return;
 	}
+	change = note_change(capture, new_row, old_row.image, new_row->image);
+	order_publish(&capture->stream, &event, &change, capture->data->tg_trigger,
+				  false);
 }
 
 /*

@@ -15,8 +15,10 @@
 
 #include "capture/event.h"
 #include "format/event.h"
+#include "publish/session_headers.h"
 #include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
+#include "storage/facts.h"
 #include "util/compat.h"
 
 #define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
@@ -127,6 +129,7 @@ image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
 {
 	size_t expanded_bytes = 0;
 	uint64 hash = 1;
+	ListCell *cell;
 
 	for (int i = 0; i < plan->column_count; i++)
 	{
@@ -147,6 +150,20 @@ image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
 
 			hash = hash_data(hash, VARDATA_ANY(data), VARSIZE_ANY_EXHDR(data));
 		}
+	}
+
+	/* A reader that filters can tell rows apart by these, captured or not. */
+	foreach(cell, plan->uncaptured_headers)
+	{
+		int index = lfirst_int(cell) - 1;
+		Form_pg_attribute column =
+			TupleDescAttr(slot->tts_tupleDescriptor, index);
+
+		hash = hash_word(hash, row->values.nulls[index]
+								   ? HASH_FACTOR
+								   : datum_image_hash(row->values.values[index],
+													  column->attbyval,
+													  column->attlen));
 	}
 	return hash | 1;
 }
@@ -242,7 +259,7 @@ write_names(JsonWriter *out, const char *row, const char *what, List *names)
 	json_write_char(out, ']');
 }
 
-/* Writes the member "new" or "old", and names the columns that are not as
+/* Writes a member such as "new" or "old", and names the columns that are not as
  * usual. */
 static void
 write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
@@ -348,14 +365,50 @@ changed_and_key(const CapturePlan *plan, const bool *changed, int count,
 }
 
 /*
+ * The members of the old row's headers that an UPDATE has changed, or NULL if
+ * there are none.  *had_events is false if they were too large for any event.
+ */
+static Jsonb *
+changed_headers(const CapturePlan *plan, const CapturedRow *old_row,
+				const CapturedRow *new_row, bool *had_events)
+{
+	Jsonb *old = (Jsonb *) row_to_flat_jsonb(plan->headers, old_row->values,
+											 MAX_HEADERS_BYTES);
+	Jsonb *new = (Jsonb *) row_to_flat_jsonb(plan->headers, new_row->values,
+											 MAX_HEADERS_BYTES);
+	Jsonb *changed = json_differing(&old->root, &new->root);
+
+	*had_events = VARSIZE(old) - VARHDRSZ <= MAX_HEADERS_BYTES;
+	return JB_ROOT_COUNT(changed) > 0 ? changed : NULL;
+}
+
+/* Facts go around all of an event's headers, so the session's come first. */
+static void
+add_session_headers(Event *event)
+{
+	if (session_headers_are_set())
+		session_headers_add(event, 1);
+}
+
+/*
  * An UPDATE that keeps its key.  old_row is NULL for a statement trigger
  * without OLD TABLE.  Returns false if skip_unchanged wants no event.
+ *
+ * If it changes the row's headers, it is an INSERT or a DELETE to some readers.
+ * Those have whole rows, so under only_changed it carries these as well.
  */
 bool
 event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 				const CapturedRow *old_row, const CapturedRow *new_row)
 {
 	int count = RelationGetNumberOfAttributes(rel);
+	bool headers_differ =
+		old_row != NULL && plan->header_attnums != NIL &&
+		captured_rows_differ(rel, plan->header_attnums, old_row, new_row);
+	bool had_events = true;
+	Jsonb *moved_from =
+		headers_differ ? changed_headers(plan, old_row, new_row, &had_events)
+					   : NULL;
 	bool *changed = NULL;
 	bool *wanted = NULL;
 	JsonWriter out;
@@ -365,8 +418,7 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 	{
 		changed = palloc0(count * sizeof(bool));
 		if (!find_changed(changed, plan, old_row, new_row) &&
-			plan->skip_unchanged &&
-			!captured_rows_differ(rel, plan->header_attnums, old_row, new_row))
+			plan->skip_unchanged && !headers_differ)
 			return false;
 		if (plan->only_changed)
 			wanted = changed_and_key(plan, changed, count, new_row);
@@ -378,8 +430,45 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 		write_row_member(&out, plan, "old", old_row, wanted);
 	if (changed != NULL)
 		write_changed(&out, plan, changed);
+	if (moved_from != NULL && wanted != NULL)
+	{
+		write_row_member(&out, plan, "whole_new", new_row, NULL);
+		write_row_member(&out, plan, "whole_old", old_row, NULL);
+	}
 	*event = finish_event(&out, plan, new_row);
+	if (moved_from == NULL)
+		return true;
+	add_session_headers(event);
+	if (event->headers_bytes <= MAX_HEADERS_BYTES)
+		facts_add_move(event, had_events ? moved_from : NULL, wanted != NULL);
 	return true;
+}
+
+/*
+ * As event_of_table, for an event with a condition.  scope is what
+ * scope_of_condition has made of that, or NULL.
+ */
+Event
+event_of_some_rows(const char *op, const char *table, const char *members,
+				   Jsonb *scope)
+{
+	JsonWriter out;
+	Event event;
+	Event plain;
+
+	begin_payload(&out, op, table, false);
+	json_write_text(&out, members);
+	json_write_char(&out, '}');
+	event = (Event){.payload = out.buf.data, .payload_bytes = out.buf.len};
+	add_session_headers(&event);
+	plain = event;
+	facts_add_table(&event, scope);
+	if (event.headers_bytes <= MAX_HEADERS_BYTES)
+		return event;
+
+	/* If the scope does not fit in the headers, every reader gets the event. */
+	facts_add_table(&plain, NULL);
+	return plain;
 }
 
 /* An event about a whole table.  Each of the further members follows a comma.
@@ -387,10 +476,5 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 Event
 event_of_table(const char *op, const char *table, const char *members)
 {
-	JsonWriter out;
-
-	begin_payload(&out, op, table, false);
-	json_write_text(&out, members);
-	json_write_char(&out, '}');
-	return (Event){.payload = out.buf.data, .payload_bytes = out.buf.len};
+	return event_of_some_rows(op, table, members, NULL);
 }

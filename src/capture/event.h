@@ -6,6 +6,7 @@
 #define SR_CAPTURE_EVENT_H
 
 #include "executor/tuptable.h"
+#include "utils/jsonb.h"
 
 #include "capture/plan.h"
 #include "log/stream.h"
@@ -33,5 +34,7 @@ extern bool event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 							const CapturedRow *new_row);
 extern Event event_of_table(const char *op, const char *table,
 							const char *members);
+extern Event event_of_some_rows(const char *op, const char *table,
+								const char *members, Jsonb *scope);
 
 #endif

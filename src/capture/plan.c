@@ -206,6 +206,8 @@ plan_formats(CapturePlan *plan, Relation rel,
 	plan->key =
 		row_format_create(desc, definition->key, ROW_AS_KEY, &plan->relids);
 	plan->header_attnums = list_copy(definition->headers);
+	plan->uncaptured_headers =
+		list_difference_int(definition->headers, definition->columns);
 	plan->headers =
 		row_format_create(desc, definition->headers, style, &plan->relids);
 	plan->virtual_columns = plan_virtual_columns(

@@ -46,6 +46,7 @@ typedef struct CapturePlan
 	RowFormat *key;
 	KeyGuard key_guard;
 	List *header_attnums;
+	List *uncaptured_headers; /* those of them that rows do not have */
 	RowFormat *headers;
 	List *virtual_columns;
 	List *relids; /* a change to any of these ends the plan */

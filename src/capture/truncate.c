@@ -25,6 +25,7 @@
 
 #include "capture/event.h"
 #include "capture/order.h"
+#include "capture/scope.h"
 #include "capture/truncate.h"
 #include "row_json/row_json_settings.h"
 
@@ -183,6 +184,7 @@ void
 capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 {
 	StringInfoData members;
+	Jsonb *scope = NULL;
 	Event event;
 
 	if (plan->managed && is_covered(stream, plan, rel))
@@ -192,7 +194,10 @@ capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 		appendStringInfo(&members, ",\"partition\":{%s}", plan->partition);
 	if (plan->partition != NULL && plan->managed)
 		append_condition(&members, stream, plan, rel);
-	event = event_of_table("TRUNCATE", plan->table, members.data);
+	if (plan->partition != NULL)
+		scope = scope_of_condition(
+			plan, rel, (Node *) get_partition_qual_relid(RelationGetRelid(rel)));
+	event = event_of_some_rows("TRUNCATE", plan->table, members.data, scope);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));
 }

@@ -126,9 +126,11 @@ static void
 emit_pending(void *sink, const Event *event, bool last)
 {
 	const Delivery *delivery = sink;
+	StoredEvent pending = {*event, .last_in_txn = last};
 
-	delivery->emit(delivery->sink, &(StoredEvent){*event, .last_in_txn = last},
-				   0);
+	if (event_has_facts(event))
+		facts_show(&pending.event, VIEW_AS_PUBLISHED);
+	delivery->emit(delivery->sink, &pending, 0);
 }
 
 /* It takes SELECT, since captured rows may have columns that their writer may

@@ -12,8 +12,8 @@
 #include "miscadmin.h"
 #include "publish/cut.h"
 #include "publish/policy.h"
+#include "storage/facts.h"
 #include "util/compat.h"
-#include "util/json_members.h"
 #include "utils/memutils.h"
 
 /* Fewer bytes than this never shrink by enough to pay for a long header. */
@@ -67,7 +67,17 @@ reserve_labels(Cutter *cutter, int64 more)
 									 cutter->label_space * sizeof(uint32));
 }
 
-/* Hash the event's key and the members of its headers. */
+static void
+add_member_labels(Cutter *cutter, JsonbContainer *object)
+{
+	Cut *cut = cutter->cut;
+
+	reserve_labels(cutter, JsonContainerSize(object));
+	cut->label_count +=
+		json_member_hashes(object, cut->labels + cut->label_count);
+}
+
+/* Hash the event's key, and whatever else a filter may want it for. */
 static inline void
 add_labels(Cutter *cutter, const Event *event)
 {
@@ -81,12 +91,19 @@ add_labels(Cutter *cutter, const Event *event)
 	}
 	if (event->headers != NULL)
 	{
-		Jsonb *object =
-			json_align(&cutter->headers, event->headers, event->headers_bytes);
+		Facts facts;
 
-		reserve_labels(cutter, JB_ROOT_COUNT(object));
-		cut->label_count +=
-			json_member_hashes(object, cut->labels + cut->label_count);
+		facts_read(
+			json_align(&cutter->headers, event->headers, event->headers_bytes),
+			&facts);
+		add_member_labels(cutter, facts.headers);
+		if (facts.old != NULL)
+			add_member_labels(cutter, facts.old);
+		for (int i = 0; facts.table != NULL && i < TABLE_LABELS; i++)
+		{
+			reserve_labels(cutter, 1);
+			cut->labels[cut->label_count++] = facts_table_labels[i];
+		}
 	}
 }
 

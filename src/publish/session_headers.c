@@ -6,9 +6,9 @@
 
 #include "parser/scansup.h"
 #include "publish/session_headers.h"
+#include "storage/facts.h"
 #include "util/compat.h"
 #include "util/json_check.h"
-#include "util/json_members.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
@@ -81,7 +81,9 @@ session_headers_are_set(void)
 		   JB_ROOT_COUNT(setting_as_jsonb()) > 0;
 }
 
-/* Give the events the setting's members too.  Allocates in the current context.
+/*
+ * Give the events the setting's members too.  One that has facts got them before
+ * it got those.  Allocates in the current context.
  */
 void
 session_headers_add(Event *events, int count)
@@ -92,6 +94,9 @@ session_headers_add(Event *events, int count)
 
 	for (Event *event = events; event < events + count; event++)
 	{
+		if (event_has_facts(event))
+			continue;
+
 		/* The events of a batch often share one object. */
 		if (event->headers != own)
 			merged = (own = event->headers) == NULL

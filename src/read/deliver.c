@@ -355,6 +355,7 @@ deliver_begin(DeliveryCursor *cursor, StateCopy *copy, Stream *stream,
 	delivery->after_seq = resolve_start(copy, start, delivery->filter);
 	deliver_begin_at(cursor, copy, NULL, skip_gaps, delivery);
 	cursor->from_oldest = start.kind == START_OLDEST;
+	cursor->reader.with_facts = facts_are_wanted;
 }
 
 /*

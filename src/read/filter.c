@@ -2,8 +2,10 @@
  * filter.c
  *	  Which events a reader wants: by key, and by members of their headers.
  *
- * An event matches if its key is one of the filter's, and its headers contain
- * the filter's as jsonb's operator @> has it.
+ * An event matches if its key is one of the filter's, and its headers have each
+ * of the filter's members with an equal value.  Captured events follow the rules
+ * of PostgreSQL's row filters besides.  One about a whole table matches, and an
+ * UPDATE of which only one row matches is an INSERT or a DELETE.
  */
 #include "postgres.h"
 
@@ -11,7 +13,6 @@
 #include "format/summary.h"
 #include "read/filter.h"
 #include "util/compat.h"
-#include "utils/memutils.h"
 
 static int
 compare_keys(const void *a, const void *b)
@@ -33,7 +34,7 @@ set_keys(Filter *filter, FilterKey *keys, int count)
 	}
 	qsort(keys, count, sizeof(FilterKey), compare_keys);
 	filter->keys = keys;
-	filter->key_hashes = palloc((count + 1) * sizeof(uint32));
+	filter->key_hashes = palloc(count * sizeof(uint32));
 	for (int i = 0; i < count; i++)
 		filter->key_hashes[i] = keys[i].hash;
 }
@@ -41,14 +42,12 @@ set_keys(Filter *filter, FilterKey *keys, int count)
 static void
 set_headers(Filter *filter, Jsonb *headers)
 {
-	filter->headers = headers;
+	filter->members = json_members(&headers->root);
 	filter->member_hashes = palloc(JB_ROOT_COUNT(headers) * sizeof(uint32));
-	filter->member_count = json_member_hashes(headers, filter->member_hashes);
+	filter->member_count =
+		json_member_hashes(&headers->root, filter->member_hashes);
 	filter->identity += hash_bytes_extended((const unsigned char *) headers,
 											(int) VARSIZE(headers), 1);
-	filter->scratch = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring filter", ALLOCSET_SMALL_SIZES);
-	initStringInfo(&filter->judged);
 }
 
 /*
@@ -68,6 +67,7 @@ filter_create(FilterKey *keys, int key_count, Jsonb *headers)
 	filter = palloc0(sizeof(Filter));
 	filter->key_count = key_count;
 	filter->identity = (uint64) key_count;
+	initStringInfo(&filter->judged);
 	if (key_count > 0)
 		set_keys(filter, keys, key_count);
 	if (headers != NULL)
@@ -96,37 +96,103 @@ has_key(const Filter *filter, const Event *event)
 	return false;
 }
 
+/* Do the headers match, with the members of over, if any, in place of theirs? */
 static bool
-has_headers(Filter *filter, const Event *event)
+has_members(const Filter *filter, JsonbContainer *headers, JsonbContainer *over)
 {
-	Jsonb *own;
-	JsonbIterator *have;
-	JsonbIterator *want;
-	MemoryContext old;
+	for (int i = 0; i < filter->member_count; i++)
+	{
+		const JsonbPair *wanted = &filter->members[i];
+		JsonbValue space;
+		JsonbValue *value = over ? json_member(over, &wanted->key, &space) : NULL;
 
-	if (event->headers == NULL)
-		return false;
+		if (value == NULL)
+			value = json_member(headers, &wanted->key, &space);
+		if (!json_equal(&wanted->value, value))
+			return false;
+	}
+	return true;
+}
+
+/* Might an event about a table concern rows that match?  See Facts.table. */
+static bool
+may_concern(const Filter *filter, JsonbContainer *table)
+{
+	for (int i = 0; i < filter->member_count; i++)
+	{
+		JsonbPair *wanted = &filter->members[i];
+		JsonbValue values;
+		JsonbValue *found;
+
+		if (json_member(table, &wanted->key, &values) == NULL ||
+			values.type != jbvBinary || !IsAJsonbScalar(&wanted->value))
+			continue;
+		found = findJsonbValueFromContainer(values.val.binary.data, JB_FARRAY,
+											&wanted->value);
+		if (found == NULL)
+			return false;
+		pfree(found);
+	}
+	return true;
+}
+
+static EventView
+view_by_headers(const Filter *filter, const Facts *facts)
+{
+	bool matches;
+
+	if (facts->table != NULL)
+		return may_concern(filter, facts->table) ? VIEW_AS_PUBLISHED
+												 : VIEW_NOTHING;
+	matches = has_members(filter, facts->headers, NULL);
+	if (facts->moved &&
+		matches != (facts->old != NULL &&
+					has_members(filter, facts->headers, facts->old)))
+		return matches ? VIEW_AS_INSERT : VIEW_AS_DELETE;
+	return matches ? VIEW_AS_PUBLISHED : VIEW_NOTHING;
+}
+
+/* Fill in the filter's judged fields.  The event has headers. */
+static void
+judge_headers(Filter *filter, const Event *event)
+{
+	Facts facts;
+
 	if (filter->judged_bytes == event->headers_bytes &&
 		memcmp(VARDATA(filter->judged.data), event->headers,
 			   event->headers_bytes) == 0)
-		return filter->judged_match;
-
-	own = json_align(&filter->judged, event->headers, event->headers_bytes);
-	old = MemoryContextSwitchTo(filter->scratch);
-	have = JsonbIteratorInit(&own->root);
-	want = JsonbIteratorInit(&filter->headers->root);
-	filter->judged_match = JsonbDeepContains(&have, &want);
+		return;
+	facts_read(
+		json_align(&filter->judged, event->headers, event->headers_bytes),
+		&facts);
 	filter->judged_bytes = event->headers_bytes;
-	MemoryContextSwitchTo(old);
-	MemoryContextReset(filter->scratch);
-	return filter->judged_match;
+	filter->judged_view = view_by_headers(filter, &facts);
+	filter->judged_whole_table = facts.table != NULL;
 }
 
-bool
-filter_matches(Filter *filter, const Event *event)
+/* What an event, as it is stored, is to a reader with this filter. */
+EventView
+filter_judge(Filter *filter, const Event *event)
 {
-	return (filter->key_count < 0 || has_key(filter, event)) &&
-		   (filter->headers == NULL || has_headers(filter, event));
+	bool key_matches = filter->key_count < 0 || has_key(filter, event);
+
+	if (key_matches && filter->member_count == 0)
+		return VIEW_AS_PUBLISHED;
+	if (event->headers == NULL || filter->key_count == 0 ||
+		(!key_matches && !event_has_facts(event)))
+		return VIEW_NOTHING;
+	judge_headers(filter, event);
+	return key_matches || filter->judged_whole_table ? filter->judged_view
+													 : VIEW_NOTHING;
+}
+
+static bool
+may_have_all(const uint8 *bits, size_t bytes, const uint32 *labels, int count)
+{
+	for (int i = 0; i < count; i++)
+		if (!summary_may_have(bits, bytes, labels[i]))
+			return false;
+	return true;
 }
 
 /* Might one of the events that a summary covers match? */
@@ -136,24 +202,35 @@ filter_may_match(const Filter *filter, const char *summary, size_t stored_bytes)
 	const uint8 *bits = (const uint8 *) summary;
 	size_t bytes = stored_bytes - SUMMARY_CRC_BYTES;
 
-	for (int i = 0; i < filter->member_count; i++)
-		if (!summary_may_have(bits, bytes, filter->member_hashes[i]))
-			return false;
+	if (may_have_all(bits, bytes, facts_table_labels, TABLE_LABELS))
+		return true;
+	if (!may_have_all(bits, bytes, filter->member_hashes, filter->member_count))
+		return false;
 	for (int i = 0; i < filter->key_count; i++)
 		if (summary_may_have(bits, bytes, filter->key_hashes[i]))
 			return true;
 	return filter->key_count < 0;
 }
 
-/* Labels of which every matching event has one.  There are none without a
- * filter. */
+/*
+ * Labels of which every matching event has one, in the current memory context.
+ * There are none without a filter.
+ */
 const uint32 *
 filter_labels(const Filter *filter, int *count)
 {
-	*count = filter == NULL			 ? 0
-			 : filter->key_count > 0 ? filter->key_count
-									 : Min(filter->member_count, 1);
-	return *count == 0			   ? NULL
-		   : filter->key_count > 0 ? filter->key_hashes
-								   : filter->member_hashes;
+	uint32 *labels;
+	int own;
+
+	*count = 0;
+	if (filter == NULL)
+		return NULL;
+	own = filter->key_count >= 0 ? filter->key_count : 1;
+	labels = palloc((own + 1) * sizeof(uint32));
+	for (int i = 0; i < own; i++)
+		labels[i] = filter->key_count >= 0 ? filter->key_hashes[i]
+										   : filter->member_hashes[i];
+	labels[own] = facts_table_labels[0];
+	*count = own + 1;
+	return labels;
 }

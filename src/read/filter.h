@@ -5,8 +5,7 @@
 #ifndef SR_READ_FILTER_H
 #define SR_READ_FILTER_H
 
-#include "format/event.h"
-#include "util/json_members.h"
+#include "storage/facts.h"
 
 typedef struct FilterKey
 {
@@ -21,8 +20,8 @@ typedef struct Filter
 	FilterKey *keys; /* by hash */
 	uint32 *key_hashes;
 
-	Jsonb *headers; /* NULL: any */
-	int member_count;
+	int member_count; /* 0: any headers */
+	JsonbPair *members;
 	uint32 *member_hashes;
 
 	uint64 identity; /* equal for equal filters */
@@ -30,12 +29,12 @@ typedef struct Filter
 	/* The headers last judged, since neighbours tend to have the same. */
 	StringInfoData judged;
 	uint32 judged_bytes;
-	bool judged_match;
-	MemoryContext scratch;
+	EventView judged_view;
+	bool judged_whole_table;
 } Filter;
 
 extern Filter *filter_create(FilterKey *keys, int key_count, Jsonb *headers);
-extern bool filter_matches(Filter *filter, const Event *event);
+extern EventView filter_judge(Filter *filter, const Event *event);
 extern bool filter_may_match(const Filter *filter, const char *summary,
 							 size_t stored_bytes);
 extern const uint32 *filter_labels(const Filter *filter, int *count);

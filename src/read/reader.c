@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "read/partition.h"
 #include "read/reader.h"
+#include "utils/memutils.h"
 
 /* Small batches are copied several at a time. */
 #define READ_AHEAD_BYTES 8192
@@ -61,7 +62,10 @@ reader_end(Reader *reader)
 		pfree(reader->buffer);
 	if (reader->raw != NULL)
 		pfree(reader->raw);
+	if (reader->shown != NULL)
+		MemoryContextDelete(reader->shown);
 	reader->buffer = reader->raw = NULL;
+	reader->shown = NULL;
 }
 
 /* The bytes at pos, from the buffer; NULL if they have been evicted. */
@@ -347,18 +351,40 @@ number_event(Reader *reader)
 		reader->events_left == 0 && reader->batch.header.ends_txn;
 }
 
+/* The current event has facts.  Make it what the reader is to see. */
+static pg_noinline void
+show_event(Reader *reader, EventView view)
+{
+	MemoryContext old;
+
+	if (reader->with_facts)
+		return;
+	if (reader->shown == NULL)
+		reader->shown = AllocSetContextCreate(
+			reader->context, "stream_ring shown event", ALLOCSET_DEFAULT_SIZES);
+	MemoryContextReset(reader->shown);
+	old = MemoryContextSwitchTo(reader->shown);
+	facts_show(&reader->current.event, view);
+	MemoryContextSwitchTo(old);
+}
+
 /* The caller clears reader->gap.count when it has dealt with a gap. */
 bool
 reader_next(Reader *reader)
 {
+	EventView view = VIEW_AS_PUBLISHED;
+
 	do
 	{
 		if (reader->events_left == 0 && !reader_next_batch(reader))
 			return false;
 		parse_event(reader);
 		number_event(reader);
-	} while (reader->filter != NULL &&
-			 !filter_matches(reader->filter, &reader->current.event));
+		if (reader->filter != NULL)
+			view = filter_judge(reader->filter, &reader->current.event);
+	} while (view == VIEW_NOTHING);
+	if (unlikely(event_has_facts(&reader->current.event)))
+		show_event(reader, view);
 	return true;
 }
 
@@ -423,6 +449,8 @@ next_by_map(Reader *reader, const PartitionMap *map)
 	reader->part = map->parts[i];
 	reader->events_left--;
 	number_event(reader);
+	if (unlikely(event_has_facts(&reader->current.event)))
+		show_event(reader, VIEW_AS_PUBLISHED);
 	return true;
 }
 

@@ -1,6 +1,6 @@
 /*
  * json_members.c
- *	  Hashes of the members of a jsonb object.
+ *	  The members of jsonb objects: hashing and comparing them.
  *
  * The hashes are stored, so they rest on those that the server keeps stable
  * for its own jsonb_path_ops indexes.  Numbers that are equal hash alike.
@@ -10,6 +10,7 @@
 #include "common/hashfn.h"
 #include "util/compat.h"
 #include "util/json_members.h"
+#include "utils/fmgrprotos.h"
 
 /* A jsonb value from its bytes after the length word.  Good until space is next
  * used. */
@@ -26,13 +27,12 @@ json_align(StringInfo space, const char *body, uint32 bytes)
 
 /*
  * hashes takes one for each member; returns how many.  A member that is itself
- * an object or array counts by its name alone, since it may contain another
- * without being equal to it.
+ * an object or array counts by its name alone.
  */
 int
-json_member_hashes(Jsonb *object, uint32 *hashes)
+json_member_hashes(JsonbContainer *object, uint32 *hashes)
 {
-	JsonbIterator *iterator = JsonbIteratorInit(&object->root);
+	JsonbIterator *iterator = JsonbIteratorInit(object);
 	JsonbIteratorToken token;
 	JsonbValue value;
 	uint32 hash = 0;
@@ -48,4 +48,74 @@ json_member_hashes(Jsonb *object, uint32 *hashes)
 			hashes[count++] = murmurhash32(hash);
 	}
 	return count;
+}
+
+/* An object's members, of which there are JsonContainerSize. */
+JsonbPair *
+json_members(JsonbContainer *object)
+{
+	JsonbPair *members = palloc0(JsonContainerSize(object) * sizeof(JsonbPair));
+	JsonbPair *member = members;
+	JsonbIterator *iterator = JsonbIteratorInit(object);
+	JsonbIteratorToken token;
+	JsonbValue value;
+
+	while ((token = JsonbIteratorNext(&iterator, &value, true)) != WJB_DONE)
+	{
+		if (token == WJB_KEY)
+			member->key = value;
+		else if (token == WJB_VALUE)
+			member++->value = value;
+	}
+	return members;
+}
+
+/* The value of the member of that name, in space, or NULL. */
+JsonbValue *
+json_member(JsonbContainer *object, const JsonbValue *name, JsonbValue *space)
+{
+	return getKeyJsonValueFromContainer(object, name->val.string.val,
+										name->val.string.len, space);
+}
+
+/* As jsonb's operator =, so 1 equals 1.0.  b may be NULL, which equals nothing. */
+bool
+json_equal(const JsonbValue *a, const JsonbValue *b)
+{
+	if (b == NULL || a->type != b->type)
+		return false;
+	switch (a->type)
+	{
+		case jbvString:
+			return a->val.string.len == b->val.string.len &&
+				   memcmp(a->val.string.val, b->val.string.val,
+						  a->val.string.len) == 0;
+		case jbvNumeric:
+			return DatumGetBool(
+				DirectFunctionCall2(numeric_eq, NumericGetDatum(a->val.numeric),
+									NumericGetDatum(b->val.numeric)));
+		case jbvBool:
+			return a->val.boolean == b->val.boolean;
+		case jbvBinary:
+			return compareJsonbContainers(a->val.binary.data,
+										  b->val.binary.data) == 0;
+		default:
+			return true;
+	}
+}
+
+/* The members of an object of scalars that the other lacks, or has otherwise. */
+Jsonb *
+json_differing(JsonbContainer *object, JsonbContainer *other)
+{
+	JsonbPair *members = json_members(object);
+	JsonbValue space;
+	int count = 0;
+
+	for (uint32 i = 0; i < JsonContainerSize(object); i++)
+		if (!json_equal(&members[i].value,
+						json_member(other, &members[i].key, &space)))
+			members[count++] = members[i];
+	return JsonbValueToJsonb(
+		&(JsonbValue){.type = jbvObject, .val.object = {count, members}});
 }

@@ -39,6 +39,22 @@ headers_from_jsonb(const char *stream, Datum jsonb, Event *event)
 		JB_ROOT_COUNT(object) > 0 ? VARSIZE(object) - VARHDRSZ : 0;
 }
 
+/* As headers_from_jsonb, but a restored event may have the facts of capture. */
+void
+headers_from_dump(const char *stream, Datum jsonb, Event *event)
+{
+	Jsonb *stored = DatumGetJsonbP(jsonb);
+	Facts facts;
+
+	if (JB_ROOT_IS_ARRAY(stored) && facts_read(stored, &facts))
+	{
+		event->headers = VARDATA(stored);
+		event->headers_bytes = VARSIZE(stored) - VARHDRSZ;
+	}
+	else
+		headers_from_jsonb(stream, JsonbPGetDatum(stored), event);
+}
+
 static void
 explain_headers(void *arg)
 {

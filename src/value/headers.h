@@ -9,6 +9,7 @@
 #include "value/payload.h"
 
 extern void headers_from_jsonb(const char *stream, Datum jsonb, Event *event);
+extern void headers_from_dump(const char *stream, Datum jsonb, Event *event);
 extern void headers_from_argument(const char *stream, FunctionCallInfo fcinfo,
 								  int arg, Event *events, int count,
 								  bool batch);
