@@ -40,10 +40,14 @@ function sendEvent(client, { seq, payload }) {
 async function catchUp(client) {
   const db = await pool.connect();
   try {
-    const events = await db.query('SELECT seq, payload FROM stream_ring.read_text($1, $2, 1000, 1048576, headers => $3)',
-      [STREAM, client.position, { tenant: client.tenant }]);
+    const events = await db.query(`SELECT seq, payload, headers->'tenant' AS tenant
+      FROM stream_ring.read_text($1, $2, 1000, 1048576, headers => $3)`, [STREAM, client.position, { tenant: client.tenant }]);
     const { rows } = await db.query('SELECT stream_ring.read_position($1) AS seq', [STREAM]);
-    for (const event of events.rows) sendEvent(client, event);
+    for (const event of events.rows) {
+      // The filter also lets through events about a whole captured table, which may name other tenants.
+      if (event.tenant === client.tenant) sendEvent(client, event);
+      else send(client, BigInt(event.seq), 'event: gap\ndata: table\n');
+    }
     send(client, later(client.position, BigInt(rows[0].seq)));
   } catch (error) {
     if (!isGap(error)) throw error;
@@ -75,8 +79,17 @@ async function serve(client) {
   }
 }
 
+// A captured event may concern other tenants than its header's, and the filter knows what each should get.
+function needsFilter({ payload }) {
+  const op = /^\{"op":"(\w+)","schema":/.exec(payload)?.[1];
+  if (op !== 'UPDATE') return ![undefined, 'INSERT', 'READ', 'DELETE'].includes(op);
+  const change = JSON.parse(payload);
+  return change.old?.tenant !== change.new?.tenant;
+}
+
 // Nothing is queued for a client that cannot keep up: it leaves, and the stream is its queue.
 function handOut(event) {
+  if (needsFilter(event)) for (const client of liveClients()) client.leave();
   livePosition = BigInt(event.seq);
   for (const client of live.get(event.tenant) ?? []) {
     if (client.position < livePosition) sendEvent(client, event);

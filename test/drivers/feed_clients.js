@@ -24,7 +24,9 @@ async function value(text, ...values) {
   return (await db.query({ text, values, rowMode: 'array' })).rows[0]?.[0];
 }
 
-// Follows the rules of EventSource.  "got" has each event's number, or "gap".
+const describe = (event) => event.n ?? [event.op, event.old?.tenant, event.new?.tenant].join(' ');
+
+// Follows the rules of EventSource.  "got" has each event's number or change, or "gap".
 class Browser {
   constructor(tenant, lastId) {
     Object.assign(this, { tenant, lastId, got: [] });
@@ -49,7 +51,7 @@ class Browser {
   receive(message) {
     const field = (name) => [...message.matchAll(new RegExp(`^${name}: (.*)`, 'gm'))].map((match) => match[1]).join('\n');
     this.lastId = field('id');
-    if (field('data') !== '') this.got.push(field('event') || JSON.parse(field('data')).n);
+    if (field('data') !== '') this.got.push(field('event') || describe(JSON.parse(field('data'))));
   }
 
   close() {
@@ -104,6 +106,20 @@ async function crowd() {
   browsers.forEach((browser) => browser.close());
 }
 
+async function captured() {
+  await db.query(`CREATE TABLE tickets (id int PRIMARY KEY, tenant text);
+    SELECT stream_ring.capture_table('tickets', 'updates', headers => '{tenant}')`);
+  const browsers = await Promise.all([7, 8].map((tenant) => new Browser(tenant).connect()));
+  for (const change of ["INSERT INTO tickets VALUES (1, '7')", "UPDATE tickets SET tenant = '8'", 'TRUNCATE tickets']) {
+    await caughtUp(browsers);
+    await value(change);
+  }
+  await caughtUp(browsers);
+  check('a captured row leaves one tenant and enters another, and both reload after a TRUNCATE',
+    browsers.map((browser) => browser.got), [['INSERT  7', 'DELETE 7 ', 'gap'], ['INSERT  8', 'gap']]);
+  browsers.forEach((browser) => browser.close());
+}
+
 async function gaps() {
   const trimAll = "SELECT stream_ring.trim_stream('updates', stream_ring.last_seq('updates'))";
   const [away, quiet] = await Promise.all([new Browser(0).connect(), new Browser(1).connect()]);
@@ -133,4 +149,4 @@ async function gaps() {
   check('an id that is no number is refused', response.statusCode, 400);
 }
 
-db.connect().then(crowd).then(gaps).then(() => db.end());
+db.connect().then(crowd).then(captured).then(gaps).then(() => db.end());
