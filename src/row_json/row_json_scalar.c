@@ -8,7 +8,7 @@
  * go through their output function, with the settings it may consult pinned.
  *
  * The only functions called are output functions, which take a superuser to
- * install, and casts that a superuser owns.
+ * install, and casts that a superuser owns and the writer may execute.
  */
 #include "postgres.h"
 
@@ -16,11 +16,13 @@
 
 #include "access/htup_details.h"
 #include "access/transam.h"
+#include "catalog/objectaccess.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "common/shortest_dec.h"
 #include "miscadmin.h"
 #include "parser/parse_coerce.h"
+#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/cash.h"
 #include "utils/lsyscache.h"
@@ -296,20 +298,26 @@ run_cast(void *arg)
 {
 	CastCall *call = arg;
 
+	InvokeFunctionExecuteHook(call->format->cast.fn_oid);
 	call->json = DatumGetTextPP(
 		call_pinned(call->out, call->format, &call->format->cast, call->value));
 }
 
 /*
  * A cast may fail, as PostGIS's does on a curve.  One written in C can also
- * return what is not JSON, such as a bare NaN.
+ * return what is not JSON, such as a bare NaN.  A format outlasts SET ROLE and
+ * REVOKE, so the right to the cast is checked at each call, as to_json does.  A
+ * row must have one key whoever writes it, so there the right is PUBLIC's.
  */
 static void
 write_cast(JsonWriter *out, ScalarFormat *format, Datum value)
 {
 	CastCall call = {out, format, value};
 
-	if (attempt(run_cast, &call) &&
+	if (compat_function_aclcheck(format->cast.fn_oid,
+								 out->utc ? ACL_ID_PUBLIC : GetUserId(),
+								 ACL_EXECUTE) == ACLCHECK_OK &&
+		attempt(run_cast, &call) &&
 		json_accepts(VARDATA_ANY(call.json), VARSIZE_ANY_EXHDR(call.json), 0))
 		json_write_json(out, call.json);
 	else
