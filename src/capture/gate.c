@@ -10,24 +10,20 @@
  * the row, and has either passed already or will come later; to tell which,
  * each holds a second lock from the gate to the end of its commit.
  *
- * Whoever has closed the gate waits for nothing without a time limit, so the
- * gate is in no deadlock.  Writers poll it, so that lock_timeout cannot fail
- * them.
+ * Every writer of the stream's tables waits while the gate is closed.  So it is
+ * closed only by a transaction that runs no user's code, and that waits for no
+ * other transaction meanwhile.  Both locks are the server's, so a wait for them
+ * obeys lock_timeout and is known to the deadlock detector.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "storage/proc.h"
 #include "utils/resowner.h"
 
 #include "capture/gate.h"
-
-#define POLL_USECS 100
-
-/* How many polls, about 100 ms, a backfill may keep writers waiting for others.
- */
-#define DRAIN_POLLS 600
 
 typedef enum GateLock
 {
@@ -47,17 +43,6 @@ tag_of(Oid stream, GateLock lock)
 	return tag;
 }
 
-/* Takes the lock if it is free, or else sleeps a little and returns false. */
-static bool
-poll_lock(const LOCKTAG *tag, LOCKMODE mode)
-{
-	if (LockAcquire(tag, mode, false, true) != LOCKACQUIRE_NOT_AVAIL)
-		return true;
-	CHECK_FOR_INTERRUPTS();
-	pg_usleep(POLL_USECS);
-	return false;
-}
-
 /* For a writer, at commit, before its events are stored. */
 void
 gate_pass(Oid stream)
@@ -65,41 +50,62 @@ gate_pass(Oid stream)
 	LOCKTAG gate = tag_of(stream, LOCK_GATE);
 	LOCKTAG passed = tag_of(stream, LOCK_PASSED);
 
-	while (!poll_lock(&gate, ShareLock))
-		continue;
+	LockAcquire(&gate, ShareLock, false, false);
 	LockAcquire(&passed, ShareLock, false, false);
 	LockRelease(&gate, ShareLock, false);
 }
 
-/* The gate stays closed until this transaction has stored its events. */
+/* It stays closed until gate_open, or until this transaction has stored its
+ * events. */
 void
 gate_close(Oid stream)
 {
 	LOCKTAG gate = tag_of(stream, LOCK_GATE);
 	ResourceOwner owner = CurrentResourceOwner;
 
+	Assert(!OidIsValid(closed_stream));
 	CurrentResourceOwner = TopTransactionResourceOwner;
 	LockAcquire(&gate, ExclusiveLock, false, false);
 	CurrentResourceOwner = owner;
 	closed_stream = stream;
 }
 
+/* Opens the gate that this transaction has closed. */
+void
+gate_open(void)
+{
+	LOCKTAG gate = tag_of(closed_stream, LOCK_GATE);
+	ResourceOwner owner = CurrentResourceOwner;
+
+	CurrentResourceOwner = TopTransactionResourceOwner;
+	LockRelease(&gate, ExclusiveLock, false);
+	CurrentResourceOwner = owner;
+	closed_stream = InvalidOid;
+}
+
 /*
- * With the gate closed, waits for the writers that have passed it to end.
- * Returns false if one is slow to, as when it waits for a standby.
+ * The ids of the transactions that have passed the gate and are still
+ * committing.  While it is closed, no other joins them.
  */
-bool
-gate_drain(Oid stream)
+List *
+gate_list_passed(Oid stream)
 {
 	LOCKTAG passed = tag_of(stream, LOCK_PASSED);
+	List *xids = NIL;
+	int count;
+	VirtualTransactionId *holders =
+		GetLockConflicts(&passed, ExclusiveLock, &count);
 
-	Assert(closed_stream == stream);
-	for (int i = 0; i < DRAIN_POLLS; i++)
+	for (uint32 i = 0; count > 0 && i < ProcGlobal->allProcCount; i++)
 	{
-		if (poll_lock(&passed, ExclusiveLock))
-			return LockRelease(&passed, ExclusiveLock, false);
+		VirtualTransactionId running;
+
+		GET_VXID_FROM_PGPROC(running, ProcGlobal->allProcs[i]);
+		for (int j = 0; j < count; j++)
+			if (VirtualTransactionIdEquals(running, holders[j]))
+				xids = lappend_int(xids, (int) ProcGlobal->allProcs[i].xid);
 	}
-	return false;
+	return xids;
 }
 
 /* Waits for the writers that have passed by now, and holds up no others. */
@@ -111,14 +117,10 @@ gate_await_passed(Oid stream)
 
 /* Writers need not wait for the backfill's commit to reach the disk. */
 static void
-open_gate(XactEvent event, void *arg)
+open_at_commit(XactEvent event, void *arg)
 {
 	if (event == XACT_EVENT_PRE_COMMIT && OidIsValid(closed_stream))
-	{
-		LOCKTAG gate = tag_of(closed_stream, LOCK_GATE);
-
-		LockRelease(&gate, ExclusiveLock, false);
-	}
+		gate_open();
 	closed_stream = InvalidOid;
 }
 
@@ -126,5 +128,5 @@ open_gate(XactEvent event, void *arg)
 void
 gate_register_opener(void)
 {
-	RegisterXactCallback(open_gate, NULL);
+	RegisterXactCallback(open_at_commit, NULL);
 }

@@ -5,10 +5,13 @@
 #ifndef SR_CAPTURE_GATE_H
 #define SR_CAPTURE_GATE_H
 
+#include "nodes/pg_list.h"
+
 extern void gate_pass(Oid stream);
 
 extern void gate_close(Oid stream);
-extern bool gate_drain(Oid stream);
+extern void gate_open(void);
+extern List *gate_list_passed(Oid stream);
 extern void gate_await_passed(Oid stream);
 extern void gate_register_opener(void);
 

@@ -4,9 +4,10 @@
  *
  * It is a loop of short transactions.  Each reads from stream_ring._backfill
  * where the last one stopped, takes one step, and commits that with its events,
- * so a backfill that is cancelled or crashes goes on from there.  It never
- * queues for a lock on the table, and holds nothing while it sleeps, so it can
- * be in no deadlock and keeps no row from vacuum.
+ * so a backfill that is cancelled or crashes goes on from there.  A chunk of
+ * rows takes two steps; see chunk.c.  It never queues for a lock on the table,
+ * and holds nothing while it sleeps, so it keeps no migration waiting for long
+ * and no row from vacuum.
  */
 #include "postgres.h"
 
@@ -22,6 +23,7 @@
 #include "pgstat.h"
 #include "storage/latch.h"
 #include "storage/lmgr.h"
+#include "storage/proc.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
@@ -36,6 +38,7 @@
 #include "follow/key_scan.h"
 #include "follow/manage.h"
 #include "follow/shape.h"
+#include "log/append.h"
 #include "publish/pending.h"
 #include "util/compat.h"
 #include "value/args.h"
@@ -48,7 +51,9 @@
 typedef enum Outcome
 {
 	STEP_TAKEN,
+	STEP_READ, /* a chunk, for the next step to publish */
 	STEP_HELD_UP,
+	STEP_LOCKED_OUT, /* held up by a lock on the table */
 	STEP_LAST
 } Outcome;
 
@@ -61,7 +66,9 @@ typedef struct Backfill
 	bool restart; /* the next step begins afresh */
 	bool settled; /* every commit ahead of the start mark is visible */
 	Pacing pace;
-	TimestampTz held_up_since; /* 0: it is not */
+	Chunk *chunk;	   /* what the last step has read, or NULL */
+	LockRelId kept[3]; /* its stream, table and partition, locked meanwhile */
+	TimestampTz held_up_since; /* of the present kind of wait */
 	bool told;
 } Backfill;
 
@@ -98,9 +105,7 @@ held_up(Step *step, const char *by)
 	Backfill *backfill = step->backfill;
 
 	bookmark_note_wait(backfill->feed, by);
-	if (backfill->held_up_since == 0)
-		backfill->held_up_since = GetCurrentTimestamp();
-	if (!backfill->told &&
+	if (!backfill->told && backfill->held_up_since != 0 &&
 		TimestampDifferenceExceeds(backfill->held_up_since,
 								   GetCurrentTimestamp(), NOTICE_AFTER_MS))
 	{
@@ -118,7 +123,8 @@ held_up(Step *step, const char *by)
 static Outcome
 held_up_by_lock(Step *step)
 {
-	return held_up(step, "a lock on the table");
+	held_up(step, "a lock on the table");
+	return STEP_LOCKED_OUT;
 }
 
 /*
@@ -304,6 +310,7 @@ publish_mark(Step *step, const char *op, const char *more)
 	}
 	appendStringInfoString(&members, more);
 	event = event_of_table(op, name_for_mark(step), members.data);
+	append_as_backfill();
 	pending_capture(&step->stream, &event, NULL, 0);
 }
 
@@ -377,22 +384,61 @@ begin(Step *step)
 	return STEP_TAKEN;
 }
 
-/* Publishes the next rows of a partition that is open. */
+/*
+ * Reads a chunk.  Its events must be published before any migration, so the
+ * session keeps its locks until the next step is over.
+ */
 static Outcome
-read_partition(Step *step, Relation partition, Allowance allowance)
+read_chunk(Step *step, const ChunkSource *source)
 {
-	ChunkSource source = {&step->stream, partition,
-						  open_if_free(require_index(step, partition))};
-	const char *held_up_by;
+	Backfill *backfill = step->backfill;
+	Relation kept[] = {step->stream.rel, step->table, source->table};
+
+	backfill->chunk = chunk_read(source, parse_condition(step, source->table));
+	backfill->restart = backfill->chunk == NULL;
+	if (backfill->restart)
+		return STEP_TAKEN;
+	for (int i = 0; i < lengthof(kept); i++)
+	{
+		backfill->kept[i] = kept[i]->rd_lockInfo.lockRelId;
+		LockRelationIdForSession(&backfill->kept[i], RowExclusiveLock);
+	}
+	return STEP_READ;
+}
+
+/* A chunk of another partition than the bookmark's is left, to be read again.
+ */
+static Outcome
+publish_chunk(Step *step, const ChunkSource *source)
+{
+	const char *held_up_by = NULL;
+
+	append_as_backfill();
+	if (step->backfill->kept[2].relId == RelationGetRelid(source->table))
+		held_up_by = chunk_publish(source, step->backfill->chunk);
+	return held_up_by ? held_up(step, held_up_by) : STEP_TAKEN;
+}
+
+/* Reads or publishes the next rows of a partition that is open. */
+static Outcome
+go_on_in(Step *step, Relation partition, Allowance allowance)
+{
+	ChunkSource source = {&step->stream,
+						  partition,
+						  open_if_free(require_index(step, partition)),
+						  .feed = step->backfill->feed,
+						  .bookmark = &step->bookmark,
+						  .pace = &step->backfill->pace,
+						  .allowance = allowance};
+	volatile Outcome outcome;
 
 	if (source.index == NULL)
 		return held_up_by_lock(step);
-	source.condition = parse_condition(step, partition);
 	source.plan = capture_plan_acquire(partition, step->trigger);
 	PG_TRY();
 	{
-		held_up_by = chunk_publish(&source, allowance, &step->bookmark,
-								   &step->backfill->pace);
+		outcome = step->backfill->chunk ? publish_chunk(step, &source)
+										: read_chunk(step, &source);
 	}
 	PG_FINALLY();
 	{
@@ -400,11 +446,7 @@ read_partition(Step *step, Relation partition, Allowance allowance)
 	}
 	PG_END_TRY();
 	relation_close(source.index, NoLock);
-
-	if (held_up_by != NULL)
-		return held_up(step, held_up_by);
-	bookmark_save(step->backfill->feed, &step->bookmark);
-	return STEP_TAKEN;
+	return outcome;
 }
 
 /* Publishes the next rows, or the end mark if there are none. */
@@ -432,7 +474,7 @@ go_on(Step *step, Allowance allowance)
 	partition = open_if_free(bookmark->partition);
 	if (partition == NULL)
 		return held_up_by_lock(step);
-	outcome = read_partition(step, partition, allowance);
+	outcome = go_on_in(step, partition, allowance);
 	relation_close(partition, NoLock);
 	return outcome;
 }
@@ -488,18 +530,41 @@ take_step(Backfill *backfill)
 	return outcome;
 }
 
-/* A consumer that is merely slower is looked at often, one that has stopped
- * seldom. */
+/*
+ * A consumer that is merely slower is looked at often, one that has stopped
+ * seldom.  A wait for the table's lock ends as if it had queued.
+ */
 static void
-rest(const Backfill *backfill)
+rest(Backfill *backfill, Outcome outcome)
 {
-	long waited = TimestampDifferenceMilliseconds(backfill->held_up_since,
-												  GetCurrentTimestamp());
+	TimestampTz now = GetCurrentTimestamp();
+	long waited;
 
+	if (backfill->held_up_since == 0)
+		backfill->held_up_since = now;
+	waited = TimestampDifferenceMilliseconds(backfill->held_up_since, now);
+	if (outcome == STEP_LOCKED_OUT && LockTimeout > 0 && waited >= LockTimeout)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			 errmsg("canceling backfill of table \"%s\" due to lock timeout",
+					get_rel_name(backfill->feed.table)),
+			 errhint("The same call resumes it.")));
 	InvalidateCatalogSnapshot();
 	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-			  Min(waited / 4 + 1, LONGEST_SLEEP_MS), PG_WAIT_EXTENSION);
+			  Min(waited / 4 + 1, LONGEST_SLEEP_MS),
+			  compat_wait_event("StreamRingBackfill"));
 	ResetLatch(MyLatch);
+}
+
+/* After the step that has published a chunk, or left it. */
+static void
+release_chunk(Backfill *backfill)
+{
+	for (int i = 0; backfill->chunk != NULL && i < lengthof(backfill->kept);
+		 i++)
+		UnlockRelationIdForSession(&backfill->kept[i], RowExclusiveLock);
+	backfill->chunk = NULL;
 }
 
 /* Whatever the session's default, each step must see what has been committed.
@@ -523,6 +588,7 @@ run_steps(Backfill *backfill)
 		AllocSetContextCreate(CurrentMemoryContext, "stream_ring backfill step",
 							  ALLOCSET_DEFAULT_SIZES);
 	Outcome outcome = STEP_TAKEN;
+	Outcome previous = STEP_TAKEN;
 
 	next_transaction();
 	while (outcome != STEP_LAST)
@@ -536,16 +602,22 @@ run_steps(Backfill *backfill)
 			SPI_commit();
 		else
 			next_transaction();
+		if (outcome == STEP_READ)
+			continue;
+		release_chunk(backfill);
 		MemoryContextReset(context);
 
 		if (!backfill->settled)
 			gate_await_passed(backfill->feed.stream);
 		backfill->settled = true;
-		if (outcome == STEP_HELD_UP)
-			rest(backfill);
-		else
+		if (outcome != previous)
+		{
 			backfill->held_up_since = 0;
-		backfill->told &= outcome == STEP_HELD_UP;
+			backfill->told = false;
+		}
+		if (outcome == STEP_HELD_UP || outcome == STEP_LOCKED_OUT)
+			rest(backfill, outcome);
+		previous = outcome;
 	}
 	MemoryContextDelete(context);
 }

@@ -1,16 +1,21 @@
 /*
  * chunk.c
- *	  Publishing some of a table's rows, in one short transaction.
+ *	  Reading some of a table's rows, and publishing those that are current.
  *
- * The rows are read and written as JSON with no lock.  Then, with the stream's
- * gate closed (see capture/gate.c), any that a writer has changed meanwhile are
- * read again.  The condition is tested row by row instead of being planned, so
- * that a chunk takes a bounded time however few rows meet it.
+ * One transaction reads the rows, tests them and writes them as JSON, with no
+ * lock on them.  That runs users' code, and so may its commit.  The next one
+ * runs none, so it may keep writers waiting: it closes the stream's gate (see
+ * capture/gate.c), and publishes the rows up to the first that a writer has
+ * changed meanwhile.  The next chunk begins with that row.
+ *
+ * The condition is tested row by row instead of being planned, so that a chunk
+ * takes a bounded time however few rows meet it.
  */
 #include "postgres.h"
 
-#include "access/heapam.h"
+#include "access/subtrans.h"
 #include "access/tableam.h"
+#include "access/xact.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -19,7 +24,8 @@
 #include "parser/parse_collate.h"
 #include "parser/parse_relation.h"
 #include "parser/parser.h"
-#include "storage/bufmgr.h"
+#include "utils/datum.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -36,22 +42,26 @@
 #define MAX_CHUNK_MS 100
 #define ROWS_PER_CLOCK_READING 16
 
+/* A row that changes under this many chunks in succession is locked. */
+#define CHANGES_BEFORE_LOCK 4
+
 typedef struct ChunkRow
 {
 	ItemPointerData tid;
-	Event event; /* its payload is NULL if the row has gone */
+	TransactionId xmin; /* tells this version from a later one in its place */
+	Event event;
+	bytea *position; /* from which this row is the next */
+	int64 scanned; /* the chunk's rows before it, met by the condition or not */
 } ChunkRow;
 
-typedef struct Chunk
+struct Chunk
 {
-	const ChunkSource *source;
-	ChunkRow *rows;
+	ChunkRow
+		*rows; /* and one more, with only the position and count at the end */
 	int count;
-	int64 bytes;
-	int64 scanned;
-	MemoryContext context; /* of the events */
-	ExprContext *row_context;
-} Chunk;
+	Bitmapset *tested;	 /* the condition's columns, as from pull_varattnos */
+	bytea *first_tested; /* their values in the first row */
+};
 
 /* A parse error's position is in the condition, not in the CALL. */
 static void
@@ -120,188 +130,301 @@ chunk_parse_condition(Relation table, const char *alias, const char *condition)
 		(Expr *) compat_expand_virtual_columns(expression, table));
 }
 
-/* The row in the slot as an event that lasts as long as the chunk. */
-static Event
-read_event(Chunk *chunk, TupleTableSlot *slot)
+/* A copy in the current memory context. */
+static void *
+copy_bytes(const void *data, size_t bytes)
 {
-	MemoryContext caller_context =
-		MemoryContextSwitchTo(chunk->row_context->ecxt_per_tuple_memory);
+	return data ? memcpy(palloc(bytes), data, bytes) : NULL;
+}
+
+static TransactionId
+xmin_of(TupleTableSlot *slot)
+{
+	bool isnull;
+
+	if (!TTS_IS_BUFFERTUPLE(slot))
+		return InvalidTransactionId;
+	return DatumGetTransactionId(
+		slot_getsysattr(slot, MinTransactionIdAttributeNumber, &isnull));
+}
+
+/* The row in the slot as an event. */
+static Event
+read_event(const ChunkSource *source, TupleTableSlot *slot)
+{
 	CapturedRow row;
-	Event event;
-	char *copy;
 
-	captured_row_load(&row, chunk->source->plan, chunk->source->table, slot);
-	captured_row_find_key(&row, chunk->source->plan);
-	event = event_of_row(chunk->source->plan, "READ", &row, false);
+	captured_row_load(&row, source->plan, source->table, slot);
+	captured_row_find_key(&row, source->plan);
+	return event_of_row(source->plan, "READ", &row, false);
+}
+
+/* Adds the row that the scan has found.  The caller resets scratch. */
+static void
+add_row(Chunk *chunk, const ChunkSource *source, const KeyScan *scan,
+		int64 scanned, MemoryContext scratch)
+{
+	MemoryContext caller_context = MemoryContextSwitchTo(scratch);
+	bytea *position = key_scan_position(scan);
+	Event event = read_event(source, scan->slot);
+
 	MemoryContextSwitchTo(caller_context);
+	event.payload = copy_bytes(event.payload, event.payload_bytes);
+	event.key = copy_bytes(event.key, event.key_bytes);
+	event.headers = copy_bytes(event.headers, event.headers_bytes);
+	chunk->rows[chunk->count++] =
+		(ChunkRow){scan->slot->tts_tid, xmin_of(scan->slot), event,
+				   copy_bytes(position, VARSIZE(position)), scanned};
+}
 
-	copy = MemoryContextAlloc(chunk->context, EventContentBytes(&event));
-	event.payload = memcpy(copy, event.payload, event.payload_bytes);
-	copy += event.payload_bytes;
-	if (event.key != NULL)
-		event.key = memcpy(copy, event.key, event.key_bytes);
-	if (event.headers != NULL)
-		event.headers =
-			memcpy(copy + event.key_bytes, event.headers, event.headers_bytes);
-	chunk->bytes += (int64) event_bytes(&event);
-	ResetExprContext(chunk->row_context);
-	return event;
+/* The stored bytes of those of the row's columns that the condition tests. */
+static bytea *
+tested_values(const Chunk *chunk, TupleTableSlot *slot)
+{
+	bool whole_row =
+		bms_is_member(-FirstLowInvalidHeapAttributeNumber, chunk->tested);
+	TupleDesc desc = slot->tts_tupleDescriptor;
+	bool *omitted = palloc(desc->natts * sizeof(bool));
+	HeapTuple tuple;
+
+	slot_getallattrs(slot);
+	for (int i = 0; i < desc->natts; i++)
+		omitted[i] = slot->tts_isnull[i] ||
+					 !(whole_row ||
+					   bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber,
+									 chunk->tested));
+	tuple = heap_form_tuple(desc, slot->tts_values, omitted);
+	return (bytea *) tuple->t_data;
 }
 
 /* Reads rows until the chunk is full, the time is up or the table ends. */
-static void
-read_rows(Chunk *chunk, KeyScan *scan, Allowance allowance)
+static int64
+read_rows(Chunk *chunk, const ChunkSource *source, KeyScan *scan,
+		  Node *condition)
 {
-	ExprState *condition = ExecInitQual(
-		make_ands_implicit((Expr *) chunk->source->condition), NULL);
+	ExprState *test =
+		ExecInitQual(make_ands_implicit((Expr *) condition), NULL);
+	ExprContext *row_context = CreateStandaloneExprContext();
 	TimestampTz deadline =
 		TimestampTzPlusMilliseconds(GetCurrentTimestamp(), MAX_CHUNK_MS);
+	int64 scanned = 0;
+	int64 bytes = 0;
 
-	chunk->row_context->ecxt_scantuple = scan->slot;
-	while (chunk->count < allowance.events && chunk->bytes < allowance.bytes &&
-		   key_scan_next(scan))
+	row_context->ecxt_scantuple = scan->slot;
+	while (chunk->count < source->allowance.events &&
+		   bytes < source->allowance.bytes && key_scan_next(scan))
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (ExecQualAndReset(condition, chunk->row_context))
-			chunk->rows[chunk->count++] =
-				(ChunkRow){scan->slot->tts_tid, read_event(chunk, scan->slot)};
-		if (++chunk->scanned % ROWS_PER_CLOCK_READING == 0 &&
+		if (ExecQual(test, row_context))
+		{
+			if (chunk->count == 0)
+				chunk->first_tested = tested_values(chunk, scan->slot);
+			add_row(chunk, source, scan, scanned,
+					row_context->ecxt_per_tuple_memory);
+			bytes += (int64) event_bytes(&chunk->rows[chunk->count - 1].event);
+		}
+		ResetExprContext(row_context);
+		if (++scanned % ROWS_PER_CLOCK_READING == 0 &&
 			GetCurrentTimestamp() > deadline)
 			break;
 	}
-}
-
-/* Whether any transaction, whatever its fate, has updated or deleted a version.
- */
-static bool
-is_touched(Relation table, ItemPointer tid, Buffer *buffer)
-{
-	HeapTupleHeader tuple;
-	Page page;
-	bool touched;
-
-	if (table->rd_tableam != GetHeapamTableAmRoutine())
-		return true;
-	*buffer =
-		ReleaseAndReadBuffer(*buffer, table, ItemPointerGetBlockNumber(tid));
-	LockBuffer(*buffer, BUFFER_LOCK_SHARE);
-	page = BufferGetPage(*buffer);
-	tuple = (HeapTupleHeader) PageGetItem(
-		page, PageGetItemId(page, ItemPointerGetOffsetNumber(tid)));
-	touched = !(tuple->t_infomask & HEAP_XMAX_INVALID) &&
-			  !HEAP_XMAX_IS_LOCKED_ONLY(tuple->t_infomask);
-	LockBuffer(*buffer, BUFFER_LOCK_UNLOCK);
-	return touched;
-}
-
-/* The snapshot that the rows were read under keeps each in its place. */
-static List *
-find_touched(Chunk *chunk)
-{
-	Buffer buffer = InvalidBuffer;
-	List *touched = NIL;
-
-	for (int i = 0; i < chunk->count; i++)
-	{
-		if (is_touched(chunk->source->table, &chunk->rows[i].tid, &buffer))
-			touched = lappend(touched, &chunk->rows[i]);
-	}
-	if (BufferIsValid(buffer))
-		ReleaseBuffer(buffer);
-	return touched;
-}
-
-/* Replaces each of these rows with its latest committed version, if it has one.
- */
-static void
-read_again(Chunk *chunk, List *rows)
-{
-	Relation table = chunk->source->table;
-	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-	TableScanDesc scan = table_beginscan_tid(table, snapshot);
-	TupleTableSlot *slot = table_slot_create(table, NULL);
-	ListCell *cell;
-
-	foreach(cell, rows)
-	{
-		ChunkRow *row = lfirst(cell);
-
-		table_tuple_get_latest_tid(scan, &row->tid);
-		if (table_tuple_fetch_row_version(table, &row->tid, snapshot, slot))
-			row->event = read_event(chunk, slot);
-		else
-			row->event.payload = NULL;
-	}
-	ExecDropSingleTupleTableSlot(slot);
-	table_endscan(scan);
-	UnregisterSnapshot(snapshot);
+	return scanned;
 }
 
 /*
- * Closes the gate, and sees to it that there is room for the rows and that none
- * is older than a change to it that is in the stream.  Returns what stands in
- * the way, or NULL.
+ * Reads the next rows that meet the condition, which may be NULL.  Returns NULL
+ * if the bookmark's position is void.
  */
-static const char *
-make_ready(Chunk *chunk, const Allowance *allowance)
+Chunk *
+chunk_read(const ChunkSource *source, Node *condition)
 {
-	Stream *stream = chunk->source->stream;
-	const char *held_up_by;
-	List *touched;
-
-	FAULT_POINT("backfill_read");
-	gate_close(stream->relid);
-	held_up_by = pace_confirm(allowance, stream, chunk->count, chunk->bytes);
-	if (held_up_by != NULL)
-		return held_up_by;
-	touched = find_touched(chunk);
-	if (touched == NIL)
-		return NULL;
-	if (!gate_drain(stream->relid))
-		return STALLED_COMMIT;
-	read_again(chunk, touched);
-	return NULL;
-}
-
-/*
- * Publishes the rows after bookmark->position, and moves that on.  The caller
- * must commit without delay.  Returns NULL, or what has kept it from doing
- * anything.
- */
-const char *
-chunk_publish(const ChunkSource *source, Allowance allowance,
-			  Bookmark *bookmark, Pacing *pace)
-{
-	Chunk chunk = {.source = source,
-				   .rows = palloc(allowance.events * sizeof(ChunkRow)),
-				   .context = CurrentMemoryContext,
-				   .row_context = CreateStandaloneExprContext()};
-	const char *held_up_by;
-	bytea *position;
+	Chunk *chunk = palloc0(sizeof(Chunk));
+	int64 scanned;
 	KeyScan scan;
+	bool valid;
+
+	chunk->rows = palloc((source->allowance.events + 1) * sizeof(ChunkRow));
+	pull_varattnos(condition, 1, &chunk->tested);
 
 	/* One from before the table's lock would miss the rows of a rewrite. */
 	PopActiveSnapshot();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	key_scan_begin(&scan, source->table, source->index, GetActiveSnapshot(),
-				   bookmark->position);
-	read_rows(&chunk, &scan, allowance);
-	position = key_scan_end(&scan);
-	held_up_by = chunk.count > 0 ? make_ready(&chunk, &allowance) : NULL;
-	if (held_up_by != NULL)
-		return held_up_by;
-	FAULT_POINT("backfill_checked");
+	valid = key_scan_begin(&scan, source->table, source->index,
+						   GetActiveSnapshot(), source->bookmark->position);
+	scanned = read_rows(chunk, source, &scan, condition);
+	chunk->rows[chunk->count] =
+		(ChunkRow){.position = key_scan_end(&scan), .scanned = scanned};
+	if (chunk->count > 0)
+		FAULT_POINT("backfill_read");
+	return valid ? chunk : NULL;
+}
 
-	for (int i = 0; i < chunk.count; i++)
+/*
+ * How many of the first rows have no newer change that is in the stream, or on
+ * its way there from the gate.  That stays true only while the gate is closed.
+ */
+static int
+count_current(const ChunkSource *source, Chunk *chunk, int most)
+{
+	List *passed = gate_list_passed(source->stream->relid);
+	TupleTableSlot *slot = table_slot_create(source->table, NULL);
+	SnapshotData dirty = {.snapshot_type = SNAPSHOT_DIRTY};
+	int count;
+
+	for (count = 0; count < most; count++)
 	{
-		if (chunk.rows[i].event.payload == NULL)
-			continue;
-		pending_capture(source->stream, &chunk.rows[i].event, NULL, 0);
-		bookmark->rows++;
+		ChunkRow *row = &chunk->rows[count];
+
+		if (!table_tuple_fetch_row_version(source->table, &row->tid, &dirty,
+										   slot) ||
+			xmin_of(slot) != row->xmin ||
+			(TransactionIdIsValid(dirty.xmax) &&
+			 list_member_int(passed,
+							 (int) SubTransGetTopmostTransaction(dirty.xmax))))
+			break;
 	}
-	bookmark->position = position;
-	bookmark->scanned += chunk.scanned;
-	pace->events += chunk.count;
-	pace->bytes += chunk.bytes;
-	return NULL;
+	ExecDropSingleTupleTableSlot(slot);
+	return count;
+}
+
+/* What keeps the first rows out of the stream, or NULL if it has room. */
+static const char *
+check_room(const ChunkSource *source, const Chunk *chunk, int count)
+{
+	int64 bytes = 0;
+
+	for (int i = 0; i < count; i++)
+		bytes += (int64) event_bytes(&chunk->rows[i].event);
+	return pace_confirm(&source->allowance, source->stream, count, bytes);
+}
+
+/* Stores the bookmark as it will be once the first rows are published. */
+static void
+save_progress(const ChunkSource *source, const Chunk *chunk, int count)
+{
+	Bookmark bookmark = *source->bookmark;
+
+	bookmark.position = chunk->rows[count].position;
+	bookmark.scanned += chunk->rows[count].scanned;
+	bookmark.rows += count;
+	bookmark_save(source->feed, &bookmark);
+}
+
+/*
+ * A row that is written without pause is never current for long enough.  So it
+ * is locked and read again, which puts the event in order as a writer's is,
+ * with no need of the gate.  Its writers are waiting, so the condition is not
+ * run: the answer stands if the columns that it tests are as they were.  If so,
+ * this makes that row the whole chunk, and returns true.
+ */
+static bool
+lock_first_row(const ChunkSource *source, Chunk *chunk)
+{
+	TupleTableSlot *slot = table_slot_create(source->table, NULL);
+	ChunkRow *row = &chunk->rows[0];
+	TM_FailureData failure;
+	KeyScan scan;
+	bool found;
+	bytea *next;
+
+	key_scan_begin(&scan, source->table, source->index, GetActiveSnapshot(),
+				   row->position);
+	found = key_scan_next(&scan);
+	row->tid = scan.slot->tts_tid;
+	next = key_scan_end(&scan);
+	found = found &&
+			table_tuple_lock(source->table, &row->tid, GetActiveSnapshot(),
+							 slot, GetCurrentCommandId(true), LockTupleShare,
+							 LockWaitBlock, TUPLE_LOCK_FLAG_FIND_LAST_VERSION,
+							 &failure) == TM_Ok &&
+			datumIsEqual(PointerGetDatum(tested_values(chunk, slot)),
+						 PointerGetDatum(chunk->first_tested), false, -1);
+	if (found)
+	{
+		row->event = read_event(source, slot);
+		row[1] = (ChunkRow){.position = next, .scanned = row->scanned + 1};
+		chunk->count = 1;
+	}
+	ExecDropSingleTupleTableSlot(slot);
+	return found;
+}
+
+/*
+ * Returns how many rows can be published, with the bookmark stored for that
+ * many and, unless it is none, the gate closed.  Storing the bookmark may wait
+ * for a lock, so the gate is opened whenever that has to be done again.
+ */
+static int
+close_gate_on_current(const ChunkSource *source, Chunk *chunk)
+{
+	int count = count_current(source, chunk, chunk->count);
+
+	for (;;)
+	{
+		int current = 0;
+
+		save_progress(source, chunk, count);
+		if (count == 0)
+			return 0;
+		gate_close(source->stream->relid);
+		if (check_room(source, chunk, count) == NULL)
+			current = count_current(source, chunk, count);
+		if (current == count)
+			return count;
+		gate_open();
+		count = current;
+	}
+}
+
+/* Adds the first rows to the transaction, for which others may be waiting. */
+static void
+publish_rows(const ChunkSource *source, const Chunk *chunk, int count)
+{
+	/* A client that does not read could hold up a debugging message. */
+	set_config_option("client_min_messages", "warning", PGC_USERSET,
+					  PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+	if (count > 0)
+		FAULT_POINT("backfill_checked");
+	for (int i = 0; i < count; i++)
+	{
+		pending_capture(source->stream, &chunk->rows[i].event, NULL, 0);
+		source->pace->bytes += (int64) event_bytes(&chunk->rows[i].event);
+	}
+	source->pace->events += count;
+	source->pace->changes = 0;
+}
+
+/*
+ * Publishes what it can of a chunk, and moves the stored bookmark on.  The
+ * table must have been locked since the chunk was read.  This transaction must
+ * run no user's code, and commit without delay.  Returns NULL, or what the
+ * backfill should wait for.
+ */
+const char *
+chunk_publish(const ChunkSource *source, Chunk *chunk)
+{
+	Pacing *pace = source->pace;
+	const char *held_up_by = check_room(source, chunk, chunk->count);
+	int count = 1;
+
+	if (chunk->count > 0 && held_up_by != NULL)
+		return held_up_by;
+	if (chunk->count > 0 && pace->changes >= CHANGES_BEFORE_LOCK &&
+		lock_first_row(source, chunk))
+		save_progress(source, chunk, count);
+	else
+		count = close_gate_on_current(source, chunk);
+
+	/* Where writers cut chunks short, most of a long one is read in vain. */
+	pace->next_events = 2 * count + 1;
+	if (count > 0 || chunk->count == 0)
+	{
+		publish_rows(source, chunk, count);
+		return NULL;
+	}
+	if (pace->changes > 0 && pace->changed_by == chunk->rows[0].xmin)
+		return STALLED_COMMIT;
+	pace->changed_by = chunk->rows[0].xmin;
+	return pace->changes++ < CHANGES_BEFORE_LOCK ? NULL
+												 : "a row that keeps changing";
 }

@@ -1,6 +1,6 @@
 /*
  * chunk.h
- *	  Publishing some of a table's rows, in one short transaction.
+ *	  Reading some of a table's rows, and publishing those that are current.
  */
 #ifndef SR_FOLLOW_CHUNK_H
 #define SR_FOLLOW_CHUNK_H
@@ -16,12 +16,18 @@ typedef struct ChunkSource
 	Relation table; /* one that stores rows */
 	Relation index;
 	CapturePlan *plan;
-	Node *condition; /* NULL: every row */
+	Feed feed;
+	Bookmark *bookmark;
+	Pacing *pace;
+	Allowance allowance;
 } ChunkSource;
+
+/* Rows as events, which last as long as the memory context. */
+typedef struct Chunk Chunk;
 
 extern Node *chunk_parse_condition(Relation table, const char *alias,
 								   const char *condition);
-extern const char *chunk_publish(const ChunkSource *source, Allowance allowance,
-								 Bookmark *bookmark, Pacing *pace);
+extern Chunk *chunk_read(const ChunkSource *source, Node *condition);
+extern const char *chunk_publish(const ChunkSource *source, Chunk *chunk);
 
 #endif

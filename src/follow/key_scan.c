@@ -4,14 +4,21 @@
  *
  * A position is a key, so it stays good from one snapshot to the next, through
  * updates and rewrites.  It also holds the last key that the table had at the
- * start, so that the reading ends however fast rows are added.
+ * start, so that the reading ends however fast rows are added.  It can be kept
+ * for any time, so it begins with a signature of all that gave the keys their
+ * form and their order, and is void once that has changed.
  */
 #include "postgres.h"
 
 #include "access/nbtree.h"
 #include "access/tableam.h"
-#include "common/hashfn.h"
+#include "catalog/dependency.h"
+#include "catalog/pg_collation.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/datum.h"
+#include "utils/lsyscache.h"
+#include "utils/typcache.h"
 
 #include "capture/definition.h"
 #include "capture/key_index.h"
@@ -60,23 +67,73 @@ is_descending(const KeyScan *scan, int column)
 	return (scan->index->rd_indoption[column] & INDOPTION_DESC) != 0;
 }
 
-/* Changes if a migration makes a position mean something else. */
-static uint32
+/* A new release of a collation's library may sort text in another order. */
+static void
+sign_collation(StringInfo signature, Oid collation)
+{
+	bool is_default = collation == DEFAULT_COLLATION_OID;
+	LOCAL_FCINFO(call, 1);
+	Datum version;
+
+	InitFunctionCallInfoData(*call, NULL, 1, InvalidOid, NULL, NULL);
+	call->args[0] = (NullableDatum){
+		ObjectIdGetDatum(is_default ? MyDatabaseId : collation)};
+	version = is_default ? pg_database_collation_actual_version(call)
+						 : pg_collation_actual_version(call);
+	if (!call->isnull)
+		appendStringInfo(signature, " v%s", TextDatumGetCString(version));
+}
+
+/* A composite type can gain and lose attributes, at any depth, while in use. */
+static void
+sign_type(StringInfo signature, Oid type, Oid collation)
+{
+	check_stack_depth();
+	type = getBaseType(type);
+	appendStringInfo(signature, "(%u", type);
+	if (type_is_array(type))
+		sign_type(signature, get_element_type(type), collation);
+	else if (type_is_multirange(type))
+		sign_type(signature, get_multirange_range(type), InvalidOid);
+	else if (type_is_range(type))
+		sign_type(signature, get_range_subtype(type),
+				  get_range_collation(type));
+	else if (type_is_rowtype(type))
+	{
+		TupleDesc desc = lookup_rowtype_tupdesc_copy(type, -1);
+
+		/* A dropped attribute keeps its place, with no type. */
+		for (int i = 0; i < desc->natts; i++)
+			if (TupleDescAttr(desc, i)->attisdropped)
+				appendStringInfoChar(signature, '-');
+			else
+				sign_type(signature, TupleDescAttr(desc, i)->atttypid,
+						  TupleDescAttr(desc, i)->attcollation);
+	}
+	else if (OidIsValid(collation))
+		sign_collation(signature, collation);
+	appendStringInfoChar(signature, ')');
+}
+
+/*
+ * Any change to an index's columns, or to their types, order or collations,
+ * makes a new index and a new constraint.  REINDEX CONCURRENTLY, which changes
+ * no order, keeps the constraint.
+ */
+static char *
 signature_of(const KeyScan *scan)
 {
-	uint32 hash = 0;
+	Oid index = RelationGetRelid(scan->index);
+	Oid constraint = get_index_constraint(index);
+	StringInfoData signature;
 
+	initStringInfo(&signature);
+	appendStringInfo(&signature, "%u",
+					 OidIsValid(constraint) ? constraint : index);
 	for (int i = 0; i < scan->columns; i++)
-	{
-		Oid parts[] = {key_column(scan, i)->attnum,
-					   key_column(scan, i)->atttypid,
-					   scan->index->rd_opfamily[i],
-					   scan->index->rd_indcollation[i], is_descending(scan, i)};
-
-		hash = hash_combine(hash,
-							hash_bytes((unsigned char *) parts, sizeof(parts)));
-	}
-	return hash;
+		sign_type(&signature, key_column(scan, i)->atttypid,
+				  scan->index->rd_indcollation[i]);
+	return signature.data;
 }
 
 /* Copies the key of the row in the slot. */
@@ -89,6 +146,9 @@ copy_key(const KeyScan *scan, Datum *key)
 		bool isnull;
 		Datum value = slot_getattr(scan->slot, column->attnum, &isnull);
 
+		if (isnull)
+			elog(ERROR, "null value in key column \"%s\"",
+				 NameStr(column->attname));
 		key[i] = column->attlen == -1
 					 ? PointerGetDatum(PG_DETOAST_DATUM_COPY(value))
 					 : datumCopy(value, column->attbyval, column->attlen);
@@ -97,10 +157,11 @@ copy_key(const KeyScan *scan, Datum *key)
 
 /*
  * Opens the scan for the keys that equal after in the first compared - 1
- * columns, and come later in the next.  With compared 0 it finds every row.
+ * columns, and come later in the next, or with inclusive no earlier.  With
+ * compared 0 it finds every row.
  */
 static void
-open_scan(KeyScan *scan, int compared)
+open_scan(KeyScan *scan, int compared, bool inclusive)
 {
 	ScanKeyData keys[INDEX_MAX_KEYS];
 
@@ -109,6 +170,9 @@ open_scan(KeyScan *scan, int compared)
 		StrategyNumber later = is_descending(scan, i) ? BTLessStrategyNumber
 													  : BTGreaterStrategyNumber;
 
+		if (inclusive)
+			later = is_descending(scan, i) ? BTLessEqualStrategyNumber
+										   : BTGreaterEqualStrategyNumber;
 		key_index_compare(&keys[i], scan->index, i,
 						  i < compared - 1 ? BTEqualStrategyNumber : later,
 						  scan->after[i]);
@@ -127,21 +191,26 @@ close_scan(KeyScan *scan)
 	scan->scan = NULL;
 }
 
-/* False if the position is not one of this index's. */
+/* Opens the scan at a position.  False if that has another signature. */
 static bool
-read_position(KeyScan *scan, const bytea *position)
+open_at(KeyScan *scan, const bytea *position)
 {
-	uint32 signature = signature_of(scan);
-	char *next = VARDATA(position) + sizeof(signature);
+	size_t signature_bytes = strlen(scan->signature) + 1;
+	char *next = VARDATA(position);
+	bool inclusive;
 	bool isnull;
 
-	if (memcmp(VARDATA(position), &signature, sizeof(signature)) != 0)
+	if (VARSIZE(position) <= VARHDRSZ + signature_bytes ||
+		memcmp(next, scan->signature, signature_bytes) != 0)
 		return false;
+	next += signature_bytes;
+	inclusive = *next++ != 0;
 	for (int i = 0; i < scan->columns; i++)
 	{
 		scan->after[i] = datumRestore(&next, &isnull);
 		scan->through[i] = datumRestore(&next, &isnull);
 	}
+	open_scan(scan, scan->columns, inclusive);
 	return true;
 }
 
@@ -158,27 +227,34 @@ append_datum(StringInfo position, Datum value, Form_pg_attribute column)
 	position->len += bytes;
 }
 
-/* A position is the signature, and then each column of after and of through. */
+/*
+ * A position is the signature, whether the row at after is still to be read,
+ * and then each column of after and of through.
+ */
 static bytea *
-write_position(const KeyScan *scan)
+write_position(const KeyScan *scan, const Datum *after, bool inclusive)
 {
-	uint32 signature = signature_of(scan);
 	StringInfoData position;
 
 	initStringInfo(&position);
 	position.len = VARHDRSZ;
-	appendBinaryStringInfo(&position, (char *) &signature, sizeof(signature));
+	appendStringInfoString(&position, scan->signature);
+	appendStringInfoChar(&position, '\0');
+	appendStringInfoChar(&position, (char) inclusive);
 	for (int i = 0; i < scan->columns; i++)
 	{
-		append_datum(&position, scan->after[i], key_column(scan, i));
+		append_datum(&position, after[i], key_column(scan, i));
 		append_datum(&position, scan->through[i], key_column(scan, i));
 	}
 	SET_VARSIZE(position.data, position.len);
 	return (bytea *) position.data;
 }
 
-/* Goes on from a position, or with NULL starts at the first row. */
-void
+/*
+ * Goes on from a position, or with NULL starts at the first row.  Returns
+ * false, and will find no row, if the position is void.
+ */
+bool
 key_scan_begin(KeyScan *scan, Relation table, Relation index, Snapshot snapshot,
 			   const bytea *position)
 {
@@ -189,19 +265,18 @@ key_scan_begin(KeyScan *scan, Relation table, Relation index, Snapshot snapshot,
 					  .index = index,
 					  .snapshot = snapshot,
 					  .columns = IndexRelationGetNumberOfKeyAttributes(index)};
-	if (position != NULL && read_position(scan, position))
-	{
-		open_scan(scan, scan->columns);
-		return;
-	}
+	scan->signature = signature_of(scan);
+	if (position != NULL)
+		return open_at(scan, position);
 
-	open_scan(scan, 0);
+	open_scan(scan, 0, false);
 	empty = !index_getnext_slot(scan->scan, BackwardScanDirection, scan->slot);
 	if (!empty)
 		copy_key(scan, scan->through);
 	close_scan(scan);
 	if (!empty)
-		open_scan(scan, 0);
+		open_scan(scan, 0, false);
+	return true;
 }
 
 /* False at the end of the table. */
@@ -214,9 +289,19 @@ key_scan_next(KeyScan *scan)
 			return true;
 		close_scan(scan);
 		if (scan->compared > 1)
-			open_scan(scan, scan->compared - 1);
+			open_scan(scan, scan->compared - 1, false);
 	}
 	return false;
+}
+
+/* The position from which the last row found would be read again. */
+bytea *
+key_scan_position(const KeyScan *scan)
+{
+	Datum key[INDEX_MAX_KEYS];
+
+	copy_key(scan, key);
+	return write_position(scan, key, true);
 }
 
 /* Whether after precedes through in the index. */
@@ -246,7 +331,7 @@ key_scan_end(KeyScan *scan)
 	{
 		copy_key(scan, scan->after);
 		if (is_before_the_end(scan))
-			position = write_position(scan);
+			position = write_position(scan, scan->after, false);
 	}
 	ExecDropSingleTupleTableSlot(scan->slot);
 	close_scan(scan);

@@ -18,7 +18,8 @@ typedef struct KeyScan
 	Relation index;
 	Snapshot snapshot;
 	int columns;
-	Datum after[INDEX_MAX_KEYS];   /* the key of the row before the first */
+	char *signature;			   /* what the order of the keys depends on */
+	Datum after[INDEX_MAX_KEYS];   /* the key that the reading goes on from */
 	Datum through[INDEX_MAX_KEYS]; /* the last key when the reading began */
 	IndexScanDesc scan;
 	int compared; /* the columns that this scan compares with after */
@@ -26,9 +27,10 @@ typedef struct KeyScan
 
 extern Oid key_scan_index_on(Relation table, List *attnums);
 extern Oid key_scan_choose_index(Relation table, List *key);
-extern void key_scan_begin(KeyScan *scan, Relation table, Relation index,
+extern bool key_scan_begin(KeyScan *scan, Relation table, Relation index,
 						   Snapshot snapshot, const bytea *position);
 extern bool key_scan_next(KeyScan *scan);
+extern bytea *key_scan_position(const KeyScan *scan);
 extern bytea *key_scan_end(KeyScan *scan);
 
 #endif

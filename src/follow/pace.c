@@ -123,6 +123,8 @@ pace_allow(Pacing *pace, Stream *stream)
 	Lag lag = allowance.backlog.lag;
 	double most;
 
+	if (pace->next_events > 0)
+		allowance.events = Min(allowance.events, pace->next_events);
 	if (allowance.backlog.blame == NULL)
 	{
 		warn_if_overflowing(pace, stream);
@@ -153,10 +155,10 @@ leaves_room(const StreamSettings *settings, Lag lag, int64 events, int64 bytes)
 }
 
 /*
- * While a chunk was read, backfills of other tables may have used the room that
- * it was allowed, and its last row may be of any size.  So this is asked with
- * the gate closed, and returns what the chunk must wait for, or NULL.  Writers
- * are waiting, so the consumers are looked at again only if it matters.
+ * Backfills of other tables may have used the room that a chunk was allowed,
+ * and its last row may be of any size.  So this is asked with the gate closed,
+ * and returns what the chunk must wait for, or NULL.  Writers are waiting, so
+ * the consumers are not looked at again.
  */
 const char *
 pace_confirm(const Allowance *allowance, Stream *stream, int64 events,
@@ -170,8 +172,6 @@ pace_confirm(const Allowance *allowance, Stream *stream, int64 events,
 	copy_take(&copy, stream, NULL);
 	backlog.lag.events += copy.state.hot.head.ordinal - backlog.head.ordinal;
 	backlog.lag.bytes += (int64) (copy.state.hot.head.pos - backlog.head.pos);
-	if (!leaves_room(&stream->settings, backlog.lag, events, bytes))
-		backlog = measure_backlog(stream);
 	return leaves_room(&stream->settings, backlog.lag, events, bytes)
 			   ? NULL
 			   : backlog.blame;

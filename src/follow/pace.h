@@ -18,6 +18,11 @@ typedef struct Pacing
 	int64 events; /* published so far */
 	int64 bytes;
 	bool warned;
+	int64 next_events; /* the most that a chunk should read; 0: no limit */
+
+	/* How often in succession the next row has changed, and its last writer. */
+	int changes;
+	TransactionId changed_by;
 } Pacing;
 
 /* What the slowest consumer has yet to take. */

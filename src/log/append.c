@@ -79,6 +79,7 @@ typedef struct Writer
 
 static HTAB *last_published;
 static List *receipts; /* in TopTransactionContext */
+static bool is_backfill;
 
 static LastPublished *
 last_published_entry(Oid relid)
@@ -370,6 +371,13 @@ write_cut(Writer *writer)
 		writer->receipt->wakes_all = true;
 }
 
+/* What this transaction stores is a backfill's; see stats_published. */
+void
+append_as_backfill(void)
+{
+	is_backfill = true;
+}
+
 /* Count the traffic as it was offered, so that advice is not misled by losses.
  */
 static void
@@ -383,7 +391,7 @@ measure_traffic_of(const Writer *writer)
 	if (cut->restore || flow.events == 0)
 		return;
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	stats_published(&shared->stats.traffic, &flow, writer->now);
+	stats_published(&shared->stats.traffic, &flow, is_backfill, writer->now);
 	LWLockRelease(&shared->state_lock);
 }
 
@@ -523,4 +531,5 @@ append_end_transaction(bool commit)
 			wake_all(receipt->shared->waiters);
 	}
 	receipts = NIL;
+	is_backfill = false;
 }

@@ -60,6 +60,7 @@ typedef struct Cut
 
 extern bool append_cut(Stream *stream, const Cut *cut, bool evict_anything,
 					   Space *room);
+extern void append_as_backfill(void);
 extern void append_end_transaction(bool commit);
 extern int64 append_last_published(Stream *stream);
 

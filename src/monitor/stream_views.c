@@ -193,9 +193,9 @@ internals_row(Output *result, StateCopy *copy)
 	Flow peak = stats_peak(&traffic, copy->now);
 
 	result_int64(result, traffic.active_seconds);
-	result_int64(result, traffic.total.events);
+	result_int64(result, traffic.measured.events);
 	result_int64(result, traffic.batches);
-	result_int64(result, traffic.total.bytes);
+	result_int64(result, traffic.measured.bytes);
 	result_int64(result, peak.bytes);
 	result_int64(result, peak.events);
 	result_int64(result, use.reserved_bytes);

@@ -41,12 +41,23 @@ current_second(Traffic *traffic, TimestampTz now)
 	return Max(now / USECS_PER_SEC, traffic->second);
 }
 
+static inline void
+add_flow(Flow *sum, const Flow *flow)
+{
+	sum->events += flow->events;
+	sum->bytes += flow->bytes;
+}
+
+/*
+ * A backfill goes as fast as the consumers let it, whatever the stream's size.
+ * So it counts in the rates, but not in what the stream is sized by.
+ */
 void
-stats_published(Traffic *traffic, const Flow *flow, TimestampTz now)
+stats_published(Traffic *traffic, const Flow *flow, bool is_backfill,
+				TimestampTz now)
 {
 	int64 second = current_second(traffic, now);
 	int64 day = second / SECS_PER_DAY;
-	Flow *bucket = &traffic->seconds[second % RATE_SECONDS];
 	Flow *peak = &traffic->peak[day % 2];
 
 	if (second != traffic->second)
@@ -57,16 +68,21 @@ stats_published(Traffic *traffic, const Flow *flow, TimestampTz now)
 		for (int64 d = Max(traffic->second / SECS_PER_DAY + 1, day - 1);
 			 d <= day; d++)
 			traffic->peak[d % 2] = (Flow){0, 0};
-		if (traffic->active_seconds++ == 0)
+		if (traffic->total.events == 0)
 			traffic->since = now;
 		traffic->second = second;
+		traffic->latest = (Flow){0, 0};
 	}
-	bucket->events += flow->events;
-	bucket->bytes += flow->bytes;
-	peak->events = Max(peak->events, bucket->events);
-	peak->bytes = Max(peak->bytes, bucket->bytes);
-	traffic->total.events += flow->events;
-	traffic->total.bytes += flow->bytes;
+	add_flow(&traffic->seconds[second % RATE_SECONDS], flow);
+	add_flow(&traffic->total, flow);
+	if (is_backfill)
+		return;
+
+	traffic->active_seconds += traffic->latest.events == 0;
+	add_flow(&traffic->latest, flow);
+	add_flow(&traffic->measured, flow);
+	peak->events = Max(peak->events, traffic->latest.events);
+	peak->bytes = Max(peak->bytes, traffic->latest.bytes);
 	traffic->batches++;
 }
 

@@ -24,8 +24,12 @@ typedef struct Traffic
 	TimestampTz since;
 	int64 second;				/* of the latest publish */
 	Flow seconds[RATE_SECONDS]; /* indexed by second, modulo */
-	Flow peak[2];				/* indexed by day, modulo */
 	Flow total;
+
+	/* What a stream is sized by, which leaves out backfills. */
+	Flow latest;  /* in that second */
+	Flow peak[2]; /* indexed by day, modulo */
+	Flow measured;
 	int64 batches;
 	int64 active_seconds;
 } Traffic;
@@ -70,7 +74,7 @@ extern int stats_recovery_periods;
 
 extern void stats_init(Stats *stats);
 extern void stats_published(Traffic *traffic, const Flow *flow,
-							TimestampTz now);
+							bool is_backfill, TimestampTz now);
 extern Flow stats_peak(const Traffic *traffic, TimestampTz now);
 extern void stats_rates(const Traffic *traffic, TimestampTz now, double *events,
 						double *bytes);

@@ -63,21 +63,18 @@ $writer->query(q{BEGIN; UPDATE t SET v = 'late' WHERE id = 3});
 is(sqlstate($node, $call), '55006', 'a second backfill of the table is refused');
 let_go();
 $filler->result;
-$writer->query('COMMIT');
+$writer->query('COMMIT; RESET lock_timeout');
 is( events(),
 	'START, UPDATE 1:new, DELETE 2, READ 1:new, READ 3:old, READ 4:old, END, UPDATE 3:late',
 	'rows that changed after they were read are read again, and an open transaction holds nothing up');
 
 hold_at($filler, 'backfill_checked', 1, $call);
 $writer->start(q{UPDATE t SET v = 'newer' WHERE id = 1});
-$node->poll_query_until('postgres',
-	q{SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE 'UPDATE%' AND backend_xid IS NOT NULL});
-$admin->query('SELECT pg_sleep(0.2)');
+$writer->await_blocked('Lock');
 let_go();
-is($writer->finish, '00000', 'a writer waits at the gate in spite of lock_timeout');
+is($writer->finish, '00000', 'a writer waits at the gate');
 $filler->result;
 like(events(), qr/^START, READ 1:new, READ 3:late, READ 4:old, .*UPDATE 1:newer/, 'and comes after the row that it changed');
-$writer->query('RESET lock_timeout');
 
 hold_at($writer, 'before_commit', 1, q{INSERT INTO t VALUES (0, 'slow')});
 $filler->start($call);
