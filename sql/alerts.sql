@@ -64,6 +64,20 @@ SELECT stream_ring.publish_batch('small', array_fill('{}'::text, ARRAY[100])) \g
 TABLE pg_temp.firing;
 SELECT stream_ring.alter_stream('small', max_events => 6000) \gset
 TABLE pg_temp.firing;
+-- A reject stream loses nothing.
+SELECT stream_ring.alter_stream('small', max_events => 150, on_full => 'reject') \gset
+SELECT count(*) FROM pg_temp.firing WHERE alert = 'bounds_disagree';
+SELECT stream_ring.drop_stream('small') \gset
+-- A backfill's speed says nothing of the traffic, even if it overflows.
+SELECT stream_ring.create_stream('small', retention_seconds => 60, max_events => 100) \gset
+CREATE TEMP TABLE filled (id int PRIMARY KEY);
+INSERT INTO pg_temp.filled SELECT generate_series(1, 300);
+SELECT stream_ring.capture_table('pg_temp.filled', 'small') \gset
+CALL stream_ring.backfill('pg_temp.filled', 'small');
+TABLE pg_temp.firing;
+UPDATE pg_temp.filled SET id = id WHERE id <= 50;
+SELECT alert FROM pg_temp.firing;
+DROP TABLE pg_temp.filled;
 SELECT stream_ring.drop_stream('small') \gset
 
 -- parked

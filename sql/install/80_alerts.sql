@@ -190,7 +190,7 @@ BEGIN
   END IF;
 
   lasts := stream_ring_internal.seconds_at_peak(s.max_bytes, s.max_events, s.peak_bytes_per_second, s.peak_events_per_second);
-  IF lasts < s.retention_seconds AND stream_ring_internal.enough_traffic(
+  IF s.on_full <> 'reject' AND lasts < s.retention_seconds AND stream_ring_internal.enough_traffic(
        s.active_seconds, s.measured_events, s.evicted_by_size + s.dropped_events + s.rejected_events) THEN
     RETURN NEXT ROW(NULL, 'bounds_disagree', NULL,
       format('At its peak of %s events and %s a second the stream is full in %s s, but retention_seconds is %s.',
