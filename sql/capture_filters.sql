@@ -108,6 +108,16 @@ UPDATE wide SET tenant = 8;
 UPDATE wide SET label = repeat('c', 5000), tenant = 9;
 SELECT filter, string_agg(payload::json->>'op', ' ') FROM pg_temp.seen('{}', '{"tenant": 7}', '{"tenant": 8}', '{"tenant": 9}') GROUP BY 1 ORDER BY 1;
 
+-- Two rows that have a key for a while are told apart by a header that is no captured column.
+CREATE TABLE twins (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED, tenant int);
+SELECT capture_table('twins', 's', columns => '{id}', headers => '{tenant}');
+BEGIN;
+INSERT INTO twins VALUES (1, 7);
+INSERT INTO twins VALUES (1, 8);
+DELETE FROM twins WHERE tenant = 8;
+COMMIT;
+SELECT filter, string_agg(payload::json->>'op', ' ') FROM pg_temp.seen('{"tenant": 7}', '{"tenant": 8}') GROUP BY 1 ORDER BY 1;
+
 -- A condition that names tenants goes to those alone.  Any other goes to all.
 CREATE TABLE parts (region varchar(5), tenant bigint, id int, PRIMARY KEY (tenant, region, id)) PARTITION BY LIST (tenant);
 CREATE TABLE seven (id int NOT NULL, tenant bigint NOT NULL, region varchar(5) NOT NULL);
@@ -131,5 +141,5 @@ SELECT filter, string_agg(headers::text, ' ')
 FROM pg_temp.seen('{"v": []}', '{"v": ["a"]}', '{"v": ["a", "b"]}', '{"v": "a"}', '{"v": {}}', '{"v": {"x": 1.00}}', '{"v": {"y": [2], "x": 1}}',
                   '{"v": {"y": []}}', '{"v": [[]]}', '{"v": [[1.0]]}', '{"v": 1.0}', '{"v": null}') GROUP BY 1 ORDER BY 1;
 
-DROP TABLE wide, parts;
+DROP TABLE wide, twins, parts;
 SELECT drop_consumer('s', 'crew'), drop_stream('s'), drop_stream('dead'), drop_stream('restored');

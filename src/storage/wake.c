@@ -25,7 +25,7 @@
 
 #define QUEUE_TRANCHE "StreamRingWaitQueue"
 #define RELAY_FANOUT 2
-#define MAX_WATCHED_LABELS 64
+#define MAX_WATCHED_LABELS 65 /* 64 keys, and events about a whole table */
 
 #define MyBackend() ((int) (MyProc - ProcGlobal->allProcs))
 #define BackendBit(backend) (UINT64CONST(1) << ((backend) % 64))
