@@ -308,7 +308,9 @@ function_rewritten(Oid function)
 	{
 		Definition *def = lfirst(cell);
 
-		if (!lock_definition(def, false) || def->handler != function)
+		/* A worker that has its events already could call the new body. */
+		if (compat_can_set_role(GetUserId(), def->owner) ||
+			!lock_definition(def, true) || def->handler != function)
 			continue;
 		keep_handler_if_role_can_act(def, GetUserId());
 		manage_store_definition(NULL, def, false);
