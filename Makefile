@@ -6,7 +6,7 @@ here := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
 sources = $(sort $(patsubst $(here)/%,%,$(wildcard $(addprefix $(here)/,$(1)))))
 
 TOOLS = accept bench coverage deb demo dist format fuzz lint psql sanitize soak \
-	test test-all test-package torture
+	test test-all test-package test-targets torture
 
 # The tools must start on a machine that has no pg_config yet.
 ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
@@ -59,7 +59,7 @@ endif
 
 .PHONY: $(TOOLS)
 
-accept coverage deb dist format fuzz lint sanitize test test-all test-package torture:
+accept coverage deb dist format fuzz lint sanitize test test-all test-package test-targets torture:
 	@$(here)/test/tools/$@
 
 bench demo soak:
