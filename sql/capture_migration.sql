@@ -19,9 +19,6 @@ ALTER TABLE people DROP phone, ADD phone text;
 TABLE news;
 SELECT cause FROM captures;
 
--- Whoever drops an excluded column is told that its name is free.
-ALTER TABLE people DROP card;
-
 -- This setting alone does not make a session a restore.
 SET check_function_bodies = off;
 ALTER TABLE people ADD PRIMARY KEY (id);

@@ -82,7 +82,7 @@ BEGIN;
 ALTER TABLE orders ADD note varchar(10);
 INSERT INTO orders VALUES (3, 'tea', '4242', 7, 'new');
 ALTER TABLE orders RENAME card TO "Card, ""No""";
-ALTER TABLE orders RENAME item TO card;
+ALTER TABLE orders RENAME item TO article;
 INSERT INTO orders VALUES (4, 'tea', '4242');
 COMMIT;
 TABLE new_events;

@@ -1,7 +1,8 @@
 -- Following a table: capture_table, backfill, and what is remembered of both.
 
--- A row for each trigger that capture_table has made, and for each of a
--- stream's latest hundred that ended without drop_capture.
+-- Rows for each trigger that capture_table has made, which _capture_state adds up,
+-- and a row for each of a stream's latest hundred that ended without
+-- drop_capture.  A trigger has one, or one for each transaction that wrote at once.
 CREATE TABLE _capture (
   stream oid NOT NULL,
   relid oid,                         -- NULL once the table is dropped

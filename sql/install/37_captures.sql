@@ -17,7 +17,13 @@ CREATE VIEW _capture_state WITH (security_barrier) AS
 SELECT c.stream, c.relid, c.captured_name, c.last_name, c.ended,
        CASE WHEN b.lapses_cured < 0 THEN 'a backfill was left unfinished' ELSE c.cause END AS cause, c.since,
        NOT c.ended AND c.lapses > coalesce(b.lapses_cured, 0) AS needs_backfill
-FROM _capture c LEFT JOIN _backfill b ON (b.stream, b.relid) = (c.stream, c.relid)
+FROM (SELECT stream, relid, ended, sum(lapses) AS lapses,
+             (array_agg(captured_name ORDER BY captured_name = last_name, since))[1] AS captured_name,
+             (array_agg(last_name ORDER BY since DESC))[1] AS last_name,
+             (array_agg(cause ORDER BY cause IS NULL, since DESC))[1] AS cause,
+             (array_agg(since ORDER BY cause IS NULL, since DESC))[1] AS since
+      FROM _capture GROUP BY stream, relid, ended, CASE WHEN ended THEN ctid END) c
+     LEFT JOIN _backfill b ON (b.stream, b.relid) = (c.stream, c.relid)
 WHERE stream_ring_internal.may_see_capture(c.stream, c.relid);
 COMMENT ON VIEW _capture_state IS 'internal: the rows of _capture that the user may see';
 

@@ -12,6 +12,7 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "catalog/dependency.h"
+#include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_language.h"
@@ -226,15 +227,24 @@ capture_trigger_depends_on(Oid trigger, Oid relid)
 	return found;
 }
 
-/* The relation can then be dropped only with CASCADE, which drops the trigger.
+/*
+ * The relation can then be dropped only with CASCADE, which drops the trigger.
+ * The caller keeps it from being dropped meanwhile.  recordDependencyOn would
+ * lock it, and so let a stream's owner hold up whoever adds a partition.
  */
 void
 capture_trigger_depend_on(Oid trigger, Oid relid)
 {
-	ObjectAddress depender;
-	ObjectAddress referenced;
+	Relation catalog = table_open(DependRelationId, RowExclusiveLock);
+	Datum values[Natts_pg_depend] = {
+		[Anum_pg_depend_classid - 1] = ObjectIdGetDatum(TriggerRelationId),
+		[Anum_pg_depend_objid - 1] = ObjectIdGetDatum(trigger),
+		[Anum_pg_depend_refclassid - 1] = ObjectIdGetDatum(RelationRelationId),
+		[Anum_pg_depend_refobjid - 1] = ObjectIdGetDatum(relid),
+		[Anum_pg_depend_deptype - 1] = CharGetDatum(DEPENDENCY_NORMAL)};
+	bool nulls[Natts_pg_depend] = {0};
 
-	ObjectAddressSet(depender, TriggerRelationId, trigger);
-	ObjectAddressSet(referenced, RelationRelationId, relid);
-	recordDependencyOn(&depender, &referenced, DEPENDENCY_NORMAL);
+	CatalogTupleInsert(
+		catalog, heap_form_tuple(RelationGetDescr(catalog), values, nulls));
+	table_close(catalog, RowExclusiveLock);
 }

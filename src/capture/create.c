@@ -12,8 +12,10 @@
 #include "postgres.h"
 
 #include "access/relation.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_trigger.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
 #include "utils/rls.h"
@@ -104,16 +106,19 @@ admit_trigger(Oid relid, const Trigger *trigger)
 
 /*
  * A partition's copy of a trigger has its parent's authority, so whoever adds
- * a partition needs no rights on the stream.
+ * a partition needs no rights on the stream, and waits for no lock on it.  To
+ * drop the stream takes a lock on the parent trigger.
  */
 static void
 admit_clone(Oid parent_oid, const Trigger *trigger)
 {
 	Oid stream_relid =
 		trigger->tgnargs > 0
-			? stream_lookup(trigger->tgargs[0], STREAM_CAPTURE, true)
+			? get_relname_relid(trigger->tgargs[0],
+								get_namespace_oid(STREAM_SCHEMA, true))
 			: InvalidOid;
 
+	LockDatabaseObject(TriggerRelationId, parent_oid, 0, AccessShareLock);
 	if (OidIsValid(stream_relid) &&
 		capture_trigger_depends_on(parent_oid, stream_relid))
 		capture_trigger_depend_on(trigger->tgoid, stream_relid);

@@ -4,8 +4,9 @@
  *
  * A definition is read at CREATE TRIGGER, and again whenever the table has
  * changed, so both report a fault in the same words.  A column that an option
- * names must exist: if a renamed column were passed over, exclude= would start
- * to publish what it was meant to hide.
+ * names must exist, unless absent= lists it: if a misspelt name were passed
+ * over, or one whose column was renamed while the library was not loaded,
+ * exclude= would publish what it was meant to hide.
  */
 #include "postgres.h"
 
@@ -24,7 +25,7 @@
 #include "capture/definition.h"
 
 static const char *const option_prefixes[LIST_OPTIONS] = {
-	"key=", "columns=", "exclude=", "headers="};
+	"key=", "columns=", "exclude=", "headers=", "absent="};
 
 static void
 require_transition_tables(const Trigger *trigger, bool present,
@@ -220,7 +221,9 @@ look_up_columns(Relation rel, const Trigger *trigger,
 		const char *name = lfirst(cell);
 		AttrNumber attnum = get_attnum(RelationGetRelid(rel), name);
 
-		if (attnum <= 0)
+		if (attnum > 0)
+			attnums = list_append_unique_int(attnums, attnum);
+		else if (!capture_options_name(options, OPTION_ABSENT, name))
 			ereport(
 				ERROR,
 				(errcode(ERRCODE_UNDEFINED_COLUMN),
@@ -229,7 +232,6 @@ look_up_columns(Relation rel, const Trigger *trigger,
 				 errdetail("Capture trigger \"%s\" names it in option \"%s\".",
 						   trigger->tgname, option_prefixes[option]),
 				 errhint("Correct the option. Names are matched exactly.")));
-		attnums = list_append_unique_int(attnums, attnum);
 	}
 	return attnums;
 }
@@ -332,6 +334,25 @@ capture_default_key(const CaptureOptions *options, List *primary_key,
 	return primary_key;
 }
 
+/* Part of a key is no key, so the primary key takes the place of such a one. */
+bool
+capture_options_drop_broken_key(CaptureOptions *options, Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, options->names[OPTION_KEY])
+	{
+		if (capture_options_name(options, OPTION_ABSENT, lfirst(cell)) &&
+			get_attnum(relid, lfirst(cell)) <= 0)
+		{
+			options->given[OPTION_KEY] = false;
+			options->names[OPTION_KEY] = NIL;
+			return true;
+		}
+	}
+	return false;
+}
+
 /* Raises an error unless the trigger can capture the table as it now is. */
 void
 capture_definition_read(CaptureDefinition *definition, Relation rel,
@@ -342,6 +363,8 @@ capture_definition_read(CaptureDefinition *definition, Relation rel,
 
 	check_firing(trigger);
 	definition->options = capture_options_read(trigger);
+	capture_options_drop_broken_key(&definition->options,
+									RelationGetRelid(rel));
 	definition->lineage = read_lineage(rel, trigger, options->managed);
 	definition->excluded =
 		look_up_columns(rel, trigger, options, OPTION_EXCLUDE);

@@ -16,6 +16,7 @@ typedef enum ListOption
 	OPTION_COLUMNS,
 	OPTION_EXCLUDE,
 	OPTION_HEADERS,
+	OPTION_ABSENT, /* names in the others that a migration has left unused */
 	LIST_OPTIONS
 } ListOption;
 
@@ -54,6 +55,7 @@ extern bool capture_options_name(const CaptureOptions *options,
 								 ListOption option, const char *column);
 extern bool capture_options_cover(const CaptureOptions *options,
 								  const char *column);
+extern bool capture_options_drop_broken_key(CaptureOptions *options, Oid relid);
 extern void capture_definition_read(CaptureDefinition *definition, Relation rel,
 									const Trigger *trigger);
 extern void capture_check_payload_type(const Stream *stream);

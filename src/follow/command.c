@@ -3,15 +3,20 @@
  *	  What a utility command has touched that capture may care about.
  *
  * The object access hook names each object that a command reaches, by recursion
- * or by CASCADE too, but in the middle of things.  It only takes notes here.
- * Once the command is over, migration.c acts on them.
+ * or by CASCADE too, but in the middle of things.  Apart from what repair.c
+ * cannot put off, it only takes notes here.  Once the command is over,
+ * migration.c acts on them.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
+#include "catalog/objectaddress.h"
+#include "catalog/pg_cast.h"
+#include "catalog/pg_constraint.h"
 #include "catalog/pg_namespace.h"
+#include "catalog/pg_proc.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
@@ -23,6 +28,7 @@
 #include "capture/truncate.h"
 #include "follow/command.h"
 #include "follow/migration.h"
+#include "follow/repair.h"
 #include "follow/shape.h"
 #include "follow/state.h"
 #include "util/extension.h"
@@ -77,11 +83,44 @@ note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
 	}
 }
 
-static bool
-renames_enum_value(const Node *statement)
+/* The fixed part of an object's catalog row, with what the command has done. */
+static void *
+row_of(Oid class, Oid object)
 {
-	return statement != NULL && IsA(statement, AlterEnumStmt) &&
-		   ((const AlterEnumStmt *) statement)->oldVal != NULL;
+	return linitial(catalog_rows(class, get_object_oid_index(class),
+								 get_object_attnum_oid(class), object,
+								 SnapshotSelf));
+}
+
+/* These tell the hook nothing of their table, which may be a partition. */
+static void
+note_constraint(Command *command, Form_pg_constraint constraint)
+{
+	if (OidIsValid(constraint->conrelid) &&
+		constraint->contype != CONSTRAINT_CHECK &&
+		constraint->contype != CONSTRAINT_FOREIGN)
+		command->tables = lappend_oid(command->tables, constraint->conrelid);
+}
+
+/* Events use a type's cast to json, if a superuser owns the cast's function. */
+static void
+note_cast(Command *command, Form_pg_cast cast)
+{
+	if (cast->casttarget == JSONOID && OidIsValid(cast->castfunc) &&
+		superuser_arg(
+			((Form_pg_proc) row_of(ProcedureRelationId, cast->castfunc))
+				->proowner))
+		command->retyped = lappend_oid(command->retyped, cast->castsource);
+}
+
+static void
+note_type(Command *command, const Node *statement, Oid type)
+{
+	if (statement != NULL && IsA(statement, AlterEnumStmt) &&
+		((const AlterEnumStmt *) statement)->oldVal != NULL)
+		command->retyped = lappend_oid(command->retyped, type);
+	else
+		command->types = lappend_oid(command->types, type);
 }
 
 /* Takes note of an object that the innermost command has reached. */
@@ -95,6 +134,9 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 
 	if (next_object_access)
 		next_object_access(access, class, object, column, arg);
+	if (class == RelationRelationId && column > 0 &&
+		(access == OAT_POST_ALTER || access == OAT_DROP))
+		repair_column(object, column, access == OAT_DROP);
 	if (innermost == NULL || (access != OAT_POST_CREATE &&
 							  access != OAT_POST_ALTER && access != OAT_DROP))
 		return;
@@ -109,16 +151,19 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	else if (class == RelationRelationId)
 		note_relation(command, access, object, column);
 	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
-		command->schemas = lappend_oid(command->schemas, object);
-	else if (class == TypeRelationId &&
-			 renames_enum_value(innermost->statement))
-		command->types = lappend_oid(command->types, object);
+		command->renamed_schema = true;
+	else if (class == TypeRelationId && access == OAT_POST_ALTER)
+		note_type(command, innermost->statement, object);
+	else if (class == ConstraintRelationId)
+		note_constraint(command, row_of(class, object));
+	else if (class == CastRelationId)
+		note_cast(command, row_of(class, object));
 	MemoryContextSwitchTo(caller_context);
 }
 
 /*
- * Adding or dropping a primary key tells the hook of the index, not the table.
- * Nor would it know a capture trigger that another function's has replaced.
+ * Some forms of ALTER TABLE do not tell the hook of the table.  Nor would it
+ * know a capture trigger that another function's has replaced.
  */
 static void
 note_named_table(Running *running)
@@ -138,12 +183,10 @@ note_named_table(Running *running)
 
 /* Does the work with the hook taking notes, and then acts on them. */
 static void
-run_watched(void (*work)(void *), void *arg, const Node *statement,
-			bool deliberate)
+run_watched(void (*work)(void *), void *arg, const Node *statement)
 {
 	Running running = {{.first = GetCurrentCommandId(false),
-						.last = GetCurrentCommandId(false),
-						.deliberate = deliberate},
+						.last = GetCurrentCommandId(false)},
 					   statement,
 					   innermost};
 	Command *command = &running.command;
@@ -161,7 +204,7 @@ run_watched(void (*work)(void *), void *arg, const Node *statement,
 
 	note_named_table(&running);
 	if (command->tables != NIL || command->types != NIL ||
-		command->schemas != NIL)
+		command->retyped != NIL || command->renamed_schema)
 		migration_finish(command);
 	list_free(command->tables);
 	list_free_deep(command->altered);
@@ -169,9 +212,9 @@ run_watched(void (*work)(void *), void *arg, const Node *statement,
 
 /* For a function that changes triggers as a command would. */
 void
-command_run(void (*work)(void *), void *arg, bool deliberate)
+command_run(void (*work)(void *), void *arg)
 {
-	run_watched(work, arg, NULL, deliberate);
+	run_watched(work, arg, NULL);
 }
 
 static void
@@ -183,7 +226,7 @@ run_utility(void *arg)
 				 u->environment, u->dest, u->completion);
 }
 
-/* Commands that can change a table, or a trigger, that exists already. */
+/* Commands that can change a table, a type or a trigger that exists already. */
 static bool
 may_migrate(const Node *statement)
 {
@@ -192,13 +235,16 @@ may_migrate(const Node *statement)
 		case T_AlterEnumStmt:
 		case T_AlterObjectSchemaStmt:
 		case T_AlterTableStmt:
+		case T_CreateCastStmt:
 		case T_CreateForeignTableStmt:
 		case T_CreateSchemaStmt:
 		case T_CreateStmt:
 		case T_CreateTrigStmt:
+		case T_DiscardStmt:
 		case T_DropOwnedStmt:
 		case T_DropStmt:
 		case T_RenameStmt:
+		case T_ViewStmt:
 			return true;
 		default:
 			return false;
@@ -258,7 +304,7 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 		spare_internal_triggers(&utility);
 	if (may_migrate(planned->utilityStmt) &&
 		(context != PROCESS_UTILITY_SUBCOMMAND || innermost == NULL))
-		run_watched(run_utility, &utility, planned->utilityStmt, false);
+		run_watched(run_utility, &utility, planned->utilityStmt);
 	else
 		run_utility(&utility);
 }

@@ -5,7 +5,7 @@
 #ifndef SR_FOLLOW_COMMAND_H
 #define SR_FOLLOW_COMMAND_H
 
-extern void command_run(void (*work)(void *), void *arg, bool deliberate);
+extern void command_run(void (*work)(void *), void *arg);
 extern void command_install_hooks(void);
 
 #endif

@@ -4,7 +4,8 @@
  *
  * All that capture_table makes is one row trigger, with the options as its
  * arguments.  What else it takes to miss nothing follows from that trigger's
- * creation (see migration.c), and so happens in a restore as well.
+ * creation (see migration.c), and so happens in a restore as well.  It runs
+ * CREATE TRIGGER as the caller could, so that event triggers and audits see it.
  */
 #include "postgres.h"
 
@@ -16,11 +17,14 @@
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "commands/defrem.h"
+#include "commands/event_trigger.h"
 #include "commands/trigger.h"
 #include "common/hashfn.h"
+#include "executor/spi.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
+#include "tcop/tcopprot.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/array.h"
@@ -49,7 +53,7 @@ static const struct
 {
 	int position;
 	const char *name;
-} list_arguments[LIST_OPTIONS] = {
+} list_arguments[OPTION_ABSENT] = {
 	{4, "key"}, {2, "columns"}, {3, "exclude"}, {5, "headers"}};
 
 PG_FUNCTION_INFO_V1(sr_capture_table);
@@ -132,7 +136,7 @@ options_from_arguments(FunctionCallInfo fcinfo)
 							  .only_changed = arg_flag(fcinfo, 7),
 							  .exact_text = arg_flag(fcinfo, 8)};
 
-	for (int option = 0; option < LIST_OPTIONS; option++)
+	for (int option = 0; option < OPTION_ABSENT; option++)
 	{
 		int position = list_arguments[option].position;
 
@@ -159,6 +163,36 @@ refuse_if_excluded(const CaptureOptions *options, const char *column,
 					 where, where)));
 }
 
+/*
+ * Migrations leave names in an option that no column has.  A call may repeat
+ * such an option, but only whole: one from before a rename would otherwise
+ * succeed, and end the exclusion of the renamed column.
+ */
+static void
+keep_absent_names(CaptureOptions *options, const CaptureTrigger *own)
+{
+	CaptureOptions present = capture_options_read(&own->trigger);
+	ListCell *cell;
+
+	for (int option = 0; option < OPTION_ABSENT; option++)
+	{
+		bool whole = true;
+		bool any_absent = false;
+
+		foreach(cell, present.names[option])
+		{
+			whole &= capture_options_name(options, option, lfirst(cell));
+			any_absent |=
+				capture_options_name(&present, OPTION_ABSENT, lfirst(cell)) &&
+				capture_options_name(options, option, lfirst(cell));
+		}
+		if (any_absent && !whole)
+			return;
+	}
+	options->given[OPTION_ABSENT] = present.given[OPTION_ABSENT];
+	options->names[OPTION_ABSENT] = present.names[OPTION_ABSENT];
+}
+
 /* Each name must be a column's, and no excluded value may get out another way.
  */
 static void
@@ -166,14 +200,15 @@ check_columns(Relation rel, const CaptureOptions *options)
 {
 	ListCell *cell;
 
-	for (int option = 0; option < LIST_OPTIONS; option++)
+	for (int option = 0; option < OPTION_ABSENT; option++)
 	{
 		foreach(cell, options->names[option])
 		{
 			const char *name = lfirst(cell);
 
 			if (strlen(name) >= NAMEDATALEN ||
-				get_attnum(RelationGetRelid(rel), name) <= 0)
+				(get_attnum(RelationGetRelid(rel), name) <= 0 &&
+				 !capture_options_name(options, OPTION_ABSENT, name)))
 				ereport(
 					ERROR,
 					(errcode(ERRCODE_UNDEFINED_COLUMN),
@@ -270,43 +305,56 @@ trigger_name(Oid relid, const char *stream)
 													  (int) strlen(name))));
 }
 
-/* Creates or replaces the Wanted trigger.  create.c checks it like any other.
- */
 static void
-create_trigger(void *arg)
+run_command(const char *sql)
 {
-	const Wanted *wanted = arg;
-	CreateTrigStmt *create = makeNode(CreateTrigStmt);
+	SPI_connect();
+	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
+		elog(ERROR, "could not execute \"%s\"", sql);
+	SPI_finish();
+}
+
+/* Creates or replaces the trigger.  create.c checks it like any other. */
+static void
+create_trigger(const Wanted *wanted)
+{
+	StringInfoData sql;
 	ListCell *cell;
 
-	create->replace =
-		manage_find_trigger(wanted->relid, linitial(wanted->arguments)) != NULL;
-	create->trigname = wanted->name;
-	create->row = true;
-	create->timing = TRIGGER_TYPE_AFTER;
-	create->events =
-		TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE;
+	initStringInfo(&sql);
+	appendStringInfo(
+		&sql,
+		"CREATE %sTRIGGER %s AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW EXECUTE FUNCTION " EXTENSION_SCHEMA
+		".capture(",
+		manage_find_trigger(wanted->relid, linitial(wanted->arguments))
+			? "OR REPLACE "
+			: "",
+		quote_identifier(wanted->name), qualified_table_name(wanted->relid));
 	foreach(cell, wanted->arguments)
-		create->args = lappend(create->args, makeString(lfirst(cell)));
-	CreateTriggerFiringOn(create, NULL, wanted->relid, InvalidOid, InvalidOid,
-						  InvalidOid, capture_function(), InvalidOid, NULL,
-						  false, false, TRIGGER_FIRES_ALWAYS);
+		appendStringInfo(&sql, "%s%s",
+						 foreach_current_index(cell) > 0 ? ", " : "",
+						 quote_literal_cstr(lfirst(cell)));
+	appendStringInfoChar(&sql, ')');
+	run_command(sql.data);
 }
 
 /* Under this lock, checks the options and returns whether there is work to do.
  */
 static bool
-needs_trigger(Wanted *wanted, const CaptureOptions *options, LOCKMODE lock)
+needs_trigger(Wanted *wanted, CaptureOptions options, LOCKMODE lock)
 {
 	Relation rel = relation_open(wanted->relid, lock);
-	CaptureTrigger *own = manage_find_trigger(wanted->relid, options->stream);
+	CaptureTrigger *own = manage_find_trigger(wanted->relid, options.stream);
 
-	check_columns(rel, options);
-	check_no_other_trigger(wanted->relid, options->stream, own);
-	wanted->name = own ? own->trigger.tgname
-					   : trigger_name(wanted->relid, options->stream);
+	if (own != NULL)
+		keep_absent_names(&options, own);
+	check_columns(rel, &options);
+	check_no_other_trigger(wanted->relid, options.stream, own);
+	wanted->name =
+		own ? own->trigger.tgname : trigger_name(wanted->relid, options.stream);
+	wanted->arguments = capture_options_write(&options);
 	relation_close(rel, lock == AccessShareLock ? lock : NoLock);
-	return !is_in_place(wanted, options->stream);
+	return !is_in_place(wanted, options.stream);
 }
 
 /* A call that changes nothing takes no lock that would stop a writer. */
@@ -314,7 +362,7 @@ Datum
 sr_capture_table(PG_FUNCTION_ARGS)
 {
 	CaptureOptions options = options_from_arguments(fcinfo);
-	Wanted wanted = {.arguments = capture_options_write(&options)};
+	Wanted wanted;
 	Feed feed;
 
 	arg_require(fcinfo, 0, "table");
@@ -323,21 +371,48 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	manage_check_table(feed.table);
 	feed.stream = stream_lookup(options.stream, STREAM_PUBLISH, false);
 
-	if (needs_trigger(&wanted, &options, AccessShareLock) &&
-		needs_trigger(&wanted, &options, ShareRowExclusiveLock))
-		command_run(create_trigger, &wanted, false);
+	if (needs_trigger(&wanted, options, AccessShareLock) &&
+		needs_trigger(&wanted, options, ShareRowExclusiveLock))
+		create_trigger(&wanted);
 	state_confirm_name(feed);
 	PG_RETURN_VOID();
 }
 
-static void
-drop_trigger(void *arg)
+static char *
+drop_command(const CaptureTrigger *trigger)
 {
-	ObjectAddress trigger;
+	return psprintf("DROP TRIGGER %s ON %s",
+					quote_identifier(trigger->trigger.tgname),
+					qualified_table_name(trigger->relid));
+}
 
-	ObjectAddressSet(trigger, TriggerRelationId,
-					 ((CaptureTrigger *) arg)->trigger.tgoid);
-	performDeletion(&trigger, DROP_RESTRICT, 0);
+/*
+ * DROP TRIGGER is for the table's owner alone.  For another who may end the
+ * capture, this does what that command would, with its event triggers.
+ */
+static void
+drop_for_another(void *arg)
+{
+	const CaptureTrigger *trigger = arg;
+	Node *command =
+		linitial_node(RawStmt, pg_parse_query(drop_command(trigger)))->stmt;
+	bool collecting = EventTriggerBeginCompleteQuery();
+	ObjectAddress address;
+
+	ObjectAddressSet(address, TriggerRelationId, trigger->trigger.tgoid);
+	PG_TRY();
+	{
+		EventTriggerDDLCommandStart(command);
+		performDeletion(&address, DROP_RESTRICT, 0);
+		EventTriggerSQLDrop(command);
+		EventTriggerDDLCommandEnd(command);
+	}
+	PG_FINALLY();
+	{
+		if (collecting)
+			EventTriggerEndCompleteQuery();
+	}
+	PG_END_TRY();
 }
 
 /* The table's owner may end its capture, and so may whoever could begin it. */
@@ -351,19 +426,30 @@ check_may_drop(Oid relid, const char *stream)
 	stream_lookup(stream, STREAM_PUBLISH, true);
 }
 
-/* Ends the table's capture, if it has one.  Returns whether it had. */
+/*
+ * Returns whether the table, or one of that name, was captured.  The capture is
+ * forgotten first, so that the loss of its trigger raises no alert.
+ */
 static bool
-end_capture(Oid relid, const char *stream)
+end_capture(Feed feed, const char *stream, const char *name)
 {
-	CaptureTrigger *trigger;
+	CaptureTrigger *trigger = NULL;
+	bool remembered;
 
-	if (manage_find_trigger(relid, stream) == NULL)
-		return false;
-	LockRelationOid(relid, AccessExclusiveLock);
-	trigger = manage_find_trigger(relid, stream);
-	if (trigger != NULL)
-		command_run(drop_trigger, trigger, true);
-	return trigger != NULL;
+	if (OidIsValid(feed.table) &&
+		manage_find_trigger(feed.table, stream) != NULL)
+	{
+		LockRelationOid(feed.table, AccessExclusiveLock);
+		trigger = manage_find_trigger(feed.table, stream);
+	}
+	remembered = state_forget(feed, name);
+	if (trigger == NULL)
+		return remembered;
+	if (compat_owns_relation(feed.table, GetUserId()))
+		run_command(drop_command(trigger));
+	else
+		command_run(drop_for_another, trigger);
+	return true;
 }
 
 /* Takes a regclass, or a name, which may be that of a table that is gone. */
@@ -372,7 +458,6 @@ sr_drop_capture(PG_FUNCTION_ARGS)
 {
 	char *stream = arg_text(fcinfo, 1, "stream");
 	char *name = NULL;
-	bool found;
 	Feed feed;
 
 	arg_require(fcinfo, 0, "table");
@@ -394,8 +479,7 @@ sr_drop_capture(PG_FUNCTION_ARGS)
 
 	check_may_drop(feed.table, stream);
 	feed.stream = stream_lookup(stream, STREAM_CAPTURE, true);
-	found = OidIsValid(feed.table) && end_capture(feed.table, stream);
-	PG_RETURN_BOOL(state_forget(feed, name) || found);
+	PG_RETURN_BOOL(end_capture(feed, stream, name));
 }
 
 /* A list of names as an array, or NULL if the option is not given. */
@@ -427,7 +511,7 @@ sr_trigger_options(PG_FUNCTION_ARGS)
 	options = capture_options_read(&trigger->trigger);
 	result_begin_row(&result, fcinfo);
 	result_add(&result, BoolGetDatum(options.managed), true);
-	for (int option = 0; option < LIST_OPTIONS; option++)
+	for (int option = 0; option < OPTION_ABSENT; option++)
 		result_names(&result, &options, option);
 	result_add(&result, BoolGetDatum(options.skip_unchanged), true);
 	result_add(&result, BoolGetDatum(options.only_changed), true);

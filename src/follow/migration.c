@@ -7,6 +7,11 @@
  * capture_table, what happened to a table and its partitions adds up to at most
  * one ALTER or DROP event, published with writers locked out, so that it
  * comes between the rows of the old shape and those of the new.
+ *
+ * Anyone can capture a table that uses another role's type or schema, and then
+ * lock the table or put the stream out of service.  So only a user who owns
+ * both waits for them, or fails with them.  For any other, what cannot be done
+ * at once is given up, and the table then needs a backfill.
  */
 #include "postgres.h"
 
@@ -14,71 +19,84 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
+#include "catalog/pg_enum.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
-#include "storage/proc.h"
 #include "utils/fmgroids.h"
-#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
+#include "utils/syscache.h"
+#include "utils/timestamp.h"
 
 #include "capture/event.h"
 #include "capture/order.h"
+#include "follow/locks.h"
 #include "follow/migration.h"
 #include "follow/repair.h"
+#include "follow/shape.h"
 #include "follow/state.h"
+#include "publish/pending.h"
 #include "util/extension.h"
-#include "util/subtransaction.h"
 
-/* What there is to say about one trigger that capture_table has made. */
-typedef struct News
-{
-	Oid trigger;
-	const char *missed_rows; /* why rows changed without events, or NULL */
-	const char *if_any_rows; /* likewise, unless the table is empty */
-} News;
+/* How long one command waits, in all, for other roles' tables and streams. */
+#define PATIENCE_MS 250
+
+#define UNANNOUNCED "a migration could not be announced"
 
 typedef struct Migration
 {
 	Command *command;
+	TimestampTz deadline; /* for those waits */
+
+	/* These differ by the command's work, and by nobody else's. */
 	Snapshot before;
+	Snapshot after;
+
 	List *retyped;	/* Columns whose values now read differently */
-	List *reshaped; /* OIDs of the tables whose events now read differently */
+	List *extended; /* Columns that hold an enum which has gained a value */
 	List *news;
 } Migration;
+
+/* What there is to say about one trigger that capture_table has made. */
+typedef struct News
+{
+	Migration *migration;
+	CaptureTrigger *trigger;
+	Feed feed;
+	TableShape *dropped;	 /* the table as it was, if it is gone */
+	bool reshaped;			 /* the events of its rows now read differently */
+	const char *missed_rows; /* why rows changed without events, or NULL */
+	const char *if_any_rows; /* the same, unless the table is empty */
+} News;
 
 /* A table that the command has touched.  Either shape may be NULL. */
 typedef struct Touched
 {
+	Migration *migration;
 	Oid relid;
 	TableShape *before;
 	TableShape *after;
+	List *old_triggers;
+	List *triggers;
 } Touched;
 
-/* An attempt to lock the writers of several tables out. */
-typedef struct LockOut
-{
-	List *tables;
-	int reached; /* the index of the one that it is waiting for */
-	int patience_ms;
-} LockOut;
-
-/* Notes the columns that hold a type's values, however deep inside others. */
+/* Adds the columns of a type to one list, and the types made of it to another.
+ */
 static void
-find_columns_of_type(Migration *migration, Oid type)
+find_users_of_type(Oid type, List **columns, List **types)
 {
 	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	ScanKeyData keys[2];
 	SysScanDesc scan;
 	HeapTuple tuple;
 
-	check_stack_depth();
 	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
 				F_OIDEQ, ObjectIdGetDatum(TypeRelationId));
 	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
@@ -89,40 +107,57 @@ find_columns_of_type(Migration *migration, Oid type)
 	{
 		Form_pg_depend user = (Form_pg_depend) GETSTRUCT(tuple);
 
+		CHECK_FOR_INTERRUPTS();
 		if (user->classid == TypeRelationId)
-			find_columns_of_type(migration, user->objid);
+			*types = list_append_unique_oid(*types, user->objid);
 		else if (user->classid == RelationRelationId && user->objsubid > 0 &&
 				 OidIsValid(get_rel_type_id(user->objid)))
 		{
-			migration->retyped =
-				lappend(migration->retyped, palloc(sizeof(Column)));
-			*(Column *) llast(migration->retyped) =
-				(Column){user->objid, user->objsubid};
-			find_columns_of_type(migration, get_rel_type_id(user->objid));
+			*columns = lappend(*columns, palloc(sizeof(Column)));
+			*(Column *) llast(*columns) = (Column){user->objid, user->objsubid};
+			*types =
+				list_append_unique_oid(*types, get_rel_type_id(user->objid));
 		}
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 }
 
+/* The Columns that hold a type's values, however deep inside other types. */
+static List *
+columns_of_type(Oid type)
+{
+	List *types = list_make1_oid(type);
+	List *columns = NIL;
+
+	for (int i = 0; i < list_length(types); i++)
+		find_users_of_type(list_nth_oid(types, i), &columns, &types);
+	return columns;
+}
+
 /* Any table's row type can be a column's, as a composite type can. */
 static void
 find_columns_of_row_type(Migration *migration, Oid relid)
 {
-	int known = list_length(migration->retyped);
 	Oid type = get_rel_type_id(relid);
+	List *columns = OidIsValid(type) ? columns_of_type(type) : NIL;
 	TableShape *before;
 	TableShape *after;
 
-	if (OidIsValid(type))
-		find_columns_of_type(migration, type);
-	if (list_length(migration->retyped) == known)
+	if (columns == NIL)
 		return;
 	before = table_shape_read(relid, migration->before);
-	after = table_shape_read(relid, NULL);
-	if (before == NULL || after == NULL ||
-		!table_shape_columns_differ(before, after))
-		migration->retyped = list_truncate(migration->retyped, known);
+	after = table_shape_read(relid, migration->after);
+	if (before != NULL && after != NULL &&
+		table_shape_columns_differ(before, after))
+		migration->retyped = list_concat(migration->retyped, columns);
+}
+
+static int
+count_enum_values(Oid type, Snapshot snapshot)
+{
+	return list_length(catalog_rows(EnumRelationId, EnumTypIdLabelIndexId,
+									Anum_pg_enum_enumtypid, type, snapshot));
 }
 
 static List *
@@ -139,21 +174,36 @@ find_touched(Migration *migration)
 {
 	Command *command = migration->command;
 	List *tables = without_repeats(list_copy(command->tables));
+	List *columns = NIL;
 	ListCell *cell;
 
 	foreach(cell, command->types)
-		find_columns_of_type(migration, lfirst_oid(cell));
+	{
+		Oid type = lfirst_oid(cell);
+		List *users = columns_of_type(type);
+
+		columns = list_concat(columns, users);
+		if (count_enum_values(type, migration->before) !=
+			count_enum_values(type, migration->after))
+			migration->extended = list_concat(migration->extended, users);
+	}
+	foreach(cell, command->retyped)
+		migration->retyped =
+			list_concat(migration->retyped, columns_of_type(lfirst_oid(cell)));
 	foreach(cell, tables)
 		find_columns_of_row_type(migration, lfirst_oid(cell));
-	foreach(cell, migration->retyped)
+	foreach(cell, list_concat(columns, migration->retyped))
 		tables = lappend_oid(tables, ((Column *) lfirst(cell))->relid);
-	foreach(cell,
-			command->schemas ? capture_triggers_of(InvalidOid, NULL) : NIL)
-	{
-		Oid relid = ((CaptureTrigger *) lfirst(cell))->relid;
 
-		if (list_member_oid(command->schemas, get_rel_namespace(relid)))
-			tables = lappend_oid(tables, relid);
+	/* A schema's name is part of its tables' names, and of its types'. */
+	foreach(cell, command->renamed_schema
+					  ? capture_triggers_of(InvalidOid, NULL)
+					  : NIL)
+	{
+		CaptureTrigger *trigger = lfirst(cell);
+
+		if (!OidIsValid(trigger->parent) && !trigger->trigger.tgisinternal)
+			tables = lappend_oid(tables, trigger->relid);
 	}
 	return without_repeats(tables);
 }
@@ -174,24 +224,52 @@ columns_in(List *columns, Oid relid)
 	return attnums;
 }
 
-/* Asks for an ALTER event for the table that the trigger's events name. */
+/* Takes no lock.  The stream is InvalidOid if the command has dropped it too.
+ */
+static Feed
+feed_of(const CaptureTrigger *trigger)
+{
+	return (Feed){get_relname_relid(trigger->trigger.tgargs[0],
+									get_namespace_oid(STREAM_SCHEMA, true)),
+				  trigger->relid};
+}
+
+/* Rights over the owner do not count, or every table would be a superuser's. */
+static bool
+is_own(Oid relid)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+
+	return tuple != NULL &&
+		   ((Form_pg_class) GETSTRUCT(tuple))->relowner == GetUserId();
+}
+
+/* A LossReporter. */
+static void
+note_unannounced(Oid stream, Oid table)
+{
+	state_note_missed_rows((Feed){stream, table}, UNANNOUNCED);
+}
+
+/* Asks for an event about the table that the trigger's events name. */
 static News *
 add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 		 const char *missed_rows)
 {
-	Oid top = capture_trigger_top(trigger, snapshot)->trigger.tgoid;
+	CaptureTrigger *top = capture_trigger_top(trigger, snapshot);
 	News *news = NULL;
 	ListCell *cell;
 
 	foreach(cell, migration->news)
 	{
-		if (((News *) lfirst(cell))->trigger == top)
+		if (((News *) lfirst(cell))->trigger->trigger.tgoid ==
+			top->trigger.tgoid)
 			news = lfirst(cell);
 	}
 	if (news == NULL)
 	{
-		news = palloc0(sizeof(News));
-		news->trigger = top;
+		news = palloc(sizeof(News));
+		*news = (News){migration, top, feed_of(top)};
 		migration->news = lappend(migration->news, news);
 	}
 	if (missed_rows != NULL)
@@ -199,27 +277,20 @@ add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 	return news;
 }
 
-/* The stream is InvalidOid if the command has dropped it too. */
-static Feed
-feed_of(const CaptureTrigger *trigger)
-{
-	return (Feed){
-		stream_lookup(trigger->trigger.tgargs[0], STREAM_CAPTURE, true),
-		trigger->relid};
-}
-
-/* Publishes an ALTER or a DROP.  The caller has locked the stream. */
+/* Publishes an ALTER or a DROP. */
 static void
-announce(Migration *migration, Feed feed, const char *op,
+announce(Migration *migration, const CaptureTrigger *trigger, const char *op,
 		 const TableShape *table, const char *members)
 {
 	Event event = event_of_table(
 		op, capture_table_members(table->schema, table->name), members);
 	Stream stream;
 
-	stream_open_locked(&stream, feed.stream);
-	order_publish_barrier(&stream, &event, feed.table,
+	stream_open(&stream, trigger->trigger.tgargs[0], STREAM_CAPTURE);
+	order_publish_barrier(&stream, &event, trigger->relid,
 						  MomentOfCommand(migration->command->last));
+	if (table->owner != GetUserId() || !is_own(stream.relid))
+		pending_make_optional(&stream, trigger->relid, note_unannounced);
 	stream_close(&stream);
 }
 
@@ -259,22 +330,22 @@ trigger_removed(Migration *migration, const Touched *table,
 		return;
 	}
 	feed = feed_of(trigger);
-	if (!OidIsValid(feed.stream) || migration->command->deliberate)
+	if (!OidIsValid(feed.stream))
 		return;
 	if (table->after == NULL)
-		announce(migration, feed, "DROP", table->before, "");
+		add_news(migration, trigger, NULL, NULL)->dropped = table->before;
 	state_end(feed, table->after == NULL ? "the table was dropped"
 										 : "its trigger was dropped");
 }
 
-/* Whether events show a column whose type's values now read differently. */
+/* Whether events show any of those Columns that are this table's. */
 static bool
-uses_retyped_column(Migration *migration, Oid relid, const CapturedShape *shape)
+uses_any(List *columns, Oid relid, const CapturedShape *shape)
 {
-	Bitmapset *retyped = columns_in(migration->retyped, relid);
+	Bitmapset *attnums = columns_in(columns, relid);
 	int attnum = -1;
 
-	while ((attnum = bms_next_member(retyped, attnum)) >= 0)
+	while ((attnum = bms_next_member(attnums, attnum)) >= 0)
 	{
 		Form_pg_attribute column = table_shape_column(shape->table, attnum);
 
@@ -313,7 +384,7 @@ trigger_kept(Migration *migration, const Touched *table,
 		&before, &after, columns_in(migration->command->altered, table->relid));
 	bool is_top = !OidIsValid(trigger->parent);
 
-	if (uses_retyped_column(migration, table->relid, &after))
+	if (uses_any(migration->retyped, table->relid, &after))
 		change.missed_rows = "a column's type was altered";
 	if (old->trigger.tgenabled == TRIGGER_DISABLED &&
 		trigger->trigger.tgenabled != TRIGGER_DISABLED)
@@ -321,10 +392,11 @@ trigger_kept(Migration *migration, const Touched *table,
 	if (change.missed_rows != NULL)
 		add_news(migration, trigger, NULL, NULL)->if_any_rows =
 			change.missed_rows;
-	else if (is_top && change.any)
-		add_news(migration, trigger, NULL, NULL);
 	if (is_top && (change.any || change.missed_rows != NULL))
-		migration->reshaped = lappend_oid(migration->reshaped, table->relid);
+		add_news(migration, trigger, NULL, NULL)->reshaped = true;
+	else if (is_top && (change.redescribed ||
+						uses_any(migration->extended, table->relid, &after)))
+		add_news(migration, trigger, NULL, NULL);
 	if (is_top && change.renamed)
 	{
 		state_rename(feed_of(trigger));
@@ -367,11 +439,14 @@ any_feeds(List *triggers, const char *stream)
 	return false;
 }
 
-/* Works out the news from a table's triggers as they were and as they are. */
+/* Works out the news from a Touched's triggers as they were and as they are. */
 static void
-compare_triggers(Migration *migration, const Touched *table, List *before,
-				 List *after)
+compare_triggers(void *arg)
 {
+	const Touched *table = arg;
+	Migration *migration = table->migration;
+	List *before = table->old_triggers;
+	List *after = table->triggers;
 	ListCell *cell;
 
 	foreach(cell, before)
@@ -399,24 +474,37 @@ compare_triggers(Migration *migration, const Touched *table, List *before,
 	}
 }
 
-/* pg_upgrade carries the extension's tables over as they are. */
+/* Finds the news of one table. */
 static void
 follow_table(Migration *migration, Oid relid)
 {
-	List *before = capture_triggers_of(relid, migration->before);
-	List *after = capture_triggers_of(relid, NULL);
-	Touched table = {relid};
+	Touched table = {migration, relid,
+					 .old_triggers =
+						 capture_triggers_of(relid, migration->before),
+					 .triggers = capture_triggers_of(relid, migration->after)};
+	List *triggers = list_concat_copy(table.old_triggers, table.triggers);
+	bool own;
 	ListCell *cell;
 
-	if (before == NIL && after == NIL)
+	if (triggers == NIL)
 		return;
 	table.before = table_shape_read(relid, migration->before);
-	table.after = table_shape_read(relid, NULL);
-	foreach(cell, after)
-		repair_trigger(lfirst(cell), table.before, table.after);
-	if (!IsBinaryUpgrade && !extension_is_outdated())
-		compare_triggers(migration, &table, before,
-						 capture_triggers_of(relid, NULL));
+	table.after = table_shape_read(relid, migration->after);
+	own = (table.after ? table.after : table.before)->owner == GetUserId();
+	foreach(cell, triggers)
+		own &= is_own(feed_of(lfirst(cell)).stream);
+	if (own)
+		compare_triggers(&table);
+	else if (!locks_try_until(migration->deadline, compare_triggers, &table))
+	{
+		foreach(cell, triggers)
+		{
+			CaptureTrigger *trigger = lfirst(cell);
+
+			if (capture_trigger_is_managed(&trigger->trigger, NULL))
+				add_news(migration, trigger, migration->before, UNANNOUNCED);
+		}
+	}
 }
 
 /* Migrations that set up a new database leave no mirror behind. */
@@ -438,34 +526,62 @@ why_rows_changed(const News *news, Oid relid)
 	return NULL;
 }
 
-/* There is nothing to say of the partitions of a table whose capture has ended.
+/* The catalogs as they now are, with this transaction's commands before one. */
+static Snapshot
+snapshot_before(CommandId command)
+{
+	/* Registering makes a copy, which is ours to change. */
+	Snapshot snapshot = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
+
+	snapshot->curcid = command;
+	return snapshot;
+}
+
+/*
+ * Publishes a News of a table that is still there.  Two commands that alter a
+ * table's types may hold no lock on it.  They take turns here, so that the
+ * later event describes both changes.
  */
 static void
-announce_alter(Migration *migration, const News *news)
+announce_alter(void *arg)
 {
-	CaptureTrigger *trigger = capture_trigger_fetch(news->trigger, NULL);
-	CaptureTrigger *old =
-		capture_trigger_fetch(news->trigger, migration->before);
+	const News *news = arg;
+	Oid oid = news->trigger->trigger.tgoid;
+	CaptureTrigger *trigger;
+	CaptureTrigger *old;
 	CapturedShape before;
 	CapturedShape after;
+	Snapshot snapshot;
 	const char *cause;
-	Feed feed;
 
+	LockDatabaseObject(TriggerRelationId, oid, 0, ExclusiveLock);
+	trigger = capture_trigger_fetch(oid, NULL);
+
+	/* There is nothing to say of the partitions of a capture that has ended. */
 	if (trigger == NULL || !capture_trigger_is_managed(&trigger->trigger, NULL))
 		return;
-	feed = feed_of(trigger);
-	before = after = (CapturedShape){table_shape_read(feed.table, NULL),
+	snapshot = snapshot_before(news->migration->command->first);
+	old = capture_trigger_fetch(oid, snapshot);
+	before = after = (CapturedShape){table_shape_read(trigger->relid, NULL),
 									 capture_options_read(&trigger->trigger)};
 	if (old != NULL)
-		before =
-			(CapturedShape){table_shape_read(feed.table, migration->before),
-							capture_options_read(&old->trigger)};
+		before = (CapturedShape){table_shape_read(trigger->relid, snapshot),
+								 capture_options_read(&old->trigger)};
 
-	cause = why_rows_changed(news, feed.table);
-	announce(migration, feed, "ALTER", after.table,
+	cause = why_rows_changed(news, trigger->relid);
+	announce(news->migration, trigger, "ALTER", after.table,
 			 captured_shape_describe(&before, &after, cause != NULL));
+	UnregisterSnapshot(snapshot);
 	if (cause != NULL)
-		state_note_missed_rows(feed, cause);
+		state_note_missed_rows(news->feed, cause);
+}
+
+static void
+announce_drop(void *arg)
+{
+	const News *news = arg;
+
+	announce(news->migration, news->trigger, "DROP", news->dropped, "");
 }
 
 /*
@@ -474,76 +590,63 @@ announce_alter(Migration *migration, const News *news)
  * would then follow the ALTER.  Most other commands have these locks already.
  */
 static void
-lock_out_writers(Oid relid)
+lock_out_writers(Migration *migration)
 {
-	LockRelationOid(relid, ShareRowExclusiveLock);
-	if (get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE)
-		find_all_inheritors(relid, ShareRowExclusiveLock, NULL);
-}
+	List *own = NIL;
+	ListCell *cell;
 
-/* For subtransaction_run.  Only the first table is waited for without limit. */
-static void
-try_lock_out(void *arg)
-{
-	LockOut *attempt = arg;
-	int level;
-
-	attempt->reached = 0;
-	lock_out_writers(linitial_oid(attempt->tables));
-	level = NewGUCNestLevel();
-	set_config_option("lock_timeout", psprintf("%d", attempt->patience_ms),
-					  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
-					  false);
-	while (++attempt->reached < list_length(attempt->tables))
-		lock_out_writers(list_nth_oid(attempt->tables, attempt->reached));
-	AtEOXact_GUC(true, level);
-}
-
-/*
- * A writer that has one of the tables may be about to want another that is
- * locked already.  So before that counts as a deadlock, this lets go of them
- * all, and starts again with the one that was busy.  It grows more patient, or
- * long writers could keep it out for ever.
- */
-static void
-lock_out_writers_of_all(List *tables)
-{
-	LockOut attempt = {tables, .patience_ms = DeadlockTimeout / 10 + 1};
-	ErrorData *error;
-
-	while (tables != NIL &&
-		   (error = subtransaction_run(try_lock_out, &attempt)) != NULL)
+	foreach(cell, migration->news)
 	{
-		Oid busy;
+		News *news = lfirst(cell);
 
-		if (attempt.reached == 0 ||
-			error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
-			ReThrowError(error);
-		busy = list_nth_oid(attempt.tables, attempt.reached);
-		attempt.tables = lcons_oid(busy, list_delete_oid(attempt.tables, busy));
-		attempt.patience_ms = Min(attempt.patience_ms, PG_INT32_MAX / 2) * 2;
+		if (news->reshaped && is_own(news->feed.table))
+			own = lappend_oid(own, news->feed.table);
+		else if (news->reshaped &&
+				 !locks_try_until(migration->deadline, locks_keep_writers_out,
+								  &news->feed.table))
+			news->missed_rows = "it was in use during another role's migration";
 	}
+	locks_keep_writers_out_of_all(without_repeats(own));
 }
 
-/* The catalogs as they now are, but for what the command has done. */
-static Snapshot
-snapshot_before(const Command *command)
+static void
+follow_tables(Migration *migration)
 {
-	/* Registering makes a copy, which is ours to set back. */
-	Snapshot snapshot = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
+	ListCell *cell;
 
-	snapshot->curcid = command->first;
-	return snapshot;
+	migration->before = snapshot_before(migration->command->first);
+	migration->after = snapshot_before(InvalidCommandId);
+	foreach(cell, find_touched(migration))
+		follow_table(migration, lfirst_oid(cell));
+	UnregisterSnapshot(migration->before);
+	UnregisterSnapshot(migration->after);
+
+	lock_out_writers(migration);
+	foreach(cell, migration->news)
+	{
+		News *news = lfirst(cell);
+		void (*publish)(void *) =
+			news->dropped ? announce_drop : announce_alter;
+		bool own_table = news->dropped ? news->dropped->owner == GetUserId()
+									   : is_own(news->feed.table);
+
+		if (own_table && is_own(news->feed.stream))
+			publish(news);
+		else if (!locks_try_until(migration->deadline, publish, news))
+			state_note_missed_rows(news->feed, UNANNOUNCED);
+	}
 }
 
 /* Called when a command that has touched some relation or type is over. */
 void
 migration_finish(Command *command)
 {
-	Migration migration = {command};
+	Migration migration = {command, TimestampTzPlusMilliseconds(
+										GetCurrentTimestamp(), PATIENCE_MS)};
 	MemoryContext caller_context;
 	MemoryContext context;
-	ListCell *cell;
+	ListCell *table;
+	ListCell *trigger;
 
 	CommandCounterIncrement();
 	if (!OidIsValid(capture_function()))
@@ -552,17 +655,13 @@ migration_finish(Command *command)
 		CurrentMemoryContext, "stream_ring migration", ALLOCSET_DEFAULT_SIZES);
 	caller_context = MemoryContextSwitchTo(context);
 
-	migration.before = snapshot_before(command);
-	foreach(cell, find_touched(&migration))
-		follow_table(&migration, lfirst_oid(cell));
-	UnregisterSnapshot(migration.before);
-	lock_out_writers_of_all(without_repeats(migration.reshaped));
+	foreach(table, without_repeats(list_copy(command->tables)))
+		foreach(trigger, capture_triggers_of(lfirst_oid(table), NULL))
+			repair_trigger(lfirst(trigger));
 
-	/* A migration that this one has waited for has announced itself. */
-	migration.before = snapshot_before(command);
-	foreach(cell, migration.news)
-		announce_alter(&migration, lfirst(cell));
-	UnregisterSnapshot(migration.before);
+	/* pg_upgrade carries the extension's tables over as they are. */
+	if (!IsBinaryUpgrade && !extension_is_outdated())
+		follow_tables(&migration);
 
 	MemoryContextSwitchTo(caller_context);
 	MemoryContextDelete(context);

@@ -20,10 +20,10 @@ typedef struct Command
 	CommandId last;	 /* of its own work, which event triggers come after */
 	List *tables;	 /* OIDs */
 	List *altered;	 /* Column pointers */
-	List *types;	 /* OIDs of those whose values now read differently */
-	List *filled;  /* OIDs of partitions that came or went with rows in them */
-	List *schemas; /* OIDs of those that may have a new name */
-	bool deliberate; /* it is drop_capture, so an end of capture is no news */
+	List *types;	 /* OIDs of those that were altered */
+	List *retyped;	 /* OIDs of types whose values now read differently */
+	List *filled; /* OIDs of partitions that came or went with rows in them */
+	bool renamed_schema;
 } Command;
 
 extern void migration_finish(Command *command);

@@ -3,7 +3,13 @@
  *	  Keeping a capture trigger as it was meant, through a migration.
  *
  * Options name their columns, since a dump keeps names and not numbers.  The
- * server does not know that, so a rename or a drop is carried over here.
+ * server does not know that, so a rename or a drop is carried over here, at
+ * once: an event trigger may write to the table before the command is over.
+ *
+ * A column's type is often changed by putting a new column in its place, and
+ * nothing says which column is the successor but the name.  So columns=,
+ * exclude= and headers= follow a column to its new name, and keep the old name
+ * too.  While no column has that, absent= lists it.
  */
 #include "postgres.h"
 
@@ -17,77 +23,57 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
 
 #include "capture/truncate.h"
 #include "follow/repair.h"
+#include "follow/shape.h"
 
-/*
- * What a column is now called, or NULL if it is gone.  One that a command drops
- * and adds again is taken to be the same, so that it stays excluded.
- */
-static char *
-new_name_of(char *name, const TableShape *before, const TableShape *after)
-{
-	Form_pg_attribute old = table_shape_find(before, name);
-	Form_pg_attribute column =
-		old ? table_shape_column(after, old->attnum) : NULL;
-
-	if (column != NULL)
-		return NameStr(column->attname);
-	return old == NULL || table_shape_find(after, name) != NULL ? name : NULL;
-}
-
-/* Brings the options up to date with the table.  Returns whether any changed.
- */
-static bool
-follow_columns(CaptureOptions *options, const TableShape *before,
-			   const TableShape *after)
-{
-	bool changed = false;
-
-	for (int option = 0; option < LIST_OPTIONS; option++)
-	{
-		List *names = NIL;
-		ListCell *cell;
-
-		foreach(cell, options->names[option])
-		{
-			char *name = new_name_of(lfirst(cell), before, after);
-
-			changed |= name == NULL || strcmp(name, lfirst(cell)) != 0;
-			if (name != NULL)
-				names = lappend(names, name);
-		}
-
-		/* Part of a key is no key, so the primary key takes over. */
-		if (option == OPTION_KEY &&
-			list_length(names) < list_length(options->names[option]))
-			options->given[option] = false;
-		options->names[option] = names;
-	}
-	return changed;
-}
-
-/* A column that later takes the name, as in a swap, will be published. */
+/* Makes an option list the name, or not list it. */
 static void
-warn_of_dropped_exclusions(const CaptureTrigger *trigger,
-						   const CaptureOptions *options,
-						   const TableShape *before, const TableShape *after)
+set_listed(CaptureOptions *options, ListOption option, char *name, bool listed)
 {
+	List **names = &options->names[option];
 	ListCell *cell;
 
-	if (OidIsValid(trigger->parent) || options->given[OPTION_COLUMNS])
-		return;
-	foreach(cell, options->names[OPTION_EXCLUDE])
+	foreach(cell, *names)
 	{
-		if (new_name_of(lfirst(cell), before, after) == NULL)
-			ereport(
-				NOTICE,
-				(errmsg(
-					 "capture of table \"%s\" into stream \"%s\" no longer excludes the name \"%s\"",
-					 after->name, options->stream, (char *) lfirst(cell)),
-				 errhint(
-					 "If another column takes its place, exclude that one too.")));
+		if (!listed && strcmp(lfirst(cell), name) == 0)
+			*names = foreach_delete_current(*names, cell);
+	}
+	if (listed && !capture_options_name(options, option, name))
+		*names = lappend(*names, name);
+	if (option == OPTION_ABSENT)
+		options->given[option] = *names != NIL;
+}
+
+/*
+ * A rename may bring an excluded column to the name of a header, or a header or
+ * a part of the key to an excluded name.  The exclusion then prevails.
+ */
+static void
+follow_rename(CaptureOptions *options, char *old, char *new)
+{
+	bool was_header = capture_options_name(options, OPTION_HEADERS, old);
+	bool was_excluded = capture_options_name(options, OPTION_EXCLUDE, old);
+	bool becomes_excluded =
+		!was_excluded && capture_options_name(options, OPTION_EXCLUDE, new);
+	ListCell *cell;
+
+	if (was_excluded)
+		set_listed(options, OPTION_EXCLUDE, new, true);
+	if (capture_options_name(options, OPTION_COLUMNS, old))
+		set_listed(options, OPTION_COLUMNS, new, true);
+	if (was_header || was_excluded)
+		set_listed(options, OPTION_HEADERS, new,
+				   was_header && !becomes_excluded);
+	if (becomes_excluded && capture_options_name(options, OPTION_KEY, old))
+		options->given[OPTION_KEY] = false;
+	foreach(cell, options->names[OPTION_KEY])
+	{
+		if (strcmp(lfirst(cell), old) == 0)
+			lfirst(cell) = new;
 	}
 }
 
@@ -105,11 +91,13 @@ packed_arguments(List *arguments)
 	return PointerGetDatum(cstring_to_text_with_len(packed.data, packed.len));
 }
 
-/* Sets when the trigger fires, and its arguments unless they are NIL. */
+/* Sets when the trigger fires, and its options. */
 static void
-update_trigger(const CaptureTrigger *trigger, char enabled, List *arguments)
+update_trigger(const CaptureTrigger *trigger, char enabled,
+			   const CaptureOptions *options)
 {
 	Relation catalog = table_open(TriggerRelationId, RowExclusiveLock);
+	List *arguments = capture_options_write(options);
 	int columns[] = {Anum_pg_trigger_tgenabled, Anum_pg_trigger_tgnargs,
 					 Anum_pg_trigger_tgargs};
 	Datum values[] = {CharGetDatum(enabled),
@@ -127,42 +115,96 @@ update_trigger(const CaptureTrigger *trigger, char enabled, List *arguments)
 	if (!HeapTupleIsValid(tuple))
 		elog(ERROR, "could not find tuple for trigger %u",
 			 trigger->trigger.tgoid);
-	tuple = heap_modify_tuple_by_cols(tuple, RelationGetDescr(catalog),
-									  arguments != NIL ? lengthof(columns) : 1,
-									  columns, values, nulls);
+	tuple =
+		heap_modify_tuple_by_cols(tuple, RelationGetDescr(catalog),
+								  lengthof(columns), columns, values, nulls);
 	CatalogTupleUpdate(catalog, &tuple->t_self, tuple);
 	systable_endscan(scan);
 	table_close(catalog, RowExclusiveLock);
 
 	CacheInvalidateRelcacheByRelid(trigger->relid);
-	CommandCounterIncrement();
+}
+
+/* Whether any option lists the name. */
+static bool
+any_lists(const CaptureOptions *options, const char *name)
+{
+	for (int option = 0; option < OPTION_ABSENT; option++)
+	{
+		if (capture_options_name(options, option, name))
+			return true;
+	}
+	return false;
 }
 
 /*
- * before is NULL for a table that is new.  ENABLE TRIGGER ALL, which tools run
- * after a bulk load, would leave capture_table's triggers blind to replica
- * sessions, so whenever they are enabled they fire always.  The internal ones
- * are never disabled, since they ask their row triggers.
+ * For the object access hook, when a column is about to be dropped or has just
+ * been altered.  The caches still have its old name.
  */
 void
-repair_trigger(const CaptureTrigger *trigger, const TableShape *before,
-			   const TableShape *after)
+repair_column(Oid relid, int attnum, bool dropped)
+{
+	List *triggers = capture_triggers_of(relid, NULL);
+	char *old = get_attname(relid, (AttrNumber) attnum, true);
+	char *new = NULL;
+	ListCell *cell;
+
+	if (triggers == NIL || old == NULL)
+		return;
+	if (!dropped)
+		new = NameStr(
+			table_shape_column(table_shape_read(relid, SnapshotSelf), attnum)
+				->attname);
+	if (new != NULL && strcmp(old, new) == 0)
+		return;
+	foreach(cell, triggers)
+	{
+		CaptureTrigger *trigger = lfirst(cell);
+		CaptureOptions options = capture_options_read(&trigger->trigger);
+
+		if (!any_lists(&options, old))
+			continue;
+		if (new != NULL)
+			follow_rename(&options, old, new);
+		set_listed(&options, OPTION_ABSENT, old, any_lists(&options, old));
+		update_trigger(trigger, trigger->trigger.tgenabled, &options);
+	}
+}
+
+/*
+ * For when the command is over, so that a column of the key which it has
+ * dropped and added again stays in the key.
+ *
+ * ENABLE TRIGGER ALL, which tools run after a bulk load, would leave
+ * capture_table's triggers blind to replica sessions, so whenever they are
+ * enabled they fire always.  The internal ones are never disabled, since they
+ * ask their row triggers.
+ */
+void
+repair_trigger(const CaptureTrigger *trigger)
 {
 	CaptureOptions options = capture_options_read(&trigger->trigger);
 	char enabled = trigger->trigger.tgenabled;
-	bool renamed = false;
+	List *absent = list_copy(options.names[OPTION_ABSENT]);
+	bool changed = capture_options_drop_broken_key(&options, trigger->relid);
+	ListCell *cell;
 
-	if (before != NULL)
+	foreach(cell, absent)
 	{
-		warn_of_dropped_exclusions(trigger, &options, before, after);
-		renamed = follow_columns(&options, before, after);
+		if (get_attnum(trigger->relid, lfirst(cell)) <= 0 &&
+			any_lists(&options, lfirst(cell)))
+			continue;
+		set_listed(&options, OPTION_ABSENT, lfirst(cell), false);
+		changed = true;
 	}
 	if (trigger->trigger.tgisinternal ||
 		(options.managed && enabled != TRIGGER_DISABLED))
 		enabled = TRIGGER_FIRES_ALWAYS;
-	if (renamed || enabled != trigger->trigger.tgenabled)
-		update_trigger(trigger, enabled,
-					   renamed ? capture_options_write(&options) : NIL);
+	if (changed || enabled != trigger->trigger.tgenabled)
+	{
+		update_trigger(trigger, enabled, &options);
+		CommandCounterIncrement();
+	}
 	if (options.managed)
 		truncate_trigger_add(trigger);
 }

@@ -6,9 +6,8 @@
 #define SR_FOLLOW_REPAIR_H
 
 #include "capture/catalog.h"
-#include "follow/shape.h"
 
-extern void repair_trigger(const CaptureTrigger *trigger,
-						   const TableShape *before, const TableShape *after);
+extern void repair_column(Oid relid, int attnum, bool dropped);
+extern void repair_trigger(const CaptureTrigger *trigger);
 
 #endif

@@ -27,9 +27,10 @@
 #include "capture/plan.h"
 #include "follow/shape.h"
 #include "row_json/row_json_settings.h"
+#include "util/compat.h"
 
 /* The fixed parts of the rows whose indexed column has this OID. */
-static List *
+List *
 catalog_rows(Oid catalog_oid, Oid index, AttrNumber column, Oid value,
 			 Snapshot snapshot)
 {
@@ -53,6 +54,35 @@ catalog_rows(Oid catalog_oid, Oid index, AttrNumber column, Oid value,
 	return rows;
 }
 
+/* NULL if there is no such schema. */
+static char *
+schema_name(Oid schema, Snapshot snapshot)
+{
+	List *found = catalog_rows(NamespaceRelationId, NamespaceOidIndexId,
+							   Anum_pg_namespace_oid, schema, snapshot);
+
+	if (found == NIL)
+		return NULL;
+	return NameStr(((Form_pg_namespace) linitial(found))->nspname);
+}
+
+/* What a type is called.  An array goes by the name of its elements' type. */
+static char *
+type_name(Oid oid, Snapshot snapshot)
+{
+	List *found = catalog_rows(TypeRelationId, TypeOidIndexId, Anum_pg_type_oid,
+							   oid, snapshot);
+	Form_pg_type type;
+
+	if (found == NIL)
+		return "";
+	type = linitial(found);
+	if (IsTrueArrayType(type))
+		return type_name(type->typelem, snapshot);
+	return quote_qualified_identifier(schema_name(type->typnamespace, snapshot),
+									  NameStr(type->typname));
+}
+
 /* NULL if there is no such relation.  A NULL snapshot means the present. */
 TableShape *
 table_shape_read(Oid relid, Snapshot snapshot)
@@ -66,14 +96,12 @@ table_shape_read(Oid relid, Snapshot snapshot)
 	if (found == NIL)
 		return NULL;
 	class = linitial(found);
-	found = catalog_rows(NamespaceRelationId, NamespaceOidIndexId,
-						 Anum_pg_namespace_oid, class->relnamespace, snapshot);
-	if (found == NIL)
-		return NULL;
 	table = palloc(sizeof(TableShape));
-	*table = (TableShape){
-		NameStr(((Form_pg_namespace) linitial(found))->nspname),
-		NameStr(class->relname), class->relfilenode, class->reltype};
+	*table = (TableShape){schema_name(class->relnamespace, snapshot),
+						  NameStr(class->relname), class->relfilenode,
+						  class->relowner, snapshot};
+	if (table->schema == NULL)
+		return NULL;
 
 	foreach(cell, catalog_rows(AttributeRelationId, AttributeRelidNumIndexId,
 							   Anum_pg_attribute_attrelid, relid, snapshot))
@@ -146,7 +174,7 @@ same_name(Form_pg_attribute a, Form_pg_attribute b)
 	return strcmp(NameStr(a->attname), NameStr(b->attname)) == 0;
 }
 
-/* Whether a value of the row type would be written with other members. */
+/* Whether a value of the row type would be written differently. */
 bool
 table_shape_columns_differ(const TableShape *before, const TableShape *after)
 {
@@ -155,7 +183,10 @@ table_shape_columns_differ(const TableShape *before, const TableShape *after)
 
 	forboth(a, before->columns, b, after->columns)
 	{
-		if (!same_name(lfirst(a), lfirst(b)))
+		Form_pg_attribute old = lfirst(a);
+		Form_pg_attribute column = lfirst(b);
+
+		if (old->attnum != column->attnum || !same_name(old, column))
 			return true;
 	}
 	return list_length(before->columns) != list_length(after->columns);
@@ -195,14 +226,20 @@ covers(const CapturedShape *shape, Form_pg_attribute column)
 	return capture_options_cover(&shape->options, NameStr(column->attname));
 }
 
+static bool
+is_header(const CapturedShape *shape, Form_pg_attribute column)
+{
+	return capture_options_name(&shape->options, OPTION_HEADERS,
+								NameStr(column->attname));
+}
+
 /* Whether events show the column's values: in rows, in keys or in headers. */
 bool
 captured_shape_uses(const CapturedShape *shape, Form_pg_attribute column)
 {
 	return covers(shape, column) ||
 		   list_member_int(key_of(shape), column->attnum) ||
-		   capture_options_name(&shape->options, OPTION_HEADERS,
-								NameStr(column->attname));
+		   is_header(shape, column);
 }
 
 /* Whether values that a change of type has left alone also read the same. */
@@ -237,6 +274,18 @@ expression_of(const TableShape *table, Form_pg_attribute column)
 	return InvalidOid;
 }
 
+/* Whether an ALTER would say the same of a column's type and of its nulls. */
+static bool
+described_alike(const TableShape *before, Form_pg_attribute old,
+				const TableShape *after, Form_pg_attribute column)
+{
+	return compat_column_has_no_nulls(old, before->snapshot) ==
+			   compat_column_has_no_nulls(column, after->snapshot) &&
+		   (column->atttypid < FirstNormalObjectId ||
+			strcmp(type_name(old->atttypid, before->snapshot),
+				   type_name(column->atttypid, after->snapshot)) == 0);
+}
+
 /* Adds what has happened to one column that the table now has. */
 static void
 compare_column(ShapeChange *change, const CapturedShape *before,
@@ -261,10 +310,15 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 
 	change->any |= !same_name(old, column) ||
 				   old->atttypid != column->atttypid ||
-				   old->atttypmod != column->atttypmod ||
-				   old->attnotnull != column->attnotnull;
+				   old->atttypmod != column->atttypmod;
+	change->redescribed |=
+		covers(after, column) &&
+		!described_alike(before->table, old, after->table, column);
 	if (covers(after, column) && !covers(before, old))
 		change->missed_rows = "more columns are captured";
+	else if (!same_name(old, column) && is_header(after, column) &&
+			 !is_header(before, old))
+		change->missed_rows = "another column became a header";
 	else if ((altered && rewritten) ||
 			 !reads_the_same(old, column,
 							 list_member_int(key_of(after), column->attnum)))
@@ -358,8 +412,11 @@ captured_shape_describe_columns(StringInfo json, const CapturedShape *shape)
 		appendStringInfoString(json, ",\"type\":");
 		escape_json(json, format_type_with_typemod(column->atttypid,
 												   column->atttypmod));
-		appendStringInfo(json, ",\"not_null\":%s}",
-						 column->attnotnull ? "true" : "false");
+		appendStringInfo(
+			json, ",\"not_null\":%s}",
+			compat_column_has_no_nulls(column, shape->table->snapshot)
+				? "true"
+				: "false");
 	}
 	unpin_settings(level);
 

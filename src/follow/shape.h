@@ -16,7 +16,8 @@ typedef struct TableShape
 	char *schema;
 	char *name;
 	Oid file;
-	Oid row_type;
+	Oid owner;
+	Snapshot snapshot; /* that it was read under */
 	List *columns;	   /* Form_pg_attribute, by number, without dropped ones */
 	List *defaults;	   /* Form_pg_attrdef, which hold generated columns'
 						  expressions too */
@@ -26,7 +27,8 @@ typedef struct TableShape
 /* How what events say of a table differs after a command. */
 typedef struct ShapeChange
 {
-	bool any;
+	bool any;				 /* the events of its rows differ */
+	bool redescribed;		 /* what an ALTER says of its columns does */
 	bool renamed;			 /* the table itself */
 	const char *missed_rows; /* why rows changed without events, or NULL */
 } ShapeChange;
@@ -40,6 +42,8 @@ typedef struct CapturedShape
 
 extern bool session_is_restoring(void);
 
+extern List *catalog_rows(Oid catalog_oid, Oid index, AttrNumber column,
+						  Oid value, Snapshot snapshot);
 extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);
 extern bool table_may_have_rows(Oid relid);
 extern Form_pg_attribute table_shape_column(const TableShape *table,

@@ -7,6 +7,10 @@
  * that rows changed without events, and the second says how many of those a
  * backfill has cured.  Callers have checked rights: the statements here run as
  * the tables' owner, and see what is committed whatever the isolation level.
+ *
+ * A capture may have several rows in _capture, which add up.  The jobs of a
+ * parallel restore each add one, and so does a command that finds the others
+ * locked, since it must not wait for another role's transaction.
  */
 #include "postgres.h"
 
@@ -41,6 +45,9 @@ typedef struct Statement
 typedef const char *Texts[TEXT_ARGUMENTS];
 
 #define THIS_FEED " WHERE stream = $1 AND relid = $2"
+
+/* The end of a capture goes unrecorded if its row is locked at the time. */
+#define IS_OVER "(ended OR NOT EXISTS (SELECT FROM pg_class WHERE oid = relid))"
 
 /* Ended captures are kept for their alert, the latest hundred of a stream. */
 #define TRIM_ENDED \
@@ -169,10 +176,12 @@ state_begin(Feed feed)
 	static Statement statement = {
 		"WITH resumed AS ("
 		"  DELETE FROM stream_ring._capture"
-		"  WHERE stream = $1 AND ended AND (relid = $2 OR $3 IN (captured_name, last_name)) RETURNING 1"
+		"  WHERE stream = $1 AND " IS_OVER
+		" AND (relid = $2 OR $3 IN (captured_name, last_name)) RETURNING 1"
 		"), displaced AS ("
 		"  UPDATE stream_ring._capture SET captured_name = last_name"
-		"  WHERE stream = $1 AND NOT ended AND relid <> $2 AND captured_name = $3 RETURNING 1"
+		"  WHERE stream = $1 AND NOT " IS_OVER
+		" AND relid <> $2 AND captured_name = $3 RETURNING 1"
 		"), added AS ("
 		"  INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name) SELECT $1, $2, $3, $3"
 		"  WHERE NOT EXISTS (SELECT FROM stream_ring._capture" THIS_FEED
@@ -192,10 +201,10 @@ void
 state_confirm_name(Feed feed)
 {
 	static Statement statement = {
-		"UPDATE stream_ring._capture SET captured_name = last_name" THIS_FEED
-		" AND captured_name <> last_name"};
+		"UPDATE stream_ring._capture SET captured_name = $3, last_name = $3" THIS_FEED
+		" AND (captured_name, last_name) <> ($3, $3)"};
 
-	run(&statement, feed, NULL);
+	run(&statement, feed, (Texts){qualified_table_name(feed.table)});
 }
 
 /* The name that it was captured under is kept, to notice a swap of tables. */
@@ -208,14 +217,24 @@ state_rename(Feed feed)
 	run(&statement, feed, (Texts){qualified_table_name(feed.table)});
 }
 
-/* The row is put back first, in case a test cleaner has emptied every table. */
+/* Waits for nobody.  Does nothing for a table that is temporary, or no longer
+ * captured. */
 void
 state_note_missed_rows(Feed feed, const char *cause)
 {
 	static Statement statement = {
-		"UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp()" THIS_FEED};
+		"WITH captured AS ("
+		"  SELECT format('%I.%I', nspname, relname) AS name FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+		"  WHERE c.oid = $2 AND relpersistence <> 't'"
+		"    AND EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
+		"                WHERE tgrelid = $2 AND (refclassid, refobjid) = (c.tableoid, $1))"
+		"), counted AS ("
+		"  UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp(), last_name = name"
+		"  FROM captured WHERE ctid = (SELECT ctid FROM stream_ring._capture" THIS_FEED
+		"                              AND NOT ended LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING 1)"
+		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, lapses, cause)"
+		" SELECT $1, $2, name, name, 1, $3 FROM captured WHERE NOT EXISTS (TABLE counted)"};
 
-	state_begin(feed);
 	run(&statement, feed, (Texts){cause});
 }
 
@@ -224,8 +243,11 @@ void
 state_end(Feed feed, const char *cause)
 {
 	static Statement statement = {
-		"UPDATE stream_ring._capture SET ended = true, cause = $3, since = clock_timestamp(),"
-		" relid = (SELECT oid FROM pg_class WHERE oid = $2)" THIS_FEED};
+		"WITH gone AS (DELETE FROM stream_ring._capture" THIS_FEED
+		" RETURNING *)"
+		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, ended, lapses, cause)"
+		" SELECT $1, (SELECT oid FROM pg_class WHERE oid = $2), captured_name, last_name, true, lapses, $3"
+		" FROM gone ORDER BY captured_name = last_name LIMIT 1"};
 	static Statement trim = {TRIM_ENDED};
 
 	run(&statement, feed, (Texts){cause});
@@ -241,7 +263,7 @@ state_forget(Feed feed, const char *name)
 		"  UPDATE stream_ring._capture SET captured_name = last_name"
 		"  WHERE stream = $1 AND NOT ended AND relid <> $2 AND captured_name = $3)"
 		"DELETE FROM stream_ring._capture WHERE stream = $1 AND (relid = $2 OR"
-		" (ended OR NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)) AND"
+		" " IS_OVER " AND"
 		" (parse_ident($3) IN (parse_ident(captured_name), parse_ident(last_name),"
 		"                      (parse_ident(captured_name))[2:], (parse_ident(last_name))[2:])))"
 		" RETURNING 1"};
@@ -263,9 +285,12 @@ sr_saved_captures(PG_FUNCTION_ARGS)
 		"         c.lapses > coalesce(b.lapses_cured, 0) OR b.underway IS TRUE AS needs_backfill,"
 		"         CASE WHEN b.underway THEN 'a backfill was under way in the dump'"
 		"              WHEN b.lapses_cured < 0 THEN 'a backfill was left unfinished' ELSE c.cause END AS cause"
-		"  FROM stream_ring._capture c"
-		"       LEFT JOIN (SELECT *, finished_at IS NULL AS underway FROM stream_ring._backfill) b USING (stream, relid)"
-		"  WHERE stream = $1) s "
+		"  FROM (SELECT stream, relid, ended, sum(lapses) AS lapses, max(since) AS since,"
+		"               (array_agg(captured_name ORDER BY captured_name = last_name, since))[1] AS captured_name,"
+		"               (array_agg(last_name ORDER BY since DESC))[1] AS last_name,"
+		"               (array_agg(cause ORDER BY cause IS NULL, since DESC))[1] AS cause"
+		"        FROM stream_ring._capture WHERE stream = $1 GROUP BY stream, relid, ended, CASE WHEN ended THEN ctid END) c"
+		"       LEFT JOIN (SELECT *, finished_at IS NULL AS underway FROM stream_ring._backfill) b USING (stream, relid)) s "
 		"WHERE ended OR needs_backfill OR captured_name <> last_name",
 		.as_of_caller = true};
 	Feed feed = {PG_GETARG_OID(0)};
@@ -292,10 +317,12 @@ sr_restore_capture(PG_FUNCTION_ARGS)
 		"  WHERE cardinality(parse_ident(s.captured_name) || parse_ident(s.last_name)) = 4"
 		"    AND (s.ended OR c.oid IS NOT NULL) AND s.since BETWEEN 0 AND 1e11"
 		"), replaced AS ("
-		"  DELETE FROM stream_ring._capture c USING saved s WHERE c.stream = $1 AND c.relid = s.relid AND NOT s.ended)"
+		"  DELETE FROM stream_ring._capture c USING saved s WHERE c.stream = $1 AND c.relid = s.relid AND NOT s.ended"
+		"  RETURNING c.lapses)"
 		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, ended, lapses, cause, since)"
 		" SELECT $1, CASE WHEN NOT ended THEN relid END, captured_name, last_name, ended,"
-		"        (needs_backfill IS TRUE)::integer, cause, to_timestamp(since) FROM saved"};
+		"        (needs_backfill IS TRUE)::integer + (SELECT coalesce(sum(lapses), 0) FROM replaced),"
+		"        cause, to_timestamp(since) FROM saved"};
 	static Statement trim = {TRIM_ENDED};
 	Feed feed = {PG_GETARG_OID(0)};
 
@@ -313,8 +340,7 @@ sr_restore_capture(PG_FUNCTION_ARGS)
 }
 
 #define LAPSES \
-	"coalesce((SELECT lapses FROM stream_ring._capture" THIS_FEED \
-	" LIMIT 1), 0)"
+	"(SELECT coalesce(sum(lapses), 0) FROM stream_ring._capture" THIS_FEED ")"
 
 /* Where the table's backfill is, if one is under way. */
 Bookmark

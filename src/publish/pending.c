@@ -21,6 +21,7 @@
 #include "replication/logicalworker.h"
 #include "storage/predicate.h"
 #include "util/fault.h"
+#include "util/subtransaction.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -43,6 +44,8 @@ typedef struct Pending
 	int level;		 /* the latest subtransaction to have saved the totals */
 	bool may_refuse; /* its policy was reject when it was last published to */
 	PendingArranger arranger;
+	List *optional_tables; /* those that its optional events were about */
+	LossReporter report_loss;
 	LocalIds *ids;
 	int64 checked_ids;
 } Pending;
@@ -364,6 +367,54 @@ pending_capture(Stream *stream, const Event *event, const void *note,
 	pending_events_add(&pending->events, &added);
 }
 
+/*
+ * For the event that was just added.  If a transaction has only such events for
+ * a stream, and cannot store them, it reports that and commits all the same.
+ */
+void
+pending_make_optional(Stream *stream, Oid table, LossReporter report)
+{
+	Pending *pending = open_pending(stream);
+	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+	pending->events.totals.optional++;
+	pending->optional_tables =
+		list_append_unique_oid(pending->optional_tables, table);
+	pending->report_loss = report;
+	MemoryContextSwitchTo(old);
+}
+
+static bool
+is_optional(const Pending *pending)
+{
+	const PendingTotals *totals = &pending->events.totals;
+
+	return totals->optional > 0 && totals->optional == totals->events;
+}
+
+static void
+give_up(Pending *pending)
+{
+	ListCell *cell;
+
+	foreach(cell, pending->optional_tables)
+		pending->report_loss(pending->relid, lfirst_oid(cell));
+	pending_events_discard(&pending->events);
+}
+
+/* For PREPARE TRANSACTION, which can store no event. */
+void
+pending_give_up_optional(void)
+{
+	ListCell *cell;
+
+	foreach(cell, pendings)
+	{
+		if (is_optional(lfirst(cell)))
+			give_up(lfirst(cell));
+	}
+}
+
 /* The transaction's events for the stream may be out of order. */
 void
 pending_arrange_with(Stream *stream, PendingArranger arranger)
@@ -539,8 +590,9 @@ check_conflicts(void)
 }
 
 static void
-hand_over_one(Pending *pending)
+hand_over_one(void *arg)
 {
+	Pending *pending = arg;
 	Stream stream;
 
 	stream_open_locked(&stream, pending->relid);
@@ -553,7 +605,6 @@ hand_over_one(Pending *pending)
 		pending->events = arranged;
 	}
 	hand_over(&stream, &pending->events, pending->checked_ids);
-	pending_events_release(&pending->events);
 	stream_close(&stream);
 }
 
@@ -581,7 +632,15 @@ pending_hand_over(void)
 	}
 	lifecycle_pre_commit(false);
 	foreach(cell, pendings)
-		hand_over_one(lfirst(cell));
+	{
+		Pending *pending = lfirst(cell);
+
+		if (!is_optional(pending))
+			hand_over_one(pending);
+		else if (!subtransaction_try(hand_over_one, pending))
+			give_up(pending);
+		pending_events_release(&pending->events);
+	}
 	lifecycle_pre_commit(true);
 	if (IsolationIsSerializable())
 		check_conflicts();

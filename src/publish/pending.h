@@ -14,10 +14,15 @@
 typedef void (*PendingArranger)(Stream *stream, PendingCursor *in,
 								PendingEvents *out);
 
+/* Is told that an optional event about a table could not be stored. */
+typedef void (*LossReporter)(Oid stream, Oid table);
+
 extern int pending_publish(Stream *stream, Event *events, const HashedId *ids,
 						   int count);
 extern void pending_capture(Stream *stream, const Event *event,
 							const void *note, int note_bytes);
+extern void pending_make_optional(Stream *stream, Oid table,
+								  LossReporter report);
 extern void pending_arrange_with(Stream *stream, PendingArranger arranger);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);
@@ -28,6 +33,7 @@ extern void pending_list(Stream *stream,
 						 void *sink);
 extern void pending_discard(Stream *stream);
 
+extern void pending_give_up_optional(void);
 extern bool pending_close(void);
 extern void pending_hand_over(void);
 extern void pending_end_subtransaction(bool commit);

@@ -54,6 +54,7 @@ typedef struct PendingTotals
 	int64 end;
 	int64 event_bytes;
 	int64 events;		  /* oversized ones too */
+	int64 optional;		  /* events that the transaction can commit without */
 	int64 ids;			  /* events with a NOTE_ID */
 	int64 duplicates;	  /* dropped already, and only to be counted */
 	int64 local_ids;	  /* ever put in the transaction's set of ids */

@@ -33,6 +33,7 @@ transaction_callback(XactEvent event, void *arg)
 			pending_hand_over();
 			break;
 		case XACT_EVENT_PRE_PREPARE:
+			pending_give_up_optional();
 			if (pending_close() || lifecycle_has_changes())
 				ereport(
 					ERROR,

@@ -38,3 +38,21 @@ subtransaction_run(void (*work)(void *), void *arg)
 	CurrentResourceOwner = owner;
 	return error;
 }
+
+/*
+ * For work that may be left undone.  Returns whether it succeeded, and logs its
+ * error if not.  A cancel is meant for the whole statement, and is passed on.
+ */
+bool
+subtransaction_try(void (*work)(void *), void *arg)
+{
+	ErrorData *error = subtransaction_run(work, arg);
+
+	if (error == NULL)
+		return true;
+	if (ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_OPERATOR_INTERVENTION)
+		ReThrowError(error);
+	error->elevel = LOG_SERVER_ONLY;
+	ThrowErrorData(error);
+	return false;
+}

@@ -6,5 +6,6 @@
 #define SR_UTIL_SUBTRANSACTION_H
 
 extern ErrorData *subtransaction_run(void (*work)(void *), void *arg);
+extern bool subtransaction_try(void (*work)(void *), void *arg);
 
 #endif
