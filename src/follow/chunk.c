@@ -323,6 +323,7 @@ lock_first_row(const ChunkSource *source, Chunk *chunk)
 	TupleTableSlot *slot = table_slot_create(source->table, NULL);
 	ChunkRow *row = &chunk->rows[0];
 	TM_FailureData failure;
+	ItemPointerData tid;
 	KeyScan scan;
 	bool found;
 	bytea *next;
@@ -330,11 +331,11 @@ lock_first_row(const ChunkSource *source, Chunk *chunk)
 	key_scan_begin(&scan, source->table, source->index, GetActiveSnapshot(),
 				   row->position);
 	found = key_scan_next(&scan);
-	row->tid = scan.slot->tts_tid;
+	tid = scan.slot->tts_tid;
 	next = key_scan_end(&scan);
 	found = found &&
-			table_tuple_lock(source->table, &row->tid, GetActiveSnapshot(),
-							 slot, GetCurrentCommandId(true), LockTupleShare,
+			table_tuple_lock(source->table, &tid, GetActiveSnapshot(), slot,
+							 GetCurrentCommandId(true), LockTupleShare,
 							 LockWaitBlock, TUPLE_LOCK_FLAG_FIND_LAST_VERSION,
 							 &failure) == TM_Ok &&
 			datumIsEqual(PointerGetDatum(tested_values(chunk, slot)),
