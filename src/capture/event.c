@@ -66,7 +66,7 @@ load_with_virtual_columns(CapturedRow *row, const CapturePlan *plan,
 	foreach(cell, plan->virtual_columns)
 	{
 		work.column = lfirst(cell);
-		if (attempt(compute, &work))
+		if (work.column->expression != NULL && attempt(compute, &work))
 			continue;
 		work.row.nulls[work.column->index] = true;
 		row->failed = lappend(

@@ -11,6 +11,7 @@
 
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
+#include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
@@ -22,6 +23,7 @@
 #include "capture/catalog.h"
 #include "capture/definition.h"
 #include "capture/plan.h"
+#include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
 
@@ -74,10 +76,11 @@ create_cache(void)
 	CacheRegisterRelcacheCallback(relation_changed, (Datum) 0);
 	CacheRegisterSyscacheCallback(NAMESPACEOID, catalog_changed, (Datum) 0);
 
-	/* Which casts there are, and whether a superuser owns them. */
+	/* Which casts there are, who owns functions, and who may execute them. */
 	CacheRegisterSyscacheCallback(CASTSOURCETARGET, catalog_changed, (Datum) 0);
 	CacheRegisterSyscacheCallback(PROCOID, catalog_changed, (Datum) 0);
 	CacheRegisterSyscacheCallback(AUTHOID, catalog_changed, (Datum) 0);
+	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, catalog_changed, (Datum) 0);
 }
 
 /* The JSON members that name a table. */
@@ -139,6 +142,20 @@ key_guard_of(Relation rel, const CaptureDefinition *definition)
 	return guard;
 }
 
+/*
+ * For attempt().  Preparing an expression evaluates its constant parts, and
+ * checks the right to execute its functions.
+ */
+static void
+prepare_expression(void *arg)
+{
+	VirtualColumn *column = arg;
+	int level = pin_settings(SETTINGS_STYLES);
+
+	column->expression = ExecInitExpr(expression_planner(column->source), NULL);
+	unpin_settings(level);
+}
+
 /* Prepares the expressions of those columns that are not stored. */
 static List *
 plan_virtual_columns(Relation rel, List *attnums)
@@ -150,18 +167,12 @@ plan_virtual_columns(Relation rel, List *attnums)
 	{
 		Expr *expression = compat_virtual_column(rel, lfirst_int(cell));
 		VirtualColumn *column;
-		int level;
 
 		if (expression == NULL)
 			continue;
 		column = palloc(sizeof(VirtualColumn));
-		column->index = lfirst_int(cell) - 1;
-
-		/* Planning evaluates the expression's constant parts. */
-		level = pin_settings(SETTINGS_STYLES);
-		column->expression = ExecInitExpr(expression_planner(expression), NULL);
-		unpin_settings(level);
-
+		*column = (VirtualColumn){lfirst_int(cell) - 1, expression};
+		attempt(prepare_expression, column);
 		columns = lappend(columns, column);
 	}
 	return columns;
@@ -229,6 +240,7 @@ build_plan(Relation rel, const Trigger *trigger)
 	capture_definition_read(&definition, rel, trigger);
 	plan = MemoryContextAllocZero(context, sizeof(CapturePlan));
 	plan->context = context;
+	plan->role = GetUserId();
 	plan->stream = MemoryContextStrdup(context, definition.options.stream);
 	plan->managed = definition.options.managed;
 	plan->skip_unchanged = definition.options.skip_unchanged;
@@ -277,9 +289,12 @@ build_and_keep_plan(Relation rel, const Trigger *trigger)
 	if (invalidations == invalidations_before &&
 		trigger_is_current(rel, trigger))
 	{
+		bool found;
 		PlanEntry *entry =
-			hash_search(plans, &trigger->tgoid, HASH_ENTER, NULL);
+			hash_search(plans, &trigger->tgoid, HASH_ENTER, &found);
 
+		if (found)
+			MemoryContextSetParent(entry->plan->context, retired_context);
 		entry->plan = plan;
 		MemoryContextSetParent(plan->context, CacheMemoryContext);
 	}
@@ -303,7 +318,9 @@ capture_plan_acquire(Relation rel, const Trigger *trigger)
 
 	/* A backfill reads each partition by the trigger of its whole table. */
 	if (entry != NULL &&
-		linitial_oid(entry->plan->lineage) == RelationGetRelid(rel))
+		linitial_oid(entry->plan->lineage) == RelationGetRelid(rel) &&
+		(entry->plan->virtual_columns == NIL ||
+		 entry->plan->role == GetUserId()))
 		plan = entry->plan;
 	else
 		plan = build_and_keep_plan(rel, trigger);

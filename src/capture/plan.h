@@ -15,7 +15,8 @@
 typedef struct VirtualColumn
 {
 	int index; /* in RowValues */
-	ExprState *expression;
+	Expr *source;
+	ExprState *expression; /* NULL if it fails for every row */
 } VirtualColumn;
 
 /* A column that events have in their rows. */
@@ -49,6 +50,7 @@ typedef struct CapturePlan
 	List *uncaptured_headers; /* those of them that rows do not have */
 	RowFormat *headers;
 	List *virtual_columns;
+	Oid role;	  /* whose rights to functions those were prepared with */
 	List *relids; /* a change to any of these ends the plan */
 	MemoryContext context;
 } CapturePlan;

@@ -41,7 +41,7 @@ $node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
 
 SKIP:
 {
-	skip 'virtual generated columns need PostgreSQL 18', 5 if $node->pg_version < 18;
+	skip 'virtual generated columns need PostgreSQL 18', 6 if $node->pg_version < 18;
 
 	$writer->query(
 		q{
@@ -77,7 +77,19 @@ SKIP:
 			SELECT string_agg(payload->>'rows_changed', ' ' ORDER BY seq) FROM streams.every}),
 		'true true false',
 		'a new expression changes the rows, though nothing is rewritten');
-	$writer->query('DROP TABLE streams.every, computed CASCADE');
+	$writer->query(
+		q{
+		CREATE ROLE outsider;
+		CREATE TABLE hashed (t text, sum text GENERATED ALWAYS AS (left(md5(t), 4)) VIRTUAL);
+		GRANT INSERT ON hashed TO outsider;
+		REVOKE EXECUTE ON FUNCTION md5(text) FROM PUBLIC;
+		TRUNCATE streams.every;
+		SELECT stream_ring.capture_table('hashed', 'every')});
+	$writer->query("SET ROLE $_; INSERT INTO hashed VALUES ('a')") for qw(outsider NONE outsider NONE);
+	is( $writer->query(q{SELECT string_agg(coalesce(payload->'new'->>'sum', payload->>'new_failed'), ' ' ORDER BY seq) FROM streams.every}),
+		'["sum"] 0cc1 ["sum"] 0cc1',
+		'a virtual column is computed with the rights of each writer');
+	$writer->query('DROP TABLE streams.every, computed, hashed CASCADE; GRANT EXECUTE ON FUNCTION md5(text) TO PUBLIC');
 }
 
 my %stringified = (LATIN1 => '["euro","emoji"]', SQL_ASCII => '["accent","euro","emoji"]');
