@@ -131,6 +131,17 @@ TRUNCATE north;
 TRUNCATE rest;
 SELECT filter, string_agg(payload::json->'partition'->>'table', ' ')
 FROM pg_temp.seen('{"tenant": 7}', '{"tenant": 8.0}', '{"tenant": 9, "region": "s"}', '{"region": "nw"}', '{"user": "ana"}') GROUP BY 1 ORDER BY 1;
+CALL backfill('parts', 's', 'tenant = 7 AND id > 0');
+CALL backfill('parts', 's', $$tenant IN (8, 9) AND region = 'n'$$);
+CALL backfill('parts', 's', 'tenant = 8 OR id = 1');
+SELECT filter, payload::json->>'condition' AS condition, count(*) AS marks
+FROM pg_temp.seen('{"tenant": 7}', '{"tenant": 8}', '{"region": "s"}') GROUP BY 1, 2 ORDER BY 1, 2;
+
+-- Under exact_text an integer's header is a string.
+SELECT capture_table('parts', 's', headers => '{tenant}', exact_text => true);
+UPDATE mark SET seq = last_seq('s');
+TRUNCATE seven;
+SELECT filter, payload::json->>'op' AS op FROM pg_temp.seen('{"tenant": "7"}', '{"tenant": "8"}');
 
 -- Headers are matched by whole values.
 SELECT publish('s', to_json(n), headers => h) IS NULL AS published

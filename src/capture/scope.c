@@ -3,10 +3,10 @@
  *	  Which values of their headers the rows that meet a condition can have.
  *
  * A partition's TRUNCATE and a backfill's marks have a condition, which often
- * names one tenant.  The readers of other tenants should not be told of it.  But
- * a reader that misses such an event is left with rows that are gone.  So this
- * knows only "column = constant" and "column IN (constants)", and only for types
- * whose equal values have equal headers.
+ * names one tenant.  Other tenants' readers should not be told of it.  But a
+ * reader that misses such an event is left with rows that are gone.  So this
+ * knows only "column = constant" and "column IN (constants)", and only for
+ * types whose equal values have equal headers.
  */
 #include "postgres.h"
 
@@ -60,13 +60,13 @@ push_value(JsonbParseState **state, Datum value, Oid type)
 		&(JsonbValue){.type = jbvString,
 					  .val.string = {.len = (int) strlen(text), .val = text}});
 	if (type == INT2OID || type == INT4OID || type == INT8OID)
-		pushJsonbValue(
-			state, WJB_ELEM,
-			&(JsonbValue){.type = jbvNumeric,
-						  .val.numeric = int64_to_numeric(pg_strtoint64(text))});
+		pushJsonbValue(state, WJB_ELEM,
+					   &(JsonbValue){.type = jbvNumeric,
+									 .val.numeric = int64_to_numeric(
+										 pg_strtoint64(text))});
 }
 
-/* Add the member that lists a column's values, given one or an array of them. */
+/* Add the member that lists a column's values, given one or an array. */
 static void
 push_member(JsonbParseState **state, char *name, const Const *values)
 {

@@ -196,7 +196,8 @@ capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 		append_condition(&members, stream, plan, rel);
 	if (plan->partition != NULL)
 		scope = scope_of_condition(
-			plan, rel, (Node *) get_partition_qual_relid(RelationGetRelid(rel)));
+			plan, rel,
+			(Node *) get_partition_qual_relid(RelationGetRelid(rel)));
 	event = event_of_some_rows("TRUNCATE", plan->table, members.data, scope);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));

@@ -34,6 +34,7 @@
 #include "capture/definition.h"
 #include "capture/event.h"
 #include "capture/gate.h"
+#include "capture/scope.h"
 #include "follow/chunk.h"
 #include "follow/key_scan.h"
 #include "follow/manage.h"
@@ -281,18 +282,19 @@ parse_condition(Step *step, Relation rel)
 					 : NULL;
 }
 
-/* The members that name the table in its events, and any partition of it. */
-static char *
-name_for_mark(Step *step)
+/* A mark names the table as its events do, and any partition of it. */
+static Event
+event_of_mark(Step *step, const char *op, const char *members)
 {
+	Node *condition = parse_condition(step, step->table);
 	CapturePlan *plan = capture_plan_acquire(step->table, step->trigger);
-	char *table = plan->table;
-	char *partition = plan->partition;
 
 	/* Nothing frees a plan before the next is acquired. */
 	capture_plan_release();
-	return partition ? psprintf("%s,\"partition\":{%s}", table, partition)
-					 : pstrdup(table);
+	if (plan->partition != NULL)
+		members = psprintf(",\"partition\":{%s}%s", plan->partition, members);
+	return event_of_some_rows(op, plan->table, members,
+							  scope_of_condition(plan, step->table, condition));
 }
 
 /* Publishes the start mark or the end mark. */
@@ -309,7 +311,7 @@ publish_mark(Step *step, const char *op, const char *more)
 		escape_json(&members, step->backfill->condition);
 	}
 	appendStringInfoString(&members, more);
-	event = event_of_table(op, name_for_mark(step), members.data);
+	event = event_of_mark(step, op, members.data);
 	append_as_backfill();
 	pending_capture(&step->stream, &event, NULL, 0);
 }

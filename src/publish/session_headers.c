@@ -82,8 +82,8 @@ session_headers_are_set(void)
 }
 
 /*
- * Give the events the setting's members too.  One that has facts got them before
- * it got those.  Allocates in the current context.
+ * Give the events the setting's members too.  One that has facts got them
+ * before it got those.  Allocates in the current context.
  */
 void
 session_headers_add(Event *events, int count)

@@ -3,9 +3,9 @@
  *	  Which events a reader wants: by key, and by members of their headers.
  *
  * An event matches if its key is one of the filter's, and its headers have each
- * of the filter's members with an equal value.  Captured events follow the rules
- * of PostgreSQL's row filters besides.  One about a whole table matches, and an
- * UPDATE of which only one row matches is an INSERT or a DELETE.
+ * of the filter's members with an equal value.  Captured events follow the
+ * rules of PostgreSQL's row filters besides.  One about a whole table matches,
+ * and an UPDATE of which only one row matches is an INSERT or a DELETE.
  */
 #include "postgres.h"
 
@@ -96,7 +96,7 @@ has_key(const Filter *filter, const Event *event)
 	return false;
 }
 
-/* Do the headers match, with the members of over, if any, in place of theirs? */
+/* Do the headers match?  The members of over, if given, replace theirs. */
 static bool
 has_members(const Filter *filter, JsonbContainer *headers, JsonbContainer *over)
 {
@@ -104,7 +104,8 @@ has_members(const Filter *filter, JsonbContainer *headers, JsonbContainer *over)
 	{
 		const JsonbPair *wanted = &filter->members[i];
 		JsonbValue space;
-		JsonbValue *value = over ? json_member(over, &wanted->key, &space) : NULL;
+		JsonbValue *value =
+			over ? json_member(over, &wanted->key, &space) : NULL;
 
 		if (value == NULL)
 			value = json_member(headers, &wanted->key, &space);

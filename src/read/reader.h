@@ -14,7 +14,7 @@ typedef struct Reader
 	Visibility visibility;
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
 	Filter *filter;		 /* if given, reader_next passes over other events */
-	bool with_facts; /* return events as they are stored, for a copy */
+	bool with_facts;	 /* return events as they are stored, for a copy */
 	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
 	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
 

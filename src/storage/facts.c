@@ -177,9 +177,9 @@ starts_with(const char *text, const char *end, const char *prefix)
 }
 
 /*
- * Write an UPDATE's payload anew, with the members that belong to the view. They
- * are found by name, since offsets would not survive a restore into another
- * encoding.  "new" stands for "new_stringified" and the like too.
+ * Write an UPDATE's payload anew, with the members that belong to the view.
+ * They are found by name, since offsets would not survive a restore into
+ * another encoding.  "new" stands for "new_stringified" and the like too.
  */
 static void
 pick_members(Event *event, EventView view, bool whole_rows)

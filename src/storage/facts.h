@@ -31,7 +31,7 @@ typedef struct Facts
 	bool moved;
 	JsonbContainer *old; /* the members that differed; NULL: no reader had it */
 	uint32 old_bytes;
-	bool whole_rows;	 /* the payload has "whole_new" and "whole_old" too */
+	bool whole_rows; /* the payload has "whole_new" and "whole_old" too */
 } Facts;
 
 /* What an event is to one reader. */

@@ -78,7 +78,7 @@ json_member(JsonbContainer *object, const JsonbValue *name, JsonbValue *space)
 										name->val.string.len, space);
 }
 
-/* As jsonb's operator =, so 1 equals 1.0.  b may be NULL, which equals nothing. */
+/* As jsonb's operator =, so 1 equals 1.0.  If b is NULL, it is false. */
 bool
 json_equal(const JsonbValue *a, const JsonbValue *b)
 {
@@ -104,7 +104,7 @@ json_equal(const JsonbValue *a, const JsonbValue *b)
 	}
 }
 
-/* The members of an object of scalars that the other lacks, or has otherwise. */
+/* Those members of an object of scalars that the other does not have too. */
 Jsonb *
 json_differing(JsonbContainer *object, JsonbContainer *other)
 {
