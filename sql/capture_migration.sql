@@ -55,13 +55,6 @@ ALTER TABLE fresh ADD b int DEFAULT 1;
 TABLE news;
 SELECT drop_stream('changes');
 
--- A partition that goes at commit leaves its table captured.
-CREATE TEMP TABLE brief (id int) PARTITION BY LIST (id);
-SELECT capture_table('brief', 'changes');
-CREATE TEMP TABLE briefer PARTITION OF brief DEFAULT ON COMMIT DROP;
-SELECT state FROM captures WHERE table_name ~ 'brief';
-
 SET client_min_messages = warning;
-DROP TABLE brief;
 DROP SCHEMA shop CASCADE;
 SELECT stream_ring.drop_stream('changes');

@@ -34,6 +34,11 @@ CREATE TABLE _backfill (
 COMMENT ON TABLE _backfill IS 'internal: where each backfill is; see the view captures';
 CREATE INDEX _backfill_index ON _backfill (stream, relid);
 
+-- A row for each unlogged table or partition that capture_table covers.  Whatever
+-- empties those tables without a command empties this one too.
+CREATE UNLOGGED TABLE _intact (stream oid, relid oid, PRIMARY KEY (stream, relid)) USING heap;
+COMMENT ON TABLE _intact IS 'internal: the captured unlogged tables that no crash has emptied; see the view captures';
+
 ALTER TABLE _capture REPLICA IDENTITY FULL;
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _capture
   FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
@@ -65,6 +70,7 @@ CREATE FUNCTION stream_ring_internal.forget_captures(dropped oid) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET session_replication_role = origin AS $$
   DELETE FROM stream_ring._capture WHERE stream = dropped;
   DELETE FROM stream_ring._backfill WHERE stream = dropped;
+  DELETE FROM stream_ring._intact WHERE stream = dropped;
 $$;
 COMMENT ON FUNCTION stream_ring_internal.forget_captures IS 'internal: removes what is remembered of a dropped stream''s tables';
 REVOKE ALL ON FUNCTION stream_ring_internal.forget_captures FROM PUBLIC;

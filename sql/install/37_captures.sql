@@ -6,6 +6,14 @@ CREATE FUNCTION stream_ring_internal.trigger_options(trigger oid, OUT managed bo
 AS 'MODULE_PATHNAME', 'sr_trigger_options' LANGUAGE C STABLE STRICT;
 COMMENT ON FUNCTION stream_ring_internal.trigger_options IS 'internal: the options of a capture trigger';
 
+CREATE FUNCTION stream_ring_internal.unseen_rows(stream oid, relid oid) RETURNS text
+AS 'MODULE_PATHNAME', 'sr_unseen_rows' LANGUAGE C STABLE STRICT;
+COMMENT ON FUNCTION stream_ring_internal.unseen_rows IS 'internal: why triggers cannot see every row of a table, or NULL';
+
+CREATE FUNCTION stream_ring_internal.vanished_rows(stream oid, relid oid) RETURNS text
+AS 'MODULE_PATHNAME', 'sr_vanished_rows' LANGUAGE C STABLE STRICT;
+COMMENT ON FUNCTION stream_ring_internal.vanished_rows IS 'internal: why rows may have left a table unrecorded, or NULL';
+
 -- Whoever may see a stream in the other views may see what feeds it.
 CREATE FUNCTION stream_ring_internal.may_see_capture(stream oid, relid oid) RETURNS boolean
 LANGUAGE sql STABLE
@@ -72,10 +80,12 @@ BEGIN ATOMIC
            ('ordinary sessions', f.replica_only),
            ('partitions whose trigger is disabled', f.partition_disabled AND f.fires <> 0),
            ('writes that name a partition', c.relkind = 'p' AND f.by_statement),
-           ('writes that name a parent', c.relispartition AND f.by_statement),
+           ('writes that name a parent', f.by_statement AND EXISTS (SELECT FROM pg_inherits i WHERE i.inhrelid = c.oid)),
            ('TRUNCATE of a partition', c.relkind = 'p' AND NOT o.managed),
            ('inheritance children', c.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits i WHERE i.inhparent = c.oid)),
-           ('rows that a crash takes from an unlogged table', c.relpersistence = 'u'),
+           ('rows that a crash takes from an unlogged table', EXISTS (
+              SELECT FROM pg_class u WHERE u.relkind = 'r' AND u.relpersistence = 'u' AND u.oid IN (
+                SELECT c.oid UNION ALL SELECT m.tgrelid FROM family m WHERE m.top = f.top))),
            ('migrations', NOT o.managed)) AS m (what, missed) WHERE m.missed)
   FROM facts f JOIN pg_class c ON c.oid = f.top JOIN pg_namespace n ON n.oid = c.relnamespace,
        stream_ring_internal.trigger_options(f.trigger) o;
@@ -84,7 +94,7 @@ COMMENT ON FUNCTION stream_ring_internal.captured_tables IS 'internal: the table
 
 -- A capture has also ended if its table was renamed, and another that is not
 -- captured has taken the name; or if its trigger went while the library was not
--- loaded to take note.
+-- loaded to take note; or if the table has come to have rows that no trigger sees.
 CREATE FUNCTION stream_ring_internal.stream_captures(stream oid)
 RETURNS TABLE (
   table_name text, method text, state text, misses text[], needs_backfill boolean, cause text, since timestamptz,
@@ -108,8 +118,10 @@ BEGIN
     SELECT * FROM stream_ring._capture_state s WHERE s.stream = stream
   )
   SELECT t.table_name, CASE WHEN o.managed THEN 'capture_table' ELSE 'trigger' END,
-         CASE WHEN t.disabled THEN 'disabled' ELSE 'capturing' END, t.misses, s.needs_backfill IS TRUE,
-         CASE WHEN s.needs_backfill THEN s.cause END, CASE WHEN s.needs_backfill THEN s.since END,
+         CASE WHEN r.unseen IS NOT NULL THEN 'ended' WHEN t.disabled THEN 'disabled' ELSE 'capturing' END,
+         CASE WHEN r.unseen IS NOT NULL THEN t.misses || '{rows that pass no trigger}' ELSE t.misses END,
+         s.needs_backfill IS TRUE OR r.vanished IS NOT NULL,
+         coalesce(r.unseen, r.vanished, CASE WHEN s.needs_backfill THEN s.cause END), CASE WHEN s.needs_backfill THEN s.since END,
          coalesce(o.key, CASE WHEN o.managed AND pk.names && o.exclude THEN '{}' ELSE pk.names END),
          o.columns, o.exclude, o.headers, o.skip_unchanged, o.only_changed, o.exact_text,
          CASE WHEN b.finished_at IS NOT NULL THEN 'done'
@@ -119,6 +131,9 @@ BEGIN
          b.rows, b.progress, CASE WHEN l.pid IS NOT NULL THEN b.waiting_for END, l.pid, b.finished_at
   FROM tables t
        CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
+       CROSS JOIN LATERAL (SELECT stream_ring_internal.unseen_rows(stream, t.relid),
+                                  CASE WHEN o.managed THEN stream_ring_internal.vanished_rows(stream, t.relid) END
+                           OFFSET 0) r (unseen, vanished)
        CROSS JOIN LATERAL (SELECT ARRAY(
          SELECT a.attname::text COLLATE "default"
          FROM pg_constraint p, unnest(p.conkey) WITH ORDINALITY k (attnum, place), pg_attribute a

@@ -75,17 +75,13 @@ find_dependency(Oid trigger, Oid partition, bool delete)
 	return found;
 }
 
-/*
- * For a partition's copy of a trigger, which has just been made.  A temporary
- * partition is in no dump, and can be dropped without a command.
- */
+/* For a partition's copy of a trigger, which has just been made. */
 void
 restore_order_add(CaptureTrigger *clone)
 {
 	Oid top = capture_trigger_top(clone, SnapshotSelf)->trigger.tgoid;
 
 	if (get_rel_relkind(clone->relid) == RELKIND_RELATION &&
-		get_rel_persistence(clone->relid) != RELPERSISTENCE_TEMP &&
 		!find_dependency(top, clone->relid, false))
 		capture_trigger_depend_on(top, clone->relid);
 }

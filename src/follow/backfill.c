@@ -36,6 +36,7 @@
 #include "capture/gate.h"
 #include "capture/scope.h"
 #include "follow/chunk.h"
+#include "follow/coverage.h"
 #include "follow/key_scan.h"
 #include "follow/manage.h"
 #include "follow/shape.h"
@@ -467,6 +468,8 @@ go_on(Step *step, Allowance allowance)
 	}
 	if (!OidIsValid(bookmark->partition))
 	{
+		/* The table may have changed since the call began. */
+		coverage_require(step->backfill->feed.table, step->stream.name);
 		publish_mark(step, "BACKFILL_END",
 					 psprintf(",\"rows\":" INT64_FORMAT, bookmark->rows));
 		bookmark_end(step->backfill->feed);
@@ -672,6 +675,7 @@ sr_backfill(PG_FUNCTION_ARGS)
 
 	SPI_connect_ext(SPI_OPT_NONATOMIC);
 	claim = claim_backfill(&backfill);
+	coverage_before_backfill(backfill.feed);
 	run_steps(&backfill);
 	LockRelease(&claim, ExclusiveLock, true);
 	SPI_finish();

@@ -27,6 +27,7 @@
 #include "capture/catalog.h"
 #include "capture/truncate.h"
 #include "follow/command.h"
+#include "follow/coverage.h"
 #include "follow/migration.h"
 #include "follow/repair.h"
 #include "follow/shape.h"
@@ -134,6 +135,8 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 
 	if (next_object_access)
 		next_object_access(access, class, object, column, arg);
+	if (access == OAT_POST_CREATE && class == TriggerRelationId)
+		coverage_admit_trigger(object);
 	if (class == RelationRelationId && column > 0 &&
 		(access == OAT_POST_ALTER || access == OAT_DROP))
 		repair_column(object, column, access == OAT_DROP);

@@ -35,6 +35,7 @@
 #include "capture/capture.h"
 #include "capture/definition.h"
 #include "follow/command.h"
+#include "follow/coverage.h"
 #include "follow/manage.h"
 #include "follow/state.h"
 #include "util/compat.h"
@@ -370,6 +371,7 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	feed.table = wanted.relid = PG_GETARG_OID(0);
 	manage_check_table(feed.table);
 	feed.stream = stream_lookup(options.stream, STREAM_PUBLISH, false);
+	coverage_require(feed.table, options.stream);
 
 	if (needs_trigger(&wanted, options, AccessShareLock) &&
 		needs_trigger(&wanted, options, ShareRowExclusiveLock))

@@ -37,6 +37,7 @@
 
 #include "capture/event.h"
 #include "capture/order.h"
+#include "follow/coverage.h"
 #include "follow/locks.h"
 #include "follow/migration.h"
 #include "follow/repair.h"
@@ -299,6 +300,7 @@ static void
 trigger_added(Migration *migration, const Touched *table,
 			  CaptureTrigger *trigger)
 {
+	coverage_follow(feed_of(trigger), NULL, table->after);
 	if (!OidIsValid(trigger->parent))
 	{
 		if (state_begin(feed_of(trigger)))
@@ -319,17 +321,16 @@ static void
 trigger_removed(Migration *migration, const Touched *table,
 				CaptureTrigger *trigger)
 {
-	Feed feed;
+	Feed feed = feed_of(trigger);
+	bool had_rows = coverage_follow(feed, table->before, NULL) ||
+					list_member_oid(migration->command->filled, table->relid);
 
 	if (OidIsValid(trigger->parent))
 	{
 		add_news(migration, trigger, migration->before,
-				 list_member_oid(migration->command->filled, table->relid)
-					 ? "a partition was detached or dropped"
-					 : NULL);
+				 had_rows ? "a partition was detached or dropped" : NULL);
 		return;
 	}
-	feed = feed_of(trigger);
 	if (!OidIsValid(feed.stream))
 		return;
 	if (table->after == NULL)
@@ -386,6 +387,8 @@ trigger_kept(Migration *migration, const Touched *table,
 
 	if (uses_any(migration->retyped, table->relid, &after))
 		change.missed_rows = "a column's type was altered";
+	if (coverage_follow(feed_of(trigger), table->before, table->after))
+		add_news(migration, trigger, NULL, CAUSE_EMPTIED);
 	if (old->trigger.tgenabled == TRIGGER_DISABLED &&
 		trigger->trigger.tgenabled != TRIGGER_DISABLED)
 		trigger_enabled(migration, trigger);

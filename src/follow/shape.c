@@ -100,6 +100,9 @@ table_shape_read(Oid relid, Snapshot snapshot)
 	*table = (TableShape){schema_name(class->relnamespace, snapshot),
 						  NameStr(class->relname), class->relfilenode,
 						  class->relowner, snapshot};
+	table->access_method = class->relam;
+	table->unlogged = class->relkind == RELKIND_RELATION &&
+					  class->relpersistence == RELPERSISTENCE_UNLOGGED;
 	if (table->schema == NULL)
 		return NULL;
 

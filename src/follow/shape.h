@@ -18,6 +18,8 @@ typedef struct TableShape
 	Oid file;
 	Oid owner;
 	Snapshot snapshot; /* that it was read under */
+	Oid access_method;
+	bool unlogged;	   /* never a partitioned table, which has no rows */
 	List *columns;	   /* Form_pg_attribute, by number, without dropped ones */
 	List *defaults;	   /* Form_pg_attrdef, which hold generated columns'
 						  expressions too */

@@ -188,9 +188,6 @@ state_begin(Feed feed)
 		" AND NOT ended))"
 		"TABLE resumed UNION ALL TABLE displaced"};
 
-	/* A temporary table goes with its session, which tells nobody. */
-	if (get_rel_persistence(feed.table) == RELPERSISTENCE_TEMP)
-		return false;
 	return run(&statement, feed, (Texts){qualified_table_name(feed.table)}) !=
 		   NULL;
 }
@@ -217,15 +214,14 @@ state_rename(Feed feed)
 	run(&statement, feed, (Texts){qualified_table_name(feed.table)});
 }
 
-/* Waits for nobody.  Does nothing for a table that is temporary, or no longer
- * captured. */
+/* Waits for nobody.  Does nothing for a table that is no longer captured. */
 void
 state_note_missed_rows(Feed feed, const char *cause)
 {
 	static Statement statement = {
 		"WITH captured AS ("
 		"  SELECT format('%I.%I', nspname, relname) AS name FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-		"  WHERE c.oid = $2 AND relpersistence <> 't'"
+		"  WHERE c.oid = $2"
 		"    AND EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
 		"                WHERE tgrelid = $2 AND (refclassid, refobjid) = (c.tableoid, $1))"
 		"), counted AS ("
@@ -269,6 +265,48 @@ state_forget(Feed feed, const char *name)
 		" RETURNING 1"};
 
 	return run(&statement, feed, (Texts){name}) != NULL;
+}
+
+/*
+ * Runs a statement on _intact, and returns whether it gave a row.  A database
+ * that has yet to be updated lacks that table.
+ */
+static bool
+run_on_intact(Statement *statement, Feed feed)
+{
+	Oid schema = get_namespace_oid(EXTENSION_SCHEMA, false);
+
+	return OidIsValid(get_relname_relid("_intact", schema)) &&
+		   run(statement, feed, NULL) != NULL;
+}
+
+/* Whether an unlogged table has its mark, and so has not been emptied since. */
+bool
+state_is_intact(Feed feed)
+{
+	static Statement statement = {
+		"SELECT 1 FROM stream_ring._intact" THIS_FEED};
+
+	return run_on_intact(&statement, feed);
+}
+
+void
+state_mark_intact(Feed feed)
+{
+	static Statement statement = {
+		"INSERT INTO stream_ring._intact VALUES ($1, $2) ON CONFLICT DO NOTHING"};
+
+	run_on_intact(&statement, feed);
+}
+
+/* Returns whether the table had its mark. */
+bool
+state_unmark_intact(Feed feed)
+{
+	static Statement statement = {"DELETE FROM stream_ring._intact" THIS_FEED
+								  " RETURNING 1"};
+
+	return run_on_intact(&statement, feed);
 }
 
 /*

@@ -33,6 +33,10 @@ extern void state_note_missed_rows(Feed feed, const char *cause);
 extern void state_end(Feed feed, const char *cause);
 extern bool state_forget(Feed feed, const char *name);
 
+extern bool state_is_intact(Feed feed);
+extern void state_mark_intact(Feed feed);
+extern bool state_unmark_intact(Feed feed);
+
 extern Bookmark bookmark_load(Feed feed);
 extern void bookmark_begin(Feed feed, const char *condition,
 						   double estimated_rows);
