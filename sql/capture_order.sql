@@ -106,6 +106,57 @@ TRUNCATE swap;
 TABLE new_events;
 DROP TABLE swap;
 
+-- A partition is truncated in the middle of a write to its table.  The write's
+-- events follow the TRUNCATE.  Where that cannot be made sure of, the table needs
+-- a backfill.
+CREATE TABLE ring (id int PRIMARY KEY) PARTITION BY LIST (id);
+CREATE TABLE ring_1 PARTITION OF ring FOR VALUES IN (1);
+CREATE TABLE ring_2 PARTITION OF ring FOR VALUES IN (2);
+INSERT INTO ring VALUES (1), (2);
+SELECT stream_ring.capture_table('ring', 'changes');
+CREATE FUNCTION first(command text, id int) RETURNS int LANGUAGE plpgsql AS $$BEGIN EXECUTE command; RETURN id; END$$;
+CREATE VIEW needs_backfill AS SELECT needs_backfill, cause FROM stream_ring.captures WHERE table_name = 'shop.ring';
+INSERT INTO ring VALUES (first('TRUNCATE ring_1', 1));
+TABLE new_events;
+TABLE needs_backfill;
+BEGIN;
+INSERT INTO ring VALUES (first('TRUNCATE ring_1; DELETE FROM ring_2', 2));
+TABLE needs_backfill;
+ROLLBACK;
+BEGIN;
+WITH x AS (INSERT INTO ring VALUES (first('TRUNCATE ring_1', 1))) SELECT;
+TABLE needs_backfill;
+ROLLBACK;
+
+-- So does one whose rows share a deferrable key across a TRUNCATE or an ALTER,
+-- and only if they do.
+SELECT stream_ring.drop_capture('ring', 'changes');
+ALTER TABLE ring DROP CONSTRAINT ring_pkey, ADD PRIMARY KEY (id) INITIALLY DEFERRED, ADD fresh boolean;
+SELECT stream_ring.capture_table('ring', 'changes');
+BEGIN;
+DELETE FROM ring_2;
+INSERT INTO ring VALUES (2);
+TRUNCATE ring_1;
+DELETE FROM ring_2;
+TABLE needs_backfill;
+ROLLBACK;
+BEGIN;
+INSERT INTO ring VALUES (2, true);
+SAVEPOINT shared;
+TRUNCATE ring_1;
+DELETE FROM ring WHERE fresh IS NULL;
+TABLE needs_backfill;
+ROLLBACK TO shared;
+ALTER TABLE ring RENAME fresh TO new;
+SAVEPOINT renamed;
+DELETE FROM ring WHERE new IS NULL;
+ROLLBACK TO renamed;
+DELETE FROM ring WHERE new IS NULL;
+TABLE needs_backfill;
+ROLLBACK;
+SELECT stream_ring.drop_capture('ring', 'changes');
+DROP TABLE ring;
+
 -- Cascades share their statement's transition tables, whose triggers fire once.
 -- Here a row is updated by one, then by a trigger, and then deleted by another.
 CREATE TABLE owner (id int PRIMARY KEY);

@@ -8,11 +8,16 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "access/xact.h"
+#include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
+#include "storage/bufmgr.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
 #include "capture/arrange.h"
+#include "capture/catalog.h"
 #include "capture/gate.h"
 #include "capture/order.h"
 #include "publish/pending.h"
@@ -21,9 +26,13 @@
 typedef struct Barrier
 {
 	Oid table;
-	CommandId command; /* the first after it */
+	Moment moment;
 	SubTransactionId subtransaction;
+	bool keys_shared; /* two rows may have had one key at that moment */
+	SubTransactionId reported_in; /* where it last made a lapse */
 } Barrier;
+
+void (*order_report_lapse)(Oid stream, Oid table, const char *cause);
 
 /* In TopTransactionContext.  What is rolled back only makes them cautious. */
 static List *orders;
@@ -70,6 +79,51 @@ fires_late(const Trigger *trigger)
 	return !TRIGGER_FOR_ROW(trigger->tgtype) || trigger->tgdeferrable;
 }
 
+/* The table's latest barrier, or NULL. */
+static Barrier *
+find_barrier(const StreamOrder *order, Oid table)
+{
+	for (int i = list_length(order->barriers) - 1; i >= 0; i--)
+	{
+		Barrier *barrier = list_nth(order->barriers, i);
+
+		if (barrier->table == table)
+			return barrier;
+	}
+	return NULL;
+}
+
+/*
+ * Changes are arranged only between two barriers, so a lapse is recorded for
+ * one that may need to cross the latest.  There are two ways to that.
+ *
+ * A statement can call a function that truncates a partition of its table, or
+ * renames a column.  Its own events are right only if they simply follow.  Or
+ * two rows share a deferrable key at the barrier, and now one of them leaves
+ * it.
+ */
+static void
+check_barrier(StreamOrder *order, const Change *change, const Trigger *trigger)
+{
+	Barrier *barrier = find_barrier(order, change->table);
+	bool deferrable = (change->flags & CHANGE_DEFERRABLE) != 0;
+	bool crosses;
+
+	if (barrier == NULL || barrier->reported_in == GetCurrentSubTransactionId())
+		return;
+	if (change->moment < barrier->moment)
+		crosses = deferrable || change->place < barrier->moment ||
+				  change->moment < order->latest_row;
+	else
+		crosses = deferrable && change->to == 0 && barrier->keys_shared;
+	if (!crosses || !capture_trigger_is_managed(trigger, NULL))
+		return;
+	barrier->reported_in = GetCurrentSubTransactionId();
+	order_report_lapse(
+		order->relid, change->table,
+		"it was truncated or altered in the middle of a write to it");
+}
+
 /*
  * Publishes a change to a row.  may_pass_key says that the row gives up a key
  * which another could have taken already.
@@ -84,13 +138,46 @@ order_publish(Stream *stream, const Event *event, const Change *change,
 					   trigger->tgoid != order->last_trigger &&
 					   (late || order->last_was_late);
 
+	order->any_deferrable |= (change->flags & CHANGE_DEFERRABLE) != 0;
+	if (change->moment < order->latest ||
+		(order->any_deferrable && change->to == 0))
+		check_barrier(order, change, trigger);
 	publish(stream, order, event, change,
 			interleaved || (may_pass_key && order->any_inserted));
+	order->latest_row = Max(order->latest_row, change->moment);
 	order->last_trigger = trigger->tgoid;
 	order->last_was_late = late;
 	order->any_inserted |= change->from == 0;
 	if (change->to == 0)
 		order->latest_removal = Max(order->latest_removal, change->moment);
+}
+
+/*
+ * Whether a trigger is yet to fire, as one is for a key that two rows have.  A
+ * table that has just been truncated has its own under way, but no rows.
+ */
+static bool
+awaits_checks(Oid table)
+{
+	ListCell *cell;
+
+	foreach(cell, get_rel_relkind(table) == RELKIND_PARTITIONED_TABLE
+					  ? find_all_inheritors(table, NoLock, NULL)
+					  : list_make1_oid(table))
+	{
+		Relation rel;
+		bool has_rows;
+
+		if (get_rel_relkind(lfirst_oid(cell)) != RELKIND_RELATION ||
+			!AfterTriggerPendingOnRel(lfirst_oid(cell)))
+			continue;
+		rel = table_open(lfirst_oid(cell), NoLock);
+		has_rows = RelationGetNumberOfBlocks(rel) > 0;
+		table_close(rel, NoLock);
+		if (has_rows)
+			return true;
+	}
+	return false;
 }
 
 /* Publishes an event about a whole table. */
@@ -100,13 +187,14 @@ order_publish_barrier(Stream *stream, const Event *event, Oid table,
 {
 	Change change = {.moment = moment, .place = moment, .table = table};
 	StreamOrder *order = order_of(stream->relid);
+	bool keys_shared = order->any_deferrable && awaits_checks(table);
 	MemoryContext caller_context;
 
 	publish(stream, order, event, &change, false);
 	caller_context = MemoryContextSwitchTo(TopTransactionContext);
 	order->barriers = lappend(order->barriers, palloc(sizeof(Barrier)));
 	*(Barrier *) llast(order->barriers) =
-		(Barrier){table, CommandAtMoment(moment), GetCurrentSubTransactionId()};
+		(Barrier){table, moment, GetCurrentSubTransactionId(), keys_shared};
 	MemoryContextSwitchTo(caller_context);
 }
 
@@ -114,14 +202,9 @@ order_publish_barrier(Stream *stream, const Event *event, Oid table,
 CommandId
 order_latest_barrier(const StreamOrder *order, Oid table)
 {
-	for (int i = list_length(order->barriers) - 1; i >= 0; i--)
-	{
-		const Barrier *barrier = list_nth(order->barriers, i);
+	const Barrier *barrier = find_barrier(order, table);
 
-		if (barrier->table == table)
-			return barrier->command;
-	}
-	return FirstCommandId;
+	return barrier ? CommandAtMoment(barrier->moment) : FirstCommandId;
 }
 
 /* Runs before the transaction's events are stored. */

@@ -38,7 +38,6 @@ typedef struct Truncated
 } Truncated;
 
 static List *truncated; /* in TopTransactionContext */
-static LapseReporter report_lapse;
 
 /* Gives a row trigger of capture_table's its internal one, if it has none. */
 void
@@ -161,7 +160,8 @@ append_condition(StringInfo members, Stream *stream, const CapturePlan *plan,
 	{
 		appendStringInfoString(
 			members, ",\"condition\":\"false\",\"rows_changed\":true");
-		report_lapse(stream->relid, llast_oid(plan->lineage));
+		order_report_lapse(stream->relid, llast_oid(plan->lineage),
+						   "a partition was truncated");
 		return;
 	}
 
@@ -207,11 +207,4 @@ void
 truncate_end_transaction(void)
 {
 	truncated = NIL;
-}
-
-/* Called once, when the library is loaded. */
-void
-truncate_report_lapses_to(LapseReporter reporter)
-{
-	report_lapse = reporter;
 }

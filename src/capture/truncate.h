@@ -11,10 +11,6 @@
 #include "capture/plan.h"
 #include "log/stream.h"
 
-/* Is told that a TRUNCATE has left a table's mirrors in need of a backfill. */
-typedef void (*LapseReporter)(Oid stream, Oid table);
-
-extern void truncate_report_lapses_to(LapseReporter reporter);
 extern void truncate_trigger_add(const CaptureTrigger *row_trigger);
 extern const Trigger *truncate_row_trigger(const TriggerData *data);
 extern void capture_truncate(Stream *stream, const CapturePlan *plan,

@@ -25,7 +25,7 @@
 #include "utils/snapmgr.h"
 
 #include "capture/catalog.h"
-#include "capture/truncate.h"
+#include "capture/order.h"
 #include "follow/command.h"
 #include "follow/coverage.h"
 #include "follow/migration.h"
@@ -324,19 +324,19 @@ transaction_callback(XactEvent event, void *arg)
 		running->command = (Command){.first = FirstCommandId};
 }
 
-/* A LapseReporter.  A subscription truncates without any command. */
+/* For lapses that a trigger finds, with no command to end by announcing them.
+ */
 static void
-partition_truncated(Oid stream, Oid table)
+note_lapse(Oid stream, Oid table, const char *cause)
 {
 	if (!extension_is_outdated())
-		state_note_missed_rows((Feed){stream, table},
-							   "a partition was truncated");
+		state_note_missed_rows((Feed){stream, table}, cause);
 }
 
 void
 command_install_hooks(void)
 {
-	truncate_report_lapses_to(partition_truncated);
+	order_report_lapse = note_lapse;
 	next_utility =
 		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
 	ProcessUtility_hook = process_utility;
