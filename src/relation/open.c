@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "access/relation.h"
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_authid.h"
@@ -15,6 +16,7 @@
 #include "commands/defrem.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
+#include "relation/audit.h"
 #include "relation/shape.h"
 #include "storage/lmgr.h"
 #include "storage/sinval.h"
@@ -39,6 +41,11 @@ typedef struct StreamCache
 	StreamSettings settings;
 	struct StreamShared *shared;
 	bool intact;
+
+	/* What auditing extensions have been told of the latest statement. */
+	TimestampTz audited_at;
+	Oid audited_role;
+	AclMode audited_rights;
 } StreamCache;
 
 static const LOCKMODE access_locks[] = {
@@ -363,6 +370,33 @@ stream_attach_for_vacuum(Stream *stream, Relation rel)
 	return true;
 }
 
+/*
+ * A statement may publish a million times.  As for a table, auditing extensions
+ * hear of it once, or once in each transaction of a procedure.
+ */
+static void
+audit_once(Relation rel, AclMode rights)
+{
+	TimestampTz at = Max(GetCurrentStatementStartTimestamp(),
+						 GetCurrentTransactionStartTimestamp());
+	StreamCache *cache = rel->rd_amcache;
+	AclMode told = 0;
+
+	if (cache != NULL && cache->audited_at == at &&
+		cache->audited_role == GetUserId())
+		told = cache->audited_rights;
+	if ((rights & ~told) == 0)
+		return;
+	audit_access(rel, rights);
+
+	cache = rel->rd_amcache;
+	if (cache == NULL)
+		return;
+	cache->audited_at = at;
+	cache->audited_role = GetUserId();
+	cache->audited_rights = told | rights;
+}
+
 void
 stream_open(Stream *stream, const char *name, StreamAccess access)
 {
@@ -370,12 +404,9 @@ stream_open(Stream *stream, const char *name, StreamAccess access)
 
 	if (!relation_is_stream(rel))
 		report_not_stream(name);
-
-	/* Audit modules such as pgaudit learn of reads and writes through this
-	 * hook. */
-	if (ExecutorCheckPerms_hook != NULL && audited_as[access] != 0)
-		compat_report_access(rel, access_locks[access], audited_as[access]);
 	stream_attach(stream, rel);
+	if (ExecutorCheckPerms_hook != NULL)
+		audit_once(rel, audited_as[access]);
 }
 
 /* Open a stream that this transaction has locked.  Checks no rights. */

@@ -137,31 +137,16 @@ extern PGDLLEXPORT void _PG_init(void);
 #define COMPAT_RUN_ONCE , once
 #endif
 
-/* Show ExecutorCheckPerms_hook an access to all columns that was checked by
- * hand. */
+/* The rights that a statement needs left its range table's entries in 16. */
 #if PG_VERSION_NUM >= 160000
-#define compat_report_access(rel, lock, rights) \
-	ExecutorCheckPerms_hook( \
-		list_make1((&(RangeTblEntry){.type = T_RangeTblEntry, \
-									 .rtekind = RTE_RELATION, \
-									 .relid = RelationGetRelid(rel), \
-									 .relkind = RELKIND_RELATION, \
-									 .rellockmode = (lock), \
-									 .perminfoindex = 1})), \
-		list_make1((&(RTEPermissionInfo){.type = T_RTEPermissionInfo, \
-										 .relid = RelationGetRelid(rel), \
-										 .requiredPerms = (rights)})), \
-		true)
+#define compat_rights_of(item) ((item)->p_perminfo)
+#define compat_take_range_table(plan, state) \
+	((plan)->rtable = (state)->p_rtable, \
+	 (plan)->permInfos = (state)->p_rteperminfos)
 #else
-#define compat_report_access(rel, lock, rights) \
-	ExecutorCheckPerms_hook( \
-		list_make1((&(RangeTblEntry){.type = T_RangeTblEntry, \
-									 .rtekind = RTE_RELATION, \
-									 .relid = RelationGetRelid(rel), \
-									 .relkind = RELKIND_RELATION, \
-									 .rellockmode = (lock), \
-									 .requiredPerms = (rights)})), \
-		true)
+#define compat_rights_of(item) ((item)->p_rte)
+#define compat_take_range_table(plan, state) \
+	((plan)->rtable = (state)->p_rtable)
 #endif
 
 /*
