@@ -91,6 +91,14 @@ groups:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is paused while events wait.
           action: Resume it with stream_ring.alter_consumer.
 
+      - alert: StreamHandlerCrashed
+        expr: sql_stream_ring_alert{alert="crashed"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is stopped, as its handler was running in two crashes.
+          action: Mend the handler, then resume it with stream_ring.alter_consumer.
+
       - alert: StreamHoldFull
         expr: sql_stream_ring_alert{alert="hold_full"}
         labels: {severity: critical}

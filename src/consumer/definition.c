@@ -84,6 +84,7 @@ static const Setting known_settings[] = {
 	{SETTING(handler_timeout_seconds), SETTING_SECONDS, 60, 0.001, 86400},
 	{SETTING(skip_gaps), SETTING_FLAG, 0, 0, 1},
 	{SETTING(paused), SETTING_FLAG, 0, 0, 1},
+	{SETTING(crashed), SETTING_FLAG, 0, 0, 1},
 	{SETTING(approved), SETTING_FLAG, 0, 0, 1},
 	{SETTING(bury_as_owner), SETTING_FLAG, 0, 0, 1}};
 
@@ -223,6 +224,7 @@ definition_set(Definition *def, const char *settings)
 							 setting->max)));
 		put_setting(def, setting, value);
 	}
+	def->crashed &= def->paused;
 }
 
 /* The settings that differ from the defaults, as definition_set takes them. */

@@ -26,6 +26,7 @@ typedef struct Definition
 
 	bool skip_gaps;
 	bool paused;
+	bool crashed;		/* paused because its handler was running in crashes */
 	bool approved;		/* the stream's owner lets it hold publishers back */
 	bool bury_as_owner; /* the stream's owner chose dead_letter */
 	int64 partitions;	/* 0: not shared */

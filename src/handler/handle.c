@@ -8,10 +8,8 @@
  * Only an event that has failed alone is claimed again and failed in earnest.
  * From there, retries and dead letters are those of any shared consumer.
  *
- * That needs the worker's memory of the failure, which a crash of the server
- * wipes.  An event that causes the crash would then do so for ever.  So a first
- * call after a restart, and any retry, has its lease committed beforehand: if
- * it never returns, the lease expires and the attempt counts.
+ * A serialization failure or a deadlock is no event's fault, so the call is
+ * merely made again.  For a call that crashes the server, see crashes.c.
  */
 #include "postgres.h"
 
@@ -19,8 +17,10 @@
 
 #include "consumer/claim.h"
 #include "consumer/lease.h"
-#include "handler/handle.h"
+#include "consumer/manage.h"
 #include "handler/call.h"
+#include "handler/crashes.h"
+#include "handler/handle.h"
 #include "handler/role.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -62,14 +62,10 @@ typedef struct Handling
 	int64 timeout_ms;
 
 	Lease lease;
-	bool lease_committed;
 	int64 first_seq;
 	int claimed; /* events; while there are any, an error is blamed on them */
 	EventArray events;
 } Handling;
-
-/* A step that may raise an error.  Returns whether to go on with the turn. */
-typedef bool (*Step)(void);
 
 /* Static, so that it is intact after an error and at the process's exit. */
 static Handling handling;
@@ -133,6 +129,11 @@ find_definition(void)
 {
 	Definition definition;
 
+	if (!background_hold_extension())
+	{
+		*handling.outcome = (Outcome){.rest_ms = LOCKED_REST_MS};
+		return false;
+	}
 	LockRelationOid(handling.job->stream, AccessShareLock);
 	if (!relid_is_stream(handling.job->stream) ||
 		!definition_find(handling.job->stream, handling.job->name, &definition))
@@ -211,35 +212,29 @@ record_failure(Consumer *consumer)
 	portion_recorded(portion);
 }
 
-/*
- * Commit the claim, and take its partition again in a new transaction.  False
- * if the consumer has changed in between.
- */
-static bool
-commit_lease(void)
+/* Pause the consumer of a handler that has had its crashes, and commit. */
+static void
+stop_handler(void)
 {
-	int claimed = handling.claimed;
-	int guc_level;
 	Stream stream;
 	Consumer consumer;
 
-	handling.claimed = 0;
-	role_commit_transaction();
-	handling.lease_committed = true;
-
 	role_begin_transaction();
-	guc_level = limit_lock_waits();
-	open_consumer(&stream, &consumer, USE_LEASE);
-	if (!check_definition(&consumer.def))
-	{
-		role_abort_transaction();
-		return false;
-	}
-	lease_extend(&consumer, handling.lease.id, LEASE_USECS);
+	limit_lock_waits();
+	open_consumer(&stream, &consumer, USE_ALTER);
+	manage_alter(&consumer,
+				 &(ConsumerOptions){.settings = "paused=1 crashed=1"});
 	close_consumer(&consumer);
-	AtEOXact_GUC(true, guc_level);
-	handling.claimed = claimed;
-	return true;
+	role_commit_transaction();
+	crashes_forget(MyDatabaseId, handling.job->consumer);
+	ereport(
+		WARNING,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg("handler of consumer \"%s\" of stream \"%s\" is stopped",
+				handling.job->name, handling.stream_name),
+		 errdetail("It was running in two crashes of the server."),
+		 errhint(
+			 "Mend it, and then call stream_ring.alter_consumer with paused => false.")));
 }
 
 /* For pg_stat_activity and the log. */
@@ -275,6 +270,7 @@ call_and_commit(void)
 	close_consumer(&consumer);
 	role_commit_transaction();
 	call_stop_timer();
+	handling.job->conflict_rest_ms = 0;
 	portion_succeeded(&handling.job->portion, handling.claimed, took_ms,
 					  handling.timeout_ms);
 }
@@ -284,17 +280,31 @@ static bool
 assume_owner(void)
 {
 	static bool assumed;
-	bool found;
+	static bool loaded;
 
-	if (assumed)
-		return true;
-	role_begin_transaction();
-	limit_lock_waits();
-	found = find_definition();
-	role_abort_transaction();
-	if (found)
+	if (!assumed)
+	{
+		bool found;
+
+		role_begin_transaction();
+		limit_lock_waits();
+		found = find_definition();
+		role_abort_transaction();
+		if (!found)
+			return false;
 		role_assume(handling.job->owner);
-	return assumed = found;
+		assumed = true;
+	}
+
+	/* A role that could not log in for lack of a library runs no handler. */
+	if (!loaded)
+	{
+		role_begin_transaction();
+		process_session_preload_libraries();
+		role_commit_transaction();
+		loaded = true;
+	}
+	return true;
 }
 
 static bool
@@ -322,13 +332,12 @@ claim_and_call(void)
 		return false;
 	}
 	claim_portion(&consumer);
-	AtEOXact_GUC(true, guc_level);
-
 	if (handling.claimed > 0 && claimed_failed_event())
 	{
 		record_failure(&consumer);
 		return true;
 	}
+	AtEOXact_GUC(true, guc_level);
 	close_consumer(&consumer);
 	if (handling.claimed == 0)
 	{
@@ -337,48 +346,26 @@ claim_and_call(void)
 		portion_recorded(&handling.job->portion);
 		return false;
 	}
-	if ((!handling.job->portion.proven || handling.lease.attempt > 1) &&
-		!commit_lease())
+	if (!crashes_begin_call(handling.job->consumer))
+	{
+		handling.claimed = 0;
+		role_abort_transaction();
+		stop_handler();
 		return false;
+	}
 	call_and_commit();
 	return true;
 }
 
-/*
- * After an error, end a lease that the rollback has not undone.  Only that of
- * an event which failed alone uses up an attempt.
- */
-static bool
-end_committed_lease(void)
-{
-	Stream stream;
-	Consumer consumer;
-	int guc_level;
-
-	role_begin_transaction();
-	guc_level = limit_lock_waits();
-	open_consumer(&stream, &consumer, USE_LEASE);
-	AtEOXact_GUC(true, guc_level);
-	if (claimed_failed_event())
-	{
-		record_failure(&consumer);
-		return true;
-	}
-	lease_release(&consumer, handling.lease.id);
-	close_consumer(&consumer);
-	role_commit_transaction();
-	return true;
-}
-
-/* Returns the step's error, after rolling back; or NULL, and its result. */
+/* Returns the error, after rolling back; or NULL, and whether to go on. */
 static ErrorData *
-try_step(Step step, bool *result, bool *timed_out)
+try_claim_and_call(bool *more, bool *timed_out)
 {
 	ErrorData *volatile error = NULL;
 
 	PG_TRY();
 	{
-		*result = step();
+		*more = claim_and_call();
 	}
 	PG_CATCH();
 	{
@@ -391,6 +378,7 @@ try_step(Step step, bool *result, bool *timed_out)
 		RESUME_INTERRUPTS();
 	}
 	PG_END_TRY();
+	crashes_end_call();
 	MemoryContextSwitchTo(handling_context);
 	return error;
 }
@@ -422,6 +410,28 @@ note_trouble(const ErrorData *error)
 		 error->hint ? errhint("%s", error->hint) : 0));
 }
 
+static bool
+is_conflict(const ErrorData *error)
+{
+	return error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE ||
+		   error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED;
+}
+
+/* Try again, later each time.  Conflicts that go on are logged as trouble. */
+static void
+note_conflict(const ErrorData *error)
+{
+	Job *job = handling.job;
+
+	if (handling.claimed > 0)
+		portion_conflicted(&job->portion, handling.claimed);
+	*handling.outcome = (Outcome){.rest_ms = job->conflict_rest_ms};
+	if (job->conflict_rest_ms >= TROUBLE_REST_MS)
+		note_trouble(error);
+	else
+		job->conflict_rest_ms = 2 * job->conflict_rest_ms + 1;
+}
+
 /* Blame the events that were claimed. */
 static void
 note_failure(const char *message, bool timed_out)
@@ -451,16 +461,15 @@ handle_next(Job *job, Outcome *outcome)
 	MemoryContextSwitchTo(handling_context);
 	handling = (Handling){.job = job, .outcome = outcome};
 
-	error = try_step(claim_and_call, &more, &timed_out);
-	if (error != NULL && handling.claimed > 0)
+	error = try_claim_and_call(&more, &timed_out);
+	if (error != NULL && is_conflict(error) && !timed_out)
+		note_conflict(error);
+	else if (error != NULL && handling.claimed > 0)
 	{
 		note_failure(error->message, timed_out);
 		more = true;
-		error = handling.lease_committed
-					? try_step(end_committed_lease, &more, &timed_out)
-					: NULL;
 	}
-	if (error != NULL)
+	else if (error != NULL)
 		note_trouble(error);
 	else
 		job->trouble = 0;
@@ -469,15 +478,16 @@ handle_next(Job *job, Outcome *outcome)
 	debug_query_string = NULL;
 	MemoryContextSwitchTo(TopMemoryContext);
 	MemoryContextReset(handling_context);
-	return more && error == NULL;
+	return more;
 }
 
-/* The process is exiting.  A committed lease counts its attempt by expiring. */
+/* The process is exiting in a turn.  With "blame", that fails the call. */
 void
-handle_interrupted(void)
+handle_interrupted(bool blame)
 {
 	bool timed_out = call_stop_timer();
 
-	if (handling.claimed > 0 && !handling.lease_committed)
+	crashes_end_call();
+	if (blame && handling.claimed > 0)
 		note_failure("the handler's worker was terminated", timed_out);
 }

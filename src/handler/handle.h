@@ -8,6 +8,6 @@
 #include "handler/roster.h"
 
 extern bool handle_next(Job *job, Outcome *outcome);
-extern void handle_interrupted(void);
+extern void handle_interrupted(bool blame);
 
 #endif

@@ -22,9 +22,9 @@
 #define TARGET_MS 200
 
 void
-portion_init(Portion *portion, bool proven)
+portion_init(Portion *portion)
 {
-	*portion = (Portion){.limit = FIRST_CALL_EVENTS, .proven = proven};
+	*portion = (Portion){.limit = FIRST_CALL_EVENTS};
 }
 
 /* A call has committed. */
@@ -33,7 +33,6 @@ portion_succeeded(Portion *portion, int events, int64 took_ms, int64 timeout_ms)
 {
 	int64 target_ms = Max(1, Min(TARGET_MS, timeout_ms / 4));
 
-	portion->proven = true;
 	if (portion->suspects > 0)
 	{
 		/* Fewer than were asked for are the last of them. */
@@ -54,7 +53,6 @@ void
 portion_failed(Portion *portion, int events, int64 first_seq, const char *error,
 			   bool timed_out)
 {
-	portion->proven = true;
 	if (events > 1)
 	{
 		portion->suspects = events;
@@ -67,6 +65,13 @@ portion_failed(Portion *portion, int events, int64 first_seq, const char *error,
 	strlcpy(portion->error, error,
 			pg_mbcliplen(error, (int) strlen(error), PORTION_ERROR_BYTES - 1) +
 				1);
+}
+
+/* A call has lost to another transaction, which a smaller one may not meet. */
+void
+portion_conflicted(Portion *portion, int events)
+{
+	portion->limit = Max(1, events / 2);
 }
 
 /*

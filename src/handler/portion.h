@@ -12,18 +12,18 @@ typedef struct Portion
 {
 	int limit;	  /* events in the next call, at most */
 	int suspects; /* what is left of a call that failed */
-	bool proven;  /* a call has ended without taking the server down */
 
 	/* An event that failed alone, whose failure is yet to be recorded. */
 	int64 failed_seq; /* or 0 */
 	char error[PORTION_ERROR_BYTES];
 } Portion;
 
-extern void portion_init(Portion *portion, bool proven);
+extern void portion_init(Portion *portion);
 extern void portion_succeeded(Portion *portion, int events, int64 took_ms,
 							  int64 timeout_ms);
 extern void portion_failed(Portion *portion, int events, int64 first_seq,
 						   const char *error, bool timed_out);
+extern void portion_conflicted(Portion *portion, int events);
 extern void portion_recorded(Portion *portion);
 
 #endif

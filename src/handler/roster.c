@@ -13,7 +13,10 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "catalog/pg_authid.h"
+#include "handler/crashes.h"
 #include "handler/roster.h"
+#include "log/reservation.h"
 #include "miscadmin.h"
 #include "relation/visit.h"
 #include "storage/shmem.h"
@@ -21,6 +24,13 @@
 #include "utils/lsyscache.h"
 
 #define ROSTER_TRANCHE "StreamRingHandlers"
+
+/* How many entries a role may have. */
+typedef struct Share
+{
+	Oid payer;
+	int entries;
+} Share;
 
 int roster_max_handlers;
 Roster *roster;
@@ -80,9 +90,9 @@ find_handler(const Definition *definition)
 	return NULL;
 }
 
-/* Returns NULL if the roster is full, or the owner has that many entries. */
+/* Returns NULL if the roster is full, or the owner has used its share. */
 static Handler *
-add_handler(const Definition *definition, int owner_limit)
+add_handler(const Definition *definition, Share share)
 {
 	int vacant = roster->handlers_used;
 	int owned = 0;
@@ -92,31 +102,36 @@ add_handler(const Definition *definition, int owner_limit)
 	{
 		if (!OidIsValid(roster->handlers[i].database))
 			vacant = i;
-		else if (roster->handlers[i].job.owner == definition->owner)
+		else if (roster->handlers[i].payer == share.payer)
 			owned++;
 	}
-	if (vacant == roster_max_handlers || owned >= owner_limit)
+	if (vacant == roster_max_handlers || owned >= share.entries)
 		return NULL;
 
 	roster->handlers_used = Max(roster->handlers_used, vacant + 1);
 	handler = &roster->handlers[vacant];
 	*handler = (Handler){.database = MyDatabaseId,
+						 .payer = share.payer,
 						 .job = {.stream = definition->stream,
 								 .consumer = definition->id,
 								 .owner = definition->owner},
 						 .last_turn = ++roster->turns};
+	handler->owners_last_turn = handler->last_turn;
 	strlcpy(handler->job.name, definition->name, sizeof(handler->job.name));
-	portion_init(&handler->job.portion, false);
+	portion_init(&handler->job.portion);
 	return handler;
 }
 
-/* How many entries a role may have. */
-static int
+/* What pg_database_owner has counts as the database owner's. */
+static Share
 share_of(Oid role)
 {
-	if (superuser_arg(role))
-		return roster_max_handlers;
-	return roster_max_handlers * registry_role_share_percent / 100;
+	if (role == ROLE_PG_DATABASE_OWNER)
+		role = reservation_payer_of_copies();
+	if (!OidIsValid(role) || superuser_arg(role))
+		return (Share){role, roster_max_handlers};
+	return (Share){role,
+				   roster_max_handlers * registry_role_share_percent / 100};
 }
 
 static void
@@ -131,7 +146,7 @@ report_full(const Definition *definition, int level)
 		 errdetail(
 			 "The server runs at most %d handlers, and role \"%s\" may own %d of them.",
 			 roster_max_handlers, GetUserNameFromId(definition->owner, false),
-			 share_of(definition->owner)),
+			 share_of(definition->owner).entries),
 		 errhint(
 			 "Drop a consumer that has a handler, or raise stream_ring.max_handlers and restart the server.")));
 }
@@ -144,7 +159,7 @@ void
 roster_definition_stored(const Definition *definition, bool restored)
 {
 	TransactionId xid;
-	int share;
+	Share share;
 	Handler *handler;
 
 	if (!OidIsValid(definition->handler))
@@ -155,9 +170,12 @@ roster_definition_stored(const Definition *definition, bool restored)
 	LWLockAcquire(roster_lock, LW_EXCLUSIVE);
 	handler = find_handler(definition);
 	if (handler == NULL && (handler = add_handler(definition, share)) != NULL)
-		handler->tentative = handler->job.portion.proven = true;
+		handler->tentative = true;
 	if (handler != NULL)
+	{
 		handler->changed_by = xid;
+		handler->payer = share.payer;
+	}
 	if (handler != NULL && restored)
 		handler->job.restorer = (Restorer){MyProcPid, GetSessionUserId()};
 	roster_unlock_and_wake();
@@ -182,7 +200,7 @@ static void
 enter_visited(Stream *stream, void *arg)
 {
 	const Definition *definition = arg;
-	int share = share_of(definition->owner);
+	Share share = share_of(definition->owner);
 	bool entered;
 
 	LWLockAcquire(roster_lock, LW_EXCLUSIVE);
@@ -215,6 +233,7 @@ roster_forget(Handler *handler)
 	Assert(LWLockHeldByMeInMode(roster_lock, LW_EXCLUSIVE));
 	Assert(!handler->running);
 
+	crashes_forget(handler->database, handler->job.consumer);
 	handler->database = InvalidOid;
 	while (roster->handlers_used > 0 &&
 		   !OidIsValid(roster->handlers[roster->handlers_used - 1].database))
@@ -232,9 +251,10 @@ roster_end_turn(Seat *seat, const Job *job, Outcome outcome)
 	Assert(LWLockHeldByMeInMode(roster_lock, LW_EXCLUSIVE));
 	Assert(seat->state == SEAT_BUSY);
 
-	seat->state = SEAT_IDLE;
+	seat->state = seat->preempted ? SEAT_LEAVING : SEAT_IDLE;
 	seat->handler = NULL;
 	handler->running = false;
+	handler->slow = now - seat->turn_began >= QUICK_TURN_MS;
 	handler->rests_until = now + outcome.rest_ms;
 	if (outcome.again_ms != NEVER)
 		handler->due_at = Min(handler->due_at, now + outcome.again_ms);

@@ -9,9 +9,13 @@
 #include "handler/portion.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
+#include "storage/proc.h"
 
 /* Times and delays here are in milliseconds, by background_clock_ms. */
 #define NEVER PG_INT64_MAX
+
+/* See schedule.c. */
+#define QUICK_TURN_MS 1000
 
 /* A session that has restored a handler's consumer. */
 typedef struct Restorer
@@ -30,6 +34,8 @@ typedef struct Job
 	Oid owner;
 	Restorer restorer;
 	int trouble; /* the SQLSTATE last logged for a failure to claim, or 0 */
+	int conflict_rest_ms; /* before a retry, if the next call meets a conflict
+						   */
 	Portion portion;
 } Job;
 
@@ -44,6 +50,7 @@ typedef struct Outcome
 typedef struct Handler
 {
 	Oid database; /* invalid while the entry is free */
+	Oid payer;	  /* the role against whose share the entry counts */
 	Job job;
 
 	/* A transaction that has stored the definition, until it is seen to end. */
@@ -51,9 +58,11 @@ typedef struct Handler
 	bool tentative; /* only that transaction knows of the handler */
 
 	bool running;
+	bool slow; /* its last turn was longer than QUICK_TURN_MS */
 	int64 due_at;
 	int64 rests_until;
-	uint64 last_turn; /* turns are numbered across all handlers */
+	uint64 last_turn;		 /* turns are numbered across all handlers */
+	uint64 owners_last_turn; /* of any handler with its owner and database */
 } Handler;
 
 typedef enum SeatState
@@ -74,7 +83,9 @@ typedef struct Seat
 	int64 taken_at;
 	uint64 last_turn;
 	Handler *handler; /* while busy */
-	Latch *latch;	  /* NULL until the worker has started */
+	int64 turn_began;
+	bool preempted;	 /* its worker has been told to exit, for another's sake */
+	PGPROC *process; /* NULL until the worker has started */
 } Seat;
 
 /* Everything here is read and written under roster_lock. */

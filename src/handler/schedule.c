@@ -6,10 +6,19 @@
  * turn named, as for a retry.  The launcher watches the streams as any waiter
  * does, so with nothing due it sleeps, and a commit wakes it.
  *
- * Due handlers go in the order of their last turns.  A worker serves one role
- * in one database, and stays for a while after a turn, so that the next starts
- * at once.  If all seats are taken, an idle worker that cannot serve the next
- * handler is sent away to make room.
+ * An owner, in this file, is a role in one database, and a worker serves one
+ * owner.  Owners take turns, and so do the handlers of each.  A worker stays
+ *for a while after a turn, so that the next starts at once.  If all seats are
+ * taken, an idle worker that cannot serve the next handler is sent away.
+ *
+ * A call may hang for as long as its owner likes, and nothing tells which
+ * owners are one person.  So where there are several, two rules apply:
+ *
+ * - Neither one owner's handlers, nor the slow handlers of all owners together,
+ *   are given the last seat.
+ * - If long turns still keep a handler waiting, one of another owner's is
+ *   ended, which uses no attempts.  The latest goes first, so that the longest
+ *   calls do finish.
  */
 #include "postgres.h"
 
@@ -17,6 +26,7 @@
 #include "handler/schedule.h"
 #include "log/registry.h"
 #include "miscadmin.h"
+#include "replication/syncrep.h"
 #include "storage/ipc.h"
 #include "storage/procarray.h"
 #include "util/background.h"
@@ -31,6 +41,9 @@
 /* A worker that cannot even start is not replaced faster than this. */
 #define RESTART_MS 1000
 
+/* As long as the default of handler_timeout_seconds lets a call run. */
+#define SLOW_TURN_MS 60000
+
 /* The launcher, a sampler and the launcher of logical replication. */
 #define OTHER_WORKERS 3
 
@@ -43,6 +56,8 @@ typedef struct Pass
 	int taken;	 /* seats that are not empty */
 	int leaving; /* of those, the ones that no due handler is counting on */
 	bool several_owners;
+	int share;	   /* of seats, for one owner and for all slow handlers */
+	bool full;	   /* no further handler can have a seat, but by preemption */
 	List *to_wake; /* latches */
 } Pass;
 
@@ -96,7 +111,8 @@ static void
 send_away(Pass *pass, Seat *seat)
 {
 	seat->state = SEAT_LEAVING;
-	pass->to_wake = lappend(pass->to_wake, seat->latch);
+	if (seat->process != NULL)
+		pass->to_wake = lappend(pass->to_wake, &seat->process->procLatch);
 }
 
 /* Count the seats, after seeing to the workers that have ended or grown old. */
@@ -174,12 +190,25 @@ is_waiting(const Handler *handler)
 	return OidIsValid(handler->database) && !handler->running;
 }
 
+static bool
+same_owner(const Handler *a, const Handler *b)
+{
+	return a->database == b->database && a->job.owner == b->job.owner;
+}
+
 static int
 compare_turns(const ListCell *a, const ListCell *b)
 {
-	uint64 first = ((const Handler *) lfirst(a))->last_turn;
-	uint64 second = ((const Handler *) lfirst(b))->last_turn;
+	const Handler *one = lfirst(a);
+	const Handler *other = lfirst(b);
+	uint64 first = one->owners_last_turn;
+	uint64 second = other->owners_last_turn;
 
+	if (first == second)
+	{
+		first = one->last_turn;
+		second = other->last_turn;
+	}
 	return (first > second) - (first < second);
 }
 
@@ -188,7 +217,7 @@ static List *
 list_due(Pass *pass)
 {
 	List *due = NIL;
-	Oid owner = InvalidOid;
+	const Handler *previous = NULL;
 
 	for (int i = 0; i < roster->handlers_used; i++)
 		if (is_waiting(&roster->handlers[i]))
@@ -202,8 +231,8 @@ list_due(Pass *pass)
 		if (!OidIsValid(handler->database))
 			continue;
 		pass->several_owners |=
-			OidIsValid(owner) && handler->job.owner != owner;
-		owner = handler->job.owner;
+			previous != NULL && !same_owner(handler, previous);
+		previous = handler;
 
 		if (handler->running || handler->tentative)
 			continue;
@@ -212,23 +241,117 @@ list_due(Pass *pass)
 		else
 			wake_by(pass, time);
 	}
+	pass->share = Max(1, pass->max_seats - pass->several_owners);
 	list_sort(due, compare_turns);
 	return due;
 }
 
-/*
- * Handlers may hang for as long as their owner's timeouts allow.  So if other
- * roles have handlers too, one role's leave them a worker.
- */
-static bool
-has_used_share(const Pass *pass, Oid role)
+/* Send a handler and its owner to the back of the queue. */
+static void
+note_turn(Handler *handler)
 {
-	int busy = 0;
+	handler->last_turn = ++roster->turns;
+	for (int i = 0; i < roster->handlers_used; i++)
+		if (same_owner(&roster->handlers[i], handler))
+			roster->handlers[i].owners_last_turn = roster->turns;
+}
 
-	for (int i = 0; pass->several_owners && i < max_worker_processes; i++)
-		busy += roster->seats[i].state == SEAT_BUSY &&
-				roster->seats[i].role == role;
-	return busy >= Max(1, pass->max_seats - 1);
+/* How many seats the handlers of this one's owner have. */
+static int
+seats_of_owner(const Handler *handler)
+{
+	int seats = 0;
+
+	for (int i = 0; i < max_worker_processes; i++)
+		seats += roster->seats[i].state == SEAT_BUSY &&
+				 same_owner(roster->seats[i].handler, handler);
+	return seats;
+}
+
+/* How many have a handler that is known to be slow, or is turning out so. */
+static int
+slow_seats(const Pass *pass)
+{
+	int seats = 0;
+
+	for (int i = 0; i < max_worker_processes; i++)
+	{
+		const Seat *seat = &roster->seats[i];
+
+		seats += seat->state == SEAT_BUSY &&
+				 (seat->handler->slow ||
+				  pass->now - seat->turn_began >= QUICK_TURN_MS);
+	}
+	return seats;
+}
+
+/*
+ * When a turn may be ended for a waiting handler.  A slow handler was promised
+ * time, unless its owner has more than its part of the seats for slow ones.
+ */
+static int64
+turn_is_safe_until(const Seat *seat, const Handler *waiting)
+{
+	if (!seat->handler->slow ||
+		(waiting->slow &&
+		 seats_of_owner(seat->handler) > seats_of_owner(waiting) + 1))
+		return seat->turn_began + QUICK_TURN_MS;
+	return seat->turn_began + SLOW_TURN_MS;
+}
+
+/* The latest of other owners' turns that have gone on too long, or NULL. */
+static Seat *
+find_overdue(const Pass *pass, const Handler *waiting)
+{
+	Seat *latest = NULL;
+
+	for (int i = 0; i < max_worker_processes; i++)
+	{
+		Seat *seat = &roster->seats[i];
+
+		if (seat->state != SEAT_BUSY || seat->preempted ||
+			seat->process == NULL || same_owner(seat->handler, waiting) ||
+			pass->now < turn_is_safe_until(seat, waiting))
+			continue;
+
+		/* Ending a wait for a standby would show others a commit too soon. */
+		if (seat->process->syncRepState == SYNC_REP_NOT_WAITING &&
+			(latest == NULL || seat->turn_began > latest->turn_began))
+			latest = seat;
+	}
+	return latest;
+}
+
+/* Is this a slow handler, and have those all the seats that they may? */
+static bool
+is_kept_out_by_slow(const Pass *pass, const Handler *handler)
+{
+	return handler->slow && slow_seats(pass) >= pass->share;
+}
+
+/*
+ * A handler has no seat.  Unless a quick turn is about to free one, end a long
+ * one, and give its worker time to go before ending another.
+ */
+static void
+preempt_for(Pass *pass, const Handler *waiting)
+{
+	static int64 not_before;
+	Seat *seat;
+
+	if (!pass->several_owners || pass->taken == 0)
+		return;
+	wake_by(pass, pass->now + RECHECK_MS);
+	if (pass->now < not_before ||
+		(slow_seats(pass) < pass->taken && !is_kept_out_by_slow(pass, waiting)))
+		return;
+	seat = find_overdue(pass, waiting);
+	if (seat == NULL)
+		return;
+	not_before = pass->now + QUICK_TURN_MS;
+	seat->preempted = true;
+	note_turn(seat->handler);
+	TerminateBackgroundWorker(workers[seat - roster->seats]);
 }
 
 /* An idle worker that can serve the handler, or NULL. */
@@ -316,34 +439,44 @@ begin_turn(Pass *pass, Seat *seat, Handler *handler)
 {
 	seat->state = SEAT_BUSY;
 	seat->handler = handler;
-	seat->last_turn = handler->last_turn = ++roster->turns;
+	note_turn(handler);
+	seat->last_turn = handler->last_turn;
 	handler->running = true;
 	handler->due_at = NEVER;
-	if (seat->latch != NULL)
-		pass->to_wake = lappend(pass->to_wake, seat->latch);
+	seat->turn_began = pass->now;
+	if (seat->process != NULL)
+		pass->to_wake = lappend(pass->to_wake, &seat->process->procLatch);
 }
 
-/* Find a due handler a worker.  Returns false if no later one can have any. */
-static bool
+/* Find a due handler a worker, or see that it will soon have one. */
+static void
 place(Pass *pass, Handler *handler)
 {
 	Seat *seat;
 
-	if (has_used_share(pass, handler->job.owner))
-		return true;
+	if (seats_of_owner(handler) >= pass->share)
+		return;
+	if (pass->full || is_kept_out_by_slow(pass, handler))
+	{
+		preempt_for(pass, handler);
+		return;
+	}
 	seat = find_suitable(handler);
 	if (seat == NULL && !background_can_connect(handler->database))
 	{
 		handler->rests_until = pass->now + RECHECK_MS;
 		wake_by(pass, handler->rests_until);
-		return true;
+		return;
 	}
 	if (seat == NULL)
 		seat = start_worker(pass, handler);
-	if (seat == NULL)
-		return make_room(pass);
-	begin_turn(pass, seat, handler);
-	return true;
+	if (seat != NULL)
+		begin_turn(pass, seat, handler);
+	else if (!make_room(pass))
+	{
+		pass->full = true;
+		preempt_for(pass, handler);
+	}
 }
 
 /*
@@ -364,8 +497,7 @@ schedule_handlers(long longest_nap_ms)
 	LWLockAcquire(roster_lock, LW_EXCLUSIVE);
 	review_seats(&pass);
 	foreach(cell, list_due(&pass))
-		if (!place(&pass, lfirst(cell)))
-			break;
+		place(&pass, lfirst(cell));
 	LWLockRelease(roster_lock);
 
 	foreach(cell, pass.to_wake)

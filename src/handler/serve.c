@@ -13,6 +13,7 @@
 #endif
 
 #include "executor/spi.h"
+#include "handler/crashes.h"
 #include "handler/handle.h"
 #include "handler/role.h"
 #include "handler/serve.h"
@@ -23,6 +24,8 @@
 #include "storage/sinval.h"
 #include "util/background.h"
 #include "utils/guc.h"
+#include "utils/timeout.h"
+#include "utils/timestamp.h"
 
 #include "util/compat.h"
 
@@ -32,6 +35,7 @@
 /* A worker that is ended in each turn must not be replaced in a tight loop. */
 #define INTERRUPTED_REST_MS 100
 
+#define DEADLOCK_CHECK_MS 100
 #define RESTORE_CHECK_MS 500
 #define KEPT_MEMORY_BYTES (32 * 1024 * 1024)
 
@@ -46,6 +50,7 @@
 static uint32 my_ticket;
 static Job job; /* a private copy, during a turn */
 static bool in_turn;
+static TimeoutId deadlock_timer;
 
 /* Take the roster's lock.  Returns NULL if a new launcher has taken the seat.
  */
@@ -70,7 +75,7 @@ look_at_seat(Oid *database)
 	if (seat != NULL)
 	{
 		state = seat->state;
-		seat->latch = MyLatch;
+		seat->process = MyProc;
 		*database = seat->database;
 	}
 	if (state == SEAT_BUSY)
@@ -96,13 +101,20 @@ end_turn(Outcome outcome, bool leaving)
 static void
 exit_during_turn(int code, Datum arg)
 {
+	Seat *seat;
+	bool preempted;
+
+	/* Its signal handler needs MyProc, which is about to go. */
+	disable_timeout(deadlock_timer, false);
 	if (!in_turn)
 		return;
 	LWLockReleaseAll();
+	seat = lock_seat();
+	preempted = seat == NULL || seat->preempted;
+	LWLockRelease(roster_lock);
 
-	/* Making way for a command on the database is no event's fault. */
-	if (background_can_connect(MyDatabaseId))
-		handle_interrupted();
+	/* Making way for a handler, or for a command, is no event's fault. */
+	handle_interrupted(!preempted && background_can_connect(MyDatabaseId));
 	end_turn((Outcome){.rest_ms = INTERRUPTED_REST_MS}, true);
 }
 
@@ -132,6 +144,27 @@ is_being_restored(Restorer *restorer)
 		restorer->pid = 0;
 	restorer->seen_gone = gone;
 	return restorer->pid != 0;
+}
+
+/*
+ * In a deadlock, the process that notices it fails, and each looks only once.
+ * A handler merely tries again, so while it and a command both wait for locks,
+ * it looks often enough to be the one.  Runs in a signal handler.
+ */
+static void
+look_for_deadlock(void)
+{
+	for (int i = 0; MyProc->waitLock != NULL && i < MaxBackends; i++)
+	{
+		const volatile PGPROC *process = &ProcGlobal->allProcs[i];
+		uint32 event = process->wait_event_info;
+
+		if (process != MyProc && process->databaseId == MyDatabaseId &&
+			(event == (PG_WAIT_LOCK | LOCKTAG_RELATION) ||
+			 event == (PG_WAIT_LOCK | LOCKTAG_ADVISORY)) &&
+			process->waitLockMode > RowExclusiveLock)
+			CheckDeadLockAlert();
+	}
 }
 
 static Outcome
@@ -200,7 +233,9 @@ sr_handler_main(Datum arg)
 	if (look_at_seat(&database) == SEAT_LEAVING)
 		return;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	crashes_catch_signal();
 	background_connect(database);
+	deadlock_timer = RegisterTimeout(USER_TIMEOUT, look_for_deadlock);
 	keep_freed_memory();
 	before_shmem_exit(exit_during_turn, 0);
 	wait_event = compat_wait_event("StreamRingHandlerIdle");
@@ -210,7 +245,12 @@ sr_handler_main(Datum arg)
 		if (state == SEAT_BUSY)
 		{
 			in_turn = true;
+			enable_timeout_every(deadlock_timer,
+								 TimestampTzPlusMilliseconds(
+									 GetCurrentTimestamp(), DEADLOCK_CHECK_MS),
+								 DEADLOCK_CHECK_MS);
 			end_turn(take_turn(), false);
+			disable_timeout(deadlock_timer, false);
 			pgstat_report_activity(STATE_IDLE, NULL);
 		}
 		idle(wait_event);

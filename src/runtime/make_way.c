@@ -24,6 +24,9 @@
 #include "util/background.h"
 #include "utils/acl.h"
 #include "utils/syscache.h"
+#include "utils/wait_event.h"
+
+#include "util/compat.h"
 
 /* After this long, the command is left to report who is still there. */
 #define PATIENCE_MS 5000
@@ -143,7 +146,8 @@ make_way(const char *name, bool copying)
 	for (int waited = 0; waited < PATIENCE_MS && terminate_ours(database);
 		 waited += RETRY_MS)
 	{
-		pg_usleep(RETRY_MS * 1000L);
+		WaitLatch(MyLatch, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, RETRY_MS,
+				  compat_wait_event("StreamRingMakeWay"));
 		CHECK_FOR_INTERRUPTS();
 	}
 }

@@ -25,6 +25,7 @@
 #include "log/upkeep.h"
 #include "relation/visit.h"
 #include "storage/pool.h"
+#include "util/background.h"
 #include "util/extension.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -73,11 +74,16 @@ sample_stream(Stream *stream, void *arg)
 	tidy_stream(stream, false);
 }
 
-static void
+/* Returns whether the extension is there, and will stay for the transaction. */
+static bool
 begin_transaction(void)
 {
+	bool held;
+
 	StartTransactionCommand();
+	held = background_hold_extension();
 	PushActiveSnapshot(GetTransactionSnapshot());
+	return held && OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true));
 }
 
 static void
@@ -91,8 +97,7 @@ commit_transaction(void)
 static void
 tend_stream(Oid relid)
 {
-	begin_transaction();
-	if (!visit_stream(relid, false, sample_stream, NULL))
+	if (begin_transaction() && !visit_stream(relid, false, sample_stream, NULL))
 	{
 		const VisitFailure *failure = visit_failure(relid);
 
@@ -114,7 +119,11 @@ log_alerts(Oid after, Oid through)
 
 	if (RecoveryInProgress())
 		return;
-	begin_transaction();
+	if (!begin_transaction())
+	{
+		commit_transaction();
+		return;
+	}
 	SPI_connect();
 	if (SPI_execute_with_args("SELECT " INTERNAL_SCHEMA ".log_alerts($1, $2)",
 							  2, types, range, NULL, false, 0) != SPI_OK_SELECT)
@@ -134,10 +143,8 @@ sample_database(void)
 
 	/* The visit is one statement, so it waits for locked streams only once. */
 	SetCurrentStatementStartTimestamp();
-	begin_transaction();
+	usable = begin_transaction() && !extension_is_outdated();
 	stream_free_dropped();
-	usable = OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)) &&
-			 !extension_is_outdated();
 	if (usable)
 	{
 		MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);

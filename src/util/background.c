@@ -10,6 +10,8 @@
 #include "postgres.h"
 
 #include "catalog/pg_database.h"
+#include "catalog/pg_extension.h"
+#include "commands/extension.h"
 #include "fmgr.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
@@ -19,6 +21,7 @@
 #include "tcop/tcopprot.h"
 #include "util/background.h"
 #include "utils/guc_tables.h"
+#include "utils/inval.h"
 
 #include "util/compat.h"
 #include "utils/memutils.h"
@@ -109,6 +112,26 @@ background_can_connect(Oid database)
 		LOCKACQUIRE_NOT_AVAIL)
 		return false;
 	LockRelease(&tag, RowExclusiveLock, true);
+	return true;
+}
+
+/*
+ * A command that drops the extension locks it first, and then its tables and
+ * the streams in any order.  So that this cannot deadlock with us, each of our
+ * transactions begins by keeping the extension from being dropped.  Returns
+ * false if such a command has its lock, or is waiting for it.
+ */
+bool
+background_hold_extension(void)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, ExtensionRelationId,
+					   get_extension_oid("stream_ring", true), 0);
+	if (LockAcquire(&tag, AccessShareLock, false, true) ==
+		LOCKACQUIRE_NOT_AVAIL)
+		return false;
+	AcceptInvalidationMessages();
 	return true;
 }
 

@@ -18,6 +18,7 @@ extern bool background_has_ended(BackgroundWorkerHandle *handle);
 extern int64 background_clock_ms(void);
 
 extern bool background_can_connect(Oid database);
+extern bool background_hold_extension(void);
 extern void background_connect(Oid database);
 extern void background_set(const char *name, const char *value);
 

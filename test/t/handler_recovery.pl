@@ -62,34 +62,17 @@ is_exact($node, 'postgres', 'a worker is killed between its writes and its commi
 
 for my $round (1 .. (is_long_run() ? 60 : 4))
 {
+	# Two crashes with no call ending between them would stop the handler.
+	my $applied = $node->safe_psql('postgres', 'SELECT count(*) FROM zone.applied');
 	my $publisher = session($node);
 	$publisher->start('DO $$ BEGIN LOOP PERFORM send(20), pg_sleep(0.002); COMMIT; END LOOP; END $$');
+	$node->poll_query_until('postgres', "SELECT count(*) > $applied FROM zone.applied");
 	sleep 0.1 + rand 0.3;
 	$node->safe_psql('postgres', "SELECT pg_terminate_backend(pid) $workers");
 	sleep rand 0.4;
 	crash_and_restart($node);
 }
 is_exact($node, 'postgres', 'workers are ended and the server crashes, under load');
-
-# Each crash wipes what the worker knew, yet the event must run out of attempts.
-$node->safe_psql('postgres', <<'END');
-CREATE FUNCTION fatal(events event[]) RETURNS void LANGUAGE sql
-  AS $$ SELECT pg_sleep(600) FROM unnest(events) WHERE key = 'fatal' $$;
-SELECT create_stream('risky'), create_stream('dead');
-SELECT create_consumer('risky', 'r', handler => 'fatal', max_attempts => 2, dead_letter => 'dead');
-SELECT publish_batch('risky', '[1, 2]', '{fatal,fine}');
-END
-my $buried = "SELECT count(*) = 1 FROM streams.dead";
-my $crashes = 0;
-while ($crashes < 10)
-{
-	$node->poll_query_until('postgres', "SELECT ($buried) OR EXISTS (SELECT $workers AND query ~ 'fatal' AND wait_event = 'PgSleep')");
-	last if $node->safe_psql('postgres', $buried) eq 't';
-	crash_and_restart($node);
-	$crashes++;
-}
-is($node->safe_psql('postgres', "SELECT payload->>'key' FROM streams.dead"),
-	'fatal', 'an event that takes the server down each time becomes a dead letter');
 
 # A backlog is dumped, in the middle of a call.
 my $directory = PostgreSQL::Test::Utils::tempdir();

@@ -112,6 +112,15 @@ like($db->query("SELECT last_error FROM consumers WHERE stream = 'retried'"), qr
 $db->query('UPDATE outage SET down = false');
 await($order, '2,4,1,3', 'and it is retried, in order, with no commit to wake it');
 
+# A sequence counts the calls, since a rollback does not undo that.
+for my $conflict (qw(serialization_failure deadlock_detected))
+{
+	$db->query("CREATE SEQUENCE ${conflict}_calls");
+	handled($conflict, noting($conflict) . "; IF nextval('public.${conflict}_calls') <= 6 THEN RAISE $conflict; END IF", @bury);
+	$db->query(publishing($conflict, 1, 4));
+	await(done($conflict), '4|4', "$conflict uses no attempts");
+}
+
 my $hang_on_3 = "IF '3' IN (SELECT key FROM unnest(events)) THEN";
 handled('hangs', noting('hangs') . "; $hang_on_3 PERFORM pg_sleep(600); END IF", @bury, 'handler_timeout_seconds => 0.5');
 handled('stubborn', noting('stubborn')
@@ -161,6 +170,30 @@ await('SELECT pg_try_advisory_xact_lock(77)', 't', 'and leaves no lock behind');
 $db->query("TRUNCATE facts; GRANT SELECT ON streams.whoami TO other; SELECT alter_consumer('whoami', 'h', owner => 'other')");
 $db->query("SELECT publish('whoami', '1')");
 await("SELECT split_part(fact, '|', 1) FROM facts", 'other', 'a new owner takes over');
+
+SKIP:
+{
+	my ($libraries) = run_command([ 'pg_config', '--pkglibdir' ]);
+	skip 'auto_explain is not installed', 3 unless -e "$libraries/auto_explain.so";
+	$db->query(<<'END');
+TRUNCATE facts;
+CREATE ROLE watched IN ROLE pg_read_all_data, app;
+ALTER ROLE watched SET session_preload_libraries = auto_explain;
+ALTER ROLE watched SET auto_explain.log_min_duration = 0;
+CREATE ROLE unwatched IN ROLE pg_read_all_data, app;
+ALTER ROLE unwatched SET session_preload_libraries = absent;
+END
+	for my $role (qw(watched unwatched))
+	{
+		handled($role, "INSERT INTO public.facts VALUES ('$role')", "owner => '$role'");
+		$db->query(publishing($role, 1, 1));
+	}
+	await('TABLE facts', 'watched', 'an owner with session_preload_libraries has its handler called');
+	like(slurp_file($node->logfile), qr/Query Text: INSERT INTO public.facts/, 'with those loaded');
+	$node->wait_for_log(qr/stream "unwatched" cannot run: .*"absent"/);
+	is($db->query('TABLE facts'), 'watched', 'and not if one is missing');
+	$db->query("SELECT drop_stream('unwatched')");
+}
 
 my $superuser = $db->query('SELECT quote_ident(current_user)');
 $db->query(<<"END");

@@ -58,7 +58,7 @@ my $backfilled = "SELECT count(*) = 1 FROM streams.orders WHERE payload->>'op' =
 #   then    what the entry's text tells the reader to do next
 #   cured   a query that must be true afterwards
 #   stays   the alert does not clear, as the commands only investigate
-#   quiet   the alert is not awaited: only Prometheus has it, or alerts.pl takes the time
+#   quiet   the alert is not awaited: only Prometheus has it, or another test takes the time
 #   stuck   more SQL for the culprit, which never finishes
 my %cases = (
 	gap => [ stream($usual, $plain) . events(2) . "SELECT trim_stream('orders', 1)", shows => qr/billing[|]1[|]trim/, cured => $consumes ],
@@ -77,6 +77,7 @@ my %cases = (
 	stalled => [ stream($usual, $plain) . events(1) ],
 	hung => [ stream($usual, $plain) . events(1) . "BEGIN; $consumes", cured => $consumes ],
 	paused => [ stream($usual, 'paused => true') . events(1), cured => $consumes ],
+	crashed => [ stream($usual, 'paused => true') . events(1), quiet => 1, cured => $consumes ],
 	StreamCommitStuck => [
 		stream($usual, $plain) . 'SET synchronous_commit = on;',
 		quiet => 1,
