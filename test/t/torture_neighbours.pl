@@ -130,6 +130,13 @@ my %tries = (
 	'giving its consumers away' => 'REASSIGN OWNED BY leaver TO "ROLE"',
 	'a capture of a temporary table' => ($captured =~ s/SCHEMA/pg_temp/gr),
 	"a stream's collation" => 'CREATE TABLE streams.NAME (seq bigint, published_at timestamptz, key text COLLATE h.order, payload json) USING stream_ring',
+	'a temporary capture into a stream out of service' => $uses{'a capture into a stream out of service'} =~ s/SCHEMA/pg_temp/gr,
+	'a saved stage of no unit' => q{INSERT INTO _saved_state VALUES ('guests', '{"format": 2, "budget": [{"stage": "NAME", "entry": {"bound": -1}}]}')},
+	'a saved event whose headers are no object' => q{SELECT create_consumer('guests', 'NAME', partitions => 1), publish('guests', '1');
+		SELECT nack('guests', 'NAME', lease, 3600) FROM claim('guests', 'NAME', 1);
+		INSERT INTO _saved_state SELECT stream, CASE state::jsonb #>> '{consumer,kind}' WHEN 'held'
+			THEN jsonb_set(state::jsonb, '{consumer,headers}', '[1, 2]')::text ELSE state END
+		FROM _saved_state WHERE state::jsonb #>> '{consumer,consumer}' = 'NAME'},
 	'a saved capture' => q{INSERT INTO _saved_state SELECT 'guests', state FROM _saved_state WHERE state::jsonb ? 'capture'});
 
 # The host's commands.  None would fail for what the guest has done, if the extension had no part in it.
@@ -258,7 +265,7 @@ sub check_dump
 		SELECT stream, table_name, key, columns FROM captures WHERE state <> 'ended' AND table_name !~ '^pg_temp' ORDER BY 1, 2;
 		SELECT stream, point FROM audit WHERE kind = 'stage' ORDER BY 1, 2};
 	my $errors;
-	must_work('superuser', "SELECT count(*) FROM $_") for qw(alerts captures consumers);
+	must_work('superuser', "SELECT count(*) FROM $_") for qw(alerts audit captures consumers);
 	ask($node, 'CREATE DATABASE copy');
 	if (   !IPC::Run::run([ 'pg_dump', '--no-sync', '-Fc', '-f', $file, $node->connstr('postgres') ], '2>', \$errors)
 		|| !IPC::Run::run([ 'pg_restore', '-j', 1 + int rand 2, '-d', $node->connstr('copy'), $file ], '2>', \$errors))
