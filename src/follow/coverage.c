@@ -37,7 +37,6 @@
 
 #include "capture/catalog.h"
 #include "follow/coverage.h"
-#include "follow/manage.h"
 
 /* Why some rows would pass no trigger.  The cause is NULL if none would. */
 typedef struct Unseen
@@ -279,7 +278,7 @@ coverage_require(Oid relid, const char *stream)
  * Called for every trigger that is created, whatever its function.  A restore
  * must bring back what was dumped, which is never temporary.  TimescaleDB
  * copies a hypertable's triggers to each new chunk, and a refusal would fail
- * the INSERT that needs the chunk. The view reports both.
+ * the INSERT that needs the chunk.  The view reports both.
  */
 void
 coverage_admit_trigger(Oid trigger_oid)
@@ -348,11 +347,18 @@ void
 coverage_before_backfill(Feed feed)
 {
 	char *stream = get_rel_name(feed.stream);
-	CaptureTrigger *trigger = manage_find_trigger(feed.table, stream);
+	bool managed = false;
 	ListCell *cell;
 
 	coverage_require(feed.table, stream);
-	if (trigger == NULL || OidIsValid(trigger->parent))
+	foreach(cell, capture_triggers_of(feed.table, NULL))
+	{
+		CaptureTrigger *trigger = lfirst(cell);
+
+		managed |= !OidIsValid(trigger->parent) &&
+				   capture_trigger_is_managed(&trigger->trigger, stream);
+	}
+	if (!managed)
 		return;
 	foreach(cell, find_emptied(feed, family_of(feed.table, NULL)))
 	{
