@@ -207,14 +207,22 @@ order_latest_barrier(const StreamOrder *order, Oid table)
 	return barrier ? CommandAtMoment(barrier->moment) : FirstCommandId;
 }
 
-/* Runs before the transaction's events are stored. */
+/*
+ * Runs before the transaction's events are stored.  One that has changed no row
+ * can overtake none of a backfill's, and so need not wait for that.
+ */
 void
 order_pre_commit(void)
 {
 	ListCell *cell;
 
 	foreach(cell, orders)
-		gate_pass(((StreamOrder *) lfirst(cell))->relid);
+	{
+		const StreamOrder *order = lfirst(cell);
+
+		if (OidIsValid(order->last_trigger))
+			gate_pass(order->relid);
+	}
 }
 
 /* Forgets the barriers of a subtransaction that has failed. */

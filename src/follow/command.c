@@ -88,9 +88,13 @@ note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
 static void *
 row_of(Oid class, Oid object)
 {
-	return linitial(catalog_rows(class, get_object_oid_index(class),
-								 get_object_attnum_oid(class), object,
-								 SnapshotSelf));
+	List *found =
+		catalog_rows(class, get_object_oid_index(class),
+					 get_object_attnum_oid(class), object, SnapshotSelf);
+
+	if (found == NIL)
+		elog(ERROR, "could not find object %u of catalog %u", object, class);
+	return linitial(found);
 }
 
 /* These tell the hook nothing of their table, which may be a partition. */

@@ -16,6 +16,9 @@
 #include "follow/locks.h"
 #include "util/subtransaction.h"
 
+/* Work that takes less than this is taken not to have waited. */
+#define UNNOTICED_MS 10
+
 /* Work that waits only so long for each lock. */
 typedef struct Impatient
 {
@@ -51,18 +54,23 @@ run_impatiently(void *arg)
 
 /*
  * Returns false, with the work undone, if it fails or would have to wait for a
- * lock beyond the deadline.
+ * lock for longer than *patience_ms.  The time that it waits is taken off that.
  */
 bool
-locks_try_until(TimestampTz deadline, void (*work)(void *), void *arg)
+locks_try_briefly(long *patience_ms, void (*work)(void *), void *arg)
 {
-	Impatient impatient = {
-		work, arg,
-		1 + TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline)};
+	Impatient impatient = {work, arg, Max(*patience_ms, 1)};
+	TimestampTz start = GetCurrentTimestamp();
+	long spent_ms;
+	bool done;
 
 	if (LockTimeout > 0)
 		impatient.patience_ms = Min(impatient.patience_ms, LockTimeout);
-	return subtransaction_try(run_impatiently, &impatient);
+	done = subtransaction_try(run_impatiently, &impatient);
+	spent_ms = TimestampDifferenceMilliseconds(start, GetCurrentTimestamp());
+	if (!done || spent_ms >= UNNOTICED_MS)
+		*patience_ms -= spent_ms;
+	return done;
 }
 
 /* Takes a pointer to a table's OID. */

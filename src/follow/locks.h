@@ -5,11 +5,10 @@
 #ifndef SR_FOLLOW_LOCKS_H
 #define SR_FOLLOW_LOCKS_H
 
-#include "datatype/timestamp.h"
 #include "nodes/pg_list.h"
 
-extern bool locks_try_until(TimestampTz deadline, void (*work)(void *),
-							void *arg);
+extern bool locks_try_briefly(long *patience_ms, void (*work)(void *),
+							  void *arg);
 extern void locks_keep_writers_out(void *relid);
 extern void locks_keep_writers_out_of_all(List *tables);
 

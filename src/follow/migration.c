@@ -33,7 +33,6 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
-#include "utils/timestamp.h"
 
 #include "capture/event.h"
 #include "capture/order.h"
@@ -54,7 +53,7 @@
 typedef struct Migration
 {
 	Command *command;
-	TimestampTz deadline; /* for those waits */
+	long patience_ms; /* what is left of that */
 
 	/* These differ by the command's work, and by nobody else's. */
 	Snapshot before;
@@ -498,7 +497,8 @@ follow_table(Migration *migration, Oid relid)
 		own &= is_own(feed_of(lfirst(cell)).stream);
 	if (own)
 		compare_triggers(&table);
-	else if (!locks_try_until(migration->deadline, compare_triggers, &table))
+	else if (!locks_try_briefly(&migration->patience_ms, compare_triggers,
+								&table))
 	{
 		foreach(cell, triggers)
 		{
@@ -529,17 +529,6 @@ why_rows_changed(const News *news, Oid relid)
 	return NULL;
 }
 
-/* The catalogs as they now are, with this transaction's commands before one. */
-static Snapshot
-snapshot_before(CommandId command)
-{
-	/* Registering makes a copy, which is ours to change. */
-	Snapshot snapshot = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
-
-	snapshot->curcid = command;
-	return snapshot;
-}
-
 /*
  * Publishes a News of a table that is still there.  Two commands that alter a
  * table's types may hold no lock on it.  They take turns here, so that the
@@ -563,7 +552,7 @@ announce_alter(void *arg)
 	/* There is nothing to say of the partitions of a capture that has ended. */
 	if (trigger == NULL || !capture_trigger_is_managed(&trigger->trigger, NULL))
 		return;
-	snapshot = snapshot_before(news->migration->command->first);
+	snapshot = catalogs_before(news->migration->command->first);
 	old = capture_trigger_fetch(oid, snapshot);
 	before = after = (CapturedShape){table_shape_read(trigger->relid, NULL),
 									 capture_options_read(&trigger->trigger)};
@@ -605,8 +594,8 @@ lock_out_writers(Migration *migration)
 		if (news->reshaped && is_own(news->feed.table))
 			own = lappend_oid(own, news->feed.table);
 		else if (news->reshaped &&
-				 !locks_try_until(migration->deadline, locks_keep_writers_out,
-								  &news->feed.table))
+				 !locks_try_briefly(&migration->patience_ms,
+									locks_keep_writers_out, &news->feed.table))
 			news->missed_rows = "it was in use during another role's migration";
 	}
 	locks_keep_writers_out_of_all(without_repeats(own));
@@ -617,8 +606,8 @@ follow_tables(Migration *migration)
 {
 	ListCell *cell;
 
-	migration->before = snapshot_before(migration->command->first);
-	migration->after = snapshot_before(InvalidCommandId);
+	migration->before = catalogs_before(migration->command->first);
+	migration->after = catalogs_before(InvalidCommandId);
 	foreach(cell, find_touched(migration))
 		follow_table(migration, lfirst_oid(cell));
 	UnregisterSnapshot(migration->before);
@@ -635,7 +624,7 @@ follow_tables(Migration *migration)
 
 		if (own_table && is_own(news->feed.stream))
 			publish(news);
-		else if (!locks_try_until(migration->deadline, publish, news))
+		else if (!locks_try_briefly(&migration->patience_ms, publish, news))
 			state_note_missed_rows(news->feed, UNANNOUNCED);
 	}
 }
@@ -644,8 +633,7 @@ follow_tables(Migration *migration)
 void
 migration_finish(Command *command)
 {
-	Migration migration = {command, TimestampTzPlusMilliseconds(
-										GetCurrentTimestamp(), PATIENCE_MS)};
+	Migration migration = {command, PATIENCE_MS};
 	MemoryContext caller_context;
 	MemoryContext context;
 	ListCell *table;

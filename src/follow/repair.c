@@ -137,6 +137,17 @@ any_lists(const CaptureOptions *options, const char *name)
 	return false;
 }
 
+/* A column's name, as the command that is running has left it. */
+static char *
+new_name_of(Oid relid, int attnum)
+{
+	Snapshot snapshot = catalogs_before(InvalidCommandId);
+	TableShape *table = table_shape_read(relid, snapshot);
+
+	UnregisterSnapshot(snapshot);
+	return NameStr(table_shape_column(table, attnum)->attname);
+}
+
 /*
  * For the object access hook, when a column is about to be dropped or has just
  * been altered.  The caches still have its old name.
@@ -152,9 +163,7 @@ repair_column(Oid relid, int attnum, bool dropped)
 	if (triggers == NIL || old == NULL)
 		return;
 	if (!dropped)
-		new = NameStr(
-			table_shape_column(table_shape_read(relid, SnapshotSelf), attnum)
-				->attname);
+		new = new_name_of(relid, attnum);
 	if (new != NULL && strcmp(old, new) == 0)
 		return;
 	foreach(cell, triggers)

@@ -16,6 +16,7 @@
 #include "catalog/pg_attrdef.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_namespace.h"
+#include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "storage/bufmgr.h"
 #include "utils/builtins.h"
@@ -23,11 +24,26 @@
 #include "utils/guc.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
 
 #include "capture/plan.h"
 #include "follow/shape.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
+
+/*
+ * A registered snapshot of the catalogs as they now are, with what this
+ * transaction did before that command.  InvalidCommandId gives all that it did.
+ */
+Snapshot
+catalogs_before(CommandId command)
+{
+	/* Registering makes a copy, which is ours to change. */
+	Snapshot snapshot = RegisterSnapshot(GetCatalogSnapshot(TriggerRelationId));
+
+	snapshot->curcid = command;
+	return snapshot;
+}
 
 /* The fixed parts of the rows whose indexed column has this OID. */
 List *
@@ -304,6 +320,7 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 		return;
 	if (old == NULL)
 	{
+		change->any = true;
 		if (column->atthasmissing || column->attgenerated || rewritten)
 			change->missed_rows = "a column was added with a value";
 		else if (table_shape_find(before->table, NameStr(column->attname)))
@@ -366,7 +383,7 @@ captured_shape_compare(const CapturedShape *before, const CapturedShape *after,
 	{
 		Form_pg_attribute old = lfirst(cell);
 
-		change.any |= covers(before, old) &&
+		change.any |= captured_shape_uses(before, old) &&
 					  table_shape_column(after->table, old->attnum) == NULL;
 	}
 	foreach(cell, after->table->columns)

@@ -44,6 +44,7 @@ typedef struct CapturedShape
 
 extern bool session_is_restoring(void);
 
+extern Snapshot catalogs_before(CommandId command);
 extern List *catalog_rows(Oid catalog_oid, Oid index, AttrNumber column,
 						  Oid value, Snapshot snapshot);
 extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);

@@ -101,6 +101,20 @@ for my $case ([ 1, 'a', 'b' ], [ 2, 'b', 'a' ])
 		"a rename is in no deadlock with one who writes $one and then $other");
 }
 
+# Neither of these changes how a row reads.
+$writer->query('BEGIN; INSERT INTO a VALUES (3)');
+is($migrator->sqlstate(q{SET lock_timeout = '10s'; ALTER TYPE colour ADD VALUE 'red'; ALTER TYPE colour RENAME TO hue; RESET lock_timeout}),
+	'00000', 'a new value or name of a type waits for no writer');
+$writer->query('COMMIT; TRUNCATE streams.s');
+
+$writer->query('BEGIN; ALTER TYPE mood RENAME TO humour');
+$migrator->start('ALTER TYPE pair RENAME TO couple');
+$migrator->await_blocked('Lock');
+$writer->query('COMMIT');
+$migrator->result;
+like($admin->query('SELECT payload FROM streams.s ORDER BY seq DESC LIMIT 1; TRUNCATE streams.s'),
+	qr/public.humour.*public.couple/, 'when two types are renamed at once, the later ALTER has both new names');
+
 $admin->query(
 	q{CREATE TABLE g (id int PRIMARY KEY, label varchar(10) GENERATED ALWAYS AS (id::text) STORED);
 	  INSERT INTO g VALUES (1);
