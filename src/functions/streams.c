@@ -379,13 +379,15 @@ Datum
 sr_drop_stream(PG_FUNCTION_ARGS)
 {
 	char *name = arg_text(fcinfo, 0, "stream");
+	Oid relid = stream_lookup(name, STREAM_EXCLUSIVE, arg_flag(fcinfo, 1));
 
-	if (OidIsValid(stream_lookup(name, STREAM_EXCLUSIVE, arg_flag(fcinfo, 1))))
+	if (OidIsValid(relid))
 	{
 		char *sql = psprintf("DROP TABLE %s",
 							 quote_qualified_identifier(STREAM_SCHEMA, name));
 
 		refuse_if_captured_into(name);
+		settings_lock_row(relid);
 		run_command(parse_command(sql), sql);
 	}
 	else

@@ -13,6 +13,7 @@
 #include "access/htup_details.h"
 #include "access/reloptions.h"
 #include "access/table.h"
+#include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/indexing.h"
 #include "catalog/pg_class.h"
@@ -22,7 +23,9 @@
 #include "storage/settings.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
+#include "utils/inval.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
 const char *const full_policy_names[] = {"drop_oldest", "drop_newest",
@@ -178,12 +181,40 @@ settings_of_relation(Relation rel)
 	return settings;
 }
 
+/*
+ * GRANT changes a stream's row of pg_class with no lock on the stream, and the
+ * server fails whoever changes a catalog row second.  So this waits for such a
+ * transaction as an UPDATE would.  Returns a copy of the row's latest version,
+ * which is locked until the transaction ends; or NULL if it has been deleted.
+ */
+HeapTuple
+settings_lock_row(Oid relid)
+{
+	Relation catalog = table_open(RelationRelationId, RowShareLock);
+	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+	TupleTableSlot *slot = table_slot_create(catalog, NULL);
+	TM_FailureData failure;
+
+	if (HeapTupleIsValid(tuple) &&
+		table_tuple_lock(catalog, &tuple->t_self, SnapshotAny, slot,
+						 GetCurrentCommandId(true), LockTupleNoKeyExclusive,
+						 LockWaitBlock, TUPLE_LOCK_FLAG_FIND_LAST_VERSION,
+						 &failure) == TM_Ok)
+		tuple = ExecCopySlotHeapTuple(slot);
+	else
+		tuple = NULL;
+	ExecDropSingleTupleTableSlot(slot);
+	table_close(catalog, RowShareLock);
+	AcceptInvalidationMessages();
+	return tuple;
+}
+
 /* The caller's lock on the stream keeps out VACUUM's in-place updates. */
 void
 settings_store_options(Oid relid, List *options)
 {
 	Relation catalog = table_open(RelationRelationId, RowExclusiveLock);
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+	HeapTuple tuple = settings_lock_row(relid);
 	int column = Anum_pg_class_reloptions;
 	Datum value =
 		transformRelOptions((Datum) 0, options, NULL, NULL, false, false);

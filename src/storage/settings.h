@@ -5,6 +5,7 @@
 #ifndef SR_STORAGE_SETTINGS_H
 #define SR_STORAGE_SETTINGS_H
 
+#include "access/htup.h"
 #include "catalog/pg_type_d.h"
 #include "format/layout.h"
 #include "nodes/pg_list.h"
@@ -67,6 +68,7 @@ extern const char *const full_policy_names[];
 extern List *settings_fetch_options(Oid relid);
 extern List *settings_parse(List *options, const char *stream,
 							StreamSettings *settings);
+extern HeapTuple settings_lock_row(Oid relid);
 extern void settings_store_options(Oid relid, List *options);
 extern StreamSettings settings_of_relation(Relation rel);
 
