@@ -128,6 +128,13 @@ groups:
           summary: Stream {{ $labels.stream }} is locked or damaged, and its metrics are missing.
           action: Follow the hint in stream_ring.alerts.
 
+      - alert: StreamScrubFailing
+        expr: sql_stream_ring_alert{alert="scrub_failing"}
+        labels: {severity: warning}
+        annotations:
+          summary: Expired events of stream {{ $labels.stream }} cannot be wiped from its file.
+          action: Follow the hint in stream_ring.alerts.
+
       - alert: StreamBoundsDisagree
         expr: sql_stream_ring_alert{alert="bounds_disagree"}
         labels: {severity: info}

@@ -61,6 +61,10 @@ CREATE FUNCTION stream_ring_internal.left_out(relid oid) RETURNS TABLE (reason t
 AS 'MODULE_PATHNAME', 'sr_left_out' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.left_out IS 'internal: why the functions just called returned nothing for a stream';
 
+CREATE FUNCTION stream_ring_internal.scrub_error(relid oid) RETURNS TABLE (code text)
+AS 'MODULE_PATHNAME', 'sr_scrub_error' LANGUAGE C STRICT ROWS 1;
+COMMENT ON FUNCTION stream_ring_internal.scrub_error IS 'internal: the SQLSTATE of a stream''s last scrub, if that failed';
+
 CREATE FUNCTION stream_ring_internal.stream_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 2 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -236,6 +240,11 @@ RETURNS SETOF _alert_row LANGUAGE sql STABLE ROWS 2 AS $$
   SELECT * FROM stream_ring_internal.stream_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.replication_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.capture_alerts(relid, stream)
+  UNION ALL
+  SELECT NULL, 'scrub_failing', NULL,
+         pg_catalog.format('Expired or trimmed events are still in the file: wiping them failed with SQLSTATE %s.', e.code),
+         pg_catalog.format('Mend the cause, which the server log has, and run stream_ring.scrub_stream(%L).', stream)
+  FROM stream_ring_internal.scrub_error(relid) e
   UNION ALL
   SELECT NULL, 'unobserved', NULL, pg_catalog.format('The views leave the stream out: %s.', l.reason),
          coalesce(l.hint, pg_catalog.format('Run stream_ring.verify_stream(%L).', stream))

@@ -53,7 +53,7 @@ typedef struct BatchHeader
 	uint32 stored_bytes; /* of the events, as they lie in the stream */
 	uint32 padding;		 /* zeroes after compressed ones, as room for erasing */
 	uint32 raw_bytes;	 /* and once decompressed */
-	uint32 crc;			 /* of the stored events; 0 in a memory-only stream */
+	uint32 crc;			 /* of the stored events; may be 0 if memory-only */
 } BatchHeader;
 
 /* The largest unsettled_log2, which promises nothing. */

@@ -2,7 +2,8 @@
  * erase.c
  *	  Removing what some of a batch's events say.
  *
- * A batch keeps its place and its length, so that nothing else moves.
+ * An event that is not compressed keeps its place and its length.  Compressed
+ * ones may need more room than they had; see log/rewrite.c.
  */
 #include "c.h"
 
@@ -107,59 +108,33 @@ squeeze(const BatchHeader *header, const char *raw, char *out)
 	return bytes;
 }
 
-/* Encode events into that room, by whatever means fits.  Returns the bytes, or
- * 0. */
-static size_t
-pack(BatchHeader *header, const char *raw, char *out, size_t room)
-{
-	size_t bytes;
-
-	if (header->raw_bytes <= room)
-	{
-		header->codec = CODEC_NONE;
-		memcpy(out, raw, header->raw_bytes);
-		return header->raw_bytes;
-	}
-	if ((bytes = codec_compress(header->codec, raw, header->raw_bytes, out,
-								room, false)) > 0)
-		return bytes;
-	for (int codec = CODEC_LZ4; codec < CODECS; codec++)
-		for (int hard = false; hard <= true; hard++)
-			if ((bytes = codec_compress((Codec) codec, raw, header->raw_bytes,
-										out, room, hard)) > 0)
-			{
-				header->codec = (Codec) codec;
-				return bytes;
-			}
-	return 0;
-}
-
 /*
- * Put the changed events of a compressed batch back among its bytes, and update
- * its header.  scratch takes raw_bytes.
- *
- * An erased event can compress worse than it did, if it repeated its
- * neighbours. So this tries harder if need be, and then gives up the batch's
- * summary, which only saves time.  False if even that leaves too little room.
+ * Compress a batch's events again, and update its header.  out takes raw_bytes,
+ * and scratch twice that.  If they do not fit the room, they are made as small
+ * as can be.
  */
-bool
-erase_compress_again(BatchHeader *header, const char *raw, char *scratch,
-					 char *batch)
+void
+erase_compress_again(BatchHeader *header, const char *raw, int64 room,
+					 char *scratch, char *out)
 {
-	uint64 end = BatchBytes(header);
-	size_t bytes;
+	Codec first = header->codec;
 
-	header->raw_bytes = squeeze(header, raw, scratch);
-	bytes = pack(header, scratch, batch + BatchEventsOffset(header),
-				 end - BatchEventsOffset(header));
-	if (bytes == 0)
+	header->stored_bytes = header->raw_bytes = squeeze(header, raw, scratch);
+	header->codec = CODEC_NONE;
+	memcpy(out, scratch, header->raw_bytes);
+
+	/* The batch's own codec comes first, and the slow ways last. */
+	for (int way = 0; way < 2 * CODECS && header->stored_bytes > room; way++)
 	{
-		header->summary_bytes = 0;
-		bytes = pack(header, scratch, batch + BatchEventsOffset(header),
-					 end - BatchEventsOffset(header));
+		Codec codec = (Codec) ((first + way) % CODECS);
+		char *trial = scratch + header->raw_bytes;
+		size_t bytes = codec_compress(codec, scratch, header->raw_bytes, trial,
+									  header->raw_bytes, way >= CODECS);
+
+		if (bytes == 0 || bytes >= header->stored_bytes)
+			continue;
+		header->codec = codec;
+		header->stored_bytes = (uint32) bytes;
+		memcpy(out, trial, bytes);
 	}
-	header->stored_bytes = (uint32) bytes;
-	header->padding = (uint32) (end - BatchEventsOffset(header) - bytes);
-	memset(batch + end - header->padding, 0, header->padding);
-	return bytes > 0;
 }

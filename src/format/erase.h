@@ -20,7 +20,7 @@ typedef struct Erasure
 extern bool erase_applies(const Erasure *erasure, const Event *event);
 extern int erase_events(const Erasure *erasure, const BatchHeader *header,
 						char *raw);
-extern bool erase_compress_again(BatchHeader *header, const char *raw,
-								 char *scratch, char *batch);
+extern void erase_compress_again(BatchHeader *header, const char *raw,
+								 int64 room, char *scratch, char *out);
 
 #endif

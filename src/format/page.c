@@ -123,6 +123,20 @@ page_overwrite(char *page, uint64 number, uint64 run_pos, const char *run,
 }
 
 /*
+ * Take the positions from one to before another from a page that was laid out
+ * anew, with its header if they include its first byte.
+ */
+void
+page_splice(char *page, uint64 number, const char *anew, uint64 from, uint64 to)
+{
+	int start = from > PageStartPos(number) ? PosOffset(from) : VERSION_OFFSET;
+	int end = PosPage(to) > number ? BLCKSZ : PosOffset(to);
+
+	memcpy(page + start, anew + start, end - start);
+	page_set_end(page, Max(end, ((PageHeader) page)->pd_lower));
+}
+
+/*
  * Write the part of the batch that falls on page number, starting the page
  * if the batch holds its first byte.  Returns where the page's data now ends.
  */

@@ -18,10 +18,24 @@ typedef struct AckHorizon
 {
 	bool holds; /* the stream has consumers */
 	Mark mark;	/* the first batch that one of them still needs */
+
+	/* The void events from the mark on; unknown unless it starts there. */
+	Range voids;
 } AckHorizon;
 
 /* What is safe to assume of consumers without looking. */
 #define NOTHING_ACKNOWLEDGED ((AckHorizon){.holds = true})
+
+#define UNSTORED_SLOTS 16
+
+/* The full ids of transactions that had events with no batch; see unstored.c.
+ */
+typedef struct Unstored
+{
+	uint64 running[UNSTORED_SLOTS]; /* they had not ended when they lost one */
+	uint64 overflow;				/* the highest such id that found no slot */
+	uint64 evicted; /* the last to commit before the latest eviction */
+} Unstored;
 
 /* An amount of a stream's capacity. */
 typedef struct Space

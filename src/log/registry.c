@@ -116,6 +116,8 @@ slot_init(StreamShared *shared, int append_tranche, int state_tranche)
 	pg_atomic_init_u64(&shared->horizon.changes, 0);
 	pg_atomic_init_u64(&shared->horizon.watch_seq, 0);
 	pg_atomic_init_u32(&shared->settings_version, 0);
+	pg_atomic_init_u32(&shared->scrub_error, 0);
+	pg_atomic_init_u64(&shared->last_commit_xid, 0);
 	shared->horizon.horizon.holds = true;
 	ring_init(&shared->ring);
 	pool_init_owner(&shared->ids.owner);

@@ -11,13 +11,13 @@
  */
 #include "postgres.h"
 
-#include "log/file.h"
+#include "log/registry.h"
+#include "log/rewrite.h"
 #include "log/scrub.h"
 #include "log/shared.h"
 #include "log/store.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
-#include "util/fault.h"
 #include "utils/memutils.h"
 
 /* Publishers wait for a step, and other streams for a call. */
@@ -218,100 +218,6 @@ scrub_evicted(Stream *stream)
 	return clean_page < end;
 }
 
-/* Let the meta page, and everyone, go by another layout. */
-static void
-turn_to(Stream *stream, const Layout *layout)
-{
-	shared_begin_change(stream->shared)->cold.layout = *layout;
-	shared_end_change(stream->shared);
-	stream_save(stream);
-}
-
-/*
- * Write over a run of bytes in the file.  One WAL record takes four pages at
- * most, and a crash must not leave half of a batch changed.  So the stream goes
- * by copies of the pages, in free blocks, until all of the originals have been.
- */
-static void
-overwrite_in_file(Stream *stream, uint64 pos, const char *bytes, uint64 count)
-{
-	StreamShared *shared = stream->shared;
-	LivePages run = {(int64) PosPage(pos), (int64) PosEndPage(pos + count)};
-	Layout original = shared->state.cold.layout;
-	bool needs_copies = run.end - run.first > 1;
-	int64 block = needs_copies ? file_turn_to_copies(stream, run, 0) : 0;
-
-	for (int64 page = run.first; page < run.end; page++)
-	{
-		FAULT_POINT("erase");
-		journal_edit_page(stream->rel,
-						  (BlockNumber) layout_block(&original, page), page,
-						  NULL, pos, bytes, count);
-	}
-	turn_to(stream, &original);
-	for (int64 page = run.first; page < run.end; page++)
-	{
-		journal_flush_block(stream->rel,
-							(BlockNumber) layout_block(&original, page));
-		if (!needs_copies)
-			break;
-		journal_blank_page(&shared->journal, stream->rel,
-						   (BlockNumber) (block + page - run.first),
-						   BLANK_PAGE_NUMBER);
-		journal_flush_block(stream->rel,
-							(BlockNumber) (block + page - run.first));
-	}
-}
-
-/* Apply an erasure to one batch, wherever it is kept. */
-static void
-erase_in_batch(Stream *stream, const Batch *batch, const Erasure *erasure)
-{
-	StreamShared *shared = stream->shared;
-	uint64 count = BatchBytes(&batch->header);
-	char *bytes = palloc(count);
-	char *stored = bytes + BatchEventsOffset(&batch->header);
-	bool from_journal = false;
-	BatchHeader header;
-	char *raw;
-	int changed;
-
-	store_read(stream, &shared->state, batch->pos, count, bytes, &from_journal);
-	raw =
-		unconstify(char *, store_unpack(stream, batch, stored, from_journal,
-										batch->header.codec == CODEC_NONE
-											? NULL
-											: palloc(batch->header.raw_bytes)));
-
-	/* As it is stored: the caller's has its time corrected for the clock. */
-	batch_header_decode(bytes, &header);
-	if ((changed = erase_events(erasure, &header, raw)) < 0)
-		store_report_corruption(stream, batch->pos,
-								"a batch's events do not match its header");
-	if (changed == 0)
-		return;
-	if (header.codec != CODEC_NONE &&
-		!erase_compress_again(&header, raw, palloc(header.raw_bytes), bytes))
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "events %lld to %lld of stream \"%s\" no longer fit their batch once erased",
-				 (long long) header.first_seq,
-				 (long long) BatchEndSeq(&header) - 1, stream->name),
-			 errhint("Remove them all with stream_ring.trim_stream.")));
-	if (stream->settings.durable)
-		header.crc =
-			crc_of(bytes + BatchEventsOffset(&header), header.stored_bytes);
-
-	/* A hint that it has committed belongs in the ring alone. */
-	header.state = header.state == BATCH_VOID ? BATCH_VOID : BATCH_OPEN;
-	batch_header_encode(&header, bytes);
-	if (stream->settings.durable)
-		overwrite_in_file(stream, batch->pos, bytes, count);
-	ring_overwrite(&shared->ring, batch->pos, bytes, count);
-}
-
 /* Might the batch have an event with that key? */
 static bool
 may_have_key(Stream *stream, const Batch *batch, const Erasure *erasure)
@@ -341,25 +247,27 @@ scrub_erase(Stream *stream, const Erasure *erasure)
 		CurrentMemoryContext, "stream_ring erase", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
 	Erasure all = *erasure;
-	Batch batch;
+	uint64 pos = state->hot.tail.pos;
 
 	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
 	all.before_seq = state->hot.tail.seq;
-	for (uint64 pos = state->hot.tail.pos;
-		 pos < state->hot.head.pos &&
-		 (all.key != NULL || pos == state->hot.tail.pos);
-		 pos = BatchEndPos(&batch))
+	while (pos < state->hot.head.pos &&
+		   (all.key != NULL || pos == state->hot.tail.pos))
 	{
+		Batch batch;
+
 		CHECK_FOR_INTERRUPTS();
-		stream_lock(stream);
 		store_read_header(stream, state, pos, &batch);
 		if (batch.header.first_seq < all.before_seq ||
 			(all.key != NULL && may_have_key(stream, &batch, &all)))
-			erase_in_batch(stream, &batch, &all);
-		stream->shared->trim_scrubbed_seq = all.before_seq;
-		stream_unlock(stream);
+			pos = rewrite_erasing(stream, pos, &all);
+		else
+			pos = BatchEndPos(&batch);
 		MemoryContextReset(context);
 	}
+	stream_lock(stream);
+	stream->shared->trim_scrubbed_seq = all.before_seq;
+	stream_unlock(stream);
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
 }
@@ -388,4 +296,20 @@ void
 scrub_trimmed(Stream *stream)
 {
 	scrub_erase(stream, &(Erasure){0});
+}
+
+/* Takes no lock, so it can be called while an error is being handled. */
+void
+scrub_note_outcome(Stream *stream, int sqlstate)
+{
+	pg_atomic_write_u32(&stream->shared->scrub_error, (uint32) sqlstate);
+}
+
+/* What was last noted, or 0.  Needs no lock on the stream. */
+int
+scrub_last_error(Oid relid)
+{
+	StreamShared *shared = registry_find(relid);
+
+	return shared ? (int) pg_atomic_read_u32(&shared->scrub_error) : 0;
 }

@@ -11,6 +11,8 @@
 extern void scrub_unfinished(Stream *stream);
 extern bool scrub_evicted(Stream *stream);
 extern bool scrub_trimmed_is_due(Stream *stream);
+extern void scrub_note_outcome(Stream *stream, int sqlstate);
+extern int scrub_last_error(Oid relid);
 
 /* For these the caller has the relation to itself. */
 extern void scrub_trimmed(Stream *stream);

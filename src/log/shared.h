@@ -67,6 +67,13 @@ typedef struct StreamShared
 	pg_atomic_uint64 commit_lsn;	/* of the latest asynchronous commit */
 	pg_atomic_uint32 settings_version;
 
+	/* The SQLSTATE of the sampler's last scrub, or 0 if that went well. */
+	pg_atomic_uint32 scrub_error;
+
+	/* The latest publisher to have committed; see unstored.c. */
+	pg_atomic_uint64 last_commit_xid;
+	Unstored unstored; /* under append_lock */
+
 	/*
 	 * Held for moments.  Changing state takes both locks, so reading it takes
 	 * either.  Its counters and ids change under append_lock alone, since a

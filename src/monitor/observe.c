@@ -10,10 +10,12 @@
 
 #include "monitor/observe.h"
 #include "miscadmin.h"
+#include "log/scrub.h"
 #include "log/upkeep.h"
 #include "relation/visit.h"
 
 PG_FUNCTION_INFO_V1(sr_left_out);
+PG_FUNCTION_INFO_V1(sr_scrub_error);
 
 typedef struct Observation
 {
@@ -69,5 +71,23 @@ sr_left_out(PG_FUNCTION_ARGS)
 		result_end_row(&result);
 	}
 	visit_forget_failure();
+	return (Datum) 0;
+}
+
+/* One row, with its SQLSTATE, if the stream's last scrub failed. */
+Datum
+sr_scrub_error(PG_FUNCTION_ARGS)
+{
+	Output result;
+	int code;
+
+	registry_require();
+	result_begin_set(&result, fcinfo);
+	if ((code = scrub_last_error(PG_GETARG_OID(0))) != 0 &&
+		stream_permits(PG_GETARG_OID(0), STREAM_OBSERVE, GetUserId()))
+	{
+		result_text(&result, unpack_sql_state(code));
+		result_end_row(&result);
+	}
 	return (Datum) 0;
 }

@@ -99,13 +99,8 @@ shrink_file(Stream *stream)
 	}
 }
 
-/*
- * Does as much as can be done now, and next to nothing if the stream is as it
- * was last time.  With at_once it does all of the blanking, and waits if it
- * must.
- */
-void
-tidy_stream(Stream *stream, bool at_once)
+static void
+tidy(Stream *stream, bool at_once)
 {
 	if (file_is_oversized(stream))
 		shrink_file(stream);
@@ -119,4 +114,26 @@ tidy_stream(Stream *stream, bool at_once)
 		scrub_unfinished(stream);
 	while (scrub_evicted(stream) && at_once)
 		CHECK_FOR_INTERRUPTS();
+}
+
+/*
+ * Does as much as can be done now, and next to nothing if the stream is as it
+ * was last time.  With at_once it does all of the blanking, and waits if it
+ * must.  Otherwise no user sees an error, so that is kept for an alert.
+ */
+void
+tidy_stream(Stream *stream, bool at_once)
+{
+	PG_TRY();
+	{
+		tidy(stream, at_once);
+	}
+	PG_CATCH();
+	{
+		if (!at_once)
+			scrub_note_outcome(stream, geterrcode());
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+	scrub_note_outcome(stream, ERRCODE_SUCCESSFUL_COMPLETION);
 }

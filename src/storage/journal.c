@@ -373,6 +373,24 @@ journal_edit_page(Relation rel, BlockNumber block, uint64 number,
 	record_finish(&record);
 }
 
+/* As page_splice. */
+void
+journal_splice_page(Relation rel, const Layout *layout, uint64 number,
+					const char *anew, uint64 from, uint64 to)
+{
+	BlockNumber block = data_block(layout, number);
+	Record record;
+	RecordPage *page;
+
+	record_start(&record, rel);
+	page = record_lock_page(&record, block, false);
+	check_page(rel, block, page->data, number);
+	record_begin_changes();
+	page_splice(page->data, number, anew, from, to);
+	page->fresh = true;
+	record_finish(&record);
+}
+
 /* Write a block to the file now, and not at the next checkpoint. */
 void
 journal_flush_block(Relation rel, BlockNumber block)

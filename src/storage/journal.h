@@ -44,6 +44,9 @@ extern bool journal_holds_events(Relation rel, BlockNumber block);
 extern void journal_edit_page(Relation rel, BlockNumber block, uint64 number,
 							  const Batch *first, uint64 run_pos,
 							  const char *run, uint64 run_bytes);
+extern void journal_splice_page(Relation rel, const Layout *layout,
+								uint64 number, const char *anew, uint64 from,
+								uint64 to);
 extern void journal_flush_block(Relation rel, BlockNumber block);
 extern void journal_truncate(Journal *journal, Relation rel,
 							 BlockNumber blocks);

@@ -190,22 +190,29 @@ ring_set_state(Ring *ring, uint64 batch_pos, uint8 state)
 				  OffsetOfPage(number) + PosOffset(batch_pos), state);
 }
 
-/* Write over bytes that the ring may have.  Nobody may be reading it. */
+/* Start an empty page after the head.  False if the pool has no room. */
+bool
+ring_add_page(Ring *ring, uint64 number)
+{
+	if (!ring_pin(ring, number, true))
+		return false;
+	page_init(pool_data(&ring->head) + OffsetOfPage(number), number, NULL);
+	pool_unpin(&ring->head);
+	return true;
+}
+
+/* As page_splice, if the ring has the page.  Nobody may be reading it. */
 void
-ring_overwrite(Ring *ring, uint64 pos, const char *bytes, uint64 count)
+ring_splice(Ring *ring, uint64 number, const char *anew, uint64 from, uint64 to)
 {
 	ChunkRef ref;
 
-	for (uint64 number = PosPage(pos); number < PosEndPage(pos + count);
-		 number++)
-		if (pool_find(&ring->owner, ChunkOfPage(number), OffsetOfPage(number),
-					  &ref) &&
-			pool_pin(&ref))
-		{
-			page_overwrite(pool_data(&ref) + OffsetOfPage(number), number, pos,
-						   bytes, count);
-			pool_unpin(&ref);
-		}
+	if (!pool_find(&ring->owner, ChunkOfPage(number), OffsetOfPage(number),
+				   &ref) ||
+		!pool_pin(&ref))
+		return;
+	page_splice(pool_data(&ref) + OffsetOfPage(number), number, anew, from, to);
+	pool_unpin(&ref);
 }
 
 /* Blank part of a chunk, if the ring has it. */
