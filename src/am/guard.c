@@ -29,10 +29,12 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
+#include "dump/save_ids.h"
 #include "dump/upgrade.h"
 #include "miscadmin.h"
 #include "relation/lifecycle.h"
 #include "relation/shape.h"
+#include "relation/visit.h"
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
@@ -368,6 +370,52 @@ finish_command(const Command *command)
 					   ((DroppedStream *) lfirst(cell))->name);
 }
 
+/* The OIDs of the streams among some relations. */
+static List *
+streams_named(List *relations)
+{
+	List *streams = NIL;
+	ListCell *cell;
+
+	foreach(cell, relations)
+		if (names_stream(lfirst_node(RangeVar, cell)))
+			streams = lappend_oid(streams,
+								  RangeVarGetRelid(lfirst(cell), NoLock, true));
+	return streams;
+}
+
+/*
+ * GRANT and REVOKE take no lock on a table, and fail if an open transaction has
+ * changed its catalog row, as every trim does.  So they wait for that row
+ * first.  A role that is not the owner gets no way to lock it.
+ */
+static void
+lock_for_grant(const GrantStmt *grant)
+{
+	List *streams = NIL;
+	ListCell *cell;
+
+	if (grant->objtype != OBJECT_TABLE || XactReadOnly)
+		return;
+	if (grant->targtype == ACL_TARGET_OBJECT)
+		streams = streams_named(grant->objects);
+	else if (list_member(grant->objects, makeString(STREAM_SCHEMA)) &&
+			 OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
+		streams = visit_list_streams();
+	foreach(cell, streams)
+		if (stream_permits(lfirst_oid(cell), STREAM_ALTER, GetUserId()))
+			settings_lock_row(lfirst_oid(cell));
+}
+
+static void
+locked_tables(const LockStmt *lock)
+{
+	ListCell *cell;
+
+	foreach(cell, streams_named(lock->relations))
+		save_ids_early(lfirst_oid(cell));
+}
+
 static void
 process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 				ProcessUtilityContext context, ParamListInfo params,
@@ -380,7 +428,12 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	Command command = {0};
 	Command *outer = current_command;
 
+	/* A CALL that commits may free its statement, so look at that first. */
+	LockStmt *locks = IsA(statement, LockStmt) ? (LockStmt *) statement : NULL;
+
 	check_unsupported(statement);
+	if (IsA(statement, GrantStmt))
+		lock_for_grant((GrantStmt *) statement);
 	if (IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
 		(IsA(statement, AlterTableStmt) &&
 		 names_stream(((AlterTableStmt *) statement)->relation)))
@@ -401,6 +454,8 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	{
 		next(planned, sql, read_only_tree, context, params, environment, dest,
 			 completion);
+		if (locks != NULL)
+			locked_tables(locks);
 		return;
 	}
 

@@ -129,11 +129,11 @@ loss_up_to(Consumer *consumer, StateCopy *copy, int64 seq,
 
 	/* A delivery passes over no event that the stream has. */
 	loss.count = Min(loss.count,
-					 state_used(&copy->state, after + 1, end) -
+					 copy_used(copy, after + 1, end) -
 						 seq_set_count(delivered->lease.seqs, after + 1, end) +
 						 missing_between(copy, end, seq));
 	end = before_first_handed(delivered, after + 1);
-	if (loss.count <= state_used(&copy->state, after + 1, end))
+	if (loss.count <= copy_used(copy, after + 1, end))
 		loss.last = end;
 	return loss;
 }
@@ -177,7 +177,7 @@ acknowledge(Consumer *consumer, int64 seq, const PartitionRow *delivered)
 		return;
 	copy_take_for_reading(&copy, consumer->stream);
 	copy_check_destination(&copy, seq);
-	events = state_used(&copy.state, row->acked_seq + 1, seq);
+	events = copy_used(&copy, row->acked_seq + 1, seq);
 	events -= record_loss(consumer, &copy,
 						  loss_up_to(consumer, &copy, seq, delivered));
 	copy_measure(&copy, seq, &lag);

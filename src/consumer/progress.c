@@ -84,7 +84,7 @@ static int64
 events_through(const Ledger *ledger, const StateCopy *copy, int64 seq)
 {
 	return ledger->counted_events +
-		   state_used(&copy->state, ledger->counted_seq + 1, seq);
+		   copy_used(copy, ledger->counted_seq + 1, seq);
 }
 
 /*
@@ -188,8 +188,7 @@ progress_count_loss(Search *search, Ledger *ledger, StateCopy *copy,
 
 	/* A new loss follows the last one, unless a lease on that has failed. */
 	if (ledger->lost_through >= loss.first &&
-		state_used(&copy->state, ledger->lost_through + 1, loss.last) >=
-			loss.count)
+		copy_used(copy, ledger->lost_through + 1, loss.last) >= loss.count)
 		loss.first = ledger->lost_through + 1;
 	return loss;
 }

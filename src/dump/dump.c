@@ -2,12 +2,13 @@
  * dump.c
  *	  Saving and restoring what a stream has besides its events.
  *
- * The numbering and the dedupe ids pass through here; consumers.c has the
+ * The numbering and restored dedupe ids pass through here; consumers.c has the
  * consumers.  Any owner of a stream can ask for a restore, and what it gives
  * goes into the views and dumps of every role, so each value is checked.
  */
 #include "postgres.h"
 
+#include "dump/save_ids.h"
 #include "log/dedupe.h"
 #include "storage/journal.h"
 #include "util/compat.h"
@@ -31,10 +32,7 @@ PG_FUNCTION_INFO_V1(sr_follow_numbering);
 PG_FUNCTION_INFO_V1(sr_resume_following);
 PG_FUNCTION_INFO_V1(sr_restart_following);
 PG_FUNCTION_INFO_V1(sr_require_kept);
-PG_FUNCTION_INFO_V1(sr_save_ids);
 PG_FUNCTION_INFO_V1(sr_restore_ids);
-
-#define IDS_PER_ROW 1024
 
 /* Leaves room for many more jumps of the numbering, and for sums of counts. */
 #define MAX_SAVED_NUMBER (MAX_SEQ / 2)
@@ -88,6 +86,18 @@ open_by_oid(FunctionCallInfo fcinfo, Stream *stream, StreamAccess access)
 	stream_open(stream, name ? name : "", access);
 }
 
+/* A copy of a stream has no void batches, so their numbers are holes there. */
+static void
+list_holes(const StreamState *state, int64 before_seq, RangeSet *holes)
+{
+	const RangeSet *voids = &state->cold.voids;
+
+	*holes = state->cold.holes;
+	for (int i = 0; i < voids->length; i++)
+		if (voids->ranges[i].first < before_seq)
+			range_put(holes, voids->ranges[i], state->hot.tail.seq);
+}
+
 /*
  * The last number that the dump covers.  Batches that are void, or that it
  * does not see, become holes in the restored stream.
@@ -95,17 +105,11 @@ open_by_oid(FunctionCallInfo fcinfo, Stream *stream, StreamAccess access)
 static int64
 last_dumped_seq(StateCopy *copy, RangeSet *holes)
 {
-	const RangeSet *voids = &copy->state.cold.voids;
 	Reader reader;
 	StreamState restored;
 
-	*holes = copy->state.cold.holes;
-	for (int i = 0;
-		 i < voids->length && voids->ranges[i].last < copy->state.hot.tail.seq;
-		 i++)
-		if (range_holding(voids, voids->ranges[i].first) != NULL)
-			range_add(holes, voids->ranges[i].first, voids->ranges[i].last);
-
+	/* The reader finds the retained voids, batch by batch. */
+	list_holes(&copy->state, copy->state.hot.tail.seq, holes);
 	reader_begin(&reader, copy, GetActiveSnapshot(), 0);
 	reader.skip_invisible = true;
 	reader.skipped = holes;
@@ -127,13 +131,8 @@ last_dumped_seq(StateCopy *copy, RangeSet *holes)
 static int64
 last_readable_seq(StateCopy *copy, RangeSet *holes)
 {
-	const RangeSet *voids = &copy->state.cold.voids;
-
 	copy_find_end(copy);
-	*holes = copy->state.cold.holes;
-	for (int i = 0; i < voids->length; i++)
-		if (range_holding(voids, voids->ranges[i].first) != NULL)
-			range_add(holes, voids->ranges[i].first, voids->ranges[i].last);
+	list_holes(&copy->state, MAX_SEQ, holes);
 	return copy->last_seq;
 }
 
@@ -348,31 +347,6 @@ sr_require_kept(PG_FUNCTION_ARGS)
 	lifecycle_taken_over(&stream, PG_GETARG_INT64(1));
 	stream_close(&stream);
 	PG_RETURN_VOID();
-}
-
-/* Each row is so many DedupeIds, which are bytes with no order or padding. */
-Datum
-sr_save_ids(PG_FUNCTION_ARGS)
-{
-	bytea *run = palloc(VARHDRSZ + IDS_PER_ROW * sizeof(DedupeId));
-	Stream stream;
-	Output result;
-	int64 next = 0;
-	int count;
-
-	open_by_oid(fcinfo, &stream, STREAM_READ);
-	result_begin_set(&result, fcinfo);
-	while ((count = dedupe_export(&stream, GetActiveSnapshot(), &next,
-								  (DedupeId *) VARDATA(run), IDS_PER_ROW)) > 0)
-	{
-		CHECK_FOR_INTERRUPTS();
-		SET_VARSIZE(run, VARHDRSZ + count * sizeof(DedupeId));
-		result_add(&result, PointerGetDatum(run), true);
-		result_end_row(&result);
-	}
-	stream_close(&stream);
-	pfree(run);
-	return (Datum) 0;
 }
 
 Datum

@@ -13,88 +13,121 @@
 const char *const loss_reason_names[LOSS_REASONS] = {
 	"age", "size", "count", "dropped", "trim", "restart", "restore"};
 
-#define RangeSpan(range) ((range)->last - (range)->first + 1)
-#define RangeIsExact(range) ((range)->count == RangeSpan(range))
-
 static void
-range_merge_next(RangeSet *set, int at)
+range_remove(RangeSet *set, int at)
 {
-	Range *range = &set->ranges[at];
+	memmove(&set->ranges[at], &set->ranges[at + 1],
+			(--set->length - at) * sizeof(Range));
+}
 
-	range->last = range[1].last;
-	range->count += range[1].count;
-	set->length--;
-	memmove(range + 1, range + 2, (set->length - at - 1) * sizeof(Range));
+static Range
+range_join(const Range *a, const Range *b)
+{
+	return (Range){Min(a->first, b->first), Max(a->last, b->last),
+				   a->count + b->count};
 }
 
 /*
  * Merge the closest of the older ranges: readers are rarely that far back.
  * A jump stays exact, or everyone who crossed it would meet a gap.
+ *
+ * The last range that starts before the stream's tail merges with neither
+ * neighbour.  The counts of retained events depend on where it ends, and the
+ * reader who has had every evicted event depends on where it starts.
  */
 static void
-range_make_room(RangeSet *set)
+range_make_room(RangeSet *set, int64 tail_seq)
 {
-	const Range *ranges = set->ranges;
+	Range *ranges = set->ranges;
 	int64 best_distance = PG_INT64_MAX;
 	int best = 0;
+	int at_tail = -1;
 
+	while (at_tail + 1 < set->length && ranges[at_tail + 1].first < tail_seq)
+		at_tail++;
 	for (int i = 0; i < MAX_RANGES / 2 ||
 					(best_distance == PG_INT64_MAX && i < MAX_RANGES - 1);
 		 i++)
 	{
 		int64 distance = ranges[i + 1].first - ranges[i].last;
 
-		if (distance < best_distance &&
+		if (distance < best_distance && i != at_tail && i + 1 != at_tail &&
 			ranges[i].count + ranges[i + 1].count < FORK_STRIDE)
 		{
 			best_distance = distance;
 			best = i;
 		}
 	}
-	range_merge_next(set, best);
+	ranges[best] = range_join(&ranges[best], &ranges[best + 1]);
+	range_remove(set, best + 1);
+}
+
+/* Ranges that overlap must become one, and exact neighbours lose nothing so. */
+static bool
+ranges_belong_together(const Range *a, const Range *b)
+{
+	int reach = RangeIsExact(a) && RangeIsExact(b);
+
+	return a->first <= b->last + reach && b->first <= a->last + reach;
+}
+
+/* Add numbers of which the set has none.  tail_seq is the stream's, or 0. */
+void
+range_put(RangeSet *set, Range range, int64 tail_seq)
+{
+	while (range.count > 0)
+	{
+		int at = 0;
+
+		while (at < set->length && set->ranges[at].first < range.first &&
+			   !ranges_belong_together(&set->ranges[at], &range))
+			at++;
+		if (at < set->length &&
+			ranges_belong_together(&set->ranges[at], &range))
+		{
+			range = range_join(&range, &set->ranges[at]);
+			range_remove(set, at);
+		}
+		else if (set->length == MAX_RANGES)
+			range_make_room(set, tail_seq);
+		else
+		{
+			memmove(&set->ranges[at + 1], &set->ranges[at],
+					(set->length++ - at) * sizeof(Range));
+			set->ranges[at] = range;
+			return;
+		}
+	}
 }
 
 /* Add the numbers that no range spans yet, so that adding twice is harmless. */
 void
-range_add(RangeSet *set, int64 first, int64 last)
+range_add(RangeSet *set, int64 first, int64 last, int64 tail_seq)
 {
 	while (first <= last)
 	{
-		int at = 0;
-		Range *range;
-		int64 through;
+		Range next = {last + 1, last};
 
-		while (at < set->length && set->ranges[at].last < first)
-			at++;
-		range = &set->ranges[at];
-		if (at < set->length && range->first <= first)
-		{
-			first = range->last + 1;
-			continue;
-		}
-
-		through = at < set->length ? Min(last, range->first - 1) : last;
-		if (at > 0 && range[-1].last + 1 == first && RangeIsExact(range - 1))
-		{
-			range[-1].last = through;
-			range[-1].count = RangeSpan(range - 1);
-			at--;
-		}
-		else if (set->length == MAX_RANGES)
-		{
-			range_make_room(set);
-			continue;
-		}
-		else
-		{
-			memmove(range + 1, range, (set->length++ - at) * sizeof(Range));
-			*range = (Range){first, through, through - first + 1};
-		}
-		if (at + 1 < set->length && set->ranges[at + 1].first == through + 1 &&
-			RangeIsExact(&set->ranges[at + 1]))
-			range_merge_next(set, at);
-		first = through + 1;
+		for (int i = set->length - 1; i >= 0 && set->ranges[i].last >= first;
+			 i--)
+			if (set->ranges[i].first <= last)
+				next = set->ranges[i];
+		range_put(set, (Range){first, next.first - 1, next.first - first},
+				  tail_seq);
+		first = next.last + 1;
 	}
+}
+
+/* Replace a merged range by the parts that the tail has cut it into. */
+void
+range_split(RangeSet *set, const RangeSplit *split, int64 tail_seq)
+{
+	if (split->at < 0)
+		return;
+	range_remove(set, split->at);
+	range_put(set, split->retained, tail_seq);
+	range_put(set, split->run, tail_seq);
+	range_put(set, split->evicted, tail_seq);
 }
 
 /* How many of first to last are certainly among the range's count. */

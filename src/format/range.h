@@ -21,12 +21,24 @@ typedef struct Range
 	int64 count;
 } Range;
 
+#define RangeSpan(range) ((range)->last - (range)->first + 1)
+#define RangeIsExact(range) ((range)->count == RangeSpan(range))
+
 /* Disjoint ranges, ascending. */
 typedef struct RangeSet
 {
 	int64 length;
 	Range ranges[MAX_RANGES];
 } RangeSet;
+
+/* The parts of a merged range that the stream's tail is moving into. */
+typedef struct RangeSplit
+{
+	int at; /* the range's place in its set; -1: there is none to split */
+	Range evicted;
+	Range run; /* the unbroken run of its numbers just before the tail */
+	Range retained;
+} RangeSplit;
 
 typedef enum LossReason
 {
@@ -58,7 +70,9 @@ typedef struct LossList
 
 extern const char *const loss_reason_names[LOSS_REASONS];
 
-extern void range_add(RangeSet *set, int64 first, int64 last);
+extern void range_put(RangeSet *set, Range range, int64 tail_seq);
+extern void range_add(RangeSet *set, int64 first, int64 last, int64 tail_seq);
+extern void range_split(RangeSet *set, const RangeSplit *split, int64 tail_seq);
 extern int64 range_count(const RangeSet *set, int64 first, int64 last);
 extern const Range *range_holding(const RangeSet *set, int64 seq);
 extern void loss_add(LossList *list, const Loss *loss);

@@ -270,7 +270,8 @@ state_replace_last(StateHot *hot, const Batch *last, BatchImage *image)
 void
 state_void(StreamState *state, const BatchHeader *header)
 {
-	range_add(&state->cold.voids, header->first_seq, BatchEndSeq(header) - 1);
+	range_add(&state->cold.voids, header->first_seq, BatchEndSeq(header) - 1,
+			  state->hot.tail.seq);
 	state_count_batch(&state->hot, header, -1);
 }
 
@@ -358,8 +359,9 @@ state_fork(StreamState *state, int64 last_seq, int64 distance)
 	if (hot->head.pos == 0)
 		hot->tail.seq = Max(hot->tail.seq, last_seq + 1);
 	hot->head.seq = first_unused + distance;
-	range_add(&state->cold.holes, first_unused, hot->head.seq - 1);
-	range_add(&state->cold.forks, last_seq + 1, hot->head.seq - 1);
+	range_add(&state->cold.holes, first_unused, hot->head.seq - 1,
+			  hot->tail.seq);
+	range_add(&state->cold.forks, last_seq + 1, hot->head.seq - 1, 0);
 	state->cold.restoring = state->cold.is_follower = false;
 	state->cold.restored_seq = -1;
 }

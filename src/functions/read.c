@@ -193,7 +193,11 @@ sr_snapshot_seq(PG_FUNCTION_ARGS)
 
 	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
 	deliver_require_events(&stream);
+
+	/* Only an eviction from the shared state notes whose events it takes. */
+	upkeep_stream(&stream, true);
 	copy_take(&copy, &stream, NULL);
+	store_copy_state(&stream, &copy.state);
 	end = visibility_find_end(&copy, GetActiveSnapshot(), 0);
 	if (end.sees_later || end.overtaken)
 		ereport(

@@ -113,7 +113,7 @@ read_horizon(Stream *stream, int64 *watch_seq)
 
 	MemoryContextSwitchTo(old);
 	MemoryContextDelete(context);
-	return (AckHorizon){holds, lag.batch};
+	return (AckHorizon){holds, lag.batch, lag.voids};
 }
 
 /* Returns false if a consumer moved back meanwhile, unseen. */

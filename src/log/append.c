@@ -21,6 +21,7 @@
 #include "log/recovery.h"
 #include "log/restore.h"
 #include "log/shared.h"
+#include "log/unstored.h"
 #include "log/upkeep.h"
 #include "util/compat.h"
 #include "util/fault.h"
@@ -53,6 +54,7 @@ typedef struct Receipt
 	Range dropped;
 	int64 batches;
 	uint64 batch_pos; /* of the last batch */
+	uint64 xid;
 
 	/* Whom to wake: with wakes_all, every waiter, whatever its filter. */
 	bool wakes_all;
@@ -137,6 +139,7 @@ drop_events(Writer *writer, int64 count, LossReason reason)
 		return;
 	recovery_reserve_seq(writer->stream,
 						 writer->state->hot.head.seq + count - 1);
+	unstored_note_running(writer->stream, writer->xid);
 	take_numbers(&writer->receipt->dropped, writer->state->hot.head.seq, count);
 	state_drop(shared_begin_change(shared), count, reason, writer->now);
 	shared_end_change(shared);
@@ -348,6 +351,7 @@ write_cut(Writer *writer)
 							 : LOSS_DROPPED;
 
 	writer->txn = hot->head.seq;
+	writer->receipt->xid = writer->xid;
 	writer->receipt->wakes_all = cut->file != NULL;
 	writer->receipt->labels = cut->labels;
 	writer->receipt->label_count = cut->label_count;
@@ -485,7 +489,23 @@ confirm(const Receipt *receipt)
 	if (receipt->batches == 1)
 		ring_set_state(&shared->ring, receipt->batch_pos, BATCH_COMMITTED);
 	atomic_raise(&shared->committed_seq, last_seq);
+	pg_atomic_write_u64(&shared->last_commit_xid, receipt->xid);
 	receipt->last->seq = Max(last_seq, receipt->last->seq);
+}
+
+/*
+ * A void that is added inside a merged range would go uncounted.  So no range
+ * may merge across a commit in flight, and of the failures behind one, only as
+ * many are listed early as are sure to stay exact.  Settling lists the rest.
+ */
+static bool
+may_list_void(const StreamState *state, int64 seq)
+{
+	const RangeSet *voids = &state->cold.voids;
+	int64 oldest_exact = voids->length - (MAX_RANGES / 2 - 2);
+
+	return seq < state->hot.settled_seq || oldest_exact < 0 ||
+		   voids->ranges[oldest_exact].first < state->hot.settled_seq;
 }
 
 /* The numbers of dropped or evicted events have no batch to settle them. */
@@ -497,12 +517,13 @@ retract(const Receipt *receipt)
 
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 	state = shared_begin_change(shared);
-	if (receipt->stored.count > 0)
+	if (receipt->stored.count > 0 &&
+		may_list_void(state, receipt->stored.first))
 		range_add(&state->cold.voids, receipt->stored.first,
-				  receipt->stored.last);
+				  receipt->stored.last, state->hot.tail.seq);
 	if (receipt->dropped.count > 0)
 		range_add(&state->cold.holes, receipt->dropped.first,
-				  receipt->dropped.last);
+				  receipt->dropped.last, state->hot.tail.seq);
 	shared_end_change(shared);
 	LWLockRelease(&shared->append_lock);
 	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);

@@ -21,6 +21,7 @@
 #include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
+#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/snapmgr.h"
 
@@ -170,6 +171,11 @@ build_index(Stream *stream, const IdEntry *entries)
 	const IdWindow *ids = &shared->state.hot.ids;
 
 	id_index_create(&shared->ids, shared->state.cold.layout.dedupe_ids);
+
+	/* A dump may look at these, and they have the pool's earlier bytes. */
+	for (int64 number = Max(0, ids->next - shared->ids.capacity);
+		 number < ids->oldest; number++)
+		*id_index_entry(&shared->ids, number) = (IdEntry){0};
 	for (int64 number = ids->oldest; number < ids->next; number++, entries++)
 		id_index_add(&shared->ids, ids->oldest, number, entries,
 					 id_hash(&entries->id));
@@ -217,12 +223,17 @@ dedupe_relocate(Stream *stream, int64 dedupe_ids)
 	pfree(entries);
 }
 
+/* The numbers skip a lap, so that no dump takes a forgotten entry for one that
+ * later commits have pushed out. */
 static void
 forget_all(Stream *stream)
 {
-	IdWindow *ids = &stream->shared->state.hot.ids;
+	StreamState *state = &stream->shared->state;
+	int64 next = state->hot.ids.next;
 
-	*ids = (IdWindow){ids->next, ids->next, ids->next, 0};
+	if (next > state->hot.ids.oldest)
+		next += layout_id_capacity(state->cold.layout.dedupe_ids);
+	state->hot.ids = (IdWindow){next, next, next, 0};
 }
 
 /* Forget every id, at once and whatever becomes of the transaction. */
@@ -475,12 +486,87 @@ is_dumped(Stream *stream, const IdEntry *entry, bool settled, Snapshot snapshot)
 }
 
 /*
- * For a dump: up to most of the ids that the snapshot sees, oldest first.
- * *number starts at 0, and is the place to go on from.  Returns 0 at the end.
+ * Read up to count entries from first on, and the state that goes with them.
+ * An entry that has left the window is there until the circle comes round, and
+ * is blank after that.  Returns how many were read.
  */
+static int64
+read_for_dump(Stream *stream, StreamState *state, int64 first, IdEntry *entries,
+			  int64 count)
+{
+	if (!stream->standby)
+		stream_lock(stream);
+	store_copy_state(stream, state);
+	count = Max(0, Min(count, state->hot.ids.next - first));
+	if (state->cold.layout.dedupe_ids == 0)
+		memset(entries, 0, count * sizeof(IdEntry));
+	else if (stream->standby)
+		journal_read_ids(stream->rel, &state->cold.layout, first, entries,
+						 count);
+	else
+		read_entries(stream, first, entries, count);
+	if (!stream->standby)
+		stream_unlock(stream);
+	for (int64 i = 0; i < count; i++)
+		if (entries[i].number != (uint32) (first + i))
+			entries[i] = (IdEntry){0};
+	return count;
+}
+
+/* The lowest number that the circle can still have. */
+static int64
+circle_start(const StreamState *state)
+{
+	return Max(0, state->hot.ids.next -
+					  layout_id_capacity(state->cold.layout.dedupe_ids));
+}
+
+/*
+ * Find where the window began for the snapshot.  Each id that has committed
+ * since may have pushed an older one out, into the circle's spare room.
+ */
+void
+dedupe_export_begin(Stream *stream, Snapshot snapshot, IdExport *export)
+{
+	IdEntry entries[TRANSFER_ENTRIES];
+	StreamState state;
+	IdWindow ids;
+	int64 wanted;
+	int64 later = 0;
+	bool is_set = false;
+
+	read_for_dump(stream, &state, 0, entries, 0);
+	ids = state.hot.ids;
+	wanted = state.cold.layout.dedupe_ids;
+	*export = (IdExport){snapshot, ids.next, ids.next};
+	while (wanted > 0 &&
+		   export->next > (later > 0 ? circle_start(&state) : ids.oldest))
+	{
+		int64 first =
+			Max(export->next - TRANSFER_ENTRIES,
+				export->next > ids.oldest ? ids.oldest : circle_start(&state));
+		int64 count =
+			read_for_dump(stream, &state, first, entries, export->next - first);
+
+		CHECK_FOR_INTERRUPTS();
+		for (export->next = first + count; wanted > 0 && export->next > first;)
+		{
+			const IdEntry *entry = &entries[--export->next - first];
+
+			is_set = DedupeIdIsSet(&entry->id);
+			if (is_dumped(stream, entry, export->next < ids.settled, snapshot))
+				wanted--;
+			else
+				later += is_set;
+		}
+	}
+	export->incomplete = wanted > 0 && later > 0 && export->next > 0 &&
+						 (is_set || export->next < circle_start(&state));
+}
+
+/* Up to most of the snapshot's ids, oldest first.  Returns 0 at the end. */
 int
-dedupe_export(Stream *stream, Snapshot snapshot, int64 *number, DedupeId *ids,
-			  int most)
+dedupe_export(Stream *stream, IdExport *export, DedupeId *ids, int most)
 {
 	IdEntry entries[TRANSFER_ENTRIES];
 	StreamState state;
@@ -489,23 +575,14 @@ dedupe_export(Stream *stream, Snapshot snapshot, int64 *number, DedupeId *ids,
 
 	while (found < most && count > 0)
 	{
-		if (!stream->standby)
-			stream_lock(stream);
-		store_copy_state(stream, &state);
-		*number = Max(*number, state.hot.ids.oldest);
-		count = Max(0, Min(state.hot.ids.next - *number,
-						   Min(most - found, TRANSFER_ENTRIES)));
-		if (stream->standby)
-			journal_read_ids(stream->rel, &state.cold.layout, *number, entries,
-							 count);
-		else
-		{
-			read_entries(stream, *number, entries, count);
-			stream_unlock(stream);
-		}
-		for (int i = 0; i < count; i++, ++*number)
-			if (is_dumped(stream, &entries[i], *number < state.hot.ids.settled,
-						  snapshot))
+		count = read_for_dump(stream, &state, export->next, entries,
+							  Min(export->end - export->next,
+								  Min(most - found, TRANSFER_ENTRIES)));
+		export->incomplete |= count > 0 && export->next < circle_start(&state);
+		for (int i = 0; i < count; i++, export->next++)
+			if (is_dumped(stream, &entries[i],
+						  export->next < state.hot.ids.settled,
+						  export->snapshot))
 				ids[found++] = entries[i].id;
 	}
 	return found;

@@ -29,12 +29,23 @@ typedef struct IdClaim
 	int64 end;
 } IdClaim;
 
+/* A pass over the ids that were in the window when a snapshot was taken. */
+typedef struct IdExport
+{
+	Snapshot snapshot;
+	int64 next;
+	int64 end;
+	bool incomplete; /* later ids may have overwritten some of them */
+} IdExport;
+
 extern int64 dedupe_find_seen(Stream *stream, const HashedId *ids, int count,
 							  bool *seen);
 extern void dedupe_claim(Stream *stream, IdSource *source, IdClaim *claim);
 extern void dedupe_give_back(Stream *stream, const IdClaim *claim, int64 count);
-extern int dedupe_export(Stream *stream, Snapshot snapshot, int64 *number,
-						 DedupeId *ids, int most);
+extern void dedupe_export_begin(Stream *stream, Snapshot snapshot,
+								IdExport *export);
+extern int dedupe_export(Stream *stream, IdExport *export, DedupeId *ids,
+						 int most);
 extern void dedupe_import(Stream *stream, const DedupeId *ids, int count);
 extern void dedupe_forget_all(Stream *stream);
 

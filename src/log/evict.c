@@ -12,6 +12,8 @@
 #include "log/evict.h"
 #include "log/shared.h"
 #include "log/store.h"
+#include "log/unstored.h"
+#include "log/unused.h"
 
 Space
 evict_capacity(const StreamSettings *settings)
@@ -19,6 +21,25 @@ evict_capacity(const StreamSettings *settings)
 	return (Space){(int64) page_data_capacity(settings->max_bytes),
 				   settings->max_events > 0 ? settings->max_events
 											: MAX_RETAINED_EVENTS};
+}
+
+/*
+ * How many more events could follow a mark.  Void ones do not count against
+ * max_events, but they do take ordinals.  voids is as in an AckHorizon.
+ */
+static int64
+events_left(const StreamSettings *settings, const StreamState *state,
+			const Mark *from, const Range *voids)
+{
+	int64 stored = Max(0, state->hot.head.ordinal - from->ordinal);
+	Range known =
+		voids->first == from->seq ? *voids : (Range){.last = from->seq - 1};
+	int64 void_events =
+		known.count + range_count(&state->cold.voids, known.last + 1,
+								  state->hot.head.seq - 1);
+
+	return Min(evict_capacity(settings).events - Max(0, stored - void_events),
+			   MAX_RETAINED_EVENTS - stored);
 }
 
 /* What could be added without evicting anything from the floor on. */
@@ -32,32 +53,48 @@ evict_room(const StreamSettings *settings, const StreamState *state,
 	room.bytes -=
 		(int64) (hot->head.pos -
 				 Min(hot->head.pos, Max(hot->tail.pos, horizon->mark.pos)));
-	room.events -= Max(0, hot->head.ordinal -
-							  Max(hot->tail.ordinal, horizon->mark.ordinal));
+	room.events = events_left(
+		settings, state,
+		horizon->mark.ordinal > hot->tail.ordinal ? &horizon->mark : &hot->tail,
+		&horizon->voids);
 	return room;
 }
 
-static void
+static bool
 evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		 TimestampTz now)
 {
 	StreamShared *shared = stream->shared;
+	StateCold *cold = &state->cold;
 	bool in_earnest = state == &shared->state;
+	RangeSplit voids = {.at = -1};
+	RangeSplit holes = {.at = -1};
 
 	if (to->mark.pos == state->hot.tail.pos &&
 		to->mark.seq <= state->hot.tail.seq)
-		return;
+		return true;
+	if (to->mark.pos < state->hot.head.pos &&
+		(!unused_plan_split(stream, state, &cold->voids, to->mark.seq,
+							&voids) ||
+		 !unused_plan_split(stream, state, &cold->holes, to->mark.seq, &holes)))
+		return false;
 	if (in_earnest)
+	{
+		unstored_note_eviction(stream, to->mark.pos, reason);
 		shared_begin_change(shared);
+	}
+	range_split(&cold->voids, &voids, to->mark.seq);
+	range_split(&cold->holes, &holes, to->mark.seq);
 	state_evict(state, &to->mark, reason, to->last_time, to->next_time, now);
 	if (in_earnest)
 	{
 		shared_end_change(shared);
 		ring_release(&shared->ring, to->mark.pos, StateIsEmpty(state));
 	}
+	return true;
 }
 
-/* Reads no page, so it also rids a stream of damaged ones. */
+/* For a trim this reads no page, so it also rids a stream of damaged ones. */
 void
 evict_all(Stream *stream, StreamState *state, LossReason reason,
 		  TimestampTz now)
@@ -74,10 +111,8 @@ evict_before(Stream *stream, StreamState *state, SeekKey key, int64 target,
 {
 	Found found;
 
-	if (!store_seek(stream, state, key, target, &found))
-		return false;
-	evict_to(stream, state, &found, reason, now);
-	return true;
+	return store_seek(stream, state, key, target, &found) &&
+		   evict_to(stream, state, &found, reason, now);
 }
 
 static TimestampTz
@@ -137,8 +172,7 @@ evict_too_old(Stream *stream, StreamState *state, uint64 limit_pos,
 		(found.mark.pos > limit_pos &&
 		 !store_seek(stream, state, SEEK_POS, (int64) limit_pos, &found)))
 		return false;
-	evict_to(stream, state, &found, LOSS_AGE, now);
-	return true;
+	return evict_to(stream, state, &found, LOSS_AGE, now);
 }
 
 /* Evict the oldest batches until needed would fit, but none from limit on. */
@@ -150,14 +184,25 @@ evict_too_many(Stream *stream, StreamState *state, Space needed,
 	const StateHot *hot = &state->hot;
 	int64 pos = Min((int64) hot->head.pos + needed.bytes - capacity.bytes,
 					(int64) limit->pos);
-	int64 ordinal = Min(hot->head.ordinal + needed.events - capacity.events,
-						limit->ordinal);
 
 	if (pos > (int64) hot->tail.pos &&
 		!evict_before(stream, state, SEEK_POS, pos, LOSS_SIZE, now))
 		return false;
-	return ordinal <= hot->tail.ordinal ||
-		   evict_before(stream, state, SEEK_ORDINAL, ordinal, LOSS_COUNT, now);
+
+	/* Void events among those that go make no room, so more must then go. */
+	while (hot->tail.ordinal < limit->ordinal)
+	{
+		int64 excess = needed.events - events_left(&stream->settings, state,
+												   &hot->tail, &(Range){0});
+
+		if (excess <= 0)
+			break;
+		if (!evict_before(stream, state, SEEK_ORDINAL,
+						  Min(hot->tail.ordinal + excess, limit->ordinal),
+						  LOSS_COUNT, now))
+			return false;
+	}
+	return true;
 }
 
 /* Make room, whatever the policy.  The caller has asked the policy first. */

@@ -82,7 +82,7 @@ measure_note_gap(Stream *stream, const Range *gap, TimestampTz now)
 	readers->age = Max(1, readers->age);
 	if (range_count(&readers->gaps, gap->first, gap->last) < gap->count)
 		readers->last_gap_at = now;
-	range_add(&readers->gaps, gap->first, gap->last);
+	range_add(&readers->gaps, gap->first, gap->last, 0);
 	LWLockRelease(&stream->shared->state_lock);
 }
 

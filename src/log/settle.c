@@ -109,7 +109,7 @@ settle_batches(Stream *stream, RangeSet *voided)
 			ring_set_state(&shared->ring, batch.pos, BATCH_VOID);
 			if (voided != NULL)
 				range_add(voided, batch.header.first_seq,
-						  BatchEndSeq(&batch.header) - 1);
+						  BatchEndSeq(&batch.header) - 1, 0);
 		}
 
 		shared_begin_change(shared);

@@ -15,6 +15,7 @@
 #include "log/evict.h"
 #include "log/settle.h"
 #include "log/state_copy.h"
+#include "log/unused.h"
 #include "utils/timestamp.h"
 
 /*
@@ -128,6 +129,49 @@ copy_seek(StateCopy *copy, SeekKey key, int64 target, Found *found)
 		copy_refresh(copy);
 }
 
+/*
+ * How many committed events have, or had, the numbers first to last.  Among
+ * evicted ones it may be too high.  The copy and its marks stay as they are.
+ */
+int64
+copy_used(const StateCopy *copy, int64 first, int64 last)
+{
+	const StreamState *state = &copy->state;
+	StreamState newer;
+
+	while (first <= last)
+	{
+		int64 unlisted = 0;
+
+		if (unused_unlisted(copy->stream, state, &state->cold.voids, first,
+							last, &unlisted) &&
+			unused_unlisted(copy->stream, state, &state->cold.holes, first,
+							last, &unlisted))
+			return Max(0, state_used(state, first, last) - unlisted);
+		store_copy_state(copy->stream, &newer);
+		state = &newer;
+	}
+	return 0;
+}
+
+/* Count a lag's events from a mark on, once its first batch is known. */
+static bool
+count_events(StateCopy *copy, const Mark *from, Lag *lag)
+{
+	const StreamState *state = &copy->state;
+	const Mark *end = &copy->end;
+	int64 unlisted = 0;
+
+	if (!unused_unlisted(copy->stream, state, &state->cold.voids, from->seq,
+						 end->seq - 1, &unlisted))
+		return false;
+	lag->events = Max(1, state_stored(state, from, end) - unlisted);
+	lag->voids = (Range){lag->batch.seq, end->seq - 1,
+						 end->ordinal - Max(from->ordinal, lag->batch.ordinal) -
+							 lag->events};
+	return true;
+}
+
 /* Start a lag at the first committed event from a mark on, if there is one. */
 static bool
 find_first(StateCopy *copy, const Mark *from, Lag *lag)
@@ -148,9 +192,8 @@ find_first(StateCopy *copy, const Mark *from, Lag *lag)
 			lag->first_time = batch.header.published_at;
 			lag->batch = (Mark){pos, batch.header.first_seq,
 								state_ordinal(state, batch.header.ordinal)};
-			lag->events = Max(1, state_stored(state, from, &copy->end));
 			lag->bytes = page_framed_bytes(copy->end.pos - pos);
-			break;
+			return count_events(copy, from, lag);
 		}
 	}
 	return true;
@@ -176,10 +219,26 @@ measure_from(StateCopy *copy, SeekKey key, int64 target, Lag *lag)
 void
 copy_measure(StateCopy *copy, int64 after_seq, Lag *lag)
 {
-	Mark from = measure_from(copy, SEEK_SEQ, after_seq + 1, lag);
+	const StreamState *state = &copy->state;
 
-	lag->lost =
-		state_lost(&copy->state, after_seq, &from, &copy->end, copy->last_seq);
+	for (;; copy_refresh(copy))
+	{
+		Mark from = measure_from(copy, SEEK_SEQ, after_seq + 1, lag);
+		int64 unlisted = 0;
+
+		/* state_lost asks the list of holes on each side of the mark. */
+		lag->lost =
+			state_lost(state, after_seq, &from, &copy->end, copy->last_seq);
+		if (lag->lost == 0)
+			return;
+		if (!unused_unlisted(copy->stream, state, &state->cold.holes,
+							 after_seq + 1, from.seq - 1, &unlisted) ||
+			!unused_unlisted(copy->stream, state, &state->cold.holes, from.seq,
+							 copy->end.seq - 1, &unlisted))
+			continue;
+		lag->lost = Max(0, lag->lost - unlisted);
+		return;
+	}
 }
 
 /* The position just before a lag's first event, or the end if it has none. */

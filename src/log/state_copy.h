@@ -36,7 +36,11 @@ typedef struct Lag
 	int64 first_seq;
 	TimestampTz first_time;
 	Mark batch;
+	Range voids; /* the void events from there to the end */
 } Lag;
+
+/* The horizon of a stream whose slowest consumer has that lag. */
+#define LagHorizon(lag) ((AckHorizon){true, (lag)->batch, (lag)->voids})
 
 extern void copy_take(StateCopy *copy, Stream *stream,
 					  const AckHorizon *horizon);
@@ -49,6 +53,7 @@ extern int64 copy_earliest(StateCopy *copy);
 extern int64 copy_position_since(StateCopy *copy, TimestampTz since);
 extern void copy_check_position(StateCopy *copy, int64 after_seq);
 extern void copy_check_destination(StateCopy *copy, int64 seq);
+extern int64 copy_used(const StateCopy *copy, int64 first, int64 last);
 extern void copy_measure(StateCopy *copy, int64 after_seq, Lag *lag);
 
 #endif

@@ -28,8 +28,7 @@ add_time_to_loss(Output *result, const StateCopy *copy, const Lag *lag)
 {
 	const StreamSettings *settings = &copy->stream->settings;
 	Traffic traffic = measure_traffic(copy->stream);
-	Space room =
-		evict_room(settings, &copy->state, &(AckHorizon){true, lag->batch});
+	Space room = evict_room(settings, &copy->state, &LagHorizon(lag));
 	double usecs = settings->retention_seconds * USECS_PER_SEC -
 				   (double) (copy->now - lag->first_time);
 	double event_rate;
@@ -112,8 +111,7 @@ share_needed(const StateCopy *copy, const Lag *lag)
 {
 	const StreamSettings *settings = &copy->stream->settings;
 	Space capacity = evict_capacity(settings);
-	Space room =
-		evict_room(settings, &copy->state, &(AckHorizon){true, lag->batch});
+	Space room = evict_room(settings, &copy->state, &LagHorizon(lag));
 
 	return 1 - Min((double) room.bytes / (double) capacity.bytes,
 				   (double) room.events / (double) capacity.events);

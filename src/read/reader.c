@@ -115,7 +115,7 @@ static void
 lose_before(Reader *reader, int64 seq)
 {
 	const StreamState *state = &reader->copy->state;
-	int64 events = state_used(state, reader->next_seq, seq - 1);
+	int64 events = copy_used(reader->copy, reader->next_seq, seq - 1);
 
 	if (events > 0)
 	{
@@ -332,7 +332,8 @@ reader_next_batch(Reader *reader)
 		{
 			if (reader->skipped != NULL)
 				range_add(reader->skipped, batch->header.first_seq,
-						  BatchEndSeq(&batch->header) - 1);
+						  BatchEndSeq(&batch->header) - 1,
+						  copy->state.hot.tail.seq);
 			lose_before(reader, batch->header.first_seq);
 			reader->next_seq =
 				Max(reader->next_seq, BatchEndSeq(&batch->header));

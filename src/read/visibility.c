@@ -10,6 +10,7 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
+#include "log/unstored.h"
 #include "miscadmin.h"
 #include "read/visibility.h"
 #include "storage/predicate.h"
@@ -41,22 +42,27 @@ visibility_begin(Visibility *visibility, Snapshot snapshot)
 	visibility->xmax = widen_xid(next, snapshot->xmax);
 }
 
+/* Had the transaction ended when the snapshot was taken? */
+static inline bool
+sees_end_of(const Visibility *visibility, uint64 xid)
+{
+	return xid < visibility->xmin ||
+		   (xid < visibility->xmax &&
+			!XidInMVCCSnapshot((TransactionId) xid, visibility->snapshot));
+}
+
 /* A batch's fate as the snapshot has it.  The copy must be newer than the
  * snapshot. */
 Fate
 visibility_judge(const Visibility *visibility, StateCopy *copy,
 				 const Batch *batch)
 {
-	uint64 xid = batch->header.xid;
 	Fate fate = copy_batch_fate(copy, batch);
 
 	if (visibility->snapshot == NULL || fate != FATE_COMMITTED ||
-		xid < visibility->xmin)
+		sees_end_of(visibility, batch->header.xid))
 		return fate;
-	return xid < visibility->xmax &&
-				   !XidInMVCCSnapshot((TransactionId) xid, visibility->snapshot)
-			   ? fate
-			   : FATE_RUNNING;
+	return FATE_RUNNING;
 }
 
 /* A walk over the batches near the head. */
@@ -70,6 +76,7 @@ typedef struct Walk
 	SnapshotEnd end;
 	int64 seen_seq; /* the last number that the snapshot sees, or 0 */
 	bool complete;	/* no earlier batch is unseen */
+	uint64 vouched; /* it sees every batch that was before this position */
 } Walk;
 
 /* False if the copy has gone stale. */
@@ -94,7 +101,8 @@ walk_from(Walk *walk, uint64 start)
 			return false;
 		if (fate == FATE_COMMITTED)
 		{
-			walk->complete |= batch_settled_before(&batch) >= start;
+			walk->vouched = Max(walk->vouched, batch_settled_before(&batch));
+			walk->complete |= walk->vouched >= start;
 			walk->seen_seq = BatchEndSeq(&batch.header) - 1;
 			walk->end.sees_later = walk->end.stop_seq != 0;
 		}
@@ -139,18 +147,18 @@ walk_unseen(Walk *walk)
 }
 
 /*
- * Events that were dropped or evicted have no batch to be judged by.  If some
- * lie between what the snapshot sees and where it stops, they may be from
- * before it or after it, and only their time can rule the second out.
+ * A standby is not told whose events were dropped or evicted.  If some lie
+ * between what the snapshot sees and where it stops, only their time can show
+ * that they are from before it.
  */
 static bool
-may_have_lost_unseen(const Walk *walk)
+has_lost_lately(const Walk *walk)
 {
 	const StreamState *state = &walk->copy->state;
 	const LossList *drops = &state->cold.drops;
 	TimestampTz start = GetCurrentTransactionStartTimestamp();
 
-	if (state_used(state, walk->seen_seq + 1, walk->end.stop_seq - 1) == 0)
+	if (copy_used(walk->copy, walk->seen_seq + 1, walk->end.stop_seq - 1) == 0)
 		return false;
 	if (walk->end.stop_seq == state->hot.head.seq)
 		return state->hot.head_time >= start;
@@ -159,7 +167,24 @@ may_have_lost_unseen(const Walk *walk)
 			drops->losses[drops->length - 1].last_time >= start);
 }
 
-/* Where reading from that number on would stop. */
+/* May events have been dropped or evicted that the snapshot does not see? */
+static bool
+may_have_lost_unseen(const Walk *walk)
+{
+	const Visibility *visibility = &walk->visibility;
+	Unstored unstored = unstored_copy(walk->copy->stream);
+
+	if (walk->copy->stream->standby)
+		return has_lost_lately(walk);
+	for (int i = 0; i < UNSTORED_SLOTS; i++)
+		if (!sees_end_of(visibility, unstored.running[i] & XID_MASK))
+			return true;
+	return (unstored.overflow & XID_MASK) >= visibility->xmin ||
+		   (walk->vouched < walk->copy->state.hot.tail.pos &&
+			!sees_end_of(visibility, unstored.evicted & XID_MASK));
+}
+
+/* Where reading from that number on would stop.  Only from 0 is loss judged. */
 SnapshotEnd
 visibility_find_end(StateCopy *copy, Snapshot snapshot, int64 from_seq)
 {
@@ -170,7 +195,7 @@ visibility_find_end(StateCopy *copy, Snapshot snapshot, int64 from_seq)
 
 	if (walk.end.stop_seq == 0)
 		walk.end.stop_seq = copy->state.hot.head.seq;
-	walk.end.overtaken = may_have_lost_unseen(&walk);
+	walk.end.overtaken = from_seq == 0 && may_have_lost_unseen(&walk);
 	return walk.end;
 }
 

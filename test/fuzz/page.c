@@ -122,7 +122,8 @@ use_state(StreamState *state)
 	require(state_used(state, 1, last) >= 0);
 	state_losses(state, 1, last, state_used(state, 1, last), &losses);
 	require(losses.length <= MAX_LOSSES);
-	range_add(&state->cold.holes, state->hot.tail.seq, last);
+	range_add(&state->cold.holes, state->hot.tail.seq, last,
+			  state->hot.tail.seq);
 	require(state_valid(state));
 	require(meta_encode(&state->hot, &state->cold, page.data) <= BLCKSZ);
 }

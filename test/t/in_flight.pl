@@ -231,7 +231,7 @@ for my $durable (qw(true false))
 	fail_often();
 	is($main->query("SELECT count(*), sum(missed) FROM read('s', 0)"),
 		'300|0', "durable $durable: many failed commits raise no gap");
-	like(lag_and_loss(), qr/^3\d\d\|0$/, "durable $durable: and no loss");
+	is(lag_and_loss(), '300|0', "durable $durable: and no loss");
 	$main->query("SELECT trim_stream('s', 40)");
 	$main->query("SELECT ack('s', 'c', 60)");
 	like(lag_and_loss(), qr/\|(3\d|40)$/, "durable $durable: nor do they hide any of 30 lost events");
@@ -255,14 +255,14 @@ for my $durable (qw(true false))
 	}
 }
 
-# A shared consumer finds its loss by counting, so what it once reported in
-# excess must not be taken off a later loss.
+# A shared consumer finds its loss by counting, so a mistake in one count would
+# carry over to the next.
 my $shared = "SELECT create_consumer('s', 'w', on_gap => 'skip', partitions => 1)";
 new_stream('durable => true');
 $main->query($shared);
 fail_often();
 $main->query("SELECT trim_stream('s', 160)");
-cmp_ok(work(1), '>', 120, 'a loss among forgotten failures is overstated');
+is(work(1), 120, 'a loss that ends among merged failures is exact');
 work(1000);
 lose_ten();
 cmp_ok(work(1), '>=', 10, 'and the next is not understated');

@@ -1,0 +1,159 @@
+/*
+ * unused.c
+ *	  Telling which numbers of a merged range are unused, from the batches.
+ *
+ * The state's lists of voids and holes are bounded, so after many failed
+ * commits a range knows only how many unused numbers it has.  The retained
+ * batches know which: a void one is marked, and a hole shows in their ordinals.
+ * A merged range is split as the tail moves into it, so that its retained part
+ * keeps an exact count.  Exact ranges, which are the rule, cost no read.
+ *
+ * set is the state's voids or its holes.  A function returns false if the state
+ * is a copy that has gone stale; see store.c.
+ */
+#include "postgres.h"
+
+#include "log/settle.h"
+#include "log/store.h"
+#include "log/unused.h"
+#include "miscadmin.h"
+
+/* What the batches say of some numbers. */
+typedef struct Tally
+{
+	int64 unused; /* those that they show to be unused */
+	int64 run;	  /* how many of the last are void, with no other between */
+	bool exact;	  /* no other is unused */
+} Tally;
+
+static bool
+tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
+			Tally *tally)
+{
+	int64 run_end = 0;
+	Found found;
+	Batch batch;
+
+	*tally = (Tally){.exact = first >= state->hot.tail.seq};
+	first = Max(first, state->hot.tail.seq);
+	if (!store_seek(stream, state, SEEK_SEQ, first, &found))
+		return false;
+	for (uint64 pos = found.mark.pos; pos < state->hot.head.pos;
+		 pos = BatchEndPos(&batch))
+	{
+		int64 from;
+		int64 end;
+		Fate fate;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!store_read_header(stream, state, pos, &batch))
+			return false;
+		from = Max(first, batch.header.first_seq);
+		end = Min(last + 1, BatchEndSeq(&batch.header));
+		if (from >= end)
+			break;
+		if ((fate = settle_batch_fate(stream, state, &batch)) == FATE_FORGOTTEN)
+			return false;
+		if (fate != FATE_ABORTED)
+			continue;
+		tally->unused += end - from;
+		tally->run = (from == run_end ? tally->run : 0) + end - from;
+		run_end = end;
+	}
+	if (run_end != last + 1)
+		tally->run = 0;
+	return true;
+}
+
+/* How many of the numbers no retained batch has. */
+static bool
+count_unstored(Stream *stream, const StreamState *state, int64 first,
+			   int64 last, int64 *count)
+{
+	Found from;
+	Found to;
+
+	if (!store_seek(stream, state, SEEK_SEQ, first, &from) ||
+		!store_seek(stream, state, SEEK_SEQ, last + 1, &to))
+		return false;
+	*count = last - first + 1 - (to.mark.ordinal - from.mark.ordinal);
+	return true;
+}
+
+/*
+ * A number that no batch has may also be lost.  But if a range lacks just as
+ * many as it has holes, then each of those is a hole.
+ */
+static bool
+tally_holes(Stream *stream, const StreamState *state, const Range *range,
+			int64 first, int64 last, Tally *tally)
+{
+	int64 unstored;
+
+	if (!count_unstored(stream, state, range->first, range->last, &unstored))
+		return false;
+	*tally = (Tally){.exact = unstored == range->count};
+	return !tally->exact ||
+		   count_unstored(stream, state, first, last, &tally->unused);
+}
+
+/* first to last are within the range. */
+static bool
+tally_range(Stream *stream, const StreamState *state, const RangeSet *set,
+			const Range *range, int64 first, int64 last, Tally *tally)
+{
+	return set == &state->cold.voids
+			   ? tally_voids(stream, state, first, last, tally)
+			   : tally_holes(stream, state, range, first, last, tally);
+}
+
+/* Add to *count the set's numbers from first to last that range_count omits. */
+bool
+unused_unlisted(Stream *stream, const StreamState *state, const RangeSet *set,
+				int64 first, int64 last, int64 *count)
+{
+	for (int i = 0; i < set->length; i++)
+	{
+		const Range *range = &set->ranges[i];
+		Range part = {Max(first, range->first), Min(last, range->last)};
+		Tally tally;
+
+		if (RangeIsExact(range) || part.last < part.first ||
+			RangeSpan(&part) == RangeSpan(range))
+			continue;
+		if (!tally_range(stream, state, set, range, part.first, part.last,
+						 &tally))
+			return false;
+		*count += Max(0, tally.unused - range_overlap(range, first, last));
+	}
+	return true;
+}
+
+/* How to split a merged range, if the tail is about to move into one. */
+bool
+unused_plan_split(Stream *stream, const StreamState *state, const RangeSet *set,
+				  int64 tail_seq, RangeSplit *split)
+{
+	split->at = -1;
+	for (int i = 0; i < set->length; i++)
+	{
+		const Range *range = &set->ranges[i];
+		Tally gone;
+		int64 left;
+
+		if (RangeIsExact(range) || tail_seq <= range->first ||
+			tail_seq > range->last + 1)
+			continue;
+		if (!tally_range(stream, state, set, range, range->first, tail_seq - 1,
+						 &gone))
+			return false;
+		left = range->count - gone.unused;
+		if (gone.exact && left >= 0 && left <= range->last + 1 - tail_seq)
+			*split = (RangeSplit){
+				i,
+				{range->first, tail_seq - gone.run - 1, gone.unused - gone.run},
+				{tail_seq - gone.run, tail_seq - 1, gone.run},
+				{tail_seq, range->last, left}};
+	}
+	return true;
+}
