@@ -20,6 +20,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "util/pause.h"
 #include "util/seq_set.h"
 
 #define MAX_LOCK_TRIES 50
@@ -146,7 +147,7 @@ lock_out_claims(const Definition *def, bool to_record)
 	{
 		if (definition_lock(def, LOCK_SEARCH, ExclusiveLock, to_record))
 			return true;
-		pg_usleep(LOCK_RETRY_USECS);
+		pause_usecs(LOCK_RETRY_USECS);
 	}
 	return false;
 }

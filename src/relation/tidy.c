@@ -19,6 +19,7 @@
 #include "relation/tidy.h"
 #include "storage/lmgr.h"
 #include "storage/lock.h"
+#include "util/pause.h"
 #include "util/subtransaction.h"
 #include "utils/guc.h"
 #include "utils/resowner.h"
@@ -35,7 +36,7 @@ holders_are_short(Relation rel)
 
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, RelationGetRelid(rel));
 	holders = GetLockConflicts(&tag, AccessExclusiveLock, &count);
-	pg_usleep(PATIENCE_MS * 1000L);
+	pause_usecs(PATIENCE_MS * 1000L);
 	while (count > 0 && VirtualXactLock(holders[count - 1], false))
 		count--;
 	pfree(holders);
@@ -94,8 +95,7 @@ shrink_file(Stream *stream)
 	while (file_can_truncate(stream) && run_alone(stream, file_truncate))
 	{
 		/* Views do not queue for the lock, so they need a time without it. */
-		pg_usleep(PATIENCE_MS * 1000L);
-		CHECK_FOR_INTERRUPTS();
+		pause_usecs(PATIENCE_MS * 1000L);
 	}
 }
 

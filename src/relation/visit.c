@@ -21,6 +21,7 @@
 #include "relation/visit.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
+#include "util/pause.h"
 #include "util/subtransaction.h"
 
 /* How long one statement waits for locked streams, all of them together. */
@@ -71,9 +72,8 @@ lock_stream(Oid relid, bool wait)
 	{
 		if (!wait || waited_ms >= PATIENCE_MS)
 			return false;
-		pg_usleep(RETRY_MS * 1000L);
+		pause_usecs(RETRY_MS * 1000L);
 		waited_ms += RETRY_MS;
-		CHECK_FOR_INTERRUPTS();
 	}
 	return true;
 }
