@@ -105,7 +105,10 @@ check_definition(const Definition *definition)
 
 	if (definition == NULL || definition->id != job->consumer ||
 		!OidIsValid(definition->handler))
+	{
 		handling.outcome->gone = true;
+		crashes_forget(MyDatabaseId, job->consumer);
+	}
 	else if (definition->owner != job->owner)
 	{
 		job->owner = definition->owner;

@@ -14,7 +14,6 @@
 
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
-#include "handler/crashes.h"
 #include "handler/roster.h"
 #include "log/reservation.h"
 #include "miscadmin.h"
@@ -233,7 +232,6 @@ roster_forget(Handler *handler)
 	Assert(LWLockHeldByMeInMode(roster_lock, LW_EXCLUSIVE));
 	Assert(!handler->running);
 
-	crashes_forget(handler->database, handler->job.consumer);
 	handler->database = InvalidOid;
 	while (roster->handlers_used > 0 &&
 		   !OidIsValid(roster->handlers[roster->handlers_used - 1].database))

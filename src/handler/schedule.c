@@ -22,6 +22,7 @@
  */
 #include "postgres.h"
 
+#include "handler/crashes.h"
 #include "handler/roster.h"
 #include "handler/schedule.h"
 #include "log/registry.h"
@@ -171,7 +172,10 @@ review_handler(Pass *pass, Handler *handler)
 		note_news(pass, handler->database, handler->job.stream);
 
 	if (!exists)
+	{
+		crashes_forget(handler->database, handler->job.consumer);
 		roster_forget(handler);
+	}
 	else if (!TransactionIdIsValid(handler->changed_by))
 		return;
 	else if (TransactionIdIsInProgress(handler->changed_by))
