@@ -127,6 +127,11 @@ BEGIN
     IF resting AND may_stall THEN
       RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.handler IS NOT NULL, c.lag_events,
                                                      idle_since, rest, moment);
+    ELSIF c.state = 'crashed' THEN
+      RETURN NEXT ROW(c.consumer, 'crashed', NULL,
+        format('Its handler was running in two crashes of the server, and is stopped.  %s events are waiting.', c.lag_events),
+        format('Find the cause in the server log, and mend it.  Then run stream_ring.alter_consumer(%L, %L, paused => false).',
+               stream, c.consumer))::stream_ring._alert_row;
     ELSIF resting AND c.paused THEN
       RETURN NEXT ROW(c.consumer, 'paused', idle_since + rest,
         format('%s events are waiting while the consumer is paused.', c.lag_events),
