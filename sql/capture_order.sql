@@ -118,6 +118,11 @@ CREATE FUNCTION first(command text, id int) RETURNS int LANGUAGE plpgsql AS $$BE
 CREATE VIEW needs_backfill AS SELECT needs_backfill, cause FROM stream_ring.captures WHERE table_name = 'shop.ring';
 INSERT INTO ring VALUES (first('TRUNCATE ring_1', 1));
 TABLE new_events;
+BEGIN;
+INSERT INTO ring VALUES (first('DELETE FROM ring_1', 1));
+INSERT INTO ring VALUES (first('TRUNCATE ring_1', 1));
+COMMIT;
+TABLE new_events;
 TABLE needs_backfill;
 BEGIN;
 INSERT INTO ring VALUES (first('TRUNCATE ring_1; DELETE FROM ring_2', 2));

@@ -195,11 +195,14 @@ sort_by_key(PendingCursor *in, Sorter *by_key)
 	return barriers;
 }
 
-/* A number that is the same for a table's changes with no barrier between. */
+/*
+ * A number that is the same for a table's changes with no barrier between.  A
+ * statement that has a barrier inside it began earlier, but is placed after it.
+ */
 static int
 epoch_of(List *barriers, const Change *change, int64 arrival)
 {
-	Rank rank = {change->table, change->moment, arrival};
+	Rank rank = {change->table, change->place, arrival};
 	int low = 0;
 	int high = list_length(barriers);
 
