@@ -284,7 +284,11 @@ json_split_array(const char *json, size_t bytes, const char *name,
 		if ((p = skip_value(start, end, MAX_JSON_DEPTH, &too_deep)) == NULL)
 			break;
 		if (count == space)
-			*events = repalloc_huge(*events, (space *= 2) * sizeof(Event));
+		{
+			/* Each later element takes at least a comma and a digit. */
+			space += Min(space, 1 + (size_t) (end - p) / 2);
+			*events = repalloc_huge(*events, space * sizeof(Event));
+		}
 		(*events)[count++] =
 			(Event){.payload = start, .payload_bytes = (uint32) (p - start)};
 		p = skip_space(p, end);
