@@ -291,6 +291,27 @@ take_truncate(TruncateStmt *truncate)
 	}
 }
 
+/*
+ * A dump of some schemas or tables says CREATE EXTENSION ... WITH SCHEMA, and
+ * does not create that schema.  The server creates it only if none is named.
+ */
+static void
+take_create_extension(CreateExtensionStmt *create)
+{
+	ListCell *cell;
+
+	if (strcmp(create->extname, EXTENSION_NAME) != 0)
+		return;
+	foreach(cell, create->options)
+	{
+		DefElem *option = lfirst_node(DefElem, cell);
+
+		if (strcmp(option->defname, "schema") == 0 &&
+			strcmp(defGetString(option), EXTENSION_SCHEMA) == 0)
+			create->options = foreach_delete_current(create->options, cell);
+	}
+}
+
 static void
 report_not_stream_shape(void)
 {
@@ -435,6 +456,7 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	if (IsA(statement, GrantStmt))
 		lock_for_grant((GrantStmt *) statement);
 	if (IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
+		IsA(statement, CreateExtensionStmt) ||
 		(IsA(statement, AlterTableStmt) &&
 		 names_stream(((AlterTableStmt *) statement)->relation)))
 	{
@@ -445,6 +467,8 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 			take_create((CreateStmt *) statement, &command);
 		else if (IsA(statement, TruncateStmt))
 			take_truncate((TruncateStmt *) statement);
+		else if (IsA(statement, CreateExtensionStmt))
+			take_create_extension((CreateExtensionStmt *) statement);
 		else
 			take_alter((AlterTableStmt *) statement);
 	}

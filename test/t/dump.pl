@@ -92,6 +92,13 @@ dump_and_restore($node, 'no_events', dump => ['--exclude-table-data=streams.orde
 is(ask($node, "SELECT post('orders'); SELECT seq > 115, missed >= 65 FROM read('orders', 40, on_gap => 'skip')", 'no_events'),
 	't|t', 'events left out of a dump are reported lost');
 
+for my $part ('--schema=streams', '--table=streams.*')
+{
+	my $database = 'only_' . ($part =~ /(\w+)/)[0];
+	dump_and_restore($node, $database, dump => [ $part, '--extension=stream_ring' ]);
+	same_inventory(inventory($node, $database), [ grep { !/^trigger/ } @{$original} ], "$part restores into an empty database");
+}
+
 # One stream by itself has no saved state, so its events must carry the numbering.
 ask($node, 'CREATE DATABASE one_stream');
 ask($node, 'CREATE EXTENSION stream_ring', 'one_stream');
