@@ -93,6 +93,8 @@ is( ask($node, "SELECT string_agg(payload->>'op', ' '), bool_or(payload::text ~ 
 is(ask($node, 'SELECT state, needs_backfill FROM captures'), 'capturing|t', 'and knows that rows changed meanwhile');
 await($node, 'SELECT sum(amount) = 3 AND count(*) = 2 FROM totals');
 pass('the handler has had each event once');
+is(ask($node, "BEGIN; DROP FUNCTION add_up CASCADE; SELECT consumer, handler FROM consumers WHERE stream = 'sales'; ROLLBACK"),
+	'rollup|', 'and its consumer would outlast it');
 
 ask($node, 'CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--dbname=' . $node->connstr('restored'), $old_dump ], 'the old dump restores');
