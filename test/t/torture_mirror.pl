@@ -6,7 +6,10 @@
 # back to a savepoint.  CAPTURE_BY_HAND=1 leaves capture_table out, to try a
 # release that lacks it.
 #
-# A seed is good for 40 rounds.  The long form goes on through the next seeds on
+# In a seed's last rounds a function truncates a partition, in the middle of other
+# statements.  A mirror may then go wrong, if the table is said to need a backfill.
+#
+# A seed is good for 48 rounds.  The long form goes on through the next seeds on
 # the same server, 75 in all or as many as SEEDS says.  A failure names its seed,
 # which repeats it in the short form.
 
@@ -22,7 +25,7 @@ my $first_seed = seed();
 my $node = new_node('main', conf => [ 'log_statement = none', 'client_min_messages = error' ]);
 my $session = session($node);
 my @tables = qw(parent child);
-my (%shape, @script);
+my (%shape, @script, $truncating);
 
 sub pick
 {
@@ -98,7 +101,7 @@ sub create_table
 {
 	my ($table) = @_;
 	my $key = pick('', '', '', 'DEFERRABLE', 'DEFERRABLE INITIALLY DEFERRED', undef);
-	my $partitioned = chance(0.3);
+	my $partitioned = chance(0.3) || $truncating;
 
 	$shape{$table} = { key => $key };
 	run("CREATE TABLE $table (id numeric " . (defined $key ? "PRIMARY KEY $key" : '') . ', v int, a numeric, b numeric)'
@@ -130,7 +133,7 @@ sub capture
 	my $function = "EXECUTE FUNCTION stream_ring.capture('s')";
 	my $way = pick(qw(row row statement statement deferred mixed), $ENV{CAPTURE_BY_HAND} ? () : qw(managed managed));
 
-	if ($way eq 'managed')
+	if ($way eq 'managed' || $truncating)
 	{
 		$shape{$table}{managed} = 1;
 		return run("SELECT stream_ring.capture_table('$table', 's', skip_unchanged => "
@@ -189,6 +192,9 @@ sub set_up
 		run("CREATE FUNCTION $function(k numeric) RETURNS numeric LANGUAGE plpgsql AS \$\$ BEGIN "
 			  . join('', map { simple_statement(pick(@tables), 'k') . '; ' } 0 .. rand 2) . 'RETURN k; END $$');
 	}
+	run('CREATE OR REPLACE FUNCTION f0(k numeric) RETURNS numeric LANGUAGE plpgsql AS $$ BEGIN TRUNCATE '
+		  . pick(@tables) . '_low CASCADE; RETURN k; END $$')
+	  if $truncating;
 	for my $table (@tables)
 	{
 		capture($table);
@@ -258,22 +264,24 @@ sub round
 		$events += @payloads;
 		last if $fault = $ordered->difference($session, @tables);
 	}
-	if (!$fault)
+	my $told = $truncating && $session->query('SELECT bool_or(needs_backfill) FROM stream_ring.captures') eq 't';
+	if (!$fault && !$told)
 	{
 		work_off($shared);
 		$fault = $shared->difference($session, @tables) =~ s/^(?=.)/through workers, /r;
 	}
 	$session->query(q{DROP SCHEMA model CASCADE; SELECT stream_ring.drop_stream('s')});
-	return $fault;
+	return $told ? '' : $fault;
 }
 
 my $seeds = $ENV{SEEDS} // (is_long_run() ? 75 : 1);
-my $rounds = $ENV{ROUNDS} // 40;
+my $rounds = $ENV{ROUNDS} // 48;
 for my $seed ($first_seed .. $first_seed + $seeds - 1)
 {
 	srand $seed;
 	for my $round (1 .. $rounds)
 	{
+		$truncating = $round > 40 && !$ENV{CAPTURE_BY_HAND};
 		is(round(), '', "SEED=$seed, round $round: the mirrors equal the tables") or note join "\n", @script;
 	}
 }
