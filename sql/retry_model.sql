@@ -11,7 +11,7 @@ SELECT FROM setseed(:seed % 1000000 / 1e6);
 
 CREATE TEMP TABLE event (seq bigint PRIMARY KEY, key text, barrier boolean, done boolean NOT NULL DEFAULT false);
 CREATE TEMP TABLE lease (id bigint, seqs bigint[]);
-CREATE TEMP TABLE told (missed bigint);
+CREATE TEMP TABLE told (seq bigint PRIMARY KEY, missed bigint);
 CREATE FUNCTION pg_temp.below(n int) RETURNS int LANGUAGE sql RETURN floor(random() * n);
 
 CREATE FUNCTION pg_temp.finish(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -38,7 +38,7 @@ BEGIN
                WHEN other.seq > e.seq THEN other.done
                ELSE lossless AND NOT other.done END), format('out of order: %s', got.seqs);
   INSERT INTO lease VALUES (got.id, got.seqs);
-  INSERT INTO told VALUES (got.missed);
+  INSERT INTO told VALUES (got.seqs[1], got.missed) ON CONFLICT (seq) DO UPDATE SET missed = excluded.missed;
   RETURN true;
 END $$;
 
@@ -85,6 +85,7 @@ BEGIN
   ELSIF dice < 98 THEN
     SELECT min(h.seq) INTO held FROM held_keys h WHERE h.stream = 'model' AND NOT EXISTS (SELECT FROM lease);
     PERFORM skip_event('model', 'w', held), pg_temp.finish(ARRAY[held]) WHERE held IS NOT NULL;
+    DELETE FROM told WHERE seq = held;
   ELSIF dice < 99 THEN
     PERFORM alter_consumer('model', 'w', partitions => partitions % 5 + 1) FROM consumers WHERE stream = 'model';
     DELETE FROM lease;
@@ -134,7 +135,7 @@ BEGIN
     COMMIT;
   END LOOP;
   SELECT format('lag %s, lost %s, all told: %s, all listed: %s', lag_events, CASE WHEN lost_events > 0 THEN 'some' ELSE 'none' END,
-                lost_events = undone AND undone = (SELECT sum(missed) FROM told),
+                lost_events = undone AND undone = (SELECT sum(missed) FROM told JOIN event USING (seq) WHERE done),
                 lost_events = (SELECT coalesce(sum(events), 0) FROM eviction_gaps WHERE stream = 'model'))
   INTO outcome FROM delivery_age, (SELECT count(*) FROM event WHERE NOT done) e (undone) WHERE stream = 'model' AND consumer = 'w';
   PERFORM drop_stream('model');

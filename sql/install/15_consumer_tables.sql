@@ -73,7 +73,9 @@ CREATE TABLE _partition (
   parked_attempts integer NOT NULL,
   held_due_at timestamptz NOT NULL,
   held_since timestamptz NOT NULL,
-  held_first_seq bigint NOT NULL
+  held_first_seq bigint NOT NULL,
+  missed bigint NOT NULL DEFAULT 0,
+  stored_at timestamptz NOT NULL DEFAULT '2000-01-01 UTC'
 ) USING heap WITH (fillfactor = 50);
 COMMENT ON TABLE _partition IS 'internal: partitions and their leases; see the view partitions';
 CREATE INDEX _partition_index ON _partition (stream, consumer, part);
@@ -113,7 +115,8 @@ CREATE TABLE _held (
   key text,
   headers jsonb,
   text_payload text,
-  bytea_payload bytea
+  bytea_payload bytea,
+  missed bigint NOT NULL DEFAULT 0
 ) USING heap;
 COMMENT ON TABLE _held IS 'internal: events that wait for a retry; see the view held_keys';
 CREATE INDEX _held_by_key ON _held (stream, consumer, part, line, seq);

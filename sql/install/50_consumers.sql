@@ -94,7 +94,8 @@ CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds seconds_arg
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for' LANGUAGE C;
 COMMENT ON FUNCTION wait_for IS 'sleep until a consumer has something to consume or claim; returns whether it has';
 
-CREATE FUNCTION ack_lease(stream text, consumer text, lease bigint, seq bigint DEFAULT NULL)
+-- A NULL seq is the last of no events, so the default must be something else.
+CREATE FUNCTION ack_lease(stream text, consumer text, lease bigint, seq bigint DEFAULT 9223372036854775807)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_ack_lease' LANGUAGE C;
 COMMENT ON FUNCTION ack_lease IS 'end a lease, acknowledging its events up to seq (by default, all of them)';
 

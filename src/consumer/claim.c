@@ -18,6 +18,7 @@
 #include "consumer/lease.h"
 #include "consumer/progress.h"
 #include "consumer/tend.h"
+#include "format/clock.h"
 #include "log/measure.h"
 #include "log/upkeep.h"
 #include "miscadmin.h"
@@ -52,6 +53,7 @@ typedef struct Claim
 	Lease lease;
 	List *events; /* of StoredEvent */
 	int64 bytes;
+	int64 missed; /* what the first of them came with last time */
 } Claim;
 
 /* Start a pass over the consumer. */
@@ -202,7 +204,8 @@ gather_line(Claim *claim, const HeldRow *first)
 		if (held.seq <= stored.seq)
 			continue;
 		hold_event(&held, &stored);
-		if (held.retry.attempts > 0 || !add_event(claim, &stored))
+		if (held.retry.attempts > 0 || held.missed > 0 ||
+			!add_event(claim, &stored))
 			break;
 	}
 	row_scan_end(&scan);
@@ -225,6 +228,7 @@ lease_from_hold(Claim *claim, PartitionRow *row)
 		if (first->retry.attempts == 0)
 			gather_line(claim, first);
 		row->lease.through = ((StoredEvent *) llast(claim->events))->seq;
+		claim->missed = first->missed;
 		row->lease.line = first->line;
 		row->lease.barrier = false;
 		grant_lease(claim, row, new_lease_id(row), first->retry.attempts);
@@ -245,7 +249,8 @@ due_at(const Claim *claim, const Attention *attention)
 {
 	const Definition *def = &claim->consumer->def;
 
-	if (attention->parked_attempts < def->max_attempts ||
+	if (clock_is_behind(claim->copy.now, attention->stored_at) ||
+		attention->parked_attempts < def->max_attempts ||
 		(attention->parked_attempts != PG_INT32_MAX &&
 		 OidIsValid(def->dead_letter)))
 		return DT_NOBEGIN;
@@ -464,6 +469,7 @@ lease_from_stream(Claim *claim, PartitionRow *row)
 
 	if (claim->events != NIL)
 	{
+		claim->missed = row->missed;
 		row->lease.line = 0;
 		row->lease.barrier = search->at_barrier;
 		row->barrier_leases += search->at_barrier;
@@ -628,10 +634,40 @@ new_claim(Consumer *consumer)
 	return claim;
 }
 
+/*
+ * Put the losses that no worker has been told of on the lease's first event.
+ * Returns all that the event then has.
+ */
+static int64
+attach_losses(Claim *claim)
+{
+	int64 lost = collect_unreported(claim, true).count;
+	PartitionRow row;
+
+	if (lost == 0)
+		return claim->missed;
+	partition_fetch(claim->consumer, (int) (claim->lease.id % MAX_PARTITIONS),
+					&row);
+	if (row.lease.line == 0)
+		row.missed += lost;
+	else
+	{
+		HeldRow *held =
+			hold_find(claim->consumer, row.part,
+					  ((StoredEvent *) linitial(claim->events))->seq);
+
+		held->missed += lost;
+		hold_update(claim->consumer, &row, held);
+	}
+	partition_store(claim->consumer, &row);
+	return claim->missed + lost;
+}
+
 /* Hand out the events, with any loss on the first. */
 static void
-emit_events(Claim *claim, int64 missed, Delivery *delivery)
+emit_events(Claim *claim, Delivery *delivery)
 {
+	int64 missed = attach_losses(claim);
 	int64 events = list_length(claim->events);
 	ListCell *cell;
 
@@ -671,7 +707,7 @@ claim_events(Consumer *consumer, int64 usecs, Lease *lease, Delivery *delivery)
 
 	*lease = claim->lease;
 	if (claim->events != NIL)
-		emit_events(claim, collect_unreported(claim, true).count, delivery);
+		emit_events(claim, delivery);
 	list_free_deep(claim->events);
 	pfree(claim);
 }
@@ -723,7 +759,8 @@ is_worth_attending(Claim *claim, const PartitionRow *row)
 
 	if (is_busy(claim, row))
 		return false;
-	if (row->unreported_events > 0 && !consumer->def.skip_gaps)
+	if ((row->unreported_events > 0 && !consumer->def.skip_gaps) ||
+		clock_is_behind(claim->copy.now, row->stored_at))
 		return true;
 	if (row->lease.id == 0)
 	{

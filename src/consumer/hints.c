@@ -142,6 +142,7 @@ hints_row_written(HintKey key, int part, Attention attention)
 			Min(known->held_first_seq, attention.held_first_seq);
 		known->parked_attempts =
 			Min(known->parked_attempts, attention.parked_attempts);
+		known->stored_at = Max(known->stored_at, attention.stored_at);
 		entry->hints[part].stamp = set->clock;
 	}
 	LWLockRelease(set->lock);

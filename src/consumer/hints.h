@@ -27,15 +27,16 @@ typedef struct Attention
 	TimestampTz held_since; /* no held event is older */
 	int64 held_first_seq;	/* or has a lower number */
 	int32 parked_attempts;	/* no parked event has fewer */
+	TimestampTz stored_at;	/* the row was written no later */
 } Attention;
 
 #define NO_ATTENTION \
-	((Attention){DT_NOEND, DT_NOEND, PG_INT64_MAX, PG_INT32_MAX})
+	((Attention){DT_NOEND, DT_NOEND, PG_INT64_MAX, PG_INT32_MAX, 0})
 
 typedef struct Hint
 {
 	int64 done_seq;		 /* its events up to here are done, and committed */
-	Attention attention; /* never later or higher than its row would say */
+	Attention attention; /* never less urgent than its row would say */
 	uint64 stamp;		 /* changes whenever its row is written */
 } Hint;
 

@@ -14,8 +14,11 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "common/hashfn.h"
 #include "consumer/hold.h"
+#include "format/clock.h"
+#include "log/store.h"
 #include "read/partition.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
@@ -124,6 +127,16 @@ hold_expiry(const Consumer *consumer, TimestampTz published_at, int64 seq)
 		return DT_NOBEGIN;
 	if (settings->on_full == ON_FULL_REJECT)
 		return DT_NOEND;
+
+	/* A time from a clock that was ahead is corrected as the stream's are. */
+	if (published_at > GetCurrentStatementStartTimestamp() &&
+		clock_is_behind(GetCurrentTimestamp(), published_at))
+	{
+		StreamState state;
+
+		store_copy_state(consumer->stream, &state);
+		published_at = clock_batch_time(&state, 0, published_at);
+	}
 	return published_at + (int64) (settings->retention_seconds * USECS_PER_SEC);
 }
 
@@ -415,6 +428,24 @@ hold_update(Consumer *consumer, PartitionRow *row, HeldRow *held)
 		refresh_due(consumer, row);
 }
 
+/* Bring the retries of all the partition's held events that much nearer. */
+void
+hold_shift_retries(Consumer *consumer, PartitionRow *row, int64 usecs)
+{
+	HeldRow held = pattern_for(consumer, row->part);
+	RowScan scan;
+
+	row_scan_begin(&scan, &consumer->tables,
+				   (RowQuery){&held_table, NULL, &held, 3});
+	while (row_scan_next(&scan, &held))
+	{
+		held.retry.at -= usecs;
+		row_write(&consumer->tables, &held_table, &held);
+	}
+	row_scan_end(&scan);
+	refresh_due(consumer, row);
+}
+
 /* Take payload, headers and error from a line's events.  Returns how many. */
 int64
 hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line)
@@ -438,12 +469,16 @@ hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line)
 	return events;
 }
 
-/* Delete a row.  Adds its line to the list if that has now no first event. */
+/*
+ * Delete a row, and leave its missed for another event.  Adds its line to the
+ * list if that has now no first event.
+ */
 static List *
 delete_row(Consumer *consumer, PartitionRow *row, HeldRow *held, List *lines)
 {
 	int64 *line;
 
+	row->unreported_events += held->missed;
 	count_row(row, held, -1);
 	row_delete(&consumer->tables, &held_table, &held->head.tid);
 	if (held->place == HELD_BEHIND)

@@ -60,6 +60,8 @@ extern void hold_add(Consumer *consumer, PartitionRow *row,
 					 const StoredEvent *stored, HeldRow held);
 extern void hold_adopt(Consumer *consumer, PartitionRow *row, HeldRow *held);
 extern void hold_update(Consumer *consumer, PartitionRow *row, HeldRow *held);
+extern void hold_shift_retries(Consumer *consumer, PartitionRow *row,
+							   int64 usecs);
 extern int64 hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line);
 extern void hold_remove(Consumer *consumer, PartitionRow *row, List *events);
 extern int64 hold_take_back(Consumer *consumer, PartitionRow *row,

@@ -19,6 +19,7 @@
 #include "consumer/lease.h"
 #include "consumer/letter.h"
 #include "consumer/search.h"
+#include "format/clock.h"
 #include "log/upkeep.h"
 #include "mb/pg_wchar.h"
 #include "utils/timestamp.h"
@@ -147,20 +148,52 @@ void
 lease_close(Consumer *consumer, PartitionRow *row, int64 through)
 {
 	if (row->lease.line != 0)
-		hold_remove(consumer, row, leased_rows(consumer, row, 0, through));
+	{
+		List *done = leased_rows(consumer, row, 0, through);
+
+		if (done != NIL)
+			((HeldRow *) linitial(done))->missed = 0;
+		hold_remove(consumer, row, done);
+	}
 	else if (through >= row->lease.through)
 	{
+		row->missed = 0;
 		row->passed_events += row->lease.events;
 		row->acked_seq = row->lease.through;
 	}
 	else
 	{
-		row->passed_events += leased_between(consumer, row, 0, through) -
-							  hold_take_back(consumer, row, through);
+		int64 done = leased_between(consumer, row, 0, through);
+
+		if (done > 0)
+			row->missed = 0;
+		row->passed_events += done - hold_take_back(consumer, row, through);
 		row->acked_seq = Max(row->acked_seq, through);
 	}
 	row->lease.id = 0;
 	row->lease.seqs = (Datum) 0;
+}
+
+/*
+ * If the clock has been set back since the partition was last written, its
+ * lease and its retries would last until the clock had caught up.  So set them
+ * back as far.  Each then has as long to run as it had at that write.
+ */
+void
+lease_follow_clock(Consumer *consumer, PartitionRow *row)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	int64 step = row->stored_at - now;
+
+	if (!clock_is_behind(now, row->stored_at))
+		return;
+	row->stored_at = now;
+	row->lease.until -= step;
+	row->retry.at -= step;
+	row->lease.since = Min(row->lease.since, now);
+	row->failed_at = Min(row->failed_at, now);
+	row->pace.last_ack_at = Min(row->pace.last_ack_at, now);
+	hold_shift_retries(consumer, row, step);
 }
 
 /* Lock and read the partition that a lease is on. */
@@ -183,6 +216,7 @@ fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
 				 "It has ended already, or expired and was taken over, or was ended by seek, skip_event or a change of partitions."),
 			 errhint(
 				 "Roll back and claim again. If work takes longer than lease_seconds, use stream_ring.extend_lease.")));
+	lease_follow_clock(consumer, row);
 }
 
 /* Raise SR002 for an event that a worker has named. */
@@ -248,7 +282,10 @@ fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 	{
 		hold_event(linitial(rows), &stored);
 		if (bury(consumer, row, &stored, &retry))
+		{
+			row->unreported_events += ((HeldRow *) linitial(rows))->missed;
 			through = failed.last;
+		}
 	}
 
 	/* The first of them may come forward, and is then another version. */
@@ -296,6 +333,7 @@ fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 					 Min(failed.last, copy.state.hot.tail.seq - 1),
 					 failed.count - list_length(events)};
 	LossList losses = {0};
+	int64 missed = 0;
 	ListCell *cell;
 
 	if (events != NIL && bury(consumer, row, linitial(events), &retry))
@@ -311,11 +349,29 @@ fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 		return;
 	}
 
+	/* If the first event has failed, its missed goes with it or to another. */
+	if (leased_between(consumer, row, 0, failed.first - 1) == 0)
+		missed = row->missed;
 	lease_close(consumer, row, failed.last);
 	foreach(cell, events)
-		hold_add(consumer, row, lfirst(cell), (HeldRow){.retry = retry});
+	{
+		hold_add(consumer, row, lfirst(cell),
+				 (HeldRow){.retry = retry, .missed = missed});
+		missed = 0;
+	}
+	row->unreported_events += missed;
 	gaps_explain(consumer, &copy, evicted, &losses);
 	partition_lose(consumer, row, &losses);
+}
+
+/* As much of an error as is kept.  NULL stays NULL. */
+const char *
+lease_clip_error(const char *error)
+{
+	if (error == NULL)
+		return NULL;
+	return pnstrdup(error,
+					pg_mbcliplen(error, (int) strlen(error), MAX_ERROR_BYTES));
 }
 
 /* Fail the lease's event seq, or with NULL all of them. */
@@ -334,9 +390,7 @@ fail(Consumer *consumer, PartitionRow *row, const int64 *seq,
 		report_not_leased(consumer, row, *seq);
 
 	retry.letter_bytes = failed.count == 1;
-	if (error != NULL)
-		retry.error = pnstrdup(
-			error, pg_mbcliplen(error, (int) strlen(error), MAX_ERROR_BYTES));
+	retry.error = lease_clip_error(error);
 	row->failed_at = GetCurrentTimestamp();
 	row->failed_attempts = retry.attempts;
 	row->failed_error = retry.error;

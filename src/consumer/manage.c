@@ -495,7 +495,7 @@ carry_counts(PartitionRow *to, const PartitionRow *from)
 		(to->unreported_events == 0 ||
 		 from->unreported_after < to->unreported_after))
 		to->unreported_after = from->unreported_after;
-	to->unreported_events += from->unreported_events;
+	to->unreported_events += from->unreported_events + from->missed;
 	if (from->pace.last_ack_at > to->pace.last_ack_at)
 		to->pace = from->pace;
 }
@@ -546,6 +546,7 @@ repartition(Consumer *consumer)
 	{
 		PartitionRow *row = progress.parts[part];
 
+		lease_follow_clock(consumer, row);
 		if (row->lease.id != 0)
 			lease_close(consumer, row,
 						row->lease.line != 0 ? 0 : row->acked_seq);

@@ -33,6 +33,7 @@ lock_partition(Consumer *consumer, int part, PartitionRow *row)
 	definition_lock(&consumer->def, part, ExclusiveLock, true);
 	partition_fetch(consumer, part, row);
 	consumer_check_snapshot(consumer, &row->head);
+	lease_follow_clock(consumer, row);
 }
 
 /* End an event's delay.  One that was parked gets one more attempt. */
@@ -196,6 +197,7 @@ skip_in_stream(Consumer *consumer, StateCopy *copy, int part, int64 seq)
 		lease_close(consumer, &row, row.acked_seq);
 	if (seq == row.retry_seq)
 		row.retry.at = 0;
+	partition_pass_on_missed(&row);
 	row.acked_seq = seq;
 	row.passed_events++;
 	partition_store(consumer, &row);

@@ -12,6 +12,7 @@
 #include "consumer/rows.h"
 #include "log/ack_horizon.h"
 #include "miscadmin.h"
+#include "utils/timestamp.h"
 
 /* drain_rate is an exponential average with this time constant. */
 #define DRAIN_SECONDS 10.0
@@ -92,7 +93,9 @@ static const Column partition_columns[] = {
 	NAMED("parked_attempts", INT, held.parked_attempts),
 	NAMED("held_due_at", TIME, held.due_at),
 	NAMED("held_since", TIME, held.since),
-	NAMED("held_first_seq", COUNT, held.first_seq)};
+	NAMED("held_first_seq", COUNT, held.first_seq),
+	COLUMN(COUNT, missed),
+	COLUMN(TIME, stored_at)};
 #undef ROW
 
 #define ROW GapRow
@@ -124,7 +127,8 @@ static const Column held_columns[] = {HEAD_COLUMNS,
 									  COLUMN(STRING, key),
 									  COLUMN(VALUE, headers),
 									  NAMED("text_payload", VALUE, text),
-									  NAMED("bytea_payload", VALUE, binary)};
+									  NAMED("bytea_payload", VALUE, binary),
+									  COLUMN(COUNT, missed)};
 #undef ROW
 
 /* The condition of the index _held_by_retry. */
@@ -221,6 +225,7 @@ partition_attention(const PartitionRow *row)
 {
 	Attention attention = NO_ATTENTION;
 
+	attention.stored_at = row->stored_at;
 	if (row->lease.id != 0)
 		attention.due_at = row->lease.until;
 	else if (row->held.events > 0)
@@ -232,7 +237,8 @@ partition_attention(const PartitionRow *row)
 		if (row->held.parked_keys > 0)
 			attention.parked_attempts = row->held.parked_attempts;
 	}
-	if (row->unreported_events > 0 || row->retry_seq > row->acked_seq)
+	if (row->unreported_events > 0 || row->retry_seq > row->acked_seq ||
+		(row->missed > 0 && row->lease.id == 0))
 		attention.due_at = DT_NOBEGIN;
 	return attention;
 }
@@ -248,6 +254,8 @@ partition_store(Consumer *consumer, PartitionRow *row)
 		row_write(&consumer->tables, &partition_table, row);
 		return;
 	}
+
+	row->stored_at = Max(row->stored_at, GetCurrentTimestamp());
 
 	/* A move over others' events alone frees nothing that a rollback needs. */
 	partition_fetch(consumer, row->part, &old);
@@ -278,6 +286,14 @@ partition_lose(Consumer *consumer, PartitionRow *row, const LossList *losses)
 		row->lost_through = Max(row->lost_through, range->last);
 	}
 	gaps_add(consumer, losses);
+}
+
+/* The event that had the partition's missed will not come, so another must. */
+void
+partition_pass_on_missed(PartitionRow *row)
+{
+	row->unreported_events += row->missed;
+	row->missed = 0;
 }
 
 /* Append a loss to a list, with the reasons and times that the stream knows. */

@@ -70,6 +70,15 @@ typedef struct PartitionRow
 	int64 unreported_events; /* no worker has been told of these */
 	int64 unreported_after;
 
+	/*
+	 * The loss that a worker was told of with the partition's next event in the
+	 * stream.  It comes with that event again, until that is acknowledged.
+	 */
+	int64 missed;
+
+	/* The clock's latest reading at a write; see lease_follow_clock. */
+	TimestampTz stored_at;
+
 	/* The lease.  When it ends, only id is cleared. */
 	struct
 	{
@@ -141,6 +150,7 @@ typedef struct HeldRow
 	Retry retry;
 	int64 diverted_by; /* the lease that passed over it, or 0 */
 	bool redriven;
+	int64 missed; /* as in PartitionRow */
 	int64 bytes;
 	TimestampTz published_at;
 	int64 txn;
@@ -177,6 +187,7 @@ extern Attention partition_attention(const PartitionRow *row);
 extern void partition_store(Consumer *consumer, PartitionRow *row);
 extern void partition_lose(Consumer *consumer, PartitionRow *row,
 						   const LossList *losses);
+extern void partition_pass_on_missed(PartitionRow *row);
 
 extern void gaps_explain(const Consumer *consumer, const StateCopy *copy,
 						 Range lost, LossList *losses);

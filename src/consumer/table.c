@@ -77,7 +77,10 @@ tables_exist(void)
 	return true;
 }
 
-/* Does the relation have the table's columns? */
+/*
+ * Does the relation have the table's columns?  Until the extension is updated
+ * it may lack the last ones, and publishers must still read positions.
+ */
 static bool
 has_columns(Relation rel, const Table *table)
 {
@@ -87,7 +90,7 @@ has_columns(Relation rel, const Table *table)
 		if (namestrcmp(&TupleDescAttr(desc, i)->attname,
 					   table->columns[i].name) != 0)
 			return false;
-	return desc->natts == table->column_count;
+	return desc->natts <= table->column_count;
 }
 
 /* A table is opened at its first use. */
@@ -191,7 +194,7 @@ row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple, void *row)
 
 	heap_deform_tuple(tuple, desc, values, nulls);
 	memset(row, 0, table->row_bytes);
-	for (int i = 0; i < table->column_count; i++)
+	for (int i = 0; i < desc->natts; i++)
 		if (!nulls[i])
 			set_field(row, &table->columns[i], values[i]);
 }

@@ -12,6 +12,7 @@
 #include "consumer/lease.h"
 #include "consumer/letter.h"
 #include "consumer/tend.h"
+#include "format/clock.h"
 
 /* How many of a partition's parked events one claim tries to bury. */
 #define MAX_BURIALS 64
@@ -96,14 +97,26 @@ is_holdable_in_place(const Consumer *consumer, const StateCopy *copy,
 		   hold_has_room(consumer, row, row->waiting_bytes);
 }
 
+/* Has the stream evicted the event that was to come with missed again? */
+static bool
+has_stray_missed(const StateCopy *copy, const PartitionRow *row)
+{
+	return row->missed > 0 &&
+		   row->acked_seq <
+			   state_position(&copy->state, copy->state.hot.tail.seq - 1);
+}
+
 /* Would tend_partition change anything? */
 bool
 tend_is_needed(Consumer *consumer, const StateCopy *copy,
 			   const PartitionRow *row)
 {
+	if (clock_is_behind(copy->now, row->stored_at))
+		return true;
 	if (row->lease.id != 0)
 		return row->lease.until <= copy->now;
-	return hold_may_have_expired(consumer, row, copy->now) ||
+	return has_stray_missed(copy, row) ||
+		   hold_may_have_expired(consumer, row, copy->now) ||
 		   has_attempts_again(consumer, row) ||
 		   is_buriable_in_place(consumer, copy, row) ||
 		   is_holdable_in_place(consumer, copy, row) ||
@@ -169,12 +182,16 @@ clear_the_way(Consumer *consumer, PartitionRow *row)
 	}
 	row->waiting_bytes = lease_hold_bytes(events);
 	if (letter_send(consumer, linitial(events), &row->retry))
+	{
 		row->buried_events++;
+		partition_pass_on_missed(row);
+	}
 	else if (hold_has_room(consumer, row, row->waiting_bytes))
 		hold_add(consumer, row, linitial(events),
-				 (HeldRow){.retry = row->retry});
+				 (HeldRow){.retry = row->retry, .missed = row->missed});
 	else
 		return;
+	row->missed = 0;
 	row->acked_seq = row->retry_seq;
 	row->passed_events++;
 	row->retry.at = 0;
@@ -184,8 +201,16 @@ clear_the_way(Consumer *consumer, PartitionRow *row)
 void
 tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
 {
+	lease_follow_clock(consumer, row);
+	if (row->lease.id != 0 && row->lease.until > copy->now)
+	{
+		partition_store(consumer, row);
+		return;
+	}
 	if (row->lease.id != 0)
 		lease_expire(consumer, row);
+	if (has_stray_missed(copy, row))
+		partition_pass_on_missed(row);
 	if (hold_may_have_expired(consumer, row, copy->now))
 		hold_expire(consumer, row, copy->now);
 	if (has_attempts_again(consumer, row))

@@ -36,8 +36,9 @@ clock_batch_time(const StreamState *state, uint64 pos, int64 stamp)
 	return stamp;
 }
 
-static bool
-is_behind(int64 now, int64 time)
+/* Is a stored time so far ahead that the clock must have been set back? */
+bool
+clock_is_behind(int64 now, int64 time)
 {
 	return now < time - ABSORBED_USECS;
 }
@@ -49,10 +50,10 @@ clock_has_moved(const StreamState *state, int64 now)
 	const ClockStep *steps = state->cold.clock;
 
 	for (int i = 0; i < state->cold.clock_steps; i++)
-		if (steps[i].returned ? is_behind(now, steps[i].before)
+		if (steps[i].returned ? clock_is_behind(now, steps[i].before)
 							  : now >= steps[i].before)
 			return true;
-	return is_behind(now, state->hot.head_time);
+	return clock_is_behind(now, state->hot.head_time);
 }
 
 /* Record a step at the head.  A full list joins its two oldest. */
@@ -87,10 +88,10 @@ clock_follow(StreamState *state, int64 now)
 			step->returned = true;
 			hot->head_time = Max(hot->head_time, step->before);
 		}
-		else if (is_behind(now, step->before))
+		else if (clock_is_behind(now, step->before))
 			step->returned = false;
 	}
-	if (is_behind(now, hot->head_time))
+	if (clock_is_behind(now, hot->head_time))
 	{
 		add_step(state, now);
 		hot->head_time = now;

@@ -9,6 +9,7 @@
 
 extern int64 clock_batch_time(const StreamState *state, uint64 pos,
 							  int64 stamp);
+extern bool clock_is_behind(int64 now, int64 time);
 extern bool clock_has_moved(const StreamState *state, int64 now);
 extern void clock_follow(StreamState *state, int64 now);
 

@@ -307,27 +307,20 @@ sr_claim(PG_FUNCTION_ARGS)
 	return end_call(&call);
 }
 
-/* A bigint argument by reference, or NULL. */
-static const int64 *
-optional_seq(FunctionCallInfo fcinfo, int arg, int64 *seq)
-{
-	if (PG_ARGISNULL(arg))
-		return NULL;
-	*seq = PG_GETARG_INT64(arg);
-	return seq;
-}
-
-/* A NULL lease is what an empty claim leaves, and does nothing. */
+/*
+ * A NULL lease is what an empty claim leaves, and does nothing.  A NULL seq is
+ * the last of no events that were done, and acknowledges none.
+ */
 Datum
 sr_ack_lease(PG_FUNCTION_ARGS)
 {
+	int64 seq = PG_ARGISNULL(3) ? 0 : PG_GETARG_INT64(3);
 	Call call;
-	int64 seq;
 
 	begin_call(&call, fcinfo, USE_LEASE);
 	if (!PG_ARGISNULL(2))
 		lease_ack(&call.consumer, PG_GETARG_INT64(2),
-				  optional_seq(fcinfo, 3, &seq));
+				  seq == PG_INT64_MAX ? NULL : &seq);
 	return end_call(&call);
 }
 
@@ -335,15 +328,15 @@ Datum
 sr_nack(PG_FUNCTION_ARGS)
 {
 	int64 usecs = LEASE_BACK_OFF;
+	int64 seq = PG_ARGISNULL(5) ? 0 : PG_GETARG_INT64(5);
 	Call call;
-	int64 seq;
 
 	arg_require(fcinfo, 2, "lease");
 	if (!PG_ARGISNULL(3))
 		usecs = arg_usecs(fcinfo, 3, "retry_seconds", 0, 0);
 	begin_call(&call, fcinfo, USE_LEASE);
 	lease_fail(&call.consumer, PG_GETARG_INT64(2),
-			   optional_seq(fcinfo, 5, &seq), usecs,
+			   PG_ARGISNULL(5) ? NULL : &seq, usecs,
 			   arg_text_or_null(fcinfo, 4));
 	return end_call(&call);
 }

@@ -9,6 +9,7 @@
 
 #include "consumer/hold.h"
 #include "consumer/tend.h"
+#include "format/clock.h"
 #include "monitor/consumer_state.h"
 #include "utils/backend_status.h"
 
@@ -195,9 +196,11 @@ consumer_state(Consumer *consumer, const StateCopy *copy,
 	else
 		active_at = look_at_plain(state, consumer, progress);
 	active_at = Max(active_at, progress->last_ack_at);
+	if (clock_is_behind(copy->now, active_at))
+		active_at = 0;
 	state->name = name_state(state, consumer, &progress->lag);
 
-	/* No patience is due to a worker that has never shown up. */
+	/* No patience is due to a worker that has not come by this clock. */
 	if (consumer->def.paused || state->holder.present)
 		state->unattended_since = 0;
 	else if (state->unattended_since != 0)

@@ -1,5 +1,5 @@
 # The clock is wrong for a while.  Once it is right again, so are the times of new
-# events, the age bound, delivery_age and snapshots.
+# events, the age bound, delivery_age, snapshots, leases and retries.
 
 use strict;
 use warnings;
@@ -92,5 +92,39 @@ ask($node, "SELECT publish(stream, '\"behind\"') FROM streams");
 is(ask($node, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM streams.$_; COMMIT"), 2, "$_: a clock that is behind hides nothing") for @streams;
 set_clock('+2d');
 check_stream($_, 'after a clock that was behind') for @streams;
+
+# Each consumer has one thing that ends in a second, or in an hour, by a clock that is far ahead.
+my %endings = (
+	leased => 'lease',
+	extended => "extend_lease('jobs', 'extended', lease, SECONDS)",
+	held => "nack('jobs', 'held', lease, SECONDS)",
+	in_place => "nack('jobs', 'in_place', lease, SECONDS)");
+set_clock('+400d');
+for my $seconds (1, 3600)
+{
+	my $stream = "jobs_$seconds";
+	ask($node, "SELECT create_stream('$stream'), publish('$stream', to_json(repeat('x', 70000)), 'k')");
+	for my $name (sort keys %endings)
+	{
+		my $ending = $endings{$name} =~ s/SECONDS/$seconds/r =~ s/jobs/$stream/r;
+		my $hold_bytes = $name eq 'in_place' ? 65_536 : 1_000_000;
+		ask(
+			$node, "SELECT create_consumer('$stream', '$name', partitions => 1, hold_bytes => $hold_bytes, backoff_seconds => 0.01, on_gap => 'skip');
+			SELECT $ending FROM claim('$stream', '$name', 1, $seconds); TABLE consumers; SELECT wait_for('$stream', '$name', 0)");
+	}
+}
+set_clock('+2d');
+ask($node, "SELECT claim(stream, consumer, 1, 0.001) FROM consumers WHERE stream = 'jobs_3600'");
+for my $name (sort keys %endings)
+{
+	ok( $node->poll_query_until('postgres', "SELECT stream_ring.wait_for('jobs_1', '$name', 1) AND EXISTS (SELECT FROM stream_ring.claim('jobs_1', '$name'))"),
+		"$name: a second's wait ends once the clock is right");
+	is(ask($node, "SELECT count(*) FROM claim('jobs_3600', '$name')"), 0, "$name: an hour's wait goes on");
+}
+is(ask($node, "SELECT count(*) FROM _partition WHERE greatest(leased_until, retry_at, held_due_at, leased_at, failed_at) > now() + '1 hour'"),
+	0, 'but for no longer than that');
+ask($node, "SELECT publish('jobs_3600', '0')");
+set_clock('+4d');
+is(ask($node, "SELECT held_events FROM consumers WHERE (stream, consumer) = ('jobs_3600', 'held')"), 0, 'the age bound takes a held event from the wrong clock');
 
 done_testing();
