@@ -123,11 +123,24 @@ CREATE INDEX _held_by_key ON _held (stream, consumer, part, line, seq);
 CREATE INDEX _held_by_retry ON _held (shelf, place, retry_at, seq) WHERE place <> 2;
 CREATE INDEX _held_by_seq ON _held (shelf, redriven, seq);
 
+CREATE TABLE _letter (
+  stream oid NOT NULL,
+  consumer text COLLATE "C" NOT NULL,
+  number bigint NOT NULL,
+  seq bigint NOT NULL,
+  sent_at timestamptz NOT NULL,
+  key_hash bigint NOT NULL,
+  digest bytea
+) USING heap;
+COMMENT ON TABLE _letter IS 'internal: the dead letters that redrive may give back';
+CREATE INDEX _letter_by_seq ON _letter (stream, consumer, seq);
+CREATE INDEX _letter_by_number ON _letter (stream, consumer, number);
+
 DO $$
 DECLARE
   name text;
 BEGIN
-  FOREACH name IN ARRAY '{_consumer, _partition, _gap, _held}'::text[] LOOP
+  FOREACH name IN ARRAY '{_consumer, _partition, _gap, _held, _letter}'::text[] LOOP
     EXECUTE format($sql$
       ALTER TABLE stream_ring.%1$s REPLICA IDENTITY FULL;
       CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON stream_ring.%1$s

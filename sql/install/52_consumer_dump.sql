@@ -14,7 +14,8 @@ COMMENT ON FUNCTION stream_ring_internal.saved_rows IS 'internal: a stream''s ro
 CREATE FUNCTION stream_ring_internal.save_consumers(relid oid) RETURNS SETOF jsonb
 LANGUAGE sql STABLE STRICT
 SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 'UTC' SET bytea_output = hex AS $$
-  SELECT to_jsonb(d) || jsonb_build_object('kind', 'consumer', 'position', to_jsonb(c) - '{stream,consumer,run}'::text[])
+  SELECT to_jsonb(d) || jsonb_build_object('kind', 'consumer', 'records_letters', true,
+                                           'position', to_jsonb(c) - '{stream,consumer,run}'::text[])
   FROM stream_ring_internal.saved_definitions(relid) d
        LEFT JOIN stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer) c ON c.consumer = d.consumer
   UNION ALL
@@ -28,7 +29,10 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
         FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._gap) r
         UNION ALL
         SELECT r.consumer, to_jsonb(r) - '{shelf,line,place,bytes}'::text[] || '{"kind": "held"}'
-        FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held) r) r (consumer, item)
+        FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held) r
+        UNION ALL
+        SELECT r.consumer, to_jsonb(r) || '{"kind": "letter"}'
+        FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._letter) r) r (consumer, item)
   WHERE r.consumer IN (
     SELECT c.consumer FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer) c
     WHERE c.consumer IN (SELECT d.consumer FROM stream_ring_internal.saved_definitions(relid) d))
@@ -42,7 +46,7 @@ COMMENT ON FUNCTION stream_ring_internal.restore_definition IS 'internal: create
 
 CREATE FUNCTION stream_ring_internal.restore_row(relid oid, saved anyelement) RETURNS void
 AS 'MODULE_PATHNAME', 'sr_restore_row' LANGUAGE C STRICT;
-COMMENT ON FUNCTION stream_ring_internal.restore_row IS 'internal: gives a restored consumer a partition, a gap or a held event';
+COMMENT ON FUNCTION stream_ring_internal.restore_row IS 'internal: gives a restored consumer one more of its rows';
 
 CREATE FUNCTION stream_ring_internal.restore_consumer(relid oid, item jsonb) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
@@ -52,12 +56,19 @@ BEGIN
       PERFORM stream_ring_internal.restore_definition(
         relid, item->>'consumer', item->>'settings', item->>'owner', item->>'dead_letter', item->>'handler',
         jsonb_populate_record(NULL::stream_ring._consumer, nullif(item->'position', 'null')));
+      -- Releases before 1.2.0 kept no record of letters, so those sent until now count as real.
+      IF NOT item ? 'records_letters' AND (item#>>'{position,partitions}')::integer > 0 THEN
+        PERFORM stream_ring_internal.restore_consumer(relid, jsonb_build_object(
+          'kind', 'letter', 'consumer', item->'consumer', 'sent_at', clock_timestamp()));
+      END IF;
     WHEN 'partition' THEN
       PERFORM stream_ring_internal.restore_row(relid, jsonb_populate_record(NULL::stream_ring._partition, item));
     WHEN 'gap' THEN
       PERFORM stream_ring_internal.restore_row(relid, jsonb_populate_record(NULL::stream_ring._gap, item));
     WHEN 'held' THEN
       PERFORM stream_ring_internal.restore_row(relid, jsonb_populate_record(NULL::stream_ring._held, item));
+    WHEN 'letter' THEN
+      PERFORM stream_ring_internal.restore_row(relid, jsonb_populate_record(NULL::stream_ring._letter, item));
     ELSE
       RAISE data_corrupted USING MESSAGE = format('saved consumer has an item of unknown kind %s', item->'kind');
   END CASE;

@@ -4,6 +4,11 @@
 -- calls save, and inserting into it calls restore, so the rows name streams and
 -- roles instead of their OIDs, and a dump may leave any stream out.
 --
+-- Dedupe ids, held events and errors tell what events said, so a dump without
+-- the data of the schema streams must not have them.  Ids and consumers
+-- therefore travel in a second such table, which lies in that schema.  Either
+-- table takes any row, and they may be restored in any order or at once.
+--
 -- A row is a JSON object.  Format 1 had one for each stream.  Format 2 has many
 -- small ones, each with one of the members numbering, ids, budget, capture,
 -- consumer and dropped, so that no stream needs more memory than another.  Any
@@ -35,15 +40,25 @@ LANGUAGE sql STABLE STRICT
 RETURN jsonb_build_object('format', 2, member, value)::text;
 COMMENT ON FUNCTION stream_ring_internal.saved_row IS 'internal: a row of saved state';
 
-CREATE FUNCTION stream_ring_internal.save_belongings(relid oid) RETURNS SETOF text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
+CREATE FUNCTION stream_ring_internal.save_content(relid oid) RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
   SELECT stream_ring_internal.saved_row('ids', to_jsonb(encode(ids, 'hex'))) FROM stream_ring_internal.save_ids(relid) ids
   UNION ALL
+  SELECT stream_ring_internal.saved_row('consumer', item) FROM stream_ring_internal.save_consumers(relid) item
+$$;
+COMMENT ON FUNCTION stream_ring_internal.save_content IS 'internal: a stream''s dedupe ids and consumers, as saved state';
+
+CREATE FUNCTION stream_ring_internal.save_notes(relid oid) RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
   SELECT stream_ring_internal.saved_row('budget', budget) FROM stream_ring_internal.save_budget(relid) budget WHERE budget IS NOT NULL
   UNION ALL
   SELECT stream_ring_internal.saved_row('capture', item) FROM stream_ring_internal.save_captures(relid) item
-  UNION ALL
-  SELECT stream_ring_internal.saved_row('consumer', item) FROM stream_ring_internal.save_consumers(relid) item
+$$;
+COMMENT ON FUNCTION stream_ring_internal.save_notes IS 'internal: a stream''s budget and captures, as saved state';
+
+CREATE FUNCTION stream_ring_internal.save_belongings(relid oid) RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM stream_ring_internal.save_notes(relid) UNION ALL SELECT * FROM stream_ring_internal.save_content(relid)
 $$;
 COMMENT ON FUNCTION stream_ring_internal.save_belongings IS 'internal: a stream''s saved state, but for its numbering';
 
@@ -59,16 +74,29 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.save_dropped IS 'internal: the last numbers of dropped streams, as saved state';
 
--- pg_dump allows no view here.
+-- pg_dump allows no view here.  Both tables list the streams in one order, so
+-- that two sessions which restore them do not deadlock.
+CREATE FUNCTION stream_ring_internal.streams_to_save() RETURNS TABLE (relid oid, stream text)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+  SELECT oid, relname::text COLLATE "default" FROM pg_class
+  WHERE relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'stream_ring') AND has_table_privilege(oid, 'SELECT')
+  ORDER BY relname
+$$;
+COMMENT ON FUNCTION stream_ring_internal.streams_to_save IS 'internal: the streams that the caller may dump';
+
+CREATE FUNCTION stream_ring_internal.save_contents() RETURNS TABLE (stream text, state text)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+  SELECT s.stream, state FROM stream_ring_internal.streams_to_save() s, stream_ring_internal.save_content(s.relid) state
+$$;
+COMMENT ON FUNCTION stream_ring_internal.save_contents IS 'internal: the rows of streams._saved_state';
+
 CREATE FUNCTION stream_ring_internal.save() RETURNS TABLE (stream text, state text)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
   SELECT s.stream, r.state
-  FROM (SELECT oid, relname::text FROM pg_class
-        WHERE relkind = 'r' AND relam = (SELECT oid FROM pg_am WHERE amname = 'stream_ring') AND has_table_privilege(oid, 'SELECT')
-        ORDER BY relname) s (relid, stream),
+  FROM stream_ring_internal.streams_to_save() s,
        LATERAL (SELECT stream_ring_internal.saved_row('numbering', to_jsonb(stream_ring_internal.save_numbering(s.relid, true)))
                 UNION ALL
-                SELECT * FROM stream_ring_internal.save_belongings(s.relid)) r (state)
+                SELECT * FROM stream_ring_internal.save_notes(s.relid)) r (state)
   UNION ALL
   SELECT * FROM stream_ring_internal.save_dropped()
 $$;
@@ -127,6 +155,11 @@ CREATE ACCESS METHOD stream_ring_saved_state TYPE TABLE HANDLER stream_ring_inte
 COMMENT ON ACCESS METHOD stream_ring_saved_state IS 'internal: carries streams'' state through pg_dump';
 
 CREATE TABLE _saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
-COMMENT ON TABLE _saved_state IS 'internal: carries streams'' numbering and consumers through pg_dump';
+COMMENT ON TABLE _saved_state IS 'internal: carries streams'' numbering through pg_dump';
 GRANT SELECT, INSERT ON _saved_state TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('_saved_state', '');
+
+CREATE TABLE streams._saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
+COMMENT ON TABLE streams._saved_state IS 'internal: carries streams'' dedupe ids and consumers through pg_dump';
+GRANT SELECT, INSERT ON streams._saved_state TO PUBLIC;
+SELECT pg_catalog.pg_extension_config_dump('streams._saved_state', '');

@@ -19,12 +19,13 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-/* The lowest position after which the list has a loss that was not a trim. */
+/* The lowest position after which the list has a loss beyond excused_through.
+ */
 static int64
-before_first_loss(const LossList *list, int64 trimmed_through, int64 position)
+before_first_loss(const LossList *list, int64 excused_through, int64 position)
 {
 	for (int i = 0; i < list->length; i++)
-		if (list->losses[i].range.last > trimmed_through)
+		if (list->losses[i].range.last > excused_through)
 			position = Min(position, list->losses[i].range.first - 1);
 	return position;
 }
@@ -33,23 +34,28 @@ before_first_loss(const LossList *list, int64 trimmed_through, int64 position)
  * Where a consumer starts that has a definition but no row, as after a
  * schema-only restore, or after every table was truncated.  That is at the
  * oldest event, unless the stream has lost some since it was last trimmed: the
- * consumer existed then, and must hear of it.
+ * consumer existed then, and must hear of it.  What the stream lost before it
+ * was restored or copied belongs to another database.
  */
 static int64
 fresh_position(Stream *stream)
 {
-	int64 trimmed = stream->settings.trimmed_through;
+	int64 excused = stream->settings.trimmed_through;
 	LossList evictions;
 	StateCopy copy;
+	const RangeSet *forks = &copy.state.cold.forks;
 	int64 earliest;
 	int64 position;
 
 	copy_take(&copy, stream, NULL);
 	earliest = copy_earliest(&copy);
+	excused = Max(excused, copy.state.cold.restored_seq);
+	if (forks->length > 0)
+		excused = Max(excused, forks->ranges[forks->length - 1].first - 1);
 	state_evictions(&copy.state, &evictions);
-	position = before_first_loss(&evictions, trimmed, earliest);
-	position = before_first_loss(&copy.state.cold.drops, trimmed, position);
-	return Max(position, Min(trimmed, earliest));
+	position = before_first_loss(&evictions, excused, earliest);
+	position = before_first_loss(&copy.state.cold.drops, excused, position);
+	return Max(position, Min(excused, earliest));
 }
 
 /* Read the consumer's row, or make up the one that it would start with. */

@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "consumer/letter.h"
+#include "consumer/sent.h"
 #include "miscadmin.h"
 #include "publish/pending.h"
 #include "storage/lmgr.h"
@@ -133,7 +134,7 @@ json_bytes(Oid type, const Event *event)
  * false and set its size in retry, so that letter_may_fit says the same.
  */
 bool
-letter_send(const Consumer *consumer, const StoredEvent *stored, Retry *retry)
+letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
 {
 	Event letter = stored->event;
 	StringInfoData json;
@@ -158,6 +159,7 @@ letter_send(const Consumer *consumer, const StoredEvent *stored, Retry *retry)
 	stream_keep_lock(consumer->def.dead_letter, RowExclusiveLock);
 	stream_open_locked(&target, consumer->def.dead_letter);
 	pending_publish_undroppable(&target, &letter);
+	sent_add(consumer, &target, &letter, stored->seq);
 	stream_close(&target);
 	pfree(json.data);
 	return true;
@@ -209,7 +211,7 @@ original_payload(text *json, Oid type)
 }
 
 /*
- * The event of a letter, if it is one of this consumer's.  Whoever may publish
+ * The event of a letter, if it names this consumer.  Whoever may publish
  * to the dead-letter stream may have put anything there.  The event counts as
  * published now, or the age bound would soon take it again.
  */

@@ -9,7 +9,7 @@
 
 extern bool letter_suits(Oid source, const Stream *target);
 extern bool letter_may_fit(const Consumer *consumer, int64 bytes);
-extern bool letter_send(const Consumer *consumer, const StoredEvent *stored,
+extern bool letter_send(Consumer *consumer, const StoredEvent *stored,
 						Retry *retry);
 extern bool letter_read(const Consumer *consumer, const Event *letter,
 						StoredEvent *stored);

@@ -15,6 +15,7 @@
 #include "consumer/plain.h"
 #include "consumer/progress.h"
 #include "consumer/repair.h"
+#include "consumer/sent.h"
 #include "log/upkeep.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
@@ -271,21 +272,61 @@ take_letter(Consumer *consumer, const StoredEvent *stored, int64 *events)
 	return true;
 }
 
+/* What a redrive has made of the letters so far. */
+typedef struct Redrive
+{
+	int64 events;
+	Range erased;
+	Range unrecorded;
+} Redrive;
+
+/* Count a letter that is not given back. */
+static void
+pass_over(Range *letters, int64 seq)
+{
+	if (letters->count++ == 0)
+		letters->first = seq;
+	letters->last = seq;
+}
+
+/* Tell of the letters that were not given back, if there are any. */
+static void
+warn_passed_over(const Stream *stream, Range letters, const char *reason)
+{
+	if (letters.count > 0)
+		ereport(
+			WARNING,
+			(errmsg("passed over %lld dead letters of stream \"%s\" that %s",
+					(long long) letters.count, stream->name, reason),
+			 errhint("Read their keys there, among events %lld to %lld.",
+					 (long long) letters.first, (long long) letters.last)));
+}
+
 /* Give one letter back, if it is the consumer's.  False if it has to wait. */
 static bool
-redrive_letter(Consumer *consumer, const StoredEvent *letter, int64 *events)
+redrive_letter(Consumer *consumer, const StoredEvent *letter, Redrive *redrive)
 {
+	LetterRow *sent;
 	StoredEvent stored;
+
+	if (letter->event.erased)
+		pass_over(&redrive->erased, letter->seq);
 
 	/* A reset makes the consumer forget earlier events, wherever they went. */
 	if (!letter_read(consumer, &letter->event, &stored) ||
 		stored.seq <= consumer->stream->settings.reset_through)
 		return true;
-	if (hold_event_bytes(&stored.event) <= MAX_STREAM_BYTES)
-		return take_letter(consumer, &stored, events);
-	ereport(WARNING, (errmsg("dead letter %lld is too large to be given back",
-							 (long long) letter->seq),
-					  errhint("It stays in the dead-letter stream.")));
+	if ((sent = sent_find(consumer, letter, stored.seq)) == NULL)
+		pass_over(&redrive->unrecorded, letter->seq);
+	else if (hold_event_bytes(&stored.event) > MAX_STREAM_BYTES)
+		ereport(WARNING,
+				(errmsg("dead letter %lld is too large to be given back",
+						(long long) letter->seq),
+				 errhint("It stays in the dead-letter stream.")));
+	else if (!take_letter(consumer, &stored, &redrive->events))
+		return false;
+	else if (sent->seq != 0)
+		row_delete(&consumer->tables, &letter_table, &sent->head.tid);
 	return true;
 }
 
@@ -299,6 +340,7 @@ redrive_letters(Consumer *consumer, Stream *letters, int64 max_events,
 {
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring redrive", ALLOCSET_DEFAULT_SIZES);
+	Redrive redrive = {0};
 	bool going = true;
 	StateCopy copy;
 	Reader reader;
@@ -310,8 +352,8 @@ redrive_letters(Consumer *consumer, Stream *letters, int64 max_events,
 	{
 		MemoryContext old = MemoryContextSwitchTo(context);
 
-		going = *events < max_events &&
-				redrive_letter(consumer, &reader.current, events);
+		going = redrive.events < max_events &&
+				redrive_letter(consumer, &reader.current, &redrive);
 		if (going)
 			consumer->row.redriven_seq = reader.current.seq;
 		MemoryContextSwitchTo(old);
@@ -319,6 +361,10 @@ redrive_letters(Consumer *consumer, Stream *letters, int64 max_events,
 	}
 	reader_end(&reader);
 	MemoryContextDelete(context);
+	warn_passed_over(letters, redrive.erased, "have been erased");
+	warn_passed_over(letters, redrive.unrecorded,
+					 "the consumer did not send, or has had back already");
+	*events = redrive.events;
 	return going;
 }
 
@@ -466,12 +512,37 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 				&consumer,
 				partition_of_event(&event, 0, consumer.row.partitions), &row);
 			events += hold_erase_line(&consumer, &row, hold_line(&event, 0));
+			sent_erase_key(&consumer, key, bytes);
 			row.failed_error = row.retry.error = NULL;
 			partition_store(&consumer, &row);
 		}
 		consumer_close(&consumer);
 	}
 	return events;
+}
+
+/* Does any consumer of the stream hold an event that the erasure applies to? */
+bool
+consumers_hold_match(Stream *stream, const Erasure *erasure)
+{
+	int64 line = hold_line(&(Event){erasure->key, erasure->key_bytes}, 0);
+	HeldRow held = {.head.stream = stream->relid};
+	Tables tables = {0};
+	bool found = false;
+	StoredEvent stored;
+	RowScan scan;
+
+	row_scan_begin(&scan, &tables, (RowQuery){&held_table, NULL, &held, 1});
+	while (!found && row_scan_next(&scan, &held))
+	{
+		if (held.line != line)
+			continue;
+		hold_event(&held, &stored);
+		found = erase_applies(erasure, &stored.event);
+	}
+	row_scan_end(&scan);
+	tables_close(&tables);
+	return found;
 }
 
 /*

@@ -6,6 +6,7 @@
 #define SR_CONSUMER_REPAIR_H
 
 #include "consumer/consumer.h"
+#include "format/erase.h"
 
 extern int64 repair_retry_now(Consumer *consumer, const char *key);
 extern void repair_skip_event(Consumer *consumer, int64 seq);
@@ -17,6 +18,7 @@ extern void consumers_upkeep(Stream *stream);
 extern void consumers_reset(Stream *stream, int64 position);
 extern int64 consumers_erase_key(Stream *stream, const char *key, int bytes);
 
+extern bool consumers_hold_match(Stream *stream, const Erasure *erasure);
 extern List *consumers_dead_letter_streams(Stream *stream);
 
 #endif

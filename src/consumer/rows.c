@@ -131,6 +131,12 @@ static const Column held_columns[] = {HEAD_COLUMNS,
 									  COLUMN(COUNT, missed)};
 #undef ROW
 
+#define ROW LetterRow
+static const Column letter_columns[] = {
+	HEAD_COLUMNS,		   COLUMN(COUNT, number),  COLUMN(COUNT, seq),
+	COLUMN(TIME, sent_at), COLUMN(WORD, key_hash), COLUMN(VALUE, digest)};
+#undef ROW
+
 /* The condition of the index _held_by_retry. */
 static bool
 is_first_of_line(const void *row)
@@ -150,6 +156,10 @@ const Table held_table = {3,
 						  0,
 						  TABLE_OF(HeldRow, held_columns),
 						  is_first_of_line};
+const Table letter_table = {4, "_letter", "_letter_by_seq", 0,
+							TABLE_OF(LetterRow, letter_columns)};
+const Table *const all_tables[] = {&consumer_table, &partition_table,
+								   &gap_table, &held_table, &letter_table};
 
 /* The start of a row of the consumer's that is not stored yet. */
 RowHead
@@ -189,15 +199,13 @@ rows_store_consumer(Consumer *consumer)
 void
 rows_delete(Tables *tables, const Definition *def)
 {
-	const Table *all[] = {&consumer_table, &partition_table, &gap_table,
-						  &held_table};
 	ConsumerRow old = {.head = {.stream = def->stream, .consumer = def->name}};
 
 	/* A rollback brings the position back, so its events must stay. */
 	if (row_fetch(tables, &consumer_table, &old))
 		ack_horizon_removing(def->stream, Max(0, old.acked_seq));
-	for (int i = 0; i < lengthof(all); i++)
-		row_delete_all(tables, all[i], def->stream, def->name);
+	for (int i = 0; i < TABLE_COUNT; i++)
+		row_delete_all(tables, all_tables[i], def->stream, def->name);
 }
 
 /* A partition as it is at the start of a run. */

@@ -161,6 +161,20 @@ typedef struct HeldRow
 	Datum binary;
 } HeldRow;
 
+/*
+ * A dead letter that the consumer has sent.  Releases before 1.2.0 kept no such
+ * rows, so one with seq 0 stands for all letters up to its sent_at.
+ */
+typedef struct LetterRow
+{
+	RowHead head;
+	int64 number; /* counts up; workers that overlap may use the same */
+	int64 seq;	  /* of its event */
+	TimestampTz sent_at;
+	int64 key_hash;
+	Datum digest; /* SHA-256 of its key, headers and payload */
+} LetterRow;
+
 /* An open consumer.  Lives on the caller's stack; an error needs no close. */
 typedef struct Consumer
 {
@@ -174,6 +188,8 @@ extern const Table consumer_table;
 extern const Table partition_table;
 extern const Table gap_table;
 extern const Table held_table;
+extern const Table letter_table;
+extern const Table *const all_tables[TABLE_COUNT];
 
 extern RowHead rows_head(const Consumer *consumer);
 extern HintKey rows_hint_key(const Consumer *consumer);

@@ -30,13 +30,12 @@
 
 #include "util/compat.h"
 
-#define MAX_COLUMNS 48
 #define MAX_ROW_BYTES 512
 #define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
 #define MAX_RATE 1e12
 
 /* Above any real number, and the sum over all partitions does not overflow. */
-#define MAX_COUNT (MAX_SEQ / 4)
+#define MAX_COUNT (MAX_SEQ / 4 - 1)
 
 #define REMEMBERED_ROWS 4096
 #define MAX_HOPS 10000
@@ -199,38 +198,61 @@ row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple, void *row)
 			set_field(row, &table->columns[i], values[i]);
 }
 
-/* Is the field within what its kind allows? */
+/* A row as its columns' values. */
+void
+row_to_values(const Table *table, const void *row, Datum *values, bool *nulls)
+{
+	for (int i = 0; i < table->column_count; i++)
+	{
+		values[i] = get_field(row, &table->columns[i]);
+		nulls[i] = is_pointer(&table->columns[i]) && values[i] == (Datum) 0;
+	}
+}
+
+/* Bring a field of that type within limits.  Evaluates to whether it was not.
+ */
+#define Clamp(type, row, column, min, max) \
+	(!(Field(type, row, column) >= (min) && \
+	   Field(type, row, column) <= (max)) && \
+	 (Field(type, row, column) = Min(Max(Field(type, row, column), min), max), \
+	  true))
+
+/* Bring a field within what its kind allows.  Returns whether it was not. */
 static bool
-field_is_valid(const void *row, const Column *column)
+clamp_field(void *row, const Column *column)
 {
 	switch (column->kind)
 	{
 		case COLUMN_INT:
-			return Field(int32, row, column) >= 0;
+			return Clamp(int32, row, column, 0, PG_INT32_MAX);
 		case COLUMN_COUNT:
-			return (uint64) Field(int64, row, column) < (uint64) MAX_COUNT;
+			return Clamp(int64, row, column, 0, MAX_COUNT);
 		case COLUMN_SINCE:
+			return !TIMESTAMP_IS_NOBEGIN(Field(int64, row, column)) &&
+				   Clamp(int64, row, column, -MAX_TIME, MAX_TIME);
 		case COLUMN_TIME:
-			if (TIMESTAMP_IS_NOBEGIN(Field(int64, row, column)))
-				return column->kind == COLUMN_SINCE;
-			return Field(int64, row, column) > -MAX_TIME &&
-				   Field(int64, row, column) < MAX_TIME;
+			return Clamp(int64, row, column, -MAX_TIME, MAX_TIME);
 		case COLUMN_RATE:
-			return Field(double, row, column) >= 0 &&
-				   Field(double, row, column) <= MAX_RATE;
+			return Clamp(double, row, column, 0, MAX_RATE);
 		default:
-			return true;
+			return false;
 	}
 }
 
-/* For a row from a dump: a column whose value is out of range, or NULL. */
+/*
+ * Bring each field within what its kind allows.  Returns the name of a column
+ * that was not, or NULL.  A restore refuses a row that needs this.  A count can
+ * grow past its limit afterwards, so a dump does it to every row.
+ */
 const char *
-row_invalid_column(const Table *table, const void *row)
+row_clamp(const Table *table, void *row)
 {
+	const char *changed = NULL;
+
 	for (int i = 0; i < table->column_count; i++)
-		if (!field_is_valid(row, &table->columns[i]))
-			return table->columns[i].name;
-	return NULL;
+		if (clamp_field(row, &table->columns[i]))
+			changed = table->columns[i].name;
+	return changed;
 }
 
 /* Was the row written by a transaction that this one must never see? */
@@ -552,11 +574,7 @@ row_write(Tables *tables, const Table *table, void *row)
 	bool nulls[MAX_COLUMNS];
 	HeapTuple tuple;
 
-	for (int i = 0; i < table->column_count; i++)
-	{
-		values[i] = get_field(row, &table->columns[i]);
-		nulls[i] = is_pointer(&table->columns[i]) && values[i] == (Datum) 0;
-	}
+	row_to_values(table, row, values, nulls);
 	tuple = heap_form_tuple(RelationGetDescr(rel), values, nulls);
 	if (ItemPointerIsValid(&head->tid))
 		compat_heap_update(rel, &head->tid, tuple);
@@ -581,7 +599,10 @@ row_delete(Tables *tables, const Table *table, ItemPointer tid)
 	CommandCounterIncrement();
 }
 
-/* Delete a consumer's rows, whatever they hold. */
+/*
+ * Delete a consumer's rows, whatever they hold.  A stream can be dropped before
+ * the update that creates the table.
+ */
 void
 row_delete_all(Tables *tables, const Table *table, Oid stream,
 			   const char *consumer)
@@ -590,6 +611,8 @@ row_delete_all(Tables *tables, const Table *table, Oid stream,
 	int64 row[MAX_ROW_BYTES / sizeof(int64)];
 	RowScan scan;
 
+	if (!OidIsValid(extension_relation(table->index)))
+		return;
 	row_scan_begin(&scan, tables, (RowQuery){table, NULL, &pattern, 2});
 	while (row_scan_next(&scan, row))
 		row_delete(tables, table, &scan.slot->tts_tid);

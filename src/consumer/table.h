@@ -9,7 +9,8 @@
 #include "executor/tuptable.h"
 #include "utils/snapshot.h"
 
-#define TABLE_COUNT 4
+#define TABLE_COUNT 5
+#define MAX_COLUMNS 48
 
 /* The C type of a column's field, and the values that a dump may bring. */
 typedef enum ColumnKind
@@ -92,7 +93,9 @@ extern void tables_close(Tables *tables);
 
 extern void row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple,
 						   void *row);
-extern const char *row_invalid_column(const Table *table, const void *row);
+extern void row_to_values(const Table *table, const void *row, Datum *values,
+						  bool *nulls);
+extern const char *row_clamp(const Table *table, void *row);
 extern bool row_is_after_snapshot(const RowHead *head);
 
 extern void row_scan_begin(RowScan *scan, Tables *tables, RowQuery query);

@@ -12,12 +12,15 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_proc.h"
+#include "common/sha2.h"
 #include "consumer/hold.h"
+#include "consumer/lease.h"
 #include "consumer/manage.h"
 #include "consumer/search.h"
 #include "dump/consumers.h"
 #include "funcapi.h"
 #include "miscadmin.h"
+#include "publish/pending.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -25,9 +28,10 @@
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
 #include "value/args.h"
+#include "value/headers.h"
 
 #include "util/compat.h"
-#include "util/json_check.h"
+#include "util/seq_set.h"
 
 PG_FUNCTION_INFO_V1(sr_saved_definitions);
 PG_FUNCTION_INFO_V1(sr_saved_rows);
@@ -42,6 +46,7 @@ typedef union AnyRow
 	PartitionRow partition;
 	GapRow gap;
 	HeldRow held;
+	LetterRow letter;
 } AnyRow;
 
 /* Open the stream whose OID is the first argument. */
@@ -60,13 +65,11 @@ open_stream(FunctionCallInfo fcinfo, Stream *stream, StreamAccess access)
 static const Table *
 table_of_argument(FunctionCallInfo fcinfo, int arg)
 {
-	const Table *all[] = {&consumer_table, &partition_table, &gap_table,
-						  &held_table};
 	Oid relid = get_typ_typrelid(get_fn_expr_argtype(fcinfo->flinfo, arg));
 
-	for (int i = 0; i < lengthof(all); i++)
-		if (OidIsValid(relid) && relid == table_relid(all[i]))
-			return all[i];
+	for (int i = 0; i < TABLE_COUNT; i++)
+		if (OidIsValid(relid) && relid == table_relid(all_tables[i]))
+			return all_tables[i];
 	ereport(ERROR, (errcode(ERRCODE_DATATYPE_MISMATCH),
 					errmsg("argument must be a row of a consumers' table")));
 }
@@ -119,7 +122,16 @@ sr_saved_rows(PG_FUNCTION_ARGS)
 		&scan, &tables,
 		(RowQuery){table, NULL, &row, 1, .snapshot = GetActiveSnapshot()});
 	while (row_scan_next(&scan, &row))
-		tuplestore_puttupleslot(result.store, scan.slot);
+	{
+		MemoryContext old = MemoryContextSwitchTo(scan.row_context);
+		Datum values[MAX_COLUMNS];
+		bool nulls[MAX_COLUMNS];
+
+		row_clamp(table, &row);
+		row_to_values(table, &row, values, nulls);
+		tuplestore_putvalues(result.store, result.desc, values, nulls);
+		MemoryContextSwitchTo(old);
+	}
 	row_scan_end(&scan);
 	tables_close(&tables);
 	stream_close(&stream);
@@ -280,7 +292,7 @@ read_row(FunctionCallInfo fcinfo, int arg, const Table *table, AnyRow *row)
 static void
 accept_row(const Consumer *consumer, const Table *table, AnyRow *row)
 {
-	const char *column = row_invalid_column(table, row);
+	const char *column = row_clamp(table, row);
 
 	if (column != NULL)
 		report_malformed(consumer, column);
@@ -343,13 +355,11 @@ sr_restore_definition(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* Fetch the partition that a saved row is for. */
-static void
-fetch_partition(Consumer *consumer, int part, PartitionRow *row)
+/* The length of a bytea, which may be 0 for none. */
+static int64
+value_bytes(Datum value)
 {
-	if (part >= Max(1, consumer->row.partitions))
-		report_malformed(consumer, "part");
-	partition_fetch(consumer, part, row);
+	return value ? VARSIZE_ANY_EXHDR(DatumGetByteaPP(value)) : 0;
 }
 
 /* The sum of a partition's hold follows from the held events. */
@@ -358,9 +368,21 @@ restore_partition(Consumer *consumer, PartitionRow *saved)
 {
 	PartitionRow row;
 
-	fetch_partition(consumer, saved->part, &row);
+	if (saved->part >= Max(1, consumer->row.partitions))
+		report_malformed(consumer, "part");
+	partition_fetch(consumer, saved->part, &row);
 	if (saved->lease.events > PG_INT32_MAX)
 		report_malformed(consumer, "lease_events");
+
+	/* A set takes at most 16 bytes for each of its numbers. */
+	if (consumer->row.partitions > 0 && saved->lease.id == 0)
+		saved->lease.seqs = (Datum) 0;
+	if (value_bytes(saved->lease.seqs) >
+		16 * Min(seq_set_count(saved->lease.seqs, 1, saved->lease.through),
+				 MAX_HELD_EVENT_BYTES / 16))
+		report_malformed(consumer, "lease_seqs");
+	saved->retry.error = lease_clip_error(saved->retry.error);
+	saved->failed_error = lease_clip_error(saved->failed_error);
 	saved->head = row.head;
 	saved->held = row.held;
 	saved->lease.pid = 0;
@@ -384,23 +406,43 @@ restore_held(Consumer *consumer, HeldRow *saved)
 {
 	Oid type = consumer->stream->settings.payload_type;
 	StoredEvent stored;
-	const Event *event = &stored.event;
+	Event *event = &stored.event;
 	PartitionRow row;
 
-	if (consumer->row.partitions == 0 || saved->seq == 0)
-		report_malformed(consumer, "held event");
-	fetch_partition(consumer, saved->part, &row);
 	hold_event(saved, &stored);
-	if ((type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
-		event->key_bytes > MAX_KEY_BYTES ||
-		hold_event_bytes(event) > MAX_STREAM_BYTES ||
-		(type == JSONOID && !event->erased &&
-		 !json_accepts(event->payload, event->payload_bytes, 0)))
+	if (consumer->row.partitions == 0 || saved->seq == 0 ||
+		(type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
+		(event->erased && event->headers != NULL) ||
+		hold_event_bytes(event) > MAX_STREAM_BYTES)
 		report_malformed(consumer, "held event");
+	if (!event->erased)
+		payload_from_value(consumer->stream,
+						   (Value){saved->text ? saved->text : saved->binary,
+								   type == BYTEAOID ? BYTEAOID : TEXTOID},
+						   event);
+	if (event->headers != NULL)
+		headers_from_dump(consumer->stream->name, saved->headers, event);
+	pending_check_limits(consumer->stream, event);
 
+	partition_fetch(
+		consumer,
+		partition_of_event(event, saved->seq, consumer->row.partitions), &row);
+	if (hold_find(consumer, row.part, saved->seq) != NULL)
+		report_malformed(consumer, "held event");
+	saved->retry.error = lease_clip_error(saved->retry.error);
 	saved->place = HELD_NEXT;
 	hold_add(consumer, &row, &stored, *saved);
 	partition_store(consumer, &row);
+}
+
+/* Add to the record of letters.  Only the row for older ones has no digest. */
+static void
+restore_letter(Consumer *consumer, LetterRow *saved)
+{
+	if (value_bytes(saved->digest) !=
+		(saved->seq ? PG_SHA256_DIGEST_LENGTH : 0))
+		report_malformed(consumer, "digest");
+	row_write(&consumer->tables, &letter_table, saved);
 }
 
 /* Give a consumer that has been restored one more of its rows. */
@@ -432,6 +474,8 @@ sr_restore_row(PG_FUNCTION_ARGS)
 		restore_partition(&consumer, &row.partition);
 	else if (table == &gap_table)
 		restore_gap(&consumer, &row.gap);
+	else if (table == &letter_table)
+		restore_letter(&consumer, &row.letter);
 	else
 		restore_held(&consumer, &row.held);
 	consumer_close(&consumer);

@@ -1,9 +1,9 @@
 /*
  * saved_state.c
- *	  The table through which pg_dump carries numbering and consumers.
+ *	  The two tables through which pg_dump carries numbering and consumers.
  *
- * pg_dump copies an extension's configuration tables out and in.  This one
- * stores nothing: a scan asks stream_ring_internal.save for its rows, under the
+ * pg_dump copies an extension's configuration tables out and in.  These
+ * store nothing: a scan asks a function of 90_dump.sql for its rows, under the
  * dump's snapshot, and an insert hands each to stream_ring_internal.restore.  A
  * trigger could do the second, but pg_restore can disable triggers.
  */
@@ -46,22 +46,30 @@ report_unsupported_scan(Relation rel)
 						   RelationGetRelationName(rel))));
 }
 
+static bool
+is_in_schema(Relation rel, const char *schema)
+{
+	return RelationGetNamespace(rel) == get_namespace_oid(schema, true);
+}
+
 /*
  * Any table can name an access method, but this one fills and reads two text
- * columns by position.  VACUUM FULL makes a copy named "pg_temp_N".
+ * columns by position.  VACUUM FULL makes a copy named "pg_temp_N", as the
+ * table's owner.  Other roles could use such a name in the schema of streams.
  */
 static void
 require_saved_state(Relation rel)
 {
 	const char *name = RelationGetRelationName(rel);
 	TupleDesc desc = RelationGetDescr(rel);
+	bool is_copy = strncmp(name, "pg_temp_", strlen("pg_temp_")) == 0 &&
+				   (is_in_schema(rel, EXTENSION_SCHEMA) || superuser());
 
 	if (desc->natts != 2 || TupleDescAttr(desc, 0)->atttypid != TEXTOID ||
 		TupleDescAttr(desc, 1)->atttypid != TEXTOID ||
-		RelationGetNamespace(rel) !=
-			get_namespace_oid(EXTENSION_SCHEMA, true) ||
-		(strcmp(name, "_saved_state") != 0 &&
-		 strncmp(name, "pg_temp_", strlen("pg_temp_")) != 0))
+		!(is_in_schema(rel, EXTENSION_SCHEMA) ||
+		  is_in_schema(rel, STREAM_SCHEMA)) ||
+		!(strcmp(name, "_saved_state") == 0 || is_copy))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -111,7 +119,11 @@ load_rows(SavedScan *scan)
 	SetTuplestoreDestReceiverParams(options.dest, scan->rows, scan->context,
 									false, NULL, NULL);
 	SPI_connect();
-	SPI_execute_extended("SELECT * FROM stream_ring_internal.save()", &options);
+	SPI_execute_extended(
+		is_in_schema(scan->base.rs_rd, STREAM_SCHEMA)
+			? "SELECT * FROM stream_ring_internal.save_contents()"
+			: "SELECT * FROM stream_ring_internal.save()",
+		&options);
 	SPI_finish();
 }
 

@@ -78,8 +78,8 @@ look_for_letters(Stream *stream, void *arg)
 {
 	LetterSearch *search = arg;
 
-	search->found = stream->settings.payload_type == JSONOID &&
-					count_matches(stream, search->erasure) > 0;
+	search->found = count_matches(stream, search->erasure) > 0 ||
+					consumers_hold_match(stream, search->erasure);
 }
 
 /*
@@ -88,12 +88,12 @@ look_for_letters(Stream *stream, void *arg)
  * the key is looked up in all the streams that the user could erase from.
  */
 static List *
-streams_with_letters(Stream *source, const Erasure *erasure)
+streams_with_letters(Stream *source, const Erasure *erasure, List *named)
 {
 	List *names = NIL;
 	ListCell *cell;
 
-	foreach(cell, consumers_dead_letter_streams(source))
+	foreach(cell, named)
 		names = lappend(names, makeString(lfirst(cell)));
 	foreach(cell, visit_list_streams())
 	{
@@ -112,6 +112,36 @@ streams_with_letters(Stream *source, const Erasure *erasure)
 	return names;
 }
 
+/*
+ * Erase the source's letters.  Returns how many.  A dead-letter stream may have
+ * consumers with letters of their own, and those quote a text payload as a JSON
+ * string.  So a find in a text stream calls for a search for the quoted form.
+ */
+static int64
+erase_letters(Stream *source, Erasure erasure, List *named)
+{
+	bool found_text = false;
+	StringInfoData quoted;
+	int64 events = 0;
+	ListCell *cell;
+
+	foreach(cell, streams_with_letters(source, &erasure, named))
+	{
+		Stream letters;
+
+		stream_open(&letters, strVal(lfirst(cell)), STREAM_EXCLUSIVE);
+		events += erase_in_stream(&letters, &erasure);
+		found_text |= letters.settings.payload_type == TEXTOID;
+		stream_close(&letters);
+	}
+	if (!found_text)
+		return events;
+	initStringInfo(&quoted);
+	escape_json(&quoted, erasure.containing);
+	erasure.containing = pnstrdup(quoted.data + 1, quoted.len - 2);
+	return events + erase_letters(source, erasure, NIL);
+}
+
 Datum
 sr_erase(PG_FUNCTION_ARGS)
 {
@@ -119,23 +149,14 @@ sr_erase(PG_FUNCTION_ARGS)
 	Label key;
 	Erasure erasure;
 	int64 events;
-	ListCell *cell;
 
 	arg_require(fcinfo, 1, "key");
 	arg_stream(fcinfo, &stream, STREAM_EXCLUSIVE);
 	key = label_from_value(stream.name, payload_argument(fcinfo, 1), "key");
 	erasure = (Erasure){.key = key.text, .key_bytes = key.bytes};
 	events = erase_in_stream(&stream, &erasure);
-
-	erasure = erasure_of_letters(&stream, erasure);
-	foreach(cell, streams_with_letters(&stream, &erasure))
-	{
-		Stream letters;
-
-		stream_open(&letters, strVal(lfirst(cell)), STREAM_EXCLUSIVE);
-		events += erase_in_stream(&letters, &erasure);
-		stream_close(&letters);
-	}
+	events += erase_letters(&stream, erasure_of_letters(&stream, erasure),
+							consumers_dead_letter_streams(&stream));
 	stream_close(&stream);
 	PG_RETURN_INT64(events);
 }

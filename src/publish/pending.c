@@ -22,6 +22,7 @@
 #include "storage/predicate.h"
 #include "util/fault.h"
 #include "util/subtransaction.h"
+#include "util/json_numbers.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -35,6 +36,9 @@
 
 /* JavaScript's integers end here. */
 #define MAX_RESTORED_SEQ ((int64) 1 << 53)
+
+/* An event's time goes into gaps and holds, which a dump must carry in turn. */
+#define MAX_RESTORED_TIME (1000 * INT64CONST(365) * USECS_PER_DAY)
 
 /* What the transaction has for one stream. */
 typedef struct Pending
@@ -188,7 +192,8 @@ storable_bytes(const Event *event, int64 largest)
 
 	if (event->key_bytes > MAX_KEY_BYTES ||
 		event->headers_bytes > MAX_HEADERS_BYTES ||
-		event->payload_bytes > MAX_PAYLOAD_BYTES)
+		event->payload_bytes > MAX_PAYLOAD_BYTES ||
+		(event->headers != NULL && json_has_padded_number(event->headers)))
 		return 0;
 	bytes = (int64) event_bytes(event);
 	return bytes <= largest ? bytes : 0;
@@ -213,6 +218,14 @@ report_oversized(Stream *stream, const Event *event, int code)
 				 "As jsonb, with any from stream_ring.headers, they have %u bytes, and the limit is %d.",
 				 event->headers_bytes, MAX_HEADERS_BYTES),
 			 errhint("Put the rest in the payload.")));
+	if (event->headers != NULL && json_has_padded_number(event->headers))
+		ereport(ERROR,
+				(errcode(code),
+				 errmsg("a number in the headers is too long for stream \"%s\"",
+						stream->name),
+				 errdetail("As text it is padded with more than %d zeros.",
+						   MAX_PADDING_ZEROS),
+				 errhint("Give it as a string.")));
 	if (event->payload_bytes > MAX_PAYLOAD_BYTES)
 		ereport(
 			ERROR,
@@ -234,6 +247,14 @@ report_oversized(Stream *stream, const Event *event, int code)
 								   event->payload_bytes))),
 		 errhint(
 			 "Raise max_bytes with stream_ring.alter_stream, or publish a reference to the data.")));
+}
+
+/* Raise the error that publishing the event would, whatever max_bytes is. */
+void
+pending_check_limits(Stream *stream, const Event *event)
+{
+	if (storable_bytes(event, PG_INT64_MAX) == 0)
+		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
 }
 
 /* Under reject, fail now if it is already certain that the events will not fit.
@@ -463,7 +484,8 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 	const RestoreNote *last = &pending->events.totals.restored;
 
 	if (note.seq <= last->seq || note.seq > MAX_RESTORED_SEQ || note.txn < 0 ||
-		note.txn > note.seq || TIMESTAMP_NOT_FINITE(note.published_at) ||
+		note.txn > note.seq || note.published_at < -MAX_RESTORED_TIME ||
+		note.published_at > MAX_RESTORED_TIME ||
 		(last->seq > 0 && note.published_at < last->published_at))
 		ereport(
 			ERROR,
@@ -471,7 +493,7 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 			 errmsg("event %lld is out of order for stream \"%s\"",
 					(long long) note.seq, stream->name),
 			 errdetail(
-				 "seq must rise from 1 to at most 2^53, txn must not be above it, and published_at must be finite and never fall."),
+				 "seq must rise from 1 to at most 2^53, txn must not be above it, and published_at must lie between the years 1001 and 2998 and never fall."),
 			 errhint(
 				 "To publish new events, give only key, payload and headers.")));
 	if (storable_bytes(&stored->event,

@@ -24,6 +24,7 @@ extern void pending_capture(Stream *stream, const Event *event,
 extern void pending_make_optional(Stream *stream, Oid table,
 								  LossReporter report);
 extern void pending_arrange_with(Stream *stream, PendingArranger arranger);
+extern void pending_check_limits(Stream *stream, const Event *event);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);
 extern void pending_restore(Stream *stream, const StoredEvent *stored);

@@ -13,7 +13,8 @@ my ($library) = glob '/usr/lib/*/faketime/libfaketime.so.1 /usr/lib*/faketime/li
 plan skip_all => 'libfaketime is not installed' if !$library;
 plan skip_all => 'the sanitizers must be preloaded first' if ($ENV{STREAM_RING_BUILD} // '') eq 'sanitize';
 
-my $node = ledger_node('main', start => 0, conf => [ 'autovacuum = off', 'stream_ring.sample_seconds = 1' ]);
+# PostgreSQL 15 starts workers inside a call that libfaketime has wrapped, so a sampler would see the real clock.
+my $node = ledger_node('main', start => 0, conf => [ 'autovacuum = off', 'stream_ring.sample_seconds = 3600' ]);
 my $clock_file = $node->basedir . '/clock';
 
 # The server's processes read the file at each look at the clock.
