@@ -30,8 +30,8 @@ BEGIN
   DELETE FROM stream_ring._dropped_stream
   WHERE ctid = ANY (ARRAY(SELECT ctid FROM stream_ring._dropped_stream
                           WHERE stream = name COLLATE "C" AND last_seq <= seq FOR UPDATE SKIP LOCKED));
-  -- Only a forged restore gets this far, and it must not prevent the drop.
-  INSERT INTO stream_ring._dropped_stream VALUES (name, least(seq, 1::bigint << 55));
+  -- Only a forged restore gets this far, and the name's next stream needs numbers too.
+  INSERT INTO stream_ring._dropped_stream VALUES (name, least(seq, 1::bigint << 52));
 
   IF pg_relation_size('stream_ring._dropped_stream') > 40 * max_rows THEN
     IF (SELECT count(*) FROM stream_ring._dropped_stream) > max_rows THEN

@@ -37,6 +37,21 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.check_budget_entry IS 'internal: lets only a stream''s owner change its budget';
 
+CREATE FUNCTION stream_ring_internal.check_stage(stage text, bound bigint, unit text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM stream_ring_internal.check_range('bound', coalesce(bound, 1), 1, 1e18);
+  IF (octet_length(stage) BETWEEN 1 AND 63) IS NOT TRUE THEN
+    RAISE invalid_parameter_value USING MESSAGE = 'stage must be a name of 1 to 63 bytes';
+  ELSIF (unit IN ('events', 'bytes', 'seconds')) IS NOT TRUE THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('invalid unit %L', unit),
+      HINT = 'The units are events, bytes and seconds.';
+  END IF;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.check_stage IS 'internal: refuses a stage that makes no sense';
+
 CREATE FUNCTION stream_ring_internal.file_budget_entry() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -45,9 +60,11 @@ DECLARE
   relid CONSTANT oid := stream_ring_internal.find_stream(NEW.stream, as_owner => false);
   total integer;
 BEGIN
-  IF octet_length(concat(NEW.stage, NEW.entry)) > max_entry_bytes THEN
+  IF octet_length(concat(NEW.stage, NEW.entry->>'when_full', NEW.entry->>'settings', NEW.entry->>'detail')) > max_entry_bytes THEN
     RAISE program_limit_exceeded USING
       MESSAGE = format('an audit entry of stream "%s" is longer than %s bytes', NEW.stream, max_entry_bytes);
+  ELSIF NEW.stage IS NOT NULL AND NEW.entry IS NOT NULL THEN
+    PERFORM stream_ring_internal.check_stage(NEW.stage, (NEW.entry->>'bound')::bigint, NEW.entry->>'unit');
   END IF;
 
   INSERT INTO stream_ring._budget (stream) VALUES (relid) ON CONFLICT DO NOTHING;
@@ -108,15 +125,9 @@ CREATE FUNCTION declare_stage(
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring_internal.find_stream(stream, as_owner => true),
-          stream_ring_internal.check_range('bound', coalesce(bound::bigint, 1), 1, 1e18);
-  IF (octet_length(stage) BETWEEN 1 AND 63) IS NOT TRUE THEN
-    RAISE invalid_parameter_value USING MESSAGE = 'stage must be a name of 1 to 63 bytes';
-  ELSIF (unit IN ('events', 'bytes', 'seconds')) IS NOT TRUE THEN
-    RAISE invalid_parameter_value USING
-      MESSAGE = format('invalid unit %L', unit),
-      HINT = 'The units are events, bytes and seconds.';
-  ELSIF EXISTS (SELECT FROM stream_ring.audit a
-                WHERE a.stream = declare_stage.stream AND a.point = stage AND a.kind <> 'stage') THEN
+          stream_ring_internal.check_stage(stage, bound::bigint, unit);
+  IF EXISTS (SELECT FROM stream_ring.audit a
+             WHERE a.stream = declare_stage.stream AND a.point = stage AND a.kind <> 'stage') THEN
     RAISE reserved_name USING MESSAGE = format('"%s" is already a point in the audit of stream "%s"', stage, stream);
   END IF;
 

@@ -146,8 +146,11 @@ result_ranges(Output *result, RangeSet *set, int64 last_seq)
 }
 
 static void
-result_losses(Output *result, const LossList *list)
+result_losses(Output *result, LossList *list)
 {
+	for (int i = 0; i < list->length; i++)
+		list->losses[i].range.count =
+			Min(list->losses[i].range.count, MAX_SAVED_NUMBER);
 	result_add(result,
 			   words_to_array(list->losses, list->length * sizeof(Loss)), true);
 }
@@ -172,6 +175,10 @@ sr_save_numbering(PG_FUNCTION_ARGS)
 	/* The retained events are counted again as they are restored. */
 	state->hot.counters[COUNT_PUBLISHED] -=
 		state_stored(state, &state->hot.tail, &state->hot.head);
+
+	/* A count that was restored at its limit may have grown since. */
+	for (int i = 0; i < COUNTERS; i++)
+		state->hot.counters[i] = Min(state->hot.counters[i], MAX_SAVED_NUMBER);
 
 	/* A standby has only the lease of a memory-only stream's numbers. */
 	if (stream.standby && !stream.settings.durable &&

@@ -12,6 +12,9 @@
 /* Far above any real number, and low enough that sums cannot overflow. */
 #define MAX_SEQ ((int64) 1 << 56)
 
+/* JavaScript's integers end here, and so do the numbers of stored events. */
+#define MAX_RESTORED_SEQ ((int64) 1 << 53)
+
 /* A batch closes at these limits; one larger event is a batch of its own. */
 #define BATCH_TARGET_BYTES 65536
 #define MAX_BATCH_EVENTS PG_UINT16_MAX

@@ -465,6 +465,14 @@ append_cut(Stream *stream, const Cut *cut, bool evict_anything, Space *room)
 		return false;
 	}
 
+	/* With a jump and these events, the stream must still fit a dump. */
+	if (!cut->restore &&
+		Max(writer.state->hot.head.seq, writer.state->cold.restored_seq) >
+			MAX_RESTORED_SEQ - 2 * FORK_STRIDE)
+		ereport(ERROR,
+				(errcode(ERRCODE_SEQUENCE_GENERATOR_LIMIT_EXCEEDED),
+				 errmsg("stream \"%s\" has run out of numbers", stream->name),
+				 errhint("Drop the stream, and create it again.")));
 	if (!cut->restore && writer.state->cold.restoring)
 		recovery_fork(stream, 1);
 	writer.spare_bytes = room->bytes - cut->needed.bytes;

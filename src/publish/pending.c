@@ -34,9 +34,6 @@
 /* Up to this many streams are found without a hash table. */
 #define FEW_STREAMS 8
 
-/* JavaScript's integers end here. */
-#define MAX_RESTORED_SEQ ((int64) 1 << 53)
-
 /* An event's time goes into gaps and holds, which a dump must carry in turn. */
 #define MAX_RESTORED_TIME (1000 * INT64CONST(365) * USECS_PER_DAY)
 

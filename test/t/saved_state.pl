@@ -112,6 +112,10 @@ is($tenant->query("SELECT length(last_error) FROM held_keys WHERE stream = 'chec
 is($restore_item->($held, "'{}'"), 'XX001', 'an event is held once');
 is($restore_item->((grep { /"kind": "partition"/ && /"crew"/ } @rows)[0], "jsonb_build_object('lease', 256, 'lease_seqs', repeat('x', 100000))"),
 	'XX001', "a lease's list is no longer than its events need");
+is($tenant->sqlstate(q{INSERT INTO _saved_state VALUES ('checked', '{"format": 2, "budget": [{"stage": "queue", "entry": {"unit": "furlongs"}}]}')}),
+	'22023', 'a stage passes the checks of declare_stage');
+is($tenant->sqlstate('CREATE TABLE streams.pg_temp_1 (stream text, state text) USING stream_ring_saved_state'),
+	'0A000', 'no role adds a table of saved state to the dump');
 
 SKIP:
 {

@@ -180,7 +180,7 @@ sub inventory
 			durable, max_delivery_seconds, dedupe_ids, declared FROM streams ORDER BY 2;
 		SELECT 'rights', relname, obj_description(oid, 'pg_class'),
 			ARRAY(SELECT (grantee::regrole, privilege_type) FROM aclexplode(relacl) WHERE grantee <> relowner)::text
-			FROM pg_class WHERE relnamespace = 'streams'::regnamespace ORDER BY 2;
+			FROM pg_class WHERE relam = (SELECT oid FROM pg_am WHERE amname = 'stream_ring') ORDER BY 2;
 		SELECT format('SELECT ''events'', %L, count(*), min(seq), max(seq), md5(string_agg(s::text, '''' ORDER BY seq)) FROM streams.%1$I s', stream)
 			FROM streams WHERE durable ORDER BY stream \gexec
 		SELECT 'end', stream, last_seq(stream), events FROM depth JOIN streams USING (stream) WHERE durable ORDER BY 2;
