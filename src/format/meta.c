@@ -15,7 +15,7 @@
 #define END_OFFSET (PAGE_HEADER_BYTES + 4)
 #define WORDS_OFFSET (PAGE_HEADER_BYTES + 8)
 
-#define SPARE_COLD_WORDS 7
+#define SPARE_COLD_WORDS 5
 
 StaticAssertDecl(META_HOT_END + sizeof(StateCold) + SPARE_COLD_WORDS * 8 <=
 					 BLCKSZ,
@@ -155,6 +155,8 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 	word(pass, &layout->id_block);
 	word(pass, &cold->scrubbed_pos);
 	word(pass, &cold->renumberings);
+	word(pass, &cold->joined_xid);
+	word(pass, &cold->joined_seq);
 	spare_until(pass, pass->offset + SPARE_COLD_WORDS * (int) sizeof(int64));
 	cold_fields(pass, cold);
 	for (int i = 0,

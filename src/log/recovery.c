@@ -15,6 +15,7 @@
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "log/recovery.h"
+#include "log/restore.h"
 #include "log/settle.h"
 #include "utils/inval.h"
 #include "utils/timestamp.h"
@@ -46,6 +47,7 @@ forget_events(StreamState *state)
 	hot->stored_bytes = 0;
 	state->cold.layout.dedupe_ids = state->cold.clock_steps = 0;
 	state->cold.is_follower = false;
+	state->cold.joined_xid = 0;
 }
 
 /* Recovery keeps the label of the base backup that it started from. */
@@ -215,6 +217,7 @@ recovery_load(Stream *stream)
 	/* Pairs with the barrier in load. */
 	pg_read_barrier();
 	stream_refresh_settings(stream);
+	restore_settle_join(stream);
 }
 
 /*

@@ -14,6 +14,7 @@
 #include "log/file.h"
 #include "log/recovery.h"
 #include "log/restore.h"
+#include "log/rewrite.h"
 #include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
@@ -165,7 +166,7 @@ replace_in_file(Stream *stream, const BatchImage *image, const StateHot *next,
 						(LivePages){(int64) PosPage(image->batch.pos),
 									StateLivePages(state).end},
 						(int64) PosEndPage(next->head.pos));
-	*cold = state->cold;
+	cold->scrubbed_pos = state->cold.scrubbed_pos;
 	cold->layout = layout;
 	journal_append(&shared->journal, stream->rel, next, cold, image);
 }
@@ -173,7 +174,8 @@ replace_in_file(Stream *stream, const BatchImage *image, const StateHot *next,
 /*
  * Store a batch in place of the last one, or fail and keep that.  Bytes below
  * the head otherwise never change, so the caller has the relation to itself.
- * The batch has committed events, so it counts as committed at once.
+ * The batch has committed events, so it counts as committed at once, and the
+ * state says which of its events still depend on this transaction.
  */
 void
 restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
@@ -197,6 +199,8 @@ restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
 					now);
 
 	next = shared->state;
+	next.cold.joined_xid = GetTopTransactionIdIfAny();
+	next.cold.joined_seq = BatchEndSeq(&last.header);
 	state_replace_last(&next.hot, &last, image);
 	FAULT_POINT("append");
 	if (stream->settings.durable)
@@ -210,6 +214,35 @@ restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
 	shared_end_change(shared);
 	shared->span.known = false;
 	atomic_raise(&shared->committed_seq, BatchEndSeq(header) - 1);
+}
+
+/*
+ * If the transaction that last added events to a stored batch has failed, make
+ * those events void.  It had the stream to itself, and whoever opens the stream
+ * comes here first, so nobody has read them.
+ */
+void
+restore_settle_join(Stream *stream)
+{
+	StreamState *state = &stream->shared->state;
+	Fate fate = FATE_RUNNING;
+
+	if (state->cold.joined_xid == 0)
+		return;
+	stream_lock(stream);
+	if (state->cold.joined_xid != 0)
+		fate = settle_xid_fate(stream, (TransactionId) state->cold.joined_xid);
+	if (fate == FATE_ABORTED)
+	{
+		settle_batches(stream, NULL);
+		rewrite_without_joined(stream);
+	}
+	if (fate != FATE_RUNNING)
+	{
+		shared_begin_change(stream->shared)->cold.joined_xid = 0;
+		shared_end_change(stream->shared);
+	}
+	stream_unlock(stream);
 }
 
 /* Before restored batches are stored: do they follow what the stream has? */

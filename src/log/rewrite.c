@@ -1,6 +1,6 @@
 /*
  * rewrite.c
- *	  Writing stored batches anew, without what has been erased.
+ *	  Writing stored batches anew, without what was erased or has failed.
  *
  * A batch usually fits where it was.  But a compressed one can grow, by any
  * amount, if the events that stay were stored as copies of those that go.  It
@@ -9,8 +9,8 @@
  * head moves.  Such a run of batches is laid out in a temporary file, and the
  * stream turns to it all at once.
  *
- * The caller has the relation to itself.  So the state can be read with no
- * lock, no batch is in flight, and nobody else holds a position.
+ * Nobody else may have the stream open.  So the state can be read with no lock,
+ * no batch is in flight, and nobody else holds a position.
  */
 #include "postgres.h"
 
@@ -32,7 +32,9 @@ typedef struct Rewrite
 	uint64 start;
 	uint64 old_end; /* of the batches taken so far, as they are stored */
 	uint64 new_end; /* and as they will be */
-	Batch last;		/* the latest of them, as it will be */
+	int64
+		void_seq; /* in the first batch, the events from here on failed; or 0 */
+	Batch last;	  /* the latest of them, as it will be */
 
 	/* The last span that a batch was pushed into, or -1. */
 	int64 entered_span;
@@ -143,6 +145,41 @@ add_to_pages(Rewrite *rewrite, BatchImage *image)
 			BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
 }
 
+/* Lay out the events before void_seq.  The image becomes a void batch of empty
+ * events, which keeps the numbers and ordinals of the rest. */
+static void
+split_off_void(Rewrite *rewrite, BatchImage *image)
+{
+	BatchHeader *header = &image->batch.header;
+	BatchHeader rest = *header;
+	const char *end = image->batch.events;
+	Event event;
+
+	header->events = (uint16) (rewrite->void_seq - header->first_seq);
+	for (int i = 0; i < header->events; i++)
+		end = event_decode(end, image->batch.events + rest.raw_bytes, &event);
+	header->raw_bytes = (uint32) (end - image->batch.events);
+	header->stored_bytes = header->raw_bytes;
+	header->ends_txn = false;
+	fit_batch(image, image->batch.pos, true);
+	add_to_pages(rewrite, image);
+
+	rest.events -= header->events;
+	rest.first_seq = rewrite->void_seq;
+	rest.ordinal += header->events;
+	range_add(&rewrite->next.cold.voids, rest.first_seq, BatchEndSeq(&rest) - 1,
+			  rewrite->next.hot.tail.seq);
+	rewrite->next.hot.counters[COUNT_PUBLISHED] -= rest.events;
+	rewrite->next.cold.joined_xid = rewrite->void_seq = 0;
+	rest.state = BATCH_VOID;
+	rest.is_long = rest.unlabelled = true;
+	rest.codec = CODEC_NONE;
+	rest.span_bytes = rest.summary_bytes = 0;
+	rest.raw_bytes = rest.stored_bytes = rest.events;
+	*image = (BatchImage){{BatchEndPos(&image->batch), rest},
+						  .stored = palloc0(rest.events)};
+}
+
 /* Take the next stored batch into the run. */
 static void
 take_batch(Rewrite *rewrite, MemoryContext scratch)
@@ -153,11 +190,16 @@ take_batch(Rewrite *rewrite, MemoryContext scratch)
 	bool changed = read_and_erase(rewrite, &image);
 
 	rewrite->old_end = BatchEndPos(&image.batch);
-	if (!changed && rewrite->pages == NULL)
+	MemoryContextSwitchTo(old);
+	if (!changed && rewrite->void_seq == 0 && rewrite->pages == NULL)
 	{
 		rewrite->new_end = rewrite->old_end;
-		MemoryContextSwitchTo(old);
 		return;
+	}
+	if (rewrite->pages == NULL)
+	{
+		PrepareTempTablespaces();
+		rewrite->pages = BufFileCreateTemp(false);
 	}
 
 	/* A span's summary lacks the batches that are pushed into the span. */
@@ -168,14 +210,11 @@ take_batch(Rewrite *rewrite, MemoryContext scratch)
 	if (rewrite->new_end != image.batch.pos && header->unsettled_log2 != 0)
 		header->unsettled_log2 = UNSETTLED_UNKNOWN;
 	image.batch.pos = rewrite->new_end;
+	MemoryContextSwitchTo(scratch);
+	if (rewrite->void_seq != 0)
+		split_off_void(rewrite, &image);
 	fit_batch(&image, rewrite->old_end, changed);
 	MemoryContextSwitchTo(old);
-
-	if (rewrite->pages == NULL)
-	{
-		PrepareTempTablespaces();
-		rewrite->pages = BufFileCreateTemp(false);
-	}
 	add_to_pages(rewrite, &image);
 	rewrite->last = image.batch;
 	rewrite->new_end = BatchEndPos(&image.batch);
@@ -255,11 +294,8 @@ turn_to_run(Rewrite *rewrite, bool moved)
 	StreamShared *shared = rewrite->stream->shared;
 	StreamState *state = shared_begin_change(shared);
 
-	state->hot.head.pos = rewrite->next.hot.head.pos;
-	state->hot.settled_pos = rewrite->next.hot.settled_pos;
-	state->cold.layout = rewrite->next.cold.layout;
-	memcpy(state->cold.clock, rewrite->next.cold.clock,
-		   sizeof(state->cold.clock));
+	rewrite->next.cold.scrubbed_pos = state->cold.scrubbed_pos;
+	*state = rewrite->next;
 	if (moved)
 	{
 		shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
@@ -292,12 +328,14 @@ store_run(Rewrite *rewrite)
 	bool durable = stream->settings.durable;
 	int64 copies = 0;
 
+	BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
 	add_pages(rewrite);
 	if (durable && (moved || run.end - run.first > 1))
 		copies = file_turn_to_copies(stream, run, end_page);
 	if (durable)
 		splice_pages(rewrite, true);
 	splice_pages(rewrite, false);
+	BufFileClose(rewrite->pages);
 	turn_to_run(rewrite, moved);
 
 	for (int64 page = run.first; durable && page < run.end; page++)
@@ -312,6 +350,26 @@ store_run(Rewrite *rewrite)
 	}
 }
 
+/* Lay out the run that starts at pos.  False if that batch needs no change. */
+static bool
+lay_out_run(Rewrite *rewrite, uint64 pos)
+{
+	MemoryContext scratch = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring rewrite", ALLOCSET_DEFAULT_SIZES);
+
+	rewrite->start = rewrite->old_end = rewrite->new_end = pos;
+	rewrite->entered_span = -1;
+	rewrite->next = rewrite->stream->shared->state;
+	do
+	{
+		CHECK_FOR_INTERRUPTS();
+		take_batch(rewrite, scratch);
+		MemoryContextReset(scratch);
+	} while (!run_is_whole(rewrite));
+	MemoryContextDelete(scratch);
+	return rewrite->pages != NULL;
+}
+
 /*
  * Apply an erasure to the batch at pos, and to any that it pushes along.
  * Returns the position after them.
@@ -319,30 +377,30 @@ store_run(Rewrite *rewrite)
 uint64
 rewrite_erasing(Stream *stream, uint64 pos, const Erasure *erasure)
 {
-	MemoryContext scratch = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring rewrite", ALLOCSET_DEFAULT_SIZES);
-	Rewrite rewrite = {stream,
-					   erasure,
-					   pos,
-					   pos,
-					   pos,
-					   .entered_span = -1,
-					   .next = stream->shared->state};
+	Rewrite rewrite = {stream, erasure};
 
-	do
+	if (lay_out_run(&rewrite, pos))
 	{
-		CHECK_FOR_INTERRUPTS();
-		take_batch(&rewrite, scratch);
-		MemoryContextReset(scratch);
-	} while (!run_is_whole(&rewrite));
-	MemoryContextDelete(scratch);
-	if (rewrite.pages == NULL)
-		return rewrite.new_end;
-
-	BufFileWrite(rewrite.pages, rewrite.page.data, BLCKSZ);
-	stream_lock(stream);
-	store_run(&rewrite);
-	stream_unlock(stream);
-	BufFileClose(rewrite.pages);
+		stream_lock(stream);
+		store_run(&rewrite);
+		stream_unlock(stream);
+	}
 	return rewrite.new_end;
+}
+
+/* Make void the events that a failed restore joined to a batch.  The caller
+ * has the append lock, and has settled the batches. */
+void
+rewrite_without_joined(Stream *stream)
+{
+	const StreamState *state = &stream->shared->state;
+	Rewrite rewrite = {stream, &(Erasure){0},
+					   .void_seq = state->cold.joined_seq};
+	Found found;
+
+	if (StateIsEmpty(state) || rewrite.void_seq <= state->hot.tail.seq)
+		return;
+	store_seek(stream, state, SEEK_SEQ, rewrite.void_seq, &found);
+	lay_out_run(&rewrite, found.mark.pos);
+	store_run(&rewrite);
 }

@@ -27,6 +27,26 @@ isnt($admin->sqlstate(row('failed', 2, $now, 2)), '00000', 'a row fails inside C
 $admin->query(row('failed', 3, $now, 2));
 is($admin->query("SELECT string_agg(seq::text, ',') FROM streams.failed"), '1,3', 'the next row does not bring it back');
 
+for my $case (qw(none lz4 memory crash))
+{
+	my $stream = "joined_$case";
+	my $options = $case eq 'memory' ? "durable => false, max_bytes => '1MB'" : "compression => '" . codec($case =~ s/crash/zstd/r) . "'";
+	my $action = $case eq 'crash' ? 'crash' : 'error';
+	$admin->query("SELECT create_stream('$stream', $options);" . join '', map { row($stream, $_, $now, 1) } 1 .. 60);
+	$admin->query("SET stream_ring.fault_point = 'before_commit'; SET stream_ring.fault_action = '$action'; SET stream_ring.fault_countdown = 1");
+	$admin->sqlstate('BEGIN;' . row($stream, 61, $now, 1) . row($stream, 62, $now, 1) . row($stream, 63, $now, 63) . 'COMMIT');
+	if ($action eq 'crash')
+	{
+		crash_and_restart($node);
+		$admin = session($node);
+	}
+	is($admin->query("SELECT count(*), max(seq), last_seq('$stream') FROM streams.$stream"),
+		'60|60|60', "$case: rows that joined a batch go when their COMMIT fails");
+	$admin->query(row($stream, 64, $now, 64));
+	is($admin->query("SELECT sum(payload::text::int), sum(missed), (SELECT events FROM verify_stream('$stream')) FROM read('$stream', 0)"),
+		'1894|0|61', "$case: and the restore goes on, with no gap");
+}
+
 # A row that makes a batch of several pages longer, failing at each step in turn.
 my $long = q{to_json(repeat('x', 11000))};
 for my $action (qw(error crash))
