@@ -172,6 +172,8 @@ look_at_plain(ConsumerState *state, Consumer *consumer,
 static const char *
 name_state(const ConsumerState *state, const Consumer *consumer, const Lag *lag)
 {
+	if (consumer->def.crashed)
+		return "crashed";
 	if (consumer->def.paused)
 		return "paused";
 	if (state->holder.present)
