@@ -53,7 +53,7 @@ CREATE OR REPLACE FUNCTION ho.authors(event[]) RETURNS integer RETURN 1;
 TABLE list;
 
 -- Restored data keeps a handler that is there already, and brings none that runs as another role.
-CREATE TEMP TABLE saved AS SELECT * FROM _saved_state WHERE stream = 'ho' AND state::jsonb ? 'consumer';
+CREATE TEMP TABLE saved AS SELECT * FROM streams._saved_state WHERE stream = 'ho' AND state::jsonb ? 'consumer';
 INSERT INTO _saved_state TABLE saved;
 INSERT INTO _saved_state SELECT stream, replace(state, 'ho.superusers', 'ho.leavers') FROM saved;
 TABLE list;
@@ -112,6 +112,11 @@ CREATE POLICY calls ON streams.ho FOR SELECT TO regress_ho_heir USING (stream_ri
 SELECT consumer, partitions, acked_seq FROM consumers WHERE stream = 'ho' AND consumer IN ('fresh', 'calls') ORDER BY 1;
 SELECT count(*) FROM pg_policy WHERE polrelid = 'streams.ho'::regclass;
 DROP EVENT TRIGGER ho_start, ho_end;
+
+-- A policy supplies a handler that the dump had not yet created when its data came.
+CREATE POLICY calls ON streams.ho TO regress_ho_heir USING (stream_ring_internal.consumer('partitions=1', NULL, 'ho.authors(stream_ring.event[])'));
+CREATE POLICY fresh ON streams.ho TO regress_ho_admin USING (stream_ring_internal.consumer('partitions=1', NULL, 'ho.authors(stream_ring.event[])'));
+SELECT consumer, handler, acked_seq FROM consumers WHERE stream = 'ho' AND consumer IN ('fresh', 'calls') ORDER BY 1;
 
 SET client_min_messages = warning;
 DROP SCHEMA ho CASCADE;

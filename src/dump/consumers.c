@@ -233,18 +233,36 @@ resolve_definition(Oid relid, const SavedDefinition *saved, bool is_data,
 		warn_missing(def, "handler", saved->handler);
 }
 
-/* For a dump's CREATE POLICY.  A consumer that its data brought stays as it is.
+/*
+ * A dump has a function that depends on a constraint after the data, which then
+ * brings the consumer without it.  Returns whether the policy has supplied it.
+ */
+static bool
+add_late_handler(Definition *def, const SavedDefinition *saved)
+{
+	if (OidIsValid(def->handler) || saved->handler == NULL ||
+		saved->owner == NULL || get_role_oid(saved->owner, true) != def->owner)
+		return false;
+	def->handler = resolve_handler(def, saved->handler, true);
+	return OidIsValid(def->handler);
+}
+
+/*
+ * For a dump's CREATE POLICY, which has locked the stream exclusively.  A
+ * consumer that the data has brought keeps its position and settings.
  */
 void
 consumers_restore_definition(const char *name, const SavedDefinition *saved)
 {
 	Oid relid = stream_lookup(name, STREAM_TRIM, false);
 	Definition def;
+	bool exists = definition_find(relid, saved->name, &def);
 	Stream stream;
 
-	if (definition_find(relid, saved->name, &def))
+	if (!exists)
+		resolve_definition(relid, saved, false, &def);
+	else if (!add_late_handler(&def, saved))
 		return;
-	resolve_definition(relid, saved, false, &def);
 
 	/* pg_upgrade has yet to bring the stream's file and the consumer's rows. */
 	if (IsBinaryUpgrade)
@@ -253,7 +271,7 @@ consumers_restore_definition(const char *name, const SavedDefinition *saved)
 		return;
 	}
 	stream_open_locked(&stream, relid);
-	if (manage_store_definition(&stream, &def, true))
+	if (manage_store_definition(&stream, &def, true) && !exists)
 	{
 		Tables tables = {0};
 

@@ -114,7 +114,7 @@ my %uses = (
 	  . ($captured =~ s/STREAM/NAME/r),
 	'a consumer for another role' => "SELECT create_consumer('guests', 'NAME', owner => 'host')",
 	'a stage' => "SELECT declare_stage('guests', 'NAME', 10, when_full => 'h.test(1)')",
-	'its own saved state' => "INSERT INTO _saved_state SELECT * FROM _saved_state WHERE stream = 'guests' AND NOT state::jsonb ?| '{numbering,capture}'",
+	'its own saved state' => "INSERT INTO _saved_state SELECT * FROM streams._saved_state WHERE stream = 'guests'",
 	'a saved consumer' => $saved =~ s/OWNER/guest/r,
 	'a policy' => $policy =~ s/OWNER/guest/r);
 
@@ -136,7 +136,7 @@ my %tries = (
 		SELECT nack('guests', 'NAME', lease, 3600) FROM claim('guests', 'NAME', 1);
 		INSERT INTO _saved_state SELECT stream, CASE state::jsonb #>> '{consumer,kind}' WHEN 'held'
 			THEN jsonb_set(state::jsonb, '{consumer,headers}', '[1, 2]')::text ELSE state END
-		FROM _saved_state WHERE state::jsonb #>> '{consumer,consumer}' = 'NAME'},
+		FROM streams._saved_state WHERE state::jsonb #>> '{consumer,consumer}' = 'NAME'},
 	'a saved capture' => q{INSERT INTO _saved_state SELECT 'guests', state FROM _saved_state WHERE state::jsonb ? 'capture'});
 
 # The host's commands.  None would fail for what the guest has done, if the extension had no part in it.
