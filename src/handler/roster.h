@@ -14,7 +14,7 @@
 /* Times and delays here are in milliseconds, by background_clock_ms. */
 #define NEVER PG_INT64_MAX
 
-/* See schedule.c. */
+/* A handler whose turn takes longer is slow; see schedule.c. */
 #define QUICK_TURN_MS 1000
 
 /* A session that has restored a handler's consumer. */
@@ -34,8 +34,7 @@ typedef struct Job
 	Oid owner;
 	Restorer restorer;
 	int trouble; /* the SQLSTATE last logged for a failure to claim, or 0 */
-	int conflict_rest_ms; /* before a retry, if the next call meets a conflict
-						   */
+	int conflict_rest_ms; /* the delay after the next conflict */
 	Portion portion;
 } Job;
 

@@ -8,7 +8,7 @@
  *
  * An owner, in this file, is a role in one database, and a worker serves one
  * owner.  Owners take turns, and so do the handlers of each.  A worker stays
- *for a while after a turn, so that the next starts at once.  If all seats are
+ * for a while after a turn, so that the next starts at once.  If all seats are
  * taken, an idle worker that cannot serve the next handler is sent away.
  *
  * A call may hang for as long as its owner likes, and nothing tells which
