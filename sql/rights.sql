@@ -91,10 +91,11 @@ DECLARE
 BEGIN
   PERFORM set_config('role', 'regress_' || role, true);
   FOR relation IN
-    SELECT relname FROM pg_class
-    WHERE relnamespace = 'stream_ring'::regnamespace AND relkind IN ('r', 'v') AND has_table_privilege(oid, 'SELECT') ORDER BY 1
+    SELECT oid::regclass::text FROM pg_class
+    WHERE (relnamespace = 'stream_ring'::regnamespace OR relname = '_saved_state')
+      AND relkind IN ('r', 'v') AND has_table_privilege(oid, 'SELECT') ORDER BY 1
   LOOP
-    EXECUTE format('SELECT bool_or(r::text ~ $1) FROM stream_ring.%I r', relation) INTO found USING pattern;
+    EXECUTE format('SELECT bool_or(r::text ~ $1) FROM %s r', relation) INTO found USING pattern;
     IF found THEN RETURN NEXT relation; END IF;
   END LOOP;
   RESET ROLE;
