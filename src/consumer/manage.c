@@ -687,7 +687,7 @@ manage_skip_gap(Consumer *consumer)
 	copy_take_for_reading(&copy, consumer->stream);
 	copy_measure(&copy, acked_seq, &lag);
 	position = copy_position_before(&copy, &lag);
-	lost = state_used(&copy.state, acked_seq + 1, position);
+	lost = copy_used(&copy, acked_seq + 1, position);
 	if (lost > 0)
 		manage_seek(consumer,
 					(Destination){.start = {START_AFTER_SEQ, position}});

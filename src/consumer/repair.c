@@ -219,7 +219,7 @@ repair_skip_event(Consumer *consumer, int64 seq)
 	part = partition_of_seq(consumer, &copy, seq);
 	if (part >= 0)
 		skip_in_stream(consumer, &copy, part, seq);
-	else if (state_used(&copy.state, acked_seq + 1, seq) == 1)
+	else if (copy_used(&copy, acked_seq + 1, seq) == 1)
 		plain_ack(consumer, seq);
 	else
 		report_not_next(consumer, seq);

@@ -3,7 +3,7 @@
  *	  Removing what some of a batch's events say.
  *
  * An event that is not compressed keeps its place and its length.  Compressed
- * ones may need more room than they had; see log/rewrite.c.
+ * ones may need more room than they had; see log/scrub.c.
  */
 #include "c.h"
 

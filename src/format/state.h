@@ -103,7 +103,7 @@ typedef struct StateCold
 	int64 renumberings; /* times that it has started over as a follower */
 	int64 restoring;	/* the numbering jumps before the next publish */
 
-	/* A restore added events to a committed batch; see restore_settle_join. */
+	/* A restore added events to a committed batch; see scrub_failed_join. */
 	int64 joined_xid; /* 0: none, or its transaction is settled */
 	int64 joined_seq; /* the first of those events */
 

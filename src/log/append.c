@@ -21,7 +21,6 @@
 #include "log/recovery.h"
 #include "log/restore.h"
 #include "log/shared.h"
-#include "log/unstored.h"
 #include "log/upkeep.h"
 #include "util/compat.h"
 #include "util/fault.h"
@@ -139,7 +138,7 @@ drop_events(Writer *writer, int64 count, LossReason reason)
 		return;
 	recovery_reserve_seq(writer->stream,
 						 writer->state->hot.head.seq + count - 1);
-	unstored_note_running(writer->stream, writer->xid);
+	evict_note_running(writer->stream, writer->xid);
 	take_numbers(&writer->receipt->dropped, writer->state->hot.head.seq, count);
 	state_drop(shared_begin_change(shared), count, reason, writer->now);
 	shared_end_change(shared);

@@ -10,10 +10,10 @@
 #include "postgres.h"
 
 #include "log/evict.h"
+#include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
-#include "log/unstored.h"
-#include "log/unused.h"
+#include "storage/procarray.h"
 
 Space
 evict_capacity(const StreamSettings *settings)
@@ -60,6 +60,63 @@ evict_room(const StreamSettings *settings, const StreamState *state,
 	return room;
 }
 
+/*
+ * A transaction that has yet to end is losing an event.
+ *
+ * Lost events have no batch to tell whether a snapshot sees them.  But a
+ * snapshot that sees the end of one transaction sees all that ended before it.
+ * So a few transactions can stand for all: those that lost an event while they
+ * ran, until they end and another takes their slot, and for the rest the last
+ * to commit before an eviction.
+ */
+void
+evict_note_running(Stream *stream, uint64 xid)
+{
+	Unstored *unstored = &stream->shared->unstored;
+
+	AssertAppendLocked(stream->shared);
+	for (int i = 0; i < UNSTORED_SLOTS; i++)
+		if (unstored->running[i] == xid || unstored->running[i] == 0 ||
+			!TransactionIdIsInProgress((TransactionId) unstored->running[i]))
+		{
+			unstored->running[i] = xid;
+			return;
+		}
+	unstored->overflow = Max(unstored->overflow, xid);
+}
+
+/* The tail is about to move.  A trim passes no commit in flight, and must read
+ * no page. */
+static void
+note_eviction(Stream *stream, uint64 tail_pos, LossReason reason)
+{
+	StreamShared *shared = stream->shared;
+	Batch batch;
+
+	for (uint64 pos = shared->state.hot.settled_pos;
+		 pos < tail_pos && reason != LOSS_TRIM; pos = BatchEndPos(&batch))
+	{
+		store_read_header(stream, &shared->state, pos, &batch);
+		if (settle_batch_fate(stream, &shared->state, &batch) == FATE_RUNNING)
+			evict_note_running(stream, batch.header.xid);
+	}
+	shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
+}
+
+/* A standby knows of none. */
+Unstored
+evict_unstored(Stream *stream)
+{
+	Unstored copy = {0};
+
+	if (stream->standby)
+		return copy;
+	stream_lock(stream);
+	copy = stream->shared->unstored;
+	stream_unlock(stream);
+	return copy;
+}
+
 static bool
 evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		 TimestampTz now)
@@ -74,13 +131,13 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		to->mark.seq <= state->hot.tail.seq)
 		return true;
 	if (to->mark.pos < state->hot.head.pos &&
-		(!unused_plan_split(stream, state, &cold->voids, to->mark.seq,
+		(!settle_plan_split(stream, state, &cold->voids, to->mark.seq,
 							&voids) ||
-		 !unused_plan_split(stream, state, &cold->holes, to->mark.seq, &holes)))
+		 !settle_plan_split(stream, state, &cold->holes, to->mark.seq, &holes)))
 		return false;
 	if (in_earnest)
 	{
-		unstored_note_eviction(stream, to->mark.pos, reason);
+		note_eviction(stream, to->mark.pos, reason);
 		shared_begin_change(shared);
 	}
 	range_split(&cold->voids, &voids, to->mark.seq);

@@ -28,7 +28,7 @@ typedef struct AckHorizon
 
 #define UNSTORED_SLOTS 16
 
-/* The full ids of transactions that had events with no batch; see unstored.c.
+/* The full ids of transactions that had events with no batch; see evict.c.
  */
 typedef struct Unstored
 {

@@ -12,10 +12,11 @@
 #include "common/pg_prng.h"
 #include "log/reservation.h"
 #include "log/shared.h"
+#include "log/upkeep.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "log/recovery.h"
-#include "log/restore.h"
+#include "log/scrub.h"
 #include "log/settle.h"
 #include "utils/inval.h"
 #include "utils/timestamp.h"
@@ -114,7 +115,7 @@ follow_history(Stream *stream)
 		 (backup != 0 && backup != cold->backup_id) ||
 		 (was_copied(state) && !state_is_new(state))))
 	{
-		settle_batches(stream, &cold->forks);
+		upkeep_settle(stream, &cold->forks);
 		recovery_fork(stream, Max(1, timeline - cold->timeline));
 	}
 	cold->system_id = GetSystemIdentifier();
@@ -217,7 +218,7 @@ recovery_load(Stream *stream)
 	/* Pairs with the barrier in load. */
 	pg_read_barrier();
 	stream_refresh_settings(stream);
-	restore_settle_join(stream);
+	scrub_failed_join(stream);
 }
 
 /*

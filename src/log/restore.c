@@ -14,10 +14,10 @@
 #include "log/file.h"
 #include "log/recovery.h"
 #include "log/restore.h"
-#include "log/rewrite.h"
 #include "log/settle.h"
 #include "log/shared.h"
 #include "log/store.h"
+#include "log/upkeep.h"
 #include "storage/lmgr.h"
 #include "util/fault.h"
 #include "utils/timestamp.h"
@@ -122,7 +122,7 @@ restore_last_batch(Stream *stream, Batch *batch)
 	bool found;
 
 	stream_lock(stream);
-	settle_batches(stream, NULL);
+	upkeep_settle(stream, NULL);
 	found = read_last_batch(stream, batch);
 	stream_unlock(stream);
 	return found;
@@ -214,35 +214,6 @@ restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
 	shared_end_change(shared);
 	shared->span.known = false;
 	atomic_raise(&shared->committed_seq, BatchEndSeq(header) - 1);
-}
-
-/*
- * If the transaction that last added events to a stored batch has failed, make
- * those events void.  It had the stream to itself, and whoever opens the stream
- * comes here first, so nobody has read them.
- */
-void
-restore_settle_join(Stream *stream)
-{
-	StreamState *state = &stream->shared->state;
-	Fate fate = FATE_RUNNING;
-
-	if (state->cold.joined_xid == 0)
-		return;
-	stream_lock(stream);
-	if (state->cold.joined_xid != 0)
-		fate = settle_xid_fate(stream, (TransactionId) state->cold.joined_xid);
-	if (fate == FATE_ABORTED)
-	{
-		settle_batches(stream, NULL);
-		rewrite_without_joined(stream);
-	}
-	if (fate != FATE_RUNNING)
-	{
-		shared_begin_change(stream->shared)->cold.joined_xid = 0;
-		shared_end_change(stream->shared);
-	}
-	stream_unlock(stream);
 }
 
 /* Before restored batches are stored: do they follow what the stream has? */
@@ -338,7 +309,7 @@ restore_resume_following(Stream *stream)
 	bool usable;
 
 	stream_lock(stream);
-	settle_batches(stream, NULL);
+	upkeep_settle(stream, NULL);
 	usable = state->cold.is_follower && state->cold.voids.length == 0;
 	position = state->hot.head.seq - 1;
 	stream_unlock(stream);

@@ -14,7 +14,6 @@ extern bool restore_last_batch(Stream *stream, Batch *batch);
 extern int64 restore_resume_following(Stream *stream);
 extern void restore_distrust_copy(Stream *stream);
 extern void restore_note_left_behind(Stream *stream);
-extern void restore_settle_join(Stream *stream);
 
 /* For this folder alone, under the append lock. */
 extern Space restore_room_for_replacement(Stream *stream);

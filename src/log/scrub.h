@@ -11,6 +11,7 @@
 extern void scrub_unfinished(Stream *stream);
 extern bool scrub_evicted(Stream *stream);
 extern bool scrub_trimmed_is_due(Stream *stream);
+extern void scrub_failed_join(Stream *stream);
 extern void scrub_note_outcome(Stream *stream, int sqlstate);
 extern int scrub_last_error(Oid relid);
 

@@ -7,19 +7,23 @@
  * transaction ids no more.  Of later ones the commit log is asked.  Nothing
  * records which are in flight, so a crash leaves nothing to clean up: the
  * next writer settles what it finds, as it would have anyway.
+ *
+ * The state's lists of voids and holes are bounded, so after many failed
+ * commits a range knows only how many unused numbers it has.  The retained
+ * batches know which: a void one is marked, and a hole shows in their ordinals.
+ * A merged range is split as the tail moves into it, so that its retained part
+ * keeps an exact count.  The functions for this take the state's voids or its
+ * holes, and return false if the state is a copy that has gone stale.
  */
 #include "postgres.h"
 
 #include "access/transam.h"
 #include "log/shared.h"
+#include "miscadmin.h"
 #include "storage/procarray.h"
-#include "log/evict.h"
 #include "log/settle.h"
 #include "log/store.h"
 #include "util/compat.h"
-#include "utils/timestamp.h"
-
-#include "util/fault.h"
 
 /* The one way in which batches and dedupe ids learn their fate. */
 Fate
@@ -72,56 +76,6 @@ settle_batch_fate(Stream *stream, const StreamState *state, const Batch *batch)
 	return fate;
 }
 
-/*
- * Move the settled point up to the first batch in flight.  voided, if given,
- * collects the numbers found void.
- */
-void
-settle_batches(Stream *stream, RangeSet *voided)
-{
-	StreamShared *shared = stream->shared;
-	StreamState *state = &shared->state;
-
-	AssertAppendLocked(shared);
-
-	/* After TRUNCATE, damaged batches must not be in anyone's way. */
-	if (stream->settings.trimmed_through >= state->hot.head.seq - 1 &&
-		!StateIsEmpty(state))
-		evict_all(stream, state, LOSS_TRIM, GetCurrentTimestamp());
-
-	while (state->hot.settled_pos < state->hot.head.pos)
-	{
-		Batch batch;
-		Fate fate;
-
-		store_read_header(stream, state, state->hot.settled_pos, &batch);
-		fate = settle_batch_fate(stream, state, &batch);
-		if (fate == FATE_RUNNING)
-			break;
-
-		if (fate == FATE_ABORTED)
-		{
-			/* Marked first: past the settled point, unmarked means committed.
-			 */
-			FAULT_POINT("settle_void");
-			if (stream->settings.durable)
-				journal_set_void(stream->rel, &state->cold.layout, batch.pos);
-			ring_set_state(&shared->ring, batch.pos, BATCH_VOID);
-			if (voided != NULL)
-				range_add(voided, batch.header.first_seq,
-						  BatchEndSeq(&batch.header) - 1, 0);
-		}
-
-		shared_begin_change(shared);
-		state_settle(state, &batch, fate == FATE_COMMITTED);
-		if (fate == FATE_COMMITTED)
-			atomic_raise(&shared->committed_seq, state->hot.settled_seq - 1);
-		else /* the floor passes void batches */
-			pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
-		shared_end_change(shared);
-	}
-}
-
 /* The oldest id that an unsettled batch has, or horizon if that is older. */
 TransactionId
 settle_oldest_xid(Stream *stream, TransactionId horizon)
@@ -139,4 +93,145 @@ settle_oldest_xid(Stream *stream, TransactionId horizon)
 			horizon = (TransactionId) batch.header.xid;
 	}
 	return horizon;
+}
+
+/* What the batches say of some numbers. */
+typedef struct Tally
+{
+	int64 unused; /* those that they show to be unused */
+	int64 run;	  /* how many of the last are void, with no other between */
+	bool exact;	  /* no other is unused */
+} Tally;
+
+static bool
+tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
+			Tally *tally)
+{
+	int64 run_end = 0;
+	Found found;
+	Batch batch;
+
+	*tally = (Tally){.exact = first >= state->hot.tail.seq};
+	first = Max(first, state->hot.tail.seq);
+	if (!store_seek(stream, state, SEEK_SEQ, first, &found))
+		return false;
+	for (uint64 pos = found.mark.pos; pos < state->hot.head.pos;
+		 pos = BatchEndPos(&batch))
+	{
+		int64 from;
+		int64 end;
+		Fate fate;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!store_read_header(stream, state, pos, &batch))
+			return false;
+		from = Max(first, batch.header.first_seq);
+		end = Min(last + 1, BatchEndSeq(&batch.header));
+		if (from >= end)
+			break;
+		if ((fate = settle_batch_fate(stream, state, &batch)) == FATE_FORGOTTEN)
+			return false;
+		if (fate != FATE_ABORTED)
+			continue;
+		tally->unused += end - from;
+		tally->run = (from == run_end ? tally->run : 0) + end - from;
+		run_end = end;
+	}
+	if (run_end != last + 1)
+		tally->run = 0;
+	return true;
+}
+
+/* How many of the numbers no retained batch has. */
+static bool
+count_unstored(Stream *stream, const StreamState *state, int64 first,
+			   int64 last, int64 *count)
+{
+	Found from;
+	Found to;
+
+	if (!store_seek(stream, state, SEEK_SEQ, first, &from) ||
+		!store_seek(stream, state, SEEK_SEQ, last + 1, &to))
+		return false;
+	*count = last - first + 1 - (to.mark.ordinal - from.mark.ordinal);
+	return true;
+}
+
+/*
+ * A number that no batch has may also be lost.  But if a range lacks just as
+ * many as it has holes, then each of those is a hole.
+ */
+static bool
+tally_holes(Stream *stream, const StreamState *state, const Range *range,
+			int64 first, int64 last, Tally *tally)
+{
+	int64 unstored;
+
+	if (!count_unstored(stream, state, range->first, range->last, &unstored))
+		return false;
+	*tally = (Tally){.exact = unstored == range->count};
+	return !tally->exact ||
+		   count_unstored(stream, state, first, last, &tally->unused);
+}
+
+/* first to last are within the range. */
+static bool
+tally_range(Stream *stream, const StreamState *state, const RangeSet *set,
+			const Range *range, int64 first, int64 last, Tally *tally)
+{
+	return set == &state->cold.voids
+			   ? tally_voids(stream, state, first, last, tally)
+			   : tally_holes(stream, state, range, first, last, tally);
+}
+
+/* Add to *count the set's numbers from first to last that range_count omits. */
+bool
+settle_count_unlisted(Stream *stream, const StreamState *state,
+					  const RangeSet *set, int64 first, int64 last,
+					  int64 *count)
+{
+	for (int i = 0; i < set->length; i++)
+	{
+		const Range *range = &set->ranges[i];
+		Range part = {Max(first, range->first), Min(last, range->last)};
+		Tally tally;
+
+		if (RangeIsExact(range) || part.last < part.first ||
+			RangeSpan(&part) == RangeSpan(range))
+			continue;
+		if (!tally_range(stream, state, set, range, part.first, part.last,
+						 &tally))
+			return false;
+		*count += Max(0, tally.unused - range_overlap(range, first, last));
+	}
+	return true;
+}
+
+/* How to split a merged range, if the tail is about to move into one. */
+bool
+settle_plan_split(Stream *stream, const StreamState *state, const RangeSet *set,
+				  int64 tail_seq, RangeSplit *split)
+{
+	split->at = -1;
+	for (int i = 0; i < set->length; i++)
+	{
+		const Range *range = &set->ranges[i];
+		Tally gone;
+		int64 left;
+
+		if (RangeIsExact(range) || tail_seq <= range->first ||
+			tail_seq > range->last + 1)
+			continue;
+		if (!tally_range(stream, state, set, range, range->first, tail_seq - 1,
+						 &gone))
+			return false;
+		left = range->count - gone.unused;
+		if (gone.exact && left >= 0 && left <= range->last + 1 - tail_seq)
+			*split = (RangeSplit){
+				i,
+				{range->first, tail_seq - gone.run - 1, gone.unused - gone.run},
+				{tail_seq - gone.run, tail_seq - 1, gone.run},
+				{tail_seq, range->last, left}};
+	}
+	return true;
 }

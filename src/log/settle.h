@@ -18,7 +18,12 @@ typedef enum Fate
 extern Fate settle_xid_fate(Stream *stream, TransactionId xid);
 extern Fate settle_batch_fate(Stream *stream, const StreamState *state,
 							  const Batch *batch);
-extern void settle_batches(Stream *stream, RangeSet *voided);
 extern TransactionId settle_oldest_xid(Stream *stream, TransactionId horizon);
+extern bool settle_count_unlisted(Stream *stream, const StreamState *state,
+								  const RangeSet *set, int64 first, int64 last,
+								  int64 *count);
+extern bool settle_plan_split(Stream *stream, const StreamState *state,
+							  const RangeSet *set, int64 tail_seq,
+							  RangeSplit *split);
 
 #endif

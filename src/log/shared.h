@@ -70,7 +70,7 @@ typedef struct StreamShared
 	/* The SQLSTATE of the sampler's last scrub, or 0 if that went well. */
 	pg_atomic_uint32 scrub_error;
 
-	/* The latest publisher to have committed; see unstored.c. */
+	/* The latest publisher to have committed; see evict.c. */
 	pg_atomic_uint64 last_commit_xid;
 	Unstored unstored; /* under append_lock */
 

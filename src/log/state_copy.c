@@ -15,7 +15,6 @@
 #include "log/evict.h"
 #include "log/settle.h"
 #include "log/state_copy.h"
-#include "log/unused.h"
 #include "utils/timestamp.h"
 
 /*
@@ -143,10 +142,10 @@ copy_used(const StateCopy *copy, int64 first, int64 last)
 	{
 		int64 unlisted = 0;
 
-		if (unused_unlisted(copy->stream, state, &state->cold.voids, first,
-							last, &unlisted) &&
-			unused_unlisted(copy->stream, state, &state->cold.holes, first,
-							last, &unlisted))
+		if (settle_count_unlisted(copy->stream, state, &state->cold.voids,
+								  first, last, &unlisted) &&
+			settle_count_unlisted(copy->stream, state, &state->cold.holes,
+								  first, last, &unlisted))
 			return Max(0, state_used(state, first, last) - unlisted);
 		store_copy_state(copy->stream, &newer);
 		state = &newer;
@@ -162,8 +161,8 @@ count_events(StateCopy *copy, const Mark *from, Lag *lag)
 	const Mark *end = &copy->end;
 	int64 unlisted = 0;
 
-	if (!unused_unlisted(copy->stream, state, &state->cold.voids, from->seq,
-						 end->seq - 1, &unlisted))
+	if (!settle_count_unlisted(copy->stream, state, &state->cold.voids,
+							   from->seq, end->seq - 1, &unlisted))
 		return false;
 	lag->events = Max(1, state_stored(state, from, end) - unlisted);
 	lag->voids = (Range){lag->batch.seq, end->seq - 1,
@@ -231,10 +230,10 @@ copy_measure(StateCopy *copy, int64 after_seq, Lag *lag)
 			state_lost(state, after_seq, &from, &copy->end, copy->last_seq);
 		if (lag->lost == 0)
 			return;
-		if (!unused_unlisted(copy->stream, state, &state->cold.holes,
-							 after_seq + 1, from.seq - 1, &unlisted) ||
-			!unused_unlisted(copy->stream, state, &state->cold.holes, from.seq,
-							 copy->end.seq - 1, &unlisted))
+		if (!settle_count_unlisted(copy->stream, state, &state->cold.holes,
+								   after_seq + 1, from.seq - 1, &unlisted) ||
+			!settle_count_unlisted(copy->stream, state, &state->cold.holes,
+								   from.seq, copy->end.seq - 1, &unlisted))
 			continue;
 		lag->lost = Max(0, lag->lost - unlisted);
 		return;

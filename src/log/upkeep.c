@@ -12,9 +12,62 @@
 #include "log/dedupe.h"
 #include "log/evict.h"
 #include "log/reservation.h"
+#include "log/settle.h"
 #include "log/shared.h"
+#include "log/store.h"
 #include "log/upkeep.h"
+#include "util/fault.h"
 #include "utils/timestamp.h"
+
+/*
+ * Move the settled point up to the first batch in flight.  voided, if given,
+ * collects the numbers found void.
+ */
+void
+upkeep_settle(Stream *stream, RangeSet *voided)
+{
+	StreamShared *shared = stream->shared;
+	StreamState *state = &shared->state;
+
+	AssertAppendLocked(shared);
+
+	/* After TRUNCATE, damaged batches must not be in anyone's way. */
+	if (stream->settings.trimmed_through >= state->hot.head.seq - 1 &&
+		!StateIsEmpty(state))
+		evict_all(stream, state, LOSS_TRIM, GetCurrentTimestamp());
+
+	while (state->hot.settled_pos < state->hot.head.pos)
+	{
+		Batch batch;
+		Fate fate;
+
+		store_read_header(stream, state, state->hot.settled_pos, &batch);
+		fate = settle_batch_fate(stream, state, &batch);
+		if (fate == FATE_RUNNING)
+			break;
+
+		if (fate == FATE_ABORTED)
+		{
+			/* Marked first: past the settled point, unmarked means committed.
+			 */
+			FAULT_POINT("settle_void");
+			if (stream->settings.durable)
+				journal_set_void(stream->rel, &state->cold.layout, batch.pos);
+			ring_set_state(&shared->ring, batch.pos, BATCH_VOID);
+			if (voided != NULL)
+				range_add(voided, batch.header.first_seq,
+						  BatchEndSeq(&batch.header) - 1, 0);
+		}
+
+		shared_begin_change(shared);
+		state_settle(state, &batch, fate == FATE_COMMITTED);
+		if (fate == FATE_COMMITTED)
+			atomic_raise(&shared->committed_seq, state->hot.settled_seq - 1);
+		else /* the floor passes void batches */
+			pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+		shared_end_change(shared);
+	}
+}
 
 /*
  * Settle and evict.  Returns the time to stamp a batch with.  If horizon is
@@ -34,7 +87,7 @@ upkeep_catch_up(Stream *stream, AckHorizon *horizon, bool *exact)
 		clock_follow(shared_begin_change(stream->shared), now);
 		shared_end_change(stream->shared);
 	}
-	settle_batches(stream, NULL);
+	upkeep_settle(stream, NULL);
 	if (horizon != NULL)
 	{
 		*exact = ack_horizon_cached(stream, horizon, now);
@@ -110,7 +163,7 @@ TransactionId
 upkeep_freeze(Stream *stream, TransactionId horizon)
 {
 	stream_lock(stream);
-	settle_batches(stream, NULL);
+	upkeep_settle(stream, NULL);
 	settle_and_save(stream);
 	horizon = dedupe_oldest_xid(stream, settle_oldest_xid(stream, horizon));
 	stream_unlock(stream);

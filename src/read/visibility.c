@@ -10,7 +10,7 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
-#include "log/unstored.h"
+#include "log/evict.h"
 #include "miscadmin.h"
 #include "read/visibility.h"
 #include "storage/predicate.h"
@@ -172,7 +172,7 @@ static bool
 may_have_lost_unseen(const Walk *walk)
 {
 	const Visibility *visibility = &walk->visibility;
-	Unstored unstored = unstored_copy(walk->copy->stream);
+	Unstored unstored = evict_unstored(walk->copy->stream);
 
 	if (walk->copy->stream->standby)
 		return has_lost_lately(walk);

@@ -57,11 +57,11 @@ sub dump_during
 	$dump->query('LOCK TABLE streams.ids IN ACCESS SHARE MODE') if $locks;
 	publish_ids($db, 2001 + 100 * $_, 2100 + 100 * $_) for 0 .. $later / 100 - 1;
 	$db->query('SELECT count(*) FROM depth');
-	my @rows = split /\n/, $dump->query("SELECT state FROM _saved_state WHERE state::jsonb ? 'ids'");
+	my @rows = split /\n/, $dump->query("SELECT state FROM streams._saved_state WHERE state::jsonb ? 'ids'");
 	my $warned = $dump->stderr =~ /may lack dedupe ids/ ? 'warned' : 'quiet';
 	$dump->query('COMMIT');
 	$db->query("SELECT drop_stream('ids'); SELECT create_stream('ids', dedupe_ids => 1000)");
-	$db->query("INSERT INTO _saved_state VALUES ('ids', '$_')") for @rows;
+	$db->query("INSERT INTO streams._saved_state VALUES ('ids', '$_')") for @rows;
 	return "$warned " . publish_ids($db, 501, 1500) . q{ } . publish_ids($db, 2001, 2100);
 }
 is(dump_during(5000, 1), 'quiet 0 100', 'a dump that has locked the stream has the ids of its snapshot, and no others') for 1 .. 2;
