@@ -13,5 +13,9 @@ extern bool letter_send(Consumer *consumer, const StoredEvent *stored,
 						Retry *retry);
 extern bool letter_read(const Consumer *consumer, const Event *letter,
 						StoredEvent *stored);
+extern LetterRow *letter_find_record(Consumer *consumer,
+									 const StoredEvent *letter, int64 seq);
+extern void letter_erase_records(Consumer *consumer, const char *key,
+								 int bytes);
 
 #endif

@@ -15,7 +15,6 @@
 #include "consumer/plain.h"
 #include "consumer/progress.h"
 #include "consumer/repair.h"
-#include "consumer/sent.h"
 #include "log/upkeep.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
@@ -316,7 +315,7 @@ redrive_letter(Consumer *consumer, const StoredEvent *letter, Redrive *redrive)
 	if (!letter_read(consumer, &letter->event, &stored) ||
 		stored.seq <= consumer->stream->settings.reset_through)
 		return true;
-	if ((sent = sent_find(consumer, letter, stored.seq)) == NULL)
+	if ((sent = letter_find_record(consumer, letter, stored.seq)) == NULL)
 		pass_over(&redrive->unrecorded, letter->seq);
 	else if (hold_event_bytes(&stored.event) > MAX_STREAM_BYTES)
 		ereport(WARNING,
@@ -512,7 +511,7 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 				&consumer,
 				partition_of_event(&event, 0, consumer.row.partitions), &row);
 			events += hold_erase_line(&consumer, &row, hold_line(&event, 0));
-			sent_erase_key(&consumer, key, bytes);
+			letter_erase_records(&consumer, key, bytes);
 			row.failed_error = row.retry.error = NULL;
 			partition_store(&consumer, &row);
 		}
