@@ -384,7 +384,7 @@ finish_command(const Command *command)
 
 	/* A damaged stream may have to go first.  The update leaves its rows
 	 * behind. */
-	if (extension_is_outdated())
+	if (extension_is_at_1_0())
 		return;
 	foreach(cell, command->dropped)
 		define_dropped(((DroppedStream *) lfirst(cell))->relid,

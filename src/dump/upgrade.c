@@ -1,6 +1,6 @@
 /*
  * upgrade.c
- *	  Serving a database of release 1.0.0 until its extension is updated.
+ *	  Serving a database of an earlier release until its extension is updated.
  *
  * Applications must be able to write all that time, so publishing works.  Any
  * other function may have other arguments than its C code now expects, or need
@@ -50,7 +50,7 @@ typedef struct OldConsumer
 	int64 partition_acked_seq[MAX_PARTITIONS];
 } OldConsumer;
 
-/* The functions of 1.0.0 whose declarations still suit this library. */
+/* The functions whose declarations suit this library in every release. */
 static bool
 works_before_update(const char *name)
 {
@@ -159,7 +159,7 @@ upgrade_lowest_ack(StateCopy *copy, bool moved_here)
 	LowestAck lowest = {.position = PG_INT64_MAX, .uncommitted = PG_INT64_MAX};
 	ListCell *cell;
 
-	if (!extension_is_outdated())
+	if (!extension_is_at_1_0())
 		return lowest_ack(copy, moved_here);
 	foreach(cell, read_old_consumers(copy->stream->relid))
 	{

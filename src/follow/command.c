@@ -333,7 +333,7 @@ transaction_callback(XactEvent event, void *arg)
 static void
 note_lapse(Oid stream, Oid table, const char *cause)
 {
-	if (!extension_is_outdated())
+	if (!extension_is_at_1_0())
 		state_note_missed_rows((Feed){stream, table}, cause);
 }
 

@@ -651,7 +651,7 @@ migration_finish(Command *command)
 			repair_trigger(lfirst(trigger));
 
 	/* pg_upgrade carries the extension's tables over as they are. */
-	if (!IsBinaryUpgrade && !extension_is_outdated())
+	if (!IsBinaryUpgrade && !extension_is_at_1_0())
 		follow_tables(&migration);
 
 	MemoryContextSwitchTo(caller_context);

@@ -26,7 +26,6 @@
 #include "relation/visit.h"
 #include "storage/pool.h"
 #include "util/background.h"
-#include "util/extension.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -143,7 +142,7 @@ sample_database(void)
 
 	/* The visit is one statement, so it waits for locked streams only once. */
 	SetCurrentStatementStartTimestamp();
-	usable = begin_transaction() && !extension_is_outdated();
+	usable = begin_transaction();
 	stream_free_dropped();
 	if (usable)
 	{

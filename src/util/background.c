@@ -20,6 +20,7 @@
 #include "storage/lock.h"
 #include "tcop/tcopprot.h"
 #include "util/background.h"
+#include "util/extension.h"
 #include "utils/guc_tables.h"
 #include "utils/inval.h"
 
@@ -119,7 +120,8 @@ background_can_connect(Oid database)
  * A command that drops the extension locks it first, and then its tables and
  * the streams in any order.  So that this cannot deadlock with us, each of our
  * transactions begins by keeping the extension from being dropped.  Returns
- * false if such a command has its lock, or is waiting for it.
+ * false if such a command has its lock, or is waiting for it; and also while
+ * the extension has yet to be updated.
  */
 bool
 background_hold_extension(void)
@@ -127,12 +129,12 @@ background_hold_extension(void)
 	LOCKTAG tag;
 
 	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, ExtensionRelationId,
-					   get_extension_oid("stream_ring", true), 0);
+					   get_extension_oid(EXTENSION_NAME, true), 0);
 	if (LockAcquire(&tag, AccessShareLock, false, true) ==
 		LOCKACQUIRE_NOT_AVAIL)
 		return false;
 	AcceptInvalidationMessages();
-	return true;
+	return !extension_is_outdated();
 }
 
 /* Fix a setting for the life of this process.  RESET comes back to it. */

@@ -19,8 +19,6 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#define PREVIOUS_VERSION "1.0.0"
-
 static bool answer_is_known;
 
 /* Changes to pg_extension are not announced, but each comes with functions'. */
@@ -30,15 +28,15 @@ forget_answer(Datum arg, int cache, uint32 hash)
 	answer_is_known = false;
 }
 
-/* Looks in pg_extension.  False if the extension is not installed. */
-static bool
-has_version(const char *version)
+/* Looks in pg_extension.  Without the extension there is nothing to update. */
+static const char *
+read_version(void)
 {
 	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	const char *version = EXTENSION_VERSION;
 	ScanKeyData key;
 	SysScanDesc scan;
 	HeapTuple tuple;
-	bool matches = false;
 	bool null;
 
 	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber,
@@ -47,20 +45,20 @@ has_version(const char *version)
 		systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
 	tuple = systable_getnext(scan);
 	if (tuple != NULL)
-		matches = strcmp(version, TextDatumGetCString(heap_getattr(
-									  tuple, Anum_pg_extension_extversion,
-									  RelationGetDescr(catalog), &null))) == 0;
+		version = TextDatumGetCString(
+			heap_getattr(tuple, Anum_pg_extension_extversion,
+						 RelationGetDescr(catalog), &null));
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
-	return matches;
+	return version;
 }
 
-/* Is this database still waiting for ALTER EXTENSION UPDATE?  Cheap. */
-bool
-extension_is_outdated(void)
+/* The release whose SQL objects this database has.  Cheap. */
+static const char *
+installed_version(void)
 {
 	static bool watching;
-	static bool outdated;
+	static char version[NAMEDATALEN];
 
 	if (!watching)
 		CacheRegisterSyscacheCallback(PROCOID, forget_answer, (Datum) 0);
@@ -72,7 +70,7 @@ extension_is_outdated(void)
 		answer_is_known = true;
 		PG_TRY();
 		{
-			outdated = has_version(PREVIOUS_VERSION);
+			strlcpy(version, read_version(), sizeof(version));
 		}
 		PG_CATCH();
 		{
@@ -81,7 +79,21 @@ extension_is_outdated(void)
 		}
 		PG_END_TRY();
 	}
-	return outdated;
+	return version;
+}
+
+/* Is this database still waiting for ALTER EXTENSION UPDATE? */
+bool
+extension_is_outdated(void)
+{
+	return strcmp(installed_version(), EXTENSION_VERSION) != 0;
+}
+
+/* That release had no tables for captures, and another one for consumers. */
+bool
+extension_is_at_1_0(void)
+{
+	return strcmp(installed_version(), "1.0.0") == 0;
 }
 
 /* For work that needs this release's tables or functions. */
@@ -96,7 +108,7 @@ extension_require_current(void)
 					EXTENSION_NAME),
 			 errdetail(
 				 "It is at version %s, and the server has loaded a later library. Publishing and capture work meanwhile.",
-				 PREVIOUS_VERSION),
+				 installed_version()),
 			 errhint("Run ALTER EXTENSION %s UPDATE, on the primary.",
 					 EXTENSION_NAME)));
 }

@@ -64,6 +64,7 @@ my $before = still($node);
 my $rights = dumped_rights($node);
 my $old_dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
 $node->command_ok([ 'pg_dump', '--format=custom', "--file=$old_dump", $node->connstr('postgres') ], 'release 1.1.0 makes a dump');
+ask($node, "SELECT create_stream('brief'), create_consumer('brief', 'gone', partitions => 1), publish('brief', '1')");
 
 my $standby = new_standby($node, 'standby');
 $standby->stop;
@@ -80,8 +81,13 @@ is( sqlstate(
 		ALTER TABLE items ADD note text DEFAULT 'none'; UPDATE items SET hidden = 'z' WHERE id = 2}),
 	'00000', 'before the update, publishing, capture and migrations work');
 is(sqlstate($node, "SELECT publish('strict', '14')"), 'SR003', 'and a full stream gives up only what was acknowledged');
+like(error_of($node, $_), qr/^55000 .*ALTER EXTENSION stream_ring UPDATE/s, "$_ names the command to run")
+  for "SELECT finish($lease)", "SELECT claim('jobs', 'workers')", "SELECT create_stream('more')";
+ask($node, "DROP TABLE streams.brief");
 
 ask($node, 'ALTER EXTENSION stream_ring UPDATE');
+is(ask($node, "SELECT count(*) FROM _consumer WHERE consumer = 'gone'; SELECT stream FROM _dropped_stream"),
+	"0\nbrief", 'a stream that was dropped meanwhile has left only its numbering');
 crash_and_restart($node);
 catch_up($node, $standby);
 same_inventory(still($_), $before, $_->name . ': streams, consumers and holds are as they were') for $node, $standby;
