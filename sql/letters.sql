@@ -18,6 +18,7 @@ BEGIN
 END $$;
 SELECT create_stream('lt'), create_stream('lt_dead', payload_type => 'text'), create_stream('lt_deader');
 SELECT create_consumer('lt', 'w', partitions => 1, max_attempts => 1, dead_letter => 'lt_dead');
+SELECT stream, bound, verdict FROM audit WHERE stream ~ '^lt' AND point = 'letter digests';
 
 -- A letter is repeated, and repeated with another payload, number, key and headers.
 SELECT publish('lt', '"real"', 'a', headers => '{"h": 1.50}');

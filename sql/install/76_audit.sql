@@ -52,7 +52,7 @@ BEGIN
        (SELECT count(*) AS readers,
                sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL) AS consumer_rows,
                sum(hold_bytes) AS hold_bytes, sum(held_bytes) AS held_bytes,
-               bool_or(lost_events > 0) AS any_loss,
+               count(dead_letter) AS senders, bool_or(lost_events > 0) AS any_loss,
                min(drain_rate) AS drain_rate,
                min(drain_rate) FILTER (WHERE delivery_age >= interval '1 second') AS lagging_drain_rate
         FROM stream_ring_internal.consumer_status(relid)) c;
@@ -93,6 +93,10 @@ BEGIN
   IF s.hold_bytes IS NOT NULL THEN
     RETURN NEXT ROW('held events', 'hold', s.hold_bytes, s.held_bytes, 'bytes', 'the partition waits', NULL, 'pass',
       'The hold_bytes of its shared consumers, for failed events and later ones of their keys.')::stream_ring._audit_row;
+  END IF;
+  IF s.senders > 0 THEN
+    RETURN NEXT ROW('letter digests', 'hold', 100000 * s.senders, NULL, 'rows', 'forgets the oldest', NULL, 'pass',
+      'For redrive.  Besides these, a consumer keeps one for each event that its dead-letter stream has.')::stream_ring._audit_row;
   END IF;
   RETURN QUERY
   SELECT 'ended captures', 'hold', 100::bigint, count(*) FILTER (WHERE c.ended), 'rows', 'forgets the oldest', NULL::boolean,
