@@ -25,6 +25,7 @@
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
+#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "util/compat.h"
@@ -184,12 +185,16 @@ hash_text(pg_cryptohash_ctx *context, const char *text, int bytes)
 	check_hash(context, pg_cryptohash_update(context, (const uint8 *) "", 1));
 }
 
-/* The digest of an event whose payload is text. */
+/* The digest of an event whose payload is text.  As text, the numbers in its
+ * headers can take 100 MB. */
 static bytea *
 digest_of(const Event *event)
 {
 	pg_cryptohash_ctx *context = pg_cryptohash_create(PG_SHA256);
 	bytea *digest = palloc(VARHDRSZ + PG_SHA256_DIGEST_LENGTH);
+	MemoryContext scratch = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring digest", ALLOCSET_SMALL_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(scratch);
 	StringInfoData space = {0};
 	const char *headers = "";
 
@@ -204,6 +209,8 @@ digest_of(const Event *event)
 	hash_text(context, event->payload, (int) event->payload_bytes);
 	check_hash(context, pg_cryptohash_final(context, (uint8 *) VARDATA(digest),
 											PG_SHA256_DIGEST_LENGTH));
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(scratch);
 	pg_cryptohash_free(context);
 	SET_VARSIZE(digest, VARHDRSZ + PG_SHA256_DIGEST_LENGTH);
 	return digest;

@@ -22,7 +22,6 @@
 #include "storage/predicate.h"
 #include "util/fault.h"
 #include "util/subtransaction.h"
-#include "util/json_numbers.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -189,8 +188,7 @@ storable_bytes(const Event *event, int64 largest)
 
 	if (event->key_bytes > MAX_KEY_BYTES ||
 		event->headers_bytes > MAX_HEADERS_BYTES ||
-		event->payload_bytes > MAX_PAYLOAD_BYTES ||
-		(event->headers != NULL && json_has_padded_number(event->headers)))
+		event->payload_bytes > MAX_PAYLOAD_BYTES)
 		return 0;
 	bytes = (int64) event_bytes(event);
 	return bytes <= largest ? bytes : 0;
@@ -215,14 +213,6 @@ report_oversized(Stream *stream, const Event *event, int code)
 				 "As jsonb, with any from stream_ring.headers, they have %u bytes, and the limit is %d.",
 				 event->headers_bytes, MAX_HEADERS_BYTES),
 			 errhint("Put the rest in the payload.")));
-	if (event->headers != NULL && json_has_padded_number(event->headers))
-		ereport(ERROR,
-				(errcode(code),
-				 errmsg("a number in the headers is too long for stream \"%s\"",
-						stream->name),
-				 errdetail("As text it is padded with more than %d zeros.",
-						   MAX_PADDING_ZEROS),
-				 errhint("Give it as a string.")));
 	if (event->payload_bytes > MAX_PAYLOAD_BYTES)
 		ereport(
 			ERROR,

@@ -92,8 +92,6 @@ my $restore_item = sub {
 };
 for my $case (
 	[ '22023', 'headers', "'[1, 2]'::jsonb" ],
-	[ '54000', 'headers', q{'{"a": [{"b": 1e131071}]}'::jsonb} ],
-	[ '54000', 'headers', q{'{"a": 1e-16000}'::jsonb} ],
 	[ '54000', 'headers', "jsonb_build_object('a', repeat('x', 9000))" ],
 	[ '54000', 'key', "repeat('x', 70000)" ],
 	[ '22P02', 'text_payload', "'{'" ])
@@ -102,11 +100,11 @@ for my $case (
 	my $publish = sprintf "SELECT publish('checked', %s, %s, headers => %s::text)", map { $_ eq $member ? $value : $_ eq 'headers' ? 'NULL' : "'1'" } qw(text_payload key headers);
 	is($tenant->sqlstate($publish) . ' ' . $restore_item->($held, "jsonb_build_object('$member', $value)"), "$state $state", "$member of $value is refused by both");
 }
-is($tenant->sqlstate($_), '54000', 'and so is such a number by any other way')
-  for q{INSERT INTO streams.checked (seq, published_at, payload, headers) VALUES (1, now(), '1', '{"a": 1e1000}')},
-  q{SELECT set_config('stream_ring.headers', '{"a": 1e1000}', true), publish('checked', '1')};
-is($tenant->sqlstate(q{SELECT publish('checked', '1', headers => format('{"a": 1e308, "b": 5e-324, "c": %s}', repeat('7', 3000)))}),
-	'00000', 'any double, and a number that is long as it stands, are taken');
+my $huge_numbers = q{('{"a": [' || repeat('1e131071, ', 9000) || '1]}')};
+is($tenant->sqlstate("INSERT INTO _saved_state VALUES ('checked', regexp_replace(\$\$$held\$\$, '\"headers\": null', '\"headers\": ' || $huge_numbers))"),
+	'54000', 'and so are headers that would be gigabytes as text');
+is($tenant->sqlstate(q{INSERT INTO streams.checked (seq, published_at, payload, headers) VALUES (1, now(), '1', '{"a": 1e1000}')}),
+	'00000', 'one long number is taken');
 is($restore_item->($held, "jsonb_build_object('error', repeat('x', 100000))"), '00000', 'a long error is taken');
 is($tenant->query("SELECT length(last_error) FROM held_keys WHERE stream = 'checked'"), 1000, 'and cut short');
 is($restore_item->($held, "'{}'"), 'XX001', 'an event is held once');
