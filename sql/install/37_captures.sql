@@ -168,8 +168,6 @@ FROM pg_catalog.pg_class s, stream_ring_internal.stream_captures(s.oid) f
 WHERE s.relkind = 'r' AND s.relam = (SELECT a.oid FROM pg_catalog.pg_am a WHERE a.amname = 'stream_ring');
 COMMENT ON VIEW captures IS 'each captured table, what its capture would miss, and its backfill';
 
-GRANT SELECT ON _capture_state, _backfill_state, captures TO PUBLIC;
-
 -- A stream has one alert of each kind, for however many tables.
 CREATE FUNCTION stream_ring_internal.capture_alerts(relid oid, stream text)
 RETURNS TABLE (consumer text, alert text, since timestamptz, detail text, hint text)

@@ -70,5 +70,3 @@ COMMENT ON VIEW memory IS 'the shared-memory pool of the whole server';
 CREATE FUNCTION stream_ring_internal.batch_bytes(event_bytes bigint, batch_events bigint, compression_ratio double precision DEFAULT 1)
 RETURNS double precision AS 'MODULE_PATHNAME', 'sr_batch_bytes' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
 COMMENT ON FUNCTION stream_ring_internal.batch_bytes IS 'internal: what one transaction''s events take in a ring, with all framing';
-
-GRANT SELECT ON _stream, streams, depth, depth_history, memory TO PUBLIC;

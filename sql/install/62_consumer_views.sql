@@ -71,5 +71,3 @@ COMMENT ON FUNCTION stream_ring_internal.stream_gaps IS 'internal: rows of the v
 CREATE VIEW eviction_gaps AS
 SELECT s.stream, f.* FROM _stream s, stream_ring_internal.stream_gaps(s.relid) f;
 COMMENT ON VIEW eviction_gaps IS 'the ranges of events that each consumer lost, and why';
-
-GRANT SELECT ON consumers, delivery_age, partitions, held_keys, eviction_gaps TO PUBLIC;

@@ -26,7 +26,6 @@ ALTER TABLE _budget ENABLE REPLICA TRIGGER skip_replicated;
 CREATE TABLE _budget_entry (stream text, stage text, entry jsonb) USING heap;
 COMMENT ON TABLE _budget_entry IS 'internal: the way into _budget; always empty';
 ALTER TABLE _budget_entry REPLICA IDENTITY FULL;
-GRANT INSERT ON _budget_entry TO PUBLIC;
 
 CREATE FUNCTION stream_ring_internal.check_budget_entry() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -152,4 +152,3 @@ SELECT s.stream, f.*
 FROM _stream s LEFT JOIN _budget b ON b.stream = s.relid, stream_ring_internal.stream_audit(s.relid, b.stages, b.soak) f
 WHERE NOT stream_ring_internal.is_scratch(s.stream);
 COMMENT ON VIEW audit IS 'every place that holds a stream''s data, its bound, and whether the budget holds';
-GRANT SELECT ON audit TO PUBLIC;

@@ -265,7 +265,6 @@ FROM _stream s
      LEFT JOIN _logged_alert l ON (l.stream, l.consumer, l.alert) = (s.relid, coalesce(f.consumer, ''), f.alert)
 WHERE NOT stream_ring_internal.is_scratch(s.stream);
 COMMENT ON VIEW alerts IS 'the alerts that are firing, what to do about each, and who responds';
-GRANT SELECT ON alerts TO PUBLIC;
 
 CREATE FUNCTION stream_ring_internal.alert_subject(alert text, stream text, consumer text) RETURNS text
 LANGUAGE sql STABLE PARALLEL SAFE

@@ -156,10 +156,8 @@ COMMENT ON ACCESS METHOD stream_ring_saved_state IS 'internal: carries streams''
 
 CREATE TABLE _saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
 COMMENT ON TABLE _saved_state IS 'internal: carries streams'' numbering through pg_dump';
-GRANT SELECT, INSERT ON _saved_state TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('_saved_state', '');
 
 CREATE TABLE streams._saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
 COMMENT ON TABLE streams._saved_state IS 'internal: carries streams'' dedupe ids and consumers through pg_dump';
-GRANT SELECT, INSERT ON streams._saved_state TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('streams._saved_state', '');

@@ -8,16 +8,23 @@ DECLARE
   command text;
 BEGIN
   FOR command IN
-    SELECT format('REVOKE ALL ON %s FROM %s', c.oid::regclass, a.grantee::regrole)
+    SELECT format('REVOKE ALL ON %s FROM %s', c.oid::regclass, coalesce(nullif(a.grantee, 0)::regrole::text, 'PUBLIC'))
     FROM pg_extension e JOIN pg_depend d ON (d.refclassid, d.refobjid, d.deptype) = (e.tableoid, e.oid, 'e')
          JOIN pg_class c ON (c.tableoid, c.oid) = (d.classid, d.objid), aclexplode(c.relacl) a
-    WHERE e.extname = 'stream_ring' AND a.grantee NOT IN (0, c.relowner)
+    WHERE e.extname = 'stream_ring' AND a.grantee <> c.relowner
     UNION
-    SELECT format('REVOKE CREATE ON SCHEMA %I FROM %s', n.nspname, a.grantee::regrole)
+    SELECT format('REVOKE CREATE ON SCHEMA %I FROM %s', n.nspname, coalesce(nullif(a.grantee, 0)::regrole::text, 'PUBLIC'))
     FROM pg_namespace n, aclexplode(n.nspacl) a
-    WHERE n.nspname = 'stream_ring_internal' AND a.grantee NOT IN (0, n.nspowner)
+    WHERE n.nspname = 'stream_ring_internal' AND a.grantee <> n.nspowner
   LOOP
     EXECUTE command;
   END LOOP;
 END
 $$;
+
+-- These check the caller's rights on each stream.
+GRANT SELECT ON _backfill_state, _capture_state, _stream, alerts, audit, captures, consumers, delivery_age, depth, depth_history,
+  eviction_gaps, held_keys, memory, partitions, streams TO PUBLIC;
+GRANT INSERT ON _budget_entry TO PUBLIC;
+GRANT SELECT, INSERT ON _saved_state, streams._saved_state TO PUBLIC;
+

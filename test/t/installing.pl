@@ -11,6 +11,12 @@ use Test::More;
 my $trap = q{CREATE FUNCTION stream_ring.format(text, text, text) RETURNS text LANGUAGE plpgsql
 	AS $$BEGIN RAISE 'trap ran as %', current_user; END$$};
 my $unsafe = qr/^42501 .*schema "(\w+)" is not safe for extension stream_ring/s;
+my $rights = q{
+	SELECT string_agg(DISTINCT relnamespace::regnamespace || '.' || relname || ' ' || privilege, ', ')
+	FROM pg_class, unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE,TRIGGER}'::text[]) privilege
+	WHERE relnamespace::regnamespace::text ~ '^stream' AND has_table_privilege('tenant', oid, privilege);
+	SELECT string_agg(DISTINCT proname, ', ') FROM pg_proc
+	WHERE pronamespace::regnamespace::text ~ '^stream' AND NOT has_function_privilege('tenant', oid, 'EXECUTE')};
 
 sub tenants_database
 {
@@ -43,8 +49,8 @@ for my $case (
 	like($error, $reason, 'with the reason');
 }
 
-tenants_database($node, 'prepared', 'CREATE SCHEMA stream_ring; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO tenant;
-	ALTER DEFAULT PRIVILEGES GRANT ALL ON SCHEMAS TO tenant; CREATE EXTENSION stream_ring WITH SCHEMA stream_ring');
+tenants_database($node, 'prepared', 'CREATE SCHEMA stream_ring; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO tenant, PUBLIC;
+	ALTER DEFAULT PRIVILEGES GRANT ALL ON SCHEMAS TO tenant, PUBLIC; CREATE EXTENSION stream_ring WITH SCHEMA stream_ring');
 is( ask(
 		$node, q{
 		SELECT count(*) > 5, count(*) FILTER (WHERE has_table_privilege('tenant', oid, 'UPDATE, DELETE, TRIGGER')),
@@ -70,7 +76,10 @@ for my $release ([ '1.0.0', released_install('1.0.0') ], [ '1.1.0', released_ins
 	like(error_of($old, $update, 'shop'), $unsafe, "the update from $version is refused too");
 	ask($old, 'ALTER SCHEMA stream_ring OWNER TO CURRENT_USER', 'shop');
 	like(error_of($old, $update, 'shop'), $unsafe, "while the role's function is there");
+	ask($old, 'ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO tenant, PUBLIC', 'shop');
+	ask($old, 'ALTER DEFAULT PRIVILEGES REVOKE ALL ON FUNCTIONS FROM PUBLIC', 'shop') if $version ne '1.0.0';
 	is(sqlstate($old, "DROP FUNCTION stream_ring.format; $update", dbname => 'shop'), '00000', 'and then goes through');
+	is(ask($old, $rights, 'shop'), ask($node, $rights), 'default privileges neither add rights to what is new, nor take any');
 	$old->stop;
 }
 

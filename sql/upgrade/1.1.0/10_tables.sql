@@ -6,3 +6,8 @@
 --
 -- So users' grants, and their objects that use ours, are not touched.
 
+CREATE VIEW stream_ring_internal.members AS
+SELECT d.classid, d.objid
+FROM pg_depend d JOIN pg_extension e ON (d.refclassid, d.refobjid) = (e.tableoid, e.oid)
+WHERE d.deptype = 'e' AND e.extname = 'stream_ring';
+CREATE UNLOGGED TABLE stream_ring_internal.old_members USING heap AS TABLE stream_ring_internal.members;

@@ -28,5 +28,4 @@ ALTER TABLE _letter ENABLE REPLICA TRIGGER skip_replicated;
 INSERT INTO _letter SELECT stream, consumer, 0, 0, clock_timestamp(), 0 FROM _consumer WHERE partitions > 0;
 
 CREATE TABLE streams._saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
-GRANT SELECT, INSERT ON streams._saved_state TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('streams._saved_state', '');
