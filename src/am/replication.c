@@ -35,7 +35,6 @@
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
-#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 PG_FUNCTION_INFO_V1(sr_skip_row);
@@ -138,7 +137,6 @@ unsubscribe_own_tables(const char *name)
 {
 	Oid subscription = get_subscription_oid(name, false);
 	Oid extension = get_extension_oid(EXTENSION_NAME, true);
-	Oid schema = get_namespace_oid(EXTENSION_SCHEMA, true);
 	ListCell *cell;
 
 	foreach(cell, subscribed_tables())
@@ -148,7 +146,6 @@ unsubscribe_own_tables(const char *name)
 		if (row->srsubid == subscription && OidIsValid(extension) &&
 			(row->srsubstate == SUBREL_STATE_INIT ||
 			 row->srsubstate == SUBREL_STATE_READY) &&
-			get_rel_namespace(row->srrelid) == schema &&
 			getExtensionOfObject(RelationRelationId, row->srrelid) == extension)
 			RemoveSubscriptionRel(subscription, row->srrelid);
 	}

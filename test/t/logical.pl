@@ -52,7 +52,7 @@ ask($subscriber, 'ALTER SUBSCRIPTION everything REFRESH PUBLICATION');
 await($subscriber, 'SELECT count(*) = 21 AND EXISTS (TABLE later) FROM ledger');
 same_inventory(inventory($subscriber), $own, "tables replicate, later ones too, and the subscriber's streams and consumers stay as they are");
 is(ask($subscriber, 'SELECT count(*) FROM _budget'), 0, 'as do its stages');
-is(ask($subscriber, "SELECT count(*) FROM pg_subscription_rel WHERE srrelid::regclass::text ~ '^_'"),
+is(ask($subscriber, "SELECT count(*) FROM pg_subscription_rel WHERE srrelid::regclass::text ~ '^(streams[.])?_'"),
 	0, "no subscription lists the extension's tables, even after a refresh");
 unlike(slurp_file($subscriber->logfile), qr/conflict detected|did not find row/, 'so their changes meet no conflict');
 
