@@ -289,41 +289,53 @@ slow_seats(const Pass *pass)
 	return seats;
 }
 
-/*
- * When a turn may be ended for a waiting handler.  A slow handler was promised
- * time, unless its owner has more than its part of the seats for slow ones.
- */
-static int64
-turn_is_safe_until(const Seat *seat, const Handler *waiting)
+/* Of two busy seats, the one whose turn began later.  The first may be NULL. */
+static Seat *
+later_turn(Seat *a, Seat *b)
 {
-	if (!seat->handler->slow ||
-		(waiting->slow &&
-		 seats_of_owner(seat->handler) > seats_of_owner(waiting) + 1))
-		return seat->turn_began + QUICK_TURN_MS;
-	return seat->turn_began + SLOW_TURN_MS;
+	return a != NULL && a->last_turn > b->last_turn ? a : b;
 }
 
-/* The latest of other owners' turns that have gone on too long, or NULL. */
+/*
+ * The turn to end for a waiting handler, or NULL.  A slow handler was promised
+ * time, unless its owner has more than its part of the seats.  Only the latest
+ * of those promises runs out.  Otherwise calls that take longer would end each
+ * other in turn, and none would ever finish.
+ */
 static Seat *
 find_overdue(const Pass *pass, const Handler *waiting)
 {
-	Seat *latest = NULL;
+	Seat *overdue = NULL;
+	Seat *promised = NULL;
 
 	for (int i = 0; i < max_worker_processes; i++)
 	{
 		Seat *seat = &roster->seats[i];
+		int lead;
 
 		if (seat->state != SEAT_BUSY || seat->preempted ||
-			seat->process == NULL || same_owner(seat->handler, waiting) ||
-			pass->now < turn_is_safe_until(seat, waiting))
+			same_owner(seat->handler, waiting))
 			continue;
 
 		/* Ending a wait for a standby would show others a commit too soon. */
-		if (seat->process->syncRepState == SYNC_REP_NOT_WAITING &&
-			(latest == NULL || seat->turn_began > latest->turn_began))
-			latest = seat;
+		if (seat->process != NULL &&
+			seat->process->syncRepState != SYNC_REP_NOT_WAITING)
+			continue;
+
+		lead = seats_of_owner(seat->handler) - seats_of_owner(waiting);
+		if (!seat->handler->slow || lead > 1)
+		{
+			if (seat->process != NULL &&
+				pass->now >= seat->turn_began + QUICK_TURN_MS)
+				overdue = later_turn(overdue, seat);
+		}
+		else if (lead == 1)
+			promised = later_turn(promised, seat);
 	}
-	return latest;
+	if (overdue == NULL && promised != NULL &&
+		pass->now >= promised->turn_began + SLOW_TURN_MS)
+		return promised;
+	return overdue;
 }
 
 /* Is this a slow handler, and have those all the seats that they may? */
