@@ -34,6 +34,7 @@
 #include "capture/gate.h"
 #include "follow/chunk.h"
 #include "follow/key_scan.h"
+#include "follow/locks.h"
 #include "publish/pending.h"
 #include "util/compat.h"
 #include "util/fault.h"
@@ -62,6 +63,14 @@ struct Chunk
 	Bitmapset *tested;	 /* the condition's columns, as from pull_varattnos */
 	bytea *first_tested; /* their values in the first row */
 };
+
+/* An attempt to lock a chunk's first row. */
+typedef struct RowLock
+{
+	const ChunkSource *source;
+	Chunk *chunk;
+	bool found;
+} RowLock;
 
 /* A parse error's position is in the condition, not in the CALL. */
 static void
@@ -315,11 +324,14 @@ save_progress(const ChunkSource *source, const Chunk *chunk, int count)
  * is locked and read again, which puts the event in order as a writer's is,
  * with no need of the gate.  Its writers are waiting, so the condition is not
  * run: the answer stands if the columns that it tests are as they were.  If so,
- * this makes that row the whole chunk, and returns true.
+ * this makes that row the whole chunk.  Takes a RowLock.
  */
-static bool
-lock_first_row(const ChunkSource *source, Chunk *chunk)
+static void
+lock_first_row(void *arg)
 {
+	RowLock *attempt = arg;
+	const ChunkSource *source = attempt->source;
+	Chunk *chunk = attempt->chunk;
 	TupleTableSlot *slot = table_slot_create(source->table, NULL);
 	ChunkRow *row = &chunk->rows[0];
 	TM_FailureData failure;
@@ -347,7 +359,23 @@ lock_first_row(const ChunkSource *source, Chunk *chunk)
 		chunk->count = 1;
 	}
 	ExecDropSingleTupleTableSlot(slot);
-	return found;
+	attempt->found = found;
+}
+
+/*
+ * Whoever has the row may keep it for long, or be a migration that next waits
+ * for the backfill.  So the wait is short.  It grows with each failure, or a
+ * long queue of writers could keep the row for ever.
+ */
+static bool
+try_to_lock_first_row(const ChunkSource *source, Chunk *chunk)
+{
+	RowLock attempt = {source, chunk};
+	long patience_ms =
+		MAX_CHUNK_MS * (source->pace->changes - CHANGES_BEFORE_LOCK + 1L);
+
+	return locks_try_briefly(&patience_ms, lock_first_row, &attempt) &&
+		   attempt.found;
 }
 
 /*
@@ -411,7 +439,7 @@ chunk_publish(const ChunkSource *source, Chunk *chunk)
 	if (chunk->count > 0 && held_up_by != NULL)
 		return held_up_by;
 	if (chunk->count > 0 && pace->changes >= CHANGES_BEFORE_LOCK &&
-		lock_first_row(source, chunk))
+		try_to_lock_first_row(source, chunk))
 		save_progress(source, chunk, count);
 	else
 		count = close_gate_on_current(source, chunk);

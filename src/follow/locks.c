@@ -1,6 +1,6 @@
 /*
  * locks.c
- *	  How a migration waits for the tables and streams that it affects.
+ *	  How migrations and backfills wait for what others have locked.
  */
 #include "postgres.h"
 

@@ -1,6 +1,6 @@
 /*
  * locks.h
- *	  How a migration waits for the tables and streams that it affects.
+ *	  How migrations and backfills wait for what others have locked.
  */
 #ifndef SR_FOLLOW_LOCKS_H
 #define SR_FOLLOW_LOCKS_H

@@ -107,6 +107,21 @@ for my $changes (1 .. 6)
 	is(rows_read(), '', "a row that fails the condition after $changes changes is left out");
 }
 
+# A migration takes a row between its last change and the backfill's attempt to lock it.
+$tenant->query('UPDATE t SET n = 0');
+$admin->query('SELECT pg_advisory_lock(1)');
+backfill('id = 2 AND (n > 4 OR bump(id) AND (n < 4 OR stop()))');
+$tenant->await_blocked('Lock');
+$writer->start('BEGIN; LOCK stream_ring._backfill');
+$writer->await_blocked('Lock');
+$admin->query('SELECT pg_advisory_unlock(1)');
+$writer->result;
+$admin->query('BEGIN; UPDATE tenant.t SET n = 100 WHERE id = 2');
+$writer->query('COMMIT');
+is($admin->sqlstate('ALTER TABLE tenant.t ADD x int; COMMIT') . ' ' . $tenant->finish,
+	'00000 00000', 'a migration that has updated a busy row is in no deadlock with the backfill');
+is(rows_read(), '2:8', 'which publishes that row');
+
 # A gate is only ever closed for a moment, so a fault point holds it so.
 sub close_gate
 {
