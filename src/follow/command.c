@@ -32,6 +32,7 @@
 #include "follow/repair.h"
 #include "follow/shape.h"
 #include "follow/state.h"
+#include "relation/open.h"
 #include "util/extension.h"
 
 /* A command that is running.  Its notes are in TopTransactionContext. */
@@ -119,8 +120,17 @@ note_cast(Command *command, Form_pg_cast cast)
 }
 
 static void
+note_schema(Command *command, Form_pg_namespace schema)
+{
+	command->owner = schema->nspowner;
+	command->renamed_schema = true;
+}
+
+/* A table that is renamed or moved takes its row type along. */
+static void
 note_type(Command *command, const Node *statement, Oid type)
 {
+	command->owner = ((Form_pg_type) row_of(TypeRelationId, type))->typowner;
 	if (statement != NULL && IsA(statement, AlterEnumStmt) &&
 		((const AlterEnumStmt *) statement)->oldVal != NULL)
 		command->retyped = lappend_oid(command->retyped, type);
@@ -158,7 +168,7 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	else if (class == RelationRelationId)
 		note_relation(command, access, object, column);
 	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
-		command->renamed_schema = true;
+		note_schema(command, row_of(class, object));
 	else if (class == TypeRelationId && access == OAT_POST_ALTER)
 		note_type(command, innermost->statement, object);
 	else if (class == ConstraintRelationId)
@@ -168,24 +178,36 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	MemoryContextSwitchTo(caller_context);
 }
 
+/* The relation that a statement alters, and leaves under that name, or NULL. */
+static const RangeVar *
+named_relation(const Node *statement)
+{
+	const RenameStmt *rename = (const RenameStmt *) statement;
+
+	if (IsA(statement, AlterTableStmt))
+		return ((const AlterTableStmt *) statement)->relation;
+	if (IsA(statement, CreateTrigStmt))
+		return ((const CreateTrigStmt *) statement)->relation;
+	if (IsA(statement, RenameStmt) && (rename->renameType == OBJECT_COLUMN ||
+									   rename->renameType == OBJECT_ATTRIBUTE))
+		return rename->relation;
+	return NULL;
+}
+
 /*
  * Some forms of ALTER TABLE do not tell the hook of the table.  Nor would it
  * know a capture trigger that another function's has replaced.
  */
 static void
-note_named_table(Running *running)
+note_named_table(Command *command, const Node *statement)
 {
-	const Node *statement = running->statement;
-	Oid relid = InvalidOid;
+	const RangeVar *name = named_relation(statement);
+	Oid relid = name ? RangeVarGetRelid(name, NoLock, true) : InvalidOid;
 
-	if (statement != NULL && IsA(statement, AlterTableStmt))
-		relid = RangeVarGetRelid(((const AlterTableStmt *) statement)->relation,
-								 NoLock, true);
-	else if (statement != NULL && IsA(statement, CreateTrigStmt))
-		relid = RangeVarGetRelid(((const CreateTrigStmt *) statement)->relation,
-								 NoLock, true);
-	if (OidIsValid(relid))
-		running->command.tables = lappend_oid(running->command.tables, relid);
+	if (!OidIsValid(relid))
+		return;
+	command->tables = lappend_oid(command->tables, relid);
+	command->owner = relid_owner(relid);
 }
 
 /* Does the work with the hook taking notes, and then acts on them. */
@@ -209,7 +231,8 @@ run_watched(void (*work)(void *), void *arg, const Node *statement)
 	}
 	PG_END_TRY();
 
-	note_named_table(&running);
+	if (statement != NULL)
+		note_named_table(command, statement);
 	if (command->tables != NIL || command->types != NIL ||
 		command->retyped != NIL || command->renamed_schema)
 		migration_finish(command);

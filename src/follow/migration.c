@@ -8,10 +8,12 @@
  * one ALTER or DROP event, published with writers locked out, so that it
  * comes between the rows of the old shape and those of the new.
  *
- * Anyone can capture a table that uses another role's type or schema, and then
- * lock the table or put the stream out of service.  So only a user who owns
- * both waits for them, or fails with them.  For any other, what cannot be done
- * at once is given up, and the table then needs a backfill.
+ * A command of a table's owner waits for the table and its stream, and fails
+ * with them, as a write does.  So does anyone's command that alters an object
+ * of that owner's.  But anyone can capture a table that uses another role's
+ * type or schema, and then lock the table or fill the stream.  So for any other
+ * command, what cannot be done at once is given up, and the table then needs a
+ * backfill.
  */
 #include "postgres.h"
 
@@ -28,11 +30,12 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/acl.h"
 #include "utils/fmgroids.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "capture/event.h"
 #include "capture/order.h"
@@ -74,6 +77,7 @@ typedef struct News
 	bool reshaped;			 /* the events of its rows now read differently */
 	const char *missed_rows; /* why rows changed without events, or NULL */
 	const char *if_any_rows; /* the same, unless the table is empty */
+	bool required;			 /* the command fails if it cannot be published */
 } News;
 
 /* A table that the command has touched.  Either shape may be NULL. */
@@ -236,12 +240,30 @@ feed_of(const CaptureTrigger *trigger)
 
 /* Rights over the owner do not count, or every table would be a superuser's. */
 static bool
-is_own(Oid relid)
+acts_for(const Migration *migration, Oid owner)
 {
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+	return OidIsValid(owner) &&
+		   (owner == GetUserId() || owner == migration->command->owner);
+}
 
-	return tuple != NULL &&
-		   ((Form_pg_class) GETSTRUCT(tuple))->relowner == GetUserId();
+/*
+ * A full or locked stream will soon take the event.  One that is out of service
+ * may never, and so fails only its own owner's commands.
+ */
+static bool
+is_required(const News *news)
+{
+	Oid owner = relid_owner(news->feed.stream);
+	StreamSettings settings;
+
+	if (!OidIsValid(owner) ||
+		!acts_for(news->migration, news->dropped
+									   ? news->dropped->owner
+									   : relid_owner(news->feed.table)))
+		return false;
+	settings_parse(settings_fetch_options(news->feed.stream),
+				   news->trigger->trigger.tgargs[0], &settings);
+	return owner == GetUserId() || !(settings.moved || settings.following);
 }
 
 /* A LossReporter. */
@@ -277,21 +299,30 @@ add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 	return news;
 }
 
-/* Publishes an ALTER or a DROP. */
+/*
+ * Publishes an ALTER or a DROP.  Whoever alters a type does not choose which
+ * streams hear of that, so the session's headers stay out of strangers' events.
+ */
 static void
-announce(Migration *migration, const CaptureTrigger *trigger, const char *op,
-		 const TableShape *table, const char *members)
+announce(const News *news, const char *op, const TableShape *table,
+		 const char *members)
 {
-	Event event = event_of_table(
-		op, capture_table_members(table->schema, table->name), members);
+	int level = NewGUCNestLevel();
 	Stream stream;
+	Event event;
 
-	stream_open(&stream, trigger->trigger.tgargs[0], STREAM_CAPTURE);
-	order_publish_barrier(&stream, &event, trigger->relid,
-						  MomentOfCommand(migration->command->last));
-	if (table->owner != GetUserId() || !is_own(stream.relid))
-		pending_make_optional(&stream, trigger->relid, note_unannounced);
+	if (!has_privs_of_role(GetUserId(), table->owner))
+		set_config_option("stream_ring.headers", "", PGC_USERSET, PGC_S_SESSION,
+						  GUC_ACTION_SAVE, true, 0, false);
+	event = event_of_table(
+		op, capture_table_members(table->schema, table->name), members);
+	stream_open(&stream, news->trigger->trigger.tgargs[0], STREAM_CAPTURE);
+	order_publish_barrier(&stream, &event, news->feed.table,
+						  MomentOfCommand(news->migration->command->last));
+	if (!news->required)
+		pending_make_optional(&stream, news->feed.table, note_unannounced);
 	stream_close(&stream);
+	AtEOXact_GUC(true, level);
 }
 
 /* A trigger of capture_table's, or a copy of one, is new. */
@@ -485,17 +516,13 @@ follow_table(Migration *migration, Oid relid)
 						 capture_triggers_of(relid, migration->before),
 					 .triggers = capture_triggers_of(relid, migration->after)};
 	List *triggers = list_concat_copy(table.old_triggers, table.triggers);
-	bool own;
 	ListCell *cell;
 
 	if (triggers == NIL)
 		return;
 	table.before = table_shape_read(relid, migration->before);
 	table.after = table_shape_read(relid, migration->after);
-	own = (table.after ? table.after : table.before)->owner == GetUserId();
-	foreach(cell, triggers)
-		own &= is_own(feed_of(lfirst(cell)).stream);
-	if (own)
+	if (acts_for(migration, (table.after ? table.after : table.before)->owner))
 		compare_triggers(&table);
 	else if (!locks_try_briefly(&migration->patience_ms, compare_triggers,
 								&table))
@@ -561,7 +588,7 @@ announce_alter(void *arg)
 								 capture_options_read(&old->trigger)};
 
 	cause = why_rows_changed(news, trigger->relid);
-	announce(news->migration, trigger, "ALTER", after.table,
+	announce(news, "ALTER", after.table,
 			 captured_shape_describe(&before, &after, cause != NULL));
 	UnregisterSnapshot(snapshot);
 	if (cause != NULL)
@@ -573,7 +600,7 @@ announce_drop(void *arg)
 {
 	const News *news = arg;
 
-	announce(news->migration, news->trigger, "DROP", news->dropped, "");
+	announce(news, "DROP", news->dropped, "");
 }
 
 /*
@@ -591,7 +618,8 @@ lock_out_writers(Migration *migration)
 	{
 		News *news = lfirst(cell);
 
-		if (news->reshaped && is_own(news->feed.table))
+		if (news->reshaped &&
+			acts_for(migration, relid_owner(news->feed.table)))
 			own = lappend_oid(own, news->feed.table);
 		else if (news->reshaped &&
 				 !locks_try_briefly(&migration->patience_ms,
@@ -619,10 +647,9 @@ follow_tables(Migration *migration)
 		News *news = lfirst(cell);
 		void (*publish)(void *) =
 			news->dropped ? announce_drop : announce_alter;
-		bool own_table = news->dropped ? news->dropped->owner == GetUserId()
-									   : is_own(news->feed.table);
 
-		if (own_table && is_own(news->feed.stream))
+		news->required = is_required(news);
+		if (news->required)
 			publish(news);
 		else if (!locks_try_briefly(&migration->patience_ms, publish, news))
 			state_note_missed_rows(news->feed, UNANNOUNCED);

@@ -18,6 +18,7 @@ typedef struct Command
 {
 	CommandId first; /* the catalogs as of this id are as they were before */
 	CommandId last;	 /* of its own work, which event triggers come after */
+	Oid owner;		 /* of the object that it alters by name, if it does */
 	List *tables;	 /* OIDs */
 	List *altered;	 /* Column pointers */
 	List *types;	 /* OIDs of those that were altered */

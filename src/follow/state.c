@@ -14,9 +14,7 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
 #include "catalog/namespace.h"
-#include "catalog/pg_class.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "executor/spi.h"
@@ -25,7 +23,6 @@
 #include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "follow/state.h"
 #include "relation/open.h"
@@ -61,13 +58,12 @@ PG_FUNCTION_INFO_V1(sr_restore_capture);
 static Oid
 state_owner(void)
 {
-	Oid relid = get_relname_relid("_capture",
-								  get_namespace_oid(EXTENSION_SCHEMA, false));
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
+	Oid owner = relid_owner(get_relname_relid(
+		"_capture", get_namespace_oid(EXTENSION_SCHEMA, false)));
 
-	if (!HeapTupleIsValid(tuple))
+	if (!OidIsValid(owner))
 		elog(ERROR, "cache lookup failed for relation stream_ring._capture");
-	return ((Form_pg_class) GETSTRUCT(tuple))->relowner;
+	return owner;
 }
 
 /* Within SPI.  Plans last as long as the backend. */

@@ -98,17 +98,20 @@ has_rights(Oid relid, Oid role, AclMode any_of)
 	return pg_class_aclcheck_ext(relid, role, any_of, &missing) == ACLCHECK_OK;
 }
 
+/* Needs no lock on the relation; InvalidOid if it is gone. */
+Oid
+relid_owner(Oid relid)
+{
+	return GetSysCacheOid1(RELOID, Anum_pg_class_relowner,
+						   ObjectIdGetDatum(relid));
+}
+
 static bool
 owns(Oid relid, Oid role)
 {
-	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
-	Oid owner;
+	Oid owner = relid_owner(relid);
 
-	if (!HeapTupleIsValid(tuple))
-		return false;
-	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
-	ReleaseSysCache(tuple);
-	return has_privs_of_role(role, owner);
+	return OidIsValid(owner) && has_privs_of_role(role, owner);
 }
 
 /* Needs no lock on the stream; false if it is gone. */

@@ -25,6 +25,7 @@ extern const struct TableAmRoutine *stream_table_am;
 
 extern bool relation_is_stream(Relation rel);
 extern bool relid_is_stream(Oid relid);
+extern Oid relid_owner(Oid relid);
 extern bool stream_permits(Oid relid, StreamAccess access, Oid role);
 extern Oid stream_lookup(const char *name, StreamAccess access,
 						 bool missing_ok);

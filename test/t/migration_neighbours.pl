@@ -1,5 +1,6 @@
 # Whatever state a tenant's capture or stream is in, another role's DDL goes
-# through, and the capture is then known to need a backfill.
+# through, and the capture is then known to need a backfill.  DDL on the tenant's
+# own objects is announced, whoever runs it.
 
 use strict;
 use warnings;
@@ -106,6 +107,7 @@ is($admin->query("SELECT payload->>'rows_changed' FROM streams.s$n WHERE payload
 
 # This holds the table, its trigger and its row of _capture.
 set_up(++$n, '');
+$admin->query("ALTER SCHEMA t$n OWNER TO other; GRANT USAGE ON SCHEMA t$n TO tenant");
 $tenant->query("BEGIN; ALTER TABLE t$n.t ADD x int DEFAULT 1");
 is(alter_types($n), $all_succeed, 'an open migration of the table holds up no change of a type');
 is($admin->sqlstate("ALTER SCHEMA t$n RENAME TO u$n"), '00000', 'nor a rename of its schema');
@@ -130,11 +132,42 @@ set_up(++$n, $small);
 $tenant->query(fill($n));
 is($tenant->sqlstate("ALTER TABLE t$n.t ADD x int"), 'SR003', 'the owner of both table and stream is refused rather than lose the event');
 
+# The table and its type are the other's, and the stream is the tenant's.
 $other->query(
-	q{CREATE TABLE p1.parted (id int) PARTITION BY LIST (id); GRANT SELECT, TRIGGER ON p1.parted TO tenant});
-$tenant->query(q{SELECT capture_table('p1.parted', 's0'); BEGIN; LOCK streams.s0});
-is($other->sqlstate('CREATE TABLE p1.part PARTITION OF p1.parted DEFAULT; ALTER TABLE p1.parted ADD x int'),
-	'00000', 'a table\'s owner does not wait for the stream that another has it feed');
+	q{CREATE SCHEMA app; CREATE TYPE app.mood AS ENUM ('sad'); CREATE TYPE app.pair AS (a int);
+	  CREATE TABLE app.t (id int PRIMARY KEY, m app.mood, p app.pair, a int) PARTITION BY LIST (id);
+	  CREATE TABLE app.part PARTITION OF app.t FOR VALUES IN (1, 2)});
+$tenant->query(qq{SELECT create_stream('app' $small), create_consumer('app', 'c')});
+$admin->query(q{SELECT capture_table('app.t', 'app')});
+$tenant->query(q{SELECT count(publish('app', '1')) FROM generate_series(1, 10)});
+for my $sql (
+	'ALTER TABLE app.t ADD x int', 'ALTER TABLE app.t DROP a',
+	'ALTER TABLE app.t RENAME a TO b', 'ALTER TABLE app.t RENAME TO u',
+	'ALTER SCHEMA app RENAME TO shop', q{ALTER TYPE app.mood ADD VALUE 'glad'},
+	'ALTER TYPE app.pair RENAME ATTRIBUTE a TO b', 'ALTER TABLE app.t DETACH PARTITION app.part')
+{
+	is($other->sqlstate($sql) . ' ' . $admin->sqlstate($sql), 'SR003 SR003',
+		"a full stream refuses the table's owner and a superuser, as it would a write: $sql");
+}
+
+$tenant->query('TRUNCATE streams.app; BEGIN; LOCK streams.app');
+is($admin->sqlstate('SET lock_timeout = 300; ALTER TABLE app.t ADD x int'), '55P03', 'they wait for its lock too');
 $tenant->query('ROLLBACK');
+$other->query('BEGIN; INSERT INTO app.part VALUES (1)');
+is($admin->sqlstate('ALTER SCHEMA app RENAME TO shop'), '55P03', 'and for the table\'s writers');
+$other->query('COMMIT');
+$admin->query('RESET lock_timeout');
+is($admin->query(q{SELECT needs_backfill FROM captures WHERE stream = 'app'}), 'f', 'so nothing goes unannounced');
+
+$tenant->query('ALTER TABLE streams.app SET (moved = true)');
+is($other->sqlstate('ALTER TABLE app.t ADD x int') . ' ' . $admin->sqlstate('ALTER TABLE app.t ADD y int'),
+	'00000 00000', 'another role\'s stream that has moved fails neither');
+
+set_up(++$n, '');
+$_->query(q{SET stream_ring.headers = '{"user": "ann"}'}) for $other, $admin;
+$other->query("ALTER TYPE o$n.mood ADD VALUE 'glad'");
+$admin->query("ALTER TABLE t$n.t ADD x int");
+is($admin->query("SELECT string_agg(coalesce(headers->>'user', '-'), ' ' ORDER BY seq) FROM streams.s$n"),
+	'- ann', 'a session\'s headers stay out of the events of a table that is not its own');
 
 done_testing();
