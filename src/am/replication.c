@@ -35,6 +35,7 @@
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 PG_FUNCTION_INFO_V1(sr_skip_row);
