@@ -60,7 +60,8 @@ static const LOCKMODE access_locks[] = {
 static const AclMode audited_as[STREAM_EXCLUSIVE + 1] = {
 	[STREAM_READ] = ACL_SELECT,
 	[STREAM_PUBLISH] = ACL_INSERT,
-	[STREAM_TRIM] = ACL_DELETE};
+	[STREAM_TRIM] = ACL_DELETE,
+	[STREAM_EXCLUSIVE] = ACL_DELETE};
 
 /* Set when the library loads, by the layer that implements it. */
 const struct TableAmRoutine *stream_table_am;

@@ -22,7 +22,7 @@ for my $vacuum ('VACUUM FREEZE', 'VACUUM FULL')
 {
 	ask($node, 'BEGIN; SELECT FROM ledger FOR SHARE; SAVEPOINT s; SELECT FROM ledger FOR UPDATE; COMMIT;' . 'SELECT txid_current();' x 200);
 	isnt(ask($node, sprintf $ages, 1000, 0), '', 'they age');
-	ask($node, "SET vacuum_freeze_min_age = 0; $vacuum streams.orders, streams.ticks, _saved_state");
+	ask($node, "SET vacuum_freeze_min_age = 0; $vacuum streams.orders, streams.ticks, streams._saved_state, _saved_state");
 	unlike(ask($node, sprintf $ages, 100, 0), qr/orders|ticks|_saved_state/, "and $vacuum makes them young again");
 }
 
@@ -62,6 +62,7 @@ SKIP:
 			[ WRITE => "SELECT publish('orders', '1')" ],
 			[ WRITE => "SELECT publish_batch('orders', '[1]')" ],
 			[ '(WRITE|DDL)' => "SELECT trim_stream('orders', 0)" ],
+			[ WRITE => "SELECT erase('orders', 'k')" ],
 			[ DDL => "SELECT alter_stream('orders', 3600)" ])
 		{
 			my ($class, $sql) = @{$case};
