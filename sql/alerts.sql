@@ -70,14 +70,14 @@ SELECT count(*) FROM pg_temp.firing WHERE alert = 'bounds_disagree';
 SELECT stream_ring.drop_stream('small') \gset
 -- A backfill's speed says nothing of the traffic, even if it overflows.
 SELECT stream_ring.create_stream('small', retention_seconds => 60, max_events => 100) \gset
-CREATE TABLE filled (id int PRIMARY KEY);
-INSERT INTO filled SELECT generate_series(1, 300);
-SELECT stream_ring.capture_table('filled', 'small') \gset
-CALL stream_ring.backfill('filled', 'small');
+CREATE TABLE public.filled (id int PRIMARY KEY);
+INSERT INTO public.filled SELECT generate_series(1, 300);
+SELECT stream_ring.capture_table('public.filled', 'small') \gset
+CALL stream_ring.backfill('public.filled', 'small');
 TABLE pg_temp.firing;
-UPDATE filled SET id = id WHERE id <= 50;
+UPDATE public.filled SET id = id WHERE id <= 50;
 SELECT alert FROM pg_temp.firing;
-DROP TABLE filled;
+DROP TABLE public.filled;
 SELECT stream_ring.drop_stream('small') \gset
 
 -- parked

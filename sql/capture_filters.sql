@@ -1,5 +1,6 @@
 -- What readers with a filter get of a captured table.
-\i sql/include/setup.sql
+\getenv srcdir PG_ABS_SRCDIR
+\i :srcdir/sql/include/setup.sql
 
 CREATE TEMP TABLE mark AS SELECT 0::bigint AS seq;
 

@@ -1,5 +1,6 @@
 -- redrive takes only letters that the consumer sent, and erase finds letters wherever they have gone.
-\i sql/include/setup.sql
+\getenv srcdir PG_ABS_SRCDIR
+\i :srcdir/sql/include/setup.sql
 \set VERBOSITY terse
 \pset tuples_only on
 \pset format unaligned

@@ -1,5 +1,6 @@
 -- missed stays with its event until that is acknowledged, and a NULL seq acknowledges nothing.
-\i sql/include/setup.sql
+\getenv srcdir PG_ABS_SRCDIR
+\i :srcdir/sql/include/setup.sql
 \pset tuples_only on
 \pset format unaligned
 
