@@ -35,7 +35,8 @@
 /* A worker that is ended in each turn must not be replaced in a tight loop. */
 #define INTERRUPTED_REST_MS 100
 
-#define DEADLOCK_CHECK_MS 100
+#define LOCK_CHECK_MS 100
+#define WAIT_CLASS_MASK 0xFF000000U
 #define RESTORE_CHECK_MS 500
 #define KEPT_MEMORY_BYTES (32 * 1024 * 1024)
 
@@ -50,7 +51,7 @@
 static uint32 my_ticket;
 static Job job; /* a private copy, during a turn */
 static bool in_turn;
-static TimeoutId deadlock_timer;
+static TimeoutId lock_timer;
 
 /* Take the roster's lock.  Returns NULL if a new launcher has taken the seat.
  */
@@ -105,7 +106,7 @@ exit_during_turn(int code, Datum arg)
 	bool preempted;
 
 	/* Its signal handler needs MyProc, which is about to go. */
-	disable_timeout(deadlock_timer, false);
+	disable_timeout(lock_timer, false);
 	if (!in_turn)
 		return;
 	LWLockReleaseAll();
@@ -164,6 +165,26 @@ look_for_deadlock(void)
 			 event == (PG_WAIT_LOCK | LOCKTAG_ADVISORY)) &&
 			process->waitLockMode > RowExclusiveLock)
 			CheckDeadLockAlert();
+	}
+}
+
+/*
+ * A process that exits drops its temporary tables, and cannot be interrupted
+ * while it waits for their locks.  A worker would keep its seat for as long as
+ * another session liked.  So it fails instead, which skips only that step, and
+ * leaves the tables to autovacuum.  Runs in a signal handler.
+ */
+static void
+check_lock_wait(void)
+{
+	if (!proc_exit_inprogress)
+		look_for_deadlock();
+	else if (!ProcDiePending &&
+			 (MyProc->wait_event_info & WAIT_CLASS_MASK) == PG_WAIT_LOCK)
+	{
+		/* proc_exit holds them off, once. */
+		RESUME_INTERRUPTS();
+		ProcDiePending = InterruptPending = true;
 	}
 }
 
@@ -235,7 +256,7 @@ sr_handler_main(Datum arg)
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	crashes_catch_signal();
 	background_connect(database);
-	deadlock_timer = RegisterTimeout(USER_TIMEOUT, look_for_deadlock);
+	lock_timer = RegisterTimeout(USER_TIMEOUT, check_lock_wait);
 	keep_freed_memory();
 	before_shmem_exit(exit_during_turn, 0);
 	wait_event = compat_wait_event("StreamRingHandlerIdle");
@@ -245,12 +266,13 @@ sr_handler_main(Datum arg)
 		if (state == SEAT_BUSY)
 		{
 			in_turn = true;
-			enable_timeout_every(deadlock_timer,
+			enable_timeout_every(lock_timer,
 								 TimestampTzPlusMilliseconds(
-									 GetCurrentTimestamp(), DEADLOCK_CHECK_MS),
-								 DEADLOCK_CHECK_MS);
+									 GetCurrentTimestamp(), LOCK_CHECK_MS),
+								 LOCK_CHECK_MS);
 			end_turn(take_turn(), false);
-			disable_timeout(deadlock_timer, false);
+			if (!OidIsValid(MyProc->tempNamespaceId))
+				disable_timeout(lock_timer, false);
 			pgstat_report_activity(STATE_IDLE, NULL);
 		}
 		idle(wait_event);

@@ -93,4 +93,18 @@ await($node, "SELECT count(*) = 1 $workers AND datname = 'postgres' AND wait_eve
 is($dropper->sqlstate("SET LOCAL deadlock_timeout = '60s'; DROP TABLE done; ROLLBACK"), '00000', 'a handler is the one to lose a deadlock');
 is_done('jobs', 1, 'and then tries again');
 
+# A process drops its temporary tables as it exits, and another session can have them locked.
+ask($node, <<'END');
+CREATE TYPE mood AS ENUM ('calm');
+CREATE FUNCTION scratch(events event[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE TEMP TABLE IF NOT EXISTS notes (mood public.mood);
+  PERFORM public.quick(events);
+END $$;
+END
+ask($node, handling('tenant', 'notes', 'scratch'));
+is_done('notes', 1, 'a handler leaves a temporary table in its worker');
+$dropper->query('BEGIN; SET LOCAL client_min_messages = warning; DROP TYPE mood CASCADE');
+is(ask($node, "SELECT pg_terminate_backend(pid, 60000) $workers AND usename = 'tenant'"), 't', 'which exits though that is locked');
+
 done_testing();
