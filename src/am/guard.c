@@ -32,9 +32,9 @@
 #include "dump/save_ids.h"
 #include "dump/upgrade.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
 #include "relation/lifecycle.h"
 #include "relation/shape.h"
-#include "relation/visit.h"
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
@@ -158,33 +158,15 @@ check_grantor(Oid relid)
 }
 
 static void
-check_grantor_of_all(void)
-{
-	Relation catalog = table_open(RelationRelationId, AccessShareLock);
-	SysScanDesc scan =
-		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
-	HeapTuple tuple;
-
-	while ((tuple = systable_getnext(scan)) != NULL)
-		check_grantor(((Form_pg_class) GETSTRUCT(tuple))->oid);
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-}
-
-static void
 check_grant(const GrantStmt *grant)
 {
 	ListCell *cell;
 
-	if (grant->objtype != OBJECT_TABLE || superuser())
+	if (grant->objtype != OBJECT_TABLE ||
+		grant->targtype != ACL_TARGET_OBJECT || superuser())
 		return;
 	foreach(cell, grant->objects)
-	{
-		if (grant->targtype == ACL_TARGET_OBJECT)
-			check_grantor(RangeVarGetRelid(lfirst(cell), NoLock, true));
-		else if (strcmp(strVal(lfirst(cell)), STREAM_SCHEMA) == 0)
-			check_grantor_of_all();
-	}
+		check_grantor(RangeVarGetRelid(lfirst(cell), NoLock, true));
 }
 
 /* Refuses by names alone, so before any lock is asked for. */
@@ -277,6 +259,61 @@ take_alter(AlterTableStmt *alter)
 	}
 }
 
+/*
+ * Scripts take every table of the streams' schema for a stream.  But one only
+ * carries state through dumps: it has nothing to truncate, and each role that
+ * dumps needs its rights on it.
+ */
+static bool
+is_saved_state(Oid relid)
+{
+	return OidIsValid(relid) && !relid_is_stream(relid) &&
+		   relid == get_relname_relid("_saved_state",
+									  get_namespace_oid(STREAM_SCHEMA, true)) &&
+		   OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true));
+}
+
+static bool
+is_about_all_streams(const GrantStmt *grant)
+{
+	return grant->objtype == OBJECT_TABLE &&
+		   grant->targtype == ACL_TARGET_ALL_IN_SCHEMA &&
+		   list_member(grant->objects, makeString(STREAM_SCHEMA));
+}
+
+/* Name the tables of ON ALL TABLES IN SCHEMA one by one, but for that one. */
+static void
+take_grant(GrantStmt *grant)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	SysScanDesc scan =
+		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
+	List *schemas = NIL;
+	HeapTuple tuple;
+	ListCell *cell;
+
+	foreach(cell, grant->objects)
+		schemas = lappend_oid(
+			schemas, LookupExplicitNamespace(strVal(lfirst(cell)), false));
+	grant->objects = NIL;
+	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		Form_pg_class table = (Form_pg_class) GETSTRUCT(tuple);
+
+		if (!list_member_oid(schemas, table->relnamespace) ||
+			strchr("rvmfp", table->relkind) == NULL ||
+			is_saved_state(table->oid))
+			continue;
+		grant->targtype = ACL_TARGET_OBJECT;
+		grant->objects =
+			lappend(grant->objects,
+					makeRangeVar(get_namespace_name(table->relnamespace),
+								 pstrdup(NameStr(table->relname)), -1));
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+}
+
 static void
 take_truncate(TruncateStmt *truncate)
 {
@@ -284,9 +321,12 @@ take_truncate(TruncateStmt *truncate)
 
 	foreach(cell, truncate->relations)
 	{
-		if (!names_stream(lfirst_node(RangeVar, cell)))
+		RangeVar *table = lfirst_node(RangeVar, cell);
+
+		if (names_stream(table))
+			define_truncate(table->relname);
+		else if (!is_saved_state(RangeVarGetRelid(table, NoLock, true)))
 			continue;
-		define_truncate(lfirst_node(RangeVar, cell)->relname);
 		truncate->relations = foreach_delete_current(truncate->relations, cell);
 	}
 }
@@ -413,17 +453,12 @@ streams_named(List *relations)
 static void
 lock_for_grant(const GrantStmt *grant)
 {
-	List *streams = NIL;
 	ListCell *cell;
 
-	if (grant->objtype != OBJECT_TABLE || XactReadOnly)
+	if (grant->objtype != OBJECT_TABLE ||
+		grant->targtype != ACL_TARGET_OBJECT || XactReadOnly)
 		return;
-	if (grant->targtype == ACL_TARGET_OBJECT)
-		streams = streams_named(grant->objects);
-	else if (list_member(grant->objects, makeString(STREAM_SCHEMA)) &&
-			 OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
-		streams = visit_list_streams();
-	foreach(cell, streams)
+	foreach(cell, streams_named(grant->objects))
 		if (stream_permits(lfirst_oid(cell), STREAM_ALTER, GetUserId()))
 			settings_lock_row(lfirst_oid(cell));
 }
@@ -452,6 +487,13 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	/* A CALL that commits may free its statement, so look at that first. */
 	LockStmt *locks = IsA(statement, LockStmt) ? (LockStmt *) statement : NULL;
 
+	if (IsA(statement, GrantStmt) &&
+		is_about_all_streams((GrantStmt *) statement))
+	{
+		planned = copyObject(planned);
+		statement = planned->utilityStmt;
+		take_grant((GrantStmt *) statement);
+	}
 	check_unsupported(statement);
 	if (IsA(statement, GrantStmt))
 		lock_for_grant((GrantStmt *) statement);

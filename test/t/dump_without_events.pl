@@ -52,4 +52,18 @@ for my $database (qw(jobs latin))
 		"$database: the held event and the real letter come back, and the forged one does not");
 }
 
+# Scripts take every table of that schema for a stream.
+ask($node, 'CREATE DATABASE scripts; CREATE ROLE app LOGIN; CREATE ROLE reader');
+ask($node, 'CREATE EXTENSION stream_ring; GRANT CREATE ON SCHEMA streams, public TO app; REVOKE ALL ON ALL TABLES IN SCHEMA streams FROM PUBLIC', 'scripts');
+my ($failed, $granted, $complaints) = $node->psql(
+	'scripts', q{
+	SELECT FROM stream_ring.create_stream('own'); CREATE VIEW streams.latest AS TABLE streams.own; CREATE TABLE public.plain ();
+	GRANT SELECT ON ALL TABLES IN SCHEMA public, streams TO reader;
+	SELECT 'TRUNCATE ' || string_agg('streams.' || tablename, ', ') FROM pg_tables WHERE schemaname = 'streams' \gexec
+	SELECT string_agg(table_name, ' ' ORDER BY table_name) FROM information_schema.table_privileges WHERE grantee = 'reader'},
+	extra_params => [ '--username' => 'app' ]);
+is("$failed$complaints $granted", '0 latest own plain', 'GRANT on all tables and TRUNCATE pass over the table of saved state');
+$node->command_ok([ 'pg_dump', '--no-sync', '--username=app', "--file=$directory.sql", $node->connstr('scripts') ],
+	'and so does REVOKE, so an owner still dumps');
+
 done_testing();
