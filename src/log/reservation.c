@@ -44,13 +44,14 @@ share_of(int64 whole)
 	return whole * registry_role_share_percent / 100;
 }
 
-/* Apply the rule.  Only a rise can fail, and it then changes nothing. */
-bool
-reservation_adjust(StreamShared *shared)
+/* Apply the rule, as if the ring held that many more chunks. */
+static bool
+adjust(StreamShared *shared, int64 more)
 {
 	Reservation held = {shared->ring.owner.cache
 							? 0
-							: pg_atomic_read_u32(&shared->ring.owner.chunks),
+							: pg_atomic_read_u32(&shared->ring.owner.chunks) +
+								  more,
 						pg_atomic_read_u32(&shared->ids.owner.chunks)};
 	Reservation needed;
 
@@ -61,6 +62,27 @@ reservation_adjust(StreamShared *shared)
 	needed = larger(larger(needed, held), shared->promised);
 	return Total(needed) == shared->reserved_chunks ||
 		   registry_reserve(shared, Total(needed));
+}
+
+/* Apply the rule.  Only a rise can fail, and it then changes nothing. */
+bool
+reservation_adjust(StreamShared *shared)
+{
+	return adjust(shared, 0);
+}
+
+/* Before a memory-only ring takes more chunks without evicting for them. */
+void
+reservation_require_more(Stream *stream, int64 chunks)
+{
+	if (!adjust(stream->shared, chunks))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_POOL_EXHAUSTED),
+			 errmsg("the memory pool has no room for stream \"%s\"",
+					stream->name),
+			 errdetail("It is full, and must grow by %s.", ChunkBytes(chunks)),
+			 errhint("Trim the stream, or raise stream_ring.max_memory.")));
 }
 
 /*

@@ -21,5 +21,6 @@ extern bool reservation_role_has_slot(Oid role);
 
 /* For this folder alone. */
 extern bool reservation_adjust(struct StreamShared *shared);
+extern void reservation_require_more(Stream *stream, int64 chunks);
 
 #endif

@@ -14,6 +14,7 @@
 #include "commands/tablespace.h"
 #include "log/file.h"
 #include "log/registry.h"
+#include "log/reservation.h"
 #include "log/scrub.h"
 #include "log/settle.h"
 #include "log/shared.h"
@@ -450,27 +451,37 @@ add_pages(Rewrite *rewrite)
 	StreamShared *shared = stream->shared;
 	const StreamSettings *settings = &stream->settings;
 	Layout *layout = &rewrite->next.cold.layout;
+	uint64 first = PosEndPage(shared->state.hot.head.pos);
+	uint64 end = PosEndPage(rewrite->new_end);
 
-	if (settings->durable)
+	if (end <= first)
+		return;
+	if (!settings->durable)
 	{
-		journal_place(
-			&shared->journal, stream->rel, &shared->state, &rewrite->last,
-			layout_limit(settings->max_bytes, settings->dedupe_ids), layout);
-		shared_begin_change(shared)->cold.layout = *layout;
-		shared_end_change(shared);
+		/* A full stream may outgrow its reservation. */
+		reservation_require_more(stream, (int64) ((end - 1) / CHUNK_PAGES -
+												  (first - 1) / CHUNK_PAGES));
+		while (first < end)
+			ring_add_page(&shared->ring, first++);
+		return;
 	}
-	for (uint64 number = PosEndPage(shared->state.hot.head.pos);
-		 number < PosEndPage(rewrite->new_end); number++)
-		if (settings->durable)
-			journal_blank_page(
-				&shared->journal, stream->rel,
-				(BlockNumber) layout_block(layout, (int64) number), number);
-		else if (!ring_add_page(&shared->ring, number))
-			ereport(ERROR,
-					(errcode(ERRCODE_POOL_EXHAUSTED),
-					 errmsg("the memory pool has no room for stream \"%s\"",
-							stream->name),
-					 errhint("Raise stream_ring.max_memory.")));
+	journal_place(&shared->journal, stream->rel, &shared->state, &rewrite->last,
+				  layout_limit(settings->max_bytes, settings->dedupe_ids),
+				  layout);
+	shared_begin_change(shared)->cold.layout = *layout;
+	shared_end_change(shared);
+	for (; first < end; first++)
+		journal_blank_page(&shared->journal, stream->rel,
+						   (BlockNumber) layout_block(layout, (int64) first),
+						   first);
+}
+
+static void
+rewind_pages(Rewrite *rewrite)
+{
+	if (BufFileSeek(rewrite->pages, 0, 0, SEEK_SET) != 0)
+		ereport(ERROR, (errcode_for_file_access(),
+						errmsg("could not seek in temporary file of pages")));
 }
 
 /* Write the run over what the journal has, or over what the ring has. */
@@ -480,9 +491,7 @@ splice_pages(Rewrite *rewrite, bool in_journal)
 	Stream *stream = rewrite->stream;
 	char *page = rewrite->page.data;
 
-	if (BufFileSeek(rewrite->pages, 0, 0, SEEK_SET) != 0)
-		ereport(ERROR, (errcode_for_file_access(),
-						errmsg("could not seek in temporary file of pages")));
+	rewind_pages(rewrite);
 	for (uint64 number = PosPage(rewrite->start);
 		 number < PosEndPage(rewrite->new_end); number++)
 	{
@@ -540,7 +549,9 @@ store_run(Rewrite *rewrite)
 	bool durable = stream->settings.durable;
 	int64 copies = 0;
 
+	/* The file's last write can fail, so it comes before the ring changes. */
 	BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
+	rewind_pages(rewrite);
 	add_pages(rewrite);
 	if (durable && (moved || run.end - run.first > 1))
 		copies = file_turn_to_copies(stream, run, end_page);

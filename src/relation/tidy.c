@@ -13,6 +13,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "commands/tablecmds.h"
 #include "log/file.h"
 #include "log/scrub.h"
 #include "miscadmin.h"
@@ -106,8 +107,12 @@ tidy(Stream *stream, bool at_once)
 		shrink_file(stream);
 	if (scrub_trimmed_is_due(stream))
 	{
+		/* No lock keeps out the session's own scans, and batches may move. */
 		if (at_once)
+		{
+			CheckTableNotInUse(stream->rel, "scrub");
 			LockRelation(stream->rel, AccessExclusiveLock);
+		}
 		run_alone(stream, scrub_trimmed);
 	}
 	if (at_once)

@@ -190,15 +190,14 @@ ring_set_state(Ring *ring, uint64 batch_pos, uint8 state)
 				  OffsetOfPage(number) + PosOffset(batch_pos), state);
 }
 
-/* Start an empty page after the head.  False if the pool has no room. */
-bool
+/* Start an empty page after the head, in a ring that has reserved it. */
+void
 ring_add_page(Ring *ring, uint64 number)
 {
 	if (!ring_pin(ring, number, true))
-		return false;
+		elog(ERROR, "the memory pool lacks a chunk that was reserved");
 	page_init(pool_data(&ring->head) + OffsetOfPage(number), number, NULL);
 	pool_unpin(&ring->head);
-	return true;
 }
 
 /* As page_splice, if the ring has the page.  Nobody may be reading it. */

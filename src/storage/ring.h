@@ -27,7 +27,7 @@ extern size_t ring_read(Ring *ring, uint64 pos, size_t bytes, char *out);
 extern bool ring_read_page_header(Ring *ring, uint64 number, char *out);
 extern void ring_prefetch(Ring *ring, uint64 pos);
 extern void ring_set_state(Ring *ring, uint64 batch_pos, uint8 state);
-extern bool ring_add_page(Ring *ring, uint64 number);
+extern void ring_add_page(Ring *ring, uint64 number);
 extern void ring_splice(Ring *ring, uint64 number, const char *anew,
 						uint64 from, uint64 to);
 extern void ring_scrub(Ring *ring, uint64 tail_pos, uint64 head_pos);

@@ -143,6 +143,17 @@ for my $codec (@durable)
 	is(differences("cut_$codec"), 0, "$codec: scrubbing makes room too");
 }
 
+create('cursor', "compression => 'zstd'");
+$db->query("CALL post('cursor', 'pieces', 2000)");
+$db->query("SELECT publish('cursor', noise(2000)) FROM generate_series(1, 100)");
+my $holder = session($node);
+$holder->query('BEGIN; LOCK streams.cursor IN ACCESS SHARE MODE');
+$db->query("SELECT trim_stream('cursor', 1)");
+$db->query('BEGIN; DECLARE c CURSOR FOR TABLE streams.cursor; MOVE 1 IN c');
+$holder->query('COMMIT');
+is($db->sqlstate("SELECT scrub_stream('cursor')"), '55006', "batches do not move under the session's own cursor");
+$db->query('ROLLBACK');
+
 note 'a worker that has kept the batch';
 $db->query("SELECT create_stream('kept', durable => false, max_bytes => '1MB', compression => 'lz4'), create_consumer('kept', 'c', partitions => 2);
             SELECT publish('kept', to_json(repeat('secret', 200)), 'k') FROM generate_series(1, 20)");
@@ -166,6 +177,20 @@ SKIP:
 crash_and_restart($node);
 $db = session($node);
 is(differences($_), 0, "$_: a crash changes nothing") for @durable;
+
+note 'a full stream in a full pool';
+$db->query("SELECT create_stream('full', payload_type => 'bytea', max_bytes => '1MB', on_full => 'reject', compression => 'zstd', durable => false)");
+is($db->sqlstate("CALL post('full', 'pieces', 2000, 1000)"), 'SR003', 'the stream is full');
+my $fillers = 0;
+for (my $kb = 16384; $kb >= 64; $kb /= 2)
+{
+	$fillers++ while $db->sqlstate("SELECT create_stream('filler$fillers', durable => false, max_bytes => '${kb}kB')") eq '00000';
+}
+like($db->sqlstate("SELECT erase('full', 'a')") . $db->stderr, qr/memory pool has no room/, 'it does not grow into what others have reserved');
+is(differences('full'), 0, 'and stays whole');
+$db->query("SELECT drop_stream('filler0')");
+erase('full', 'a');
+is(differences('full'), 0, 'with room in the pool it is erased, and loses nothing');
 
 note 'a scrub that fails in the background';
 create('stuck', "compression => 'none'");
