@@ -477,6 +477,7 @@ lease_from_stream(Claim *claim, PartitionRow *row)
 			claim, row, id,
 			failures_of(row, ((StoredEvent *) linitial(claim->events))->seq));
 	}
+	progress_count_taken(search, row);
 	FAULT_POINT("lease_store");
 	partition_store(claim->consumer, row);
 }

@@ -88,6 +88,45 @@ events_through(const Ledger *ledger, const StateCopy *copy, int64 seq)
 		   copy_used(copy, ledger->counted_seq + 1, seq);
 }
 
+/* Does the set have a range that reaches in among those numbers? */
+static bool
+has_range_among(const RangeSet *set, int64 first, int64 last)
+{
+	for (int i = 0; i < set->length; i++)
+		if (set->ranges[i].first <= last && set->ranges[i].last >= first)
+			return true;
+	return false;
+}
+
+/*
+ * A partition is taking events past unused numbers.  Count those while the
+ * stream can tell which they are.  Once they are merged and evicted, a count
+ * that starts among them is too high, which would pass for a loss.
+ */
+void
+progress_count_taken(Search *search, PartitionRow *row)
+{
+	const StateCold *cold = &search->copy->state.cold;
+	int64 through = taken_through(row);
+	Ledger ledger = empty_ledger(search);
+	StateCopy copy;
+
+	if (!has_range_among(&cold->voids, row->counted_seq + 1, through) &&
+		!has_range_among(&cold->holes, row->counted_seq + 1, through))
+		return;
+	for (int part = 0; part < search->partitions; part++)
+	{
+		PartitionRow other;
+
+		partition_fetch(search->consumer, part, &other);
+		add_to_ledger(&ledger, &other);
+	}
+	copy_take(&copy, search->consumer->stream, NULL);
+	copy_find_end(&copy);
+	row->counted_events = events_through(&ledger, &copy, through);
+	row->counted_seq = Max(ledger.counted_seq, through);
+}
+
 /*
  * Read every partition afresh, and return the events that they have taken.
  * Whichever way another worker's open transaction ends, what it has in hand is

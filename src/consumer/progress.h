@@ -47,6 +47,7 @@ typedef struct Progress
 typedef void (*ProgressVisitor)(StateCopy *copy, Consumer *consumer,
 								const Progress *progress, void *arg);
 
+extern void progress_count_taken(Search *search, PartitionRow *row);
 extern Range progress_count_loss(Search *search, Ledger *ledger,
 								 StateCopy *copy, bool to_record);
 extern void progress_measure(StateCopy *copy, Consumer *consumer,

@@ -100,8 +100,16 @@ typedef struct Tally
 {
 	int64 unused; /* those that they show to be unused */
 	int64 run;	  /* how many of the last are void, with no other between */
+	int64 before; /* none between this one and the run is unused */
 	bool exact;	  /* no other is unused */
 } Tally;
+
+static void
+end_run(Tally *tally, int64 run_end)
+{
+	tally->before = Max(tally->before, run_end - 1);
+	tally->run = 0;
+}
 
 static bool
 tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
@@ -111,7 +119,8 @@ tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
 	Found found;
 	Batch batch;
 
-	*tally = (Tally){.exact = first >= state->hot.tail.seq};
+	*tally =
+		(Tally){.before = first - 1, .exact = first >= state->hot.tail.seq};
 	first = Max(first, state->hot.tail.seq);
 	if (!store_seek(stream, state, SEEK_SEQ, first, &found))
 		return false;
@@ -134,11 +143,13 @@ tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
 		if (fate != FATE_ABORTED)
 			continue;
 		tally->unused += end - from;
-		tally->run = (from == run_end ? tally->run : 0) + end - from;
+		if (from != run_end)
+			end_run(tally, run_end);
+		tally->run += end - from;
 		run_end = end;
 	}
 	if (run_end != last + 1)
-		tally->run = 0;
+		end_run(tally, run_end);
 	return true;
 }
 
@@ -169,7 +180,7 @@ tally_holes(Stream *stream, const StreamState *state, const Range *range,
 
 	if (!count_unstored(stream, state, range->first, range->last, &unstored))
 		return false;
-	*tally = (Tally){.exact = unstored == range->count};
+	*tally = (Tally){.before = last, .exact = unstored == range->count};
 	return !tally->exact ||
 		   count_unstored(stream, state, first, last, &tally->unused);
 }
@@ -229,7 +240,7 @@ settle_plan_split(Stream *stream, const StreamState *state, const RangeSet *set,
 		if (gone.exact && left >= 0 && left <= range->last + 1 - tail_seq)
 			*split = (RangeSplit){
 				i,
-				{range->first, tail_seq - gone.run - 1, gone.unused - gone.run},
+				{range->first, gone.before, gone.unused - gone.run},
 				{tail_seq - gone.run, tail_seq - 1, gone.run},
 				{tail_seq, range->last, left}};
 	}

@@ -143,6 +143,21 @@ create('aged', "on_full => 'reject', retention_seconds => '1 ms'");
 $lag = alternate('aged', 70);
 is(drain($db, 'aged', $lag), q{}, 'which is no gap');
 
+note 'a shared consumer that starts among failures';
+$db->query("SELECT create_stream('late', on_full => 'reject')");
+alternate('late', 25);
+$db->query("SELECT create_consumer('late', 'shared', partitions => 3, start_at => 'latest')");
+my $work_off = "SELECT ack_lease('late', 'shared', min(lease)) FROM claim('late', 'shared', max_events => 5) HAVING count(*) > 0";
+for my $rounds (5, 60, 60)
+{
+	alternate('late', $rounds);
+	$db->query($work_off) while lags($db, 'late') !~ m{^0/};
+	$db->query("SELECT trim_stream('late', last_seq('late'))");
+}
+$db->query(publish_sql('late', 7));
+$db->query("SELECT trim_stream('late', last_seq('late') - 4)");
+is(lags($db, 'late'), '4/3', 'loses just what it had not done, once they are all evicted');
+
 note 'behind a commit in flight that fails too';
 create('stalled', "on_full => 'reject'");
 my $slow = session($node);
