@@ -56,9 +56,15 @@ for my $size (@sizes)
 		($last + 1) . "\nt", 'after a crash, publishing and reading wait for no reload');
 	check("$size bytes, after a crash");
 
+	# VACUUM does not wait to truncate a file that another process is working on.
+	ask($node, 'ALTER SYSTEM SET stream_ring.sample_seconds = 86400');
+	$node->restart;
+	await($node, "SELECT EXISTS (TABLE depth_history) AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_type ~ 'sampler')");
 	ask($node, "SELECT alter_stream('large', max_bytes => $size / 2); VACUUM streams.large");
 	is(check("$size bytes, halved"), $last + 1, 'the newest events are kept');
-	ask($node, "SELECT drop_stream('large')");
+
+	# The name is forgotten, so that the next stream's numbers start at 1 too.
+	ask($node, "SELECT drop_stream('large'); DELETE FROM _dropped_stream; ALTER SYSTEM RESET ALL; SELECT pg_reload_conf()");
 }
 
 done_testing();
