@@ -79,7 +79,9 @@ for my $command ('DROP EXTENSION stream_ring CASCADE', 'DROP SCHEMA stream_ring 
 	my $offset = -s $node->logfile;
 	$holder->quit;
 	is($dropper->finish, '00000', "$command succeeds beside a running handler");
-	unlike(slurp_file($node->logfile, $offset), qr/ERROR|WARNING/, 'and no worker complains');
+
+	# A sampler that finds a table locked gives up, and another comes later.
+	unlike(slurp_file($node->logfile, $offset), qr/ERROR(?!.*lock timeout)|WARNING/, 'and no worker complains');
 	$dropper->quit;
 }
 
