@@ -153,6 +153,76 @@ tally_voids(Stream *stream, const StreamState *state, int64 first, int64 last,
 	return true;
 }
 
+/*
+ * A lagging consumer asks again and again how many numbers are void from its
+ * position on, and a merged range can be as long as the stream.  The answer for
+ * such numbers never changes, so a connection keeps its latest few.
+ */
+#define KEPT_COUNTS 8
+#define MIN_KEPT_SPAN 64
+
+typedef struct KeptCount
+{
+	Oid relid;
+	int64 renumberings; /* a follower that starts over reuses numbers */
+	Range voids;
+} KeptCount;
+
+static KeptCount kept_counts[KEPT_COUNTS];
+static unsigned int counts_kept;
+
+/* Add the voids from one number to before another, or subtract the reverse. */
+static bool
+add_voids(Stream *stream, const StreamState *state, int64 from, int64 end,
+		  int64 *count)
+{
+	Tally tally = {0};
+
+	if (from != end &&
+		!tally_voids(stream, state, Min(from, end), Max(from, end) - 1, &tally))
+		return false;
+	*count += from < end ? tally.unused : -tally.unused;
+	return true;
+}
+
+/* Count the retained voids in part of a range, from the nearest known count. */
+static bool
+count_voids(Stream *stream, const StreamState *state, const Range *range,
+			Range *part)
+{
+	int64 first = Min(Max(part->first, state->hot.tail.seq), part->last + 1);
+	Range base = {first, first - 1, 0};
+	int64 least = part->last + 1 - first;
+	int slot = -1;
+
+	for (int i = -1; i < KEPT_COUNTS; i++)
+	{
+		const KeptCount *kept = i < 0 ? NULL : &kept_counts[i];
+		const Range *known = kept ? &kept->voids : range;
+		int64 walk =
+			llabs(known->first - first) + llabs(known->last - part->last);
+
+		if (walk >= least || known->first < state->hot.tail.seq ||
+			(kept && (kept->relid != stream->relid ||
+					  kept->renumberings != state->cold.renumberings)))
+			continue;
+		base = *known;
+		least = walk;
+		slot = i;
+	}
+	part->count = base.count;
+	if (!add_voids(stream, state, first, base.first, &part->count) ||
+		!add_voids(stream, state, base.last + 1, part->last + 1, &part->count))
+		return false;
+	if (part->last - first >= MIN_KEPT_SPAN &&
+		(slot >= 0 || least >= MIN_KEPT_SPAN))
+		kept_counts[slot >= 0 ? slot : counts_kept++ % KEPT_COUNTS] =
+			(KeptCount){stream->relid,
+						state->cold.renumberings,
+						{first, part->last, part->count}};
+	return true;
+}
+
 /* How many of the numbers no retained batch has. */
 static bool
 count_unstored(Stream *stream, const StreamState *state, int64 first,
@@ -185,16 +255,6 @@ tally_holes(Stream *stream, const StreamState *state, const Range *range,
 		   count_unstored(stream, state, first, last, &tally->unused);
 }
 
-/* first to last are within the range. */
-static bool
-tally_range(Stream *stream, const StreamState *state, const RangeSet *set,
-			const Range *range, int64 first, int64 last, Tally *tally)
-{
-	return set == &state->cold.voids
-			   ? tally_voids(stream, state, first, last, tally)
-			   : tally_holes(stream, state, range, first, last, tally);
-}
-
 /* Add to *count the set's numbers from first to last that range_count omits. */
 bool
 settle_count_unlisted(Stream *stream, const StreamState *state,
@@ -205,15 +265,18 @@ settle_count_unlisted(Stream *stream, const StreamState *state,
 	{
 		const Range *range = &set->ranges[i];
 		Range part = {Max(first, range->first), Min(last, range->last)};
-		Tally tally;
+		Tally holes = {0};
 
 		if (RangeIsExact(range) || part.last < part.first ||
 			RangeSpan(&part) == RangeSpan(range))
 			continue;
-		if (!tally_range(stream, state, set, range, part.first, part.last,
-						 &tally))
+		if (set == &state->cold.voids
+				? !count_voids(stream, state, range, &part)
+				: !tally_holes(stream, state, range, part.first, part.last,
+							   &holes))
 			return false;
-		*count += Max(0, tally.unused - range_overlap(range, first, last));
+		*count += Max(0, part.count + holes.unused -
+							 range_overlap(range, first, last));
 	}
 	return true;
 }
@@ -233,8 +296,10 @@ settle_plan_split(Stream *stream, const StreamState *state, const RangeSet *set,
 		if (RangeIsExact(range) || tail_seq <= range->first ||
 			tail_seq > range->last + 1)
 			continue;
-		if (!tally_range(stream, state, set, range, range->first, tail_seq - 1,
-						 &gone))
+		if (set == &state->cold.voids
+				? !tally_voids(stream, state, range->first, tail_seq - 1, &gone)
+				: !tally_holes(stream, state, range, range->first, tail_seq - 1,
+							   &gone))
 			return false;
 		left = range->count - gone.unused;
 		if (gone.exact && left >= 0 && left <= range->last + 1 - tail_seq)

@@ -113,6 +113,23 @@ is(drain($copy, 's', $lag), q{}, 'and in a restored stream');
 my $trim = sub { $copy_of_copy->query("SELECT trim_stream('s', (SELECT max(acked_seq) FROM _consumer))") };
 is(drain($copy_of_copy, 's', $lag, $trim), q{}, 'and in one restored from that, while its tail follows the consumers');
 
+note 'in one long merged range';
+create('long', "on_full => 'reject'");
+$lag = 0;
+for my $events (reverse 1 .. 60)
+{
+	fail_commit('long', 1 + int rand 3);
+	$db->query(publish_sql('long', $events < 30 ? 1 : 12));
+	$lag += $events < 30 ? 1 : 12;
+}
+$lag += alternate('long', 60, 1);
+my $steps = 0;
+my $now_and_then = sub {
+	$db->query("SELECT trim_stream('long', (SELECT max(acked_seq) FROM _consumer WHERE stream = 'streams.long'::regclass) - 2)") if ++$steps % 25 == 0;
+	fail_commit('long', 1) if $steps % 3 == 0;
+};
+is(drain($db, 'long', $lag, $now_and_then), q{}, 'a connection that builds on its earlier counts is exact too');
+
 note 'max_events';
 create('full', "on_full => 'reject', max_events => 200");
 $lag = alternate('full', 120, 1);
