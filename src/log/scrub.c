@@ -369,7 +369,7 @@ split_off_void(Rewrite *rewrite, BatchImage *image)
 	Event event;
 
 	header->events = (uint16) (rewrite->void_seq - header->first_seq);
-	for (int i = 0; i < header->events; i++)
+	for (int i = 0; i < header->events && end != NULL; i++)
 		end = event_decode(end, image->batch.events + rest.raw_bytes, &event);
 	header->raw_bytes = (uint32) (end - image->batch.events);
 	header->stored_bytes = header->raw_bytes;
