@@ -11,7 +11,7 @@
  * An unlogged table is seen whole, until a crash or a failover empties it. That
  * empties stream_ring._intact too, where each one has a row.  One without its
  * row needs a backfill.  A restore writes no such row, since a dump does not
- *say whether the table had been emptied, and may have left its rows out.
+ * say whether the table had been emptied, and may have left its rows out.
  */
 #include "postgres.h"
 
