@@ -13,6 +13,7 @@
  */
 #include "postgres.h"
 
+#include "access/heapam.h"
 #include "access/subtrans.h"
 #include "access/tableam.h"
 #include "access/xact.h"
@@ -24,6 +25,7 @@
 #include "parser/parse_collate.h"
 #include "parser/parse_relation.h"
 #include "parser/parser.h"
+#include "storage/bufmgr.h"
 #include "utils/datum.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
@@ -33,6 +35,7 @@
 #include "capture/event.h"
 #include "capture/gate.h"
 #include "follow/chunk.h"
+#include "follow/coverage.h"
 #include "follow/key_scan.h"
 #include "follow/locks.h"
 #include "publish/pending.h"
@@ -151,8 +154,6 @@ xmin_of(TupleTableSlot *slot)
 {
 	bool isnull;
 
-	if (!TTS_IS_BUFFERTUPLE(slot))
-		return InvalidTransactionId;
 	return DatumGetTransactionId(
 		slot_getsysattr(slot, MinTransactionIdAttributeNumber, &isnull));
 }
@@ -252,6 +253,9 @@ chunk_read(const ChunkSource *source, Node *condition)
 	KeyScan scan;
 	bool valid;
 
+	/* count_current reads the heap's pages, and a migration may have come. */
+	if (source->table->rd_tableam != GetHeapamTableAmRoutine())
+		coverage_require(RelationGetRelid(source->table), source->stream->name);
 	chunk->rows = palloc((source->allowance.events + 1) * sizeof(ChunkRow));
 	pull_varattnos(condition, 1, &chunk->tested);
 
@@ -269,30 +273,52 @@ chunk_read(const ChunkSource *source, Node *condition)
 }
 
 /*
- * How many of the first rows have no newer change that is in the stream, or on
- * its way there from the gate.  That stays true only while the gate is closed.
+ * Whether a row's version has no newer change that is in the stream, or on its
+ * way there from the gate.  Its snapshot has ended, so vacuum may have taken
+ * the version, and another row its place.  The caller has locked its page.
  */
+static bool
+is_current(const ChunkRow *row, Oid relid, Buffer buffer, List *passed)
+{
+	SnapshotData dirty = {.snapshot_type = SNAPSHOT_DIRTY};
+	HeapTupleData tuple = {.t_self = row->tid, .t_tableOid = relid};
+	OffsetNumber offset = ItemPointerGetOffsetNumber(&row->tid);
+	Page page = BufferGetPage(buffer);
+
+	if (offset > PageGetMaxOffsetNumber(page) ||
+		!ItemIdIsNormal(PageGetItemId(page, offset)))
+		return false;
+	tuple.t_data =
+		(HeapTupleHeader) PageGetItem(page, PageGetItemId(page, offset));
+	return HeapTupleHeaderGetRawXmin(tuple.t_data) == row->xmin &&
+		   HeapTupleSatisfiesVisibility(&tuple, &dirty, buffer) &&
+		   !(TransactionIdIsValid(dirty.xmax) &&
+			 list_member_int(passed,
+							 (int) SubTransGetTopmostTransaction(dirty.xmax)));
+}
+
+/* How many of the first rows are current.  The gate must be closed. */
 static int
 count_current(const ChunkSource *source, Chunk *chunk, int most)
 {
 	List *passed = gate_list_passed(source->stream->relid);
-	TupleTableSlot *slot = table_slot_create(source->table, NULL);
-	SnapshotData dirty = {.snapshot_type = SNAPSHOT_DIRTY};
+	Buffer buffer = InvalidBuffer;
+	bool current = true;
 	int count;
 
-	for (count = 0; count < most; count++)
+	for (count = 0; current && count < most; count += current)
 	{
-		ChunkRow *row = &chunk->rows[count];
+		const ChunkRow *row = &chunk->rows[count];
 
-		if (!table_tuple_fetch_row_version(source->table, &row->tid, &dirty,
-										   slot) ||
-			xmin_of(slot) != row->xmin ||
-			(TransactionIdIsValid(dirty.xmax) &&
-			 list_member_int(passed,
-							 (int) SubTransGetTopmostTransaction(dirty.xmax))))
-			break;
+		buffer = ReleaseAndReadBuffer(buffer, source->table,
+									  ItemPointerGetBlockNumber(&row->tid));
+		LockBuffer(buffer, BUFFER_LOCK_SHARE);
+		current =
+			is_current(row, RelationGetRelid(source->table), buffer, passed);
+		LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
 	}
-	ExecDropSingleTupleTableSlot(slot);
+	if (BufferIsValid(buffer))
+		ReleaseBuffer(buffer);
 	return count;
 }
 
@@ -386,7 +412,7 @@ try_to_lock_first_row(const ChunkSource *source, Chunk *chunk)
 static int
 close_gate_on_current(const ChunkSource *source, Chunk *chunk)
 {
-	int count = count_current(source, chunk, chunk->count);
+	int count = chunk->count;
 
 	for (;;)
 	{
