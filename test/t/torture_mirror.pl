@@ -23,7 +23,7 @@ use Test::More;
 
 my $first_seed = seed();
 my $node = new_node('main', conf => [ 'log_statement = none', 'client_min_messages = error' ]);
-my $session = session($node);
+my $session;
 my @tables = qw(parent child);
 my (%shape, @script, $truncating);
 
@@ -278,6 +278,8 @@ my $seeds = $ENV{SEEDS} // (is_long_run() ? 75 : 1);
 my $rounds = $ENV{ROUNDS} // 48;
 for my $seed ($first_seed .. $first_seed + $seeds - 1)
 {
+	# A connection keeps the plans of dropped functions, and gets slower for them.
+	$session = session($node);
 	srand $seed;
 	for my $round (1 .. $rounds)
 	{
