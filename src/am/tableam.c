@@ -317,7 +317,7 @@ vacuum_stream(Relation rel, struct VacuumParams *params,
 	if (!stream_attach_for_vacuum(&stream, rel))
 		return;
 	horizon = upkeep_freeze(&stream, horizon);
-	tidy_stream(&stream, false);
+	tidy_stream(&stream, TIDY_WITHOUT_WAITING);
 	store_copy_state(&stream, &state);
 	compat_set_frozen_xid(rel, RelationGetNumberOfBlocks(rel),
 						  count_events(&state), horizon);

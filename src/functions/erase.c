@@ -168,7 +168,7 @@ sr_scrub_stream(PG_FUNCTION_ARGS)
 
 	arg_stream(fcinfo, &stream, STREAM_ALTER);
 	upkeep_stream(&stream, true);
-	tidy_stream(&stream, true);
+	tidy_stream(&stream, TIDY_AT_ONCE);
 	pool_scrub();
 	stream_close(&stream);
 	PG_RETURN_VOID();

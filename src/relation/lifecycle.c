@@ -290,7 +290,7 @@ apply_before_events(Stream *stream, const Change *change)
 	/* The key's expired events are still in the file, too. */
 	upkeep_stream(stream, true);
 	scrub_erase(stream, &change->erasure);
-	tidy_stream(stream, true);
+	tidy_stream(stream, TIDY_AT_ONCE);
 	pool_scrub();
 }
 

@@ -8,6 +8,14 @@
 
 #include "relation/open.h"
 
-extern void tidy_stream(Stream *stream, bool at_once);
+typedef enum TidyExtent
+{
+	TIDY_WITHOUT_WAITING, /* as much as can be done now */
+	TIDY_LOCKED_STEP,	  /* one step of what takes the exclusive lock */
+	TIDY_AT_ONCE,		  /* all of the blanking, waiting if it must */
+} TidyExtent;
+
+extern bool tidy_stream(Stream *stream, TidyExtent extent);
+extern bool tidy_queue_for_lock(Oid relid);
 
 #endif

@@ -56,7 +56,7 @@ sample_slowest(StateCopy *copy, Slowest *slowest)
 /* Free what has expired or been shrunk away, and close the period of
  * depth_history. */
 static void
-sample_stream(Stream *stream, void *arg)
+sample_stream(Stream *stream, void *is_tidy)
 {
 	StateCopy copy;
 	Slowest slowest;
@@ -70,7 +70,13 @@ sample_stream(Stream *stream, void *arg)
 	measure_close_period(stream, slowest.id, slowest.lag.events,
 						 slowest.lost_events + counters[COUNT_DROPPED] +
 							 counters[COUNT_REJECTED]);
-	tidy_stream(stream, false);
+	*(bool *) is_tidy = tidy_stream(stream, TIDY_WITHOUT_WAITING);
+}
+
+static void
+tidy_locked_stream(Stream *stream, void *is_tidy)
+{
+	*(bool *) is_tidy = tidy_stream(stream, TIDY_LOCKED_STEP);
 }
 
 /* Returns whether the extension is there, and will stay for the transaction. */
@@ -92,18 +98,34 @@ commit_transaction(void)
 	CommitTransactionCommand();
 }
 
+static bool
+visit_or_warn(Oid relid, Visitor visitor, void *arg)
+{
+	const VisitFailure *failure;
+
+	if (visit_stream(relid, false, visitor, arg))
+		return true;
+	failure = visit_failure(relid);
+	if (failure != NULL && failure->code != ERRCODE_LOCK_NOT_AVAILABLE)
+		visit_report(failure, WARNING);
+	return false;
+}
+
 /* All that is done for one stream.  Runs outside any transaction. */
 static void
 tend_stream(Oid relid)
 {
-	if (begin_transaction() && !visit_stream(relid, false, sample_stream, NULL))
-	{
-		const VisitFailure *failure = visit_failure(relid);
+	bool is_tidy = false;
+	bool visited =
+		begin_transaction() && visit_or_warn(relid, sample_stream, &is_tidy);
 
-		if (failure != NULL && failure->code != ERRCODE_LOCK_NOT_AVAILABLE)
-			visit_report(failure, WARNING);
-	}
 	commit_transaction();
+	while (visited && !is_tidy)
+	{
+		visited = begin_transaction() && tidy_queue_for_lock(relid) &&
+				  visit_or_warn(relid, tidy_locked_stream, &is_tidy);
+		commit_transaction();
+	}
 }
 
 /*

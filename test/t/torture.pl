@@ -266,11 +266,15 @@ sub fail_over
 	$clients->start($standby, 'standby_reader',
 		join "\n", map { glimpsing(grep { $_->{durable} } @lasting) } 1 .. 100);
 	$clients->finish('pacer');
-	$standby->safe_psql('postgres', "ALTER SYSTEM SET primary_conninfo = ''; SELECT pg_reload_conf()");
+
+	# Not by SQL, which a recovery conflict could cancel.
+	$standby->append_conf('postgresql.auto.conf', "primary_conninfo = ''");
+	$standby->reload;
 	$clients->start($node, 'last_words', join "\n", map { publishing(0) . glimpsing(@lasting) } 1 .. 10);
 	$clients->finish('last_words');
 	$node->stop('immediate');
-	$standby->safe_psql('postgres', 'SELECT pg_promote(); ALTER SYSTEM RESET primary_conninfo');
+	$standby->promote;
+	$standby->safe_psql('postgres', 'ALTER SYSTEM RESET primary_conninfo');
 	$clients->finish;
 	rmtree([ $node->data_dir, $node->backup_dir ]);
 	$node = $standby;

@@ -1,0 +1,35 @@
+# The sampler queues for a stream's exclusive lock to shorten its file.  If it
+# held a weaker lock meanwhile, a user who reads the stream and then needs the
+# exclusive lock too would keep it out for ever, or deadlock with it.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main', conf => [ "search_path = 'public, stream_ring'", 'stream_ring.sample_seconds = 1' ]);
+my $db = session($node);
+
+$db->query(q{SELECT create_stream('s', payload_type => 'text', compression => 'none', max_bytes => '8MB')});
+$db->query(q{SELECT count(publish('s', repeat('x', 10000))) FROM generate_series(1, 100)}) for 1 .. 6;
+cmp_ok($db->query(q{SELECT pg_relation_size('streams.s')}), '>', 5_000_000, 'the file has grown');
+
+# The stream is in use almost without a break, by transactions short enough to queue behind.
+is( $db->sqlstate(
+		q{DO $$
+		BEGIN
+		  PERFORM alter_stream('s', max_bytes => '1MB');
+		  COMMIT;
+		  WHILE pg_relation_size('streams.s') > 2000000 LOOP
+		    PERFORM FROM streams.s LIMIT 1;
+		    PERFORM pg_sleep(0.01);
+		    LOCK TABLE streams.s;
+		    COMMIT;
+		  END LOOP;
+		END $$}),
+	'00000',
+	'the file shrinks while a user keeps raising their lock, and the user sees no deadlock');
+
+done_testing();
