@@ -105,17 +105,25 @@ move_ids(Stream *stream)
 	return true;
 }
 
+/* Take the append lock, and evict what a shrink has left beyond the bounds. */
+static void
+lock_within_bounds(Stream *stream)
+{
+	AckHorizon horizon;
+	bool exact;
+
+	stream_lock(stream);
+	upkeep_catch_up(stream, &horizon, &exact);
+}
+
 /* One step of clearing the end of the file.  False if there was none to take.
  */
 bool
 file_compact(Stream *stream)
 {
-	AckHorizon horizon;
-	bool exact;
 	bool moved;
 
-	stream_lock(stream);
-	upkeep_catch_up(stream, &horizon, &exact);
+	lock_within_bounds(stream);
 
 	/* Only blocks that the meta page shows as free may be written to. */
 	stream_save(stream);
@@ -238,6 +246,8 @@ file_rewrite(Stream *stream, Relation to)
 	LivePages live;
 	Journal journal;
 
+	lock_within_bounds(stream);
+	stream_unlock(stream);
 	upkeep_freeze(stream, InvalidTransactionId);
 	store_copy_state(stream, &state);
 	if (!stream->settings.durable)

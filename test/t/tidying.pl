@@ -1,6 +1,4 @@
-# The sampler queues for a stream's exclusive lock to shorten its file.  If it
-# held a weaker lock meanwhile, a user who reads the stream and then needs the
-# exclusive lock too would keep it out for ever, or deadlock with it.
+# A stream's file shrinks after max_bytes is lowered.
 
 use strict;
 use warnings;
@@ -12,11 +10,19 @@ use Test::More;
 my $node = new_node('main', conf => [ "search_path = 'public, stream_ring'", 'stream_ring.sample_seconds = 1' ]);
 my $db = session($node);
 
-$db->query(q{SELECT create_stream('s', payload_type => 'text', compression => 'none', max_bytes => '8MB')});
-$db->query(q{SELECT count(publish('s', repeat('x', 10000))) FROM generate_series(1, 100)}) for 1 .. 6;
-cmp_ok($db->query(q{SELECT pg_relation_size('streams.s')}), '>', 5_000_000, 'the file has grown');
+for my $name (qw(rewritten s))
+{
+	$db->query(qq{SELECT create_stream('$name', payload_type => 'text', compression => 'none', max_bytes => '8MB')});
+	$db->query(qq{SELECT count(publish('$name', repeat('x', 10000))) FROM generate_series(1, 100)}) for 1 .. 6;
+	cmp_ok($db->query("SELECT pg_relation_size('streams.$name')"), '>', 5_000_000, "the file of $name has grown");
+}
 
-# The stream is in use almost without a break, by transactions short enough to queue behind.
+$db->query(q{SELECT alter_stream('rewritten', max_bytes => '1MB'); VACUUM FULL streams.rewritten});
+cmp_ok($db->query(q{SELECT pg_relation_size('streams.rewritten')}), '<', 1_300_000, 'VACUUM FULL copies only what the new bound holds');
+
+# The sampler queues for the exclusive lock to shorten the file.  If it held a
+# weaker lock meanwhile, a user who reads the stream and then needs the
+# exclusive lock too would keep it out for ever, or deadlock with it.
 is( $db->sqlstate(
 		q{DO $$
 		BEGIN
