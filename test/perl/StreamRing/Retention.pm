@@ -118,6 +118,7 @@ sub commit
 	%{$self} = %{ ref($self)->new($draft->{settings}, $self->{last_seq}) } if $draft->{created};
 	my ($old, $new) = ($self->{settings}, { %{ $draft->{settings} } });
 
+	delete $self->{revocable} if @{ $draft->{events} };
 	$self->_append(map { +{ %{$_}, fate => 'stays' } } @{ $draft->{events} });
 	push @{ $self->{ids} }, grep { defined $_->{dedupe_id} && !$_->{seq} } $self->events;
 	splice @{ $self->{ids} }, 0, max(0, @{ $self->{ids} } - min($old->{dedupe_ids}, $new->{dedupe_ids}));
@@ -136,7 +137,8 @@ sub commit
 =item $model->fail_after_storing($draft)
 
 A COMMIT failed once its events may have been stored.  They take room as
-committed ones would, and nothing else that it did has any effect.
+committed ones would, and nothing else that it did has any effect.  It flushed
+no WAL, so until the next event commits, a crash may undo what it evicted.
 
 =cut
 
@@ -146,19 +148,28 @@ sub fail_after_storing
 	return if !@{ $draft->{events} } || $draft->{created};
 	$self->_append(map { +{ %{$_} } } @{ $draft->{events} });
 	$self->{transactions}[-1]{events} = [];
+	$self->{revocable} //= [];
 	return;
 }
 
 =item $model->restart
 
-A memory-only stream loses its events and ids, and cannot say how many.
+A memory-only stream loses its events and ids, and cannot say how many.  A
+durable one may get back what a failed COMMIT evicted.
 
 =cut
 
 sub restart
 {
 	my ($self) = @_;
-	return if $self->{settings}{durable};
+	my @revocable = @{ delete $self->{revocable} // [] };
+	if ($self->{settings}{durable})
+	{
+		$_->{fate} = 'may go' for @revocable;
+		$self->{lost_events} -= @revocable;
+		unshift @{ $self->{transactions} }, _transaction(@revocable) if @revocable;
+		return;
+	}
 	$_->{fate} = 'goes' for $self->events;
 	@{$self}{qw(ids restarted)} = ([], 1);
 	return;
@@ -222,6 +233,7 @@ sub compare
 	push @problems, "last_seq went back to $last_seq" if $last_seq < max($self->{last_seq}, map { $_->{seq} } @rows);
 	push @problems, $self->_check_losses(\%rows), map { $self->_check_values($_, \%rows) } @{ $self->{transactions} };
 
+	push @{ $self->{revocable} }, grep { !$rows{ $_->{id} } && $_->{fate} eq 'may go' } $self->events if $self->{revocable};
 	$self->{lost_events} += $self->events - @held;
 	$self->{last_seq} = $last_seq;
 	$_->{events} = [ grep { $rows{ $_->{id} } } @{ $_->{events} } ] for @{ $self->{transactions} };
