@@ -15,7 +15,7 @@
 #define END_OFFSET (PAGE_HEADER_BYTES + 4)
 #define WORDS_OFFSET (PAGE_HEADER_BYTES + 8)
 
-#define SPARE_COLD_WORDS 5
+#define SPARE_COLD_WORDS 4
 
 StaticAssertDecl(META_HOT_END + sizeof(StateCold) + SPARE_COLD_WORDS * 8 <=
 					 BLCKSZ,
@@ -144,6 +144,7 @@ static inline void
 format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 {
 	Layout *layout = &cold->layout;
+	int doubts;
 
 	word(pass, &hot->stored_bytes);
 	hot_fields(pass, hot);
@@ -157,6 +158,7 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 	word(pass, &cold->renumberings);
 	word(pass, &cold->joined_xid);
 	word(pass, &cold->joined_seq);
+	doubts = list_entries(pass, &cold->doubt_count, MAX_DOUBTS);
 	spare_until(pass, pass->offset + SPARE_COLD_WORDS * (int) sizeof(int64));
 	cold_fields(pass, cold);
 	for (int i = 0,
@@ -173,6 +175,13 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 	{
 		word(pass, &layout->extents[i].first_page);
 		word(pass, &layout->extents[i].first_block);
+	}
+	for (int i = 0; i < doubts; i++)
+	{
+		word(pass, &cold->doubts[i].xid);
+		word(pass, &cold->doubts[i].first);
+		word(pass, &cold->doubts[i].last);
+		word(pass, &cold->doubts[i].was_stored);
 	}
 }
 

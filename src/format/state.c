@@ -19,6 +19,19 @@ state_init(StreamState *state)
 	state->cold.restored_seq = -1;
 }
 
+static bool
+doubts_valid(const StateCold *cold)
+{
+	if (cold->doubt_count < 0 || cold->doubt_count > MAX_DOUBTS)
+		return false;
+	for (int i = 0; i < cold->doubt_count; i++)
+		if (cold->doubts[i].first <= 0 ||
+			cold->doubts[i].last < cold->doubts[i].first ||
+			cold->doubts[i].last >= MAX_SEQ)
+			return false;
+	return true;
+}
+
 /* Is a window that came from disk or from a dump safe to work with? */
 bool
 state_valid(const StreamState *state)
@@ -37,7 +50,7 @@ state_valid(const StreamState *state)
 		   (hot->evicting.range.first == 0 || loss_valid(&hot->evicting)) &&
 		   range_set_valid(&cold->holes) && range_set_valid(&cold->voids) &&
 		   range_set_valid(&cold->forks) && loss_list_valid(&cold->evictions) &&
-		   loss_list_valid(&cold->drops);
+		   loss_list_valid(&cold->drops) && doubts_valid(cold);
 }
 
 /* How many committed events have, or had, the numbers first to last. */
@@ -347,6 +360,39 @@ state_drop(StreamState *state, int64 events, LossReason reason, int64 now)
 		hot->counters[COUNT_PUBLISHED] += events;
 		hot->counters[COUNT_EVICTED_BY_SIZE] += events;
 	}
+}
+
+void
+state_add_doubt(StreamState *state, Doubt doubt)
+{
+	StateCold *cold = &state->cold;
+
+	for (int i = 0; i < cold->doubt_count; i++)
+	{
+		Doubt *other = &cold->doubts[i];
+
+		if (other->xid == doubt.xid && other->last + 1 == doubt.first &&
+			other->was_stored == doubt.was_stored)
+		{
+			other->last = doubt.last;
+			return;
+		}
+	}
+	if (cold->doubt_count < MAX_DOUBTS)
+		cold->doubts[cold->doubt_count++] = doubt;
+}
+
+/* Its transaction has ended.  If that failed, the numbers are unused. */
+void
+state_settle_doubt(StreamState *state, int index, bool committed)
+{
+	StateCold *cold = &state->cold;
+	Doubt *doubt = &cold->doubts[index];
+
+	if (!committed)
+		range_add(doubt->was_stored ? &cold->voids : &cold->holes, doubt->first,
+				  doubt->last, state->hot.tail.seq);
+	memmove(doubt, doubt + 1, (--cold->doubt_count - index) * sizeof(Doubt));
 }
 
 /* This history parted from another after last_seq: skip what that may use. */

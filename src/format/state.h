@@ -13,6 +13,7 @@
 #include "format/range.h"
 
 #define MAX_CLOCK_STEPS 4
+#define MAX_DOUBTS 16
 
 /* A batch header has 32 bits for its ordinal. */
 #define MAX_RETAINED_EVENTS ((int64) 4000000000)
@@ -59,6 +60,18 @@ typedef struct ClockStep
 	int64 after;	/* the clock's */
 	int64 returned; /* the clock has reached before again */
 } ClockStep;
+
+/*
+ * Numbers that were dropped or evicted before their transaction ended.  They
+ * are a loss only if it commits, and have no batch to say which one it was.
+ */
+typedef struct Doubt
+{
+	uint64 xid;
+	int64 first;
+	int64 last;
+	int64 was_stored;
+} Doubt;
 
 /* What an append changes. */
 typedef struct StateHot
@@ -111,6 +124,9 @@ typedef struct StateCold
 	RangeSet voids; /* it was in a batch whose transaction failed */
 	RangeSet holes; /* it was never stored */
 
+	int64 doubt_count;
+	Doubt doubts[MAX_DOUBTS]; /* oldest first; any more count as lost */
+
 	RangeSet forks; /* unused numbers that another history may have used */
 
 	LossList evictions;
@@ -160,6 +176,8 @@ extern void state_evict(StreamState *state, const Mark *to, LossReason reason,
 						int64 last_time, int64 next_time, int64 now);
 extern void state_drop(StreamState *state, int64 events, LossReason reason,
 					   int64 now);
+extern void state_add_doubt(StreamState *state, Doubt doubt);
+extern void state_settle_doubt(StreamState *state, int index, bool committed);
 extern void state_fork(StreamState *state, int64 last_seq, int64 distance);
 
 #endif

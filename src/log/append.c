@@ -133,13 +133,14 @@ static void
 drop_events(Writer *writer, int64 count, LossReason reason)
 {
 	StreamShared *shared = writer->stream->shared;
+	int64 first = writer->state->hot.head.seq;
 
 	if (count == 0)
 		return;
-	recovery_reserve_seq(writer->stream,
-						 writer->state->hot.head.seq + count - 1);
-	evict_note_running(writer->stream, writer->xid);
-	take_numbers(&writer->receipt->dropped, writer->state->hot.head.seq, count);
+	recovery_reserve_seq(writer->stream, first + count - 1);
+	evict_note_running(writer->stream,
+					   (Doubt){writer->xid, first, first + count - 1});
+	take_numbers(&writer->receipt->dropped, first, count);
 	state_drop(shared_begin_change(shared), count, reason, writer->now);
 	shared_end_change(shared);
 	writer->receipt->wakes_all = true;
@@ -515,7 +516,7 @@ may_list_void(const StreamState *state, int64 seq)
 		   voids->ranges[oldest_exact].first < state->hot.settled_seq;
 }
 
-/* The numbers of dropped or evicted events have no batch to settle them. */
+/* Tell readers of a failure at once; the next writer may be long in coming. */
 static void
 retract(const Receipt *receipt)
 {

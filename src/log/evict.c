@@ -61,7 +61,7 @@ evict_room(const StreamSettings *settings, const StreamState *state,
 }
 
 /*
- * A transaction that has yet to end is losing an event.
+ * A transaction that has yet to end is losing events.
  *
  * Lost events have no batch to tell whether a snapshot sees them.  But a
  * snapshot that sees the end of one transaction sees all that ended before it.
@@ -70,11 +70,13 @@ evict_room(const StreamSettings *settings, const StreamState *state,
  * to commit before an eviction.
  */
 void
-evict_note_running(Stream *stream, uint64 xid)
+evict_note_running(Stream *stream, Doubt doubt)
 {
 	Unstored *unstored = &stream->shared->unstored;
+	uint64 xid = doubt.xid;
 
-	AssertAppendLocked(stream->shared);
+	state_add_doubt(shared_begin_change(stream->shared), doubt);
+	shared_end_change(stream->shared);
 	for (int i = 0; i < UNSTORED_SLOTS; i++)
 		if (unstored->running[i] == xid || unstored->running[i] == 0 ||
 			!TransactionIdIsInProgress((TransactionId) unstored->running[i]))
@@ -98,7 +100,10 @@ note_eviction(Stream *stream, uint64 tail_pos, LossReason reason)
 	{
 		store_read_header(stream, &shared->state, pos, &batch);
 		if (settle_batch_fate(stream, &shared->state, &batch) == FATE_RUNNING)
-			evict_note_running(stream, batch.header.xid);
+			evict_note_running(stream,
+							   (Doubt){batch.header.xid, batch.header.first_seq,
+									   BatchEndSeq(&batch.header) - 1,
+									   .was_stored = true});
 	}
 	shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
 }

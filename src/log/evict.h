@@ -20,7 +20,7 @@ extern bool evict_for_space(Stream *stream, StreamState *state, Space needed,
 							TimestampTz now);
 extern void evict_all(Stream *stream, StreamState *state, LossReason reason,
 					  TimestampTz now);
-extern void evict_note_running(Stream *stream, uint64 xid);
+extern void evict_note_running(Stream *stream, Doubt doubt);
 extern Unstored evict_unstored(Stream *stream);
 
 #endif

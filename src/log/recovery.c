@@ -48,7 +48,7 @@ forget_events(StreamState *state)
 	hot->stored_bytes = 0;
 	state->cold.layout.dedupe_ids = state->cold.clock_steps = 0;
 	state->cold.is_follower = false;
-	state->cold.joined_xid = 0;
+	state->cold.joined_xid = state->cold.doubt_count = 0;
 }
 
 /* Recovery keeps the label of the base backup that it started from. */
@@ -152,6 +152,7 @@ load_state(Stream *stream)
 
 	FAULT_POINT("recovery");
 	follow_history(stream);
+	upkeep_settle_doubts(stream, NULL);
 	pg_atomic_write_u64(&shared->committed_seq,
 						Max(state_position(state, state->hot.head.seq - 1),
 							state->cold.restored_seq));

@@ -279,7 +279,7 @@ start_over(Stream *stream)
 	state->cold.voids.length = state->cold.holes.length = 0;
 	state->cold.forks.length = state->cold.clock_steps = 0;
 	state->cold.evictions.length = state->cold.drops.length = 0;
-	state->cold.restored_seq = 0;
+	state->cold.restored_seq = state->cold.doubt_count = 0;
 	state->cold.renumberings++;
 	state->cold.restoring = state->cold.is_follower = true;
 	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;

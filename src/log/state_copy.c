@@ -31,6 +31,28 @@ copy_take(StateCopy *copy, Stream *stream, const AckHorizon *horizon)
 	copy_refresh(copy);
 }
 
+/*
+ * A standby is told of no commit, and has only the state to go by.  Numbers at
+ * its end that a running transaction has lost are no loss yet.
+ */
+static int64
+committed_on_standby(Stream *stream, StreamState *state)
+{
+	int64 last_seq = state->hot.head.seq - 1;
+
+	for (int i = (int) state->cold.doubt_count - 1; i >= 0; i--)
+	{
+		Doubt doubt = state->cold.doubts[i];
+		Fate fate = settle_xid_fate(stream, (TransactionId) doubt.xid);
+
+		if (fate != FATE_RUNNING)
+			state_settle_doubt(state, i, fate != FATE_ABORTED);
+		else if (state_position(state, last_seq) == doubt.last)
+			last_seq = doubt.first - 1;
+	}
+	return Max(state_position(state, last_seq), state->cold.restored_seq);
+}
+
 void
 copy_refresh(StateCopy *copy)
 {
@@ -51,9 +73,7 @@ copy_refresh(StateCopy *copy)
 			 !evict_to_bounds(stream, state, &copy->horizon, copy->now));
 	stream_flush(stream);
 	if (stream->standby)
-		copy->committed_seq =
-			Max(state_position(state, state->hot.head.seq - 1),
-				state->cold.restored_seq);
+		copy->committed_seq = committed_on_standby(stream, state);
 	copy->end_known = false;
 	copy->refreshes++;
 }

@@ -20,6 +20,32 @@
 #include "utils/timestamp.h"
 
 /*
+ * Learn the fate of the transactions that lost events while they ran.  voided,
+ * if given, collects the numbers of those that failed.
+ */
+void
+upkeep_settle_doubts(Stream *stream, RangeSet *voided)
+{
+	StreamShared *shared = stream->shared;
+	const StateCold *cold = &shared->state.cold;
+
+	AssertAppendLocked(shared);
+	for (int i = (int) cold->doubt_count - 1; i >= 0; i--)
+	{
+		Doubt doubt = cold->doubts[i];
+		Fate fate = settle_xid_fate(stream, (TransactionId) doubt.xid);
+
+		if (fate == FATE_RUNNING)
+			continue;
+		state_settle_doubt(shared_begin_change(shared), i,
+						   fate != FATE_ABORTED);
+		shared_end_change(shared);
+		if (fate == FATE_ABORTED && voided != NULL)
+			range_add(voided, doubt.first, doubt.last, 0);
+	}
+}
+
+/*
  * Move the settled point up to the first batch in flight.  voided, if given,
  * collects the numbers found void.
  */
@@ -29,7 +55,7 @@ upkeep_settle(Stream *stream, RangeSet *voided)
 	StreamShared *shared = stream->shared;
 	StreamState *state = &shared->state;
 
-	AssertAppendLocked(shared);
+	upkeep_settle_doubts(stream, voided);
 
 	/* After TRUNCATE, damaged batches must not be in anyone's way. */
 	if (stream->settings.trimmed_through >= state->hot.head.seq - 1 &&

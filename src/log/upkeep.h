@@ -13,6 +13,7 @@ extern TransactionId upkeep_freeze(Stream *stream, TransactionId horizon);
 extern int64 upkeep_save_head(Stream *stream);
 
 /* For this folder alone. */
+extern void upkeep_settle_doubts(Stream *stream, RangeSet *voided);
 extern void upkeep_settle(Stream *stream, RangeSet *voided);
 extern TimestampTz upkeep_catch_up(Stream *stream, AckHorizon *horizon,
 								   bool *exact);
