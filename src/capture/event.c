@@ -170,7 +170,7 @@ image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
 
 /* Takes a row from a slot.  It has no key until captured_row_find_key. */
 void
-captured_row_load(CapturedRow *row, const CapturePlan *plan, Relation rel,
+captured_row_read(CapturedRow *row, const CapturePlan *plan, Relation rel,
 				  TupleTableSlot *slot)
 {
 	slot_getallattrs(slot);
@@ -179,9 +179,18 @@ captured_row_load(CapturedRow *row, const CapturePlan *plan, Relation rel,
 		load_with_virtual_columns(row, plan, rel, slot);
 	else
 		row->values = (RowValues){slot->tts_values, slot->tts_isnull};
-	row->image = image_of(row, plan, slot);
+	row->image = 0;
 	row->key = NULL;
 	row->key_bytes = 0;
+}
+
+/* The same for a row that changes, whose image puts the change in order. */
+void
+captured_row_load(CapturedRow *row, const CapturePlan *plan, Relation rel,
+				  TupleTableSlot *slot)
+{
+	captured_row_read(row, plan, rel, slot);
+	row->image = image_of(row, plan, slot);
 }
 
 /* Keys are in UTC, so that one row has one key whoever writes it. */

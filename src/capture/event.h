@@ -15,12 +15,14 @@
 typedef struct CapturedRow
 {
 	RowValues values;
-	uint64 image;	 /* a hash of its captured columns; never 0 */
+	uint64 image;	 /* a hash of its captured columns, or 0 if only read */
 	const char *key; /* NULL: none */
 	int key_bytes;
 	List *failed; /* names of the virtual columns that could not be computed */
 } CapturedRow;
 
+extern void captured_row_read(CapturedRow *row, const CapturePlan *plan,
+							  Relation rel, TupleTableSlot *slot);
 extern void captured_row_load(CapturedRow *row, const CapturePlan *plan,
 							  Relation rel, TupleTableSlot *slot);
 extern void captured_row_find_key(CapturedRow *row, const CapturePlan *plan);

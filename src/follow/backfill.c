@@ -49,6 +49,9 @@
 #define NOTICE_AFTER_MS 2000
 #define LONGEST_SLEEP_MS 100
 
+/* Room for a whole chunk, kept so that each need not fault in new pages. */
+#define STEP_MEMORY_BYTES (2 * 1024 * 1024)
+
 /* What a step has come to. */
 typedef enum Outcome
 {
@@ -589,9 +592,9 @@ next_transaction(void)
 static void
 run_steps(Backfill *backfill)
 {
-	MemoryContext context =
-		AllocSetContextCreate(CurrentMemoryContext, "stream_ring backfill step",
-							  ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring backfill step", STEP_MEMORY_BYTES,
+		ALLOCSET_DEFAULT_INITSIZE, ALLOCSET_DEFAULT_MAXSIZE);
 	Outcome outcome = STEP_TAKEN;
 	Outcome previous = STEP_TAKEN;
 

@@ -54,15 +54,17 @@ typedef struct ChunkRow
 	ItemPointerData tid;
 	TransactionId xmin; /* tells this version from a later one in its place */
 	Event event;
-	bytea *position; /* from which this row is the next */
+	Datum *key;
 	int64 scanned; /* the chunk's rows before it, met by the condition or not */
+	int64 bytes;   /* of the chunk's events before it */
 } ChunkRow;
 
 struct Chunk
 {
-	ChunkRow
-		*rows; /* and one more, with only the position and count at the end */
+	ChunkRow *rows; /* and one more, with only the totals at the end */
 	int count;
+	KeyScan scan;
+	bytea *end;			 /* the position after the last row that was scanned */
 	Bitmapset *tested;	 /* the condition's columns, as from pull_varattnos */
 	bytea *first_tested; /* their values in the first row */
 };
@@ -164,27 +166,38 @@ read_event(const ChunkSource *source, TupleTableSlot *slot)
 {
 	CapturedRow row;
 
-	captured_row_load(&row, source->plan, source->table, slot);
+	captured_row_read(&row, source->plan, source->table, slot);
 	captured_row_find_key(&row, source->plan);
 	return event_of_row(source->plan, "READ", &row, false);
 }
 
 /* Adds the row that the scan has found.  The caller resets scratch. */
 static void
-add_row(Chunk *chunk, const ChunkSource *source, const KeyScan *scan,
-		int64 scanned, MemoryContext scratch)
+add_row(Chunk *chunk, const ChunkSource *source, int64 scanned,
+		MemoryContext scratch)
 {
+	TupleTableSlot *slot = chunk->scan.slot;
+	ChunkRow *row = &chunk->rows[chunk->count++];
 	MemoryContext caller_context = MemoryContextSwitchTo(scratch);
-	bytea *position = key_scan_position(scan);
-	Event event = read_event(source, scan->slot);
+	Event event = read_event(source, slot);
 
 	MemoryContextSwitchTo(caller_context);
 	event.payload = copy_bytes(event.payload, event.payload_bytes);
 	event.key = copy_bytes(event.key, event.key_bytes);
 	event.headers = copy_bytes(event.headers, event.headers_bytes);
-	chunk->rows[chunk->count++] =
-		(ChunkRow){scan->slot->tts_tid, xmin_of(scan->slot), event,
-				   copy_bytes(position, VARSIZE(position)), scanned};
+	*row = (ChunkRow){slot->tts_tid, xmin_of(slot),
+					  event,		 key_scan_key(&chunk->scan),
+					  scanned,		 row->bytes};
+	row[1].bytes = row->bytes + (int64) event_bytes(&event);
+}
+
+/* The position from which the row with that index is the next. */
+static bytea *
+position_of(const Chunk *chunk, int index)
+{
+	return index == chunk->count
+			   ? chunk->end
+			   : key_scan_position(&chunk->scan, chunk->rows[index].key);
 }
 
 /* The stored bytes of those of the row's columns that the condition tests. */
@@ -208,37 +221,36 @@ tested_values(const Chunk *chunk, TupleTableSlot *slot)
 }
 
 /* Reads rows until the chunk is full, the time is up or the table ends. */
-static int64
-read_rows(Chunk *chunk, const ChunkSource *source, KeyScan *scan,
-		  Node *condition)
+static void
+read_rows(Chunk *chunk, const ChunkSource *source, Node *condition)
 {
+	KeyScan *scan = &chunk->scan;
 	ExprState *test =
 		ExecInitQual(make_ands_implicit((Expr *) condition), NULL);
 	ExprContext *row_context = CreateStandaloneExprContext();
 	TimestampTz deadline =
 		TimestampTzPlusMilliseconds(GetCurrentTimestamp(), MAX_CHUNK_MS);
 	int64 scanned = 0;
-	int64 bytes = 0;
 
+	chunk->rows[0].bytes = 0;
 	row_context->ecxt_scantuple = scan->slot;
 	while (chunk->count < source->allowance.events &&
-		   bytes < source->allowance.bytes && key_scan_next(scan))
+		   chunk->rows[chunk->count].bytes < source->allowance.bytes &&
+		   key_scan_next(scan))
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (ExecQual(test, row_context))
 		{
 			if (chunk->count == 0)
 				chunk->first_tested = tested_values(chunk, scan->slot);
-			add_row(chunk, source, scan, scanned,
-					row_context->ecxt_per_tuple_memory);
-			bytes += (int64) event_bytes(&chunk->rows[chunk->count - 1].event);
+			add_row(chunk, source, scanned, row_context->ecxt_per_tuple_memory);
 		}
 		ResetExprContext(row_context);
 		if (++scanned % ROWS_PER_CLOCK_READING == 0 &&
 			GetCurrentTimestamp() > deadline)
 			break;
 	}
-	return scanned;
+	chunk->rows[chunk->count].scanned = scanned;
 }
 
 /*
@@ -249,8 +261,6 @@ Chunk *
 chunk_read(const ChunkSource *source, Node *condition)
 {
 	Chunk *chunk = palloc0(sizeof(Chunk));
-	int64 scanned;
-	KeyScan scan;
 	bool valid;
 
 	/* count_current reads the heap's pages, and a migration may have come. */
@@ -262,11 +272,10 @@ chunk_read(const ChunkSource *source, Node *condition)
 	/* One from before the table's lock would miss the rows of a rewrite. */
 	PopActiveSnapshot();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	valid = key_scan_begin(&scan, source->table, source->index,
+	valid = key_scan_begin(&chunk->scan, source->table, source->index,
 						   GetActiveSnapshot(), source->bookmark->position);
-	scanned = read_rows(chunk, source, &scan, condition);
-	chunk->rows[chunk->count] =
-		(ChunkRow){.position = key_scan_end(&scan), .scanned = scanned};
+	read_rows(chunk, source, condition);
+	chunk->end = key_scan_end(&chunk->scan);
 	if (chunk->count > 0)
 		FAULT_POINT("backfill_read");
 	return valid ? chunk : NULL;
@@ -303,22 +312,25 @@ count_current(const ChunkSource *source, Chunk *chunk, int most)
 {
 	List *passed = gate_list_passed(source->stream->relid);
 	Buffer buffer = InvalidBuffer;
-	bool current = true;
-	int count;
+	int count = 0;
 
-	for (count = 0; current && count < most; count += current)
+	for (; count < most; count++)
 	{
 		const ChunkRow *row = &chunk->rows[count];
+		BlockNumber block = ItemPointerGetBlockNumber(&row->tid);
 
-		buffer = ReleaseAndReadBuffer(buffer, source->table,
-									  ItemPointerGetBlockNumber(&row->tid));
-		LockBuffer(buffer, BUFFER_LOCK_SHARE);
-		current =
-			is_current(row, RelationGetRelid(source->table), buffer, passed);
-		LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
+		if (count == 0 || block != ItemPointerGetBlockNumber(&row[-1].tid))
+		{
+			if (count > 0)
+				UnlockReleaseBuffer(buffer);
+			buffer = ReadBuffer(source->table, block);
+			LockBuffer(buffer, BUFFER_LOCK_SHARE);
+		}
+		if (!is_current(row, RelationGetRelid(source->table), buffer, passed))
+			break;
 	}
 	if (BufferIsValid(buffer))
-		ReleaseBuffer(buffer);
+		UnlockReleaseBuffer(buffer);
 	return count;
 }
 
@@ -326,11 +338,8 @@ count_current(const ChunkSource *source, Chunk *chunk, int most)
 static const char *
 check_room(const ChunkSource *source, const Chunk *chunk, int count)
 {
-	int64 bytes = 0;
-
-	for (int i = 0; i < count; i++)
-		bytes += (int64) event_bytes(&chunk->rows[i].event);
-	return pace_confirm(&source->allowance, source->stream, count, bytes);
+	return pace_confirm(&source->allowance, source->stream, count,
+						chunk->rows[count].bytes);
 }
 
 /* Stores the bookmark as it will be once the first rows are published. */
@@ -339,7 +348,7 @@ save_progress(const ChunkSource *source, const Chunk *chunk, int count)
 {
 	Bookmark bookmark = *source->bookmark;
 
-	bookmark.position = chunk->rows[count].position;
+	bookmark.position = position_of(chunk, count);
 	bookmark.scanned += chunk->rows[count].scanned;
 	bookmark.rows += count;
 	bookmark_save(source->feed, &bookmark);
@@ -367,7 +376,7 @@ lock_first_row(void *arg)
 	bytea *next;
 
 	key_scan_begin(&scan, source->table, source->index, GetActiveSnapshot(),
-				   row->position);
+				   position_of(chunk, 0));
 	found = key_scan_next(&scan);
 	tid = scan.slot->tts_tid;
 	next = key_scan_end(&scan);
@@ -381,7 +390,9 @@ lock_first_row(void *arg)
 	if (found)
 	{
 		row->event = read_event(source, slot);
-		row[1] = (ChunkRow){.position = next, .scanned = row->scanned + 1};
+		row[1] = (ChunkRow){.scanned = row->scanned + 1,
+							.bytes = (int64) event_bytes(&row->event)};
+		chunk->end = next;
 		chunk->count = 1;
 	}
 	ExecDropSingleTupleTableSlot(slot);
@@ -441,10 +452,8 @@ publish_rows(const ChunkSource *source, const Chunk *chunk, int count)
 	if (count > 0)
 		FAULT_POINT("backfill_checked");
 	for (int i = 0; i < count; i++)
-	{
 		pending_capture(source->stream, &chunk->rows[i].event, NULL, 0);
-		source->pace->bytes += (int64) event_bytes(&chunk->rows[i].event);
-	}
+	source->pace->bytes += chunk->rows[count].bytes;
 	source->pace->events += count;
 	source->pace->changes = 0;
 }

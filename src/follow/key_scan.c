@@ -53,14 +53,6 @@ key_scan_choose_index(Relation table, List *key)
 			   : key_scan_index_on(table, primary_key_columns(table));
 }
 
-/* The table's column behind a column of the index, counted from 0. */
-static Form_pg_attribute
-key_column(const KeyScan *scan, int column)
-{
-	return TupleDescAttr(RelationGetDescr(scan->table),
-						 scan->index->rd_index->indkey.values[column] - 1);
-}
-
 static bool
 is_descending(const KeyScan *scan, int column)
 {
@@ -131,7 +123,7 @@ signature_of(const KeyScan *scan)
 	appendStringInfo(&signature, "%u",
 					 OidIsValid(constraint) ? constraint : index);
 	for (int i = 0; i < scan->columns; i++)
-		sign_type(&signature, key_column(scan, i)->atttypid,
+		sign_type(&signature, scan->attributes[i].atttypid,
 				  scan->index->rd_indcollation[i]);
 	return signature.data;
 }
@@ -142,7 +134,7 @@ copy_key(const KeyScan *scan, Datum *key)
 {
 	for (int i = 0; i < scan->columns; i++)
 	{
-		Form_pg_attribute column = key_column(scan, i);
+		Form_pg_attribute column = &scan->attributes[i];
 		bool isnull;
 		Datum value = slot_getattr(scan->slot, column->attnum, &isnull);
 
@@ -243,8 +235,8 @@ write_position(const KeyScan *scan, const Datum *after, bool inclusive)
 	appendStringInfoChar(&position, (char) inclusive);
 	for (int i = 0; i < scan->columns; i++)
 	{
-		append_datum(&position, after[i], key_column(scan, i));
-		append_datum(&position, scan->through[i], key_column(scan, i));
+		append_datum(&position, after[i], &scan->attributes[i]);
+		append_datum(&position, scan->through[i], &scan->attributes[i]);
 	}
 	SET_VARSIZE(position.data, position.len);
 	return (bytea *) position.data;
@@ -265,6 +257,12 @@ key_scan_begin(KeyScan *scan, Relation table, Relation index, Snapshot snapshot,
 					  .index = index,
 					  .snapshot = snapshot,
 					  .columns = IndexRelationGetNumberOfKeyAttributes(index)};
+	scan->attributes = palloc(scan->columns * sizeof(FormData_pg_attribute));
+	for (int i = 0; i < scan->columns; i++)
+		memcpy(&scan->attributes[i],
+			   TupleDescAttr(RelationGetDescr(table),
+							 index->rd_index->indkey.values[i] - 1),
+			   ATTRIBUTE_FIXED_PART_SIZE);
 	scan->signature = signature_of(scan);
 	if (position != NULL)
 		return open_at(scan, position);
@@ -294,13 +292,20 @@ key_scan_next(KeyScan *scan)
 	return false;
 }
 
-/* The position from which the last row found would be read again. */
-bytea *
-key_scan_position(const KeyScan *scan)
+/* A copy of the key of the last row found. */
+Datum *
+key_scan_key(const KeyScan *scan)
 {
-	Datum key[INDEX_MAX_KEYS];
+	Datum *key = palloc(scan->columns * sizeof(Datum));
 
 	copy_key(scan, key);
+	return key;
+}
+
+/* The position of the row with that key.  The scan may have ended. */
+bytea *
+key_scan_position(const KeyScan *scan, const Datum *key)
+{
 	return write_position(scan, key, true);
 }
 

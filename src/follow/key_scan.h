@@ -18,7 +18,9 @@ typedef struct KeyScan
 	Relation index;
 	Snapshot snapshot;
 	int columns;
-	char *signature;			   /* what the order of the keys depends on */
+	FormData_pg_attribute
+		*attributes; /* copies of the table's, in the index's order */
+	char *signature; /* what the order of the keys depends on */
 	Datum after[INDEX_MAX_KEYS];   /* the key that the reading goes on from */
 	Datum through[INDEX_MAX_KEYS]; /* the last key when the reading began */
 	IndexScanDesc scan;
@@ -30,7 +32,8 @@ extern Oid key_scan_choose_index(Relation table, List *key);
 extern bool key_scan_begin(KeyScan *scan, Relation table, Relation index,
 						   Snapshot snapshot, const bytea *position);
 extern bool key_scan_next(KeyScan *scan);
-extern bytea *key_scan_position(const KeyScan *scan);
+extern Datum *key_scan_key(const KeyScan *scan);
+extern bytea *key_scan_position(const KeyScan *scan, const Datum *key);
 extern bytea *key_scan_end(KeyScan *scan);
 
 #endif
