@@ -141,7 +141,9 @@ sub managing
 		sprintf("recreate('%s')",  pick(grep { $_->{recreated} } @streams)->{name}));
 	my $sql = "SELECT pg_sleep(0.01); BEGIN; SELECT $change;" . (chance(0.2) ? 'ROLLBACK;' : 'COMMIT;');
 	$sql .= 'CHECKPOINT;' if chance(0.03);
-	$sql .= sprintf 'VACUUM (%s) streams.%s;', pick(qw(FREEZE FULL)), pick(@lasting)->{name} if chance(0.1);
+	$sql .= sprintf 'SELECT FROM pg_advisory_lock(1, 1); VACUUM (%s) streams.%s; SELECT FROM pg_advisory_unlock_all();',
+	  pick(qw(FREEZE FULL)), pick(@lasting)->{name}
+	  if chance(0.1);
 	return $sql if $calm;
 	return $sql
 	  . sprintf "SELECT FROM pg_stat_activity WHERE CASE application_name WHEN '%s%d' THEN pg_%s_backend(pid) END;",

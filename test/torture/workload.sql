@@ -218,8 +218,11 @@ CREATE FUNCTION trim_half(target text) RETURNS void LANGUAGE sql AS $$
   FROM read_text(target, on_gap => 'skip') HAVING count(*) > 0;
 $$;
 
+-- GRANT locks no table, so PostgreSQL fails a VACUUM FULL that meets one.  The
+-- managers take turns at the two by an advisory lock.
 CREATE FUNCTION toggle_grant(target text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+  PERFORM pg_advisory_xact_lock(1, 1);
   EXECUTE format(CASE WHEN (settings(target)).granted THEN 'REVOKE SELECT ON streams.%I FROM guest'
                       ELSE 'GRANT SELECT ON streams.%I TO guest' END, target);
   UPDATE stream SET granted = NOT granted WHERE name = target;
