@@ -87,25 +87,38 @@ evict_note_running(Stream *stream, Doubt doubt)
 	unstored->overflow = Max(unstored->overflow, xid);
 }
 
-/* The tail is about to move.  A trim passes no commit in flight, and must read
- * no page. */
-static void
-note_eviction(Stream *stream, uint64 tail_pos, LossReason reason)
+/*
+ * The tail is about to pass batches that are not settled.  Once they are gone,
+ * nothing else could tell that their events never committed.
+ */
+static bool
+note_unsettled(Stream *stream, StreamState *state, uint64 tail_pos)
 {
-	StreamShared *shared = stream->shared;
+	bool in_earnest = state == &stream->shared->state;
 	Batch batch;
 
-	for (uint64 pos = shared->state.hot.settled_pos;
-		 pos < tail_pos && reason != LOSS_TRIM; pos = BatchEndPos(&batch))
+	for (uint64 pos = state->hot.settled_pos; pos < tail_pos;
+		 pos = BatchEndPos(&batch))
 	{
-		store_read_header(stream, &shared->state, pos, &batch);
-		if (settle_batch_fate(stream, &shared->state, &batch) == FATE_RUNNING)
-			evict_note_running(stream,
-							   (Doubt){batch.header.xid, batch.header.first_seq,
-									   BatchEndSeq(&batch.header) - 1,
-									   .was_stored = true});
+		const BatchHeader *header = &batch.header;
+		Fate fate;
+
+		if (!store_read_header(stream, state, pos, &batch) ||
+			(fate = settle_batch_fate(stream, state, &batch)) == FATE_FORGOTTEN)
+			return false;
+		if (fate == FATE_RUNNING && in_earnest)
+			evict_note_running(stream, (Doubt){header->xid, header->first_seq,
+											   BatchEndSeq(header) - 1,
+											   .was_stored = true});
+		else if (fate == FATE_ABORTED && in_earnest)
+		{
+			state_void(shared_begin_change(stream->shared), header);
+			shared_end_change(stream->shared);
+		}
+		else if (fate == FATE_ABORTED)
+			state_void(state, header);
 	}
-	shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
+	return true;
 }
 
 /* A standby knows of none. */
@@ -135,6 +148,10 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 	if (to->mark.pos == state->hot.tail.pos &&
 		to->mark.seq <= state->hot.tail.seq)
 		return true;
+
+	/* A trim passes no commit in flight, and must read no page. */
+	if (reason != LOSS_TRIM && !note_unsettled(stream, state, to->mark.pos))
+		return false;
 	if (to->mark.pos < state->hot.head.pos &&
 		(!settle_plan_split(stream, state, &cold->voids, to->mark.seq,
 							&voids) ||
@@ -142,7 +159,7 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		return false;
 	if (in_earnest)
 	{
-		note_eviction(stream, to->mark.pos, reason);
+		shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
 		shared_begin_change(shared);
 	}
 	range_split(&cold->voids, &voids, to->mark.seq);
@@ -157,14 +174,14 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 }
 
 /* For a trim this reads no page, so it also rids a stream of damaged ones. */
-void
+bool
 evict_all(Stream *stream, StreamState *state, LossReason reason,
 		  TimestampTz now)
 {
-	if (!StateIsEmpty(state))
-		evict_to(stream, state,
-				 &(Found){state->hot.head, state->hot.head_time, 0}, reason,
-				 now);
+	return StateIsEmpty(state) ||
+		   evict_to(stream, state,
+					&(Found){state->hot.head, state->hot.head_time, 0}, reason,
+					now);
 }
 
 static bool
@@ -226,10 +243,7 @@ evict_too_old(Stream *stream, StreamState *state, uint64 limit_pos,
 		limit_pos <= hot->tail.pos)
 		return true;
 	if (hot->head_time < oldest && limit_pos >= hot->head.pos)
-	{
-		evict_all(stream, state, LOSS_AGE, now);
-		return true;
-	}
+		return evict_all(stream, state, LOSS_AGE, now);
 	if (!store_seek(stream, state, SEEK_TIME, oldest, &found) ||
 		(found.mark.pos > limit_pos &&
 		 !store_seek(stream, state, SEEK_POS, (int64) limit_pos, &found)))

@@ -18,7 +18,7 @@ extern bool evict_to_bounds(Stream *stream, StreamState *state,
 							const AckHorizon *horizon, TimestampTz now);
 extern bool evict_for_space(Stream *stream, StreamState *state, Space needed,
 							TimestampTz now);
-extern void evict_all(Stream *stream, StreamState *state, LossReason reason,
+extern bool evict_all(Stream *stream, StreamState *state, LossReason reason,
 					  TimestampTz now);
 extern void evict_note_running(Stream *stream, Doubt doubt);
 extern Unstored evict_unstored(Stream *stream);

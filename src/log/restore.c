@@ -35,6 +35,7 @@ begin_restore(StreamShared *shared)
 	{
 		state->hot.head.seq = state->hot.tail.seq = state->hot.settled_seq = 1;
 		state->cold.holes.length = state->cold.forks.length = 0;
+		state->cold.doubt_count = 0;
 	}
 	state->cold.restoring = true;
 	shared_end_change(shared);

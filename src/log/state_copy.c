@@ -32,25 +32,35 @@ copy_take(StateCopy *copy, Stream *stream, const AckHorizon *horizon)
 }
 
 /*
- * A standby is told of no commit, and has only the state to go by.  Numbers at
- * its end that a running transaction has lost are no loss yet.
+ * A standby is told of no commit, and has only the state to go by.  Numbers
+ * that a running transaction has lost are no loss yet, so it stops before them
+ * unless a settled batch follows.
  */
 static int64
 committed_on_standby(Stream *stream, StreamState *state)
 {
-	int64 last_seq = state->hot.head.seq - 1;
+	const StateCold *cold = &state->cold;
+	int64 end = state->hot.head.seq;
 
-	for (int i = (int) state->cold.doubt_count - 1; i >= 0; i--)
+	for (int i = (int) cold->doubt_count - 1; i >= 0; i--)
 	{
-		Doubt doubt = state->cold.doubts[i];
-		Fate fate = settle_xid_fate(stream, (TransactionId) doubt.xid);
+		Fate fate =
+			settle_xid_fate(stream, (TransactionId) cold->doubts[i].xid);
 
 		if (fate != FATE_RUNNING)
 			state_settle_doubt(state, i, fate != FATE_ABORTED);
-		else if (state_position(state, last_seq) == doubt.last)
-			last_seq = doubt.first - 1;
 	}
-	return Max(state_position(state, last_seq), state->cold.restored_seq);
+
+	/* The list is in no order, so each step back starts the search again. */
+	for (int i = 0; i < cold->doubt_count; i++)
+		if (cold->doubts[i].first < end &&
+			cold->doubts[i].last >=
+				state_position(state, Min(end, state->hot.settled_seq) - 1))
+		{
+			end = cold->doubts[i].first;
+			i = -1;
+		}
+	return Max(state_position(state, end - 1), cold->restored_seq);
 }
 
 void

@@ -9,7 +9,8 @@ use Test::More;
 
 plan skip_all => 'this build has no fault points' if ($ENV{STREAM_RING_BUILD} // 'release') eq 'release';
 
-my @conf = ("search_path = 'public, stream_ring'", 'stream_ring.sample_seconds = 3600');
+# With no sampler, nothing settles a stream but the test.
+my @conf = ("search_path = 'public, stream_ring'", 'max_worker_processes = 0');
 my $node = new_node('main', allows_streaming => 1, conf => \@conf);
 my $standby = new_standby($node, 'standby');
 my $db = session($node);
@@ -88,6 +89,23 @@ $db->query("SELECT publish_batch('evicted', '[6, 7, 8]')");
 crash();
 is(lost($node, 'evicted') . lost($standby, 'evicted'), '00', 'events evicted from a commit that a crash ended are no loss');
 is($db->query("SELECT string_agg(payload::text, ' ') FROM consume('evicted', 'c')"), '6 7 8', 'and their consumer meets no gap');
+
+full_stream('oversized', 'drop_oldest');
+$db->query("SELECT ack('oversized', 'c', max(seq)) FROM consume('oversized', 'c')");
+$stalled = stall("SELECT publish_batch('oversized', '[4, 5, 6, 7, 8]')");
+is($standby->safe_psql('postgres', "SELECT last_seq('oversized'), count(*) FROM read('oversized', 3)"),
+	'3|0', 'a standby stops before a commit in flight that has skipped its first events');
+$db->query('SELECT pg_advisory_unlock(0)');
+$stalled->finish;
+flush();
+is(lost($standby, 'oversized'), 2, 'and counts them once it has committed');
+
+$db->query("SELECT create_stream('aged', retention_seconds => 0.5)");
+$stalled = stall("SELECT publish_batch('aged', '[1, 2]')");
+crash();
+$db->query('SELECT pg_sleep(0.5)');
+is(sqlstate($_, "SELECT FROM read('aged', 0)"), '00000', 'a crashed commit that expires before any writer comes is no loss')
+  for $standby, $node;
 
 full_stream('promoted', 'drop_newest');
 $stalled = stall("SELECT publish_batch('promoted', '[4, 5]')");
