@@ -25,8 +25,8 @@
 #include "capture/order.h"
 #include "capture/restore_order.h"
 #include "capture/truncate.h"
-#include "relation/lifecycle.h"
-#include "relation/open.h"
+#include "catalog/lifecycle.h"
+#include "catalog/open.h"
 #include "storage/facts.h"
 
 /* One firing of a trigger. */

@@ -24,7 +24,7 @@
 #include "utils/syscache.h"
 
 #include "capture/catalog.h"
-#include "log/stream.h"
+#include "stream/stream.h"
 #include "util/compat.h"
 
 /* stream_ring.capture, or InvalidOid in a database without the extension. */

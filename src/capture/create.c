@@ -23,7 +23,7 @@
 
 #include "capture/capture.h"
 #include "capture/catalog.h"
-#include "capture/definition.h"
+#include "capture/options.h"
 #include "capture/restore_order.h"
 #include "util/compat.h"
 

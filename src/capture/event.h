@@ -9,7 +9,7 @@
 #include "utils/jsonb.h"
 
 #include "capture/plan.h"
-#include "log/stream.h"
+#include "stream/stream.h"
 
 /* A row version as capture sees it.  Points into the slot that it came from. */
 typedef struct CapturedRow

@@ -6,7 +6,7 @@
 #define SR_CAPTURE_ORDER_H
 
 #include "capture/change.h"
-#include "log/stream.h"
+#include "stream/stream.h"
 
 /* What this transaction has captured into one stream. */
 typedef struct StreamOrder
@@ -24,7 +24,8 @@ typedef struct StreamOrder
 	bool any_deferrable; /* some change had CHANGE_DEFERRABLE */
 } StreamOrder;
 
-/* Records that a table's mirrors need a backfill.  Set by follow/command.c. */
+/* Records that a table's mirrors need a backfill.  Set by migration/command.c.
+ */
 extern void (*order_report_lapse)(Oid stream, Oid table, const char *cause);
 
 extern StreamOrder *order_of(Oid relid);

@@ -21,7 +21,7 @@
 #include "utils/syscache.h"
 
 #include "capture/catalog.h"
-#include "capture/definition.h"
+#include "capture/options.h"
 #include "capture/plan.h"
 #include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"

@@ -9,7 +9,7 @@
 
 #include "capture/catalog.h"
 #include "capture/plan.h"
-#include "log/stream.h"
+#include "stream/stream.h"
 
 extern void truncate_trigger_add(const CaptureTrigger *row_trigger);
 extern const Trigger *truncate_row_trigger(const TriggerData *data);

@@ -19,8 +19,8 @@
 #include "consumer/progress.h"
 #include "consumer/tend.h"
 #include "format/clock.h"
-#include "log/measure.h"
-#include "log/upkeep.h"
+#include "stream/measure.h"
+#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "utils/snapmgr.h"
 

@@ -12,7 +12,7 @@
 #include "access/xlog.h"
 #include "common/pg_prng.h"
 #include "consumer/consumer.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"

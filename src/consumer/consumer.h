@@ -7,7 +7,7 @@
 
 #include "consumer/rows.h"
 #include "read/deliver.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 
 /* What the caller means to do with a consumer. */
 typedef enum ConsumerUse

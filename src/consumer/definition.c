@@ -35,7 +35,7 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "read/partition.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 #include "storage/lmgr.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
@@ -494,7 +494,7 @@ make_qual(const Definition *def)
  * Insert the policy, or with a tid replace it; and record what it needs.  That
  * leaves out the handler: the server would drop the consumer with it, under an
  * exclusive lock on the stream, at the wish of any role that the function
- * depends on.  am/consumer_ddl.c sees the function go instead.
+ * depends on.  ddl/consumer_ddl.c sees the function go instead.
  */
 static void
 write_policy(Relation catalog, const Definition *def, ItemPointer tid)

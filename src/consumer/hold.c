@@ -18,7 +18,7 @@
 #include "common/hashfn.h"
 #include "consumer/hold.h"
 #include "format/clock.h"
-#include "log/store.h"
+#include "stream/store.h"
 #include "read/partition.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"

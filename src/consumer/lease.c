@@ -20,7 +20,7 @@
 #include "consumer/letter.h"
 #include "consumer/search.h"
 #include "format/clock.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "mb/pg_wchar.h"
 #include "utils/timestamp.h"
 

@@ -17,7 +17,7 @@
 #include "common/cryptohash.h"
 #include "common/sha2.h"
 #include "consumer/letter.h"
-#include "log/store.h"
+#include "stream/store.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "port/pg_bswap.h"

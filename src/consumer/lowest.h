@@ -6,7 +6,7 @@
 #define SR_CONSUMER_LOWEST_H
 
 #include "consumer/definition.h"
-#include "log/ack_horizon.h"
+#include "stream/ack_horizon.h"
 
 extern bool lowest_holds_publishers(const Definition *def);
 extern LowestAck lowest_ack(StateCopy *copy, bool moved_here);

@@ -11,8 +11,8 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "consumer/plain.h"
-#include "log/measure.h"
-#include "log/upkeep.h"
+#include "stream/measure.h"
+#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
 

@@ -16,7 +16,7 @@
 
 #include "consumer/hold.h"
 #include "consumer/progress.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 

@@ -15,7 +15,7 @@
 #include "consumer/plain.h"
 #include "consumer/progress.h"
 #include "consumer/repair.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"

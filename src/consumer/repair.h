@@ -6,7 +6,7 @@
 #define SR_CONSUMER_REPAIR_H
 
 #include "consumer/consumer.h"
-#include "format/erase.h"
+#include "format/erasure.h"
 
 extern int64 repair_retry_now(Consumer *consumer, const char *key);
 extern void repair_skip_event(Consumer *consumer, int64 seq);

@@ -10,7 +10,7 @@
 #include <math.h>
 
 #include "consumer/rows.h"
-#include "log/ack_horizon.h"
+#include "stream/ack_horizon.h"
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 

@@ -8,7 +8,7 @@
 #include "consumer/definition.h"
 #include "consumer/hints.h"
 #include "consumer/table.h"
-#include "log/state_copy.h"
+#include "stream/state_copy.h"
 
 /* How fast events have been acknowledged. */
 typedef struct Pace

@@ -19,7 +19,7 @@
 #include "common/hashfn.h"
 #include "consumer/table.h"
 #include "miscadmin.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 #include "storage/bufmgr.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"

@@ -22,18 +22,18 @@ StaticAssertDecl(META_HOT_END + sizeof(StateCold) + SPARE_COLD_WORDS * 8 <=
 				 "the state must fit the meta page");
 
 /* A pass over the page, in either direction. */
-typedef struct Pass
+typedef struct MetaPass
 {
 	char *page;
 	int offset;
 	bool writing;
 	bool format_1; /* which kept every list at its full size */
 	bool valid;
-} Pass;
+} MetaPass;
 
 /* field is an int64 or a uint64. */
 static inline void
-word(Pass *pass, void *field)
+word(MetaPass *pass, void *field)
 {
 	if (pass->writing)
 		memcpy(pass->page + pass->offset, field, sizeof(int64));
@@ -43,7 +43,7 @@ word(Pass *pass, void *field)
 }
 
 static inline void
-spare_until(Pass *pass, int offset)
+spare_until(MetaPass *pass, int offset)
 {
 	if (pass->writing)
 		memset(pass->page + pass->offset, 0, offset - pass->offset);
@@ -52,7 +52,7 @@ spare_until(Pass *pass, int offset)
 
 /* A list's length.  Returns how many entries follow it. */
 static inline int
-list_entries(Pass *pass, int64 *length, int max)
+list_entries(MetaPass *pass, int64 *length, int max)
 {
 	word(pass, length);
 	pass->valid &= *length >= 0 && *length <= max;
@@ -62,7 +62,7 @@ list_entries(Pass *pass, int64 *length, int max)
 }
 
 static inline void
-mark_fields(Pass *pass, Mark *mark)
+mark_fields(MetaPass *pass, Mark *mark)
 {
 	word(pass, &mark->pos);
 	word(pass, &mark->seq);
@@ -70,7 +70,7 @@ mark_fields(Pass *pass, Mark *mark)
 }
 
 static inline void
-range_fields(Pass *pass, Range *range)
+range_fields(MetaPass *pass, Range *range)
 {
 	word(pass, &range->first);
 	word(pass, &range->last);
@@ -78,7 +78,7 @@ range_fields(Pass *pass, Range *range)
 }
 
 static inline void
-loss_fields(Pass *pass, Loss *loss)
+loss_fields(MetaPass *pass, Loss *loss)
 {
 	range_fields(pass, &loss->range);
 	word(pass, &loss->reason);
@@ -88,7 +88,7 @@ loss_fields(Pass *pass, Loss *loss)
 }
 
 static void
-range_set_fields(Pass *pass, RangeSet *set)
+range_set_fields(MetaPass *pass, RangeSet *set)
 {
 	for (int i = 0, entries = list_entries(pass, &set->length, MAX_RANGES);
 		 i < entries; i++)
@@ -96,7 +96,7 @@ range_set_fields(Pass *pass, RangeSet *set)
 }
 
 static void
-loss_list_fields(Pass *pass, LossList *list)
+loss_list_fields(MetaPass *pass, LossList *list)
 {
 	for (int i = 0, entries = list_entries(pass, &list->length, MAX_LOSSES);
 		 i < entries; i++)
@@ -105,7 +105,7 @@ loss_list_fields(Pass *pass, LossList *list)
 
 /* The part of StateHot that both formats have. */
 static inline void
-hot_fields(Pass *pass, StateHot *hot)
+hot_fields(MetaPass *pass, StateHot *hot)
 {
 	mark_fields(pass, &hot->head);
 	word(pass, &hot->head_time);
@@ -124,7 +124,7 @@ hot_fields(Pass *pass, StateHot *hot)
 
 /* The part of StateCold that both formats have. */
 static inline void
-cold_fields(Pass *pass, StateCold *cold)
+cold_fields(MetaPass *pass, StateCold *cold)
 {
 	word(pass, &cold->layout.dedupe_ids);
 	word(pass, &cold->system_id);
@@ -141,7 +141,7 @@ cold_fields(Pass *pass, StateCold *cold)
 }
 
 static inline void
-format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
+format_2_fields(MetaPass *pass, StateHot *hot, StateCold *cold)
 {
 	Layout *layout = &cold->layout;
 	int doubts;
@@ -189,7 +189,7 @@ format_2_fields(Pass *pass, StateHot *hot, StateCold *cold)
 int
 meta_encode(const StateHot *hot, const StateCold *cold, char *page)
 {
-	Pass pass = {page, WORDS_OFFSET, .writing = true, .valid = true};
+	MetaPass pass = {page, WORDS_OFFSET, .writing = true, .valid = true};
 	uint32 end;
 	uint32 crc;
 
@@ -225,7 +225,7 @@ layout_of_circle(StreamState *state, int64 base_page, int64 data_pages)
 
 /* It had a checksum of the cold fields, and one of the hot. */
 static bool
-decode_format_1(Pass *pass, StreamState *state)
+decode_format_1(MetaPass *pass, StreamState *state)
 {
 	uint32 cold_crc;
 	uint32 hot_crc;
@@ -255,7 +255,7 @@ decode_format_1(Pass *pass, StreamState *state)
 }
 
 static bool
-decode_format_2(Pass *pass, StreamState *state)
+decode_format_2(MetaPass *pass, StreamState *state)
 {
 	uint32 crc;
 	uint32 end;
@@ -272,7 +272,7 @@ bool
 meta_decode(const char *page, StreamState *state)
 {
 	StreamPageHeader header;
-	Pass pass = {unconstify(char *, page), WORDS_OFFSET, .valid = true};
+	MetaPass pass = {unconstify(char *, page), WORDS_OFFSET, .valid = true};
 
 	if (!page_header_decode(page, &header) || header.number != META_PAGE_NUMBER)
 		return false;

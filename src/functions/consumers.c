@@ -12,7 +12,7 @@
 #include "functions/early_stop.h"
 #include "read/partition.h"
 #include "value/label.h"
-#include "value/rows.h"
+#include "value/event_rows.h"
 
 #include "util/compat.h"
 

@@ -7,7 +7,7 @@
 #include "access/xact.h"
 #include "functions/read.h"
 #include "functions/waits.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "read/quiet.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"

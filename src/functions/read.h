@@ -5,7 +5,7 @@
 #ifndef SR_FUNCTIONS_READ_H
 #define SR_FUNCTIONS_READ_H
 
-#include "value/rows.h"
+#include "value/event_rows.h"
 
 #define READ_ARGUMENTS 10
 

@@ -12,7 +12,7 @@
 
 #include "functions/read.h"
 #include "functions/read_scan.h"
-#include "am/scan.h"
+#include "scan/scan.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_language.h"

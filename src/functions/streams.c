@@ -11,7 +11,7 @@
 #include "access/xact.h"
 #include "common/hashfn.h"
 #include "value/args.h"
-#include "am/define.h"
+#include "ddl/define.h"
 #include "capture/catalog.h"
 #include "value/label.h"
 #include "catalog/namespace.h"

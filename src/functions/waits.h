@@ -6,7 +6,7 @@
 #define SR_FUNCTIONS_WAITS_H
 
 #include "nodes/nodes.h"
-#include "runtime/wait.h"
+#include "functions/sleep.h"
 
 extern bool wait_before_read(Watch *watch, int64 usecs, const Node *caller);
 

@@ -5,7 +5,7 @@
 #ifndef SR_HANDLER_CALL_H
 #define SR_HANDLER_CALL_H
 
-#include "value/rows.h"
+#include "value/event_rows.h"
 
 /* The events of one call, as they are collected. */
 typedef struct EventArray

@@ -25,7 +25,7 @@
 #include "handler/crashes.h"
 #include "handler/roster.h"
 #include "handler/schedule.h"
-#include "log/registry.h"
+#include "stream/registry.h"
 #include "miscadmin.h"
 #include "replication/syncrep.h"
 #include "storage/ipc.h"

@@ -10,7 +10,7 @@
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
 #include "consumer/tend.h"
-#include "log/evict.h"
+#include "stream/evict.h"
 #include "miscadmin.h"
 #include "monitor/consumer_state.h"
 #include "monitor/observe.h"

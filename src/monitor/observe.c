@@ -10,9 +10,9 @@
 
 #include "monitor/observe.h"
 #include "miscadmin.h"
-#include "log/scrub.h"
-#include "log/upkeep.h"
-#include "relation/visit.h"
+#include "stream/scrub.h"
+#include "stream/upkeep.h"
+#include "catalog/visit.h"
 
 PG_FUNCTION_INFO_V1(sr_left_out);
 PG_FUNCTION_INFO_V1(sr_scrub_error);

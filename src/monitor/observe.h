@@ -5,9 +5,9 @@
 #ifndef SR_MONITOR_OBSERVE_H
 #define SR_MONITOR_OBSERVE_H
 
-#include "log/measure.h"
+#include "stream/measure.h"
 #include "value/args.h"
-#include "log/state_copy.h"
+#include "stream/state_copy.h"
 
 typedef void (*RowMaker)(Output *result, StateCopy *copy);
 

@@ -8,16 +8,16 @@
 
 #include <math.h>
 
-#include "log/file.h"
+#include "stream/file.h"
 #include "monitor/observe.h"
 #include "storage/pool.h"
 #include "value/payload.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
-#include "runtime/sample.h"
-#include "log/upkeep.h"
-#include "relation/visit.h"
+#include "worker/sample.h"
+#include "stream/upkeep.h"
+#include "catalog/visit.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 

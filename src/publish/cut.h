@@ -5,7 +5,7 @@
 #ifndef SR_PUBLISH_CUT_H
 #define SR_PUBLISH_CUT_H
 
-#include "log/append.h"
+#include "stream/append.h"
 #include "publish/pending_events.h"
 
 typedef struct CutPlan

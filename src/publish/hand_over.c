@@ -8,11 +8,11 @@
  */
 #include "postgres.h"
 
-#include "log/ack_horizon.h"
-#include "log/dedupe.h"
-#include "log/reservation.h"
-#include "log/restore.h"
-#include "log/store.h"
+#include "stream/ack_horizon.h"
+#include "stream/dedupe.h"
+#include "stream/reservation.h"
+#include "stream/restore.h"
+#include "stream/store.h"
 #include "miscadmin.h"
 #include "publish/cut.h"
 #include "publish/hand_over.h"

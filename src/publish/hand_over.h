@@ -5,7 +5,7 @@
 #ifndef SR_PUBLISH_HAND_OVER_H
 #define SR_PUBLISH_HAND_OVER_H
 
-#include "log/stream.h"
+#include "stream/stream.h"
 #include "publish/pending_events.h"
 
 extern void hand_over(Stream *stream, PendingEvents *events, int64 checked_ids);

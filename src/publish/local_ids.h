@@ -5,7 +5,7 @@
 #ifndef SR_PUBLISH_LOCAL_IDS_H
 #define SR_PUBLISH_LOCAL_IDS_H
 
-#include "log/dedupe.h"
+#include "stream/dedupe.h"
 
 typedef struct LocalIds LocalIds;
 

@@ -5,9 +5,9 @@
 #ifndef SR_PUBLISH_PENDING_H
 #define SR_PUBLISH_PENDING_H
 
-#include "log/dedupe.h"
+#include "stream/dedupe.h"
 #include "publish/pending_events.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 
 /* Reads a stream's pending events, and adds them to out in their final order.
  */

@@ -8,9 +8,9 @@
  */
 #include "postgres.h"
 
-#include "log/ack_horizon.h"
+#include "stream/ack_horizon.h"
 #include "publish/policy.h"
-#include "log/state_copy.h"
+#include "stream/state_copy.h"
 #include "utils/builtins.h"
 
 /* The most that one batch takes, in events and in their raw bytes. */

@@ -5,7 +5,7 @@
 #ifndef SR_PUBLISH_POLICY_H
 #define SR_PUBLISH_POLICY_H
 
-#include "log/evict.h"
+#include "stream/evict.h"
 
 /* A smaller batch is as quick to read as a summary of it. */
 #define MIN_SUMMARISED_EVENTS 4

@@ -4,10 +4,10 @@
  */
 #include "postgres.h"
 
-#include "log/measure.h"
+#include "stream/measure.h"
 #include "miscadmin.h"
 #include "read/deliver.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "read/quiet.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"

@@ -5,7 +5,7 @@
 #ifndef SR_READ_QUIET_H
 #define SR_READ_QUIET_H
 
-#include "log/state_copy.h"
+#include "stream/state_copy.h"
 #include "read/filter.h"
 
 extern int64 quiet_skip(const StateCopy *copy, const Filter *filter,

@@ -9,7 +9,7 @@
 #include "postgres.h"
 
 #include "read/reader.h"
-#include "log/upkeep.h"
+#include "stream/upkeep.h"
 #include "read/verify.h"
 #include "storage/journal_ids.h"
 

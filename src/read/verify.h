@@ -5,7 +5,7 @@
 #ifndef SR_READ_VERIFY_H
 #define SR_READ_VERIFY_H
 
-#include "relation/open.h"
+#include "catalog/open.h"
 
 typedef struct Verified
 {

@@ -10,7 +10,7 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
-#include "log/evict.h"
+#include "stream/evict.h"
 #include "miscadmin.h"
 #include "read/visibility.h"
 #include "storage/predicate.h"

@@ -5,7 +5,7 @@
 #ifndef SR_READ_VISIBILITY_H
 #define SR_READ_VISIBILITY_H
 
-#include "log/state_copy.h"
+#include "stream/state_copy.h"
 #include "utils/snapshot.h"
 
 typedef struct Visibility

@@ -6,7 +6,7 @@
 #define SR_VALUE_ARGS_H
 
 #include "fmgr.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 #include "utils/tuplestore.h"
 
 #define MAX_RESULT_COLUMNS 40

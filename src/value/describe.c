@@ -19,7 +19,7 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "libpq/libpq.h"
-#include "log/stream.h"
+#include "stream/stream.h"
 #include "port/pg_bswap.h"
 #include "utils/syscache.h"
 #include "value/describe.h"

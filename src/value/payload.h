@@ -6,7 +6,7 @@
 #define SR_VALUE_PAYLOAD_H
 
 #include "fmgr.h"
-#include "relation/open.h"
+#include "catalog/open.h"
 
 /* A value of a type that only the call decides. */
 typedef struct Value

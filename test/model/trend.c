@@ -9,7 +9,7 @@
 
 #include "common/pg_prng.h"
 
-#include "storage/trend.c" /* NOLINT(bugprone-suspicious-include) */
+#include "stream/trend.c" /* NOLINT(bugprone-suspicious-include) */
 
 #define TRACES 2000
 #define PERIODS 3

@@ -1,5 +1,5 @@
 
--- Subscriptions to FOR ALL TABLES list the extension's own tables; see src/am/replication.c.
+-- Subscriptions to FOR ALL TABLES list the extension's own tables; see src/transfer/replication.c.
 
 DELETE FROM pg_subscription_rel
 WHERE srsubstate = 'r'

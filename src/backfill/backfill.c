@@ -1,0 +1,686 @@
+/*
+ * backfill.c
+ *	  The procedure that publishes a table's existing rows.
+ *
+ * It is a loop of short transactions.  Each reads from stream_ring._backfill
+ * where the last one stopped, takes one step, and commits that with its events,
+ * so a backfill that is cancelled or crashes goes on from there.  A chunk of
+ * rows takes two steps; see chunk.c.  It never queues for a lock on the table,
+ * and holds nothing while it sleeps, so it keeps no migration waiting for long
+ * and no row from vacuum.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/partition.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
+#include "commands/trigger.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "optimizer/plancat.h"
+#include "pgstat.h"
+#include "storage/latch.h"
+#include "storage/lmgr.h"
+#include "storage/proc.h"
+#include "utils/builtins.h"
+#include "utils/json.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#include "capture/options.h"
+#include "capture/event.h"
+#include "capture/gate.h"
+#include "capture/scope.h"
+#include "backfill/chunk.h"
+#include "migration/coverage.h"
+#include "backfill/key_scan.h"
+#include "migration/capture_table.h"
+#include "migration/table_shape.h"
+#include "stream/append.h"
+#include "publish/pending.h"
+#include "util/compat.h"
+#include "value/args.h"
+
+/* A wait is told to the caller once it has lasted this long. */
+#define NOTICE_AFTER_MS 2000
+#define LONGEST_SLEEP_MS 100
+
+/* Room for a whole chunk, kept so that each need not fault in new pages. */
+#define STEP_MEMORY_BYTES (2 * 1024 * 1024)
+
+/* What a step has come to. */
+typedef enum StepOutcome
+{
+	STEP_TAKEN,
+	STEP_READ, /* a chunk, for the next step to publish */
+	STEP_HELD_UP,
+	STEP_LOCKED_OUT, /* held up by a lock on the table */
+	STEP_LAST
+} StepOutcome;
+
+/* One call. */
+typedef struct Backfill
+{
+	Feed feed;
+	char *stream_name;
+	char *condition;
+	bool restart; /* the next step begins afresh */
+	bool settled; /* every commit ahead of the start mark is visible */
+	Pacing pace;
+	Chunk *chunk;	   /* what the last step has read, or NULL */
+	LockRelId kept[3]; /* its stream, table and partition, locked meanwhile */
+	TimestampTz held_up_since; /* of the present kind of wait */
+	bool told;
+} Backfill;
+
+/* One transaction of it. */
+typedef struct Step
+{
+	Backfill *backfill;
+	Stream stream;
+	Bookmark bookmark;
+	Relation table;
+	const Trigger *trigger;
+} Step;
+
+PG_FUNCTION_INFO_V1(sr_backfill);
+
+/*
+ * Opens a relation, or returns NULL if that would mean waiting or it is gone.
+ * The lock is a writer's, so that a migration comes between two chunks as it
+ * does between two writers, even one that lets readers in.
+ */
+static Relation
+open_if_free(Oid relid)
+{
+	return ConditionalLockRelationOid(relid, RowExclusiveLock)
+			   ? try_relation_open(relid, NoLock)
+			   : NULL;
+}
+
+/* Shows in the view captures, and in time to the caller, why nothing is moving.
+ */
+static StepOutcome
+held_up(Step *step, const char *by)
+{
+	Backfill *backfill = step->backfill;
+
+	bookmark_note_wait(backfill->feed, by);
+	if (!backfill->told && backfill->held_up_since != 0 &&
+		TimestampDifferenceExceeds(backfill->held_up_since,
+								   GetCurrentTimestamp(), NOTICE_AFTER_MS))
+	{
+		backfill->told = true;
+		ereport(
+			NOTICE,
+			(errmsg("backfill of table \"%s\" is waiting for %s",
+					get_rel_name(backfill->feed.table), by),
+			 errhint(
+				 "It goes on by itself. If you cancel it, the same call resumes it.")));
+	}
+	return STEP_HELD_UP;
+}
+
+static StepOutcome
+held_up_by_lock(Step *step)
+{
+	held_up(step, "a lock on the table");
+	return STEP_LOCKED_OUT;
+}
+
+/*
+ * The marks would name the whole table, and a mirror would then remove the rows
+ * of its other partitions.
+ */
+static void
+refuse_partition(CaptureTrigger *trigger)
+{
+	if (OidIsValid(trigger->parent))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg(
+				 "cannot backfill partition \"%s\", which is captured as part of table \"%s\"",
+				 get_rel_name(trigger->relid),
+				 get_rel_name(capture_trigger_top(trigger, NULL)->relid)),
+			 errhint(
+				 "Backfill that table, with a condition if only some rows are wanted.")));
+}
+
+/* The trigger whose options the rows follow: the one that captures INSERT. */
+static const Trigger *
+find_trigger(Relation table, const char *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(RelationGetRelid(table), NULL))
+	{
+		const Trigger *trigger = &((CaptureTrigger *) lfirst(cell))->trigger;
+
+		if (TRIGGER_FOR_INSERT(trigger->tgtype) &&
+			trigger->tgenabled != TRIGGER_DISABLED &&
+			strcmp(trigger->tgargs[0], stream) == 0)
+		{
+			refuse_partition(lfirst(cell));
+			return trigger;
+		}
+	}
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg("table \"%s\" is not being captured into stream \"%s\"",
+				RelationGetRelationName(table), stream),
+		 errdetail(
+			 "Without its later changes, the rows would be out of date at once."),
+		 errhint("Call stream_ring.capture_table first.")));
+}
+
+/* The OIDs of the tables that store the rows, in the order that they are read.
+ */
+static List *
+list_partitions(Relation table)
+{
+	List *partitions = list_make1_oid(RelationGetRelid(table));
+	ListCell *cell;
+
+	if (table->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
+		partitions = find_all_inheritors(RelationGetRelid(table), NoLock, NULL);
+	foreach(cell, partitions)
+	{
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
+			partitions = foreach_delete_current(partitions, cell);
+	}
+	list_sort(partitions, list_oid_cmp);
+	return partitions;
+}
+
+/* The first of those with a higher OID, or InvalidOid. */
+static Oid
+next_partition(Relation table, Oid after)
+{
+	ListCell *cell;
+
+	foreach(cell, list_partitions(table))
+	{
+		if (lfirst_oid(cell) > after)
+			return lfirst_oid(cell);
+	}
+	return InvalidOid;
+}
+
+/* Whether the partition that was being read is still one of the table's. */
+static bool
+still_belongs(Oid partition, Relation table)
+{
+	return partition == RelationGetRelid(table) ||
+		   (get_rel_relispartition(partition) &&
+			list_member_oid(get_partition_ancestors(partition),
+							RelationGetRelid(table)));
+}
+
+/*
+ * A row whose place in the index changes can slip past the reading, so that
+ * UPDATE must publish it whole.  One that changes the events' key always does.
+ */
+static bool
+moved_rows_are_published(const CaptureDefinition *definition, Relation rel)
+{
+	List *primary_key = primary_key_columns(rel);
+
+	if (OidIsValid(key_scan_index_on(rel, definition->key)))
+		return true;
+	if (definition->options.only_changed)
+		return list_difference_int(primary_key, definition->key) == NIL;
+	return !definition->options.skip_unchanged ||
+		   list_difference_int(
+			   list_difference_int(primary_key, definition->key),
+			   definition->columns) == NIL;
+}
+
+/* The index to read a partition by. */
+static Oid
+require_index(Step *step, Relation partition)
+{
+	CaptureDefinition definition;
+	Oid index;
+
+	capture_definition_read(&definition, partition, step->trigger);
+	index = key_scan_choose_index(partition, definition.key);
+	if (!OidIsValid(index))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot backfill table \"%s\", which has no usable key",
+					RelationGetRelationName(partition)),
+			 errdetail(
+				 "A mirror needs a key to match each row with its changes, and a backfill to find its place."),
+			 errhint(
+				 "Add a primary key, or capture the table with a key whose columns are NOT NULL and have a unique index.")));
+	if (!moved_rows_are_published(&definition, partition))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot backfill table \"%s\" with %s and this key",
+					RelationGetRelationName(partition),
+					definition.options.only_changed ? "only_changed"
+													: "skip_unchanged"),
+			 errdetail(
+				 "A row whose primary key changed during the backfill might never be published whole."),
+			 errhint(
+				 "Capture the table without that option, or with a key whose columns are NOT NULL and have a unique index.")));
+	return index;
+}
+
+/* NULL if the backfill has none. */
+static Node *
+parse_condition(Step *step, Relation rel)
+{
+	const char *condition = step->backfill->condition;
+
+	return condition ? chunk_parse_condition(
+						   rel, RelationGetRelationName(step->table), condition)
+					 : NULL;
+}
+
+/* A mark names the table as its events do, and any partition of it. */
+static Event
+event_of_mark(Step *step, const char *op, const char *members)
+{
+	Node *condition = parse_condition(step, step->table);
+	CapturePlan *plan = capture_plan_acquire(step->table, step->trigger);
+
+	/* Nothing frees a plan before the next is acquired. */
+	capture_plan_release();
+	if (plan->partition != NULL)
+		members = psprintf(",\"partition\":{%s}%s", plan->partition, members);
+	return event_of_some_rows(op, plan->table, members,
+							  scope_of_condition(plan, step->table, condition));
+}
+
+/* Publishes the start mark or the end mark. */
+static void
+publish_mark(Step *step, const char *op, const char *more)
+{
+	StringInfoData members;
+	Event event;
+
+	initStringInfo(&members);
+	if (step->backfill->condition != NULL)
+	{
+		appendStringInfoString(&members, ",\"condition\":");
+		escape_json(&members, step->backfill->condition);
+	}
+	appendStringInfoString(&members, more);
+	event = event_of_mark(step, op, members.data);
+	append_as_backfill();
+	pending_capture(&step->stream, &event, NULL, 0);
+}
+
+/* A mirror that has met a gap may have missed an ALTER too. */
+static char *
+describe_table(Step *step)
+{
+	CapturedShape shape = {
+		table_shape_read(RelationGetRelid(step->table), NULL),
+		capture_options_read(step->trigger)};
+	StringInfoData members;
+
+	initStringInfo(&members);
+	captured_shape_describe_columns(&members, &shape);
+	return members.data;
+}
+
+/*
+ * Rows that a WHEN leaves out would be published, and never brought up to date.
+ * It is not simply applied, since it is another role's code.
+ */
+static void
+require_condition_for_when(Step *step)
+{
+	const TriggerDesc *triggers = step->table->trigdesc;
+
+	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
+	{
+		if (triggers->triggers[i].tgoid == step->trigger->tgoid &&
+			triggers->triggers[i].tgqual != NULL &&
+			step->backfill->condition == NULL)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("backfill of table \"%s\" needs a condition",
+						RelationGetRelationName(step->table)),
+				 errdetail(
+					 "Trigger \"%s\" captures only the rows that meet its WHEN.",
+					 step->trigger->tgname),
+				 errhint(
+					 "Give the same test as condition, or 'true' for every row.")));
+	}
+}
+
+/* Makes every check that can be made ahead, and publishes the start mark. */
+static StepOutcome
+begin(Step *step)
+{
+	double rows = 0;
+	ListCell *cell;
+
+	require_condition_for_when(step);
+	parse_condition(step, step->table);
+	foreach(cell, list_partitions(step->table))
+	{
+		Relation partition = open_if_free(lfirst_oid(cell));
+		BlockNumber pages;
+		double tuples;
+		double all_visible;
+
+		if (partition == NULL)
+			return held_up_by_lock(step);
+		require_index(step, partition);
+		estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
+		rows += tuples;
+		relation_close(partition, RowExclusiveLock);
+	}
+	publish_mark(step, "BACKFILL_START", describe_table(step));
+	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
+	step->backfill->restart = step->backfill->settled = false;
+	return STEP_TAKEN;
+}
+
+/*
+ * Reads a chunk.  Its events must be published before any migration, so the
+ * session keeps its locks until the next step is over.
+ */
+static StepOutcome
+read_chunk(Step *step, const ChunkSource *source)
+{
+	Backfill *backfill = step->backfill;
+	Relation kept[] = {step->stream.rel, step->table, source->table};
+
+	backfill->chunk = chunk_read(source, parse_condition(step, source->table));
+	backfill->restart = backfill->chunk == NULL;
+	if (backfill->restart)
+		return STEP_TAKEN;
+	for (int i = 0; i < lengthof(kept); i++)
+	{
+		backfill->kept[i] = kept[i]->rd_lockInfo.lockRelId;
+		LockRelationIdForSession(&backfill->kept[i], RowExclusiveLock);
+	}
+	return STEP_READ;
+}
+
+/* A chunk of another partition than the bookmark's is left, to be read again.
+ */
+static StepOutcome
+publish_chunk(Step *step, const ChunkSource *source)
+{
+	const char *held_up_by = NULL;
+
+	append_as_backfill();
+	if (step->backfill->kept[2].relId == RelationGetRelid(source->table))
+		held_up_by = chunk_publish(source, step->backfill->chunk);
+	return held_up_by ? held_up(step, held_up_by) : STEP_TAKEN;
+}
+
+/* Reads or publishes the next rows of a partition that is open. */
+static StepOutcome
+go_on_in(Step *step, Relation partition, Allowance allowance)
+{
+	ChunkSource source = {&step->stream,
+						  partition,
+						  open_if_free(require_index(step, partition)),
+						  .feed = step->backfill->feed,
+						  .bookmark = &step->bookmark,
+						  .pace = &step->backfill->pace,
+						  .allowance = allowance};
+	volatile StepOutcome outcome;
+
+	if (source.index == NULL)
+		return held_up_by_lock(step);
+	source.plan = capture_plan_acquire(partition, step->trigger);
+	PG_TRY();
+	{
+		outcome = step->backfill->chunk ? publish_chunk(step, &source)
+										: read_chunk(step, &source);
+	}
+	PG_FINALLY();
+	{
+		capture_plan_release();
+	}
+	PG_END_TRY();
+	relation_close(source.index, NoLock);
+	return outcome;
+}
+
+/* Publishes the next rows, or the end mark if there are none. */
+static StepOutcome
+go_on(Step *step, Allowance allowance)
+{
+	Bookmark *bookmark = &step->bookmark;
+	Relation partition;
+	StepOutcome outcome;
+
+	if (bookmark->position == NULL ||
+		!still_belongs(bookmark->partition, step->table))
+	{
+		bookmark->partition = next_partition(step->table, bookmark->partition);
+		bookmark->position = NULL;
+	}
+	if (!OidIsValid(bookmark->partition))
+	{
+		/* The table may have changed since the call began. */
+		coverage_require(step->backfill->feed.table, step->stream.name);
+		publish_mark(step, "BACKFILL_END",
+					 psprintf(",\"rows\":" INT64_FORMAT, bookmark->rows));
+		bookmark_end(step->backfill->feed);
+		return STEP_LAST;
+	}
+
+	partition = open_if_free(bookmark->partition);
+	if (partition == NULL)
+		return held_up_by_lock(step);
+	outcome = go_on_in(step, partition, allowance);
+	relation_close(partition, NoLock);
+	return outcome;
+}
+
+/* Rows that were sent before a migration changed them must be sent again. */
+static bool
+must_begin(const Step *step)
+{
+	const char *asked = step->backfill->condition;
+	const char *stored = step->bookmark.condition;
+
+	return step->backfill->restart || !step->bookmark.underway ||
+		   step->bookmark.outdated ||
+		   (asked && stored ? strcmp(asked, stored) != 0 : asked != stored);
+}
+
+/* With the stream and the table open. */
+static StepOutcome
+choose_step(Step *step)
+{
+	Allowance allowance;
+
+	step->trigger = find_trigger(step->table, step->stream.name);
+	step->bookmark = bookmark_load(step->backfill->feed);
+	if (must_begin(step))
+		return begin(step);
+	if (!step->backfill->settled)
+		return STEP_TAKEN;
+
+	allowance = pace_allow(&step->backfill->pace, &step->stream);
+	if (allowance.held_up_by != NULL)
+		return held_up(step, allowance.held_up_by);
+	return go_on(step, allowance);
+}
+
+/* Rights are checked at every step. */
+static StepOutcome
+take_step(Backfill *backfill)
+{
+	Step step = {backfill};
+	StepOutcome outcome;
+
+	capture_table_check(backfill->feed.table);
+	stream_open(&step.stream, backfill->stream_name, STREAM_PUBLISH);
+	backfill->feed.stream = step.stream.relid;
+	step.table = open_if_free(backfill->feed.table);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	outcome = step.table ? choose_step(&step) : held_up_by_lock(&step);
+	PopActiveSnapshot();
+	if (step.table != NULL)
+		relation_close(step.table, NoLock);
+	stream_close(&step.stream);
+	return outcome;
+}
+
+/*
+ * A consumer that is merely slower is looked at often, one that has stopped
+ * seldom.  A wait for the table's lock ends as if it had queued.
+ */
+static void
+rest(Backfill *backfill, StepOutcome outcome)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	long waited;
+
+	if (backfill->held_up_since == 0)
+		backfill->held_up_since = now;
+	waited = TimestampDifferenceMilliseconds(backfill->held_up_since, now);
+	if (outcome == STEP_LOCKED_OUT && LockTimeout > 0 && waited >= LockTimeout)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			 errmsg("canceling backfill of table \"%s\" due to lock timeout",
+					get_rel_name(backfill->feed.table)),
+			 errhint("The same call resumes it.")));
+	InvalidateCatalogSnapshot();
+	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+			  Min(waited / 4 + 1, LONGEST_SLEEP_MS),
+			  compat_wait_event("StreamRingBackfill"));
+	ResetLatch(MyLatch);
+}
+
+/* After the step that has published a chunk, or left it. */
+static void
+release_chunk(Backfill *backfill)
+{
+	for (int i = 0; backfill->chunk != NULL && i < lengthof(backfill->kept);
+		 i++)
+		UnlockRelationIdForSession(&backfill->kept[i], RowExclusiveLock);
+	backfill->chunk = NULL;
+}
+
+/* Whatever the session's default, each step must see what has been committed.
+ */
+static void
+next_transaction(void)
+{
+	SPI_commit();
+	XactIsoLevel = XACT_READ_COMMITTED;
+}
+
+/*
+ * A mirror drops the rows that it has not heard of since the start mark.  So a
+ * row whose INSERT is ahead of the mark must be read, even if its commit was
+ * still under way.
+ */
+static void
+run_steps(Backfill *backfill)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring backfill step", STEP_MEMORY_BYTES,
+		ALLOCSET_DEFAULT_INITSIZE, ALLOCSET_DEFAULT_MAXSIZE);
+	StepOutcome outcome = STEP_TAKEN;
+	StepOutcome previous = STEP_TAKEN;
+
+	next_transaction();
+	while (outcome != STEP_LAST)
+	{
+		MemoryContext caller_context = MemoryContextSwitchTo(context);
+
+		CHECK_FOR_INTERRUPTS();
+		outcome = take_step(backfill);
+		MemoryContextSwitchTo(caller_context);
+		if (outcome == STEP_LAST)
+			SPI_commit();
+		else
+			next_transaction();
+		if (outcome == STEP_READ)
+			continue;
+		release_chunk(backfill);
+		MemoryContextReset(context);
+
+		if (!backfill->settled)
+			gate_await_passed(backfill->feed.stream);
+		backfill->settled = true;
+		if (outcome != previous)
+		{
+			backfill->held_up_since = 0;
+			backfill->told = false;
+		}
+		if (outcome == STEP_HELD_UP || outcome == STEP_LOCKED_OUT)
+			rest(backfill, outcome);
+		previous = outcome;
+	}
+	MemoryContextDelete(context);
+}
+
+/* The session holds this lock, which an error releases.  The view looks for it.
+ */
+static LOCKTAG
+claim_backfill(const Backfill *backfill)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, backfill->feed.stream,
+					   backfill->feed.table, 0);
+	if (LockAcquire(&tag, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_IN_USE),
+			 errmsg(
+				 "table \"%s\" is being backfilled into stream \"%s\" already",
+				 get_rel_name(backfill->feed.table), backfill->stream_name),
+			 errhint(
+				 "The view stream_ring.captures shows its progress and its process.")));
+	return tag;
+}
+
+/* Rights are checked before the lock that keeps other backfills out. */
+Datum
+sr_backfill(PG_FUNCTION_ARGS)
+{
+	Backfill backfill = {.stream_name = arg_text(fcinfo, 1, "stream"),
+						 .condition = arg_text_or_null(fcinfo, 2),
+						 .restart = arg_flag(fcinfo, 3),
+						 .pace.began = GetCurrentTimestamp()};
+	LOCKTAG claim;
+
+	arg_require(fcinfo, 0, "table");
+	backfill.feed.table = PG_GETARG_OID(0);
+	capture_table_check(backfill.feed.table);
+	backfill.feed.stream =
+		stream_lookup(backfill.stream_name, STREAM_PUBLISH, false);
+	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
+		((CallContext *) fcinfo->context)->atomic)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			 errmsg("backfill cannot run inside a transaction block"),
+			 errdetail("It commits as it goes."),
+			 errhint(
+				 "Call it as a statement of its own, with autocommit on.")));
+
+	SPI_connect_ext(SPI_OPT_NONATOMIC);
+	claim = claim_backfill(&backfill);
+	coverage_before_backfill(backfill.feed);
+	run_steps(&backfill);
+	LockRelease(&claim, ExclusiveLock, true);
+	SPI_finish();
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,561 @@
+/*
+ * consumer_ddl.c
+ *	  What the server's own commands do to consumers.
+ *
+ * To the server a consumer is a policy on its stream; see
+ * consumer/definition.c. That much gives it a place in dumps and in
+ * dependencies.  But the server would neither reassign a policy nor check one
+ * as a consumer, and it drops one under an exclusive lock on the stream, which
+ * a mere reader must not be able to take.
+ *
+ * Any reader can make another role's function its handler, and that must not
+ * get in the way of the function's owner.  So a command that would leave the
+ * handler unsafe to call goes through, and the consumer loses its handler.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "ddl/consumer_ddl.h"
+#include "scan/tableam.h"
+#include "catalog/dependency.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_depend.h"
+#include "catalog/pg_policy.h"
+#include "catalog/pg_proc.h"
+#include "commands/defrem.h"
+#include "commands/event_trigger.h"
+#include "commands/user.h"
+#include "consumer/manage.h"
+#include "transfer/saved_consumers.h"
+#include "miscadmin.h"
+#include "catalog/visit.h"
+#include "storage/lmgr.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+#include "utils/regproc.h"
+
+#include "util/compat.h"
+
+/* A name that no consumer can have. */
+#define PLACEHOLDER_POLICY ""
+
+/* The innermost utility command that is running, or NULL. */
+static Node *current_statement;
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+/* The string of a constant such as 'text'::type.  False if it is not one. */
+static bool
+read_constant(const Node *node, const char **value)
+{
+	const A_Const *constant;
+
+	if (IsA(node, TypeCast))
+		node = ((const TypeCast *) node)->arg;
+	if (!IsA(node, A_Const))
+		return false;
+	constant = (const A_Const *) node;
+	*value = NULL;
+	if (!constant->isnull && IsA(&constant->val, String))
+		*value = constant->val.sval.sval;
+	return constant->isnull || *value != NULL;
+}
+
+/* Is this a consumer's policy, as pg_dump writes it?  Evaluates nothing. */
+static bool
+read_policy(const CreatePolicyStmt *create, SavedDefinition *saved)
+{
+	const FuncCall *call = (const FuncCall *) create->qual;
+	const RoleSpec *role = linitial(create->roles);
+
+	*saved = (SavedDefinition){create->policy_name, .owner = role->rolename};
+	return call != NULL && IsA(call, FuncCall) &&
+		   strcmp(NameListToString(call->funcname),
+				  INTERNAL_SCHEMA "." DEFINITION_FUNCTION) == 0 &&
+		   list_length(call->args) == 3 &&
+		   read_constant(linitial(call->args), &saved->settings) &&
+		   read_constant(lsecond(call->args), &saved->dead_letter) &&
+		   read_constant(lthird(call->args), &saved->handler) &&
+		   saved->settings != NULL;
+}
+
+/*
+ * The server would refuse a consumer's policy if the data has brought that
+ * consumer, or the dump has left its handler out.  But event triggers and audit
+ * modules hear only of commands that the server runs.  So it is given an empty
+ * policy to create, which replace_placeholder exchanges for the consumer.
+ */
+static PlannedStmt *
+plan_placeholder(PlannedStmt *planned)
+{
+	PlannedStmt *result = copyObject(planned);
+	CreatePolicyStmt *create = castNode(CreatePolicyStmt, result->utilityStmt);
+	SavedDefinition saved;
+
+	if (!read_policy(create, &saved))
+		tableam_refuse(create->table->relname, "row-level security",
+					   "Grant SELECT on a view of it instead.");
+
+	/* By the time the server looks, the name must not be another table's. */
+	stream_lookup(create->table->relname, STREAM_EXCLUSIVE, false);
+	create->table->schemaname = STREAM_SCHEMA;
+	create->policy_name = PLACEHOLDER_POLICY;
+	create->roles = NIL;
+	create->qual = create->with_check = NULL;
+	return result;
+}
+
+/* Carry out the current CREATE POLICY, and report it to event triggers. */
+static void
+replace_placeholder(const Definition *placeholder)
+{
+	SavedDefinition saved;
+	Definition def;
+
+	CommandCounterIncrement();
+	definition_delete(placeholder);
+	read_policy(castNode(CreatePolicyStmt, current_statement), &saved);
+	consumers_restore_definition(get_rel_name(placeholder->stream), &saved);
+	if (definition_find(placeholder->stream, saved.name, &def))
+		EventTriggerCollectSimpleCommand(
+			(ObjectAddress){PolicyRelationId, def.id, 0}, InvalidObjectAddress,
+			current_statement);
+}
+
+/* Lock a consumer and read it again.  False if it has gone meanwhile. */
+static bool
+lock_definition(Definition *def, bool exclude_workers)
+{
+	Oid id = def->id;
+
+	if (!compat_holds_relation_lock(def->stream, AccessExclusiveLock))
+	{
+		stream_keep_lock(def->stream, AccessShareLock);
+		if (exclude_workers)
+			definition_lock(def, LOCK_USE, ExclusiveLock, true);
+		definition_lock(def, LOCK_DEFINITION, ExclusiveLock, true);
+	}
+	return definition_find(def->stream, pstrdup(def->name), def) &&
+		   def->id == id;
+}
+
+/* A list of the Definitions that send their dead letters to a stream. */
+static List *
+consumers_sending_to(Oid relid)
+{
+	Relation catalog = table_open(DependRelationId, AccessShareLock);
+	List *found = NIL;
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
+	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(relid));
+	scan = systable_beginscan(catalog, DependReferenceIndexId, true, NULL,
+							  lengthof(keys), keys);
+	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		Form_pg_depend edge = (Form_pg_depend) GETSTRUCT(tuple);
+		Definition *def = palloc(sizeof(Definition));
+
+		if (edge->classid == PolicyRelationId &&
+			definition_find_by_id(edge->objid, def) && def->stream != relid)
+			found = lappend(found, def);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return found;
+}
+
+/*
+ * A dead-letter stream cannot be dropped while it is in use.  CASCADE takes it
+ * from its consumers, whose failed events then park.
+ */
+static void
+release_dead_letters(Oid relid, DropBehavior behavior)
+{
+	ListCell *cell;
+
+	foreach(cell, consumers_sending_to(relid))
+	{
+		Definition *def = lfirst(cell);
+
+		if (behavior == DROP_RESTRICT)
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg(
+					 "cannot drop stream \"%s\" because consumer \"%s\" of stream \"%s\" sends its dead letters there",
+					 get_rel_name(relid), def->name, get_rel_name(def->stream)),
+				 errhint(
+					 "Give the consumer another dead_letter, or remove that setting with DROP TABLE ... CASCADE.")));
+		if (!lock_definition(def, false) || def->dead_letter != relid)
+			continue;
+		def->dead_letter = InvalidOid;
+		manage_store_definition(NULL, def, false);
+		ereport(
+			NOTICE,
+			(errmsg("consumer \"%s\" of stream \"%s\" has no dead_letter now",
+					def->name, get_rel_name(def->stream))));
+	}
+}
+
+/* A list of the Definitions that have a function as their handler. */
+static List *
+consumers_handled_by(Oid function)
+{
+	List *found = NIL;
+	ListCell *cell;
+
+	if (manage_takes_events(function))
+		foreach(cell, definition_list(InvalidOid, NULL))
+			if (((Definition *) lfirst(cell))->handler == function)
+				found = lappend(found, lfirst(cell));
+	return found;
+}
+
+/* Is that kind of command the innermost one? */
+static bool
+is_running(NodeTag kind)
+{
+	return current_statement != NULL && nodeTag(current_statement) == kind;
+}
+
+/* Is the innermost command a drop that was not told to CASCADE? */
+static bool
+is_restricted_drop(void)
+{
+	if (is_running(T_DropStmt))
+		return ((DropStmt *) current_statement)->behavior == DROP_RESTRICT;
+	return is_running(T_DropOwnedStmt) &&
+		   ((DropOwnedStmt *) current_statement)->behavior == DROP_RESTRICT;
+}
+
+/*
+ * The server is about to drop a function, for whatever reason.  Consumers that
+ * have it as their handler keep their positions and held events.
+ */
+static void
+function_dropped(Oid function, int flags)
+{
+	ListCell *cell;
+
+	foreach(cell, consumers_handled_by(function))
+	{
+		Definition *def = lfirst(cell);
+
+		if (!(flags & PERFORM_DELETION_INTERNAL) && is_restricted_drop())
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg(
+					 "cannot drop function %s because it is the handler of consumer \"%s\" of stream \"%s\"",
+					 format_procedure(function), def->name,
+					 get_rel_name(def->stream)),
+				 errhint(
+					 "Use CREATE OR REPLACE FUNCTION to change it, or CASCADE to leave the consumer without a handler.")));
+		if (!lock_definition(def, false) || def->handler != function)
+			continue;
+		def->handler = InvalidOid;
+		manage_store_definition(NULL, def, false);
+		ereport(NOTICE,
+				(errmsg("consumer \"%s\" of stream \"%s\" has no handler now",
+						def->name, get_rel_name(def->stream))));
+	}
+}
+
+/* Take the handler out of a definition, unless a role can become its owner. */
+static void
+keep_handler_if_role_can_act(Definition *def, Oid role)
+{
+	if (!OidIsValid(def->handler) || compat_can_set_role(role, def->owner))
+		return;
+	ereport(
+		WARNING,
+		(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+		 errmsg("consumer \"%s\" of stream \"%s\" has no handler now",
+				def->name, get_rel_name(def->stream)),
+		 errdetail("Function %s would let role \"%s\" act as role \"%s\".",
+				   format_procedure(def->handler),
+				   GetUserNameFromId(role, false),
+				   GetUserNameFromId(def->owner, false)),
+		 errhint(
+			 "If that is wanted, set it again with stream_ring.alter_consumer.")));
+	def->handler = InvalidOid;
+}
+
+/*
+ * A function is getting a new body or new settings.  A role may do that with
+ * rights that it inherits from the owner, and still be barred from acting as
+ * the owner.  Nobody has trusted such a role with the handler.
+ */
+static void
+function_rewritten(Oid function)
+{
+	ListCell *cell;
+
+	if (compat_can_set_role(GetUserId(), manage_function_owner(function)))
+		return;
+	foreach(cell, consumers_handled_by(function))
+	{
+		Definition *def = lfirst(cell);
+
+		/* A worker that has its events already could call the new body. */
+		if (compat_can_set_role(GetUserId(), def->owner) ||
+			!lock_definition(def, true) || def->handler != function)
+			continue;
+		keep_handler_if_role_can_act(def, GetUserId());
+		manage_store_definition(NULL, def, false);
+	}
+}
+
+/* Can the command give a consumer or a handler another owner? */
+static bool
+changes_owners(const Node *statement)
+{
+	const AlterOwnerStmt *alter = (const AlterOwnerStmt *) statement;
+
+	return IsA(statement, ReassignOwnedStmt) ||
+		   (IsA(statement, AlterOwnerStmt) &&
+			(alter->objectType == OBJECT_FUNCTION ||
+			 alter->objectType == OBJECT_ROUTINE));
+}
+
+/*
+ * The server has allowed and run such a command.  defs are all consumers, and
+ * authors the owners that their handlers had before it.
+ */
+static void
+finish_owner_change(const Node *statement, List *defs, List *authors)
+{
+	const ReassignOwnedStmt *reassign = (const ReassignOwnedStmt *) statement;
+	List *leavers = NIL;
+	Oid heir = InvalidOid;
+	ListCell *cell;
+	ListCell *author;
+
+	if (IsA(statement, ReassignOwnedStmt))
+	{
+		heir = get_rolespec_oid(reassign->newrole, false);
+		leavers = list_difference_oid(roleSpecsToIds(reassign->roles),
+									  list_make1_oid(heir));
+	}
+	CommandCounterIncrement();
+	forboth(cell, defs, author, authors)
+	{
+		Definition *def = lfirst(cell);
+
+		if ((!list_member_oid(leavers, def->owner) &&
+			 manage_function_owner(def->handler) == lfirst_oid(author)) ||
+			!lock_definition(def, false))
+			continue;
+		if (list_member_oid(leavers, def->owner))
+		{
+			def->owner = heir;
+			keep_handler_if_role_can_act(def, GetUserId());
+		}
+		keep_handler_if_role_can_act(def, manage_function_owner(def->handler));
+		manage_store_definition(NULL, def, false);
+	}
+}
+
+/*
+ * Drop the consumers of streams that are about to go.  The server would lock
+ * each one, and a stream can have more than the lock table has room for.
+ */
+static void
+prepare_drop(List *relids, DropBehavior behavior)
+{
+	List *streams = NIL;
+	ListCell *stream;
+	ListCell *cell;
+
+	foreach(stream, relids)
+	{
+		Oid relid = lfirst_oid(stream);
+
+		if (!relid_is_stream(relid) ||
+			!stream_permits(relid, STREAM_ALTER, GetUserId()))
+			continue;
+		stream_keep_lock(relid, AccessExclusiveLock);
+		streams = lappend_oid(streams, relid);
+		foreach(cell, definition_list(relid, NULL))
+			manage_drop(lfirst(cell));
+	}
+	foreach(cell, streams)
+		release_dead_letters(lfirst_oid(cell), behavior);
+}
+
+/* The consumers' part of DROP TABLE. */
+static void
+prepare_drop_table(const DropStmt *drop)
+{
+	List *relids = NIL;
+	ListCell *name;
+
+	foreach(name, drop->objects)
+		relids = lappend_oid(
+			relids, RangeVarGetRelid(makeRangeVarFromNameList(lfirst(name)),
+									 NoLock, true));
+	prepare_drop(relids, drop->behavior);
+}
+
+/* Drop a role's consumers. */
+static void
+drop_owned_consumers(Oid owner)
+{
+	ListCell *cell;
+
+	foreach(cell, definition_list_owned(InvalidOid, owner))
+	{
+		Definition *def = lfirst(cell);
+
+		/* The command will lock it anyway, and one lock does for all. */
+		if (manage_stream_owner(def->stream) == owner)
+			stream_keep_lock(def->stream, AccessExclusiveLock);
+		if (lock_definition(def, true) && def->owner == owner)
+			manage_drop(def);
+	}
+}
+
+/*
+ * The consumers' part of DROP OWNED: the roles' own, and then those of their
+ * streams.  A role that may not run it gets its error from the server.
+ */
+static void
+prepare_drop_owned(const DropOwnedStmt *drop)
+{
+	List *roles = roleSpecsToIds(drop->roles);
+	List *relids = NIL;
+	ListCell *cell;
+
+	/* The hook also runs in databases that lack the extension. */
+	if (!OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
+		return;
+	foreach(cell, roles)
+		if (!has_privs_of_role(GetUserId(), lfirst_oid(cell)))
+			return;
+	foreach(cell, roles)
+		drop_owned_consumers(lfirst_oid(cell));
+	foreach(cell, visit_list_streams())
+		if (list_member_oid(roles, manage_stream_owner(lfirst_oid(cell))))
+			relids = lappend_oid(relids, lfirst_oid(cell));
+	prepare_drop(relids, drop->behavior);
+}
+
+/* Do a command's part for consumers.  Returns what the server is to run. */
+static PlannedStmt *
+prepare_command(PlannedStmt *planned)
+{
+	const Node *statement = planned->utilityStmt;
+
+	/* The server is about to refuse all of these. */
+	if (XactReadOnly)
+		return planned;
+	if (IsA(statement, CreatePolicyStmt) &&
+		relid_is_stream(RangeVarGetRelid(
+			((const CreatePolicyStmt *) statement)->table, NoLock, true)))
+		return plan_placeholder(planned);
+	if (IsA(statement, DropStmt) &&
+		((const DropStmt *) statement)->removeType == OBJECT_TABLE)
+		prepare_drop_table((const DropStmt *) statement);
+	else if (IsA(statement, DropOwnedStmt))
+		prepare_drop_owned((const DropOwnedStmt *) statement);
+	return planned;
+}
+
+/* The utility hook. */
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	Node *statement = planned->utilityStmt;
+	Node *outer = current_statement;
+	List *defs =
+		changes_owners(statement) ? definition_list(InvalidOid, NULL) : NIL;
+	List *volatile authors = NIL;
+	ListCell *cell;
+
+	foreach(cell, defs)
+		authors = lappend_oid(
+			authors,
+			manage_function_owner(((Definition *) lfirst(cell))->handler));
+	current_statement = statement;
+	PG_TRY();
+	{
+		(next_utility ? next_utility : standard_ProcessUtility)(
+			prepare_command(planned), sql, read_only_tree, context, params,
+			environment, dest, completion);
+	}
+	PG_FINALLY();
+	{
+		current_statement = outer;
+	}
+	PG_END_TRY();
+	if (defs != NIL)
+		finish_owner_change(statement, defs, authors);
+}
+
+/* The server is about to drop a consumer's policy, by name or by a cascade. */
+static void
+policy_dropped(const Definition *def)
+{
+	if (!compat_holds_relation_lock(def->stream, AccessExclusiveLock) &&
+		!stream_permits(def->stream, STREAM_ALTER, GetUserId()))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg(
+				 "must be owner of stream \"%s\" to drop its consumer \"%s\" by CASCADE",
+				 get_rel_name(def->stream), def->name),
+			 errhint(
+				 "Use stream_ring.drop_consumer or stream_ring.alter_consumer first.")));
+	LockRelationOid(def->stream, AccessExclusiveLock);
+	manage_drop_rows(def);
+}
+
+/* The object access hook.  It also works where the library was loaded late. */
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	Definition def;
+
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+	if (class == ProcedureRelationId && access == OAT_DROP)
+		function_dropped(object, ((ObjectAccessDrop *) arg)->dropflags);
+	else if (class == ProcedureRelationId && access != OAT_FUNCTION_EXECUTE &&
+			 (is_running(T_CreateFunctionStmt) ||
+			  is_running(T_AlterFunctionStmt)))
+		function_rewritten(object);
+	if (class != PolicyRelationId || !definition_find_by_id(object, &def))
+		return;
+	if (access == OAT_DROP)
+		policy_dropped(&def);
+	else if (strcmp(def.name, PLACEHOLDER_POLICY) == 0)
+		replace_placeholder(&def);
+	else
+		tableam_refuse(
+			get_rel_name(def.stream), "row-level security",
+			"Its policies are its consumers. Use stream_ring.create_consumer and stream_ring.alter_consumer.");
+}
+
+void
+consumer_ddl_install_hooks(void)
+{
+	next_utility = ProcessUtility_hook;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+}

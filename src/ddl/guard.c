@@ -1,0 +1,631 @@
+/*
+ * guard.c
+ *	  Deciding which commands a stream's relation takes.
+ *
+ * A stream is a table to the server, and most of what can be done to a table
+ * would break it or be bypassed by read().  The utility hook takes over
+ * options and TRUNCATE, and refuses what is not known to work.  The object
+ * access hook catches what no single statement shows: every way to make a
+ * relation of this access method, to inherit from one, and to drop one.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/relation.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "transfer/replication.h"
+#include "ddl/unloaded.h"
+#include "capture/capture.h"
+#include "ddl/define.h"
+#include "ddl/guard.h"
+#include "scan/tableam.h"
+#include "catalog/dependency.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
+#include "commands/defrem.h"
+#include "transfer/save_ids.h"
+#include "transfer/upgrade.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "catalog/lifecycle.h"
+#include "catalog/shape.h"
+#include "tcop/utility.h"
+#include "util/extension.h"
+#include "utils/acl.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+
+#define INHERITANCE "inheritance or partitioning"
+#define INHERITANCE_HINT "Use a view, or a foreign table over the stream."
+
+typedef struct DroppedStream
+{
+	Oid relid;
+	char name[NAMEDATALEN];
+} DroppedStream;
+
+/* What the innermost CREATE TABLE or DROP has done to streams. */
+typedef struct StreamCommand
+{
+	bool may_create;
+	List *options;
+	Oid created;
+	List *dropped;
+} StreamCommand;
+
+static StreamCommand *current_command;
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+static bool
+names_stream(const RangeVar *relation)
+{
+	return relation != NULL &&
+		   relid_is_stream(RangeVarGetRelid(relation, NoLock, true));
+}
+
+static void
+refuse_on_stream(const RangeVar *relation, const char *what, const char *hint)
+{
+	if (names_stream(relation))
+		tableam_refuse(relation->relname, what, hint);
+}
+
+static void
+check_published(List *objects)
+{
+	ListCell *cell;
+
+	foreach(cell, objects)
+		if (lfirst_node(PublicationObjSpec, cell)->pubtable != NULL)
+			refuse_on_stream(
+				lfirst_node(PublicationObjSpec, cell)->pubtable->relation,
+				"logical replication", REPLICATION_HINT);
+}
+
+static void
+check_rename(const RenameStmt *rename)
+{
+	if (rename->renameType == OBJECT_SCHEMA &&
+		strcmp(rename->subname, STREAM_SCHEMA) == 0 &&
+		OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true)))
+		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+						errmsg("cannot rename the schema of streams")));
+	refuse_on_stream(
+		rename->relation, "renaming",
+		"Triggers and programs know it by name. Create another stream.");
+}
+
+/*
+ * A table's definition can name a stream as a parent, a partition or the target
+ * of a foreign key.  None of those can work, but the server would find that
+ * out, and check the rights, only after it had queued for a strong lock on the
+ * stream, with every publisher waiting behind it.
+ */
+static void
+check_mentions(const Node *part)
+{
+	ListCell *cell;
+
+	if (part == NULL)
+		return;
+	if (IsA(part, List))
+	{
+		foreach(cell, (const List *) part)
+			check_mentions(lfirst(cell));
+	}
+	else if (IsA(part, AlterTableCmd))
+		check_mentions(((const AlterTableCmd *) part)->def);
+	else if (IsA(part, ColumnDef))
+		check_mentions((const Node *) ((const ColumnDef *) part)->constraints);
+	else if (IsA(part, PartitionCmd))
+		check_mentions((const Node *) ((const PartitionCmd *) part)->name);
+	else if (IsA(part, RangeVar))
+		refuse_on_stream((const RangeVar *) part, INHERITANCE,
+						 INHERITANCE_HINT);
+	else if (IsA(part, Constraint))
+		refuse_on_stream(((const Constraint *) part)->pktable, "foreign keys",
+						 "Its events leave by the stream's bounds.");
+}
+
+/*
+ * From a role that may only read a table, the server answers GRANT and REVOKE
+ * with a warning, and still updates the catalog row.  A stream's settings and
+ * trims are in that row, so its owner would wait for that transaction.
+ */
+static void
+check_grantor(Oid relid)
+{
+	if (relid_is_stream(relid) &&
+		pg_class_aclmask(relid, GetUserId(),
+						 ACL_GRANT_OPTION_FOR(ACL_ALL_RIGHTS_RELATION),
+						 ACLMASK_ANY) == 0 &&
+		pg_attribute_aclcheck_all(relid, GetUserId(),
+								  ACL_GRANT_OPTION_FOR(ACL_ALL_RIGHTS_COLUMN),
+								  ACLMASK_ANY) != ACLCHECK_OK)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg("permission denied to change the rights on stream \"%s\"",
+					get_rel_name(relid)),
+			 errhint("That takes owning it, or a right WITH GRANT OPTION.")));
+}
+
+static void
+check_grant(const GrantStmt *grant)
+{
+	ListCell *cell;
+
+	if (grant->objtype != OBJECT_TABLE ||
+		grant->targtype != ACL_TARGET_OBJECT || superuser())
+		return;
+	foreach(cell, grant->objects)
+		check_grantor(RangeVarGetRelid(lfirst(cell), NoLock, true));
+}
+
+/* Refuses by names alone, so before any lock is asked for. */
+static void
+check_unsupported(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_CreateStmt:
+		case T_CreateForeignTableStmt:
+			check_mentions(
+				(const Node *) ((const CreateStmt *) statement)->tableElts);
+			check_mentions(
+				(const Node *) ((const CreateStmt *) statement)->inhRelations);
+			break;
+		case T_AlterTableStmt:
+			check_mentions(
+				(const Node *) ((const AlterTableStmt *) statement)->cmds);
+			break;
+		case T_GrantStmt:
+			check_grant((const GrantStmt *) statement);
+			break;
+		case T_IndexStmt:
+			refuse_on_stream(((const IndexStmt *) statement)->relation,
+							 "indexes", INDEX_HINT);
+			break;
+		case T_CreateTrigStmt:
+			refuse_on_stream(((const CreateTrigStmt *) statement)->relation,
+							 "triggers",
+							 "React to its events with a consumer.");
+			break;
+		case T_RuleStmt:
+			refuse_on_stream(((const RuleStmt *) statement)->relation, "rules",
+							 "Create a view of it.");
+			break;
+		case T_AlterObjectSchemaStmt:
+			refuse_on_stream(
+				((const AlterObjectSchemaStmt *) statement)->relation,
+				"another schema", "Create a view of it there.");
+			break;
+		case T_RenameStmt:
+			check_rename((const RenameStmt *) statement);
+			break;
+
+		case T_CreatePublicationStmt:
+			check_published(
+				((const CreatePublicationStmt *) statement)->pubobjects);
+			break;
+		case T_AlterPublicationStmt:
+			check_published(
+				((const AlterPublicationStmt *) statement)->pubobjects);
+			break;
+		default:
+			break;
+	}
+}
+
+/*
+ * Carry out the subcommands about options, which the server would refuse, and
+ * leave it the harmless rest.  Each of the first kind becomes SET WITHOUT
+ * CLUSTER.  That changes nothing and blocks no reader or publisher, but event
+ * triggers and audit hooks are told only of a command that has a subcommand.
+ */
+static void
+take_alter(AlterTableStmt *alter)
+{
+	ListCell *cell;
+
+	foreach(cell, alter->cmds)
+	{
+		AlterTableCmd *command = lfirst_node(AlterTableCmd, cell);
+		AlterTableType type = command->subtype;
+
+		if (type == AT_SetRelOptions || type == AT_ResetRelOptions)
+		{
+			List *options = castNode(List, command->def);
+
+			extension_require_current();
+			define_alter(alter->relation->relname,
+						 type == AT_SetRelOptions ? options : NIL,
+						 type == AT_SetRelOptions ? NIL : options);
+			command->subtype = AT_DropCluster;
+			command->def = NULL;
+		}
+		else if (type != AT_ChangeOwner && type != AT_SetTableSpace &&
+				 type != AT_EnableTrigAll && type != AT_DisableTrigAll)
+			tableam_refuse(
+				alter->relation->relname, "this form of ALTER TABLE",
+				"A stream's columns are fixed. It takes OWNER TO, SET TABLESPACE and stream_ring.alter_stream.");
+	}
+}
+
+/*
+ * Scripts take every table of the streams' schema for a stream.  But one only
+ * carries state through dumps: it has nothing to truncate, and each role that
+ * dumps needs its rights on it.
+ */
+static bool
+is_saved_state(Oid relid)
+{
+	return OidIsValid(relid) && !relid_is_stream(relid) &&
+		   relid == get_relname_relid("_saved_state",
+									  get_namespace_oid(STREAM_SCHEMA, true)) &&
+		   OidIsValid(get_am_oid(STREAM_ACCESS_METHOD, true));
+}
+
+static bool
+is_about_all_streams(const GrantStmt *grant)
+{
+	return grant->objtype == OBJECT_TABLE &&
+		   grant->targtype == ACL_TARGET_ALL_IN_SCHEMA &&
+		   list_member(grant->objects, makeString(STREAM_SCHEMA));
+}
+
+/* Name the tables of ON ALL TABLES IN SCHEMA one by one, but for that one. */
+static void
+take_grant(GrantStmt *grant)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	SysScanDesc scan =
+		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
+	List *schemas = NIL;
+	HeapTuple tuple;
+	ListCell *cell;
+
+	foreach(cell, grant->objects)
+		schemas = lappend_oid(
+			schemas, LookupExplicitNamespace(strVal(lfirst(cell)), false));
+	grant->objects = NIL;
+	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		Form_pg_class table = (Form_pg_class) GETSTRUCT(tuple);
+
+		if (!list_member_oid(schemas, table->relnamespace) ||
+			strchr("rvmfp", table->relkind) == NULL ||
+			is_saved_state(table->oid))
+			continue;
+		grant->targtype = ACL_TARGET_OBJECT;
+		grant->objects =
+			lappend(grant->objects,
+					makeRangeVar(get_namespace_name(table->relnamespace),
+								 pstrdup(NameStr(table->relname)), -1));
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+}
+
+static void
+take_truncate(TruncateStmt *truncate)
+{
+	ListCell *cell;
+
+	foreach(cell, truncate->relations)
+	{
+		RangeVar *table = lfirst_node(RangeVar, cell);
+
+		if (names_stream(table))
+			define_truncate(table->relname);
+		else if (!is_saved_state(RangeVarGetRelid(table, NoLock, true)))
+			continue;
+		truncate->relations = foreach_delete_current(truncate->relations, cell);
+	}
+}
+
+/*
+ * A dump of some schemas or tables says CREATE EXTENSION ... WITH SCHEMA, and
+ * does not create that schema.  The server creates it only if none is named.
+ */
+static void
+take_create_extension(CreateExtensionStmt *create)
+{
+	ListCell *cell;
+
+	if (strcmp(create->extname, EXTENSION_NAME) != 0)
+		return;
+	foreach(cell, create->options)
+	{
+		DefElem *option = lfirst_node(DefElem, cell);
+
+		if (strcmp(option->defname, "schema") == 0 &&
+			strcmp(defGetString(option), EXTENSION_SCHEMA) == 0)
+			create->options = foreach_delete_current(create->options, cell);
+	}
+}
+
+static void
+report_not_stream_shape(void)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("access method %s is only for streams", STREAM_ACCESS_METHOD),
+		 errhint(
+			 "Create one with stream_ring.create_stream, and fill it with INSERT or COPY.")));
+}
+
+/* The server would refuse a stream's options, so they are stored apart. */
+static void
+take_create(CreateStmt *create, StreamCommand *command)
+{
+	const char *method = create->accessMethod ? create->accessMethod
+						 : create->partspec	  ? ""
+											  : default_table_access_method;
+	StreamSettings settings;
+
+	if (strcmp(method, STREAM_ACCESS_METHOD) != 0)
+		return;
+	if (!IsBinaryUpgrade)
+	{
+		registry_require();
+		extension_require_current();
+	}
+	if (create->partspec != NULL)
+		report_not_stream_shape();
+	command->may_create =
+		create->inhRelations == NIL && create->ofTypename == NULL;
+	command->options = define_check_options(
+		create->options, create->relation->relname, &settings);
+	create->options = NIL;
+}
+
+/*
+ * Constraints and defaults are added after the relation is created.  A role's
+ * collation would take its column along when it is dropped.
+ */
+static void
+check_unconstrained(Oid relid)
+{
+	Relation rel = relation_open(relid, NoLock);
+
+	if (!shape_is_intact(rel))
+		report_not_stream_shape();
+	for (int i = 0; i < RelationGetNumberOfAttributes(rel); i++)
+		if (TupleDescAttr(rel->rd_att, i)->attcollation >= FirstNormalObjectId)
+			tableam_refuse(RelationGetRelationName(rel),
+						   "user-defined collations",
+						   "Use COLLATE in the queries that read it.");
+	relation_close(rel, NoLock);
+}
+
+static void
+finish_command(const StreamCommand *command)
+{
+	ListCell *cell;
+
+	CommandCounterIncrement();
+	if (OidIsValid(command->created))
+	{
+		check_unconstrained(command->created);
+		/* pg_upgrade goes on to set the columns that the old server had. */
+		if (!IsBinaryUpgrade)
+			shape_add_missing_columns(command->created);
+		define_created(command->created);
+	}
+
+	/* A damaged stream may have to go first.  The update leaves its rows
+	 * behind. */
+	if (extension_is_at_1_0())
+		return;
+	foreach(cell, command->dropped)
+		define_dropped(((DroppedStream *) lfirst(cell))->relid,
+					   ((DroppedStream *) lfirst(cell))->name);
+}
+
+/* The OIDs of the streams among some relations. */
+static List *
+streams_named(List *relations)
+{
+	List *streams = NIL;
+	ListCell *cell;
+
+	foreach(cell, relations)
+		if (names_stream(lfirst_node(RangeVar, cell)))
+			streams = lappend_oid(streams,
+								  RangeVarGetRelid(lfirst(cell), NoLock, true));
+	return streams;
+}
+
+/*
+ * GRANT and REVOKE take no lock on a table, and fail if an open transaction has
+ * changed its catalog row, as every trim does.  So they wait for that row
+ * first.  A role that is not the owner gets no way to lock it.
+ */
+static void
+lock_for_grant(const GrantStmt *grant)
+{
+	ListCell *cell;
+
+	if (grant->objtype != OBJECT_TABLE ||
+		grant->targtype != ACL_TARGET_OBJECT || XactReadOnly)
+		return;
+	foreach(cell, streams_named(grant->objects))
+		if (stream_permits(lfirst_oid(cell), STREAM_ALTER, GetUserId()))
+			settings_lock_row(lfirst_oid(cell));
+}
+
+static void
+locked_tables(const LockStmt *lock)
+{
+	ListCell *cell;
+
+	foreach(cell, streams_named(lock->relations))
+		save_ids_early(lfirst_oid(cell));
+}
+
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	ProcessUtility_hook_type next =
+		next_utility ? next_utility : standard_ProcessUtility;
+	Node *statement = planned->utilityStmt;
+	StreamCommand command = {0};
+	StreamCommand *outer = current_command;
+
+	/* A CALL that commits may free its statement, so look at that first. */
+	LockStmt *locks = IsA(statement, LockStmt) ? (LockStmt *) statement : NULL;
+
+	if (IsA(statement, GrantStmt) &&
+		is_about_all_streams((GrantStmt *) statement))
+	{
+		planned = copyObject(planned);
+		statement = planned->utilityStmt;
+		take_grant((GrantStmt *) statement);
+	}
+	check_unsupported(statement);
+	if (IsA(statement, GrantStmt))
+		lock_for_grant((GrantStmt *) statement);
+	if (IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
+		IsA(statement, CreateExtensionStmt) ||
+		(IsA(statement, AlterTableStmt) &&
+		 names_stream(((AlterTableStmt *) statement)->relation)))
+	{
+		planned = copyObject(planned);
+		statement = planned->utilityStmt;
+		read_only_tree = false;
+		if (IsA(statement, CreateStmt))
+			take_create((CreateStmt *) statement, &command);
+		else if (IsA(statement, TruncateStmt))
+			take_truncate((TruncateStmt *) statement);
+		else if (IsA(statement, CreateExtensionStmt))
+			take_create_extension((CreateExtensionStmt *) statement);
+		else
+			take_alter((AlterTableStmt *) statement);
+	}
+
+	if (!IsA(statement, CreateStmt) && !IsA(statement, DropStmt) &&
+		!IsA(statement, DropOwnedStmt))
+	{
+		next(planned, sql, read_only_tree, context, params, environment, dest,
+			 completion);
+		if (locks != NULL)
+			locked_tables(locks);
+		return;
+	}
+
+	current_command = &command;
+	PG_TRY();
+	{
+		next(planned, sql, read_only_tree, context, params, environment, dest,
+			 completion);
+	}
+	PG_FINALLY();
+	{
+		current_command = outer;
+	}
+	PG_END_TRY();
+	if (OidIsValid(command.created) || command.dropped != NIL)
+		finish_command(&command);
+}
+
+/* The relation is in the relation cache, but not yet visible in the catalog. */
+static void
+relation_created(Oid relid)
+{
+	Relation rel = RelationIdGetRelation(relid);
+	StreamCommand *command = current_command;
+	bool is_stream = RelationIsValid(rel) && relation_is_stream(rel);
+	bool valid;
+
+	/* A rewrite's new relation lives only until it gives up its file. */
+	if (!is_stream || relid_is_stream(rel->rd_rel->relrewrite))
+	{
+		if (RelationIsValid(rel))
+			RelationClose(rel);
+		return;
+	}
+
+	valid = command != NULL && command->may_create &&
+			!OidIsValid(command->created) && shape_is_intact(rel);
+	RelationClose(rel);
+	if (!valid)
+		report_not_stream_shape();
+	command->created = relid;
+	lifecycle_created(relid);
+	CommandCounterIncrement();
+	settings_store_options(relid, command->options);
+}
+
+static void
+stream_dropped(Oid relid)
+{
+	lifecycle_dropped(relid);
+	if (current_command != NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+		DroppedStream *dropped = palloc(sizeof(DroppedStream));
+
+		dropped->relid = relid;
+		strlcpy(dropped->name, get_rel_name(relid), sizeof(dropped->name));
+		current_command->dropped = lappend(current_command->dropped, dropped);
+		MemoryContextSwitchTo(old);
+	}
+}
+
+static void
+check_inheritance(Oid child, Oid parent)
+{
+	if (relid_is_stream(child) || relid_is_stream(parent))
+		tableam_refuse(get_rel_name(relid_is_stream(child) ? child : parent),
+					   INHERITANCE, INHERITANCE_HINT);
+}
+
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+
+	if (access == OAT_FUNCTION_EXECUTE)
+		upgrade_check_function(object);
+	else if (access == OAT_POST_CREATE && class == RelationRelationId &&
+			 column == 0)
+		relation_created(object);
+	else if (access == OAT_POST_CREATE && class == TriggerRelationId)
+		capture_trigger_created(object);
+	else if (access == OAT_POST_ALTER && class == InheritsRelationId)
+		check_inheritance(object,
+						  ((ObjectAccessPostAlter *) arg)->auxiliary_id);
+	else if (access == OAT_DROP && class == DatabaseRelationId)
+		lifecycle_database_dropped(object);
+	else if (access == OAT_DROP && class == RelationRelationId && column == 0 &&
+			 relid_is_stream(object) &&
+			 !(((ObjectAccessDrop *) arg)->dropflags &
+			   PERFORM_DELETION_INTERNAL))
+		stream_dropped(object);
+}
+
+void
+guard_install_hooks(void)
+{
+	next_utility = ProcessUtility_hook;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+	replication_install_hooks();
+	if (!process_shared_preload_libraries_in_progress)
+		unloaded_install_hooks();
+}

@@ -1,0 +1,125 @@
+/*
+ * unloaded.c
+ *	  Keeping streams whole on a server that does not preload the library.
+ *
+ * There a backend loads the library when it first opens a stream, which is in
+ * the middle of a command that the utility hook has then missed.  So changes
+ * are refused as the server reports them, and because it does not report all,
+ * each stream that a transaction has touched is looked over before the commit.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/relation.h"
+#include "access/reloptions.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "ddl/unloaded.h"
+#include "catalog/objectaccess.h"
+#include "catalog/open.h"
+#include "catalog/shape.h"
+#include "storage/lmgr.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+static object_access_hook_type next_object_access;
+
+/* Relations whose definition has changed, by this transaction or another. */
+static List *changed;
+
+static void
+note_change(Datum arg, Oid relid)
+{
+	MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
+
+	if (OidIsValid(relid) && OidIsValid(GetTopTransactionIdIfAny()))
+		changed = lappend_oid(changed, relid);
+	MemoryContextSwitchTo(old);
+}
+
+/* Every command that can spoil a stream takes at least this lock on it. */
+static void
+check_if_locked(Oid relid)
+{
+	Relation rel;
+
+	if (!CheckRelationOidLockedByMe(relid, ShareRowExclusiveLock, true) ||
+		!relid_is_stream(relid))
+		return;
+	rel = relation_open(relid, NoLock);
+	if (!shape_is_intact(rel))
+		registry_require();
+	relation_close(rel, NoLock);
+}
+
+static void
+end_transaction(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+	{
+		/* The last command's changes are announced only now. */
+		CommandCounterIncrement();
+		for (int i = 0; i < list_length(changed); i++)
+			check_if_locked(list_nth_oid(changed, i));
+	}
+	list_free(changed);
+	changed = NIL;
+}
+
+/* A relation's name and options, as a snapshot sees them. */
+static List *
+name_and_options(Oid relid, Snapshot snapshot)
+{
+	Relation catalog = table_open(RelationRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	List *result = NIL;
+	bool null;
+
+	ScanKeyInit(&key, Anum_pg_class_oid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(relid));
+	scan =
+		systable_beginscan(catalog, ClassOidIndexId, true, snapshot, 1, &key);
+	while ((tuple = systable_getnext(scan)) != NULL)
+	{
+		Form_pg_class form = (Form_pg_class) GETSTRUCT(tuple);
+		Datum options = heap_getattr(tuple, Anum_pg_class_reloptions,
+									 RelationGetDescr(catalog), &null);
+
+		result = lcons(makeString(pstrdup(NameStr(form->relname))),
+					   null ? NIL : untransformRelOptions(options));
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return result;
+}
+
+/*
+ * A new name or new options leave the shape intact.  The change being reported
+ * is not yet in the catalog's snapshot, so both versions are at hand.
+ */
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+	if (access == OAT_POST_ALTER && class == RelationRelationId &&
+		relid_is_stream(object) &&
+		!equal(name_and_options(object, NULL),
+			   name_and_options(object, SnapshotSelf)))
+		registry_require();
+}
+
+void
+unloaded_install_hooks(void)
+{
+	CacheRegisterRelcacheCallback(note_change, (Datum) 0);
+	RegisterXactCallback(end_transaction, NULL);
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+}

@@ -1,0 +1,28 @@
+/*
+ * sleep.h
+ *	  Sleeping until there is something to read.
+ */
+#ifndef SR_FUNCTIONS_SLEEP_H
+#define SR_FUNCTIONS_SLEEP_H
+
+#include "read/deliver.h"
+
+typedef struct Watch
+{
+	const char *stream;
+	const char *consumer; /* NULL: start is the position */
+	ReadStart start;
+	Filter *filter;	  /* may be NULL; the same for every watch of a wait */
+	bool gap_is_news; /* a read from start would raise SR001 */
+
+	int64 looks;
+
+	/* What the last look found. */
+	bool ready;
+	bool held_back; /* a wanted event lies behind a commit in flight */
+	bool shared;	/* the consumer is */
+} Watch;
+
+extern bool wait_for_any(Watch *watches, int count, int64 timeout_usecs);
+
+#endif

@@ -1,0 +1,375 @@
+/*
+ * command.c
+ *	  What a utility command has touched that capture may care about.
+ *
+ * The object access hook names each object that a command reaches, by recursion
+ * or by CASCADE too, but in the middle of things.  Apart from what
+ *mend_trigger.c cannot put off, it only takes notes here.  Once the command is
+ *over, migration.c acts on them.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/objectaddress.h"
+#include "catalog/pg_cast.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_namespace.h"
+#include "catalog/pg_proc.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "tcop/utility.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "capture/catalog.h"
+#include "capture/order.h"
+#include "migration/command.h"
+#include "migration/coverage.h"
+#include "migration/migration.h"
+#include "migration/mend_trigger.h"
+#include "migration/table_shape.h"
+#include "migration/feed.h"
+#include "catalog/open.h"
+#include "util/extension.h"
+
+/* A command that is running.  Its notes are in TopTransactionContext. */
+typedef struct Running
+{
+	Command command;
+	const Node *statement; /* NULL for a function of the extension's */
+	struct Running *outer;
+} Running;
+
+/* The arguments of ProcessUtility. */
+typedef struct Utility
+{
+	PlannedStmt *planned;
+	const char *sql;
+	bool read_only_tree;
+	ProcessUtilityContext context;
+	ParamListInfo params;
+	QueryEnvironment *environment;
+	DestReceiver *dest;
+	QueryCompletion *completion;
+} Utility;
+
+static Running *innermost;
+static ProcessUtility_hook_type next_utility;
+static object_access_hook_type next_object_access;
+
+/* A partition's copy of a trigger comes and goes with the partition. */
+static void
+note_trigger(Command *command, ObjectAccessType access,
+			 const CaptureTrigger *trigger)
+{
+	command->tables = lappend_oid(command->tables, trigger->relid);
+	if (access != OAT_POST_ALTER && OidIsValid(trigger->parent) &&
+		table_may_have_rows(trigger->relid))
+		command->filled = lappend_oid(command->filled, trigger->relid);
+}
+
+/* A new relation has no trigger yet, and is noted when it gets one. */
+static void
+note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
+{
+	if (access == OAT_POST_CREATE && attnum == 0)
+		return;
+	command->tables = lappend_oid(command->tables, relid);
+	if (access == OAT_POST_ALTER && attnum > 0)
+	{
+		command->altered =
+			lappend(command->altered, palloc(sizeof(AlteredColumn)));
+		*(AlteredColumn *) llast(command->altered) =
+			(AlteredColumn){relid, attnum};
+	}
+}
+
+/* The fixed part of an object's catalog row, with what the command has done. */
+static void *
+row_of(Oid class, Oid object)
+{
+	List *found =
+		catalog_rows(class, get_object_oid_index(class),
+					 get_object_attnum_oid(class), object, SnapshotSelf);
+
+	if (found == NIL)
+		elog(ERROR, "could not find object %u of catalog %u", object, class);
+	return linitial(found);
+}
+
+/* These tell the hook nothing of their table, which may be a partition. */
+static void
+note_constraint(Command *command, Form_pg_constraint constraint)
+{
+	if (OidIsValid(constraint->conrelid) &&
+		constraint->contype != CONSTRAINT_CHECK &&
+		constraint->contype != CONSTRAINT_FOREIGN)
+		command->tables = lappend_oid(command->tables, constraint->conrelid);
+}
+
+/* Events use a type's cast to json, if a superuser owns the cast's function. */
+static void
+note_cast(Command *command, Form_pg_cast cast)
+{
+	if (cast->casttarget == JSONOID && OidIsValid(cast->castfunc) &&
+		superuser_arg(
+			((Form_pg_proc) row_of(ProcedureRelationId, cast->castfunc))
+				->proowner))
+		command->retyped = lappend_oid(command->retyped, cast->castsource);
+}
+
+static void
+note_schema(Command *command, Form_pg_namespace schema)
+{
+	command->owner = schema->nspowner;
+	command->renamed_schema = true;
+}
+
+/* A table that is renamed or moved takes its row type along. */
+static void
+note_type(Command *command, const Node *statement, Oid type)
+{
+	command->owner = ((Form_pg_type) row_of(TypeRelationId, type))->typowner;
+	if (statement != NULL && IsA(statement, AlterEnumStmt) &&
+		((const AlterEnumStmt *) statement)->oldVal != NULL)
+		command->retyped = lappend_oid(command->retyped, type);
+	else
+		command->types = lappend_oid(command->types, type);
+}
+
+/* Takes note of an object that the innermost command has reached. */
+static void
+object_access(ObjectAccessType access, Oid class, Oid object, int column,
+			  void *arg)
+{
+	CaptureTrigger *trigger = NULL;
+	MemoryContext caller_context;
+	Command *command;
+
+	if (next_object_access)
+		next_object_access(access, class, object, column, arg);
+	if (access == OAT_POST_CREATE && class == TriggerRelationId)
+		coverage_admit_trigger(object);
+	if (class == RelationRelationId && column > 0 &&
+		(access == OAT_POST_ALTER || access == OAT_DROP))
+		mend_trigger_column(object, column, access == OAT_DROP);
+	if (innermost == NULL || (access != OAT_POST_CREATE &&
+							  access != OAT_POST_ALTER && access != OAT_DROP))
+		return;
+	if (class == TriggerRelationId)
+		trigger = capture_trigger_fetch(object, SnapshotSelf);
+
+	command = &innermost->command;
+	command->last = GetCurrentCommandId(false);
+	caller_context = MemoryContextSwitchTo(TopTransactionContext);
+	if (trigger != NULL)
+		note_trigger(command, access, trigger);
+	else if (class == RelationRelationId)
+		note_relation(command, access, object, column);
+	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
+		note_schema(command, row_of(class, object));
+	else if (class == TypeRelationId && access == OAT_POST_ALTER)
+		note_type(command, innermost->statement, object);
+	else if (class == ConstraintRelationId)
+		note_constraint(command, row_of(class, object));
+	else if (class == CastRelationId)
+		note_cast(command, row_of(class, object));
+	MemoryContextSwitchTo(caller_context);
+}
+
+/* The relation that a statement alters, and leaves under that name, or NULL. */
+static const RangeVar *
+named_relation(const Node *statement)
+{
+	const RenameStmt *rename = (const RenameStmt *) statement;
+
+	if (IsA(statement, AlterTableStmt))
+		return ((const AlterTableStmt *) statement)->relation;
+	if (IsA(statement, CreateTrigStmt))
+		return ((const CreateTrigStmt *) statement)->relation;
+	if (IsA(statement, RenameStmt) && (rename->renameType == OBJECT_COLUMN ||
+									   rename->renameType == OBJECT_ATTRIBUTE))
+		return rename->relation;
+	return NULL;
+}
+
+/*
+ * Some forms of ALTER TABLE do not tell the hook of the table.  Nor would it
+ * know a capture trigger that another function's has replaced.
+ */
+static void
+note_named_table(Command *command, const Node *statement)
+{
+	const RangeVar *name = named_relation(statement);
+	Oid relid = name ? RangeVarGetRelid(name, NoLock, true) : InvalidOid;
+
+	if (!OidIsValid(relid))
+		return;
+	command->tables = lappend_oid(command->tables, relid);
+	command->owner = relid_owner(relid);
+}
+
+/* Does the work with the hook taking notes, and then acts on them. */
+static void
+run_watched(void (*work)(void *), void *arg, const Node *statement)
+{
+	Running running = {{.first = GetCurrentCommandId(false),
+						.last = GetCurrentCommandId(false)},
+					   statement,
+					   innermost};
+	Command *command = &running.command;
+
+	innermost = &running;
+	PG_TRY();
+	{
+		work(arg);
+	}
+	PG_FINALLY();
+	{
+		innermost = running.outer;
+	}
+	PG_END_TRY();
+
+	if (statement != NULL)
+		note_named_table(command, statement);
+	if (command->tables != NIL || command->types != NIL ||
+		command->retyped != NIL || command->renamed_schema)
+		migration_finish(command);
+	list_free(command->tables);
+	list_free_deep(command->altered);
+}
+
+/* For a function that changes triggers as a command would. */
+void
+command_run(void (*work)(void *), void *arg)
+{
+	run_watched(work, arg, NULL);
+}
+
+static void
+run_utility(void *arg)
+{
+	Utility *u = arg;
+
+	next_utility(u->planned, u->sql, u->read_only_tree, u->context, u->params,
+				 u->environment, u->dest, u->completion);
+}
+
+/* Commands that can change a table, a type or a trigger that exists already. */
+static bool
+may_migrate(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_AlterEnumStmt:
+		case T_AlterObjectSchemaStmt:
+		case T_AlterTableStmt:
+		case T_CreateCastStmt:
+		case T_CreateForeignTableStmt:
+		case T_CreateSchemaStmt:
+		case T_CreateStmt:
+		case T_CreateTrigStmt:
+		case T_DiscardStmt:
+		case T_DropOwnedStmt:
+		case T_DropStmt:
+		case T_RenameStmt:
+		case T_ViewStmt:
+			return true;
+		default:
+			return false;
+	}
+}
+
+static bool
+switches_all_triggers(const AlterTableCmd *command)
+{
+	return command->subtype == AT_DisableTrigAll ||
+		   command->subtype == AT_EnableTrigAll;
+}
+
+/*
+ * Only a superuser may disable an internal trigger, so the one for TRUNCATE
+ * would fail an owner's DISABLE TRIGGER ALL.  It obeys the row trigger anyway,
+ * so the command is made to leave it out.
+ */
+static void
+spare_internal_triggers(Utility *utility)
+{
+	AlterTableStmt *alter = (AlterTableStmt *) utility->planned->utilityStmt;
+	bool any = false;
+	ListCell *cell;
+
+	foreach(cell, alter->cmds)
+		any |= switches_all_triggers(lfirst(cell));
+	if (!any || superuser() ||
+		!capture_has_the_only_internal_triggers(
+			RangeVarGetRelid(alter->relation, NoLock, true)))
+		return;
+
+	utility->planned = copyObject(utility->planned);
+	foreach(cell, ((AlterTableStmt *) utility->planned->utilityStmt)->cmds)
+	{
+		AlterTableCmd *command = lfirst(cell);
+
+		if (switches_all_triggers(command))
+			command->subtype = command->subtype == AT_DisableTrigAll
+								   ? AT_DisableTrigUser
+								   : AT_EnableTrigUser;
+	}
+}
+
+/* A subcommand, such as the index of a new constraint, is part of its command.
+ */
+static void
+process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo params,
+				QueryEnvironment *environment, DestReceiver *dest,
+				QueryCompletion *completion)
+{
+	Utility utility = {planned, sql,		 read_only_tree, context,
+					   params,	environment, dest,			 completion};
+
+	if (IsA(planned->utilityStmt, AlterTableStmt))
+		spare_internal_triggers(&utility);
+	if (may_migrate(planned->utilityStmt) &&
+		(context != PROCESS_UTILITY_SUBCOMMAND || innermost == NULL))
+		run_watched(run_utility, &utility, planned->utilityStmt);
+	else
+		run_utility(&utility);
+}
+
+/* DETACH PARTITION CONCURRENTLY commits half way, and does its work afterwards.
+ */
+static void
+transaction_callback(XactEvent event, void *arg)
+{
+	if (event != XACT_EVENT_COMMIT)
+		return;
+	for (Running *running = innermost; running != NULL;
+		 running = running->outer)
+		running->command = (Command){.first = FirstCommandId};
+}
+
+/* For lapses that a trigger finds, with no command to end by announcing them.
+ */
+static void
+note_lapse(Oid stream, Oid table, const char *cause)
+{
+	if (!extension_is_at_1_0())
+		feed_note_missed_rows((Feed){stream, table}, cause);
+}
+
+void
+command_install_hooks(void)
+{
+	order_report_lapse = note_lapse;
+	next_utility =
+		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
+	ProcessUtility_hook = process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = object_access;
+	RegisterXactCallback(transaction_callback, NULL);
+}

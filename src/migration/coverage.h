@@ -1,0 +1,20 @@
+/*
+ * coverage.h
+ *	  Whether capture sees every row of a table.
+ */
+#ifndef SR_MIGRATION_COVERAGE_H
+#define SR_MIGRATION_COVERAGE_H
+
+#include "migration/table_shape.h"
+#include "migration/feed.h"
+
+#define CAUSE_EMPTIED \
+	"a crash, a failover or a restore may have emptied an unlogged table"
+
+extern void coverage_require(Oid relid, const char *stream);
+extern void coverage_admit_trigger(Oid trigger_oid);
+extern bool coverage_follow(Feed feed, const TableShape *before,
+							const TableShape *after);
+extern void coverage_before_backfill(Feed feed);
+
+#endif

@@ -1,0 +1,177 @@
+/*
+ * stream.c
+ *	  A stream's append lock, and its committed settings.
+ *
+ * alter_stream excludes no publisher and no reader, and a backend that already
+ * has a lock on a relation does not notice a change to its catalog row.  So
+ * the settings that count are those in shared memory.  They change only when
+ * a transaction has committed, which is why no rollback has to undo an
+ * eviction.  A standby has nothing to evict, and goes by the catalog.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "stream/shared.h"
+#include "stream/stream.h"
+#include "portability/instr_time.h"
+#include "storage/spin.h"
+#include "utils/builtins.h"
+#include "utils/inval.h"
+
+#define SPIN_USECS 20
+#define SPINS_PER_TRY 16
+
+/* Bring stream->settings up to date.  On a standby, hold no LWLock. */
+void
+stream_refresh_settings(Stream *stream)
+{
+	StreamShared *shared = stream->shared;
+
+	if (stream->standby)
+	{
+		AcceptInvalidationMessages();
+		stream->settings = settings_of_relation(stream->rel);
+		return;
+	}
+	if (stream->settings_version ==
+		pg_atomic_read_u32(&shared->settings_version))
+		return;
+	LWLockAcquire(&shared->state_lock, LW_SHARED);
+	stream->settings = shared->settings;
+	stream->settings_version = pg_atomic_read_u32(&shared->settings_version);
+	LWLockRelease(&shared->state_lock);
+}
+
+/*
+ * Put settings into force.  The caller has opened the stream in this
+ * transaction, and still has its lock.  Cannot fail.
+ */
+void
+stream_commit_settings(Oid relid, const StreamSettings *settings)
+{
+	StreamShared *shared = registry_find(relid);
+
+	if (shared == NULL)
+		return;
+	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
+	shared->settings = *settings;
+	pg_atomic_fetch_add_u32(&shared->settings_version, 1);
+	LWLockRelease(&shared->state_lock);
+
+	/* A narrower bound may have opened a gap. */
+	wake_all(shared->waiters);
+}
+
+/* Take the append lock, unless someone has it. */
+bool
+stream_try_lock(Stream *stream)
+{
+	Assert(!stream->standby);
+	if (!LWLockConditionalAcquire(&stream->shared->append_lock, LW_EXCLUSIVE))
+		return false;
+	stream_refresh_settings(stream);
+	return true;
+}
+
+/*
+ * Take the append lock.  An append is usually over sooner than a process can
+ * sleep and be woken, so try for that long first.
+ */
+void
+stream_lock(Stream *stream)
+{
+	instr_time start;
+	instr_time waited;
+
+	if (stream_try_lock(stream))
+		return;
+	INSTR_TIME_SET_CURRENT(start);
+	do
+	{
+		for (int i = 0; i < SPINS_PER_TRY; i++)
+			pg_spin_delay();
+		if (stream_try_lock(stream))
+			return;
+		INSTR_TIME_SET_CURRENT(waited);
+		INSTR_TIME_SUBTRACT(waited, start);
+	} while (INSTR_TIME_GET_MICROSEC(waited) < SPIN_USECS);
+	LWLockAcquire(&stream->shared->append_lock, LW_EXCLUSIVE);
+	stream_refresh_settings(stream);
+}
+
+void
+stream_unlock(Stream *stream)
+{
+	LWLockRelease(&stream->shared->append_lock);
+}
+
+/* Write the state to the meta page, if it has changed. */
+XLogRecPtr
+stream_save(Stream *stream)
+{
+	AssertAppendLocked(stream->shared);
+	return journal_save(&stream->shared->journal, stream->rel,
+						&stream->shared->state);
+}
+
+/* Count events that were not stored. */
+void
+stream_count(Stream *stream, Counter counter, int64 events)
+{
+	stream_lock(stream);
+	stream->shared->state.hot.counters[counter] += events;
+	stream_unlock(stream);
+}
+
+/*
+ * With synchronous_commit off, a crash could undo a commit that someone has
+ * seen, and give its numbers to other events.  So whatever hands a number out
+ * of this folder calls this first.
+ */
+void
+stream_flush(Stream *stream)
+{
+	XLogRecPtr lsn;
+
+	/* The commit was seen first; pairs with the barrier in append.c. */
+	pg_read_barrier();
+	lsn = pg_atomic_read_u64(&stream->shared->commit_lsn);
+	if (!XLogRecPtrIsInvalid(lsn))
+		XLogFlush(lsn);
+}
+
+/* Of the two streams of a move, at most one takes publishers and consumers. */
+void
+stream_require_in_service(const Stream *stream)
+{
+	if (stream->settings.following)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("stream \"%s\" is following one on another server",
+					stream->name),
+			 errhint(
+				 "Use that one, or finish the move with stream_ring.take_over.")));
+	if (stream->settings.moved)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("stream \"%s\" has moved to another server", stream->name),
+			 errhint(
+				 "Use that one. If the move was given up, run ALTER TABLE %s RESET (moved).",
+				 quote_qualified_identifier(STREAM_SCHEMA, stream->name))));
+}
+
+/* Ask to be woken from wake_nap at the stream's next change. */
+void
+stream_watch(Stream *stream)
+{
+	wake_watch(stream->shared->waiters);
+}
+
+char *
+format_bytes(int64 bytes)
+{
+	return TextDatumGetCString(
+		DirectFunctionCall1(pg_size_pretty, Int64GetDatum(bytes)));
+}

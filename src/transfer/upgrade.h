@@ -1,0 +1,13 @@
+/*
+ * upgrade.h
+ *	  Serving a database of release 1.0.0 until its extension is updated.
+ */
+#ifndef SR_TRANSFER_UPGRADE_H
+#define SR_TRANSFER_UPGRADE_H
+
+#include "stream/ack_horizon.h"
+
+extern void upgrade_check_function(Oid function);
+extern LowestAck upgrade_lowest_ack(StateCopy *copy, bool moved_here);
+
+#endif

@@ -1,0 +1,221 @@
+/*
+ * launcher.c
+ *	  The launcher, and the samplers that it starts.
+ *
+ * The launcher is connected to no database.  Each period it makes a round: it
+ * starts a sampler in each database that has streams, one after another.  A
+ * sampler lives for one visit, so it does not keep a database from being
+ * dropped or copied.  Every database gets one visit to learn whether it has
+ * streams.
+ *
+ * The launcher also gives handlers their turns (handler/schedule.c), so it must
+ * never wait for anything but its latch.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/tableam.h"
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/pg_database.h"
+#include "handler/schedule.h"
+#include "miscadmin.h"
+#include "postmaster/interrupt.h"
+#include "worker/sample.h"
+#include "worker/launcher.h"
+#include "tcop/tcopprot.h"
+#include "util/background.h"
+#include "utils/guc.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+/* Nothing tells a process of a promotion, so on a standby it looks. */
+#define PROMOTION_CHECK_USECS USECS_PER_SEC
+
+/* The launcher's progress.  Its lists of databases are in TopMemoryContext. */
+typedef struct Round
+{
+	TimestampTz began;
+	bool on_standby;
+	List *to_visit;
+	BackgroundWorkerHandle *sampler; /* of the visit under way, or NULL */
+	List *known;					 /* have had their first visit */
+	bool starved;					 /* the last sampler could not start */
+} Round;
+
+int worker_sample_seconds;
+
+void
+worker_register(void)
+{
+	background_register("launcher", "sr_launcher_main");
+}
+
+void
+sr_sampler_main(Datum arg)
+{
+	background_connect(DatumGetObjectId(arg));
+
+	/* Whatever the server's defaults are, this must write, and not wait. */
+	background_set("default_transaction_isolation", "read committed");
+	background_set("default_transaction_read_only", "off");
+	background_set("synchronous_commit", "local");
+	background_set("lock_timeout", "200ms");
+	background_set("jit", "off");
+	sample_database();
+}
+
+/* All databases, and those of them that take connections. */
+static void
+list_databases(List **existing, List **connectable)
+{
+	MemoryContext context = CurrentMemoryContext;
+	Relation catalog;
+	TableScanDesc scan;
+	HeapTuple tuple;
+
+	StartTransactionCommand();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	catalog = table_open(DatabaseRelationId, AccessShareLock);
+	scan = table_beginscan_catalog(catalog, 0, NULL);
+	while ((tuple = heap_getnext(scan, ForwardScanDirection)) != NULL)
+	{
+		Form_pg_database database = (Form_pg_database) GETSTRUCT(tuple);
+		MemoryContext old;
+
+		/* A limit below -1 marks one that is half dropped. */
+		if (database->datconnlimit < -1)
+			continue;
+		old = MemoryContextSwitchTo(context);
+		*existing = lappend_oid(*existing, database->oid);
+		if (database->datallowconn)
+			*connectable = lappend_oid(*connectable, database->oid);
+		MemoryContextSwitchTo(old);
+	}
+	table_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	PopActiveSnapshot();
+	CommitTransactionCommand();
+	MemoryContextSwitchTo(context);
+}
+
+/* Replace one of the round's lists with a lasting copy of another list. */
+static void
+keep_list(List **kept, const List *databases)
+{
+	MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
+
+	list_free(*kept);
+	*kept = list_copy(databases);
+	MemoryContextSwitchTo(old);
+}
+
+static List *
+databases_in_both(const List *some, const List *others)
+{
+	return list_difference_oid(some, list_difference_oid(some, others));
+}
+
+/* Decide which databases to visit, and forget those that are gone. */
+static void
+begin_round(Round *round, TimestampTz now)
+{
+	/* In this order, or a new database's streams could look orphaned. */
+	List *in_use = registry_list(InvalidOid);
+	List *existing = NIL;
+	List *connectable = NIL;
+	bool promoted = round->on_standby && !RecoveryInProgress();
+	ListCell *cell;
+
+	list_databases(&existing, &connectable);
+	foreach(cell, list_difference_oid(in_use, existing))
+		registry_remove_database(lfirst_oid(cell));
+
+	/* A promotion brings streams that no backend here has opened. */
+	keep_list(&round->known,
+			  promoted ? NIL : databases_in_both(round->known, existing));
+	keep_list(&round->to_visit,
+			  list_union_oid(databases_in_both(in_use, existing),
+							 list_difference_oid(connectable, round->known)));
+	round->on_standby = RecoveryInProgress();
+	round->began = now;
+}
+
+/* Start a sampler, unless the database or the server has no room for one. */
+static void
+begin_visit(Round *round, Oid database)
+{
+	if (!background_can_connect(database))
+		return;
+	round->sampler = background_start("sampler", "sr_sampler_main",
+									  ObjectIdGetDatum(database));
+	if (round->sampler != NULL)
+		keep_list(&round->known,
+				  list_append_unique_oid(list_copy(round->known), database));
+	else if (!round->starved)
+		ereport(
+			WARNING,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg("no background worker is free to sample streams"),
+			 errdetail(
+				 "depth_history and the logging of alerts pause until one is."),
+			 errhint("Raise max_worker_processes.")));
+	round->starved = round->sampler == NULL;
+}
+
+/* Do what is due of the rounds.  Returns when to come back, at the latest. */
+static TimestampTz
+advance_round(Round *round, TimestampTz now)
+{
+	int64 period = worker_sample_seconds * USECS_PER_SEC;
+
+	if (round->sampler != NULL && !background_has_ended(round->sampler))
+		return now + period;
+	round->sampler = NULL;
+
+	if (round->to_visit == NIL &&
+		(now >= round->began + period || now < round->began ||
+		 round->on_standby != RecoveryInProgress()))
+		begin_round(round, now);
+	while (round->to_visit != NIL && round->sampler == NULL)
+	{
+		begin_visit(round, linitial_oid(round->to_visit));
+		round->to_visit = list_delete_first(round->to_visit);
+	}
+	return Min(round->began + period,
+			   now + (round->on_standby ? PROMOTION_CHECK_USECS : period));
+}
+
+void
+sr_launcher_main(Datum arg)
+{
+	MemoryContext context = AllocSetContextCreate(
+		TopMemoryContext, "stream_ring launcher", ALLOCSET_DEFAULT_SIZES);
+	Round round = {0};
+
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	pqsignal(SIGTERM, die);
+	BackgroundWorkerUnblockSignals();
+	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
+	background_set("default_transaction_isolation", "read committed");
+	schedule_begin();
+
+	for (;;)
+	{
+		TimestampTz now = GetCurrentTimestamp();
+		long nap_ms;
+
+		MemoryContextSwitchTo(context);
+		nap_ms = schedule_handlers(
+			TimestampDifferenceMilliseconds(now, advance_round(&round, now)));
+		MemoryContextReset(context);
+
+		wake_nap(nap_ms);
+		if (ConfigReloadPending)
+		{
+			ConfigReloadPending = false;
+			ProcessConfigFile(PGC_SIGHUP);
+		}
+	}
+}

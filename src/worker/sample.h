@@ -1,0 +1,21 @@
+/*
+ * sample.h
+ *	  The periodic visit to one database's streams.
+ */
+#ifndef SR_WORKER_SAMPLE_H
+#define SR_WORKER_SAMPLE_H
+
+#include "consumer/progress.h"
+
+/* The slowest of a stream's consumers. */
+typedef struct Slowest
+{
+	uint32 id; /* 0 if there are none */
+	Lag lag;
+	int64 lost_events; /* of all consumers together */
+} Slowest;
+
+extern void sample_slowest(StateCopy *copy, Slowest *slowest);
+extern void sample_database(void);
+
+#endif
