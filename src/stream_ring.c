@@ -7,67 +7,29 @@
  */
 #include "postgres.h"
 
-#include "ddl/consumer_ddl.h"
-#include "ddl/define.h"
-#include "ddl/guard.h"
-#include "scan/planner.h"
-#include "scan/tableam.h"
-#include "capture/capture.h"
-#include "capture/gate.h"
-#include "consumer/plain.h"
-#include "transfer/upgrade.h"
 #include "fmgr.h"
-#include "migration/command.h"
-#include "functions/early_stop.h"
-#include "functions/read_scan.h"
-#include "handler/roster.h"
-#include "handler/schedule.h"
-#include "stream/stats.h"
 #include "miscadmin.h"
-#include "publish/session_headers.h"
-#include "worker/make_way.h"
-#include "storage/ipc.h"
-#include "storage/facts.h"
-#include "storage/pool.h"
-#include "storage/shmem.h"
-#include "hooks/transaction.h"
-#include "worker/launcher.h"
 #include "utils/guc.h"
 
+#include "capture/order.h"
+#include "ddl/define.h"
+#include "ddl/unloaded.h"
+#include "handler/roster.h"
+#include "handler/schedule.h"
+#include "hooks/hooks.h"
+#include "migration/feed.h"
+#include "publish/session_headers.h"
+#include "scan/tableam.h"
+#include "storage/facts.h"
+#include "storage/pool.h"
+#include "stream/stats.h"
+#include "transfer/upgrade.h"
 #include "util/compat.h"
+#include "util/extension.h"
 #include "util/fault.h"
-#include "value/describe.h"
+#include "worker/launcher.h"
 
 PG_MODULE_MAGIC;
-
-static shmem_request_hook_type next_shmem_request;
-static shmem_startup_hook_type next_shmem_startup;
-
-static void
-request_shmem(void)
-{
-	if (next_shmem_request)
-		next_shmem_request();
-	pool_request_shmem();
-	registry_request_shmem();
-	hints_request_shmem();
-	wake_request_shmem();
-	roster_request_shmem();
-}
-
-static void
-start_shmem(void)
-{
-	if (next_shmem_startup)
-		next_shmem_startup();
-	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
-	pool_init_shmem();
-	registry_init_shmem();
-	hints_init_shmem();
-	wake_init_shmem();
-	roster_init_shmem();
-	LWLockRelease(AddinShmemInitLock);
-}
 
 static void
 define_settings(void)
@@ -118,35 +80,38 @@ define_settings(void)
 	MarkGUCPrefixReserved("stream_ring");
 }
 
+/* For lapses that a trigger finds, with no command to end by announcing them.
+ */
+static void
+note_lapse(Oid stream, Oid table, const char *cause)
+{
+	if (!extension_is_at_1_0())
+		feed_note_missed_rows((Feed){stream, table}, cause);
+}
+
 void
 _PG_init(void)
 {
+	/* Where a folder needs something of one that it may not include. */
 	ack_horizon_find_lowest = upgrade_lowest_ack;
+	order_report_lapse = note_lapse;
 	tableam_init();
-	guard_install_hooks();
-	consumer_ddl_install_hooks();
-	plan_install_hooks();
-	plain_register_callbacks();
-	read_scan_install_hooks();
-	command_install_hooks();
 
-	/* In this order, which is the reverse of theirs at commit. */
-	gate_register_opener();
-	commit_register_callbacks();
-	capture_install_hooks();
-
-	early_stop_install_hooks();
+	executor_install_hooks();
+	object_access_install_hook();
+	paths_install_hook();
+	transaction_install_hooks();
+	utility_install_hook();
 	if (!process_shared_preload_libraries_in_progress)
+	{
+		unloaded_init();
 		return;
+	}
 
 	define_settings();
-	next_shmem_request = shmem_request_hook;
-	shmem_request_hook = request_shmem;
-	next_shmem_startup = shmem_startup_hook;
-	shmem_startup_hook = start_shmem;
-	definition_stored_hook = roster_definition_stored;
-	make_way_install_hook();
-	describe_install_hook();
+	definition_on_stored = roster_definition_stored;
+	protocol_install_hook();
+	shared_memory_install_hooks();
 
 	/* pg_upgrade has noted the old server's next transaction id already. */
 	if (!IsBinaryUpgrade)

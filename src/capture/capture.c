@@ -23,7 +23,6 @@
 #include "capture/capture.h"
 #include "capture/event.h"
 #include "capture/order.h"
-#include "capture/restore_order.h"
 #include "capture/truncate.h"
 #include "catalog/lifecycle.h"
 #include "catalog/open.h"
@@ -396,37 +395,4 @@ sr_capture(PG_FUNCTION_ARGS)
 	PG_END_TRY();
 
 	return PointerGetDatum(NULL);
-}
-
-/* Passes the gates before a commit, and forgets the transaction after it. */
-static void
-transaction_callback(XactEvent event, void *arg)
-{
-	if (event == XACT_EVENT_PRE_COMMIT)
-		order_pre_commit();
-	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-			 event == XACT_EVENT_PREPARE)
-	{
-		order_end_transaction();
-		statement_end_transaction();
-		truncate_end_transaction();
-	}
-}
-
-static void
-subtransaction_callback(SubXactEvent event, SubTransactionId id,
-						SubTransactionId parent, void *arg)
-{
-	if (event == SUBXACT_EVENT_ABORT_SUB)
-		order_roll_back(id);
-}
-
-/* Callbacks run newest first, so call this after commit_register_callbacks. */
-void
-capture_install_hooks(void)
-{
-	statement_install_hooks();
-	restore_order_install_hooks();
-	RegisterXactCallback(transaction_callback, NULL);
-	RegisterSubXactCallback(subtransaction_callback, NULL);
 }

@@ -5,7 +5,6 @@
 #ifndef SR_CAPTURE_CAPTURE_H
 #define SR_CAPTURE_CAPTURE_H
 
-extern void capture_install_hooks(void);
 extern void capture_trigger_created(Oid trigger_oid);
 extern void capture_check_readable(Oid relid);
 

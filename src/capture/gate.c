@@ -70,13 +70,15 @@ gate_close(Oid stream)
 	closed_stream = stream;
 }
 
-/* Opens the gate that this transaction has closed. */
+/* Opens the gate that this transaction has closed, if any. */
 void
 gate_open(void)
 {
 	LOCKTAG gate = tag_of(closed_stream, LOCK_GATE);
 	ResourceOwner owner = CurrentResourceOwner;
 
+	if (!OidIsValid(closed_stream))
+		return;
 	CurrentResourceOwner = TopTransactionResourceOwner;
 	LockRelease(&gate, ExclusiveLock, false);
 	CurrentResourceOwner = owner;
@@ -115,18 +117,9 @@ gate_await_passed(Oid stream)
 	WaitForLockers(tag_of(stream, LOCK_PASSED), ExclusiveLock, false);
 }
 
-/* Writers need not wait for the backfill's commit to reach the disk. */
-static void
-open_at_commit(XactEvent event, void *arg)
-{
-	if (event == XACT_EVENT_PRE_COMMIT && OidIsValid(closed_stream))
-		gate_open();
-	closed_stream = InvalidOid;
-}
-
-/* Callbacks run newest first, so call this before commit_register_callbacks. */
+/* An abort releases the gate's lock with all others. */
 void
-gate_register_opener(void)
+gate_end_transaction(void)
 {
-	RegisterXactCallback(open_at_commit, NULL);
+	closed_stream = InvalidOid;
 }

@@ -18,7 +18,6 @@
 #include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
-#include "catalog/objectaccess.h"
 #include "catalog/partition.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_depend.h"
@@ -29,7 +28,6 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
-#include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -38,9 +36,6 @@
 
 #include "capture/restore_order.h"
 #include "util/compat.h"
-
-static ProcessUtility_hook_type next_utility;
-static object_access_hook_type next_object_access;
 
 /*
  * Finds the trigger's dependency on a partition, and deletes it if so asked.
@@ -204,39 +199,19 @@ before_drop_owned(const DropOwnedStmt *drop)
 	release_all_of(NIL, roles);
 }
 
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
+/* Readies the partitions that a command is about to drop. */
+void
+restore_order_before(const Node *statement)
 {
-	Node *statement = planned->utilityStmt;
-
 	if (IsA(statement, DropStmt) && !XactReadOnly)
-		before_drop((DropStmt *) statement);
+		before_drop((const DropStmt *) statement);
 	else if (IsA(statement, DropOwnedStmt) && !XactReadOnly)
-		before_drop_owned((DropOwnedStmt *) statement);
-	next_utility(planned, sql, read_only_tree, context, params, environment,
-				 dest, completion);
+		before_drop_owned((const DropOwnedStmt *) statement);
 }
 
 /* A partition that is detached loses its copy of the trigger. */
-static void
-object_access(ObjectAccessType access, Oid class, Oid object, int column,
-			  void *arg)
-{
-	if (next_object_access)
-		next_object_access(access, class, object, column, arg);
-	if (access == OAT_DROP && class == TriggerRelationId)
-		remove_dependency(capture_trigger_fetch(object, NULL));
-}
-
 void
-restore_order_install_hooks(void)
+restore_order_trigger_dropped(Oid trigger)
 {
-	next_utility =
-		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
-	ProcessUtility_hook = process_utility;
-	next_object_access = object_access_hook;
-	object_access_hook = object_access;
+	remove_dependency(capture_trigger_fetch(trigger, NULL));
 }

@@ -8,6 +8,7 @@
 #include "capture/catalog.h"
 
 extern void restore_order_add(CaptureTrigger *clone);
-extern void restore_order_install_hooks(void);
+extern void restore_order_before(const Node *statement);
+extern void restore_order_trigger_dropped(Oid trigger);
 
 #endif

@@ -42,7 +42,6 @@ typedef struct Finishing
 
 static Finishing *innermost;
 static Moment latest_captured; /* in this transaction */
-static ExecutorFinish_hook_type next_finish;
 
 /* While a trigger fires, the active snapshot is its statement's. */
 Moment
@@ -210,7 +209,7 @@ note_cascade(QueryDesc *query)
 
 /* What runs inside a statement that writes in WITH usually reads its result. */
 static void
-finish_writer(QueryDesc *query)
+finish_writer(QueryDesc *query, ExecutorFinish_hook_type finish)
 {
 	Finishing *outer = innermost;
 	Finishing finishing = {.moment =
@@ -223,7 +222,7 @@ finish_writer(QueryDesc *query)
 	innermost = &finishing;
 	PG_TRY();
 	{
-		next_finish(query);
+		finish(query);
 	}
 	PG_FINALLY();
 	{
@@ -232,19 +231,19 @@ finish_writer(QueryDesc *query)
 	PG_END_TRY();
 }
 
-/* AFTER triggers fire from here, unless they are deferred or a COPY's. */
-static void
-executor_finish(QueryDesc *query)
+/* Calls finish, which fires AFTER triggers unless they are deferred. */
+void
+statement_finish(QueryDesc *query, ExecutorFinish_hook_type finish)
 {
 	if (query->operation == CMD_SELECT && !query->plannedstmt->hasModifyingCTE)
-		next_finish(query);
+		finish(query);
 	else if (query->estate->es_top_eflags & EXEC_FLAG_SKIP_TRIGGERS)
 	{
-		next_finish(query);
+		finish(query);
 		note_cascade(query);
 	}
 	else
-		finish_writer(query);
+		finish_writer(query, finish);
 }
 
 /* Called for each event, to whichever stream. */
@@ -258,12 +257,4 @@ void
 statement_end_transaction(void)
 {
 	latest_captured = 0;
-}
-
-void
-statement_install_hooks(void)
-{
-	next_finish =
-		ExecutorFinish_hook ? ExecutorFinish_hook : standard_ExecutorFinish;
-	ExecutorFinish_hook = executor_finish;
 }

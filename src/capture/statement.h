@@ -6,6 +6,7 @@
 #define SR_CAPTURE_STATEMENT_H
 
 #include "commands/trigger.h"
+#include "executor/executor.h"
 #include "utils/tuplestore.h"
 
 /*
@@ -37,6 +38,6 @@ extern Moment row_commands_next(RowCommands *commands);
 
 extern void statement_note_captured(Moment moment);
 extern void statement_end_transaction(void);
-extern void statement_install_hooks(void);
+extern void statement_finish(QueryDesc *query, ExecutorFinish_hook_type finish);
 
 #endif

@@ -88,7 +88,7 @@ static const Setting known_settings[] = {
 	{SETTING(approved), SETTING_FLAG, 0, 0, 1},
 	{SETTING(bury_as_owner), SETTING_FLAG, 0, 0, 1}};
 
-void (*definition_stored_hook)(const Definition *def, bool restored);
+void (*definition_on_stored)(const Definition *def, bool restored);
 
 /* An entry is empty if its stream is invalid. */
 static Definition cache[CACHED_DEFINITIONS];

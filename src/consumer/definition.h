@@ -50,7 +50,7 @@ typedef enum ConsumerLock
 } ConsumerLock;
 
 /* Called in the transaction that creates, alters or restores a consumer. */
-extern void (*definition_stored_hook)(const Definition *def, bool restored);
+extern void (*definition_on_stored)(const Definition *def, bool restored);
 
 extern LOCKTAG definition_lock_tag(const Definition *def, int what);
 extern bool definition_lock(const Definition *def, int what, LOCKMODE mode,

@@ -341,8 +341,8 @@ manage_store_definition(Stream *stream, Definition *def, bool restored)
 	{
 		ack_horizon_moving(stream, PG_INT64_MAX, true);
 		ack_horizon_lower(stream, &(Mark){0});
-		if (definition_stored_hook != NULL)
-			definition_stored_hook(def, restored);
+		if (definition_on_stored != NULL)
+			definition_on_stored(def, restored);
 	}
 	return true;
 }

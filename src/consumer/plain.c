@@ -33,22 +33,19 @@ static XLogRecPtr notes_end;
  * A consume that waited for the disk would be many times slower than a read.
  * If a crash takes its note, the worst is that a loss is overstated.
  */
-static void
-commit_notes_lazily(XactEvent event, void *arg)
+void
+plain_commit_notes_lazily(void)
 {
-	if (event == XACT_EVENT_PRE_COMMIT && !XLogRecPtrIsInvalid(notes_end) &&
-		notes_end == XactLastRecEnd)
+	if (!XLogRecPtrIsInvalid(notes_end) && notes_end == XactLastRecEnd)
 		(void) set_config_option("synchronous_commit", "off", PGC_USERSET,
 								 PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0,
 								 false);
-	notes_end = InvalidXLogRecPtr;
 }
 
-/* Callbacks run last to first, so call this before any that write at commit. */
 void
-plain_register_callbacks(void)
+plain_end_transaction(void)
 {
-	RegisterXactCallback(commit_notes_lazily, NULL);
+	notes_end = InvalidXLogRecPtr;
 }
 
 /* Note what was handed out, for an ack in a later call. */

@@ -7,7 +7,8 @@
 
 #include "consumer/consumer.h"
 
-extern void plain_register_callbacks(void);
+extern void plain_commit_notes_lazily(void);
+extern void plain_end_transaction(void);
 extern void plain_consume(Consumer *consumer, Delivery *delivery,
 						  bool auto_ack);
 extern void plain_ack(Consumer *consumer, int64 seq);

@@ -22,7 +22,6 @@
 #include "scan/tableam.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
-#include "catalog/objectaccess.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_policy.h"
 #include "catalog/pg_proc.h"
@@ -34,7 +33,6 @@
 #include "miscadmin.h"
 #include "catalog/visit.h"
 #include "storage/lmgr.h"
-#include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -44,11 +42,6 @@
 
 /* A name that no consumer can have. */
 #define PLACEHOLDER_POLICY ""
-
-/* The innermost utility command that is running, or NULL. */
-static Node *current_statement;
-static ProcessUtility_hook_type next_utility;
-static object_access_hook_type next_object_access;
 
 /* The string of a constant such as 'text'::type.  False if it is not one. */
 static bool
@@ -111,21 +104,21 @@ plan_placeholder(PlannedStmt *planned)
 	return result;
 }
 
-/* Carry out the current CREATE POLICY, and report it to event triggers. */
+/* Carry out a CREATE POLICY, and report it to event triggers. */
 static void
-replace_placeholder(const Definition *placeholder)
+replace_placeholder(const Definition *placeholder, Node *statement)
 {
 	SavedDefinition saved;
 	Definition def;
 
 	CommandCounterIncrement();
 	definition_delete(placeholder);
-	read_policy(castNode(CreatePolicyStmt, current_statement), &saved);
+	read_policy(castNode(CreatePolicyStmt, statement), &saved);
 	consumers_restore_definition(get_rel_name(placeholder->stream), &saved);
 	if (definition_find(placeholder->stream, saved.name, &def))
 		EventTriggerCollectSimpleCommand(
 			(ObjectAddress){PolicyRelationId, def.id, 0}, InvalidObjectAddress,
-			current_statement);
+			statement);
 }
 
 /* Lock a consumer and read it again.  False if it has gone meanwhile. */
@@ -222,29 +215,12 @@ consumers_handled_by(Oid function)
 	return found;
 }
 
-/* Is that kind of command the innermost one? */
-static bool
-is_running(NodeTag kind)
-{
-	return current_statement != NULL && nodeTag(current_statement) == kind;
-}
-
-/* Is the innermost command a drop that was not told to CASCADE? */
-static bool
-is_restricted_drop(void)
-{
-	if (is_running(T_DropStmt))
-		return ((DropStmt *) current_statement)->behavior == DROP_RESTRICT;
-	return is_running(T_DropOwnedStmt) &&
-		   ((DropOwnedStmt *) current_statement)->behavior == DROP_RESTRICT;
-}
-
 /*
  * The server is about to drop a function, for whatever reason.  Consumers that
  * have it as their handler keep their positions and held events.
  */
 static void
-function_dropped(Oid function, int flags)
+function_dropped(Oid function, bool restricted)
 {
 	ListCell *cell;
 
@@ -252,7 +228,7 @@ function_dropped(Oid function, int flags)
 	{
 		Definition *def = lfirst(cell);
 
-		if (!(flags & PERFORM_DELETION_INTERNAL) && is_restricted_drop())
+		if (restricted)
 			ereport(
 				ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
@@ -451,59 +427,61 @@ prepare_drop_owned(const DropOwnedStmt *drop)
 	prepare_drop(relids, drop->behavior);
 }
 
-/* Do a command's part for consumers.  Returns what the server is to run. */
-static PlannedStmt *
-prepare_command(PlannedStmt *planned)
+/* Note the handlers' owners, which the command may change. */
+static void
+note_owners(ConsumerCommand *command)
 {
-	const Node *statement = planned->utilityStmt;
+	ListCell *cell;
+
+	command->defs = definition_list(InvalidOid, NULL);
+	foreach(cell, command->defs)
+		command->authors = lappend_oid(
+			command->authors,
+			manage_function_owner(((Definition *) lfirst(cell))->handler));
+}
+
+/* Do a command's part for consumers.  Returns what the server is to run. */
+PlannedStmt *
+consumer_ddl_before(ConsumerCommand *command, PlannedStmt *planned)
+{
+	Node *statement = planned->utilityStmt;
 
 	/* The server is about to refuse all of these. */
 	if (XactReadOnly)
 		return planned;
-	if (IsA(statement, CreatePolicyStmt) &&
-		relid_is_stream(RangeVarGetRelid(
-			((const CreatePolicyStmt *) statement)->table, NoLock, true)))
-		return plan_placeholder(planned);
-	if (IsA(statement, DropStmt) &&
-		((const DropStmt *) statement)->removeType == OBJECT_TABLE)
-		prepare_drop_table((const DropStmt *) statement);
+	command->statement = statement;
+	command->rewrites_function =
+		IsA(statement, CreateFunctionStmt) || IsA(statement, AlterFunctionStmt);
+	if (changes_owners(statement))
+		note_owners(command);
+	else if (IsA(statement, DropStmt))
+	{
+		const DropStmt *drop = (const DropStmt *) statement;
+
+		command->restricts_drop = drop->behavior == DROP_RESTRICT;
+		if (drop->removeType == OBJECT_TABLE)
+			prepare_drop_table(drop);
+	}
 	else if (IsA(statement, DropOwnedStmt))
-		prepare_drop_owned((const DropOwnedStmt *) statement);
+	{
+		const DropOwnedStmt *drop = (const DropOwnedStmt *) statement;
+
+		command->restricts_drop = drop->behavior == DROP_RESTRICT;
+		prepare_drop_owned(drop);
+	}
+	else if (IsA(statement, CreatePolicyStmt) &&
+			 relid_is_stream(RangeVarGetRelid(
+				 ((const CreatePolicyStmt *) statement)->table, NoLock, true)))
+		return plan_placeholder(planned);
 	return planned;
 }
 
-/* The utility hook. */
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
+void
+consumer_ddl_after(const ConsumerCommand *command)
 {
-	Node *statement = planned->utilityStmt;
-	Node *outer = current_statement;
-	List *defs =
-		changes_owners(statement) ? definition_list(InvalidOid, NULL) : NIL;
-	List *volatile authors = NIL;
-	ListCell *cell;
-
-	foreach(cell, defs)
-		authors = lappend_oid(
-			authors,
-			manage_function_owner(((Definition *) lfirst(cell))->handler));
-	current_statement = statement;
-	PG_TRY();
-	{
-		(next_utility ? next_utility : standard_ProcessUtility)(
-			prepare_command(planned), sql, read_only_tree, context, params,
-			environment, dest, completion);
-	}
-	PG_FINALLY();
-	{
-		current_statement = outer;
-	}
-	PG_END_TRY();
-	if (defs != NIL)
-		finish_owner_change(statement, defs, authors);
+	if (command->defs != NIL)
+		finish_owner_change(command->statement, command->defs,
+							command->authors);
 }
 
 /* The server is about to drop a consumer's policy, by name or by a cascade. */
@@ -524,38 +502,26 @@ policy_dropped(const Definition *def)
 	manage_drop_rows(def);
 }
 
-/* The object access hook.  It also works where the library was loaded late. */
-static void
-object_access(ObjectAccessType access, Oid class, Oid object, int column,
-			  void *arg)
+/* command is the innermost that is running, or all zeroes if none is known. */
+void
+consumer_ddl_object(const ConsumerCommand *command, const ObjectEvent *event)
 {
 	Definition def;
 
-	if (next_object_access)
-		next_object_access(access, class, object, column, arg);
-	if (class == ProcedureRelationId && access == OAT_DROP)
-		function_dropped(object, ((ObjectAccessDrop *) arg)->dropflags);
-	else if (class == ProcedureRelationId && access != OAT_FUNCTION_EXECUTE &&
-			 (is_running(T_CreateFunctionStmt) ||
-			  is_running(T_AlterFunctionStmt)))
-		function_rewritten(object);
-	if (class != PolicyRelationId || !definition_find_by_id(object, &def))
+	if (event->class == ProcedureRelationId && event->access == OAT_DROP)
+		function_dropped(event->object,
+						 command->restricts_drop && !event->is_internal_drop);
+	else if (event->class == ProcedureRelationId && command->rewrites_function)
+		function_rewritten(event->object);
+	if (event->class != PolicyRelationId ||
+		!definition_find_by_id(event->object, &def))
 		return;
-	if (access == OAT_DROP)
+	if (event->access == OAT_DROP)
 		policy_dropped(&def);
 	else if (strcmp(def.name, PLACEHOLDER_POLICY) == 0)
-		replace_placeholder(&def);
+		replace_placeholder(&def, command->statement);
 	else
 		tableam_refuse(
 			get_rel_name(def.stream), "row-level security",
 			"Its policies are its consumers. Use stream_ring.create_consumer and stream_ring.alter_consumer.");
-}
-
-void
-consumer_ddl_install_hooks(void)
-{
-	next_utility = ProcessUtility_hook;
-	ProcessUtility_hook = process_utility;
-	next_object_access = object_access_hook;
-	object_access_hook = object_access;
 }

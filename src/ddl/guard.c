@@ -3,10 +3,11 @@
  *	  Deciding which commands a stream's relation takes.
  *
  * A stream is a table to the server, and most of what can be done to a table
- * would break it or be bypassed by read().  The utility hook takes over
- * options and TRUNCATE, and refuses what is not known to work.  The object
- * access hook catches what no single statement shows: every way to make a
- * relation of this access method, to inherit from one, and to drop one.
+ * would break it or be bypassed by read().  Ahead of a command, this takes over
+ * options and TRUNCATE, and refuses what is not known to work.  The objects
+ *that the server reports meanwhile show what no single statement does: every
+ *way to make a relation of this access method, to inherit from one, and to drop
+ *one.
  */
 #include "postgres.h"
 
@@ -16,26 +17,19 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "transfer/replication.h"
-#include "ddl/unloaded.h"
-#include "capture/capture.h"
 #include "ddl/define.h"
 #include "ddl/guard.h"
 #include "scan/tableam.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
-#include "catalog/pg_database.h"
 #include "catalog/pg_inherits.h"
-#include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
 #include "transfer/save_ids.h"
-#include "transfer/upgrade.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "catalog/lifecycle.h"
 #include "catalog/shape.h"
-#include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
@@ -49,19 +43,6 @@ typedef struct DroppedStream
 	Oid relid;
 	char name[NAMEDATALEN];
 } DroppedStream;
-
-/* What the innermost CREATE TABLE or DROP has done to streams. */
-typedef struct StreamCommand
-{
-	bool may_create;
-	List *options;
-	Oid created;
-	List *dropped;
-} StreamCommand;
-
-static StreamCommand *current_command;
-static ProcessUtility_hook_type next_utility;
-static object_access_hook_type next_object_access;
 
 static bool
 names_stream(const RangeVar *relation)
@@ -407,30 +388,6 @@ check_unconstrained(Oid relid)
 	relation_close(rel, NoLock);
 }
 
-static void
-finish_command(const StreamCommand *command)
-{
-	ListCell *cell;
-
-	CommandCounterIncrement();
-	if (OidIsValid(command->created))
-	{
-		check_unconstrained(command->created);
-		/* pg_upgrade goes on to set the columns that the old server had. */
-		if (!IsBinaryUpgrade)
-			shape_add_missing_columns(command->created);
-		define_created(command->created);
-	}
-
-	/* A damaged stream may have to go first.  The update leaves its rows
-	 * behind. */
-	if (extension_is_at_1_0())
-		return;
-	foreach(cell, command->dropped)
-		define_dropped(((DroppedStream *) lfirst(cell))->relid,
-					   ((DroppedStream *) lfirst(cell))->name);
-}
-
 /* The OIDs of the streams among some relations. */
 static List *
 streams_named(List *relations)
@@ -463,89 +420,85 @@ lock_for_grant(const GrantStmt *grant)
 			settings_lock_row(lfirst_oid(cell));
 }
 
-static void
-locked_tables(const LockStmt *lock)
+/* Does the server get another statement than this one? */
+static bool
+is_rewritten(const Node *statement)
+{
+	if (IsA(statement, GrantStmt))
+		return is_about_all_streams((const GrantStmt *) statement);
+	if (IsA(statement, AlterTableStmt))
+		return names_stream(((const AlterTableStmt *) statement)->relation);
+	return IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
+		   IsA(statement, CreateExtensionStmt);
+}
+
+/* Do a command's part for streams.  Returns what the server is to run. */
+PlannedStmt *
+guard_before(StreamCommand *command, PlannedStmt *planned)
+{
+	bool rewritten = is_rewritten(planned->utilityStmt);
+	Node *statement;
+
+	if (rewritten)
+		planned = copyObject(planned);
+	statement = planned->utilityStmt;
+	if (rewritten && IsA(statement, GrantStmt))
+		take_grant((GrantStmt *) statement);
+	check_unsupported(statement);
+
+	if (IsA(statement, GrantStmt))
+		lock_for_grant((GrantStmt *) statement);
+	else if (IsA(statement, LockStmt))
+		command->locked = ((LockStmt *) statement)->relations;
+	else if (IsA(statement, CreateStmt))
+		take_create((CreateStmt *) statement, command);
+	else if (IsA(statement, TruncateStmt))
+		take_truncate((TruncateStmt *) statement);
+	else if (IsA(statement, CreateExtensionStmt))
+		take_create_extension((CreateExtensionStmt *) statement);
+	else if (rewritten)
+		take_alter((AlterTableStmt *) statement);
+	return planned;
+}
+
+/* Complete the streams that the server has locked, created or dropped. */
+void
+guard_after(const StreamCommand *command)
 {
 	ListCell *cell;
 
-	foreach(cell, streams_named(lock->relations))
+	foreach(cell, streams_named(command->locked))
 		save_ids_early(lfirst_oid(cell));
-}
-
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
-{
-	ProcessUtility_hook_type next =
-		next_utility ? next_utility : standard_ProcessUtility;
-	Node *statement = planned->utilityStmt;
-	StreamCommand command = {0};
-	StreamCommand *outer = current_command;
-
-	/* A CALL that commits may free its statement, so look at that first. */
-	LockStmt *locks = IsA(statement, LockStmt) ? (LockStmt *) statement : NULL;
-
-	if (IsA(statement, GrantStmt) &&
-		is_about_all_streams((GrantStmt *) statement))
-	{
-		planned = copyObject(planned);
-		statement = planned->utilityStmt;
-		take_grant((GrantStmt *) statement);
-	}
-	check_unsupported(statement);
-	if (IsA(statement, GrantStmt))
-		lock_for_grant((GrantStmt *) statement);
-	if (IsA(statement, CreateStmt) || IsA(statement, TruncateStmt) ||
-		IsA(statement, CreateExtensionStmt) ||
-		(IsA(statement, AlterTableStmt) &&
-		 names_stream(((AlterTableStmt *) statement)->relation)))
-	{
-		planned = copyObject(planned);
-		statement = planned->utilityStmt;
-		read_only_tree = false;
-		if (IsA(statement, CreateStmt))
-			take_create((CreateStmt *) statement, &command);
-		else if (IsA(statement, TruncateStmt))
-			take_truncate((TruncateStmt *) statement);
-		else if (IsA(statement, CreateExtensionStmt))
-			take_create_extension((CreateExtensionStmt *) statement);
-		else
-			take_alter((AlterTableStmt *) statement);
-	}
-
-	if (!IsA(statement, CreateStmt) && !IsA(statement, DropStmt) &&
-		!IsA(statement, DropOwnedStmt))
-	{
-		next(planned, sql, read_only_tree, context, params, environment, dest,
-			 completion);
-		if (locks != NULL)
-			locked_tables(locks);
+	if (!OidIsValid(command->created) && command->dropped == NIL)
 		return;
+
+	CommandCounterIncrement();
+	if (OidIsValid(command->created))
+	{
+		check_unconstrained(command->created);
+
+		/* pg_upgrade goes on to set the columns that the old server had. */
+		if (!IsBinaryUpgrade)
+			shape_add_missing_columns(command->created);
+		define_created(command->created);
 	}
 
-	current_command = &command;
-	PG_TRY();
-	{
-		next(planned, sql, read_only_tree, context, params, environment, dest,
-			 completion);
-	}
-	PG_FINALLY();
-	{
-		current_command = outer;
-	}
-	PG_END_TRY();
-	if (OidIsValid(command.created) || command.dropped != NIL)
-		finish_command(&command);
+	/*
+	 * A damaged stream may have to be dropped before the update from 1.0.0 can
+	 * run.  Its rows are in that release's tables, and the update leaves them.
+	 */
+	if (extension_is_at_1_0())
+		return;
+	foreach(cell, command->dropped)
+		define_dropped(((DroppedStream *) lfirst(cell))->relid,
+					   ((DroppedStream *) lfirst(cell))->name);
 }
 
 /* The relation is in the relation cache, but not yet visible in the catalog. */
 static void
-relation_created(Oid relid)
+relation_created(StreamCommand *command, Oid relid)
 {
 	Relation rel = RelationIdGetRelation(relid);
-	StreamCommand *command = current_command;
 	bool is_stream = RelationIsValid(rel) && relation_is_stream(rel);
 	bool valid;
 
@@ -557,8 +510,8 @@ relation_created(Oid relid)
 		return;
 	}
 
-	valid = command != NULL && command->may_create &&
-			!OidIsValid(command->created) && shape_is_intact(rel);
+	valid = command->may_create && !OidIsValid(command->created) &&
+			shape_is_intact(rel);
 	RelationClose(rel);
 	if (!valid)
 		report_not_stream_shape();
@@ -569,19 +522,18 @@ relation_created(Oid relid)
 }
 
 static void
-stream_dropped(Oid relid)
+stream_dropped(StreamCommand *command, Oid relid)
 {
-	lifecycle_dropped(relid);
-	if (current_command != NULL)
-	{
-		MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
-		DroppedStream *dropped = palloc(sizeof(DroppedStream));
+	MemoryContext old;
+	DroppedStream *dropped;
 
-		dropped->relid = relid;
-		strlcpy(dropped->name, get_rel_name(relid), sizeof(dropped->name));
-		current_command->dropped = lappend(current_command->dropped, dropped);
-		MemoryContextSwitchTo(old);
-	}
+	lifecycle_dropped(relid);
+	old = MemoryContextSwitchTo(TopTransactionContext);
+	dropped = palloc(sizeof(DroppedStream));
+	dropped->relid = relid;
+	strlcpy(dropped->name, get_rel_name(relid), sizeof(dropped->name));
+	command->dropped = lappend(command->dropped, dropped);
+	MemoryContextSwitchTo(old);
 }
 
 static void
@@ -592,40 +544,18 @@ check_inheritance(Oid child, Oid parent)
 					   INHERITANCE, INHERITANCE_HINT);
 }
 
-static void
-object_access(ObjectAccessType access, Oid class, Oid object, int column,
-			  void *arg)
-{
-	if (next_object_access)
-		next_object_access(access, class, object, column, arg);
-
-	if (access == OAT_FUNCTION_EXECUTE)
-		upgrade_check_function(object);
-	else if (access == OAT_POST_CREATE && class == RelationRelationId &&
-			 column == 0)
-		relation_created(object);
-	else if (access == OAT_POST_CREATE && class == TriggerRelationId)
-		capture_trigger_created(object);
-	else if (access == OAT_POST_ALTER && class == InheritsRelationId)
-		check_inheritance(object,
-						  ((ObjectAccessPostAlter *) arg)->auxiliary_id);
-	else if (access == OAT_DROP && class == DatabaseRelationId)
-		lifecycle_database_dropped(object);
-	else if (access == OAT_DROP && class == RelationRelationId && column == 0 &&
-			 relid_is_stream(object) &&
-			 !(((ObjectAccessDrop *) arg)->dropflags &
-			   PERFORM_DELETION_INTERNAL))
-		stream_dropped(object);
-}
-
+/* command is the innermost that is running, or all zeroes if none is known. */
 void
-guard_install_hooks(void)
+guard_object(StreamCommand *command, const ObjectEvent *event)
 {
-	next_utility = ProcessUtility_hook;
-	ProcessUtility_hook = process_utility;
-	next_object_access = object_access_hook;
-	object_access_hook = object_access;
-	replication_install_hooks();
-	if (!process_shared_preload_libraries_in_progress)
-		unloaded_install_hooks();
+	bool is_table = event->class == RelationRelationId && event->column == 0;
+
+	if (is_table && event->access == OAT_POST_CREATE)
+		relation_created(command, event->object);
+	else if (is_table && event->access == OAT_DROP &&
+			 !event->is_internal_drop && relid_is_stream(event->object))
+		stream_dropped(command, event->object);
+	else if (event->class == InheritsRelationId &&
+			 event->access == OAT_POST_ALTER)
+		check_inheritance(event->object, event->parent);
 }

@@ -16,7 +16,6 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "ddl/unloaded.h"
-#include "catalog/objectaccess.h"
 #include "catalog/open.h"
 #include "catalog/shape.h"
 #include "storage/lmgr.h"
@@ -24,8 +23,6 @@
 #include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-
-static object_access_hook_type next_object_access;
 
 /* Relations whose definition has changed, by this transaction or another. */
 static List *changed;
@@ -55,16 +52,18 @@ check_if_locked(Oid relid)
 	relation_close(rel, NoLock);
 }
 
-static void
-end_transaction(XactEvent event, void *arg)
+void
+unloaded_pre_commit(void)
 {
-	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-	{
-		/* The last command's changes are announced only now. */
-		CommandCounterIncrement();
-		for (int i = 0; i < list_length(changed); i++)
-			check_if_locked(list_nth_oid(changed, i));
-	}
+	/* The last command's changes are announced only now. */
+	CommandCounterIncrement();
+	for (int i = 0; i < list_length(changed); i++)
+		check_if_locked(list_nth_oid(changed, i));
+}
+
+void
+unloaded_end_transaction(void)
+{
 	list_free(changed);
 	changed = NIL;
 }
@@ -102,24 +101,18 @@ name_and_options(Oid relid, Snapshot snapshot)
  * A new name or new options leave the shape intact.  The change being reported
  * is not yet in the catalog's snapshot, so both versions are at hand.
  */
-static void
-object_access(ObjectAccessType access, Oid class, Oid object, int column,
-			  void *arg)
+void
+unloaded_object(const ObjectEvent *event)
 {
-	if (next_object_access)
-		next_object_access(access, class, object, column, arg);
-	if (access == OAT_POST_ALTER && class == RelationRelationId &&
-		relid_is_stream(object) &&
-		!equal(name_and_options(object, NULL),
-			   name_and_options(object, SnapshotSelf)))
+	if (event->access == OAT_POST_ALTER && event->class == RelationRelationId &&
+		relid_is_stream(event->object) &&
+		!equal(name_and_options(event->object, NULL),
+			   name_and_options(event->object, SnapshotSelf)))
 		registry_require();
 }
 
 void
-unloaded_install_hooks(void)
+unloaded_init(void)
 {
 	CacheRegisterRelcacheCallback(note_change, (Datum) 0);
-	RegisterXactCallback(end_transaction, NULL);
-	next_object_access = object_access_hook;
-	object_access_hook = object_access;
 }

@@ -5,6 +5,11 @@
 #ifndef SR_DDL_UNLOADED_H
 #define SR_DDL_UNLOADED_H
 
-extern void unloaded_install_hooks(void);
+#include "util/object_event.h"
+
+extern void unloaded_init(void);
+extern void unloaded_object(const ObjectEvent *event);
+extern void unloaded_pre_commit(void);
+extern void unloaded_end_transaction(void);
 
 #endif

@@ -22,8 +22,6 @@
 #include "tcop/pquery.h"
 #include "utils/memutils.h"
 
-#include "util/compat.h"
-
 #define NO_LIMIT PG_INT64_MAX
 
 /* How a plan node passes the function's rows on, from worst to best. */
@@ -53,15 +51,6 @@ typedef struct FlowWalk
 	Flow best;
 } FlowWalk;
 
-/* A call of ExecutorRun. */
-typedef struct Run
-{
-	QueryDesc *query;
-	uint64 count;	   /* the most rows that it is to return; 0: all */
-	struct Run *outer; /* the one that it is part of, or NULL */
-	int64 relayed; /* acknowledged events that its functions have returned */
-} Run;
-
 /* Acknowledged events whose rows a query has yet to return. */
 typedef struct Debt
 {
@@ -70,9 +59,6 @@ typedef struct Debt
 	int64 rows; /* this many more are enough; NO_LIMIT if only the end is */
 	char consumer[NAMEDATALEN];
 } Debt;
-
-static ExecutorRun_hook_type next_run;
-static ExecutorFinish_hook_type next_finish;
 
 static Run *running;
 static List *debts; /* in TopTransactionContext */
@@ -398,13 +384,15 @@ has_fetched_ahead(const QueryDesc *query)
 }
 
 /* Count the rows that a run has returned against its query's debts. */
-static void
-pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
+void
+early_stop_count_rows(const Run *run, ScanDirection direction)
 {
+	QueryDesc *query = run->query;
+	uint64 count = run->count;
 	uint64 rows = query->estate->es_processed;
 	ListCell *cell;
 
-	if (is_being_held(query))
+	if (debts == NIL || is_being_held(query))
 		return;
 	foreach(cell, debts)
 	{
@@ -421,72 +409,54 @@ pay_debts(QueryDesc *query, ScanDirection direction, uint64 count)
 	}
 }
 
-/* The hook that lets a function find the plan that calls it. */
-static void
-executor_run(QueryDesc *query, ScanDirection direction,
-			 uint64 count COMPAT_RUN_ONCE_PARAMETER)
+/* Let the functions that a query calls find its plan, until early_stop_leave.
+ */
+void
+early_stop_enter(Run *run, QueryDesc *query, uint64 count)
 {
-	Run run = {query, count, running};
-
-	running = &run;
-	PG_TRY();
-	{
-		(next_run ? next_run : standard_ExecutorRun)(query, direction,
-													 count COMPAT_RUN_ONCE);
-	}
-	PG_FINALLY();
-	{
-		running = run.outer;
-	}
-	PG_END_TRY();
-	if (debts != NIL)
-		pay_debts(query, direction, count);
+	*run = (Run){query, count, running};
+	running = run;
 }
 
-/* The hook that fails a query which ends in debt. */
-static void
-executor_finish(QueryDesc *query)
+void
+early_stop_leave(const Run *run)
+{
+	running = run->outer;
+}
+
+/* Fail a query that ends with rows unread. */
+void
+early_stop_check_query(const QueryDesc *query)
 {
 	ListCell *cell;
 
 	foreach(cell, debts)
 		if (((Debt *) lfirst(cell))->query == query)
 			report_early_stop(((Debt *) lfirst(cell))->consumer);
-	(next_finish ? next_finish : standard_ExecutorFinish)(query);
 }
 
 /* The error that a query ended with may have been caught, but its ack stands.
  */
-static void
-end_transaction(XactEvent event, void *arg)
+void
+early_stop_pre_commit(void)
 {
-	if (debts != NIL &&
-		(event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE))
+	if (debts != NIL)
 		report_early_stop(((Debt *) linitial(debts))->consumer);
-	debts = NIL;
 }
 
 /* An acknowledgement that is rolled back leaves nothing owing. */
-static void
-end_subtransaction(SubXactEvent event, SubTransactionId id,
-				   SubTransactionId parent, void *arg)
+void
+early_stop_roll_back(SubTransactionId id)
 {
 	ListCell *cell;
 
 	foreach(cell, debts)
-		if (event == SUBXACT_EVENT_ABORT_SUB &&
-			((Debt *) lfirst(cell))->subtransaction >= id)
+		if (((Debt *) lfirst(cell))->subtransaction >= id)
 			debts = foreach_delete_current(debts, cell);
 }
 
-/* For _PG_init. */
 void
-early_stop_install_hooks(void)
+early_stop_end_transaction(void)
 {
-	next_run = ExecutorRun_hook;
-	ExecutorRun_hook = executor_run;
-	next_finish = ExecutorFinish_hook;
-	ExecutorFinish_hook = executor_finish;
-	RegisterXactCallback(end_transaction, NULL);
-	RegisterSubXactCallback(end_subtransaction, NULL);
+	debts = NIL;
 }

@@ -47,8 +47,6 @@ typedef struct ReadScanState
 	RowSpace space;
 } ReadScanState;
 
-static set_rel_pathlist_hook_type next_pathlist;
-
 static void
 fill_slot(void *sink, const StoredEvent *stored, int64 missed)
 {
@@ -178,7 +176,7 @@ create_state(CustomScan *plan)
 	return (Node *) state;
 }
 
-static const CustomScanMethods scan_methods = {
+const CustomScanMethods read_scan_methods = {
 	.CustomName = SCAN_NAME, .CreateCustomScanState = create_state};
 
 static const FuncExpr *
@@ -207,7 +205,7 @@ plan_scan(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *targets,
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = extract_actual_clauses(conditions, false);
 	plan->flags = path->flags;
-	plan->methods = &scan_methods;
+	plan->methods = &read_scan_methods;
 	plan->custom_exprs = copyObject(function_of(entry)->args);
 	plan->custom_private = path->custom_private;
 	record_plan_function_dependency(root, function_of(entry)->funcid);
@@ -245,8 +243,9 @@ uses_whole_row(RelOptInfo *rel)
 }
 
 /* For a function in FROM. */
-static void
-consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *entry)
+void
+read_scan_add_path(PlannerInfo *root, RelOptInfo *rel,
+				   const RangeTblEntry *entry)
 {
 	const FuncExpr *call = function_of(entry);
 	PGFunction function;
@@ -274,22 +273,4 @@ consider(PlannerInfo *root, RelOptInfo *rel, const RangeTblEntry *entry)
 		list_make2_oid(call->funcid, function == sr_read_batch);
 	custom->methods = &path_methods;
 	rel->pathlist = list_make1(custom);
-}
-
-static void
-set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
-			 RangeTblEntry *entry)
-{
-	if (next_pathlist)
-		next_pathlist(root, rel, index, entry);
-	if (entry->rtekind == RTE_FUNCTION)
-		consider(root, rel, entry);
-}
-
-void
-read_scan_install_hooks(void)
-{
-	RegisterCustomScanMethods(&scan_methods);
-	next_pathlist = set_rel_pathlist_hook;
-	set_rel_pathlist_hook = set_pathlist;
 }

@@ -5,6 +5,11 @@
 #ifndef SR_FUNCTIONS_READ_SCAN_H
 #define SR_FUNCTIONS_READ_SCAN_H
 
-extern void read_scan_install_hooks(void);
+#include "nodes/extensible.h"
+
+extern const CustomScanMethods read_scan_methods;
+
+extern void read_scan_add_path(PlannerInfo *root, RelOptInfo *rel,
+							   const RangeTblEntry *entry);
 
 #endif

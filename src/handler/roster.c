@@ -151,7 +151,7 @@ report_full(const Definition *definition, int level)
 }
 
 /*
- * Answers definition_stored_hook.  A restore keeps a consumer whose handler
+ * Answers definition_on_stored.  A restore keeps a consumer whose handler
  * finds no room, and a sampler enters it once there is some.
  */
 void

@@ -1,27 +1,82 @@
 /*
  * transaction.c
- *	  Tying streams to the transaction.
+ *	  What happens when a transaction or a subtransaction ends.
  *
- * Whatever can fail happens at pre-commit.  The callbacks for commit and abort
- * raise no error and open nothing.
+ * Whatever can fail happens at pre-commit.  The steps after a commit or an
+ *abort raise no error and open nothing.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "stream/append.h"
-#include "hooks/transaction.h"
-#include "stream/ack_horizon.h"
-#include "catalog/lifecycle.h"
-#include "publish/pending.h"
 #include "utils/resowner.h"
+
+#include "capture/gate.h"
+#include "capture/order.h"
+#include "capture/statement.h"
+#include "capture/truncate.h"
+#include "catalog/lifecycle.h"
+#include "consumer/plain.h"
+#include "ddl/unloaded.h"
+#include "functions/early_stop.h"
+#include "hooks/hooks.h"
+#include "migration/command.h"
+#include "publish/pending.h"
+#include "stream/ack_horizon.h"
+#include "stream/append.h"
+
+static void
+pre_commit(void)
+{
+	early_stop_pre_commit();
+
+	/* Captured changes are sorted, and wait for backfills, before being stored.
+	 */
+	order_pre_commit();
+	pending_hand_over();
+
+	/* Writers need not wait for a backfill's commit to reach the disk. */
+	gate_open();
+
+	/* This asks whether anything else was logged, so it follows all that logs.
+	 */
+	plain_commit_notes_lazily();
+	if (!registry_available())
+		unloaded_pre_commit();
+}
+
+static void
+pre_prepare(void)
+{
+	early_stop_pre_commit();
+	pending_give_up_optional();
+	if (pending_close() || lifecycle_has_changes())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has published to or changed a stream"),
+			 errhint("Use COMMIT.")));
+	if (!registry_available())
+		unloaded_pre_commit();
+}
 
 static void
 end_transaction(bool commit)
 {
+	/* Waiters are woken first.  A dropped stream's slot is freed last. */
 	append_end_transaction(commit);
 	pending_forget();
 	ack_horizon_end_transaction();
 	lifecycle_end_transaction(commit);
+
+	/* These only forget what they knew of the transaction. */
+	early_stop_end_transaction();
+	gate_end_transaction();
+	order_end_transaction();
+	plain_end_transaction();
+	statement_end_transaction();
+	truncate_end_transaction();
+	unloaded_end_transaction();
 }
 
 static void
@@ -30,19 +85,15 @@ transaction_callback(XactEvent event, void *arg)
 	switch (event)
 	{
 		case XACT_EVENT_PRE_COMMIT:
-			pending_hand_over();
+			pre_commit();
 			break;
 		case XACT_EVENT_PRE_PREPARE:
-			pending_give_up_optional();
-			if (pending_close() || lifecycle_has_changes())
-				ereport(
-					ERROR,
-					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-					 errmsg(
-						 "cannot PREPARE a transaction that has published to or changed a stream"),
-					 errhint("Use COMMIT.")));
+			pre_prepare();
 			break;
 		case XACT_EVENT_COMMIT:
+			end_transaction(true);
+			command_committed();
+			break;
 		case XACT_EVENT_PREPARE:
 		case XACT_EVENT_PARALLEL_COMMIT:
 			end_transaction(true);
@@ -60,11 +111,15 @@ static void
 subtransaction_callback(SubXactEvent event, SubTransactionId id,
 						SubTransactionId parent, void *arg)
 {
-	if (event != SUBXACT_EVENT_COMMIT_SUB && event != SUBXACT_EVENT_ABORT_SUB)
-		return;
-	pending_end_subtransaction(event == SUBXACT_EVENT_COMMIT_SUB);
-	if (event == SUBXACT_EVENT_ABORT_SUB)
+	if (event == SUBXACT_EVENT_COMMIT_SUB)
+		pending_end_subtransaction(true);
+	else if (event == SUBXACT_EVENT_ABORT_SUB)
+	{
+		early_stop_roll_back(id);
+		order_roll_back(id);
+		pending_end_subtransaction(false);
 		lifecycle_roll_back(id);
+	}
 }
 
 static void
@@ -76,7 +131,7 @@ release_callback(ResourceReleasePhase phase, bool commit, bool top_level,
 }
 
 void
-commit_register_callbacks(void)
+transaction_install_hooks(void)
 {
 	RegisterXactCallback(transaction_callback, NULL);
 	RegisterSubXactCallback(subtransaction_callback, NULL);

@@ -452,7 +452,7 @@ end_capture(Feed feed, const char *stream, const char *name)
 	if (compat_owns_relation(feed.table, GetUserId()))
 		run_command(drop_command(trigger));
 	else
-		command_run(drop_for_another, trigger);
+		command_run(drop_for_another, trigger, NULL);
 	return true;
 }
 

@@ -2,16 +2,14 @@
  * command.c
  *	  What a utility command has touched that capture may care about.
  *
- * The object access hook names each object that a command reaches, by recursion
- * or by CASCADE too, but in the middle of things.  Apart from what
- *mend_trigger.c cannot put off, it only takes notes here.  Once the command is
- *over, migration.c acts on them.
+ * The server reports each object that a command reaches, by recursion or by
+ * CASCADE too, but in the middle of things.  So only notes are taken here. Once
+ * the command is over, migration.c acts on them.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "catalog/namespace.h"
-#include "catalog/objectaccess.h"
 #include "catalog/objectaddress.h"
 #include "catalog/pg_cast.h"
 #include "catalog/pg_constraint.h"
@@ -20,20 +18,14 @@
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
-#include "tcop/utility.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "capture/catalog.h"
-#include "capture/order.h"
 #include "migration/command.h"
-#include "migration/coverage.h"
 #include "migration/migration.h"
-#include "migration/mend_trigger.h"
 #include "migration/table_shape.h"
-#include "migration/feed.h"
 #include "catalog/open.h"
-#include "util/extension.h"
 
 /* A command that is running.  Its notes are in TopTransactionContext. */
 typedef struct Running
@@ -43,22 +35,7 @@ typedef struct Running
 	struct Running *outer;
 } Running;
 
-/* The arguments of ProcessUtility. */
-typedef struct Utility
-{
-	PlannedStmt *planned;
-	const char *sql;
-	bool read_only_tree;
-	ProcessUtilityContext context;
-	ParamListInfo params;
-	QueryEnvironment *environment;
-	DestReceiver *dest;
-	QueryCompletion *completion;
-} Utility;
-
 static Running *innermost;
-static ProcessUtility_hook_type next_utility;
-static object_access_hook_type next_object_access;
 
 /* A partition's copy of a trigger comes and goes with the partition. */
 static void
@@ -141,23 +118,17 @@ note_type(Command *command, const Node *statement, Oid type)
 }
 
 /* Takes note of an object that the innermost command has reached. */
-static void
-object_access(ObjectAccessType access, Oid class, Oid object, int column,
-			  void *arg)
+void
+command_object(const ObjectEvent *event)
 {
+	ObjectAccessType access = event->access;
+	Oid class = event->class;
+	Oid object = event->object;
 	CaptureTrigger *trigger = NULL;
 	MemoryContext caller_context;
 	Command *command;
 
-	if (next_object_access)
-		next_object_access(access, class, object, column, arg);
-	if (access == OAT_POST_CREATE && class == TriggerRelationId)
-		coverage_admit_trigger(object);
-	if (class == RelationRelationId && column > 0 &&
-		(access == OAT_POST_ALTER || access == OAT_DROP))
-		mend_trigger_column(object, column, access == OAT_DROP);
-	if (innermost == NULL || (access != OAT_POST_CREATE &&
-							  access != OAT_POST_ALTER && access != OAT_DROP))
+	if (innermost == NULL)
 		return;
 	if (class == TriggerRelationId)
 		trigger = capture_trigger_fetch(object, SnapshotSelf);
@@ -168,7 +139,7 @@ object_access(ObjectAccessType access, Oid class, Oid object, int column,
 	if (trigger != NULL)
 		note_trigger(command, access, trigger);
 	else if (class == RelationRelationId)
-		note_relation(command, access, object, column);
+		note_relation(command, access, object, event->column);
 	else if (class == NamespaceRelationId && access == OAT_POST_ALTER)
 		note_schema(command, row_of(class, object));
 	else if (class == TypeRelationId && access == OAT_POST_ALTER)
@@ -212,9 +183,12 @@ note_named_table(Command *command, const Node *statement)
 	command->owner = relid_owner(relid);
 }
 
-/* Does the work with the hook taking notes, and then acts on them. */
-static void
-run_watched(void (*work)(void *), void *arg, const Node *statement)
+/*
+ * Does the work while taking notes, and then acts on them.  statement is NULL
+ * for a function that changes triggers as a command would.
+ */
+void
+command_run(void (*work)(void *), void *arg, const Node *statement)
 {
 	Running running = {{.first = GetCurrentCommandId(false),
 						.last = GetCurrentCommandId(false)},
@@ -242,26 +216,15 @@ run_watched(void (*work)(void *), void *arg, const Node *statement)
 	list_free_deep(command->altered);
 }
 
-/* For a function that changes triggers as a command would. */
-void
-command_run(void (*work)(void *), void *arg)
+/*
+ * Can the command change a table, a type or a trigger that exists already?  A
+ * subcommand, such as the index of a new constraint, is part of its command.
+ */
+bool
+command_may_migrate(const Node *statement, bool is_subcommand)
 {
-	run_watched(work, arg, NULL);
-}
-
-static void
-run_utility(void *arg)
-{
-	Utility *u = arg;
-
-	next_utility(u->planned, u->sql, u->read_only_tree, u->context, u->params,
-				 u->environment, u->dest, u->completion);
-}
-
-/* Commands that can change a table, a type or a trigger that exists already. */
-static bool
-may_migrate(const Node *statement)
-{
+	if (is_subcommand && innermost != NULL)
+		return false;
 	switch (nodeTag(statement))
 	{
 		case T_AlterEnumStmt:
@@ -293,24 +256,26 @@ switches_all_triggers(const AlterTableCmd *command)
 /*
  * Only a superuser may disable an internal trigger, so the one for TRUNCATE
  * would fail an owner's DISABLE TRIGGER ALL.  It obeys the row trigger anyway,
- * so the command is made to leave it out.
+ * so the command is made to leave it out.  Returns what the server is to run.
  */
-static void
-spare_internal_triggers(Utility *utility)
+PlannedStmt *
+command_spare_internal_triggers(PlannedStmt *planned)
 {
-	AlterTableStmt *alter = (AlterTableStmt *) utility->planned->utilityStmt;
+	AlterTableStmt *alter = (AlterTableStmt *) planned->utilityStmt;
 	bool any = false;
 	ListCell *cell;
 
+	if (!IsA(alter, AlterTableStmt))
+		return planned;
 	foreach(cell, alter->cmds)
 		any |= switches_all_triggers(lfirst(cell));
 	if (!any || superuser() ||
 		!capture_has_the_only_internal_triggers(
 			RangeVarGetRelid(alter->relation, NoLock, true)))
-		return;
+		return planned;
 
-	utility->planned = copyObject(utility->planned);
-	foreach(cell, ((AlterTableStmt *) utility->planned->utilityStmt)->cmds)
+	planned = copyObject(planned);
+	foreach(cell, ((AlterTableStmt *) planned->utilityStmt)->cmds)
 	{
 		AlterTableCmd *command = lfirst(cell);
 
@@ -319,57 +284,17 @@ spare_internal_triggers(Utility *utility)
 								   ? AT_DisableTrigUser
 								   : AT_EnableTrigUser;
 	}
+	return planned;
 }
 
-/* A subcommand, such as the index of a new constraint, is part of its command.
+/*
+ * DETACH PARTITION CONCURRENTLY commits half way, which frees the notes.  It
+ * does its work afterwards.
  */
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
+void
+command_committed(void)
 {
-	Utility utility = {planned, sql,		 read_only_tree, context,
-					   params,	environment, dest,			 completion};
-
-	if (IsA(planned->utilityStmt, AlterTableStmt))
-		spare_internal_triggers(&utility);
-	if (may_migrate(planned->utilityStmt) &&
-		(context != PROCESS_UTILITY_SUBCOMMAND || innermost == NULL))
-		run_watched(run_utility, &utility, planned->utilityStmt);
-	else
-		run_utility(&utility);
-}
-
-/* DETACH PARTITION CONCURRENTLY commits half way, and does its work afterwards.
- */
-static void
-transaction_callback(XactEvent event, void *arg)
-{
-	if (event != XACT_EVENT_COMMIT)
-		return;
 	for (Running *running = innermost; running != NULL;
 		 running = running->outer)
 		running->command = (Command){.first = FirstCommandId};
-}
-
-/* For lapses that a trigger finds, with no command to end by announcing them.
- */
-static void
-note_lapse(Oid stream, Oid table, const char *cause)
-{
-	if (!extension_is_at_1_0())
-		feed_note_missed_rows((Feed){stream, table}, cause);
-}
-
-void
-command_install_hooks(void)
-{
-	order_report_lapse = note_lapse;
-	next_utility =
-		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
-	ProcessUtility_hook = process_utility;
-	next_object_access = object_access_hook;
-	object_access_hook = object_access;
-	RegisterXactCallback(transaction_callback, NULL);
 }

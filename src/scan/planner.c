@@ -39,8 +39,6 @@ typedef struct Bound
 	Expr *value;
 } Bound;
 
-static set_rel_pathlist_hook_type next_pathlist;
-
 /* A driver may send a position as numeric, and then seq is cast to match. */
 static const Node *
 without_numeric_cast(const Node *node)
@@ -333,15 +331,11 @@ check_query(PlannerInfo *root, Index index, const RangeTblEntry *entry)
 					   "Filter on seq instead.");
 }
 
-static void
-set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
-			 RangeTblEntry *entry)
+/* Replace the paths that the server has made for a stream's relation. */
+void
+planner_add_stream_paths(PlannerInfo *root, RelOptInfo *rel, Index index,
+						 const RangeTblEntry *entry)
 {
-	if (next_pathlist)
-		next_pathlist(root, rel, index, entry);
-	if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId ||
-		!relid_is_stream(entry->relid))
-		return;
 	check_query(root, index, entry);
 	if (IS_DUMMY_REL(rel))
 		return;
@@ -361,12 +355,4 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 			backward);
 	}
 	add_join_paths(root, rel);
-}
-
-void
-plan_install_hooks(void)
-{
-	RegisterCustomScanMethods(&scan_node_methods);
-	next_pathlist = set_rel_pathlist_hook;
-	set_rel_pathlist_hook = set_pathlist;
 }

@@ -5,6 +5,9 @@
 #ifndef SR_SCAN_PLANNER_H
 #define SR_SCAN_PLANNER_H
 
-extern void plan_install_hooks(void);
+#include "nodes/pathnodes.h"
+
+extern void planner_add_stream_paths(PlannerInfo *root, RelOptInfo *rel,
+									 Index index, const RangeTblEntry *entry);
 
 #endif

@@ -32,7 +32,6 @@
 #include "replication/logicalworker.h"
 #include "replication/walsender.h"
 #include "storage/lmgr.h"
-#include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
@@ -40,8 +39,6 @@
 
 PG_FUNCTION_INFO_V1(sr_skip_row);
 PG_FUNCTION_INFO_V1(sr_note_subscribed);
-
-static ProcessUtility_hook_type next_utility;
 
 /* Is this a subscriber asking for the first copy of a stream? */
 static bool
@@ -163,33 +160,28 @@ subscription_named(const Node *statement)
 	return NULL;
 }
 
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
+/* Returns what the server is to run. */
+PlannedStmt *
+replication_before(ReplicationCommand *command, PlannedStmt *planned)
 {
-	Node *statement = planned->utilityStmt;
-	const char *subscription = subscription_named(statement);
-	List *before = subscription ? subscribed_streams() : NIL;
-	ListCell *cell;
-
-	(next_utility ? next_utility : standard_ProcessUtility)(
-		is_first_copy(statement) ? copy_of_nothing(planned) : planned, sql,
-		read_only_tree, context, params, environment, dest, completion);
-	if (subscription == NULL)
-		return;
-	CommandCounterIncrement();
-	unsubscribe_own_tables(subscription);
-	foreach(cell, list_difference_oid(subscribed_streams(), before))
-		note_subscribed(lfirst_oid(cell));
+	command->subscription = subscription_named(planned->utilityStmt);
+	if (command->subscription != NULL)
+		command->streams = subscribed_streams();
+	return is_first_copy(planned->utilityStmt) ? copy_of_nothing(planned)
+											   : planned;
 }
 
 void
-replication_install_hooks(void)
+replication_after(const ReplicationCommand *command)
 {
-	next_utility = ProcessUtility_hook;
-	ProcessUtility_hook = process_utility;
+	ListCell *cell;
+
+	if (command->subscription == NULL)
+		return;
+	CommandCounterIncrement();
+	unsubscribe_own_tables(command->subscription);
+	foreach(cell, list_difference_oid(subscribed_streams(), command->streams))
+		note_subscribed(lfirst_oid(cell));
 }
 
 /* Declared by the update script, for subscriptions made under release 1.0.0. */

@@ -20,7 +20,6 @@
 #include "worker/make_way.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
-#include "tcop/utility.h"
 #include "util/background.h"
 #include "utils/acl.h"
 #include "utils/syscache.h"
@@ -31,8 +30,6 @@
 /* After this long, the command is left to report who is still there. */
 #define PATIENCE_MS 5000
 #define RETRY_MS 5
-
-static ProcessUtility_hook_type next_utility;
 
 static DefElem *
 find_option(List *options, const char *name)
@@ -132,10 +129,17 @@ terminate_ours(Oid database)
 	return any;
 }
 
-static void
-make_way(const char *name, bool copying)
+/* Clear out the database that a statement needs to itself, if there is one. */
+void
+make_way_for(const Node *statement)
 {
-	Oid database = get_database_oid(name, true);
+	const char *name = database_needed(statement);
+	bool copying = IsA(statement, CreatedbStmt);
+	Oid database;
+
+	if (name == NULL)
+		return;
+	database = get_database_oid(name, true);
 
 	/* A session may copy the database that it is in, but do nothing else. */
 	if (XactReadOnly || (database == MyDatabaseId && !copying) ||
@@ -150,26 +154,4 @@ make_way(const char *name, bool copying)
 				  compat_wait_event("StreamRingMakeWay"));
 		CHECK_FOR_INTERRUPTS();
 	}
-}
-
-static void
-process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params,
-				QueryEnvironment *environment, DestReceiver *dest,
-				QueryCompletion *completion)
-{
-	const char *database = database_needed(planned->utilityStmt);
-
-	if (database != NULL)
-		make_way(database, IsA(planned->utilityStmt, CreatedbStmt));
-	(next_utility ? next_utility : standard_ProcessUtility)(
-		planned, sql, read_only_tree, context, params, environment, dest,
-		completion);
-}
-
-void
-make_way_install_hook(void)
-{
-	next_utility = ProcessUtility_hook;
-	ProcessUtility_hook = process_utility;
 }

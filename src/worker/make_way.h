@@ -5,6 +5,8 @@
 #ifndef SR_WORKER_MAKE_WAY_H
 #define SR_WORKER_MAKE_WAY_H
 
-extern void make_way_install_hook(void);
+#include "nodes/nodes.h"
+
+extern void make_way_for(const Node *statement);
 
 #endif

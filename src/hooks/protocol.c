@@ -1,13 +1,13 @@
 /*
- * describe.c
+ * protocol.c
  *	  What a client is told when it asks for the types of its parameters.
  *
  * Some drivers, such as asyncpg, ask the server for each parameter's type and
  * refuse to send a number to a type that they do not know.  Sizes, counts and
- * durations have types of our own, so that '64MB' can be typed (quantity.c).
- * Their binary form is that of bigint or double precision, so we answer with
- * those.  The parameter itself keeps its type, and still takes '64MB' from a
- * driver that sends text.
+ * durations have types of our own, so that '64MB' can be typed
+ *(value/quantity.c). Their binary form is that of bigint or double precision,
+ *so we answer with those.  The parameter itself keeps its type, and still takes
+ *'64MB' from a driver that sends text.
  *
  * A domain would be understood by such drivers, but the server reads a domain's
  * values with its base type's input function.
@@ -22,7 +22,7 @@
 #include "stream/stream.h"
 #include "port/pg_bswap.h"
 #include "utils/syscache.h"
-#include "value/describe.h"
+#include "hooks/hooks.h"
 
 /* The protocol's message: a 16-bit count, and then an OID for each parameter.
  */
@@ -82,7 +82,7 @@ put_message(char kind, const char *message, size_t bytes)
 }
 
 void
-describe_install_hook(void)
+protocol_install_hook(void)
 {
 	next_methods = PqCommMethods;
 	methods = *next_methods;
