@@ -54,6 +54,13 @@ DO $d$ DECLARE r record; BEGIN FOR r IN SELECT seq FROM @ LIMIT 10 LOOP NULL; EN
 DO $d$ DECLARE s bigint; BEGIN SELECT count(*) INTO s FROM @; END $d$
 DO $d$ DECLARE s bigint[]; BEGIN s := ARRAY(SELECT seq FROM @); END $d$
 SELECT seq FROM @ WHERE seq = 50
+SELECT seq FROM @ WHERE seq = 4 LIMIT 1
+SELECT seq FROM @ WHERE seq = 4 LIMIT 100
+SELECT seq FROM @ ORDER BY seq DESC LIMIT 1
+SELECT seq FROM @ ORDER BY payload::text LIMIT 1
+SELECT DISTINCT key FROM @ LIMIT 1
+DO $d$ DECLARE s bigint; BEGIN SELECT seq INTO s FROM @ WHERE seq = 4; END $d$
+DO $d$ DECLARE s bigint; BEGIN SELECT seq INTO s FROM @ ORDER BY seq; END $d$
 SELECT max(seq) FROM @ LIMIT 1
 WITH c AS (SELECT seq FROM @), i AS (INSERT INTO kept TABLE c) SELECT * FROM c LIMIT 1$$, E'\n') command \g (format=unaligned)
 

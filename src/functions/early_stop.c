@@ -4,10 +4,10 @@
  *
  * The server has a function produce all its rows before the query sees the
  * first, and never says how many were wanted.  So consume with auto_ack looks
- * at the plan above it.  Where a LIMIT says how many rows will be taken, it
- * reads no more events than that.  Where it cannot tell, as under a cursor, the
- * statement owes the rest of its rows, and fails if it ends before they are
- * out.
+ * at the plan above it.  Where a LIMIT counts the events themselves, it reads
+ * no more than that.  Under any other LIMIT that could cut rows off, it fails.
+ * Under a cursor, the statement owes the rest of its rows, and fails if it ends
+ * before they are out.
  *
  * A WHERE or a join drops rows on purpose, and is no concern of this file.
  */
@@ -15,10 +15,13 @@
 
 #include "access/sysattr.h"
 #include "access/xact.h"
+#include "catalog/pg_operator.h"
 #include "executor/executor.h"
 #include "functions/early_stop.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "parser/parsetree.h"
+#include "stream/settings.h"
 #include "tcop/pquery.h"
 #include "utils/memutils.h"
 
@@ -110,6 +113,20 @@ limited(Flow flow, int64 count)
 	return flow;
 }
 
+/* Does a sort begin with the order in which a function returns its events? */
+static bool
+keeps_order(const Sort *sort)
+{
+	const Plan *input = outerPlan(sort);
+	const Var *key =
+		(const Var *) get_tle_by_resno(input->targetlist, sort->sortColIdx[0])
+			->expr;
+
+	return IsA(input, FunctionScan) && IsA(key, Var) &&
+		   key->varattno == Anum_stream_seq &&
+		   sort->sortOperators[0] == Int8LessOperator;
+}
+
 /* The best that a node can do with rows that come to it one for one. */
 static FlowKind
 kind_of_node(const PlanState *node)
@@ -132,6 +149,8 @@ kind_of_node(const PlanState *node)
 				return FLOW_MIXED;
 			return FLOW_THINNED;
 		case T_SortState:
+			return keeps_order((const Sort *) node->plan) ? FLOW_DIRECT
+														  : FLOW_THINNED;
 		case T_IncrementalSortState:
 		case T_UniqueState:
 		case T_GroupState:
@@ -228,11 +247,11 @@ flow_of_call(FunctionCallInfo fcinfo)
 	return flow_of_run(running, info->econtext);
 }
 
-/* The most events that the calling query is sure to take. */
+/* How many events a LIMIT directly above the call takes. */
 int64
 early_stop_limit(FunctionCallInfo fcinfo)
 {
-	return Max(1, flow_of_call(fcinfo).limit);
+	return Max(1, flow_of_call(fcinfo).direct_limit);
 }
 
 /*

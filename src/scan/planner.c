@@ -159,14 +159,11 @@ uses_positions(RelOptInfo *rel, List *conditions)
 	return false;
 }
 
-/* private has the scan's direction and bounds already. */
+/* What a query that is no poll may do with the numbers of its events. */
 static ScanUse
-classify(PlannerInfo *root, RelOptInfo *rel, const Path *path, List *conditions,
-		 List *private)
+classify(PlannerInfo *root, RelOptInfo *rel, List *conditions)
 {
 	const Query *query = root->parse;
-	int position_bounds = 0;
-	bool after = false;
 
 	if (!uses_positions(rel, conditions))
 		return USE_NO_POSITION;
@@ -174,18 +171,7 @@ classify(PlannerInfo *root, RelOptInfo *rel, const Path *path, List *conditions,
 		list_length(query->rtable) == 1 && query->sortClause == NIL &&
 		!query->hasAggs && query->limitCount == NULL)
 		return USE_WHOLE;
-	for (int i = PRIVATE_BOUNDS; i < list_length(private); i += 2)
-	{
-		position_bounds += list_nth_int(private, i) != Anum_stream_key;
-		after |= list_nth_int(private, i) == Anum_stream_seq &&
-				 list_nth_int(private, i + 1) == BTGreaterStrategyNumber;
-	}
-	return after && position_bounds == 1 &&
-				   !list_nth_int(private, PRIVATE_BACKWARD) &&
-				   path->param_info == NULL && query->sortClause != NIL &&
-				   path->pathkeys != NIL
-			   ? USE_POLL
-			   : USE_POSITIONS;
+	return USE_POSITIONS;
 }
 
 static Plan *
@@ -200,8 +186,10 @@ create_plan(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *targets,
 	plan->scan.scanrelid = rel->relid;
 	plan->flags = path->flags;
 	plan->methods = &scan_node_methods;
-	plan->custom_private =
-		lappend_int(list_copy(path->custom_private), USE_POSITIONS);
+	plan->custom_private = list_copy(path->custom_private);
+	if (list_nth_int(plan->custom_private, PRIVATE_USE) == USE_POSITIONS)
+		lfirst_int(list_nth_cell(plan->custom_private, PRIVATE_USE)) =
+			classify(root, rel, conditions);
 	foreach(cell, conditions)
 	{
 		Bound bound;
@@ -214,8 +202,6 @@ create_plan(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *targets,
 		plan->custom_private = lappend_int(
 			lappend_int(plan->custom_private, bound.column), bound.strategy);
 	}
-	lfirst_int(list_nth_cell(plan->custom_private, PRIVATE_USE)) =
-		classify(root, rel, &path->path, conditions, plan->custom_private);
 	return &plan->scan.plan;
 }
 
@@ -239,7 +225,7 @@ column_order(PlannerInfo *root, RelOptInfo *rel, AttrNumber column,
 
 static void
 add_scan_path(PlannerInfo *root, RelOptInfo *rel, Relids outer, List *order,
-			  bool backward)
+			  bool backward, ScanUse use)
 {
 	CustomPath *custom = makeNode(CustomPath);
 	Path *path = &custom->path;
@@ -283,7 +269,7 @@ add_scan_path(PlannerInfo *root, RelOptInfo *rel, Relids outer, List *order,
 									rel->baserestrictcost.per_tuple);
 
 	custom->flags = CUSTOMPATH_SUPPORT_PROJECTION;
-	custom->custom_private = list_make1_int(backward);
+	custom->custom_private = list_make2_int(backward, use);
 	custom->methods = &path_methods;
 	add_path(rel, path);
 }
@@ -312,7 +298,7 @@ add_join_paths(PlannerInfo *root, RelOptInfo *rel)
 			match_bound(root, rel, condition, &bound))
 			add_scan_path(root, rel,
 						  bms_difference(condition->clause_relids, rel->relids),
-						  NIL, false);
+						  NIL, false, USE_POSITIONS);
 	}
 }
 
@@ -331,6 +317,47 @@ check_query(PlannerInfo *root, Index index, const RangeTblEntry *entry)
 					   "Filter on seq instead.");
 }
 
+/*
+ * For min(seq), the planner makes up a subquery with ORDER BY seq LIMIT 1.  The
+ * name that it gives the column is all that tells it from one that a user
+ * wrote.
+ */
+static bool
+stands_for_aggregate(const PlannerInfo *root)
+{
+	const char *name =
+		linitial_node(TargetEntry, root->parse->targetList)->resname;
+
+	return root->parent_root != NULL && root->parent_root->parse->hasAggs &&
+		   name != NULL && strcmp(name, "agg_target") == 0;
+}
+
+/*
+ * Does the query say "seq > position", and ask for its rows in this order? That
+ * goes by the query alone, so that no choice of plan decides whether a gap is
+ * reported.
+ */
+static bool
+is_poll(PlannerInfo *root, RelOptInfo *rel, List *order)
+{
+	ListCell *cell;
+
+	if (order == NIL || root->sort_pathkeys == NIL ||
+		linitial(root->sort_pathkeys) != linitial(order) ||
+		stands_for_aggregate(root))
+		return false;
+	foreach(cell, rel->baserestrictinfo)
+	{
+		Bound bound;
+
+		if (match_bound(root, rel, lfirst(cell), &bound) &&
+			bound.column == Anum_stream_seq &&
+			bound.strategy == BTGreaterStrategyNumber)
+			return true;
+	}
+	return false;
+}
+
 /* Replace the paths that the server has made for a stream's relation. */
 void
 planner_add_stream_paths(PlannerInfo *root, RelOptInfo *rel, Index index,
@@ -345,14 +372,22 @@ planner_add_stream_paths(PlannerInfo *root, RelOptInfo *rel, Index index,
 	for (int backward = false; backward <= true; backward++)
 	{
 		List *by_seq = column_order(root, rel, Anum_stream_seq, backward);
+		List *by_time = list_concat(
+			column_order(root, rel, Anum_stream_published_at, backward),
+			by_seq);
+		ScanUse use = USE_POSITIONS;
 
-		add_scan_path(root, rel, NULL, by_seq, backward);
-		add_scan_path(
-			root, rel, NULL,
-			list_concat(
-				column_order(root, rel, Anum_stream_published_at, backward),
-				by_seq),
-			backward);
+		if (!backward &&
+			(is_poll(root, rel, by_seq) || is_poll(root, rel, by_time)))
+			use = bms_membership(root->all_baserels) == BMS_SINGLETON
+					  ? USE_POLL
+					  : USE_JOINED_POLL;
+		add_scan_path(root, rel, NULL, by_seq, backward, use);
+		add_scan_path(root, rel, NULL, by_time, backward, use);
+
+		/* Any other way of scanning could step over a gap. */
+		if (use != USE_POSITIONS)
+			return;
 	}
 	add_join_paths(root, rel);
 }

@@ -74,12 +74,23 @@ stop_before_unseen(StreamScan *scan)
 	scan->last_seq = Min(scan->last_seq, end.stop_seq - 1);
 }
 
+/* A poll's other conditions let it start later, unless that would skip a gap.
+ */
+static bool
+has_loss_after(StreamScan *scan, int64 position)
+{
+	Lag lag;
+
+	copy_measure(&scan->copy, position, &lag);
+	return lag.lost > 0;
+}
+
 void
 scan_restart(StreamScan *scan, ScanBounds bounds)
 {
-	if (scan->mode == SCAN_POLL && bounds.first_seq > 1 && bounds.last_seq > 0)
-		copy_check_position(&scan->copy, bounds.first_seq - 1);
-	scan->from_position = scan->mode == SCAN_POLL && bounds.first_seq > 1;
+	scan->from_position = scan->mode == SCAN_POLL && bounds.position > 0;
+	if (scan->from_position && bounds.last_seq > 0)
+		copy_check_position(&scan->copy, bounds.position);
 	scan->first_seq = Max(1, bounds.first_seq);
 	scan->last_seq = Min(bounds.last_seq, scan->copy.state.hot.head.seq - 1);
 	if (bounds.first_time != DT_NOBEGIN)
@@ -88,6 +99,9 @@ scan_restart(StreamScan *scan, ScanBounds bounds)
 		bounds.last_seq = first_seq_since(scan, bounds.last_time + 1) - 1;
 	scan->first_seq = Max(scan->first_seq, bounds.first_seq);
 	scan->last_seq = Min(scan->last_seq, bounds.last_seq);
+	if (scan->from_position && scan->first_seq > bounds.position + 1 &&
+		has_loss_after(scan, bounds.position))
+		scan->first_seq = bounds.position + 1;
 	scan->reader.filter = bounds.filter;
 	scan->started = scan->gave_row = false;
 	scan->stretch = NIL;

@@ -16,6 +16,7 @@ typedef struct ScanBounds
 	TimestampTz first_time;
 	TimestampTz last_time;
 	Filter *filter; /* may be NULL */
+	int64 position; /* the highest N of any "seq > N", or 0 */
 } ScanBounds;
 
 #define WHOLE_STREAM ((ScanBounds){1, PG_INT64_MAX, DT_NOBEGIN, DT_NOEND, NULL})

@@ -101,7 +101,10 @@ narrow(ScanBounds *bounds, AttrNumber column, int strategy, int64 value)
 	/* A poll must know its position exactly. */
 	if (column == Anum_stream_seq && strategy == BTGreaterStrategyNumber &&
 		value < PG_INT64_MAX)
+	{
+		bounds->position = Max(bounds->position, value);
 		value++;
+	}
 	if (strategy >= BTEqualStrategyNumber)
 		*first = Max(*first, value);
 	if (strategy <= BTEqualStrategyNumber)
@@ -167,7 +170,7 @@ mode_for(ScanUse use)
 	if (use == USE_NO_POSITION ||
 		(use == USE_WHOLE && XactReadOnly && IsolationUsesXactSnapshot()))
 		return SCAN_ALL;
-	return use == USE_POLL ? SCAN_POLL : SCAN_PREFIX;
+	return use == USE_POLL || use == USE_JOINED_POLL ? SCAN_POLL : SCAN_PREFIX;
 }
 
 /* Opens the stream now, since parallel mode may begin before the first row. */
@@ -189,9 +192,12 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 static TupleTableSlot *
 run_scan(CustomScanState *node)
 {
+	const CustomScan *plan = (const CustomScan *) node->ss.ps.plan;
 	TupleTableSlot *slot = ExecScan(&node->ss, next_row, scan_recheck_nothing);
 
-	((StreamScanState *) node)->scan.gave_row = true;
+	/* If a join dropped the rows before a gap, no later poll would reach it. */
+	((StreamScanState *) node)->scan.gave_row =
+		list_nth_int(plan->custom_private, PRIVATE_USE) != USE_JOINED_POLL;
 	return slot;
 }
 

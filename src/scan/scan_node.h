@@ -25,7 +25,8 @@ typedef enum ScanUse
 	USE_NO_POSITION, /* it never sees them */
 	USE_WHOLE, /* it returns every row as it is, as pg_dump --inserts does */
 	USE_POSITIONS,
-	USE_POLL /* seq > position ORDER BY seq */
+	USE_POLL,		/* seq > position ORDER BY seq */
+	USE_JOINED_POLL /* a poll that a join may drop rows of */
 } ScanUse;
 
 /* The strategy of "key = ANY (value)". */
