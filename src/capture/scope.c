@@ -20,6 +20,7 @@
 #include "utils/lsyscache.h"
 
 #include "capture/scope.h"
+#include "util/compat.h"
 
 static bool
 is_exact_equality(Oid opno, Oid column_type, Oid collation)
@@ -47,7 +48,7 @@ is_exact_equality(Oid opno, Oid column_type, Oid collation)
 
 /* Add a value as a header has it.  An integer is a string under exact_text. */
 static void
-push_value(JsonbParseState **state, Datum value, Oid type)
+push_value(CompatJsonbState *state, Datum value, Oid type)
 {
 	Oid output;
 	bool varlena;
@@ -55,26 +56,26 @@ push_value(JsonbParseState **state, Datum value, Oid type)
 
 	getTypeOutputInfo(type, &output, &varlena);
 	text = OidOutputFunctionCall(output, value);
-	pushJsonbValue(
+	compat_push_jsonb(
 		state, WJB_ELEM,
 		&(JsonbValue){.type = jbvString,
 					  .val.string = {.len = (int) strlen(text), .val = text}});
 	if (type == INT2OID || type == INT4OID || type == INT8OID)
-		pushJsonbValue(state, WJB_ELEM,
-					   &(JsonbValue){.type = jbvNumeric,
-									 .val.numeric = int64_to_numeric(
-										 pg_strtoint64(text))});
+		compat_push_jsonb(state, WJB_ELEM,
+						  &(JsonbValue){.type = jbvNumeric,
+										.val.numeric = int64_to_numeric(
+											pg_strtoint64(text))});
 }
 
 /* Add the member that lists a column's values, given one or an array. */
 static void
-push_member(JsonbParseState **state, char *name, const Const *values)
+push_member(CompatJsonbState *state, char *name, const Const *values)
 {
-	pushJsonbValue(
+	compat_push_jsonb(
 		state, WJB_KEY,
 		&(JsonbValue){.type = jbvString,
 					  .val.string = {.len = (int) strlen(name), .val = name}});
-	pushJsonbValue(state, WJB_BEGIN_ARRAY, NULL);
+	compat_push_jsonb(state, WJB_BEGIN_ARRAY, NULL);
 	if (type_is_array(getBaseType(values->consttype)))
 	{
 		ArrayType *array = DatumGetArrayTypeP(values->constvalue);
@@ -88,12 +89,12 @@ push_member(JsonbParseState **state, char *name, const Const *values)
 	}
 	else
 		push_value(state, values->constvalue, getBaseType(values->consttype));
-	pushJsonbValue(state, WJB_END_ARRAY, NULL);
+	compat_push_jsonb(state, WJB_END_ARRAY, NULL);
 }
 
 /* Add a member if one of the terms that AND joins is of a known form. */
 static void
-push_term(JsonbParseState **state, const CapturePlan *plan, Relation rel,
+push_term(CompatJsonbState *state, const CapturePlan *plan, Relation rel,
 		  Node *term)
 {
 	const OpExpr *one = (OpExpr *) term;
@@ -127,13 +128,13 @@ push_term(JsonbParseState **state, const CapturePlan *plan, Relation rel,
 Jsonb *
 scope_of_condition(const CapturePlan *plan, Relation rel, Node *condition)
 {
-	JsonbParseState *state = NULL;
+	CompatJsonbState state = {0};
 	ListCell *cell;
 
-	pushJsonbValue(&state, WJB_BEGIN_OBJECT, NULL);
+	compat_push_jsonb(&state, WJB_BEGIN_OBJECT, NULL);
 	if (plan->header_attnums != NIL)
 		foreach(cell, make_ands_implicit(
 						  (Expr *) eval_const_expressions(NULL, condition)))
 			push_term(&state, plan, rel, lfirst(cell));
-	return JsonbValueToJsonb(pushJsonbValue(&state, WJB_END_OBJECT, NULL));
+	return JsonbValueToJsonb(compat_push_jsonb(&state, WJB_END_OBJECT, NULL));
 }

@@ -20,6 +20,7 @@
 
 #include "capture/key_index.h"
 #include "capture/statement.h"
+#include "util/compat.h"
 
 /* A statement of a foreign key's that has added to a transition table. */
 typedef struct Cascade
@@ -80,7 +81,7 @@ first_birth(Oid relid)
 
 	if (rel->rd_tableam == GetHeapamTableAmRoutine())
 	{
-		TableScanDesc scan = table_beginscan(rel, SnapshotAny, 0, NULL);
+		TableScanDesc scan = compat_table_beginscan(rel, SnapshotAny);
 		HeapTuple tuple;
 
 		while ((tuple = heap_getnext(scan, ForwardScanDirection)) != NULL)

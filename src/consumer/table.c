@@ -466,7 +466,7 @@ follow(Tables *tables, const Table *table, ItemPointerData tid,
 
 		/* As an index scan would, or the page fills with dead versions. */
 		if (visible)
-			heap_page_prune_opt(rel, buffer);
+			compat_prune_page(rel, buffer);
 		ReleaseBuffer(buffer);
 	}
 	return found;

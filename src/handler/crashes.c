@@ -23,6 +23,7 @@
 #include "pgstat.h"
 #include "postmaster/interrupt.h"
 #include "storage/fd.h"
+#include "util/compat.h"
 
 #define MAX_CRASHES 2
 
@@ -82,7 +83,7 @@ quit(SIGNAL_ARGS)
 	for (int i = 0; i < max_worker_processes; i++)
 		if (roster->seats[i].process == MyProc)
 			roster->seats[i].process = NULL;
-	SignalHandlerForCrashExit(postgres_signal_arg);
+	SignalHandlerForCrashExit(COMPAT_SIGNAL_ARGUMENTS);
 }
 
 /* For the start of a worker. */

@@ -157,8 +157,6 @@ static void
 write_dimension(JsonWriter *out, Elements *elements, const int *lengths,
 				int dimensions)
 {
-	const ArrayMetaState *storage = &elements->array->element_storage;
-
 	json_open_level(out, '[');
 	for (int i = 0; i < lengths[0] && !json_writer_overflowed(out); i++)
 	{
@@ -170,9 +168,9 @@ write_dimension(JsonWriter *out, Elements *elements, const int *lengths,
 		else
 		{
 			bool isnull;
-			Datum value = array_iter_next(&elements->iterator, &isnull,
-										  elements->next++, storage->typlen,
-										  storage->typbyval, storage->typalign);
+			Datum value = compat_array_next(&elements->iterator, &isnull,
+											elements->next++,
+											&elements->array->element_storage);
 
 			write_value(out, elements->array->element, value, isnull);
 		}
@@ -190,7 +188,8 @@ write_array(JsonWriter *out, ValueFormat *format, ArrayType *array)
 		json_write_text(out, "[]");
 		return;
 	}
-	array_iter_setup(&elements.iterator, (AnyArrayType *) array);
+	compat_array_begin(&elements.iterator, (AnyArrayType *) array,
+					   &format->element_storage);
 	write_dimension(out, &elements, ARR_DIMS(array), ARR_NDIM(array));
 }
 
@@ -356,9 +355,9 @@ flat_value(ValueFormat *format, Datum value, int max_bytes)
 struct varlena *
 row_to_flat_jsonb(RowFormat *format, RowValues row, int max_bytes)
 {
-	JsonbParseState *state = NULL;
+	CompatJsonbState state = {0};
 
-	pushJsonbValue(&state, WJB_BEGIN_OBJECT, NULL);
+	compat_push_jsonb(&state, WJB_BEGIN_OBJECT, NULL);
 	for (int i = 0; i < format->count; i++)
 	{
 		ColumnFormat *column = &format->columns[i];
@@ -370,9 +369,9 @@ row_to_flat_jsonb(RowFormat *format, RowValues row, int max_bytes)
 		if (!row.nulls[column->index])
 			value = flat_value(&column->value, row.values[column->index],
 							   max_bytes);
-		pushJsonbValue(&state, WJB_KEY, &name);
-		pushJsonbValue(&state, WJB_VALUE, &value);
+		compat_push_jsonb(&state, WJB_KEY, &name);
+		compat_push_jsonb(&state, WJB_VALUE, &value);
 	}
 	return (struct varlena *) JsonbValueToJsonb(
-		pushJsonbValue(&state, WJB_END_OBJECT, NULL));
+		compat_push_jsonb(&state, WJB_END_OBJECT, NULL));
 }

@@ -12,6 +12,7 @@
 #include "scan/planner.h"
 #include "scan/scan_node.h"
 #include "scan/tableam.h"
+#include "access/sysattr.h"
 #include "catalog/pg_operator.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"

@@ -44,8 +44,6 @@ numeric_bound(Datum value)
 static int64
 bound_value(Datum value, Oid type)
 {
-	int overflow;
-
 	switch (type)
 	{
 		case INT2OID:
@@ -55,11 +53,9 @@ bound_value(Datum value, Oid type)
 		case NUMERICOID:
 			return numeric_bound(value);
 		case DATEOID:
-			return date2timestamptz_opt_overflow(DatumGetDateADT(value),
-												 &overflow);
+			return compat_date_to_timestamptz(DatumGetDateADT(value));
 		case TIMESTAMPOID:
-			return timestamp2timestamptz_opt_overflow(DatumGetTimestamp(value),
-													  &overflow);
+			return compat_timestamp_to_timestamptz(DatumGetTimestamp(value));
 		default:
 			return DatumGetInt64(value);
 	}

@@ -204,7 +204,7 @@ insert_row(Stream *stream, TupleTableSlot *slot)
 
 static void
 insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
-			int options, struct BulkInsertStateData *bulk)
+			COMPAT_INSERT_OPTIONS options, struct BulkInsertStateData *bulk)
 {
 	/* The executor's context lasts the whole statement. */
 	static MemoryContext row_context;
@@ -231,7 +231,7 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 /* Also serves the table of saved state, which has its own multi_insert. */
 static void
 insert_one_row(Relation rel, TupleTableSlot *slot, CommandId command,
-			   int options, struct BulkInsertStateData *bulk)
+			   COMPAT_INSERT_OPTIONS options, struct BulkInsertStateData *bulk)
 {
 	table_multi_insert(rel, &slot, 1, command, options, bulk);
 }
@@ -289,7 +289,7 @@ count_events(const StreamState *state)
 /* For VACUUM FULL. */
 static void
 rewrite(Relation from, Relation to, Relation index, bool use_sort,
-		TransactionId oldest_xmin, TransactionId *xid_cutoff,
+		COMPAT_REWRITE_HORIZON_ARGS, TransactionId *xid_cutoff,
 		MultiXactId *multi_cutoff, double *rows, double *rows_removed,
 		double *rows_recently_dead)
 {
@@ -306,7 +306,7 @@ rewrite(Relation from, Relation to, Relation index, bool use_sort,
 /* There is nothing to reclaim but the room left by a shrink, but relfrozenxid
  * must move. */
 static void
-vacuum_stream(Relation rel, struct VacuumParams *params,
+vacuum_stream(Relation rel, COMPAT_VACUUM_PARAMS *params,
 			  BufferAccessStrategy strategy)
 {
 	/* Taken first: any batch written later has a later id. */
@@ -352,9 +352,7 @@ needs_toast_table(Relation rel)
 }
 
 static TM_Result
-delete_row(Relation rel, ItemPointer tid, CommandId command, Snapshot snapshot,
-		   Snapshot crosscheck, bool wait, TM_FailureData *failure,
-		   bool changing_partition)
+delete_row(Relation rel, ItemPointer tid, CommandId command, COMPAT_DELETE_ARGS)
 {
 	tableam_refuse(RelationGetRelationName(rel), "DELETE", CHANGE_HINT);
 	pg_unreachable();
@@ -362,9 +360,7 @@ delete_row(Relation rel, ItemPointer tid, CommandId command, Snapshot snapshot,
 
 static TM_Result
 update_row(Relation rel, ItemPointer tid, TupleTableSlot *slot,
-		   CommandId command, Snapshot snapshot, Snapshot crosscheck, bool wait,
-		   TM_FailureData *failure, LockTupleMode *mode,
-		   COMPAT_UPDATE_INDEXES *update_indexes)
+		   CommandId command, COMPAT_UPDATE_ARGS)
 {
 	tableam_refuse(RelationGetRelationName(rel), "UPDATE", CHANGE_HINT);
 	pg_unreachable();
@@ -395,13 +391,13 @@ build_index(Relation rel, Relation index, struct IndexInfo *info,
  * and does not return, so one function serves every signature.
  */
 static void
-unreachable(void)
+unsupported(void)
 {
 	elog(ERROR, "streams do not support this operation");
 }
 
 #define UNREACHABLE(callback) \
-	.callback = (__typeof__(((TableAmRoutine *) NULL)->callback)) unreachable
+	.callback = (__typeof__(((TableAmRoutine *) NULL)->callback)) unsupported
 
 static const TableAmRoutine stream_routine = {
 	.type = T_TableAmRoutine,

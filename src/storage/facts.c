@@ -43,21 +43,21 @@ binary_value(Jsonb *object)
 }
 
 static void
-push_fact(JsonbParseState **state, const char *name, JsonbValue value)
+push_fact(CompatJsonbState *state, const char *name, JsonbValue value)
 {
-	pushJsonbValue(
+	compat_push_jsonb(
 		state, WJB_KEY,
 		&(JsonbValue){.type = jbvString,
 					  .val.string = {.len = (int) strlen(name),
 									 .val = unconstify(char *, name)}});
-	pushJsonbValue(state, WJB_VALUE, &value);
+	compat_push_jsonb(state, WJB_VALUE, &value);
 }
 
 /* Store up to two facts with the event.  The second is a flag, or NULL. */
 static void
 add_facts(Event *event, const char *name, JsonbValue value, const char *flag)
 {
-	JsonbParseState *state = NULL;
+	CompatJsonbState state = {0};
 	StringInfoData space = {0};
 	JsonbValue headers = {.type = jbvObject};
 	Jsonb *stored;
@@ -65,15 +65,15 @@ add_facts(Event *event, const char *name, JsonbValue value, const char *flag)
 	if (event->headers != NULL)
 		headers = binary_value(
 			json_align(&space, event->headers, event->headers_bytes));
-	pushJsonbValue(&state, WJB_BEGIN_ARRAY, NULL);
-	pushJsonbValue(&state, WJB_ELEM, &headers);
-	pushJsonbValue(&state, WJB_BEGIN_OBJECT, NULL);
+	compat_push_jsonb(&state, WJB_BEGIN_ARRAY, NULL);
+	compat_push_jsonb(&state, WJB_ELEM, &headers);
+	compat_push_jsonb(&state, WJB_BEGIN_OBJECT, NULL);
 	push_fact(&state, name, value);
 	if (flag != NULL)
 		push_fact(&state, flag,
 				  (JsonbValue){.type = jbvBool, .val.boolean = true});
-	pushJsonbValue(&state, WJB_END_OBJECT, NULL);
-	stored = JsonbValueToJsonb(pushJsonbValue(&state, WJB_END_ARRAY, NULL));
+	compat_push_jsonb(&state, WJB_END_OBJECT, NULL);
+	stored = JsonbValueToJsonb(compat_push_jsonb(&state, WJB_END_ARRAY, NULL));
 	event->headers = VARDATA(stored);
 	event->headers_bytes = VARSIZE(stored) - VARHDRSZ;
 }

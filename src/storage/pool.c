@@ -17,6 +17,7 @@
 #include "storage/pool.h"
 #include "storage/shmem.h"
 #include "utils/hsearch.h"
+#include "util/compat.h"
 
 #define POOL_TRANCHE "StreamRingPool"
 
@@ -121,9 +122,9 @@ pool_init_shmem(void)
 	bool found;
 
 	pool_lock = &GetNamedLWLockTranche(POOL_TRANCHE)->lock;
-	chunk_table = ShmemInitHash("stream_ring chunk table", pool_total_chunks(),
-								pool_total_chunks(), &info,
-								HASH_ELEM | HASH_FUNCTION | HASH_FIXED_SIZE);
+	chunk_table =
+		compat_shared_hash("stream_ring chunk table", pool_total_chunks(),
+						   &info, HASH_ELEM | HASH_FUNCTION | HASH_FIXED_SIZE);
 	pool_memory =
 		ShmemInitStruct("stream_ring pool", pool_memory_bytes(), &found);
 	pool = ShmemInitStruct("stream_ring frames", pool_header_bytes(), &found);

@@ -14,8 +14,11 @@
 #include "storage/shmem.h"
 #include "stream/registry.h"
 #include "utils/hsearch.h"
+#include "util/compat.h"
 
 #define REGISTRY_TRANCHE "StreamRingRegistry"
+#define APPEND_TRANCHE "StreamRingAppend"
+#define STATE_TRANCHE "StreamRingState"
 #define NO_SLOT (-1)
 
 typedef struct RegistryEntry
@@ -71,19 +74,19 @@ registry_init_shmem(void)
 	bool found;
 
 	registry_lock = &GetNamedLWLockTranche(REGISTRY_TRANCHE)->lock;
-	stream_table = ShmemInitHash(
-		"stream_ring stream table", registry_max_streams, registry_max_streams,
-		&info, HASH_ELEM | HASH_BLOBS | HASH_FIXED_SIZE);
+	stream_table =
+		compat_shared_hash("stream_ring stream table", registry_max_streams,
+						   &info, HASH_ELEM | HASH_BLOBS | HASH_FIXED_SIZE);
 	slots =
 		ShmemInitStruct("stream_ring streams",
 						mul_size(registry_max_streams, slot_bytes()), &found);
 	registry =
 		ShmemInitStruct("stream_ring registry", sizeof(Registry), &found);
 	if (!found)
-		*registry =
-			(Registry){0, NO_SLOT, LWLockNewTrancheId(), LWLockNewTrancheId()};
-	LWLockRegisterTranche(registry->append_tranche, "StreamRingAppend");
-	LWLockRegisterTranche(registry->state_tranche, "StreamRingState");
+		*registry = (Registry){0, NO_SLOT, compat_new_tranche(APPEND_TRANCHE),
+							   compat_new_tranche(STATE_TRANCHE)};
+	compat_name_tranche(registry->append_tranche, APPEND_TRANCHE);
+	compat_name_tranche(registry->state_tranche, STATE_TRANCHE);
 }
 
 bool

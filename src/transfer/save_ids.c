@@ -18,6 +18,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "value/args.h"
+#include "util/compat.h"
 
 PG_FUNCTION_INFO_V1(sr_save_ids);
 

@@ -161,7 +161,7 @@ end_scan(TableScanDesc base)
 
 static void
 insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
-			int options, struct BulkInsertStateData *bulk)
+			COMPAT_INSERT_OPTIONS options, struct BulkInsertStateData *bulk)
 {
 	Oid types[] = {TEXTOID, TEXTOID};
 
@@ -206,14 +206,14 @@ move_file(Relation rel, const RelFileLocator *file)
 
 static void
 rewrite(Relation from, Relation to, Relation index, bool use_sort,
-		TransactionId oldest_xmin, TransactionId *xid_cutoff,
+		COMPAT_REWRITE_HORIZON_ARGS, TransactionId *xid_cutoff,
 		MultiXactId *multi_cutoff, double *rows, double *rows_removed,
 		double *rows_recently_dead)
 {
 }
 
 static void
-advance_horizons(Relation rel, struct VacuumParams *params,
+advance_horizons(Relation rel, COMPAT_VACUUM_PARAMS *params,
 				 BufferAccessStrategy strategy)
 {
 	compat_set_frozen_xid(rel, 0, 0, GetOldestNonRemovableTransactionId(rel));

@@ -5,8 +5,8 @@
 #ifndef SR_UTIL_COMPAT_H
 #define SR_UTIL_COMPAT_H
 
-#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 190000
-#error "stream_ring supports PostgreSQL 15 to 18"
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 200000
+#error "stream_ring supports PostgreSQL 15 to 19"
 #endif
 
 #if PG_VERSION_NUM >= 160000
@@ -55,6 +55,8 @@ extern PGDLLEXPORT void _PG_init(void);
 #endif
 
 #if PG_VERSION_NUM >= 170000
+#include "utils/wait_event.h"
+
 #define compat_wait_event(name) WaitEventExtensionNew(name)
 #define compat_json_lexer(json, bytes) \
 	makeJsonLexContextCstringLen(NULL, json, bytes, GetDatabaseEncoding(), true)
@@ -81,10 +83,6 @@ extern PGDLLEXPORT void _PG_init(void);
 	expand_generated_columns_in_expr(expression, rel, 1)
 #define compat_expand_columns(entry, index, columns) \
 	expandRTE(entry, index, 0, VAR_RETURNING_DEFAULT, -1, false, NULL, columns)
-#define compat_rewrite_relation(relid, params) \
-	cluster_rel(table_open(relid, AccessExclusiveLock), InvalidOid, params)
-#define compat_index_beginscan(heap, index, snapshot, keys) \
-	index_beginscan(heap, index, snapshot, NULL, keys, 0)
 #define compat_set_frozen_xid(rel, pages, tuples, xid) \
 	vac_update_relstats(rel, pages, tuples, 0, 0, false, xid, \
 						ReadNextMultiXactId(), NULL, NULL, false)
@@ -93,10 +91,6 @@ extern PGDLLEXPORT void _PG_init(void);
 #define compat_expand_virtual_columns(expression, rel) (expression)
 #define compat_expand_columns(entry, index, columns) \
 	expandRTE(entry, index, 0, -1, false, NULL, columns)
-#define compat_rewrite_relation(relid, params) \
-	cluster_rel(relid, InvalidOid, params)
-#define compat_index_beginscan(heap, index, snapshot, keys) \
-	index_beginscan(heap, index, snapshot, keys, 0)
 #define compat_set_frozen_xid(rel, pages, tuples, xid) \
 	vac_update_relstats(rel, pages, tuples, 0, false, xid, \
 						ReadNextMultiXactId(), NULL, NULL, false)
@@ -198,6 +192,126 @@ compat_column_has_no_nulls(Form_pg_attribute column, Snapshot snapshot)
 #define compat_backend_at(index) pgstat_get_local_beentry_by_index(index)
 #else
 #define compat_backend_at(index) pgstat_fetch_stat_local_beentry(index)
+#endif
+
+#if PG_VERSION_NUM >= 190000
+#define compat_index_beginscan(heap, index, snapshot, keys) \
+	index_beginscan(heap, index, snapshot, NULL, keys, 0, 0)
+#elif PG_VERSION_NUM >= 180000
+#define compat_index_beginscan(heap, index, snapshot, keys) \
+	index_beginscan(heap, index, snapshot, NULL, keys, 0)
+#else
+#define compat_index_beginscan(heap, index, snapshot, keys) \
+	index_beginscan(heap, index, snapshot, keys, 0)
+#endif
+
+/* The parameters of a table access method's callbacks. */
+#if PG_VERSION_NUM >= 190000
+#define COMPAT_INSERT_OPTIONS uint32
+#define COMPAT_DELETE_ARGS \
+	uint32 options, Snapshot snapshot, Snapshot crosscheck, bool wait, \
+		TM_FailureData *failure
+#define COMPAT_UPDATE_ARGS \
+	COMPAT_DELETE_ARGS, LockTupleMode *mode, COMPAT_UPDATE_INDEXES *indexes
+#define COMPAT_REWRITE_HORIZON_ARGS TransactionId oldest_xmin, Snapshot snapshot
+#define COMPAT_VACUUM_PARAMS const struct VacuumParams
+#else
+#define COMPAT_INSERT_OPTIONS int
+#define COMPAT_DELETE_ARGS \
+	Snapshot snapshot, Snapshot crosscheck, bool wait, \
+		TM_FailureData *failure, bool changing_partition
+#define COMPAT_UPDATE_ARGS \
+	Snapshot snapshot, Snapshot crosscheck, bool wait, \
+		TM_FailureData *failure, LockTupleMode *mode, \
+		COMPAT_UPDATE_INDEXES *indexes
+#define COMPAT_REWRITE_HORIZON_ARGS TransactionId oldest_xmin
+#define COMPAT_VACUUM_PARAMS struct VacuumParams
+#endif
+
+/*
+ * Building a jsonb value.  The state starts as zeros, and the push that closes
+ * the outermost array or object returns the whole.
+ */
+#if PG_VERSION_NUM >= 190000
+#include "utils/jsonb.h"
+
+typedef JsonbInState CompatJsonbState;
+
+static inline JsonbValue *
+compat_push_jsonb(CompatJsonbState *state, JsonbIteratorToken token,
+				  JsonbValue *value)
+{
+	pushJsonbValue(state, token, value);
+	return state->result;
+}
+#else
+typedef struct JsonbParseState *CompatJsonbState;
+
+#define compat_push_jsonb pushJsonbValue
+#endif
+
+/* A time that is out of range becomes an infinity, and raises no error. */
+#if PG_VERSION_NUM >= 190000
+#include "nodes/miscnodes.h"
+
+#define compat_date_to_timestamptz(date) \
+	date2timestamptz_safe(date, \
+						  (Node *) &(ErrorSaveContext){T_ErrorSaveContext})
+#define compat_timestamp_to_timestamptz(time) \
+	timestamp2timestamptz_safe( \
+		time, (Node *) &(ErrorSaveContext){T_ErrorSaveContext})
+#else
+#define compat_date_to_timestamptz(date) \
+	date2timestamptz_opt_overflow(date, &(int){0})
+#define compat_timestamp_to_timestamptz(time) \
+	timestamp2timestamptz_opt_overflow(time, &(int){0})
+#endif
+
+/*
+ * A tranche of LWLocks is made once, and named in each process.  From 19 its
+ * name is kept in shared memory, and so is given when it is made.
+ */
+#if PG_VERSION_NUM >= 190000
+#define compat_new_tranche(name) LWLockNewTrancheId(name)
+#define compat_name_tranche(id, name) ((void) 0)
+#else
+#define compat_new_tranche(name) LWLockNewTrancheId()
+#define compat_name_tranche(id, name) LWLockRegisterTranche(id, name)
+#endif
+
+#if PG_VERSION_NUM >= 190000
+#define COMPAT_SIGNAL_ARGUMENTS postgres_signal_arg, pg_siginfo
+#define compat_shared_hash ShmemInitHash
+#define compat_table_beginscan(rel, snapshot) \
+	table_beginscan(rel, snapshot, 0, NULL, 0)
+#define compat_array_begin(iterator, array, storage) \
+	array_iter_setup(iterator, array, (storage)->typlen, (storage)->typbyval, \
+					 (storage)->typalign)
+#define compat_array_next(iterator, isnull, index, storage) \
+	array_iter_next(iterator, isnull, index)
+
+/* Pruning may pin a page of the visibility map, for its caller to release. */
+#define compat_prune_page(rel, buffer) \
+	do \
+	{ \
+		Buffer map_page = InvalidBuffer; \
+\
+		heap_page_prune_opt(rel, buffer, &map_page, false); \
+		if (BufferIsValid(map_page)) \
+			ReleaseBuffer(map_page); \
+	} while (0)
+#else
+#define COMPAT_SIGNAL_ARGUMENTS postgres_signal_arg
+#define compat_shared_hash(name, entries, info, flags) \
+	ShmemInitHash(name, entries, entries, info, flags)
+#define compat_table_beginscan(rel, snapshot) \
+	table_beginscan(rel, snapshot, 0, NULL)
+#define compat_array_begin(iterator, array, storage) \
+	array_iter_setup(iterator, array)
+#define compat_array_next(iterator, isnull, index, storage) \
+	array_iter_next(iterator, isnull, index, (storage)->typlen, \
+					(storage)->typbyval, (storage)->typalign)
+#define compat_prune_page heap_page_prune_opt
 #endif
 
 #endif
