@@ -14,7 +14,7 @@ ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
 EXTENSION = stream_ring
 EXTVERSION := $(shell $(here)/test/tools/version)
 INSTALL_SQL = $(EXTENSION)--$(EXTVERSION).sql
-UPGRADE_SQL = $(patsubst sql/upgrade/%,$(EXTENSION)--%--$(EXTVERSION).sql,$(call sources,sql/upgrade/*))
+UPGRADE_SQL = $(patsubst sql/upgrade/%,$(EXTENSION)--%--$(EXTVERSION).sql,$(call sources,sql/upgrade/[0-9]*))
 DATA_built = $(INSTALL_SQL) $(UPGRADE_SQL)
 
 MODULE_big = stream_ring
@@ -45,8 +45,8 @@ endif
 $(INSTALL_SQL): $(call sources,sql/install/*.sql) sql/install
 	cat $(filter %.sql,$^) >$@
 
-$(UPGRADE_SQL): $(EXTENSION)--%--$(EXTVERSION).sql: sql/install sql/upgrade/% \
-		$(call sources,sql/install/*.sql sql/upgrade/*/*.sql test/tools/upgrade-script)
+$(UPGRADE_SQL): $(EXTENSION)--%--$(EXTVERSION).sql: \
+		$(call sources,sql/install sql/install/*.sql sql/upgrade/* sql/upgrade/*/*.sql test/tools/upgrade-script)
 	$(here)/test/tools/upgrade-script $* >$@
 
 $(OBJS): %.o: %.c Makefile

@@ -77,7 +77,7 @@ for my $release ([ '1.0.0', released_install('1.0.0') ], [ '1.1.0', released_ins
 	ask($old, 'ALTER SCHEMA stream_ring OWNER TO CURRENT_USER', 'shop');
 	like(error_of($old, $update, 'shop'), $unsafe, "while the role's function is there");
 	ask($old, 'ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO tenant, PUBLIC', 'shop');
-	ask($old, 'ALTER DEFAULT PRIVILEGES REVOKE ALL ON FUNCTIONS FROM PUBLIC', 'shop') if $version ne '1.0.0';
+	ask($old, 'ALTER DEFAULT PRIVILEGES REVOKE ALL ON FUNCTIONS FROM PUBLIC', 'shop');
 	is(sqlstate($old, "DROP FUNCTION stream_ring.format; $update", dbname => 'shop'), '00000', 'and then goes through');
 	is(ask($old, $rights, 'shop'), ask($node, $rights), 'default privileges neither add rights to what is new, nor take any');
 	$old->stop;

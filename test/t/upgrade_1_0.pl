@@ -142,6 +142,10 @@ like(
 	qr/^2BP01 .*materialized view (public[.])?stuck/s, 'what cannot be carried over is named, and not dropped');
 
 like(
+	error_of($node, 'BEGIN; CREATE VIEW orphan AS SELECT * FROM _save(); ALTER EXTENSION stream_ring UPDATE;'),
+	qr/^2BP01 .*view (public[.])?orphan/s, 'so is a view of what has gone');
+
+like(
 	error_of($node, "BEGIN; CREATE FUNCTION given() RETURNS void BEGIN ATOMIC SELECT publish('orders', '1'); END;
 		ALTER FUNCTION given OWNER TO stranger; ALTER EXTENSION stream_ring UPDATE;"),
 	qr/^42501 .*role stranger may not define its function (public[.])?given/s, 'so is a function whose owner may not create one');

@@ -262,8 +262,7 @@ sub pg_upgrade_ok
 =item released_install('1.0.0')
 
 The C<install_path> of an earlier release, or nothing if git's history is not
-here.  Write the call just so, since the runner builds the releases that it finds
-named in the tests.
+here.
 
 =cut
 

@@ -34,10 +34,15 @@ my $catalog = q{
 	SELECT pg_describe_object(classoid, objoid, objsubid), ARRAY(SELECT a::text FROM unnest(initprivs) a ORDER BY 1)
 		FROM pg_init_privs WHERE privtype = 'e';
 	SELECT oid::regprocedure, md5(pg_get_functiondef(oid)) FROM pg_proc WHERE (tableoid, oid) IN (TABLE members) AND prokind <> 'a';
-	SELECT oid::regclass, relreplident, reloptions, relrowsecurity, md5(pg_get_viewdef(oid)) FROM pg_class WHERE relnamespace::regnamespace::text ~ '^stream_';
+	SELECT oid::regclass, relpersistence, relreplident, reloptions, relrowsecurity, md5(pg_get_viewdef(oid)) FROM pg_class WHERE relnamespace::regnamespace::text ~ '^stream_';
 	SELECT attrelid::regclass, attnum, attname, format_type(atttypid, atttypmod), attnotnull, attcollation, pg_get_expr(adbin, adrelid)
 		FROM pg_attribute JOIN pg_class c ON c.oid = attrelid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
 		WHERE attnum > 0 AND (relnamespace::regnamespace::text ~ '^stream_' OR relname IN ('unused', 'bytes'));
+	SELECT oid::regtype, typtype, typinput, typoutput, typreceive, typsend, typlen, typbasetype::regtype,
+		ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder)
+		FROM pg_type t WHERE (tableoid, oid) IN (TABLE members);
+	SELECT castsource::regtype, casttarget::regtype, castfunc::regprocedure, castcontext, castmethod
+		FROM pg_cast WHERE (tableoid, oid) IN (TABLE members);
 	SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid IN (SELECT objid FROM members);
 	SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid IN (SELECT objid FROM members);
 	SELECT pg_get_triggerdef(oid), tgenabled FROM pg_trigger WHERE tgrelid IN (SELECT objid FROM members) AND NOT tgisinternal;

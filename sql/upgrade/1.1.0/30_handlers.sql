@@ -4,7 +4,6 @@
 
 DELETE FROM pg_depend d USING pg_depend marker
 WHERE marker.classid = 'pg_policy'::regclass AND marker.refclassid = 'pg_proc'::regclass
-  AND marker.refobjid = 'stream_ring_internal.consumer(text, regclass, regprocedure)'::regprocedure
+  AND marker.refobjid = to_regprocedure('stream_ring_internal.consumer(text, regclass, regprocedure)')
   AND (d.classid, d.objid, d.refclassid) = (marker.classid, marker.objid, marker.refclassid) AND d.refobjid <> marker.refobjid
-  AND d.objid IN (SELECT p.oid FROM pg_policy p JOIN pg_class c ON c.oid = p.polrelid JOIN pg_am a ON a.oid = c.relam
-                  WHERE a.amname = 'stream_ring');
+  AND d.objid IN (SELECT p.oid FROM pg_policy p JOIN stream_ring_update.streams s ON s.relid = p.polrelid);

@@ -1,22 +1,22 @@
 
 -- A user's view, rule, function body, default or policy refers to our functions
--- by OID, and most of them are about to get new ones.  Note the command that
--- defines each such object, while the names still lead to the old functions.
+-- and views by OID, and a step may retire those.  Note the command that defines
+-- each such object, while the names still lead to the old ones.
 
 -- The objects of users that need one of the extension's.
-CREATE VIEW stream_ring_1_0.dependents AS
+CREATE VIEW stream_ring_update.dependents AS
 WITH ours AS (
-  TABLE stream_ring_1_0.members
+  TABLE stream_ring_update.members
   UNION
   SELECT d.classid, d.objid FROM pg_depend d
-  WHERE d.deptype IN ('a', 'i') AND (d.refclassid, d.refobjid) IN (TABLE stream_ring_1_0.members)
+  WHERE d.deptype IN ('a', 'i') AND (d.refclassid, d.refobjid) IN (TABLE stream_ring_update.members)
 )
 SELECT DISTINCT d.classid, d.objid, (pg_identify_object(d.refclassid, d.refobjid, 0)).schema AS needed_schema
 FROM pg_depend d
 WHERE d.deptype = 'n' AND (d.refclassid, d.refobjid) IN (TABLE ours) AND (d.classid, d.objid) NOT IN (TABLE ours);
 
 -- With this search path every name is written with its schema.
-CREATE FUNCTION stream_ring_1_0.definition(classid oid, objid oid) RETURNS TABLE (owner oid, command text)
+CREATE FUNCTION stream_ring_update.definition(classid oid, objid oid) RETURNS TABLE (owner oid, command text)
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   SELECT c.relowner, regexp_replace(pg_get_ruledef(r.oid), '^CREATE', 'CREATE OR REPLACE')
   FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
@@ -37,6 +37,6 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   WHERE (p.tableoid, p.oid) = (classid, objid)
 $$;
 
-CREATE TABLE stream_ring_1_0.definitions USING heap AS
+CREATE TABLE stream_ring_update.definitions USING heap AS
 SELECT d.classid, d.objid, f.*
-FROM (SELECT DISTINCT classid, objid FROM stream_ring_1_0.dependents) d, stream_ring_1_0.definition(d.classid, d.objid) f;
+FROM (SELECT DISTINCT classid, objid FROM stream_ring_update.dependents) d, stream_ring_update.definition(d.classid, d.objid) f;

@@ -5,8 +5,8 @@
 
 INSERT INTO _budget
 SELECT n.* FROM stream_ring_1_0._budget o, jsonb_populate_record(NULL::_budget, to_jsonb(o)) n
-WHERE o.stream IN (SELECT relid FROM _stream);
+WHERE o.stream IN (SELECT relid FROM stream_ring_update.streams);
 
 INSERT INTO _logged_alert (stream, consumer, alert, since)
 SELECT stream, consumer, alert, since FROM stream_ring_1_0._logged_alert
-WHERE stream IN (SELECT relid FROM _stream);
+WHERE stream IN (SELECT relid FROM stream_ring_update.streams);
