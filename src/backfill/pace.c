@@ -46,7 +46,7 @@ note_if_slowest(StateCopy *copy, Consumer *consumer, const Progress *progress,
  * same.
  */
 static PacedBacklog
-measure_backlog(Stream *stream)
+slowest_backlog(Stream *stream)
 {
 	SlowestConsumer slowest = {.context = CurrentMemoryContext};
 	PacedBacklog backlog = {0};
@@ -118,7 +118,7 @@ pace_allow(Pacing *pace, Stream *stream)
 	const StreamSettings *settings = &stream->settings;
 	Allowance allowance = {MAX_CHUNK_EVENTS,
 						   Min(MAX_CHUNK_BYTES, settings->max_bytes / 8),
-						   .backlog = measure_backlog(stream)};
+						   .backlog = slowest_backlog(stream)};
 	TimestampTz now = GetCurrentTimestamp();
 	Lag lag = allowance.backlog.lag;
 	double most;

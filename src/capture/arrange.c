@@ -49,16 +49,16 @@ typedef struct Move
 } Move;
 
 /* The changes under one key, between two barriers. */
-typedef struct KeyRun
+typedef struct KeyGroup
 {
 	int64 key;
-	int epoch;
+	int section;
 	int count;
 	int allocated;
 	Change *changes;
 	int64 *arrivals;
 	Rank floor; /* of the last change that has been placed */
-} KeyRun;
+} KeyGroup;
 
 /* Records that are a rank and some bytes. */
 typedef struct Sorter
@@ -200,7 +200,7 @@ sort_by_key(PendingCursor *in, Sorter *by_key)
  * statement that has a barrier inside it began earlier, but is placed after it.
  */
 static int
-epoch_of(List *barriers, const Change *change, int64 arrival)
+section_of(List *barriers, const Change *change, int64 arrival)
 {
 	Rank rank = {change->table, change->place, arrival};
 	int low = 0;
@@ -229,66 +229,68 @@ put_move(Sorter *moves, Move move)
 
 /* Keeps a change at its place, unless its predecessor is at a later one. */
 static void
-place_change(KeyRun *run, int index, Sorter *moves)
+place_change(KeyGroup *group, int index, Sorter *moves)
 {
-	Rank own = {run->changes[index].place, run->arrivals[index]};
+	Rank own = {group->changes[index].place, group->arrivals[index]};
 
-	if (compare_ranks(&own, &run->floor) > 0)
-		run->floor = own;
+	if (compare_ranks(&own, &group->floor) > 0)
+		group->floor = own;
 	else
 	{
-		run->floor.minor++;
-		put_move(moves,
-				 (Move){.arrival = run->arrivals[index], .rank = run->floor});
+		group->floor.minor++;
+		put_move(moves, (Move){.arrival = group->arrivals[index],
+							   .rank = group->floor});
 	}
-	run->arrivals[index] = -1;
+	group->arrivals[index] = -1;
 }
 
-/* Places the changes that the run has gathered, and empties it. */
+/* Places the changes that the group has gathered, and empties it. */
 static void
-place_run(KeyRun *run, Sorter *moves, bool whole)
+place_group(KeyGroup *group, Sorter *moves, bool whole)
 {
-	int *order = palloc(run->count * sizeof(int));
-	int length = run->count;
+	int *order = palloc(group->count * sizeof(int));
+	int length = group->count;
 
-	for (int i = 0; i < run->count; i++)
+	for (int i = 0; i < group->count; i++)
 		order[i] = i;
-	if (whole && run->count > 1)
-		length = key_history_order(run->changes, run->count, order);
+	if (whole && group->count > 1)
+		length = key_history_order(group->changes, group->count, order);
 	for (int i = 0; i < length; i++)
-		place_change(run, order[i], moves);
-	for (int i = 0; i < run->count; i++)
+		place_change(group, order[i], moves);
+	for (int i = 0; i < group->count; i++)
 	{
-		if (run->arrivals[i] >= 0)
+		if (group->arrivals[i] >= 0)
 			put_move(moves,
-					 (Move){.arrival = run->arrivals[i], .dropped = true});
+					 (Move){.arrival = group->arrivals[i], .dropped = true});
 	}
-	run->count = 0;
+	group->count = 0;
 	pfree(order);
 }
 
-/* Changes come by moment, and stay so in the run. */
+/* Changes come by moment, and stay so in the group. */
 static void
-add_to_run(KeyRun *run, const Change *change, int64 arrival)
+add_to_group(KeyGroup *group, const Change *change, int64 arrival)
 {
-	if (run->count == run->allocated)
+	if (group->count == group->allocated)
 	{
-		run->allocated *= 2;
-		run->changes = repalloc(run->changes, run->allocated * sizeof(Change));
-		run->arrivals = repalloc(run->arrivals, run->allocated * sizeof(int64));
+		group->allocated *= 2;
+		group->changes =
+			repalloc(group->changes, group->allocated * sizeof(Change));
+		group->arrivals =
+			repalloc(group->arrivals, group->allocated * sizeof(int64));
 	}
-	run->changes[run->count] = *change;
-	run->arrivals[run->count++] = arrival;
+	group->changes[group->count] = *change;
+	group->arrivals[group->count++] = arrival;
 }
 
 /* Goes through the changes key by key, and sorts the moves that they need. */
 static void
 find_moves(Sorter *by_key, List *barriers, Sorter *moves)
 {
-	KeyRun run = {.key = -1,
-				  .allocated = 1,
-				  .changes = palloc(sizeof(Change)),
-				  .arrivals = palloc(sizeof(int64))};
+	KeyGroup group = {.key = -1,
+					  .allocated = 1,
+					  .changes = palloc(sizeof(Change)),
+					  .arrivals = palloc(sizeof(int64))};
 	bool whole = true;
 	const char *data;
 	Rank rank;
@@ -296,27 +298,27 @@ find_moves(Sorter *by_key, List *barriers, Sorter *moves)
 	while ((data = sorter_get(by_key, &rank)) != NULL)
 	{
 		Change change;
-		int epoch;
+		int section;
 
 		memcpy(&change, data, sizeof(change));
-		epoch = epoch_of(barriers, &change, rank.minor);
-		if (rank.major != run.key || epoch != run.epoch)
+		section = section_of(barriers, &change, rank.minor);
+		if (rank.major != group.key || section != group.section)
 		{
-			place_run(&run, moves, whole);
-			if (rank.major != run.key)
-				run.floor = (Rank){0};
-			run.key = rank.major;
-			run.epoch = epoch;
+			place_group(&group, moves, whole);
+			if (rank.major != group.key)
+				group.floor = (Rank){0};
+			group.key = rank.major;
+			group.section = section;
 			whole = true;
 		}
-		else if (run.count == MAX_LINKED_CHANGES)
+		else if (group.count == MAX_LINKED_CHANGES)
 		{
 			whole = false;
-			place_run(&run, moves, whole);
+			place_group(&group, moves, whole);
 		}
-		add_to_run(&run, &change, rank.minor);
+		add_to_group(&group, &change, rank.minor);
 	}
-	place_run(&run, moves, whole);
+	place_group(&group, moves, whole);
 	tuplesort_performsort(moves->sort);
 }
 

@@ -19,7 +19,7 @@
 
 #define NONE (-1)
 
-typedef struct History
+typedef struct KeyHistory
 {
 	const Change *changes; /* by moment */
 	int count;
@@ -29,7 +29,7 @@ typedef struct History
 	bool held;	  /* there is such a row, changed or not */
 	bool maybe_held;
 	bool deferrable;
-} History;
+} KeyHistory;
 
 /* An old or a new image, to be sorted next to its equals. */
 typedef struct Image
@@ -40,7 +40,7 @@ typedef struct Image
 
 /* Whether a version was written before the first of these changes. */
 static bool
-predates(const History *history, Birth birth)
+predates(const KeyHistory *history, Birth birth)
 {
 	return birth == BIRTH_EARLIER ||
 		   (birth != BIRTH_UNKNOWN &&
@@ -52,7 +52,7 @@ predates(const History *history, Birth birth)
  * Returns false if there are several, as when the key is not unique.
  */
 static bool
-find_original(History *history)
+find_original(KeyHistory *history)
 {
 	int first_taken = NONE;
 
@@ -94,7 +94,7 @@ compare_images(const void *a, const void *b)
 
 /* Links two changes as one row's, if the second could have seen the first. */
 static bool
-link_changes(History *history, int first, int second)
+link_changes(KeyHistory *history, int first, int second)
 {
 	if (history->changes[first].moment >= history->changes[second].moment)
 		return false;
@@ -106,7 +106,7 @@ link_changes(History *history, int first, int second)
 /* Links old images to the earliest equal ones that inserts, or updates, made.
  */
 static void
-link_equal_images(History *history, bool inserts)
+link_equal_images(KeyHistory *history, bool inserts)
 {
 	Image *made = palloc(history->count * sizeof(Image));
 	Image *taken = palloc(history->count * sizeof(Image));
@@ -140,7 +140,7 @@ link_equal_images(History *history, bool inserts)
 
 /* For a change whose old image no earlier one made. */
 static bool
-may_be_original(const History *history, const Change *change)
+may_be_original(const KeyHistory *history, const Change *change)
 {
 	return history->original == NONE &&
 		   (history->held || history->maybe_held ||
@@ -153,7 +153,7 @@ may_be_original(const History *history, const Change *change)
  * neither.
  */
 static bool
-link_the_rest(History *history)
+link_the_rest(KeyHistory *history)
 {
 	int open = 0;
 
@@ -188,7 +188,7 @@ follow(const int *links, int change)
 /* Appends the tenure that begins with first, if any.  Returns the new length.
  */
 static int
-append_tenure(const History *history, int first, int *order, int length)
+append_chain(const KeyHistory *history, int first, int *order, int length)
 {
 	for (int i = first; i != NONE; i = history->next[i])
 		order[length++] = i;
@@ -202,7 +202,7 @@ append_tenure(const History *history, int first, int *order, int length)
  * would replace that other row in a mirror, and its DELETE remove it.
  */
 static int
-order_tenures(const History *history, int *order)
+order_chains(const KeyHistory *history, int *order)
 {
 	int original_end = history->original == NONE
 						   ? NONE
@@ -210,7 +210,7 @@ order_tenures(const History *history, int *order)
 	bool original_stays = original_end == NONE
 							  ? history->held
 							  : history->changes[original_end].to != 0;
-	int length = append_tenure(history, history->original, order, 0);
+	int length = append_chain(history, history->original, order, 0);
 	int keeper = NONE;
 
 	for (int i = 0; i < history->count; i++)
@@ -226,10 +226,10 @@ order_tenures(const History *history, int *order)
 			keeper = follow(history->previous, i);
 		}
 		else if (!original_stays)
-			length = append_tenure(history, follow(history->previous, i), order,
-								   length);
+			length = append_chain(history, follow(history->previous, i), order,
+								  length);
 	}
-	return append_tenure(history, keeper, order, length);
+	return append_chain(history, keeper, order, length);
 }
 
 /*
@@ -240,7 +240,7 @@ order_tenures(const History *history, int *order)
 int
 key_history_order(const Change *changes, int count, int *order)
 {
-	History history = {.changes = changes, .count = count, .original = NONE};
+	KeyHistory history = {.changes = changes, .count = count, .original = NONE};
 	int length = NONE;
 
 	history.next = palloc(sizeof(int) * 2 * count);
@@ -255,7 +255,7 @@ key_history_order(const Change *changes, int count, int *order)
 		link_equal_images(&history, false);
 		link_equal_images(&history, true);
 		if (link_the_rest(&history))
-			length = order_tenures(&history, order);
+			length = order_chains(&history, order);
 	}
 	pfree(history.next);
 

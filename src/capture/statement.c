@@ -33,15 +33,15 @@ typedef struct Cascade
 } Cascade;
 
 /* A statement that has made its changes, and is firing its AFTER triggers. */
-typedef struct Finishing
+typedef struct FinishingQuery
 {
 	Moment moment;
 	Moment place; /* of its events among other rows' */
 	List *cascades;
 	MemoryContext context;
-} Finishing;
+} FinishingQuery;
 
-static Finishing *innermost;
+static FinishingQuery *innermost;
 static Moment latest_captured; /* in this transaction */
 
 /* While a trigger fires, the active snapshot is its statement's. */
@@ -212,10 +212,10 @@ note_cascade(QueryDesc *query)
 static void
 finish_writer(QueryDesc *query, ExecutorFinish_hook_type finish)
 {
-	Finishing *outer = innermost;
-	Finishing finishing = {.moment =
-							   MomentOfCommand(query->estate->es_output_cid),
-						   .context = query->estate->es_query_cxt};
+	FinishingQuery *outer = innermost;
+	FinishingQuery finishing = {
+		.moment = MomentOfCommand(query->estate->es_output_cid),
+		.context = query->estate->es_query_cxt};
 
 	finishing.place = query->plannedstmt->hasModifyingCTE
 						  ? finishing.moment
