@@ -5,8 +5,8 @@
  * A position is a key, so it stays good from one snapshot to the next, through
  * updates and rewrites.  It also holds the last key that the table had at the
  * start, so that the reading ends however fast rows are added.  It can be kept
- * for any time, so it begins with a signature of all that gave the keys their
- * form and their order, and is void once that has changed.
+ * for any time, so it begins with a signature of the key's index, types and
+ * collations, and is invalid once any of those has changed.
  */
 #include "postgres.h"
 
@@ -244,7 +244,7 @@ write_position(const KeyScan *scan, const Datum *after, bool inclusive)
 
 /*
  * Goes on from a position, or with NULL starts at the first row.  Returns
- * false, and will find no row, if the position is void.
+ * false, and will find no row, if the position has another signature.
  */
 bool
 key_scan_begin(KeyScan *scan, Relation table, Relation index, Snapshot snapshot,
@@ -309,7 +309,7 @@ key_scan_position(const KeyScan *scan, const Datum *key)
 	return write_position(scan, key, true);
 }
 
-/* Whether after precedes through in the index. */
+/* Whether scan->after comes before scan->through in the index. */
 static bool
 is_before_the_end(const KeyScan *scan)
 {
@@ -325,8 +325,7 @@ is_before_the_end(const KeyScan *scan)
 	return false;
 }
 
-/* Returns the position after the last row found, or NULL if the table is done.
- */
+/* Ends the scan.  Returns where to go on from, or NULL if the table is done. */
 bytea *
 key_scan_end(KeyScan *scan)
 {

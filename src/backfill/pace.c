@@ -74,8 +74,8 @@ slowest_backlog(Stream *stream)
 }
 
 /*
- * The largest backlog.  Besides the count bound there is the age bound: what
- * the consumer cannot be expected to drain in a quarter of that could expire.
+ * The most events that the backlog may have: half of max_events, and no more
+ * than the consumer drains in a quarter of retention_seconds, lest they expire.
  */
 static double
 most_events(const Pacing *pace, const StreamSettings *settings, const Lag *lag,
@@ -91,7 +91,7 @@ most_events(const Pacing *pace, const StreamSettings *settings, const Lag *lag,
 	return Max(most, 1);
 }
 
-/* A reader that keeps its own position cannot be waited for. */
+/* With no consumer to wait for, warns once that rows are being evicted. */
 static void
 warn_if_overflowing(Pacing *pace, const Stream *stream)
 {
@@ -142,7 +142,7 @@ pace_allow(Pacing *pace, Stream *stream)
 	return allowance;
 }
 
-/* Whether this much more leaves a quarter of each bound, or has it all. */
+/* Is a quarter of each bound left after this?  An empty backlog takes any. */
 static bool
 leaves_room(const StreamSettings *settings, Lag lag, int64 events, int64 bytes)
 {

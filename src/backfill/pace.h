@@ -11,7 +11,7 @@
 
 #define STALLED_COMMIT "a commit that has stalled"
 
-/* Of one call of backfill. */
+/* What one call of backfill has published, and how it has fared. */
 typedef struct Pacing
 {
 	TimestampTz began;
@@ -28,7 +28,7 @@ typedef struct Pacing
 /* What the slowest consumer has yet to take. */
 typedef struct PacedBacklog
 {
-	const char *blame; /* NULL: there is no consumer */
+	const char *blame; /* what to wait for; NULL: no consumer */
 	Lag lag;
 	Mark head; /* the stream's, when this was measured */
 } PacedBacklog;

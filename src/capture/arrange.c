@@ -2,10 +2,10 @@
  * arrange.c
  *	  Putting a transaction's events in an order that reproduces its tables.
  *
- * Each event has a place: for a change, the one in its note, and for anything
- * else, that of the latest change before it.  A change moves to a later place
- * where key_history.c says that it must follow another.  It takes three sorts,
- * each of which spills to disk past work_mem:
+ * Events are sorted by place (see change.h), and then by arrival, which is the
+ * order they were published in.  One that no trigger made takes the highest
+ * place so far.  A change moves later if key_history.c says that it must follow
+ * another.  It takes three sorts, which spill to disk past work_mem:
  *
  * 1. the notes by key, to find the events that move;
  * 2. those moves by arrival, to meet their events on a second reading;
@@ -32,7 +32,7 @@
  */
 #define MAX_LINKED_CHANGES 250000
 
-/* A position in a sort: three numbers, none negative, the first foremost. */
+/* A sort key: three numbers, none negative, compared in this order. */
 typedef struct Rank
 {
 	int64 major;
@@ -40,7 +40,7 @@ typedef struct Rank
 	int64 minor;
 } Rank;
 
-/* Where an event goes instead of to its own place. */
+/* Says that an event is sorted at another rank than its own, or left out. */
 typedef struct Move
 {
 	int64 arrival;
@@ -157,8 +157,7 @@ read_change(const PendingEvent *pending, Change *change)
 	return true;
 }
 
-/* Sorts the changes that have a key.  Returns the barriers, by table and time.
- */
+/* Sorts the changes that have a key.  Returns barriers, by table and moment. */
 static List *
 sort_by_key(PendingCursor *in, Sorter *by_key)
 {
@@ -196,8 +195,9 @@ sort_by_key(PendingCursor *in, Sorter *by_key)
 }
 
 /*
- * A number that is the same for a table's changes with no barrier between.  A
- * statement that has a barrier inside it began earlier, but is placed after it.
+ * Counts the barriers that sort before a change, so that a table's changes get
+ * the same number if no barrier lies between them.  It goes by place, since a
+ * statement with a barrier inside it began earlier but is reported after it.
  */
 static int
 section_of(List *barriers, const Change *change, int64 arrival)
@@ -322,7 +322,7 @@ find_moves(Sorter *by_key, List *barriers, Sorter *moves)
 	tuplesort_performsort(moves->sort);
 }
 
-/* Its arrival is -1 once there are no more. */
+/* The next move, or one with arrival -1 once there are no more. */
 static Move
 next_move(Sorter *moves)
 {
@@ -335,8 +335,7 @@ next_move(Sorter *moves)
 	return move;
 }
 
-/* The struct goes first.  Of its pointers, only whether they are NULL counts.
- */
+/* Writes the struct, and then the bytes that its pointers lead to. */
 static void
 put_event(Sorter *by_place, Rank rank, const PendingEvent *pending)
 {
@@ -349,8 +348,7 @@ put_event(Sorter *by_place, Rank rank, const PendingEvent *pending)
 	sorter_put(by_place);
 }
 
-/* Points a field that put_event has copied at its bytes, and steps over them.
- */
+/* Points a non-NULL field at the bytes that put_event wrote, and skips them. */
 static void
 relocate(const char **field, const char **data, size_t bytes)
 {
@@ -359,7 +357,7 @@ relocate(const char **field, const char **data, size_t bytes)
 	*data += bytes;
 }
 
-/* The reverse of put_event. */
+/* Reads an event that put_event has written.  It points into the record. */
 static PendingEvent
 event_from(const char *data)
 {
@@ -406,7 +404,7 @@ sort_by_place(const PendingEvents *events, Sorter *moves, Sorter *by_place)
 	tuplesort_performsort(by_place->sort);
 }
 
-/* A PendingArranger. */
+/* A PendingArranger: at commit, copies the events in their final order. */
 void
 arrange_changes(Stream *stream, PendingCursor *in, PendingEvents *out)
 {

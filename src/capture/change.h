@@ -13,20 +13,20 @@
 /* Another row may have had the key first, and there is no index to ask. */
 #define CHANGE_MAYBE_HELD 0x02
 
-/* An image that equals no other, as of the old row that a trigger lacks. */
+/* The image of an old row that the trigger cannot see.  Real images are odd. */
 #define IMAGE_UNKNOWN 2
 
 /*
- * A change turns one image of the row under its key into another, and 0 stands
- * for no row.  With neither image it is a barrier, such as TRUNCATE, across
- * which the table's other changes do not move.
+ * from and to are images: hashes of the row before and after, or 0 for no row.
+ * A change with neither is a barrier, such as TRUNCATE.  Sorting never moves
+ * the table's other changes across a barrier.
  */
 typedef struct Change
 {
 	uint64 from;
 	uint64 to;
 	Moment moment; /* of the command that made it */
-	Moment place;  /* where it goes, if its key's other changes allow */
+	Moment place;  /* what it is sorted by; see moment_for_readers */
 	Oid table;
 	Birth from_birth; /* of the old version, if known */
 	Birth held_since; /* what key_index_held_since said, if it was asked */

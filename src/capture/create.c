@@ -27,7 +27,7 @@
 #include "capture/restore_order.h"
 #include "util/compat.h"
 
-/* Column privileges do not do: the table may gain columns, or another key. */
+/* Requires SELECT on the whole table, since it may gain columns later. */
 void
 capture_check_readable(Oid relid)
 {
@@ -54,7 +54,7 @@ capture_check_readable(Oid relid)
 			 errhint("Ask the table's owner to create the trigger.")));
 }
 
-/* capture_table refuses this; a trigger written by hand may mean it. */
+/* Only warns, since the author of a hand-written trigger may intend this. */
 static void
 warn_of_excluded_key(Relation rel, const CaptureDefinition *definition)
 {
@@ -105,9 +105,9 @@ admit_trigger(Oid relid, const Trigger *trigger)
 }
 
 /*
- * A partition's copy of a trigger has its parent's authority, so whoever adds
- * a partition needs no rights on the stream, and waits for no lock on it.  To
- * drop the stream takes a lock on the parent trigger.
+ * A partition's copy of a trigger is allowed if its parent was.  So whoever
+ * adds a partition needs no rights on the stream, and takes no lock on it.
+ * Dropping the stream locks the parent trigger, so a lock on that is enough.
  */
 static void
 admit_clone(Oid parent_oid, const Trigger *trigger)
@@ -124,8 +124,7 @@ admit_clone(Oid parent_oid, const Trigger *trigger)
 		capture_trigger_depend_on(trigger->tgoid, stream_relid);
 }
 
-/* Called for every trigger that is created or replaced, whatever its function.
- */
+/* Called for each trigger that is created or replaced, whatever it calls. */
 void
 capture_trigger_created(Oid trigger_oid)
 {

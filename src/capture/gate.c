@@ -2,13 +2,14 @@
  * gate.c
  *	  Keeping a backfill's rows ahead of newer changes to them.
  *
- * A backfill locks no row, so a writer can change one that it has just read.
- * Every transaction with captured changes passes the stream's gate before it
- * stores them.  A backfill closes the gate, looks once more at its rows,
- * stores them, and opens it.  A writer that changes a row after that look is
- * then behind it in the stream.  One that did so before has left its mark on
- * the row, and has either passed already or will come later; to tell which,
- * each holds a second lock from the gate to the end of its commit.
+ * A backfill locks no row, so a writer can change one that it has just read,
+ * and the stale copy must not follow that change in the stream.  The gate is a
+ * lock that every transaction with captured changes takes in share mode, and
+ * releases, before it stores them.  A backfill takes it exclusively, checks its
+ * rows again, stores them, and releases it.  A writer that changes a row after
+ * the check is therefore stored later.  One that did so before shows as the
+ * row's xmax, and may have passed the gate already.  To let the backfill tell,
+ * each writer holds a second lock from the gate to the end of its commit.
  *
  * Every writer of the stream's tables waits while the gate is closed.  So it is
  * closed only by a transaction that runs no user's code, and that waits for no
@@ -55,8 +56,7 @@ gate_pass(Oid stream)
 	LockRelease(&gate, ShareLock, false);
 }
 
-/* It stays closed until gate_open, or until this transaction has stored its
- * events. */
+/* Keeps writers waiting until gate_open, or until our own events are stored. */
 void
 gate_close(Oid stream)
 {

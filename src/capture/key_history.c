@@ -7,11 +7,11 @@
  * turn: a statement can insert a key that one inside it has deleted, and under
  * a deferrable constraint two rows can hold it at once.
  *
- * So the changes are linked into tenures, each one row's stay under the key,
- * by matching each old image with an earlier new one.  Tenures are then
- * reported whole: first the row that had the key before, and last the one that
- * keeps it.  Rows with equal images may be mistaken for each other, which no
- * reader can tell.
+ * So the changes are linked into chains, one for each row that has had the key,
+ * by matching each old image with an earlier new one.  Each chain is then
+ * reported whole: first that of the row which had the key before, called the
+ * original, and last that of the row which keeps it.  Rows with equal images
+ * may be mistaken for each other, which no reader can tell.
  */
 #include "postgres.h"
 
@@ -74,8 +74,7 @@ find_original(KeyHistory *history)
 		history->original = i;
 	}
 
-	/* Under an immediate constraint no other row can enter until it has left.
-	 */
+	/* With an immediate constraint, the first row changed is the original. */
 	if (history->original == NONE && history->held && !history->deferrable)
 		history->original = first_taken;
 	return true;
@@ -103,8 +102,7 @@ link_changes(KeyHistory *history, int first, int second)
 	return true;
 }
 
-/* Links old images to the earliest equal ones that inserts, or updates, made.
- */
+/* Links old images to the earliest equal new ones, of inserts or of updates. */
 static void
 link_equal_images(KeyHistory *history, bool inserts)
 {
@@ -138,7 +136,7 @@ link_equal_images(KeyHistory *history, bool inserts)
 	pfree(taken);
 }
 
-/* For a change whose old image no earlier one made. */
+/* Can a change whose old image no earlier one made be the original row's? */
 static bool
 may_be_original(const KeyHistory *history, const Change *change)
 {
@@ -176,7 +174,7 @@ link_the_rest(KeyHistory *history)
 	return true;
 }
 
-/* The first or the last change of a tenure, given previous or next. */
+/* The first or the last change of a chain, given previous or next. */
 static int
 follow(const int *links, int change)
 {
@@ -185,8 +183,7 @@ follow(const int *links, int change)
 	return change;
 }
 
-/* Appends the tenure that begins with first, if any.  Returns the new length.
- */
+/* Appends the chain that begins at first, if any.  Returns the new length. */
 static int
 append_chain(const KeyHistory *history, int first, int *order, int length)
 {
@@ -196,7 +193,7 @@ append_chain(const KeyHistory *history, int first, int *order, int length)
 }
 
 /*
- * Lays the tenures end to end, or returns NONE if no order makes sense of them.
+ * Lays the chains end to end, or returns NONE if no order makes sense of them.
  *
  * A row that came and went while another kept the key is left out.  Its INSERT
  * would replace that other row in a mirror, and its DELETE remove it.
@@ -250,8 +247,7 @@ key_history_order(const Change *changes, int count, int *order)
 
 	if (find_original(&history))
 	{
-		/* An updated row is there for sure; an inserted one may be yet to come.
-		 */
+		/* Updates first, since an INSERT may have run after a later command. */
 		link_equal_images(&history, false);
 		link_equal_images(&history, true);
 		if (link_the_rest(&history))

@@ -152,7 +152,7 @@ capture_options_read(const Trigger *trigger)
 	return options;
 }
 
-/* The reverse: the arguments, as C strings. */
+/* Turns options into a trigger's arguments, as C strings. */
 List *
 capture_options_write(const CaptureOptions *options)
 {
@@ -296,9 +296,9 @@ columns_in_root_order(Relation rel, Oid root)
 }
 
 /*
- * Events name the root of a partitioned table, unless capture_table was given
- * one of its partitions: they then name that.  A partition that is being
- * detached concurrently is still its table's, until the ALTER event says not.
+ * Lists the table and its ancestors, up to the one that events name.  That is
+ * the root, unless capture_table was given a partition.  A partition that is
+ * being detached concurrently counts as attached until the ALTER event.
  */
 static List *
 read_lineage(Relation rel, const Trigger *trigger, bool managed)
@@ -334,7 +334,7 @@ capture_default_key(const CaptureOptions *options, List *primary_key,
 	return primary_key;
 }
 
-/* Part of a key is no key, so the primary key takes the place of such a one. */
+/* Forgets key= if one of its columns is gone, in favour of the primary key. */
 bool
 capture_options_drop_broken_key(CaptureOptions *options, Oid relid)
 {

@@ -34,10 +34,10 @@ typedef struct Barrier
 
 void (*order_report_lapse)(Oid stream, Oid table, const char *cause);
 
-/* In TopTransactionContext.  What is rolled back only makes them cautious. */
+/* In TopTransactionContext.  Rolled-back changes only cause extra sorts. */
 static List *orders;
 
-/* Lasts as long as the transaction. */
+/* Finds or creates a stream's StreamOrder, which lasts for the transaction. */
 StreamOrder *
 order_of(Oid relid)
 {
@@ -94,13 +94,13 @@ find_barrier(const StreamOrder *order, Oid table)
 }
 
 /*
- * Changes are arranged only between two barriers, so a lapse is recorded for
- * one that may need to cross the latest.  There are two ways to that.
+ * Sorting never moves a change across a barrier.  If a change may belong on the
+ * other side of the latest one, this records that the table needs a backfill.
  *
- * A statement can call a function that truncates a partition of its table, or
- * renames a column.  Its own events are right only if they simply follow.  Or
- * two rows share a deferrable key at the barrier, and now one of them leaves
- * it.
+ * That happens in two ways.  A statement calls a function that truncates a
+ * partition of its table or renames a column, and the statement's own events
+ * cannot simply follow that.  Or two rows shared a deferrable key at the
+ * barrier, and now one of them gives it up.
  */
 static void
 check_barrier(StreamOrder *order, const Change *change, const Trigger *trigger)
@@ -153,8 +153,8 @@ order_publish(Stream *stream, const Event *event, const Change *change,
 }
 
 /*
- * Whether a trigger is yet to fire, as one is for a key that two rows have.  A
- * table that has just been truncated has its own under way, but no rows.
+ * Whether the table has AFTER triggers pending, as it does while two rows share
+ * a deferrable key.  An empty table, as after TRUNCATE, does not count.
  */
 static bool
 awaits_checks(Oid table)
@@ -208,8 +208,8 @@ order_latest_barrier(const StreamOrder *order, Oid table)
 }
 
 /*
- * Runs before the transaction's events are stored.  One that has changed no row
- * can overtake none of a backfill's, and so need not wait for that.
+ * Passes the gate (gate.c) of each stream before the events are stored.  If the
+ * transaction has changed no row, it cannot make a backfill's copy stale.
  */
 void
 order_pre_commit(void)

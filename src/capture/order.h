@@ -17,15 +17,14 @@ typedef struct StreamOrder
 	Moment latest_row;	   /* that is, of any change but a barrier */
 	Moment latest_removal; /* of a row from its key */
 	List *barriers;
-	Moment moving; /* a row has left its partition then, and is yet to arrive */
+	Moment moving; /* when a row left a partition, until its INSERT is seen */
 	Oid last_trigger;
 	bool last_was_late; /* it is a statement trigger, or a deferrable one */
 	bool any_inserted;
 	bool any_deferrable; /* some change had CHANGE_DEFERRABLE */
 } StreamOrder;
 
-/* Records that a table's mirrors need a backfill.  Set by migration/command.c.
- */
+/* Records that a table needs a backfill.  Set by a layer above this one. */
 extern void (*order_report_lapse)(Oid stream, Oid table, const char *cause);
 
 extern StreamOrder *order_of(Oid relid);

@@ -129,7 +129,7 @@ plan_columns(CapturePlan *plan, TupleDesc desc, List *attnums)
 	}
 }
 
-/* An index that one partition has by itself does not guard against the rest. */
+/* An index on one partition alone lets other partitions have the same key. */
 static KeyGuard
 key_guard_of(Relation rel, const CaptureDefinition *definition)
 {
@@ -178,8 +178,7 @@ plan_virtual_columns(Relation rel, List *attnums)
 	return columns;
 }
 
-/* The dependency keeps the name on this stream for as long as the trigger
- * lasts. */
+/* Checks the stream.  The trigger's dependency keeps it from being replaced. */
 static void
 plan_stream(CapturePlan *plan, const Trigger *trigger)
 {
@@ -279,7 +278,7 @@ trigger_is_current(Relation rel, const Trigger *trigger)
 	return false;
 }
 
-/* A plan that a change may have overtaken while it was built is used once. */
+/* Caches the new plan, unless the catalogs changed while it was being built. */
 static CapturePlan *
 build_and_keep_plan(Relation rel, const Trigger *trigger)
 {
@@ -301,8 +300,7 @@ build_and_keep_plan(Relation rel, const Trigger *trigger)
 	return plan;
 }
 
-/* The plan lasts until capture_plan_release, which must follow even an error.
- */
+/* The caller must call capture_plan_release afterwards, even after an error. */
 CapturePlan *
 capture_plan_acquire(Relation rel, const Trigger *trigger)
 {

@@ -70,7 +70,7 @@ find_dependency(Oid trigger, Oid partition, bool delete)
 	return found;
 }
 
-/* For a partition's copy of a trigger, which has just been made. */
+/* Makes the top trigger depend on the partition that has a new copy of it. */
 void
 restore_order_add(CaptureTrigger *clone)
 {
@@ -81,7 +81,7 @@ restore_order_add(CaptureTrigger *clone)
 		capture_trigger_depend_on(top, clone->relid);
 }
 
-/* Undoes that.  Does nothing for a trigger that is no partition's copy. */
+/* Undoes restore_order_add, if the trigger is a partition's copy. */
 static void
 remove_dependency(CaptureTrigger *trigger)
 {
@@ -186,8 +186,7 @@ before_drop(const DropStmt *drop)
 		release_all_of(schemas, NIL);
 }
 
-/* DROP OWNED takes the roles' tables, and with CASCADE those in their schemas.
- */
+/* DROP OWNED drops the roles' tables, and may cascade to their schemas'. */
 static void
 before_drop_owned(const DropOwnedStmt *drop)
 {

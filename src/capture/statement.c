@@ -72,7 +72,7 @@ moment_of_row(const TriggerData *data)
 								  : MomentOfCommand(birth - 1);
 }
 
-/* The birth of the first row version that this transaction has left there. */
+/* When this transaction wrote the earliest row version that the table has. */
 static Birth
 first_birth(Oid relid)
 {
@@ -98,8 +98,8 @@ first_birth(Oid relid)
 }
 
 /*
- * A TRUNCATE's other triggers may have written to the table, before it was
- * emptied or after.  Only what came after is there now.
+ * Other triggers of a TRUNCATE may have written rows, before the table was
+ * emptied or after.  It belongs just before the first write that has survived.
  */
 Moment
 moment_of_truncate(Relation rel)
@@ -121,9 +121,10 @@ moment_of_truncate(Relation rel)
 }
 
 /*
- * Where a change goes among those to other rows.  A statement that runs while
- * another is under way has the higher id, yet it usually comes first: a BEFORE
- * trigger, or a function among the values, makes the parent of a new row.
+ * The moment by which a change is sorted among other rows'.  A nested statement
+ * has a higher command id than the outer one, yet readers usually need it
+ * first, as when a BEFORE trigger inserts the parent of the new row.  So the
+ * outer statement's changes go after all that was captured inside it.
  */
 Moment
 moment_for_readers(Relation rel, Moment moment)
@@ -138,8 +139,7 @@ moment_for_readers(Relation rel, Moment moment)
 	return moment;
 }
 
-/* For a statement trigger that is about to read one of its transition tables.
- */
+/* For a statement trigger, before it reads one of its transition tables. */
 void
 row_commands_begin(RowCommands *commands, const TriggerData *data,
 				   Tuplestorestate *rows)
@@ -186,7 +186,7 @@ row_commands_next(RowCommands *commands)
 	return commands->moment;
 }
 
-/* A statement that leaves its triggers to the one that it runs under. */
+/* Notes how many rows a foreign key's cascade added to a transition table. */
 static void
 note_cascade(QueryDesc *query)
 {
@@ -208,7 +208,10 @@ note_cascade(QueryDesc *query)
 	MemoryContextSwitchTo(caller_context);
 }
 
-/* What runs inside a statement that writes in WITH usually reads its result. */
+/*
+ * Fires a writing statement's AFTER triggers.  If it writes in WITH, nested
+ * statements usually read what it wrote, so its changes stay ahead of theirs.
+ */
 static void
 finish_writer(QueryDesc *query, ExecutorFinish_hook_type finish)
 {

@@ -10,8 +10,8 @@
 #include "utils/tuplestore.h"
 
 /*
- * A point in the transaction.  Each command has one, and there is one more
- * between every two, for a TRUNCATE.
+ * A position in the transaction, made from a command id.  Commands have the
+ * even numbers, so that a TRUNCATE can be put between any two.
  */
 typedef int64 Moment;
 

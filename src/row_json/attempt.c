@@ -10,8 +10,7 @@
 #include "row_json/attempt.h"
 #include "util/subtransaction.h"
 
-/* A cancel or a deadlock comes from outside, and says nothing about the value.
- */
+/* A cancel or a deadlock is not the value's fault, and must fail the write. */
 static bool
 is_about_the_value(const ErrorData *error)
 {

@@ -25,8 +25,7 @@
 #include "row_json/row_json_key.h"
 #include "util/compat.h"
 
-/* An array if it has an element, a composite if it has fields, else a scalar.
- */
+/* Of an array if element is set, a composite if fields is, else a scalar. */
 typedef struct ValueFormat
 {
 	ScalarFormat scalar;

@@ -42,7 +42,7 @@ is_citext(Oid type)
 	return result;
 }
 
-/* A declared scale or length has given equal values one spelling already. */
+/* With a typmod, equal numerics and chars are padded alike already. */
 static KeySpelling
 spelling_of(Oid type, int32 typmod, Oid collation)
 {
@@ -91,7 +91,7 @@ key_spelling_init(ScalarFormat *format, int32 typmod, Oid collation)
 		format->spelling = SPELL_AS_IS;
 }
 
-/* For values, as under a case-insensitive collation, with no common form. */
+/* Writes a hash, for values with no common form, as under some collations. */
 static void
 write_hash(JsonWriter *out, ScalarFormat *format, Datum value)
 {

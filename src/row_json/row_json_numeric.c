@@ -109,8 +109,7 @@ json_write_numeric(JsonWriter *out, const struct varlena *number, bool trim)
 		json_trim_fractions(out, start);
 }
 
-/* Writes the child that lies at *offset of its container's data, and steps on.
- */
+/* Writes the child at *offset of its container's data, and advances *offset. */
 static inline void
 write_child(JsonWriter *out, JEntry entry, char *data, uint32 *offset,
 			bool trim)

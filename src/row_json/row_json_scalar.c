@@ -114,8 +114,7 @@ kind_of_type(Oid type)
 	}
 }
 
-/* A format that writes any value, an array too, as a string in its text form.
- */
+/* Makes a format that writes any value, even an array, in its text form. */
 void
 scalar_format_init_text(ScalarFormat *format, Oid type)
 {
@@ -199,8 +198,7 @@ write_float8(JsonWriter *out, float8 value)
 	write_number(out, number, isfinite(value));
 }
 
-/* As in the C locale.  Pinning lc_monetary would reload the locale each time.
- */
+/* As in the C locale.  Setting lc_monetary would reload a locale each time. */
 static void
 write_money(JsonWriter *out, Cash value)
 {
@@ -268,8 +266,7 @@ write_datetime(JsonWriter *out, Datum value, Oid type)
 	write_quote(out);
 }
 
-/* Calls the format's cast or output function under settings that lose nothing.
- */
+/* Calls a cast or an output function under settings that lose no detail. */
 static Datum
 call_pinned(JsonWriter *out, ScalarFormat *format, FmgrInfo *function,
 			Datum value)

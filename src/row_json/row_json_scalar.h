@@ -37,7 +37,7 @@ typedef enum KeySpelling
 {
 	SPELL_AS_IS,
 	SPELL_TRIMMED, /* no zeros at the end of a fraction */
-	SPELL_JSONB,   /* likewise, for each number inside */
+	SPELL_JSONB,   /* each number inside is trimmed */
 	SPELL_UNPADDED,
 	SPELL_LOWER,
 	SPELL_UNSIGNED_ZERO,

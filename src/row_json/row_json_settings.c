@@ -26,7 +26,7 @@ pin_setting(int *level, const char *name, const char *value)
 					  true, 0, false);
 }
 
-/* Returns the level to unpin.  Styles that are right already cost nothing. */
+/* Overrides these groups of settings.  Returns the level for unpin_settings. */
 int
 pin_settings(int groups)
 {

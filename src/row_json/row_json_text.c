@@ -11,7 +11,7 @@
 #include "util/compat.h"
 #include "util/json_check.h"
 
-/* Copies bytes, but no more than it takes to overflow. */
+/* Copies bytes, but only enough of a huge value to exceed max_bytes. */
 static void
 write_bytes(JsonWriter *out, const char *data, size_t bytes)
 {
@@ -36,8 +36,7 @@ json_write_json(JsonWriter *out, const text *json)
 	json_check_written(out, start);
 }
 
-/* Sets refused if the valid JSON written from start on breaks a stream's
- * limits. */
+/* Sets out->refused if a stream would refuse the JSON from start on. */
 void
 json_check_written(JsonWriter *out, int start)
 {

@@ -19,7 +19,7 @@ typedef struct JsonWriter
 	int max_bytes;
 
 	bool bare; /* write a string as ->> returns it: no quotes, no escapes */
-	bool utc; /* the same for every writer, whatever its time zone and rights */
+	bool utc;  /* for keys and headers: ignore the session's zone and rights */
 	bool strict;	  /* write only what a JSON stream accepts */
 	bool refused;	  /* strict was set, and a json value broke it */
 	bool cast_failed; /* a cast to json could not convert a value */

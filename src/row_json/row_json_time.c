@@ -95,7 +95,7 @@ encode_usual(char *out, Timestamp time, bool with_zone, bool utc)
 	return field(out, ':', minutes % MINS_PER_HOUR);
 }
 
-/* Without quotes. */
+/* Writes a date, a timestamp or a timestamptz, without quotes. */
 void
 json_write_time(JsonWriter *out, Datum value, Oid type)
 {

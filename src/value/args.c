@@ -84,7 +84,7 @@ arg_limit(FunctionCallInfo fcinfo, int arg, const char *name, int64 if_null)
 			   : arg_in_range(PG_GETARG_INT64(arg), name, 1, PG_INT64_MAX);
 }
 
-/* Takes seconds.  Infinity is as good as a century. */
+/* An argument in seconds, as microseconds.  It is capped at MAX_SECONDS. */
 int64
 arg_usecs(FunctionCallInfo fcinfo, int arg, const char *name,
 		  double min_seconds, double if_null)
@@ -165,7 +165,7 @@ result_interval(Output *result, double usecs, bool present)
 	result_add(result, IntervalPGetDatum(interval), present);
 }
 
-/* Returns what the function should. */
+/* Ends a row, and returns the Datum that the SQL function should return. */
 Datum
 result_end_row(Output *result)
 {

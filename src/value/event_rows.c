@@ -50,7 +50,7 @@ rows_fill(RowSpace *space, const StoredEvent *stored, Datum *values,
 		make_varlena(&space->payload, event->payload, event->payload_bytes);
 }
 
-/* The columns that come last, good until the next call. */
+/* The columns headers, txn and last_in_txn, good until the next call. */
 void
 rows_fill_trailing(RowSpace *space, const StoredEvent *stored, Datum *values,
 				   bool *nulls)

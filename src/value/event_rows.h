@@ -8,7 +8,7 @@
 #include "value/args.h"
 #include "read/deliver.h"
 
-/* A row that is an event starts with seq to payload, and ends with the rest. */
+/* Functions return "missed" between the leading and the trailing columns. */
 #define LEADING_COLUMNS Anum_stream_payload
 #define TRAILING_COLUMNS (Natts_stream - LEADING_COLUMNS)
 

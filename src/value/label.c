@@ -21,7 +21,7 @@
 #include "util/compat.h"
 #include "util/json_check.h"
 
-/* name says what the value is, in an error. */
+/* A key or a dedupe id as text.  name says which it is, for errors. */
 Label
 label_from_value(const char *stream, Value value, const char *name)
 {
@@ -81,8 +81,8 @@ is_all_digits(const char *text, uint32 bytes)
 }
 
 /*
- * Plain strings and whole numbers stand for themselves.  The server's parser
- * undoes escapes, and writes other numbers as a numeric would be.
+ * A string without escapes or a whole number is used as it stands.  The rest go
+ * through jsonb, which undoes escapes and writes numbers as numeric does.
  */
 static Label
 label_from_json(const char *stream, const char *json, uint32 bytes,

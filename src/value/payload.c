@@ -51,7 +51,7 @@ payload_argument(FunctionCallInfo fcinfo, int arg)
 	return value;
 }
 
-/* For text, json, jsonb and bytea. */
+/* The bytes of a text, json or bytea value, or the text of a jsonb. */
 const char *
 payload_value_bytes(Value value, uint32 *bytes)
 {
@@ -73,7 +73,7 @@ payload_value_bytes(Value value, uint32 *bytes)
 
 /*
  * Untyped input for a bytea stream may be a literal, or raw bytes that the
- * server took for text.  Accept only the hex form, or what both mean alike.
+ * server took for text.  Accept only hex, or ASCII with no backslash.
  */
 static void
 text_to_bytes(const Stream *stream, Event *event)
@@ -126,7 +126,7 @@ payload_from_value(const Stream *stream, Value value, Event *event)
 		text_to_bytes(stream, event);
 }
 
-/* For the conversion of one element of an array at a time. */
+/* A context in which to convert one array element at a time. */
 MemoryContext
 payload_scratch(void)
 {
