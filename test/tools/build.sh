@@ -33,7 +33,7 @@ use_tree() {
 	build=$1
 	case $build in
 	release) copt= ;;
-	test) copt='-DSTREAM_RING_FAULTS -Werror' ;;
+	test) copt='-DSTREAM_RING_FAULTS -DUSE_ASSERT_CHECKING -Werror' ;;
 	coverage) copt='-DSTREAM_RING_FAULTS --coverage -Og' ;;
 	sanitize)
 		copt='-DSTREAM_RING_FAULTS -DUSE_ASSERT_CHECKING -O1'
