@@ -6,10 +6,8 @@
 
 #include "catalog/pg_class.h"
 #include "catalog/pg_inherits.h"
-#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
-#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
 
@@ -19,14 +17,6 @@
 /* Work that takes less than this is taken not to have waited. */
 #define UNNOTICED_MS 10
 
-/* Work that waits only so long for each lock. */
-typedef struct Impatient
-{
-	void (*work)(void *);
-	void *arg;
-	long patience_ms;
-} Impatient;
-
 /* An attempt to lock the writers of several tables out. */
 typedef struct LockOut
 {
@@ -34,23 +24,6 @@ typedef struct LockOut
 	int reached; /* the index of the one that it is waiting for */
 	long patience_ms;
 } LockOut;
-
-/* For subtransaction_run, whose failure puts lock_timeout back. */
-static void
-run_impatiently(void *arg)
-{
-	Impatient *impatient = arg;
-	int level = NewGUCNestLevel();
-
-	set_config_option("lock_timeout", psprintf("%ld", impatient->patience_ms),
-					  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
-					  false);
-	impatient->work(impatient->arg);
-
-	/* The time may have run out just as a lock was granted. */
-	CHECK_FOR_INTERRUPTS();
-	AtEOXact_GUC(true, level);
-}
 
 /*
  * Returns false, with the work undone, if it fails or would have to wait for a

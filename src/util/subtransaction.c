@@ -5,12 +5,15 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
 #include "util/subtransaction.h"
+#include "utils/guc.h"
 #include "utils/resowner.h"
 
 /*
  * Returns the work's error, or NULL if it had none.  The caller rethrows those
- * that it does not expect.  Both are allocated in the caller's context.
+ * that it does not expect.  The work runs, and its error is
+ * allocated, in the caller's memory context.
  */
 ErrorData *
 subtransaction_run(void (*work)(void *), void *arg)
@@ -55,4 +58,26 @@ subtransaction_try(void (*work)(void *), void *arg)
 	error->elevel = LOG_SERVER_ONLY;
 	ThrowErrorData(error);
 	return false;
+}
+
+/*
+ * Do an Impatient's work under its lock_timeout.  The server can only end a
+ * wait for a lock with an error, so this is work for one of the functions
+ * above, whose rollback also puts lock_timeout back.
+ */
+void
+run_impatiently(void *impatient)
+{
+	const Impatient *job = impatient;
+	int level = NewGUCNestLevel();
+
+	Assert(IsSubTransaction());
+	set_config_option("lock_timeout", psprintf("%ld", job->patience_ms),
+					  PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+					  false);
+	job->work(job->arg);
+
+	/* The time may have run out just as a lock was granted. */
+	CHECK_FOR_INTERRUPTS();
+	AtEOXact_GUC(true, level);
 }
