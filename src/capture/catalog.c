@@ -25,6 +25,7 @@
 
 #include "capture/catalog.h"
 #include "stream/stream.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* stream_ring.capture, or InvalidOid in a database without the extension. */
@@ -154,27 +155,19 @@ capture_triggers_of(Oid relid, Snapshot snapshot)
 bool
 capture_has_the_only_internal_triggers(Oid relid)
 {
-	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
 	Oid function = capture_function();
 	int ours = 0;
 	int others = 0;
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
+	ListCell *cell;
 
-	ScanKeyInit(&key, Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(relid));
-	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 1,
-							  &key);
-	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	foreach(cell, catalog_rows(TriggerRelationId, TriggerRelidNameIndexId,
+							   Anum_pg_trigger_tgrelid, relid, NULL))
 	{
-		Form_pg_trigger row = (Form_pg_trigger) GETSTRUCT(tuple);
+		Form_pg_trigger row = lfirst(cell);
 
 		ours += row->tgisinternal && row->tgfoid == function;
 		others += row->tgisinternal && row->tgfoid != function;
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
 	return ours > 0 && others == 0;
 }
 

@@ -10,16 +10,13 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/table.h"
 #include "commands/defrem.h"
-#include "utils/fmgroids.h"
 #include "access/xact.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "catalog/visit.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
 #include "utils/lsyscache.h"
 #include "util/pause.h"
 #include "util/subtransaction.h"
@@ -203,18 +200,12 @@ visit_report(const VisitFailure *failure, int level)
 List *
 visit_list_streams(void)
 {
-	Relation catalog = table_open(RelationRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
+	Oid method = get_am_oid(STREAM_ACCESS_METHOD, false);
 	List *streams = NIL;
+	ListCell *cell;
 
-	ScanKeyInit(&key, Anum_pg_class_relam, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(get_am_oid(STREAM_ACCESS_METHOD, false)));
-	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 1, &key);
-	while ((tuple = systable_getnext(scan)) != NULL)
-		streams = lappend_oid(streams, ((Form_pg_class) GETSTRUCT(tuple))->oid);
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
+	foreach(cell, catalog_rows(RelationRelationId, InvalidOid,
+							   Anum_pg_class_relam, method, NULL))
+		streams = lappend_oid(streams, ((Form_pg_class) lfirst(cell))->oid);
 	return streams;
 }

@@ -14,9 +14,6 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/table.h"
 #include "access/xact.h"
 #include "ddl/consumer_ddl.h"
 #include "scan/tableam.h"
@@ -33,8 +30,8 @@
 #include "miscadmin.h"
 #include "catalog/visit.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
 #include "utils/acl.h"
-#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
 
@@ -142,29 +139,18 @@ lock_definition(Definition *def, bool exclude_workers)
 static List *
 consumers_sending_to(Oid relid)
 {
-	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	List *found = NIL;
-	ScanKeyData keys[2];
-	SysScanDesc scan;
-	HeapTuple tuple;
+	ListCell *cell;
 
-	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
-	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(relid));
-	scan = systable_beginscan(catalog, DependReferenceIndexId, true, NULL,
-							  lengthof(keys), keys);
-	while ((tuple = systable_getnext(scan)) != NULL)
+	foreach(cell, catalog_dependents(RelationRelationId, relid))
 	{
-		Form_pg_depend edge = (Form_pg_depend) GETSTRUCT(tuple);
+		Form_pg_depend edge = lfirst(cell);
 		Definition *def = palloc(sizeof(Definition));
 
 		if (edge->classid == PolicyRelationId &&
 			definition_find_by_id(edge->objid, def) && def->stream != relid)
 			found = lappend(found, def);
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
 	return found;
 }
 

@@ -11,10 +11,7 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
 #include "access/relation.h"
-#include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "ddl/define.h"
@@ -30,6 +27,7 @@
 #include "nodes/makefuncs.h"
 #include "catalog/lifecycle.h"
 #include "catalog/shape.h"
+#include "util/catalog_rows.h"
 #include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
@@ -266,20 +264,16 @@ is_about_all_streams(const GrantStmt *grant)
 static void
 take_grant(GrantStmt *grant)
 {
-	Relation catalog = table_open(RelationRelationId, AccessShareLock);
-	SysScanDesc scan =
-		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
 	List *schemas = NIL;
-	HeapTuple tuple;
 	ListCell *cell;
 
 	foreach(cell, grant->objects)
 		schemas = lappend_oid(
 			schemas, LookupExplicitNamespace(strVal(lfirst(cell)), false));
 	grant->objects = NIL;
-	while ((tuple = systable_getnext(scan)) != NULL)
+	foreach(cell, catalog_all_rows(RelationRelationId))
 	{
-		Form_pg_class table = (Form_pg_class) GETSTRUCT(tuple);
+		Form_pg_class table = lfirst(cell);
 
 		if (!list_member_oid(schemas, table->relnamespace) ||
 			strchr("rvmfp", table->relkind) == NULL ||
@@ -291,8 +285,6 @@ take_grant(GrantStmt *grant)
 					makeRangeVar(get_namespace_name(table->relnamespace),
 								 pstrdup(NameStr(table->relname)), -1));
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
 }
 
 static void

@@ -37,6 +37,7 @@
 
 #include "capture/catalog.h"
 #include "migration/coverage.h"
+#include "util/catalog_rows.h"
 
 /* Why some rows would pass no trigger.  The cause is NULL if none would. */
 typedef struct Unseen
@@ -106,28 +107,17 @@ is_heap(Oid access_method)
 static Oid
 depends_on(Oid relid, Oid class)
 {
-	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	Oid found = InvalidOid;
-	ScanKeyData keys[2];
-	SysScanDesc scan;
-	HeapTuple tuple;
+	ListCell *cell;
 
-	ScanKeyInit(&keys[0], Anum_pg_depend_classid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
-	ScanKeyInit(&keys[1], Anum_pg_depend_objid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(relid));
-	scan = systable_beginscan(catalog, DependDependerIndexId, true, NULL,
-							  lengthof(keys), keys);
-	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	foreach(cell, catalog_dependencies(RelationRelationId, relid))
 	{
-		Form_pg_depend row = (Form_pg_depend) GETSTRUCT(tuple);
+		Form_pg_depend row = lfirst(cell);
 
 		if (row->objsubid == 0 && row->refclassid == class &&
 			row->deptype == DEPENDENCY_NORMAL)
 			found = row->refobjid;
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
 	return found;
 }
 

@@ -8,10 +8,7 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
 #include "access/relation.h"
-#include "access/table.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_attrdef.h"
 #include "catalog/pg_index.h"
@@ -43,31 +40,6 @@ catalogs_before(CommandId command)
 
 	snapshot->curcid = command;
 	return snapshot;
-}
-
-/* The fixed parts of the rows whose indexed column has this OID. */
-List *
-catalog_rows(Oid catalog_oid, Oid index, AttrNumber column, Oid value,
-			 Snapshot snapshot)
-{
-	Relation catalog = table_open(catalog_oid, AccessShareLock);
-	List *rows = NIL;
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, column, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(value));
-	scan = systable_beginscan(catalog, index, true, snapshot, 1, &key);
-	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
-	{
-		HeapTuple copy = heap_copytuple(tuple);
-
-		rows = lappend(rows, GETSTRUCT(copy));
-	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return rows;
 }
 
 /* NULL if there is no such schema. */

@@ -10,6 +10,7 @@
 #include "utils/snapshot.h"
 
 #include "capture/options.h"
+#include "util/catalog_rows.h"
 
 typedef struct TableShape
 {
@@ -45,8 +46,6 @@ typedef struct CapturedShape
 extern bool session_is_restoring(void);
 
 extern Snapshot catalogs_before(CommandId command);
-extern List *catalog_rows(Oid catalog_oid, Oid index, AttrNumber column,
-						  Oid value, Snapshot snapshot);
 extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);
 extern bool table_may_have_rows(Oid relid);
 extern Form_pg_attribute table_shape_column(const TableShape *table,

@@ -13,8 +13,6 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
 #include "transfer/replication.h"
@@ -32,6 +30,7 @@
 #include "replication/logicalworker.h"
 #include "replication/walsender.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
 #include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
@@ -70,23 +69,6 @@ copy_of_nothing(PlannedStmt *planned)
 	return result;
 }
 
-/* The rows of pg_subscription_rel. */
-static List *
-subscribed_tables(void)
-{
-	Relation catalog = table_open(SubscriptionRelRelationId, AccessShareLock);
-	SysScanDesc scan =
-		systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
-	List *rows = NIL;
-	HeapTuple tuple;
-
-	while ((tuple = systable_getnext(scan)) != NULL)
-		rows = lappend(rows, GETSTRUCT(heap_copytuple(tuple)));
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return rows;
-}
-
 /* The streams that this database's subscriptions list. */
 static List *
 subscribed_streams(void)
@@ -94,7 +76,7 @@ subscribed_streams(void)
 	List *streams = NIL;
 	ListCell *cell;
 
-	foreach(cell, subscribed_tables())
+	foreach(cell, catalog_all_rows(SubscriptionRelRelationId))
 	{
 		Oid relid = ((Form_pg_subscription_rel) lfirst(cell))->srrelid;
 
@@ -137,7 +119,7 @@ unsubscribe_own_tables(const char *name)
 	Oid extension = get_extension_oid(EXTENSION_NAME, true);
 	ListCell *cell;
 
-	foreach(cell, subscribed_tables())
+	foreach(cell, catalog_all_rows(SubscriptionRelRelationId))
 	{
 		Form_pg_subscription_rel row = lfirst(cell);
 

@@ -1,0 +1,82 @@
+/*
+ * catalog_rows.c
+ *	  Reading rows of the system catalogs into a list.
+ *
+ * Each member of a list is a copy of a row's fixed part, such as a
+ * Form_pg_class, in the current memory context.  Without a snapshot, the rows
+ * are those that the catalog has now.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "util/catalog_rows.h"
+#include "utils/fmgroids.h"
+
+static List *
+scan_rows(Oid catalog, Oid index, ScanKey keys, int key_count,
+		  Snapshot snapshot)
+{
+	Relation rel = table_open(catalog, AccessShareLock);
+	SysScanDesc scan = systable_beginscan(rel, index, OidIsValid(index),
+										  snapshot, key_count, keys);
+	List *rows = NIL;
+	HeapTuple tuple;
+
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		HeapTuple copy = heap_copytuple(tuple);
+
+		rows = lappend(rows, GETSTRUCT(copy));
+	}
+	systable_endscan(scan);
+	table_close(rel, AccessShareLock);
+	return rows;
+}
+
+static void
+match_oid(ScanKey key, AttrNumber column, Oid value)
+{
+	ScanKeyInit(key, column, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(value));
+}
+
+/* The rows that have this OID in a column.  index may be InvalidOid. */
+List *
+catalog_rows(Oid catalog, Oid index, AttrNumber column, Oid value,
+			 Snapshot snapshot)
+{
+	ScanKeyData key;
+
+	match_oid(&key, column, value);
+	return scan_rows(catalog, index, &key, 1, snapshot);
+}
+
+List *
+catalog_all_rows(Oid catalog)
+{
+	return scan_rows(catalog, InvalidOid, NULL, 0, NULL);
+}
+
+/* The rows of pg_depend that say what depends on an object. */
+List *
+catalog_dependents(Oid class, Oid object)
+{
+	ScanKeyData keys[2];
+
+	match_oid(&keys[0], Anum_pg_depend_refclassid, class);
+	match_oid(&keys[1], Anum_pg_depend_refobjid, object);
+	return scan_rows(DependRelationId, DependReferenceIndexId, keys, 2, NULL);
+}
+
+/* The rows of pg_depend that say what an object depends on. */
+List *
+catalog_dependencies(Oid class, Oid object)
+{
+	ScanKeyData keys[2];
+
+	match_oid(&keys[0], Anum_pg_depend_classid, class);
+	match_oid(&keys[1], Anum_pg_depend_objid, object);
+	return scan_rows(DependRelationId, DependDependerIndexId, keys, 2, NULL);
+}
