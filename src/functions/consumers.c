@@ -74,7 +74,7 @@ begin_call(Call *call, FunctionCallInfo fcinfo, ConsumerUse use)
 				  arg_text(fcinfo, 1, "consumer"), use, false);
 }
 
-/* Close them.  Returns what a function that returns void should. */
+/* Undo begin_call.  Returns what a function that returns void should. */
 static Datum
 end_call(Call *call)
 {
@@ -93,7 +93,7 @@ add_count(StringInfo settings, FunctionCallInfo fcinfo, int arg,
 						 (long long) PG_GETARG_INT64(arg));
 }
 
-/* Likewise, an argument in seconds. */
+/* Add an argument in seconds to settings, unless it is null. */
 static void
 add_seconds(StringInfo settings, FunctionCallInfo fcinfo, int arg,
 			const char *name)
@@ -308,8 +308,8 @@ sr_claim(PG_FUNCTION_ARGS)
 }
 
 /*
- * A NULL lease is what an empty claim leaves, and does nothing.  A NULL seq is
- * the last of no events that were done, and acknowledges none.
+ * A client passes a NULL lease after an empty claim, and that does nothing.  It
+ * passes a NULL seq as the max() of no events, which acknowledges none.
  */
 Datum
 sr_ack_lease(PG_FUNCTION_ARGS)

@@ -133,8 +133,7 @@ emit_pending(void *sink, const Event *event, bool last)
 	delivery->emit(delivery->sink, &pending, 0);
 }
 
-/* It takes SELECT, since captured rows may have columns that their writer may
- * not read. */
+/* Needs SELECT, since captured rows may show what their writer may not read. */
 Datum
 sr_pending(PG_FUNCTION_ARGS)
 {

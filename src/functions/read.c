@@ -78,7 +78,7 @@ read_open(ReadCall *call, FunctionCallInfo fcinfo, const Node *caller)
 	stream_open(&call->stream, name, STREAM_READ);
 }
 
-/* The delivery's sink is set. */
+/* Start reading.  The caller must have set the delivery's sink. */
 void
 read_begin(ReadCall *call)
 {
@@ -181,8 +181,8 @@ sr_last_seq(PG_FUNCTION_ARGS)
 }
 
 /*
- * Commits finish out of order, so a snapshot may see an event without one that
- * is before it.  No position describes such a snapshot, and the next may do.
+ * Commits finish out of order, so a snapshot may see an event but not an
+ * earlier one.  No position describes that, so the caller is told to retry.
  */
 Datum
 sr_snapshot_seq(PG_FUNCTION_ARGS)

@@ -58,8 +58,7 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		consumer_close(&consumer);
 	}
 
-	/* Events that did not wake it must not grow old before it has passed them.
-	 */
+	/* Pass unwanted events before they expire, or they would count as a gap. */
 	if (watch->filter != NULL)
 		*retry_at =
 			Min(*retry_at, GetCurrentTimestamp() +
@@ -89,8 +88,9 @@ sleep_on_standby(XLogRecPtr replayed, TimestampTz until)
 }
 
 /*
- * Workers with the same role see the same, so the first can look for all.  One
- * whose transaction has written may not, and must not queue.
+ * Queue behind this role's other waiters for the consumer; only the first
+ * looks.  A transaction that has written may see other work, and must not call
+ * this.
  */
 static void
 await_turn(const Watch *watch, TimestampTz deadline)

@@ -20,7 +20,7 @@ typedef struct Watch
 	/* What the last look found. */
 	bool ready;
 	bool held_back; /* a wanted event lies behind a commit in flight */
-	bool shared;	/* the consumer is */
+	bool shared;	/* the consumer is a shared one */
 } Watch;
 
 extern bool wait_for_any(Watch *watches, int count, int64 timeout_usecs);

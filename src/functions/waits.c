@@ -112,9 +112,9 @@ is_outermost(QueryDesc *query)
 }
 
 /*
- * Only a client's own SELECT of nothing but this read can take a new snapshot.
- * Returns false if another had to sleep, since whatever there is to read is
- * then newer than its snapshot.
+ * Wait until a read has something to return.  Only a client's own SELECT of
+ * nothing but this read can then take a new snapshot.  Returns false if any
+ * other query had to sleep, since its snapshot cannot see what has arrived.
  */
 bool
 wait_before_read(Watch *watch, int64 usecs, const Node *caller)

@@ -19,7 +19,7 @@
 static TimestampTz
 transaction_start(int pid)
 {
-	/* An earlier look by this transaction may have seen an earlier one. */
+	/* The server caches this until our transaction ends, so it may be stale. */
 	pgstat_clear_backend_activity_snapshot();
 	for (int i = pgstat_fetch_stat_numbackends(); i > 0; i--)
 	{
@@ -32,8 +32,9 @@ transaction_start(int pid)
 }
 
 /*
- * Date a holder that has only its transaction.  That may have written no time
- * in the rows, which then have none or that of earlier work.
+ * A holder with no committed lease may have written no time in the rows, which
+ * then have none or that of earlier work.  It began no earlier than its
+ * transaction.
  */
 static void
 date_by_transaction(Holder *holder)
@@ -77,7 +78,7 @@ note_holder(ConsumerState *state, Holder holder)
 		state->holder = holder;
 }
 
-/* Work has been there to take since that time. */
+/* Note that work has been waiting since then, and keep the earliest time. */
 static void
 note_ready(ConsumerState *state, TimestampTz since)
 {
@@ -202,7 +203,7 @@ consumer_state(Consumer *consumer, const StateCopy *copy,
 		active_at = 0;
 	state->name = name_state(state, consumer, &progress->lag);
 
-	/* No patience is due to a worker that has not come by this clock. */
+	/* Work has waited since it was ready, or since a worker last came. */
 	if (consumer->def.paused || state->holder.present)
 		state->unattended_since = 0;
 	else if (state->unattended_since != 0)

@@ -12,14 +12,14 @@ typedef struct Holder
 {
 	bool present;
 	int pid;			 /* 0 if it is not known */
-	TimestampTz since;	 /* likewise */
+	TimestampTz since;	 /* when it began to hold it; 0 if that is not known */
 	int64 lease;		 /* 0 unless it has committed one */
 	bool in_transaction; /* which keeps the consumer or partition locked */
 } Holder;
 
 typedef struct ConsumerState
 {
-	const char *name; /* any but absent, which is a matter of patience */
+	const char *name; /* never "absent", which the view decides by time */
 	Holder holder;	  /* the one who has been at it for longest */
 	TimestampTz unattended_since; /* work has been there to take; 0: none is */
 	const char *last_error;

@@ -22,7 +22,7 @@ PG_FUNCTION_INFO_V1(sr_partition_status);
 PG_FUNCTION_INFO_V1(sr_held_keys);
 PG_FUNCTION_INFO_V1(sr_stream_gaps);
 
-/* When the first bound takes the consumer's next event, if it stands still. */
+/* How long until a bound evicts the consumer's next event, if it stalls. */
 static void
 add_time_to_loss(Output *result, const StateCopy *copy, const Lag *lag)
 {
@@ -104,8 +104,7 @@ add_state(Output *result, StateCopy *copy, Consumer *consumer,
 									consumer->row.redriven_events));
 }
 
-/* The share of the stream that cannot be evicted without the consumer losing.
- */
+/* The fraction of the stream's capacity that holds what the consumer needs. */
 static double
 share_needed(const StateCopy *copy, const Lag *lag)
 {
@@ -313,7 +312,7 @@ line_rows(Output *result, Consumer *consumer, TimestampTz now)
 		line_row(result, consumer, first, events);
 }
 
-/* A stream's, for a role that may read it. */
+/* A stream's rows of held_keys, for a role that may read it. */
 static void
 all_line_rows(Output *result, StateCopy *copy)
 {
@@ -372,7 +371,7 @@ gap_rows(StateCopy *copy, Consumer *consumer, const Progress *progress,
 	loss_rows(result, consumer->def.name, &gaps);
 }
 
-/* A stream's, with those of the readers that have no consumer. */
+/* A stream's gaps, with those of the readers that have no consumer. */
 static void
 all_gap_rows(Output *result, StateCopy *copy)
 {

@@ -2,7 +2,7 @@
  * stream_views.c
  *	  The functions behind the views about streams and memory.
  *
- * None reads events: the figures come from the window and a few seeks.
+ * None reads events: the figures come from the stream's state and a few seeks.
  */
 #include "postgres.h"
 
@@ -28,7 +28,7 @@ PG_FUNCTION_INFO_V1(sr_stream_history);
 PG_FUNCTION_INFO_V1(sr_memory);
 PG_FUNCTION_INFO_V1(sr_batch_bytes);
 
-/* create_stream writes compression down even when it is left to its default. */
+/* The settings that were given.  compression is stored even if it was not. */
 static Datum
 declared_settings(Oid relid)
 {
@@ -117,8 +117,7 @@ add_effective_retention(Output *result, const StateCopy *copy,
 															 : LOSS_SIZE]);
 }
 
-/* How many bytes compression has saved for each byte of the stream, headers
- * included. */
+/* Bytes saved by compression for each stored byte, headers included. */
 static double
 saved_share(const StateHot *hot)
 {
@@ -276,7 +275,7 @@ sr_memory(PG_FUNCTION_ARGS)
 	return result_end_row(&result);
 }
 
-/* For events with no key, in a stream of more than two batches. */
+/* For sizing.  Assumes no keys, and a stream of more than two batches. */
 Datum
 sr_batch_bytes(PG_FUNCTION_ARGS)
 {

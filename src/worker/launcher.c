@@ -30,7 +30,7 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-/* Nothing tells a process of a promotion, so on a standby it looks. */
+/* Nothing signals a promotion, so on a standby the launcher polls for it. */
 #define PROMOTION_CHECK_USECS USECS_PER_SEC
 
 /* The launcher's progress.  Its lists of databases are in TopMemoryContext. */
@@ -121,7 +121,9 @@ databases_in_both(const List *some, const List *others)
 static void
 begin_round(Round *round, TimestampTz now)
 {
-	/* In this order, or a new database's streams could look orphaned. */
+	/*
+	 * Listed first, or a database created meanwhile would seem to be dropped.
+	 */
 	List *in_use = registry_list(InvalidOid);
 	List *existing = NIL;
 	List *connectable = NIL;
@@ -164,7 +166,7 @@ begin_visit(Round *round, Oid database)
 	round->starved = round->sampler == NULL;
 }
 
-/* Do what is due of the rounds.  Returns when to come back, at the latest. */
+/* Start the next round or sampler, if due.  Returns when to call again. */
 static TimestampTz
 advance_round(Round *round, TimestampTz now)
 {
