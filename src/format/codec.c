@@ -37,8 +37,7 @@ codec_is_available(Codec codec)
 	return codec == CODEC_NONE;
 }
 
-/* Returns the bytes written, or 0 if the result does not fit the space.  hard
- * takes far longer, to save a few percent. */
+/* Returns the bytes written, or 0 if too many.  hard is slow, but smaller. */
 size_t
 codec_compress(Codec codec, const char *raw, size_t raw_bytes, char *out,
 			   size_t space, bool hard)

@@ -254,8 +254,7 @@ layout_plan_move(const Layout *layout, LivePages live, int64 limit, int64 most,
 	return room > 0;
 }
 
-/* Say that a run of one extent now starts at block.  False if the list is too
- * full. */
+/* Record that these pages now start at block.  False if extents run out. */
 bool
 layout_move(Layout *layout, LivePages live, LivePages run, int64 block)
 {

@@ -223,7 +223,7 @@ layout_of_circle(StreamState *state, int64 base_page, int64 data_pages)
 			(Extent){page + data_pages - slot, first_block};
 }
 
-/* It had a checksum of the cold fields, and one of the hot. */
+/* Format 1 has one checksum of the cold fields, and one of the hot. */
 static bool
 decode_format_1(MetaPass *pass, StreamState *state)
 {

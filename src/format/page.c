@@ -123,8 +123,8 @@ page_overwrite(char *page, uint64 number, uint64 run_pos, const char *run,
 }
 
 /*
- * Take the positions from one to before another from a page that was laid out
- * anew, with its header if they include its first byte.
+ * Copy the positions from "from" up to "to" out of a rebuilt copy of the page,
+ * and its header too if they include the page's first byte.
  */
 void
 page_splice(char *page, uint64 number, const char *anew, uint64 from, uint64 to)

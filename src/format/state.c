@@ -32,7 +32,7 @@ doubts_valid(const StateCold *cold)
 	return true;
 }
 
-/* Is a window that came from disk or from a dump safe to work with? */
+/* Is a state that came from disk or from a dump safe to work with? */
 bool
 state_valid(const StreamState *state)
 {
@@ -79,8 +79,7 @@ state_lost(const StreamState *state, int64 after_seq, const Mark *from,
 	unstored = to->seq - from->seq - (to->ordinal - from->ordinal) -
 			   range_count(&state->cold.holes, from->seq, to->seq - 1);
 
-	/* Numbers may be dropped but not yet committed, or restored but not stored.
-	 */
+	/* Correct for the numbers between last_seq and "to", either way. */
 	unstored += state_used(state, to->seq, last_seq) -
 				state_used(state, last_seq + 1, to->seq - 1);
 	return state_used(state, after_seq + 1, from->seq - 1) + Max(0, unstored);
@@ -160,7 +159,7 @@ state_evictions(const StreamState *state, LossList *out)
 }
 
 /*
- * Append to out what the window knows of the total events lost among the
+ * Append to out the recorded reasons for the total events lost among the
  * numbers first to last.  The counts appended add up to total.
  */
 void
@@ -197,8 +196,7 @@ state_losses(const StreamState *state, int64 first, int64 last, int64 total,
 		}
 	}
 
-	/* Only a restore loses events unlisted; any other rest is an overstatement.
-	 */
+	/* Only a restore loses events unlisted; otherwise total was too high. */
 	if (listed > 0 && !state->cold.restoring && state->cold.forks.length == 0)
 		out->losses[out->length - 1].range.count += total - listed;
 	else if (listed < total)
@@ -217,8 +215,7 @@ state_is_new(const StreamState *state)
 		   state_position(state, state->hot.head.seq - 1) == 0;
 }
 
-/* Where the next batch goes.  An empty stream starts a new page, so that it
- * depends on no earlier one. */
+/* Where the next batch goes.  An empty stream starts on a fresh page. */
 uint64
 state_next_pos(const StateHot *hot)
 {
@@ -382,7 +379,7 @@ state_add_doubt(StreamState *state, Doubt doubt)
 		cold->doubts[cold->doubt_count++] = doubt;
 }
 
-/* Its transaction has ended.  If that failed, the numbers are unused. */
+/* A doubt's transaction has ended.  If it failed, the numbers are unused. */
 void
 state_settle_doubt(StreamState *state, int index, bool committed)
 {

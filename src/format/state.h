@@ -104,15 +104,13 @@ typedef struct StateCold
 	int64 database; /* that it was last opened in; 0 if unknown */
 	int64 is_copy;	/* CREATE DATABASE has copied it from another */
 
-	uint64 scrubbed_pos; /* no earlier byte is left in the file; 0 makes all of
-							it suspect */
+	uint64 scrubbed_pos; /* all before it is blanked; 0: nothing is known */
 	int64 clock_steps;
 	ClockStep clock[MAX_CLOCK_STEPS]; /* oldest first */
 
 	int64 reserved_seq; /* memory-only: no number above this was given out */
 	int64 restored_seq; /* the dumped stream's last number, or -1 */
-	int64
-		is_follower; /* all that it holds was copied from a stream elsewhere */
+	int64 is_follower;	/* all its events were copied from another stream */
 	int64 renumberings; /* times that it has started over as a follower */
 	int64 restoring;	/* the numbering jumps before the next publish */
 

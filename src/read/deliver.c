@@ -159,8 +159,7 @@ position_before(Reader *reader, bool at_end)
 		(reader->gap.count > 0 ? reader->gap.first : reader->current.seq) - 1);
 }
 
-/* The reader has passed only unwanted events since the last that was handed
- * out. */
+/* Move the position past the events that the filter has skipped. */
 static void
 pass_unwanted(DeliveryCursor *cursor, bool at_end)
 {
@@ -255,8 +254,7 @@ report_txn_too_large(const DeliveryCursor *cursor)
 			 "Raise this call's max_bytes argument, or read this transaction without whole_transactions.")));
 }
 
-/* Is the reader's event within the call's limits?  The first always is, unless
- * its transaction must be whole. */
+/* Is the event within the limits?  The first is, bar whole_transactions. */
 static bool
 is_within_limits(DeliveryCursor *cursor)
 {
@@ -386,7 +384,7 @@ has_wanted_event(StateCopy *copy, int64 after_seq, Filter *filter,
 
 /*
  * For a waiter: would a read from start now return an event?  A gap with no
- * event after it is news only to one who would get an error.
+ * event after it counts only if the read would raise an error for it.
  */
 bool
 deliver_has_news(Stream *stream, ReadStart start, Filter *filter,

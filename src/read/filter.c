@@ -51,9 +51,8 @@ set_headers(Filter *filter, Jsonb *headers)
 }
 
 /*
- * With key_count -1 any key will do, and with 0 none.  The keys' hashes are set
- * here.  headers is an object or NULL.  Returns NULL if every event would
- * match.
+ * key_count -1 matches any key, and 0 none.  headers is an object or NULL.
+ * Sets the keys' hashes.  Returns NULL if every event would match.
  */
 Filter *
 filter_create(FilterKey *keys, int key_count, Jsonb *headers)

@@ -105,8 +105,7 @@ quiet_gap_is_skipped(const StateCopy *copy, const Filter *filter, int64 seq)
 	return covers(stretch, copy, filter, seq) && stretch->gap_skipped;
 }
 
-/* The end of the stretch last noted for the stream.  False if there was none.
- */
+/* The end of the stretch last noted for the stream.  False if there is none. */
 bool
 quiet_latest(const Stream *stream, int64 *position)
 {

@@ -16,10 +16,9 @@ typedef struct Reader
 	Filter *filter;		 /* if given, reader_next passes over other events */
 	bool with_facts;	 /* return events as they are stored, for a copy */
 	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
-	RangeSet *skipped;	 /* if given, collects their numbers, and void ones */
+	RangeSet *skipped;	 /* if given, gets the uncommitted numbers it passes */
 
-	/* For reader_next_open: the events wanted of each partition follow these.
-	 */
+	/* For reader_next_open: each partition's position. */
 	int partitions;
 	const int64 *part_after;
 

@@ -51,8 +51,7 @@ sees_end_of(const Visibility *visibility, uint64 xid)
 			!XidInMVCCSnapshot((TransactionId) xid, visibility->snapshot));
 }
 
-/* A batch's fate as the snapshot has it.  The copy must be newer than the
- * snapshot. */
+/* A batch's fate for the snapshot, which must be older than the copy. */
 Fate
 visibility_judge(const Visibility *visibility, StateCopy *copy,
 				 const Batch *batch)

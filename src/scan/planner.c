@@ -141,8 +141,7 @@ match_bound(PlannerInfo *root, RelOptInfo *rel, const RestrictInfo *condition,
 	return bound->strategy != InvalidStrategy;
 }
 
-/* Does the query return, or look at, anything that could serve as a position?
- */
+/* Does the query use any column that a client could take for a position? */
 static bool
 uses_positions(RelOptInfo *rel, List *conditions)
 {

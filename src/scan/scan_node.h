@@ -10,8 +10,7 @@
 
 #define SCAN_NAME "Stream Scan"
 
-/* The plan's private list is these, and then each bound's column and strategy.
- */
+/* custom_private has these, and then each bound's column and strategy. */
 enum
 {
 	PRIVATE_BACKWARD,
