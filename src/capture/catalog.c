@@ -191,7 +191,7 @@ capture_trigger_is_managed(const Trigger *trigger, const char *stream)
 		   (stream == NULL || strcmp(trigger->tgargs[0], stream) == 0);
 }
 
-/* Sees what the current command has recorded. */
+/* Whether a trigger depends on a relation.  Sees the current command's work. */
 bool
 capture_trigger_depends_on(Oid trigger, Oid relid)
 {
@@ -221,9 +221,10 @@ capture_trigger_depends_on(Oid trigger, Oid relid)
 }
 
 /*
- * The relation can then be dropped only with CASCADE, which drops the trigger.
- * The caller keeps it from being dropped meanwhile.  recordDependencyOn would
- * lock it, and so let a stream's owner hold up whoever adds a partition.
+ * Makes a trigger depend on a relation, which then cannot be dropped without
+ * CASCADE.  The caller keeps it from being dropped meanwhile.
+ * recordDependencyOn would lock it, and so let a stream's owner hold up whoever
+ * adds a partition.
  */
 void
 capture_trigger_depend_on(Oid trigger, Oid relid)

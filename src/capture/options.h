@@ -41,8 +41,7 @@ typedef struct CaptureOptions
 typedef struct CaptureDefinition
 {
 	CaptureOptions options;
-	List *columns;	/* attribute numbers, in the order of the table that events
-					   name */
+	List *columns;	/* attribute numbers, in the order of events' members */
 	List *key;		/* attribute numbers, in the key's order */
 	List *headers;	/* attribute numbers */
 	List *excluded; /* attribute numbers that exclude= names */

@@ -38,7 +38,7 @@ typedef struct CapturePlan
 
 	List *lineage;	 /* as in CaptureDefinition */
 	char *table;	 /* the members "schema" and "table" of every event */
-	char *partition; /* the same for a partition of that table, or NULL */
+	char *partition; /* those members for a partition of it, or NULL */
 
 	int column_count;
 	PlanColumn *columns;

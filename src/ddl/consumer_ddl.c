@@ -2,11 +2,10 @@
  * consumer_ddl.c
  *	  What the server's own commands do to consumers.
  *
- * To the server a consumer is a policy on its stream; see
- * consumer/definition.c. That much gives it a place in dumps and in
- * dependencies.  But the server would neither reassign a policy nor check one
- * as a consumer, and it drops one under an exclusive lock on the stream, which
- * a mere reader must not be able to take.
+ * To the server a consumer is a policy on its stream, which gives it a place in
+ * dumps and dependencies (see consumer/definition.c).  But the server would
+ * neither reassign a policy nor check one as a consumer.  And it drops one
+ * under an exclusive lock on the stream, which a mere reader must not get.
  *
  * Any reader can make another role's function its handler, and that must not
  * get in the way of the function's owner.  So a command that would leave the
@@ -234,7 +233,7 @@ function_dropped(Oid function, bool restricted)
 	}
 }
 
-/* Take the handler out of a definition, unless a role can become its owner. */
+/* Remove the handler, unless role can already act as the consumer's owner. */
 static void
 keep_handler_if_role_can_act(Definition *def, Oid role)
 {
@@ -255,9 +254,9 @@ keep_handler_if_role_can_act(Definition *def, Oid role)
 }
 
 /*
- * A function is getting a new body or new settings.  A role may do that with
- * rights that it inherits from the owner, and still be barred from acting as
- * the owner.  Nobody has trusted such a role with the handler.
+ * A function is getting a new body or new settings.  A role that inherits the
+ * owner's rights may do that without being allowed to SET ROLE.  It must not
+ * gain the rights of a consumer's owner, so such consumers lose the handler.
  */
 static void
 function_rewritten(Oid function)
@@ -380,7 +379,7 @@ drop_owned_consumers(Oid owner)
 	{
 		Definition *def = lfirst(cell);
 
-		/* The command will lock it anyway, and one lock does for all. */
+		/* The stream is dropped too, and its lock covers all its consumers. */
 		if (manage_stream_owner(def->stream) == owner)
 			stream_keep_lock(def->stream, AccessExclusiveLock);
 		if (lock_definition(def, true) && def->owner == owner)

@@ -51,8 +51,8 @@ erase_in_stream(Stream *stream, const Erasure *erasure)
 }
 
 /*
- * A dead letter has its event's key, but the stream that holds it may have
- * other events and sources, so the letter must also name this one.
+ * A dead letter has its event's key, but its stream may also hold other
+ * streams' letters.  So match only payloads that name this one as the source.
  */
 static Erasure
 erasure_of_letters(const Stream *source, Erasure erasure)

@@ -88,9 +88,8 @@ sleep_on_standby(XLogRecPtr replayed, TimestampTz until)
 }
 
 /*
- * Queue behind this role's other waiters for the consumer; only the first
- * looks.  A transaction that has written may see other work, and must not call
- * this.
+ * Queue behind this role's other waiters for the consumer, so that only one
+ * looks.  Not for a transaction that has written, as it may see other work.
  */
 static void
 await_turn(const Watch *watch, TimestampTz deadline)

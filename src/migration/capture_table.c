@@ -81,8 +81,7 @@ capture_table_check(Oid relid)
 	capture_check_readable(relid);
 }
 
-/* The table's trigger from capture_table, or NULL.  It may be a parent's copy.
- */
+/* The trigger that capture_table made, else a copy of a parent's, or NULL. */
 CaptureTrigger *
 capture_table_find_trigger(Oid relid, const char *stream)
 {
@@ -165,9 +164,9 @@ refuse_if_excluded(const CaptureOptions *options, const char *column,
 }
 
 /*
- * Migrations leave names in an option that no column has.  A call may repeat
- * such an option, but only whole: one from before a rename would otherwise
- * succeed, and end the exclusion of the renamed column.
+ * After a migration, an option can list a name that no column has.  A call may
+ * repeat such a name only along with all of that option's others.  Otherwise a
+ * call written before a rename would end the exclusion of the renamed column.
  */
 static void
 keep_absent_names(CaptureOptions *options, const CaptureTrigger *own)
@@ -194,8 +193,7 @@ keep_absent_names(CaptureOptions *options, const CaptureTrigger *own)
 	options->names[OPTION_ABSENT] = present.names[OPTION_ABSENT];
 }
 
-/* Each name must be a column's, and no excluded value may get out another way.
- */
+/* Each name must be a column's, and no excluded one may be a key or header. */
 static void
 check_columns(Relation rel, const CaptureOptions *options)
 {
@@ -262,8 +260,7 @@ check_no_other_trigger(Oid relid, const char *stream, const CaptureTrigger *own)
 	}
 }
 
-/* Whether the table and all its partitions have the trigger, as wanted and
- * enabled. */
+/* Do the table and all its partitions have the wanted trigger, enabled? */
 static bool
 is_in_place(const Wanted *wanted, const char *stream)
 {
@@ -291,8 +288,8 @@ is_in_place(const Wanted *wanted, const char *stream)
 }
 
 /*
- * The same in every database that runs the same migrations.  It has the table's
- * name too, so that a captured table can be attached to another.
+ * The trigger's name, which is alike in all databases with the same migrations.
+ * It includes the table's, so that a captured table can be attached to another.
  */
 static char *
 trigger_name(Oid relid, const char *stream)
@@ -340,8 +337,7 @@ create_trigger(const Wanted *wanted)
 	run_command(sql.data);
 }
 
-/* Under this lock, checks the options and returns whether there is work to do.
- */
+/* Locks the table, checks the options, and returns whether there is work. */
 static bool
 needs_trigger(Wanted *wanted, CaptureOptions options, LOCKMODE lock)
 {
@@ -501,8 +497,7 @@ result_names(Output *result, const CaptureOptions *options, ListOption option)
 			   options->given[option]);
 }
 
-/* For the view captures.  Anyone may read a trigger's arguments in pg_trigger.
- */
+/* For the view captures.  It checks no rights, since pg_trigger is public. */
 Datum
 sr_trigger_options(PG_FUNCTION_ARGS)
 {

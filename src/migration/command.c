@@ -77,7 +77,7 @@ row_of(Oid class, Oid object)
 	return linitial(found);
 }
 
-/* These tell the hook nothing of their table, which may be a partition. */
+/* The hook reports a constraint but not its table, which may be a partition. */
 static void
 note_constraint(Command *command, Form_pg_constraint constraint)
 {
@@ -168,8 +168,8 @@ named_relation(const Node *statement)
 }
 
 /*
- * Some forms of ALTER TABLE do not tell the hook of the table.  Nor would it
- * know a capture trigger that another function's has replaced.
+ * Some forms of ALTER TABLE never report the table to the hook.  Nor can the
+ * hook recognise a capture trigger that now calls another function.
  */
 static void
 note_named_table(Command *command, const Node *statement)
@@ -288,8 +288,8 @@ command_spare_internal_triggers(PlannedStmt *planned)
 }
 
 /*
- * DETACH PARTITION CONCURRENTLY commits half way, which frees the notes.  It
- * does its work afterwards.
+ * DETACH PARTITION CONCURRENTLY commits half way, which frees the notes.  None
+ * is lost, since it detaches the partition in its second transaction.
  */
 void
 command_committed(void)

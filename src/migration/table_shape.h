@@ -22,8 +22,7 @@ typedef struct TableShape
 	Oid access_method;
 	bool unlogged;	   /* never a partitioned table, which has no rows */
 	List *columns;	   /* Form_pg_attribute, by number, without dropped ones */
-	List *defaults;	   /* Form_pg_attrdef, which hold generated columns'
-						  expressions too */
+	List *defaults;	   /* Form_pg_attrdef, of generated columns too */
 	List *primary_key; /* attribute numbers */
 } TableShape;
 

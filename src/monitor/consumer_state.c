@@ -32,9 +32,8 @@ transaction_start(int pid)
 }
 
 /*
- * A holder with no committed lease may have written no time in the rows, which
- * then have none or that of earlier work.  It began no earlier than its
- * transaction.
+ * A holder with no committed lease may have left no time in the rows, or they
+ * may have that of earlier work.  It began no earlier than its transaction.
  */
 static void
 date_by_transaction(Holder *holder)

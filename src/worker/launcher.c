@@ -121,9 +121,7 @@ databases_in_both(const List *some, const List *others)
 static void
 begin_round(Round *round, TimestampTz now)
 {
-	/*
-	 * Listed first, or a database created meanwhile would seem to be dropped.
-	 */
+	/* Listed first, or a database created meanwhile would look dropped. */
 	List *in_use = registry_list(InvalidOid);
 	List *existing = NIL;
 	List *connectable = NIL;

@@ -2,11 +2,10 @@
  * sample.c
  *	  The periodic visit to one database's streams.
  *
- * It frees what has expired, closes each stream's period of depth_history,
- * and has the alerts logged.  Each stream is tended in a transaction of its
- * own, and alerts are logged for a few streams at a time, so a visit holds no
- * old snapshot.  It queues for no stream's lock, and one damaged stream does
- * not keep it from the others.
+ * It frees what has expired, closes each stream's period of depth_history, and
+ * has the alerts logged.  Each stream gets a transaction of its own, and alerts
+ * are logged for a few streams at a time, so a visit holds no old snapshot.
+ * One locked or damaged stream does not keep it from the others.
  */
 #include "postgres.h"
 
@@ -53,8 +52,7 @@ sample_slowest(StateCopy *copy, Slowest *slowest)
 	progress_of_each(copy, note_if_slowest, slowest);
 }
 
-/* Free what has expired or been shrunk away, and close the period of
- * depth_history. */
+/* Evict what is past the bounds, and close the period of depth_history. */
 static void
 sample_stream(Stream *stream, void *is_tidy)
 {
@@ -153,7 +151,7 @@ log_alerts(Oid after, Oid through)
 	commit_transaction();
 }
 
-/* Call outside any transaction. */
+/* Visit all of this database's streams.  Call outside any transaction. */
 void
 sample_database(void)
 {
