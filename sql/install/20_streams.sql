@@ -55,3 +55,9 @@ COMMENT ON FUNCTION drop_stream IS 'drop a stream with its events and consumers'
 CREATE FUNCTION verify_stream(stream text, OUT pages bigint, OUT batches bigint, OUT events bigint)
 AS 'MODULE_PATHNAME', 'sr_verify_stream' LANGUAGE C;
 COMMENT ON FUNCTION verify_stream IS 'check every retained page of a stream; raises an error at the first fault';
+
+CREATE FUNCTION stream_ring_internal.parse_settings(stream text, options text[],
+  OUT retention_seconds double precision, OUT max_bytes bigint, OUT max_events bigint, OUT on_full text, OUT durable boolean,
+  OUT max_delivery_seconds double precision, OUT dedupe_ids bigint, OUT compression text, OUT following boolean, OUT moved boolean)
+AS 'MODULE_PATHNAME', 'sr_parse_settings' LANGUAGE C STABLE;
+COMMENT ON FUNCTION stream_ring_internal.parse_settings IS 'internal: what a stream''s options mean, with the defaults filled in';

@@ -134,9 +134,8 @@ CREATE FUNCTION stream_ring_internal.restore_consumers_1(relid oid, rows jsonb) 
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring_internal.restore_consumer(relid, item)
-  FROM stream_ring_internal.consumer_items_1(rows, EXISTS (
-    SELECT FROM pg_class c, pg_options_to_table(c.reloptions) o
-    WHERE c.oid = relid AND o.option_name = 'on_full' AND lower(o.option_value) <> 'drop_oldest')) item;
+  FROM stream_ring_internal.consumer_items_1(rows, (
+    SELECT o.on_full <> 'drop_oldest' FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relid)) item;
 END $$;
 COMMENT ON FUNCTION stream_ring_internal.restore_consumers_1 IS 'internal: restores consumers from the rows of release 1.0.0';
 

@@ -90,7 +90,8 @@ BEGIN
          m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
   INTO s FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m;
   -- A stream that a move has out of service cannot be consumed, and has not_replicated to say so.
-  IF NOT FOUND OR EXISTS (SELECT FROM pg_class WHERE oid = relid AND reloptions && '{following=true,moved=true}') THEN
+  IF NOT FOUND OR (SELECT o.following OR o.moved
+                   FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relid) THEN
     RETURN;
   END IF;
   needed := make_interval(secs => s.max_delivery_seconds);

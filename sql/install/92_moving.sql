@@ -65,7 +65,15 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
        JOIN pg_class c ON c.oid = relid
        JOIN pg_attribute a ON (a.attrelid, a.attname) = (relid, 'payload')
 $$;
-COMMENT ON FUNCTION stream_ring_internal.moving_settings IS 'internal: what was chosen for a stream, to compare it with another';
+COMMENT ON FUNCTION stream_ring_internal.moving_settings IS 'internal: a stream''s options as they were typed, for another server';
+
+-- The other server may run another release, so its options are read here.
+CREATE FUNCTION stream_ring_internal.comparable_settings(stream text, chosen jsonb) RETURNS jsonb
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+  SELECT to_jsonb(stream_ring_internal.parse_settings(stream, ARRAY(SELECT key || '=' || value FROM jsonb_each_text(chosen))))
+         || jsonb_build_object('payload_type', chosen->'payload_type')
+$$;
+COMMENT ON FUNCTION stream_ring_internal.comparable_settings IS 'internal: what a value of moving_settings means';
 
 -- The first event after a take-over jumps at least this far.  A memory-only
 -- follower that has restarted is ahead too, but only by its lease of numbers.
@@ -80,10 +88,10 @@ COMMENT ON FUNCTION stream_ring_internal.is_ahead_of_source IS 'internal: whethe
 CREATE FUNCTION stream_ring_internal.check_source(stream text, server text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  own CONSTANT text[] := '{following,moved,trimmed_through,reset_through,was_compressed}';
-  here CONSTANT jsonb := stream_ring_internal.moving_settings(stream);
-  there CONSTANT jsonb :=
-    stream_ring_internal.remote_value(server, format('SELECT stream_ring_internal.moving_settings(%L)', stream));
+  own CONSTANT text[] := '{following,moved}';
+  here CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.moving_settings(stream));
+  there CONSTANT jsonb := stream_ring_internal.comparable_settings(stream,
+    stream_ring_internal.remote_value(server, format('SELECT stream_ring_internal.moving_settings(%L)', stream))::jsonb);
 BEGIN
   IF (there->>'following')::boolean THEN
     RAISE object_not_in_prerequisite_state USING
@@ -250,7 +258,7 @@ DECLARE
   acked_seq CONSTANT bigint := (SELECT min(c.acked_seq) FROM stream_ring_internal.consumer_status(relation) c WHERE c.holds_publishers);
   oldest bigint;
 BEGIN
-  IF lower(stream_ring_internal.moving_settings(stream)->>'on_full') = 'reject' THEN
+  IF (SELECT o.on_full = 'reject' FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relation) THEN
     EXECUTE format('SELECT seq FROM %s WHERE seq >= $1 ORDER BY seq LIMIT 1', relation) INTO oldest USING acked_seq + 1;
   END IF;
   RETURN oldest;
@@ -294,15 +302,16 @@ COMMENT ON FUNCTION take_over IS
 CREATE FUNCTION stream_ring_internal.replication_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  options CONSTANT text[] := (SELECT reloptions FROM pg_class WHERE oid = relid);
+  settings record;
   detail text;
   hint text := format('To move it, run stream_ring.start_following(%L) on the subscriber.  '
                       'If it is to stay, list the publication''s tables by name.', stream);
 BEGIN
-  IF 'following=true' = ANY (options) THEN
+  SELECT o.* INTO settings FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relid;
+  IF settings.following THEN
     detail := 'The stream has only the events that stream_ring.follow has copied, and takes no others.';
     hint := format('Finish the move with stream_ring.take_over(%L, ...).', stream);
-  ELSIF 'moved=true' = ANY (options) THEN
+  ELSIF settings.moved THEN
     detail := 'Another server has begun to take the stream over, so it refuses publishers and consumers here.';
     hint := format('If stream_ring.take_over failed there, run it again, or give it up with ALTER TABLE %s RESET (moved).', relid::regclass);
   ELSIF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = relid) THEN

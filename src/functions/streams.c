@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "access/relation.h"
+#include "access/reloptions.h"
 #include "access/xact.h"
 #include "common/hashfn.h"
 #include "value/args.h"
@@ -26,6 +27,7 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "value/args.h"
 
 PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
@@ -33,6 +35,7 @@ PG_FUNCTION_INFO_V1(sr_trim_stream);
 PG_FUNCTION_INFO_V1(sr_reset_stream);
 PG_FUNCTION_INFO_V1(sr_drop_stream);
 PG_FUNCTION_INFO_V1(sr_verify_stream);
+PG_FUNCTION_INFO_V1(sr_parse_settings);
 
 bool define_require_budget;
 
@@ -411,5 +414,33 @@ sr_verify_stream(PG_FUNCTION_ARGS)
 	result_int64(&result, verified.pages);
 	result_int64(&result, verified.batches);
 	result_int64(&result, verified.events);
+	return result_end_row(&result);
+}
+
+/*
+ * An option is stored as it was typed, so "on", "yes" and "true" all occur. SQL
+ * learns what a stream's options mean from here.
+ */
+Datum
+sr_parse_settings(PG_FUNCTION_ARGS)
+{
+	StreamSettings settings;
+	Output result;
+
+	settings_parse(PG_ARGISNULL(1) ? NIL
+								   : untransformRelOptions(PG_GETARG_DATUM(1)),
+				   arg_text(fcinfo, 0, "stream"), &settings);
+	result_begin_row(&result, fcinfo);
+	result_add(&result, Float8GetDatum(settings.retention_seconds), true);
+	result_int64(&result, settings.max_bytes);
+	result_nonzero(&result, settings.max_events);
+	result_text(&result, full_policy_names[settings.on_full]);
+	result_add(&result, BoolGetDatum(settings.durable), true);
+	result_add(&result, Float8GetDatum(settings.max_delivery_seconds),
+			   settings.max_delivery_seconds > 0);
+	result_int64(&result, settings.dedupe_ids);
+	result_text(&result, codec_names[settings.compression]);
+	result_add(&result, BoolGetDatum(settings.following), true);
+	result_add(&result, BoolGetDatum(settings.moved), true);
 	return result_end_row(&result);
 }

@@ -59,6 +59,8 @@ like(error_of($new, $_), qr/^55000 .*take_over/s, "a follower refuses: $_")
   for "SELECT publish('orders', '1')", 'INSERT INTO items VALUES (0)', "SELECT consume('orders', 'billing')", "SELECT claim('orders', 'crew')";
 like(error_of($new, "BEGIN; SELECT alter_stream('ring', max_events => 5); SELECT follow('ring', 'old')"),
 	qr/^55000 .*other settings/s, 'a follower with other bounds copies nothing');
+is(sqlstate($new, "BEGIN; ALTER TABLE streams.choosy SET (on_full = 'DROP_NEWEST', durable = yes); SELECT follow('choosy', 'old'); ROLLBACK"),
+	'00000', 'the same settings may be spelled in another way');
 
 my $follow = "SELECT sum(follow(stream, 'old', 500)) FROM streams";
 my $work = "WITH events AS (INSERT INTO handled SELECT seq FROM consume('orders', 'billing', 20) RETURNING seq)
@@ -119,6 +121,10 @@ is(ask($new, "SELECT point FROM audit WHERE kind = 'stage'"), 'kafka', 'stages h
 
 ask($new, "DROP SUBSCRIPTION everything; SELECT setval('ledger_id_seq', max(id)) FROM ledger; SELECT post('orders', 5)");
 is(ask($new, "SELECT count(*) FROM alerts WHERE alert = 'not_replicated'"), 0, 'the alerts end');
+is( ask(
+		$new, "BEGIN; ALTER TABLE streams.orders SET ($_);
+		SELECT string_agg(alert, ' ') FROM alerts WHERE stream = 'orders'; ROLLBACK"),
+	'not_replicated', "$_ raises the alert") for 'moved = on', 'following = 1';
 is(sqlstate($new, "SELECT ack_lease('orders', 'crew', $lease)"), '00000', 'a lease from the old server is good');
 ask($new, $work =~ s/'billing', 20/'billing', 1000000, 1000000000/r);
 is(ask($new, 'SELECT count(*) FROM handled FULL JOIN streams.orders o USING (seq) WHERE handled.seq IS NULL OR o.seq IS NULL'),
