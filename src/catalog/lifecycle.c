@@ -14,7 +14,6 @@
 #include "stream/dedupe.h"
 #include "stream/evict.h"
 #include "stream/measure.h"
-#include "stream/scrub.h"
 #include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "stream/reservation.h"
@@ -22,6 +21,7 @@
 #include "catalog/tidy.h"
 #include "catalog/visit.h"
 #include "storage/pool.h"
+#include "stream/batch_rewrite.h"
 #include "utils/memutils.h"
 
 typedef enum ChangeKind
@@ -213,11 +213,12 @@ is_final(int index)
 	const LifecycleChange *change = list_nth(changes, index);
 
 	while (++index < list_length(changes))
-		if (((const LifecycleChange *) list_nth(changes, index))->oid ==
-				change->oid &&
-			((const LifecycleChange *) list_nth(changes, index))->kind ==
-				CHANGE_ALTERED)
+	{
+		const LifecycleChange *later = list_nth(changes, index);
+
+		if (later->oid == change->oid && later->kind == CHANGE_ALTERED)
 			return false;
+	}
 	return true;
 }
 
@@ -290,9 +291,12 @@ apply_before_events(Stream *stream, const LifecycleChange *change)
 		return;
 	}
 
+	/* Without an id, the commit would not flush what the erasure logs. */
+	GetTopTransactionId();
+
 	/* The key's expired events are still in the file, too. */
 	upkeep_stream(stream, true);
-	scrub_erase(stream, &change->erasure);
+	batch_rewrite_erase(stream, &change->erasure);
 	tidy_stream(stream, TIDY_AT_ONCE);
 	pool_scrub();
 }
@@ -341,11 +345,7 @@ lifecycle_pre_commit(bool events_stored)
 			continue;
 		stream_open_locked(&stream, change->oid);
 		if (!events_stored)
-		{
-			/* Without an id, the commit would not flush what this logs. */
-			GetTopTransactionId();
 			apply_before_events(&stream, change);
-		}
 		else if (change->kind == CHANGE_TAKEN_OVER)
 			check_copy_is_whole(&stream, change->needed_seq);
 		else

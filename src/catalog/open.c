@@ -298,7 +298,7 @@ describe(Stream *stream, Relation rel)
 	stream->settings = cache.settings;
 	stream->shared = cache.shared;
 	stream->standby = RecoveryInProgress();
-	stream->skip_ring = false;
+	stream->skip_ring = stream->saves_at_unlock = false;
 	stream->settings_version = 0;
 	stream->own_trim = cache.settings.trimmed_through;
 	return cache.intact;
@@ -417,7 +417,11 @@ stream_open(Stream *stream, const char *name, StreamAccess access)
 void
 stream_open_locked(Stream *stream, Oid relid)
 {
-	stream_attach(stream, relation_open(relid, NoLock));
+	Relation rel = relation_open(relid, NoLock);
+
+	/* If a failed cursor took the lock along, see stream_keep_lock. */
+	Assert(CheckRelationLockedByMe(rel, AccessShareLock, true));
+	stream_attach(stream, rel);
 }
 
 /* Keeps the lock until the transaction ends. */

@@ -340,7 +340,7 @@ manage_store_definition(Stream *stream, Definition *def, bool restored)
 	if (stream != NULL)
 	{
 		ack_horizon_moving(stream, PG_INT64_MAX, true);
-		ack_horizon_lower(stream, &(Mark){0});
+		ack_horizon_lower(stream);
 		if (definition_on_stored != NULL)
 			definition_on_stored(def, restored);
 	}

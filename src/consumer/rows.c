@@ -192,7 +192,7 @@ rows_store_consumer(Consumer *consumer)
 					   new_run || row->partitions > 0);
 	row_write(&consumer->tables, &consumer_table, row);
 	if (new_run)
-		ack_horizon_lower(consumer->stream, &(Mark){0});
+		ack_horizon_lower(consumer->stream);
 }
 
 /* Delete all that a consumer has besides its definition. */

@@ -350,44 +350,53 @@ journal_holds_events(Relation rel, BlockNumber block)
 	return holds;
 }
 
-/*
- * Change a data page in place: blank what precedes a batch on it, if one is
- * given, and write the part of a run of bytes that falls on it.
- */
-void
-journal_edit_page(Relation rel, BlockNumber block, uint64 number,
-				  const Batch *first, uint64 run_pos, const char *run,
-				  uint64 run_bytes)
+/* Start a record that changes a data page in place, and logs all of it. */
+static char *
+begin_page_change(Record *record, Relation rel, BlockNumber block,
+				  uint64 number)
 {
-	Record record;
 	RecordPage *page;
 
-	record_start(&record, rel);
-	page = record_lock_page(&record, block, false);
+	record_start(record, rel);
+	page = record_lock_page(record, block, false);
 	check_page(rel, block, page->data, number);
 	record_begin_changes();
-	if (first != NULL)
-		page_scrub_before(page->data, first);
-	page_overwrite(page->data, number, run_pos, run, run_bytes);
 	page->fresh = true;
+	return page->data;
+}
+
+/* Blank what precedes a batch on the page where it starts. */
+void
+journal_blank_before(Relation rel, BlockNumber block, const Batch *batch)
+{
+	Record record;
+
+	page_scrub_before(
+		begin_page_change(&record, rel, block, PosPage(batch->pos)), batch);
 	record_finish(&record);
 }
 
-/* As page_splice. */
+/* Blank a page from a position to its end. */
+void
+journal_blank_from(Relation rel, BlockNumber block, uint64 pos)
+{
+	Record record;
+	char *page = begin_page_change(&record, rel, block, PosPage(pos));
+
+	memset(page + PosOffset(pos), 0, BLCKSZ - PosOffset(pos));
+	record_finish(&record);
+}
+
+/* Give a page the bytes that anew has between two positions. */
 void
 journal_splice_page(Relation rel, const Layout *layout, uint64 number,
 					const char *anew, uint64 from, uint64 to)
 {
-	BlockNumber block = data_block(layout, number);
 	Record record;
-	RecordPage *page;
 
-	record_start(&record, rel);
-	page = record_lock_page(&record, block, false);
-	check_page(rel, block, page->data, number);
-	record_begin_changes();
-	page_splice(page->data, number, anew, from, to);
-	page->fresh = true;
+	page_splice(
+		begin_page_change(&record, rel, data_block(layout, number), number),
+		number, anew, from, to);
 	record_finish(&record);
 }
 

@@ -41,9 +41,9 @@ extern void journal_copy_page(Journal *journal, Relation to, int64 to_block,
 extern void journal_blank_page(Journal *journal, Relation rel,
 							   BlockNumber block, uint64 number);
 extern bool journal_holds_events(Relation rel, BlockNumber block);
-extern void journal_edit_page(Relation rel, BlockNumber block, uint64 number,
-							  const Batch *first, uint64 run_pos,
-							  const char *run, uint64 run_bytes);
+extern void journal_blank_before(Relation rel, BlockNumber block,
+								 const Batch *batch);
+extern void journal_blank_from(Relation rel, BlockNumber block, uint64 pos);
 extern void journal_splice_page(Relation rel, const Layout *layout,
 								uint64 number, const char *anew, uint64 from,
 								uint64 to);

@@ -32,7 +32,7 @@ record_lock_page(Record *record, BlockNumber block, bool fresh)
 {
 	RecordPage *page = &record->page[record->pages++];
 
-	Assert(record->pages <= RECORD_MAX_PAGES);
+	Assert(record->pages <= RECORD_MAX_PAGES && CritSectionCount == 0);
 	FAULT_POINT("journal_page");
 	page->buffer =
 		ReadBufferExtended(record->rel, MAIN_FORKNUM, block,
@@ -55,7 +55,7 @@ record_begin_changes(void)
 void
 record_changed(RecordPage *page, size_t offset, size_t bytes)
 {
-	Assert(page->spans < RECORD_MAX_SPANS);
+	Assert(page->spans < RECORD_MAX_SPANS && CritSectionCount > 0);
 	page->span[page->spans++] =
 		(RecordSpan){(OffsetNumber) offset, (OffsetNumber) bytes};
 }

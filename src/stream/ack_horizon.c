@@ -166,6 +166,7 @@ ack_horizon_get(Stream *stream)
 	AckHorizon horizon;
 	int64 watch_seq;
 
+	Assert(!LWLockHeldByMe(&stream->shared->append_lock));
 	if (stream->standby)
 		return read_horizon(stream, &watch_seq);
 	if (ack_horizon_cached(stream, &horizon, now))
@@ -218,21 +219,24 @@ ack_horizon_removing(Oid relid, int64 old_seq)
 	note_moved((Moved){relid, registry_find(relid), old_seq, true});
 }
 
-/* Call after writing a row that puts a consumer at the
- * mark. */
+/*
+ * A row has been written that may put a consumer behind the cached horizon.
+ * Take nothing for acknowledged until the horizon is worked out again.
+ */
 void
-ack_horizon_lower(Stream *stream, const Mark *mark)
+ack_horizon_lower(Stream *stream)
 {
 	StreamShared *shared = stream->shared;
+
+	/* ack_horizon_moving comes before the write. */
+	Assert(find_moved(stream->relid) != NULL);
 
 	/* No publisher is still working from the old horizon after this. */
 	stream_lock(stream);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
-	shared->horizon.horizon.holds = true;
-	if (mark->pos < shared->horizon.horizon.mark.pos)
-		shared->horizon.horizon.mark = *mark;
+	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
 	shared->horizon.lowerings++;
-	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+	shared_outdate_horizon(shared);
 	LWLockRelease(&shared->state_lock);
 	stream_unlock(stream);
 }
@@ -255,7 +259,7 @@ ack_horizon_end_transaction(void)
 		if (moved->beyond_ack ||
 			(uint64) moved->old_seq <=
 				pg_atomic_read_u64(&moved->shared->horizon.watch_seq))
-			pg_atomic_fetch_add_u64(&moved->shared->horizon.changes, 1);
+			shared_outdate_horizon(moved->shared);
 	}
 }
 

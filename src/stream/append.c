@@ -18,6 +18,7 @@
 #include "access/xlog.h"
 #include "stream/append.h"
 #include "stream/evict.h"
+#include "stream/file.h"
 #include "stream/recovery.h"
 #include "stream/restore.h"
 #include "stream/shared.h"
@@ -224,35 +225,16 @@ load_batch(Writer *writer)
 	batch->stored = batch->summary + batch->header.summary_bytes;
 }
 
-/* Write a placed batch to the journal, in blocks chosen for it now. */
+/* Write a batch to the journal.  Most fit the head's page, and add none. */
 static void
 write_to_journal(Writer *writer, const BatchImage *image, const StateHot *next)
 {
 	Stream *stream = writer->stream;
-	StreamShared *shared = stream->shared;
-	const Layout *old = &writer->state->cold.layout;
-	Layout layout;
 
 	if (PosEndPage(image->batch.pos) < PosEndPage(BatchEndPos(&image->batch)))
-	{
-		journal_place(&shared->journal, stream->rel, writer->state,
-					  &image->batch,
-					  layout_limit(stream->settings.max_bytes,
-								   stream->settings.dedupe_ids),
-					  &layout);
-
-		/* If the append fails, this only says where pages beyond the head would
-		 * be. */
-		if (memcmp(&layout, old,
-				   offsetof(Layout, extents) +
-					   layout.length * sizeof(Extent)) != 0)
-		{
-			shared_begin_change(shared)->cold.layout = layout;
-			shared_end_change(shared);
-		}
-	}
-	journal_append(&shared->journal, stream->rel, next, &writer->state->cold,
-				   image);
+		file_place_batch(stream, &image->batch);
+	journal_append(&stream->shared->journal, stream->rel, next,
+				   &writer->state->cold, image);
 }
 
 static void
@@ -350,6 +332,7 @@ write_cut(Writer *writer)
 							 ? LOSS_SIZE
 							 : LOSS_DROPPED;
 
+	AssertAppendLocked(stream->shared);
 	writer->txn = hot->head.seq;
 	writer->receipt->xid = writer->xid;
 	writer->receipt->wakes_all = cut->file != NULL;
@@ -366,7 +349,9 @@ write_cut(Writer *writer)
 		store_batch(writer);
 	}
 	drop_events(writer, cut->dropped_after, no_room);
-	if (stream->settings.durable && (cut->count == 0 || cut->dropped_after > 0))
+
+	/* A batch writes the meta page itself, but none follows these changes. */
+	if (cut->count == 0 || cut->dropped_after > 0)
 		stream_save(stream);
 
 	if (crosses_step((int64) start.pos, (int64) hot->head.pos,
@@ -534,7 +519,7 @@ retract(const Receipt *receipt)
 				  receipt->dropped.last, state->hot.tail.seq);
 	shared_end_change(shared);
 	LWLockRelease(&shared->append_lock);
-	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+	shared_outdate_horizon(shared);
 }
 
 /* Raises no error, and opens nothing. */

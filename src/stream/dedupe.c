@@ -75,6 +75,7 @@ blank_entry(Stream *stream, int64 number)
 	StreamShared *shared = stream->shared;
 	IdEntry blank = {.number = (uint32) number};
 
+	AssertAppendLocked(stream->shared);
 	if (stream->settings.durable)
 		journal_write_ids(&shared->journal, stream->rel,
 						  &shared->state.cold.layout, number, &blank, 1);
@@ -104,6 +105,7 @@ settle_entries(Stream *stream)
 	IdWindow *ids = &stream->shared->state.hot.ids;
 	int64 blank_from = ids->settled;
 
+	AssertAppendLocked(stream->shared);
 	while (ids->settled < ids->next)
 	{
 		TransactionId xid = xid_of(stream, ids->settled);
@@ -170,6 +172,7 @@ build_index(Stream *stream, const IdEntry *entries)
 	StreamShared *shared = stream->shared;
 	const IdWindow *ids = &shared->state.hot.ids;
 
+	AssertAppendLocked(stream->shared);
 	id_index_create(&shared->ids, shared->state.cold.layout.dedupe_ids);
 
 	/* A dump may look at these, and they have the pool's earlier bytes. */
@@ -195,13 +198,13 @@ dedupe_relocate(Stream *stream, int64 dedupe_ids)
 	IdEntry *entries = read_window(stream);
 	int64 free_blocks;
 
+	AssertAppendLocked(stream->shared);
 	layout.dedupe_ids = dedupe_ids;
 	layout.id_block = 0;
 	if (stream->settings.durable && dedupe_ids > 0)
 	{
-		stream_save(stream);
 		layout.id_block =
-			layout_find_free(&state->cold.layout, StateLivePages(state),
+			layout_find_free(&state->cold.layout, stream_pages_in_use(stream),
 							 layout_id_blocks(dedupe_ids), &free_blocks);
 		journal_blank_ids(&shared->journal, stream->rel, &layout);
 		journal_write_ids(&shared->journal, stream->rel, &layout,
@@ -231,6 +234,7 @@ forget_all(Stream *stream)
 	StreamState *state = &stream->shared->state;
 	int64 next = state->hot.ids.next;
 
+	AssertAppendLocked(stream->shared);
 	if (next > state->hot.ids.oldest)
 		next += layout_id_capacity(state->cold.layout.dedupe_ids);
 	state->hot.ids = (IdWindow){next, next, next, 0};
@@ -240,10 +244,8 @@ forget_all(Stream *stream)
 void
 dedupe_forget_all(Stream *stream)
 {
-	stream_lock(stream);
+	stream_lock_to_save(stream);
 	forget_all(stream);
-	if (stream->settings.durable)
-		stream_save(stream);
 	stream_unlock(stream);
 }
 
@@ -310,6 +312,7 @@ dedupe_oldest_xid(Stream *stream, TransactionId horizon)
 {
 	const IdWindow *ids = &stream->shared->state.hot.ids;
 
+	AssertAppendLocked(stream->shared);
 	for (int64 number = ids->settled; number < ids->next; number++)
 	{
 		TransactionId xid = xid_of(stream, number);
@@ -330,6 +333,8 @@ look_up(Stream *stream, const HashedId *id, int64 first, TransactionId *xid)
 	const IdIndex *index = &stream->shared->ids;
 	const IdWindow *ids = &stream->shared->state.hot.ids;
 	int64 number = id_index_find(index, id, Max(first, ids->oldest), ids->next);
+
+	AssertAppendLocked(stream->shared);
 
 	/* An id is claimed again only once every earlier claim has failed. */
 	if (number < 0)
@@ -408,6 +413,7 @@ remember(Stream *stream, const HashedId *id, int64 checked)
 	IdWindow *ids = &stream->shared->state.hot.ids;
 	TransactionId xid;
 
+	Assert(TransactionIdIsValid(GetTopTransactionIdIfAny()));
 	if (look_up(stream, id, checked, &xid) != FATE_ABORTED)
 		return false;
 	if (ids->next - ids->oldest == index->capacity)
@@ -602,7 +608,6 @@ dedupe_import(Stream *stream, const DedupeId *ids, int count)
 		if (DedupeIdIsSet(&ids[i]))
 			remember(stream, &(HashedId){ids[i], id_hash(&ids[i])}, 0);
 	log_entries(stream, first);
-	if (stream->settings.durable)
-		stream_save(stream);
+	stream_save(stream);
 	stream_unlock(stream);
 }

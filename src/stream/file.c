@@ -58,13 +58,48 @@ file_is_oversized(Stream *stream)
 		   RelationGetNumberOfBlocks(stream->rel) > file_limit(stream);
 }
 
+/* Choose blocks for the pages that a batch would add after the head's. */
+void
+file_place_batch(Stream *stream, const Batch *batch)
+{
+	StreamShared *shared = stream->shared;
+	Layout layout;
+
+	AssertAppendLocked(shared);
+	journal_place(&shared->journal, stream->rel, &shared->state, batch,
+				  data_limit(stream), &layout);
+
+	/* If the batch is never written, this only says where it would be. */
+	if (memcmp(&layout, &shared->state.cold.layout,
+			   offsetof(Layout, extents) + layout.length * sizeof(Extent)) != 0)
+	{
+		shared_begin_change(shared)->cold.layout = layout;
+		shared_end_change(shared);
+	}
+}
+
+/*
+ * Some pages have been copied to other blocks: have the stream use those.  The
+ * old blocks still hold events, so the next scrub must search the whole file.
+ */
+static void
+switch_layout(Stream *stream, const Layout *layout)
+{
+	StreamState *state = shared_begin_change(stream->shared);
+
+	state->cold.layout = *layout;
+	state->cold.scrubbed_pos = 0;
+	shared_end_change(stream->shared);
+	stream_save(stream);
+}
+
 /* Copy a few pages to lower blocks.  False if none is left to move for now. */
 static bool
 move_pages(Stream *stream)
 {
 	StreamShared *shared = stream->shared;
 	const Layout *old = &shared->state.cold.layout;
-	LivePages live = StateLivePages(&shared->state);
+	LivePages live = stream_pages_in_use(stream);
 	Layout layout = *old;
 	LivePages run;
 	int64 block;
@@ -77,10 +112,7 @@ move_pages(Stream *stream)
 		journal_copy_page(&shared->journal, stream->rel, block++, stream->rel,
 						  old, page);
 	FAULT_POINT("compact");
-	shared_begin_change(shared)->cold.layout = layout;
-	shared->state.cold.scrubbed_pos = 0;
-	shared_end_change(shared);
-	stream_save(stream);
+	switch_layout(stream, &layout);
 	return true;
 }
 
@@ -105,17 +137,6 @@ move_ids(Stream *stream)
 	return true;
 }
 
-/* Take the append lock, and evict what a shrink has left beyond the bounds. */
-static void
-lock_within_bounds(Stream *stream)
-{
-	AckHorizon horizon;
-	bool exact;
-
-	stream_lock(stream);
-	upkeep_catch_up(stream, &horizon, &exact);
-}
-
 /* One step of clearing the end of the file.  False if there was none to take.
  */
 bool
@@ -123,10 +144,7 @@ file_compact(Stream *stream)
 {
 	bool moved;
 
-	lock_within_bounds(stream);
-
-	/* Only blocks that the meta page shows as free may be written to. */
-	stream_save(stream);
+	upkeep_lock_within_bounds(stream, true);
 	moved = move_pages(stream) || move_ids(stream);
 	stream_unlock(stream);
 	return moved;
@@ -143,14 +161,13 @@ file_turn_to_copies(Stream *stream, LivePages run, int64 end_page)
 {
 	StreamShared *shared = stream->shared;
 	const Layout *original = &shared->state.cold.layout;
-	LivePages live = StateLivePages(&shared->state);
+	LivePages live = stream_pages_in_use(stream);
 	Layout copies = *original;
 	int64 free_blocks;
 	int64 block = layout_find_free(
 		original, (LivePages){live.first, Max(live.end, end_page)},
 		run.end - run.first, &free_blocks);
 
-	stream_save(stream);
 	for (int64 page = run.first; page < run.end; page++)
 	{
 		if (!layout_move(&copies, live, (LivePages){page, page + 1},
@@ -166,26 +183,20 @@ file_turn_to_copies(Stream *stream, LivePages run, int64 end_page)
 						  block + page - run.first, stream->rel, original,
 						  page);
 	}
-
-	/* One of the two sets of pages stays behind, for the next scrub to find. */
-	shared_begin_change(shared)->cold.layout = copies;
-	shared->state.cold.scrubbed_pos = 0;
-	shared_end_change(shared);
-	stream_save(stream);
+	switch_layout(stream, &copies);
 	return block;
 }
 
 /* The length that one step of truncation leaves. */
 static int64
-truncated_length(Stream *stream)
+truncated_length(Stream *stream, LivePages live)
 {
 	const StreamShared *shared = stream->shared;
 
 	AssertAppendLocked(stream->shared);
 	return Max(Max(data_limit(stream),
 				   (int64) shared->journal.blocks - TRUNCATED_BLOCKS),
-			   layout_end_block(&shared->state.cold.layout,
-								StateLivePages(&shared->state)));
+			   layout_end_block(&shared->state.cold.layout, live));
 }
 
 bool
@@ -194,7 +205,8 @@ file_can_truncate(Stream *stream)
 	bool can;
 
 	stream_lock(stream);
-	can = truncated_length(stream) < stream->shared->journal.blocks;
+	can = truncated_length(stream, StateLivePages(&stream->shared->state)) <
+		  stream->shared->journal.blocks;
 	stream_unlock(stream);
 	return can;
 }
@@ -209,8 +221,7 @@ file_truncate(Stream *stream)
 
 	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
 	stream_lock(stream);
-	stream_save(stream);
-	blocks = truncated_length(stream);
+	blocks = truncated_length(stream, stream_pages_in_use(stream));
 	if (blocks < journal->blocks)
 		journal_truncate(journal, stream->rel, (BlockNumber) blocks);
 	stream_unlock(stream);
@@ -246,7 +257,8 @@ file_rewrite(Stream *stream, Relation to)
 	LivePages live;
 	Journal journal;
 
-	lock_within_bounds(stream);
+	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
+	upkeep_lock_within_bounds(stream, true);
 	stream_unlock(stream);
 	upkeep_freeze(stream, InvalidTransactionId);
 	store_copy_state(stream, &state);

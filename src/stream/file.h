@@ -16,6 +16,7 @@ extern void file_truncate(Stream *stream);
 extern void file_rewrite(Stream *stream, Relation to);
 
 /* For this folder alone, under the append lock. */
+extern void file_place_batch(Stream *stream, const Batch *batch);
 extern int64 file_turn_to_copies(Stream *stream, LivePages run, int64 end_page);
 
 #endif

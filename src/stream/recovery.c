@@ -15,8 +15,8 @@
 #include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
+#include "stream/batch_rewrite.h"
 #include "stream/recovery.h"
-#include "stream/scrub.h"
 #include "stream/settle.h"
 #include "utils/inval.h"
 #include "utils/timestamp.h"
@@ -130,8 +130,9 @@ static void
 load_state(Stream *stream)
 {
 	StreamShared *shared = stream->shared;
-	StreamState *state = &shared->state;
+	const StreamState *state = &shared->state;
 	const StreamSettings *settings = &stream->settings;
+	StreamState loaded = {0};
 
 	pg_atomic_write_u64(&shared->file, 0);
 	ring_release(&shared->ring, 0, true);
@@ -139,16 +140,15 @@ load_state(Stream *stream)
 	shared->ring.owner.cache = settings->durable;
 	shared->span.known = false;
 	shared->last_batch_pos = 0;
-	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
-	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
 
-	if (!journal_load(stream->rel, state))
+	if (!journal_load(stream->rel, &loaded))
 	{
-		state_init(state);
-		state->hot.head_time = settings->durable ? 0 : GetCurrentTimestamp();
+		state_init(&loaded);
+		loaded.hot.head_time = settings->durable ? 0 : GetCurrentTimestamp();
 	}
 	else if (!settings->durable)
-		forget_events(state);
+		forget_events(&loaded);
+	shared_replace_state(shared, &loaded);
 
 	FAULT_POINT("recovery");
 	follow_history(stream);
@@ -219,7 +219,7 @@ recovery_load(Stream *stream)
 	/* Pairs with the barrier in load. */
 	pg_read_barrier();
 	stream_refresh_settings(stream);
-	scrub_failed_join(stream);
+	batch_rewrite_failed_join(stream);
 }
 
 /*

@@ -52,9 +52,7 @@ restore_numbering(Stream *stream, const StreamState *saved)
 	StreamState *state = &shared->state;
 	StateCold *cold = &state->cold;
 
-	/* Without an id, the commit would not flush what this logs. */
-	GetTopTransactionId();
-	stream_lock(stream);
+	stream_lock_to_save(stream);
 	if (!state_is_new(state) && !cold->restoring)
 		ereport(
 			ERROR,
@@ -76,8 +74,6 @@ restore_numbering(Stream *stream, const StreamState *saved)
 	cold->drops = saved->cold.drops;
 	shared_end_change(shared);
 	atomic_raise(&shared->committed_seq, cold->restored_seq);
-
-	stream_save(stream);
 	stream_unlock(stream);
 }
 
@@ -90,12 +86,11 @@ restore_after_dropped(Stream *stream, int64 last_seq)
 {
 	StreamState *state;
 
-	stream_lock(stream);
+	stream_lock_to_save(stream);
 	state = shared_begin_change(stream->shared);
 	state_fork(state, 0, last_seq);
 	state->hot.tail.seq = state->hot.settled_seq = state->hot.head.seq;
 	shared_end_change(stream->shared);
-	stream_save(stream);
 	stream_unlock(stream);
 }
 
@@ -155,20 +150,14 @@ replace_in_file(Stream *stream, const BatchImage *image, const StateHot *next,
 {
 	StreamShared *shared = stream->shared;
 	const StreamState *state = &shared->state;
-	Layout layout;
 
-	journal_place(
-		&shared->journal, stream->rel, state, &image->batch,
-		layout_limit(stream->settings.max_bytes, stream->settings.dedupe_ids),
-		&layout);
-	shared_begin_change(shared)->cold.layout = layout;
-	shared_end_change(shared);
+	file_place_batch(stream, &image->batch);
+	cold->layout = state->cold.layout;
 	file_turn_to_copies(stream,
 						(LivePages){(int64) PosPage(image->batch.pos),
 									StateLivePages(state).end},
 						(int64) PosEndPage(next->head.pos));
 	cold->scrubbed_pos = state->cold.scrubbed_pos;
-	cold->layout = layout;
 	journal_append(&shared->journal, stream->rel, next, cold, image);
 }
 
@@ -209,10 +198,7 @@ restore_replace_last(Stream *stream, BatchImage *image, TimestampTz now)
 	ring_rewind(&shared->ring, last.pos);
 	ring_append(&shared->ring, image);
 
-	*shared_begin_change(shared) = next;
-	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
-	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
-	shared_end_change(shared);
+	shared_replace_state(shared, &next);
 	shared->span.known = false;
 	atomic_raise(&shared->committed_seq, BatchEndSeq(header) - 1);
 }
@@ -262,34 +248,31 @@ static void
 start_over(Stream *stream)
 {
 	StreamShared *shared = stream->shared;
-	StreamState *state;
-	StateHot *hot;
+	StreamState next;
+	StateHot *hot = &next.hot;
+	StateCold *cold = &next.cold;
 
 	/* Numbers otherwise never fall, so nobody may be reading. */
 	LockRelation(stream->rel, AccessExclusiveLock);
 	dedupe_forget_all(stream);
-	stream_lock(stream);
-	ring_release(&shared->ring, shared->state.hot.head.pos, true);
-	state = shared_begin_change(shared);
-	hot = &state->hot;
+	stream_lock_to_save(stream);
+	next = shared->state;
+	ring_release(&shared->ring, hot->head.pos, true);
 	*hot = (StateHot){.head = {hot->head.pos, 1, hot->head.ordinal},
 					  .tail = {hot->head.pos, 1, hot->head.ordinal},
 					  .settled_pos = hot->head.pos,
 					  .settled_seq = 1,
 					  .ids = hot->ids};
-	state->cold.voids.length = state->cold.holes.length = 0;
-	state->cold.forks.length = state->cold.clock_steps = 0;
-	state->cold.evictions.length = state->cold.drops.length = 0;
-	state->cold.restored_seq = state->cold.doubt_count = 0;
-	state->cold.renumberings++;
-	state->cold.restoring = state->cold.is_follower = true;
-	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
-	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
-	shared_end_change(shared);
+	cold->voids.length = cold->holes.length = 0;
+	cold->forks.length = cold->clock_steps = 0;
+	cold->evictions.length = cold->drops.length = 0;
+	cold->restored_seq = cold->doubt_count = 0;
+	cold->renumberings++;
+	cold->restoring = cold->is_follower = true;
+	shared_replace_state(shared, &next);
 	pg_atomic_write_u64(&shared->committed_seq, 0);
 	shared->span.known = false;
 	shared->last_batch_pos = shared->trim_scrubbed_seq = 0;
-	stream_save(stream);
 	stream_unlock(stream);
 
 	/* take_over goes on to wait for subscriptions, whose triggers open the
@@ -324,11 +307,9 @@ restore_resume_following(Stream *stream)
 void
 restore_distrust_copy(Stream *stream)
 {
-	stream_lock(stream);
+	stream_lock_to_save(stream);
 	shared_begin_change(stream->shared)->cold.is_follower = false;
 	shared_end_change(stream->shared);
-	if (stream->settings.durable)
-		stream_save(stream);
 	stream_unlock(stream);
 }
 
@@ -342,9 +323,7 @@ restore_note_left_behind(Stream *stream)
 	StreamShared *shared = stream->shared;
 	StreamState *state = &shared->state;
 
-	/* Without an id, the commit would not flush what this logs. */
-	GetTopTransactionId();
-	stream_lock(stream);
+	stream_lock_to_save(stream);
 	if (state->cold.restoring)
 		recovery_fork(stream, 1);
 	recovery_reserve_seq(stream, state->hot.head.seq + FORK_STRIDE);
@@ -353,8 +332,6 @@ restore_note_left_behind(Stream *stream)
 			   Max(state->hot.head_time, GetCurrentTimestamp()));
 	shared_end_change(shared);
 	atomic_raise(&shared->committed_seq, state->hot.head.seq - 1);
-	if (stream->settings.durable)
-		stream_save(stream);
 	stream_unlock(stream);
 	wake_all(shared->waiters);
 }

@@ -1,44 +1,27 @@
 /*
  * scrub.c
- *	  Removing evicted and erased bytes from the file and the pool.
+ *	  Removing evicted and trimmed bytes from the file and the pool.
  *
  * Eviction only moves the tail, and a quiet stream never writes over what it
  * has passed.  So the sampler blanks those bytes.  Readers need not be
  * excluded for that: one whose copy of the state is old finds them missing, as
  * it would had a publisher overwritten them.
  *
- * Erasing changes a batch that is still being read, so it does exclude them.
+ * A trim can end inside a batch that is still being read.  That batch is
+ * written anew, by batch_rewrite.c, for which readers are excluded.
  */
 #include "postgres.h"
 
-#include "commands/tablespace.h"
-#include "stream/file.h"
 #include "stream/registry.h"
-#include "stream/reservation.h"
 #include "stream/scrub.h"
-#include "stream/settle.h"
 #include "stream/shared.h"
 #include "stream/store.h"
-#include "stream/upkeep.h"
 #include "miscadmin.h"
-#include "storage/buffile.h"
-#include "storage/lmgr.h"
-#include "util/compat.h"
-#include "util/fault.h"
-#include "utils/memutils.h"
+#include "stream/batch_rewrite.h"
 
 /* Publishers wait for a step, and other streams for a call. */
 #define BLOCKS_PER_STEP 64
 #define PAGES_PER_CALL 65536
-
-static void
-flush_blocks(Stream *stream, const List *blocks)
-{
-	const ListCell *cell;
-
-	foreach(cell, blocks)
-		journal_flush_block(stream->rel, lfirst_oid(cell));
-}
 
 /* Blank those of some blocks that are free and hold events.  Returns the block
  * to go on from. */
@@ -47,14 +30,13 @@ blank_free_blocks(Stream *stream, int64 block, int64 end)
 {
 	StreamShared *shared = stream->shared;
 	List *blanked = NIL;
+	ListCell *cell;
 	int64 free_blocks;
 
 	CHECK_FOR_INTERRUPTS();
 	stream_lock(stream);
-	stream_save(stream);
-	block =
-		layout_next_free(&shared->state.cold.layout,
-						 StateLivePages(&shared->state), block, &free_blocks);
+	block = layout_next_free(&shared->state.cold.layout,
+							 stream_pages_in_use(stream), block, &free_blocks);
 	end = Min(end, shared->journal.blocks);
 	for (int64 stop = Min(end, block + Min(free_blocks, BLOCKS_PER_STEP));
 		 block < stop; block++)
@@ -65,7 +47,8 @@ blank_free_blocks(Stream *stream, int64 block, int64 end)
 			blanked = lappend_oid(blanked, (Oid) block);
 		}
 	stream_unlock(stream);
-	flush_blocks(stream, blanked);
+	foreach(cell, blanked)
+		journal_flush_block(stream->rel, lfirst_oid(cell));
 	list_free(blanked);
 	return block < end ? block : PG_INT64_MAX;
 }
@@ -126,7 +109,7 @@ finish_file(Stream *stream, const StreamState *before, int64 clean_page)
 		stream_save(stream);
 		store_read_header(stream, state, pos = state->hot.tail.pos, &tail);
 		block = (BlockNumber) layout_block(&state->cold.layout, clean_page);
-		journal_edit_page(stream->rel, block, clean_page, &tail, 0, NULL, 0);
+		journal_blank_before(stream->rel, block, &tail);
 	}
 
 	/* Compaction may have left copies behind meanwhile, and said so. */
@@ -163,7 +146,6 @@ scrub_ring(Stream *stream)
 void
 scrub_unfinished(Stream *stream)
 {
-	static const char zeroes[PAGE_DATA_BYTES];
 	StreamShared *shared = stream->shared;
 	const StreamState *state = &shared->state;
 	BlockNumber block = InvalidBlockNumber;
@@ -179,8 +161,7 @@ scrub_unfinished(Stream *stream)
 		{
 			block = (BlockNumber) layout_block(&state->cold.layout,
 											   (int64) PosPage(head));
-			journal_edit_page(stream->rel, block, PosPage(head), NULL, head,
-							  zeroes, sizeof(zeroes));
+			journal_blank_from(stream->rel, block, head);
 		}
 		shared_begin_change(shared)->cold.scrubbed_pos = 0;
 		shared_end_change(shared);
@@ -225,492 +206,6 @@ scrub_evicted(Stream *stream)
 	return clean_page < end;
 }
 
-/*
- * Stored batches being written anew, without what was erased or has failed.
- *
- * A batch usually fits where it was.  But a compressed one can grow, by any
- * amount, if the events that stay were stored as copies of those that go.  It
- * then pushes the batches after it along.  Each of those gives up its padding
- * and summaries and is compressed harder, until one ends where it did, or the
- * head moves.  Such a run of batches is laid out in a temporary file, and the
- * stream turns to it all at once.
- *
- * Nobody else may have the stream open.  So the state can be read with no lock,
- * no batch is in flight, and nobody else holds a position.
- */
-typedef struct Rewrite
-{
-	Stream *stream;
-	const Erasure *erasure;
-	uint64 start;
-	uint64 old_end; /* of the batches taken so far, as they are stored */
-	uint64 new_end; /* and as they will be */
-	int64
-		void_seq; /* in the first batch, the events from here on failed; or 0 */
-	Batch last;	  /* the latest of them, as it will be */
-
-	/* The last span that a batch was pushed into, or -1. */
-	int64 entered_span;
-	StreamState next; /* with the positions that have moved */
-
-	BufFile *pages; /* NULL while nothing has changed */
-	PGAlignedBlock page;
-} Rewrite;
-
-/* Whatever pointed to the end of the batches so far must still do so. */
-static void
-move_positions(Rewrite *rewrite)
-{
-	const StreamState *old = &rewrite->stream->shared->state;
-	StreamState *next = &rewrite->next;
-
-	if (old->hot.head.pos == rewrite->old_end)
-		next->hot.head.pos = rewrite->new_end;
-	if (old->hot.settled_pos == rewrite->old_end)
-		next->hot.settled_pos = rewrite->new_end;
-	for (int i = 0; i < old->cold.clock_steps; i++)
-		if (old->cold.clock[i].pos == rewrite->old_end)
-			next->cold.clock[i].pos = rewrite->new_end;
-}
-
-/* Read a batch as it is stored, and erase in it.  Returns whether any event
- * changed. */
-static bool
-read_and_erase(Rewrite *rewrite, BatchImage *image)
-{
-	Stream *stream = rewrite->stream;
-	const StreamState *state = &stream->shared->state;
-	Batch *batch = &image->batch;
-	BatchHeader *header = &batch->header;
-	bool from_journal = false;
-	char *bytes;
-	int changed;
-
-	store_read_header(stream, state, rewrite->old_end, batch);
-	bytes = palloc(BatchBytes(header));
-	store_read(stream, state, batch->pos, BatchBytes(header), bytes,
-			   &from_journal);
-
-	/* The header that was just read has its time corrected for the clock. */
-	batch_header_decode(bytes, header);
-	image->span = bytes + BatchHeaderBytes(header);
-	image->summary = bytes + BatchSummaryOffset(header);
-	image->stored = bytes + BatchEventsOffset(header);
-	batch->events = store_unpack(
-		stream, batch, image->stored, from_journal,
-		header->codec == CODEC_NONE ? NULL : palloc(header->raw_bytes));
-	changed = erase_events(rewrite->erasure, header,
-						   unconstify(char *, batch->events));
-	if (changed < 0)
-		store_report_corruption(stream, batch->pos,
-								"a batch's events do not match its header");
-	return changed > 0;
-}
-
-/* The bytes between where a batch's events start and a position. */
-static int64
-room_before(const Batch *batch, uint64 end)
-{
-	return (int64) (end - batch->pos - BatchEventsOffset(&batch->header));
-}
-
-/* Make the batch end at that position, or as little after it as can be. */
-static void
-fit_batch(BatchImage *image, uint64 end, bool changed)
-{
-	const Batch *batch = &image->batch;
-	BatchHeader *header = &image->batch.header;
-	char *stored = palloc0(Max(header->raw_bytes, end - Min(end, batch->pos)));
-
-	if (header->codec != CODEC_NONE &&
-		(changed || header->stored_bytes > room_before(batch, end)))
-		erase_compress_again(header, batch->events, room_before(batch, end),
-							 palloc(2 * (size_t) header->raw_bytes), stored);
-	else
-		memcpy(stored, image->stored, header->stored_bytes);
-
-	/* A summary only saves time. */
-	if (header->stored_bytes > room_before(batch, end))
-		header->span_bytes = header->summary_bytes = 0;
-	header->padding =
-		(uint32) Max(0, room_before(batch, end) - header->stored_bytes);
-	memset(stored + header->stored_bytes, 0, header->padding);
-	image->stored = stored;
-}
-
-/* Lay a batch out after the others.  Full pages go to the file. */
-static void
-add_to_pages(Rewrite *rewrite, BatchImage *image)
-{
-	BatchHeader *header = &image->batch.header;
-	uint64 end = BatchEndPos(&image->batch);
-
-	/* Even with no file: backends tell by this that a batch has changed. */
-	header->crc = crc_of(image->stored, header->stored_bytes);
-
-	/* A hint that it has committed belongs in the ring alone. */
-	if (header->state == BATCH_COMMITTED)
-		header->state = BATCH_OPEN;
-	batch_header_encode(header, image->header);
-	for (uint64 number = PosPage(image->batch.pos); number < PosEndPage(end);
-		 number++)
-		if (page_write_batch(rewrite->page.data, number, image) == BLCKSZ)
-			BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
-}
-
-/* Lay out the events before void_seq.  The image becomes a void batch of empty
- * events, which keeps the numbers and ordinals of the rest. */
-static void
-split_off_void(Rewrite *rewrite, BatchImage *image)
-{
-	BatchHeader *header = &image->batch.header;
-	BatchHeader rest = *header;
-	const char *end = image->batch.events;
-	Event event;
-
-	header->events = (uint16) (rewrite->void_seq - header->first_seq);
-	for (int i = 0; i < header->events && end != NULL; i++)
-		end = event_decode(end, image->batch.events + rest.raw_bytes, &event);
-	header->raw_bytes = (uint32) (end - image->batch.events);
-	header->stored_bytes = header->raw_bytes;
-	header->ends_txn = false;
-	fit_batch(image, image->batch.pos, true);
-	add_to_pages(rewrite, image);
-
-	rest.events -= header->events;
-	rest.first_seq = rewrite->void_seq;
-	rest.ordinal += header->events;
-	range_add(&rewrite->next.cold.voids, rest.first_seq, BatchEndSeq(&rest) - 1,
-			  rewrite->next.hot.tail.seq);
-	rewrite->next.hot.counters[COUNT_PUBLISHED] -= rest.events;
-	rewrite->next.cold.joined_xid = rewrite->void_seq = 0;
-	rest.state = BATCH_VOID;
-	rest.is_long = rest.unlabelled = true;
-	rest.codec = CODEC_NONE;
-	rest.span_bytes = rest.summary_bytes = 0;
-	rest.raw_bytes = rest.stored_bytes = rest.events;
-	*image = (BatchImage){{BatchEndPos(&image->batch), rest},
-						  .stored = palloc0(rest.events)};
-}
-
-/* Take the next stored batch into the run. */
-static void
-take_batch(Rewrite *rewrite, MemoryContext scratch)
-{
-	BatchImage image = {0};
-	BatchHeader *header = &image.batch.header;
-	MemoryContext old = MemoryContextSwitchTo(scratch);
-	bool changed = read_and_erase(rewrite, &image);
-
-	rewrite->old_end = BatchEndPos(&image.batch);
-	MemoryContextSwitchTo(old);
-	if (!changed && rewrite->void_seq == 0 && rewrite->pages == NULL)
-	{
-		rewrite->new_end = rewrite->old_end;
-		return;
-	}
-	if (rewrite->pages == NULL)
-	{
-		PrepareTempTablespaces();
-		rewrite->pages = BufFileCreateTemp(false);
-	}
-
-	/* A span's summary lacks the batches that are pushed into the span. */
-	if (PosSpan(rewrite->new_end) != PosSpan(image.batch.pos))
-		rewrite->entered_span = (int64) PosSpan(rewrite->new_end);
-	if (rewrite->entered_span >= 0)
-		header->span_bytes = 0;
-	if (rewrite->new_end != image.batch.pos && header->unsettled_log2 != 0)
-		header->unsettled_log2 = UNSETTLED_UNKNOWN;
-	image.batch.pos = rewrite->new_end;
-	MemoryContextSwitchTo(scratch);
-	if (rewrite->void_seq != 0)
-		split_off_void(rewrite, &image);
-	fit_batch(&image, rewrite->old_end, changed);
-	MemoryContextSwitchTo(old);
-	add_to_pages(rewrite, &image);
-	rewrite->last = image.batch;
-	rewrite->new_end = BatchEndPos(&image.batch);
-	move_positions(rewrite);
-}
-
-/* Can the batches after the run stay as they are? */
-static bool
-run_is_whole(const Rewrite *rewrite)
-{
-	return rewrite->old_end == rewrite->stream->shared->state.hot.head.pos ||
-		   (rewrite->new_end == rewrite->old_end &&
-			(int64) PosSpan(rewrite->last.pos) > rewrite->entered_span);
-}
-
-/* If the head moves on to more pages, start those. */
-static void
-add_pages(Rewrite *rewrite)
-{
-	Stream *stream = rewrite->stream;
-	StreamShared *shared = stream->shared;
-	const StreamSettings *settings = &stream->settings;
-	Layout *layout = &rewrite->next.cold.layout;
-	uint64 first = PosEndPage(shared->state.hot.head.pos);
-	uint64 end = PosEndPage(rewrite->new_end);
-
-	if (end <= first)
-		return;
-	if (!settings->durable)
-	{
-		/* A full stream may outgrow its reservation. */
-		reservation_require_more(stream, (int64) ((end - 1) / CHUNK_PAGES -
-												  (first - 1) / CHUNK_PAGES));
-		while (first < end)
-			ring_add_page(&shared->ring, first++);
-		return;
-	}
-	journal_place(&shared->journal, stream->rel, &shared->state, &rewrite->last,
-				  layout_limit(settings->max_bytes, settings->dedupe_ids),
-				  layout);
-	shared_begin_change(shared)->cold.layout = *layout;
-	shared_end_change(shared);
-	for (; first < end; first++)
-		journal_blank_page(&shared->journal, stream->rel,
-						   (BlockNumber) layout_block(layout, (int64) first),
-						   first);
-}
-
-static void
-rewind_pages(Rewrite *rewrite)
-{
-	if (BufFileSeek(rewrite->pages, 0, 0, SEEK_SET) != 0)
-		ereport(ERROR, (errcode_for_file_access(),
-						errmsg("could not seek in temporary file of pages")));
-}
-
-/* Write the run over what the journal has, or over what the ring has. */
-static void
-splice_pages(Rewrite *rewrite, bool in_journal)
-{
-	Stream *stream = rewrite->stream;
-	char *page = rewrite->page.data;
-
-	rewind_pages(rewrite);
-	for (uint64 number = PosPage(rewrite->start);
-		 number < PosEndPage(rewrite->new_end); number++)
-	{
-		compat_buffile_read(rewrite->pages, page, BLCKSZ);
-		if (in_journal)
-		{
-			FAULT_POINT("erase");
-			journal_splice_page(stream->rel, &rewrite->next.cold.layout, number,
-								page, rewrite->start, rewrite->new_end);
-		}
-		else
-			ring_splice(&stream->shared->ring, number, page, rewrite->start,
-						rewrite->new_end);
-	}
-}
-
-/* Have the state go by the run, and drop what was cached of old positions. */
-static void
-turn_to_run(Rewrite *rewrite, bool moved)
-{
-	StreamShared *shared = rewrite->stream->shared;
-	StreamState *state = shared_begin_change(shared);
-
-	rewrite->next.cold.scrubbed_pos = state->cold.scrubbed_pos;
-	*state = rewrite->next;
-	if (moved)
-	{
-		shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
-		pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
-	}
-	shared_end_change(shared);
-	if (moved && rewrite->new_end == state->hot.head.pos)
-	{
-		shared->span.known = false;
-		shared->last_batch_pos = rewrite->last.pos;
-	}
-	if (rewrite->stream->settings.durable)
-		stream_save(rewrite->stream);
-}
-
-/*
- * A crash must not leave half of a run changed, and only one page is changed by
- * a WAL record.  So the stream goes by copies of the pages, in free blocks,
- * until all of the originals have been.
- */
-static void
-store_run(Rewrite *rewrite)
-{
-	Stream *stream = rewrite->stream;
-	LivePages run = {(int64) PosPage(rewrite->start),
-					 (int64) PosEndPage(rewrite->old_end)};
-	int64 end_page = (int64) PosEndPage(rewrite->new_end);
-	bool moved = rewrite->last.pos != rewrite->start ||
-				 rewrite->new_end != rewrite->old_end;
-	bool durable = stream->settings.durable;
-	int64 copies = 0;
-
-	/* The file's last write can fail, so it comes before the ring changes. */
-	BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
-	rewind_pages(rewrite);
-	add_pages(rewrite);
-	if (durable && (moved || run.end - run.first > 1))
-		copies = file_turn_to_copies(stream, run, end_page);
-	if (durable)
-		splice_pages(rewrite, true);
-	splice_pages(rewrite, false);
-	BufFileClose(rewrite->pages);
-	turn_to_run(rewrite, moved);
-
-	for (int64 page = run.first; durable && page < run.end; page++)
-	{
-		journal_flush_block(stream->rel, (BlockNumber) layout_block(
-											 &rewrite->next.cold.layout, page));
-		if (copies == 0)
-			break;
-		journal_blank_page(&stream->shared->journal, stream->rel,
-						   (BlockNumber) copies, BLANK_PAGE_NUMBER);
-		journal_flush_block(stream->rel, (BlockNumber) copies++);
-	}
-}
-
-/* Lay out the run that starts at pos.  False if that batch needs no change. */
-static bool
-lay_out_run(Rewrite *rewrite, uint64 pos)
-{
-	MemoryContext scratch = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring rewrite", ALLOCSET_DEFAULT_SIZES);
-
-	rewrite->start = rewrite->old_end = rewrite->new_end = pos;
-	rewrite->entered_span = -1;
-	rewrite->next = rewrite->stream->shared->state;
-	do
-	{
-		CHECK_FOR_INTERRUPTS();
-		take_batch(rewrite, scratch);
-		MemoryContextReset(scratch);
-	} while (!run_is_whole(rewrite));
-	MemoryContextDelete(scratch);
-	return rewrite->pages != NULL;
-}
-
-/*
- * Apply an erasure to the batch at pos, and to any that it pushes along.
- * Returns the position after them.
- */
-static uint64
-rewrite_erasing(Stream *stream, uint64 pos, const Erasure *erasure)
-{
-	Rewrite rewrite = {stream, erasure};
-
-	if (lay_out_run(&rewrite, pos))
-	{
-		stream_lock(stream);
-		store_run(&rewrite);
-		stream_unlock(stream);
-	}
-	return rewrite.new_end;
-}
-
-/* Make void the events that a failed restore joined to a batch.  The caller
- * has the append lock, and has settled the batches. */
-static void
-rewrite_without_joined(Stream *stream)
-{
-	const StreamState *state = &stream->shared->state;
-	Rewrite rewrite = {stream, &(Erasure){0},
-					   .void_seq = state->cold.joined_seq};
-	Found found;
-
-	if (StateIsEmpty(state) || rewrite.void_seq <= state->hot.tail.seq)
-		return;
-	store_seek(stream, state, SEEK_SEQ, rewrite.void_seq, &found);
-	lay_out_run(&rewrite, found.mark.pos);
-	store_run(&rewrite);
-}
-
-/*
- * If the transaction that last added events to a stored batch has failed, make
- * those events void.  It had the stream to itself, and whoever opens the stream
- * comes here first, so nobody has read them.
- */
-void
-scrub_failed_join(Stream *stream)
-{
-	StreamState *state = &stream->shared->state;
-	Fate fate = FATE_RUNNING;
-
-	if (state->cold.joined_xid == 0)
-		return;
-	stream_lock(stream);
-	if (state->cold.joined_xid != 0)
-		fate = settle_xid_fate(stream, (TransactionId) state->cold.joined_xid);
-	if (fate == FATE_ABORTED)
-	{
-		upkeep_settle(stream, NULL);
-		rewrite_without_joined(stream);
-	}
-	if (fate != FATE_RUNNING)
-	{
-		shared_begin_change(stream->shared)->cold.joined_xid = 0;
-		shared_end_change(stream->shared);
-	}
-	stream_unlock(stream);
-}
-
-/* Might the batch have an event with that key? */
-static bool
-may_have_key(Stream *stream, const Batch *batch, const Erasure *erasure)
-{
-	const BatchHeader *header = &batch->header;
-	char summary[MAX_SUMMARY_BYTES];
-
-	if (header->unlabelled || header->summary_bytes == 0)
-		return !header->unlabelled;
-	store_read_summary(stream, &stream->shared->state,
-					   batch->pos + BatchSummaryOffset(header),
-					   header->summary_bytes, summary);
-	return summary_may_have((const uint8 *) summary,
-							header->summary_bytes - SUMMARY_CRC_BYTES,
-							summary_hash(erasure->key, erasure->key_bytes));
-}
-
-/*
- * Erase a key's events, those of failed transactions too, and any trimmed
- * events in the tail's batch.  This does not roll back.
- */
-void
-scrub_erase(Stream *stream, const Erasure *erasure)
-{
-	const StreamState *state = &stream->shared->state;
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring erase", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext old = MemoryContextSwitchTo(context);
-	Erasure all = *erasure;
-	uint64 pos = state->hot.tail.pos;
-
-	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
-	all.before_seq = state->hot.tail.seq;
-	while (pos < state->hot.head.pos &&
-		   (all.key != NULL || pos == state->hot.tail.pos))
-	{
-		Batch batch;
-
-		CHECK_FOR_INTERRUPTS();
-		store_read_header(stream, state, pos, &batch);
-		if (batch.header.first_seq < all.before_seq ||
-			(all.key != NULL && may_have_key(stream, &batch, &all)))
-			pos = rewrite_erasing(stream, pos, &all);
-		else
-			pos = BatchEndPos(&batch);
-		MemoryContextReset(context);
-	}
-	stream_lock(stream);
-	stream->shared->trim_scrubbed_seq = all.before_seq;
-	stream_unlock(stream);
-	MemoryContextSwitchTo(old);
-	MemoryContextDelete(context);
-}
-
 /* Has a trim ended inside the tail's batch, since that was last scrubbed? */
 bool
 scrub_trimmed_is_due(Stream *stream)
@@ -734,7 +229,7 @@ scrub_trimmed_is_due(Stream *stream)
 void
 scrub_trimmed(Stream *stream)
 {
-	scrub_erase(stream, &(Erasure){0});
+	batch_rewrite_erase(stream, &(Erasure){0});
 }
 
 /* Takes no lock, so it can be called while an error is being handled. */

@@ -56,11 +56,9 @@ typedef struct StreamShared
 	Ring ring;
 	IdIndex ids;
 	Reservation promised;	  /* to an alter_stream that has yet to commit */
-	uint64 ring_scrubbed_for; /* the sum of tail and head, when that was last
-								 done */
-	int64 trim_scrubbed_seq;  /* likewise the tail, for trimmed events in its
-								 batch */
 	uint64 last_batch_pos;	  /* the batch before the head, if that is not 0 */
+	uint64 ring_scrubbed_for; /* tail plus head when the ring was blanked */
+	int64 trim_scrubbed_seq;  /* the tail when trimmed events were erased */
 
 	/* These need no lock, and only ever rise. */
 	pg_atomic_uint64 committed_seq; /* the highest that a commit has covered */
@@ -107,6 +105,29 @@ static inline void
 shared_end_change(StreamShared *shared)
 {
 	LWLockRelease(&shared->state_lock);
+}
+
+/*
+ * Have the next user of the ack horizon work it out again.  Needs no lock.
+ * Until then the cached one is still used, so it must not be too high.
+ */
+static inline void
+shared_outdate_horizon(StreamShared *shared)
+{
+	pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+}
+
+/*
+ * Put a whole new state in place.  Its batches may lie at other positions, so
+ * the cached ack horizon, which is a position, goes back to the start.
+ */
+static inline void
+shared_replace_state(StreamShared *shared, const StreamState *state)
+{
+	*shared_begin_change(shared) = *state;
+	shared->horizon.horizon = NOTHING_ACKNOWLEDGED;
+	shared_outdate_horizon(shared);
+	shared_end_change(shared);
 }
 
 static inline void

@@ -17,6 +17,7 @@
 #include "storage/spin.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
+#include "access/xact.h"
 
 #define SPIN_USECS 20
 #define SPINS_PER_TRY 16
@@ -66,7 +67,7 @@ stream_commit_settings(Oid relid, const StreamSettings *settings)
 bool
 stream_try_lock(Stream *stream)
 {
-	Assert(!stream->standby);
+	Assert(!stream->standby && !LWLockHeldByMe(&stream->shared->append_lock));
 	if (!LWLockConditionalAcquire(&stream->shared->append_lock, LW_EXCLUSIVE))
 		return false;
 	stream_refresh_settings(stream);
@@ -99,19 +100,53 @@ stream_lock(Stream *stream)
 	stream_refresh_settings(stream);
 }
 
+/*
+ * Take the append lock for a change that recovery could not work out again,
+ * such as new numbering.  stream_unlock then writes the meta page, even of a
+ * memory-only stream.  The transaction gets an id, since the commit of one
+ * without an id would not flush that write.
+ */
+void
+stream_lock_to_save(Stream *stream)
+{
+	GetTopTransactionId();
+	stream_lock(stream);
+	stream->saves_at_unlock = true;
+}
+
 void
 stream_unlock(Stream *stream)
 {
-	LWLockRelease(&stream->shared->append_lock);
+	StreamShared *shared = stream->shared;
+
+	if (stream->saves_at_unlock)
+	{
+		stream->saves_at_unlock = false;
+		journal_save(&shared->journal, stream->rel, &shared->state);
+	}
+	LWLockRelease(&shared->append_lock);
 }
 
-/* Write the state to the meta page, if it has changed. */
-XLogRecPtr
+/* Write a durable stream's state to its meta page, if that has changed. */
+void
 stream_save(Stream *stream)
 {
 	AssertAppendLocked(stream->shared);
-	return journal_save(&stream->shared->journal, stream->rel,
-						&stream->shared->state);
+	if (stream->settings.durable)
+		journal_save(&stream->shared->journal, stream->rel,
+					 &stream->shared->state);
+}
+
+/*
+ * The pages that hold events, for a caller that is about to write over other
+ * blocks or cut them off.  A crash brings back the tail that the meta page
+ * shows, so this saves the state first.
+ */
+LivePages
+stream_pages_in_use(Stream *stream)
+{
+	stream_save(stream);
+	return StateLivePages(&stream->shared->state);
 }
 
 /* Count events that were not stored. */

@@ -26,7 +26,7 @@ typedef struct Stream
 	Relation rel;
 	Oid relid;
 	char name[NAMEDATALEN];
-	struct StreamShared *shared; /* only log/ looks inside */
+	struct StreamShared *shared; /* only stream/ looks inside */
 
 	/*
 	 * As last committed, whatever this transaction has altered.  They are
@@ -38,6 +38,7 @@ typedef struct Stream
 	int64 own_trim; /* as far as this transaction takes it to be trimmed */
 	bool standby;	/* in recovery: the state is the meta page's */
 	bool skip_ring; /* read the journal even where the ring has a copy */
+	bool saves_at_unlock; /* see stream_lock_to_save */
 } Stream;
 
 extern char *format_bytes(int64 bytes);
@@ -50,8 +51,10 @@ extern void stream_count(Stream *stream, Counter counter, int64 events);
 extern void stream_refresh_settings(Stream *stream);
 extern void stream_lock(Stream *stream);
 extern bool stream_try_lock(Stream *stream);
+extern void stream_lock_to_save(Stream *stream);
 extern void stream_unlock(Stream *stream);
-extern XLogRecPtr stream_save(Stream *stream);
+extern void stream_save(Stream *stream);
+extern LivePages stream_pages_in_use(Stream *stream);
 extern void stream_flush(Stream *stream);
 
 #endif

@@ -89,8 +89,8 @@ upkeep_settle(Stream *stream, RangeSet *voided)
 		state_settle(state, &batch, fate == FATE_COMMITTED);
 		if (fate == FATE_COMMITTED)
 			atomic_raise(&shared->committed_seq, state->hot.settled_seq - 1);
-		else /* the floor passes void batches */
-			pg_atomic_fetch_add_u64(&shared->horizon.changes, 1);
+		else /* no consumer needs a void batch, so the horizon may rise */
+			shared_outdate_horizon(shared);
 		shared_end_change(shared);
 	}
 }
@@ -123,26 +123,15 @@ upkeep_catch_up(Stream *stream, AckHorizon *horizon, bool *exact)
 	return Max(now, state->hot.head_time);
 }
 
-static void
-settle_and_save(Stream *stream)
-{
-	dedupe_settle(stream);
-	if (stream->settings.durable)
-		stream_save(stream);
-}
-
-/* Take the append lock, settle the batches and evict. */
-static bool
-lock_and_evict(Stream *stream, bool wait)
+/*
+ * Take the append lock, settle the batches, and evict as far as the cached ack
+ * horizon allows.  Without wait, returns false if someone has the lock.
+ */
+bool
+upkeep_lock_within_bounds(Stream *stream, bool wait)
 {
 	AckHorizon horizon;
 	bool exact;
-
-	/* This reads the state with no lock, only to guess whether to look. */
-	if (stream->settings.on_full == ON_FULL_REJECT &&
-		evict_is_due(&stream->settings, &stream->shared->state,
-					 GetCurrentTimestamp()))
-		ack_horizon_get(stream);
 
 	if (wait)
 		stream_lock(stream);
@@ -152,13 +141,26 @@ lock_and_evict(Stream *stream, bool wait)
 	return true;
 }
 
+/* As upkeep_lock_within_bounds, after looking for acks that allow more. */
+static bool
+lock_and_evict(Stream *stream, bool wait)
+{
+	/* This reads the state with no lock, only to guess whether to look. */
+	if (stream->settings.on_full == ON_FULL_REJECT &&
+		evict_is_due(&stream->settings, &stream->shared->state,
+					 GetCurrentTimestamp()))
+		ack_horizon_get(stream);
+	return upkeep_lock_within_bounds(stream, wait);
+}
+
 /* Without wait, leave the work to a publisher that has the stream now. */
 void
 upkeep_stream(Stream *stream, bool wait)
 {
 	if (stream->standby || !lock_and_evict(stream, wait))
 		return;
-	settle_and_save(stream);
+	dedupe_settle(stream);
+	stream_save(stream);
 	if (stream->shared->reserved_chunks > 0)
 		reservation_adjust(stream->shared);
 	stream_unlock(stream);
@@ -176,8 +178,7 @@ upkeep_evict(Stream *stream)
 	lock_and_evict(stream, true);
 	if (stream->settings.dedupe_ids == 0)
 		dedupe_settle(stream);
-	if (stream->settings.durable)
-		stream_save(stream);
+	stream_save(stream);
 	stream_unlock(stream);
 }
 
@@ -190,7 +191,8 @@ upkeep_freeze(Stream *stream, TransactionId horizon)
 {
 	stream_lock(stream);
 	upkeep_settle(stream, NULL);
-	settle_and_save(stream);
+	dedupe_settle(stream);
+	stream_save(stream);
 	horizon = dedupe_oldest_xid(stream, settle_oldest_xid(stream, horizon));
 	stream_unlock(stream);
 	return horizon;
@@ -206,8 +208,7 @@ upkeep_save_head(Stream *stream)
 	const StreamState *state = &stream->shared->state;
 	int64 last_seq;
 
-	stream_lock(stream);
-	stream_save(stream);
+	stream_lock_to_save(stream);
 	last_seq = state_is_new(state) ? 0 : state->hot.head.seq - 1;
 	stream_unlock(stream);
 	return last_seq;

@@ -15,6 +15,7 @@ extern int64 upkeep_save_head(Stream *stream);
 /* For this folder alone. */
 extern void upkeep_settle_doubts(Stream *stream, RangeSet *voided);
 extern void upkeep_settle(Stream *stream, RangeSet *voided);
+extern bool upkeep_lock_within_bounds(Stream *stream, bool wait);
 extern TimestampTz upkeep_catch_up(Stream *stream, AckHorizon *horizon,
 								   bool *exact);
 

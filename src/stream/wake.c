@@ -248,10 +248,11 @@ wake_nap(long milliseconds)
 	return (events & WL_LATCH_SET) != 0;
 }
 
-/* Another backend in the queue, or -1.  Needs queue_lock. */
+/* Another backend in the queue, or -1. */
 static int
 next_in_queue(uint64 queue)
 {
+	Assert(LWLockHeldByMeInMode(queue_lock, LW_EXCLUSIVE));
 	for (int backend = (MyBackend() + 1) % MaxBackends; backend != MyBackend();
 		 backend = (backend + 1) % MaxBackends)
 		if (sleepers[backend].queue == queue)
