@@ -453,6 +453,7 @@ lease_from_stream(Claim *claim, PartitionRow *row)
 	int64 id = new_lease_id(row);
 	HeldKeys keys;
 
+	Assert(definition_is_locked(&claim->consumer->def, LOCK_SEARCH, ShareLock));
 	hold_load_keys(claim->consumer, row, &keys);
 	search_narrow(search, row->part);
 	row->acked_seq = Max(row->acked_seq, search->position);
@@ -514,6 +515,7 @@ settle_gap(Claim *claim)
 	StateCopy copy;
 	Range loss;
 
+	Assert(definition_is_locked(&consumer->def, LOCK_SEARCH, ExclusiveLock));
 	/* A claim that opened the stream before a trim must see it from now on. */
 	upkeep_stream(consumer->stream, true);
 	loss = progress_count_loss(&claim->search, &ledger, &copy, true);

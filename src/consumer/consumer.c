@@ -253,6 +253,8 @@ consumer_begin_run(Consumer *consumer, int64 position)
 {
 	ConsumerRow *row = &consumer->row;
 
+	Assert(definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock) ||
+		   definition_is_locked(&consumer->def, LOCK_START, ExclusiveLock));
 	row_delete_all(&consumer->tables, &partition_table, consumer->def.stream,
 				   consumer->def.name);
 	row->run = pg_prng_int64(&pg_global_prng_state) | 1;

@@ -447,6 +447,29 @@ policy_by_id(Relation catalog, Oid id)
 }
 
 /*
+ * For assertions: has this transaction one of the consumer's locks, in that
+ * mode or exclusively?  It needs none if it has the whole stream to itself, or
+ * has just made the consumer, which nobody else sees yet.
+ */
+bool
+definition_is_locked(const Definition *def, int what, LOCKMODE mode)
+{
+	LOCKTAG tag = definition_lock_tag(def, what);
+	Relation catalog;
+	HeapTuple policy;
+
+	if (compat_holds_lock(&tag, mode) ||
+		compat_holds_lock(&tag, ExclusiveLock) ||
+		compat_holds_relation_lock(def->stream, AccessExclusiveLock))
+		return true;
+	catalog = table_open(PolicyRelationId, AccessShareLock);
+	policy = policy_by_id(catalog, def->id);
+	table_close(catalog, AccessShareLock);
+	return policy != NULL && TransactionIdIsCurrentTransactionId(
+								 HeapTupleHeaderGetXmin(policy->t_data));
+}
+
+/*
  * Is the policy one of a stream?  Sets only id, stream and name, so that it
  * works on whatever is being created or dropped.
  */
@@ -635,6 +658,7 @@ detach_policy(Relation catalog, const Definition *def)
 {
 	HeapTuple tuple = policy_by_id(catalog, def->id);
 
+	Assert(definition_is_locked(def, LOCK_DEFINITION, ExclusiveLock));
 	if (tuple == NULL)
 		elog(ERROR, "could not find the policy of consumer \"%s\"", def->name);
 	deleteDependencyRecordsFor(PolicyRelationId, def->id, false);
@@ -642,7 +666,7 @@ detach_policy(Relation catalog, const Definition *def)
 	return tuple;
 }
 
-/* The caller holds LOCK_DEFINITION, or the stream exclusively. */
+/* Store new settings for a consumer that exists. */
 void
 definition_update(const Definition *def)
 {
@@ -652,7 +676,7 @@ definition_update(const Definition *def)
 	table_close(catalog, RowExclusiveLock);
 }
 
-/* Likewise. */
+/* Remove a consumer from the catalog. */
 void
 definition_delete(const Definition *def)
 {

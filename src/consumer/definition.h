@@ -57,6 +57,8 @@ extern bool definition_lock(const Definition *def, int what, LOCKMODE mode,
 							bool wait);
 extern void definition_unlock(const Definition *def, int what, LOCKMODE mode);
 
+extern bool definition_is_locked(const Definition *def, int what,
+								 LOCKMODE mode);
 extern int definition_lock_holder(const Definition *def, int what);
 
 extern void definition_init(Definition *def, Oid stream, const char *name,

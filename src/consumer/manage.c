@@ -615,6 +615,7 @@ manage_drop_rows(const Definition *def)
 void
 manage_drop(const Definition *def)
 {
+	Assert(definition_is_locked(def, LOCK_USE, ExclusiveLock));
 	manage_drop_rows(def);
 	definition_delete(def);
 }

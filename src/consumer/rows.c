@@ -185,6 +185,9 @@ rows_store_consumer(Consumer *consumer)
 					   .acked_seq = row->acked_seq};
 	bool new_run;
 
+	Assert(definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock) ||
+		   definition_is_locked(&consumer->def, LOCK_REPAIR, ExclusiveLock) ||
+		   definition_is_locked(&consumer->def, LOCK_START, ExclusiveLock));
 	if (ItemPointerIsValid(&row->head.tid))
 		row_fetch(&consumer->tables, &consumer_table, &old);
 	new_run = old.run != row->run;
@@ -257,6 +260,9 @@ partition_store(Consumer *consumer, PartitionRow *row)
 {
 	PartitionRow old;
 
+	Assert(definition_is_locked(&consumer->def, LOCK_USE, ShareLock));
+	Assert(definition_is_locked(&consumer->def, row->part, ExclusiveLock) ||
+		   definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock));
 	if (consumer->row.partitions == 0)
 	{
 		row_write(&consumer->tables, &partition_table, row);
@@ -369,6 +375,7 @@ gaps_add(Consumer *consumer, const LossList *losses)
 {
 	LossList all;
 
+	Assert(definition_is_locked(&consumer->def, LOCK_USE, ShareLock));
 	write_gaps(consumer, losses);
 	if (losses->length > 0 && read_gaps(consumer, &all, false) > MAX_GAP_ROWS &&
 		definition_lock(&consumer->def, LOCK_GAPS, ExclusiveLock, false))

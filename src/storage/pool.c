@@ -106,11 +106,9 @@ static uint32
 chunk_hash(const void *key, Size size)
 {
 	const ChunkKey *chunk = key;
+	uint64 sum = (uint64) (uintptr_t) chunk->owner + (uint64) chunk->chunk;
 
-	return (
-		uint32) ((((uint64) (uintptr_t) chunk->owner + (uint64) chunk->chunk) *
-				  UINT64CONST(0x9E3779B97F4A7C15)) >>
-				 32);
+	return (uint32) (sum * UINT64CONST(0x9E3779B97F4A7C15) >> 32);
 }
 
 void
@@ -172,6 +170,7 @@ frame_lookup(ChunkOwner *owner, int64 chunk)
 	ChunkKey key = {owner, chunk};
 	ChunkEntry *entry = hash_search(chunk_table, &key, HASH_FIND, NULL);
 
+	Assert(LWLockHeldByMe(pool_lock));
 	return entry ? entry->frame : NO_FRAME;
 }
 
@@ -185,6 +184,7 @@ frame_free(Frame *frame)
 {
 	uint64 stamp = pg_atomic_read_u64(&frame->stamp) & ~(uint64) STAMP_PINNED;
 
+	Assert(LWLockHeldByMeInMode(pool_lock, LW_EXCLUSIVE));
 	if (!pg_atomic_compare_exchange_u64(&frame->stamp, &stamp,
 										stamp + STAMP_STEP))
 		return false;
@@ -211,6 +211,7 @@ frame_take(void)
 {
 	dlist_iter iter;
 
+	Assert(LWLockHeldByMeInMode(pool_lock, LW_EXCLUSIVE));
 	if (dlist_is_empty(&pool->free) && pool->untouched < pool_total_chunks())
 	{
 		Frame *frame = &pool->frames[pool->untouched++];

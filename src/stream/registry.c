@@ -132,6 +132,7 @@ slot_lookup(StreamKey key)
 {
 	RegistryEntry *entry = hash_search(stream_table, &key, HASH_FIND, NULL);
 
+	Assert(LWLockHeldByMe(registry_lock));
 	return entry ? slot_at(entry->slot) : NULL;
 }
 
@@ -153,6 +154,7 @@ slot_take(void)
 {
 	int slot = registry->first_free;
 
+	Assert(LWLockHeldByMeInMode(registry_lock, LW_EXCLUSIVE));
 	if (slot != NO_SLOT)
 		registry->first_free = slot_at(slot)->next_free;
 	else if (registry->untouched < registry_max_streams)
@@ -206,6 +208,7 @@ slot_free(int slot)
 {
 	StreamShared *shared = slot_at(slot);
 
+	Assert(LWLockHeldByMeInMode(registry_lock, LW_EXCLUSIVE));
 	ring_release(&shared->ring, 0, true);
 	id_index_drop(&shared->ids, 0);
 	pool_reserve(-shared->reserved_chunks);

@@ -114,14 +114,14 @@ extern PGDLLEXPORT void _PG_init(void);
 #endif
 
 #if PG_VERSION_NUM >= 170000
-#define compat_holds_relation_lock(relid, mode) \
-	CheckRelationOidLockedByMe(relid, mode, false)
+#define compat_holds_lock(tag, mode) LockHeldByMe(tag, mode, false)
 #else
-#define compat_holds_relation_lock(relid, mode) \
-	LockHeldByMe(&(LOCKTAG){MyDatabaseId, relid, 0, 0, LOCKTAG_RELATION, \
-							DEFAULT_LOCKMETHOD}, \
-				 mode)
+#define compat_holds_lock(tag, mode) LockHeldByMe(tag, mode)
 #endif
+#define compat_holds_relation_lock(relid, mode) \
+	compat_holds_lock((&(LOCKTAG){MyDatabaseId, relid, 0, 0, LOCKTAG_RELATION, \
+								  DEFAULT_LOCKMETHOD}), \
+					  mode)
 
 #if PG_VERSION_NUM >= 180000
 #define COMPAT_RUN_ONCE_PARAMETER
