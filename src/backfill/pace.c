@@ -59,14 +59,13 @@ slowest_backlog(Stream *stream)
 	if (slowest.name == NULL)
 		return backlog;
 
-	copy_find_end(&copy);
 	copy_measure(&copy, slowest.position, lag);
 	if (lag->events == 0)
 		lag->first_time = copy.now;
 	backlog.head = copy.state.hot.head;
-	unreadable = backlog.head.ordinal - copy.end.ordinal;
+	unreadable = backlog.head.ordinal - copy_end(&copy).ordinal;
 	lag->events += unreadable;
-	lag->bytes += (int64) (backlog.head.pos - copy.end.pos);
+	lag->bytes += (int64) (backlog.head.pos - copy_end(&copy).pos);
 	backlog.blame = unreadable > lag->events / 2
 						? STALLED_COMMIT
 						: psprintf("consumer \"%s\"", slowest.name);

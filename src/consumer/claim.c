@@ -516,6 +516,7 @@ settle_gap(Claim *claim)
 	Range loss;
 
 	Assert(definition_is_locked(&consumer->def, LOCK_SEARCH, ExclusiveLock));
+
 	/* A claim that opened the stream before a trim must see it from now on. */
 	upkeep_stream(consumer->stream, true);
 	loss = progress_count_loss(&claim->search, &ledger, &copy, true);

@@ -171,13 +171,14 @@ sr_last_seq(PG_FUNCTION_ARGS)
 {
 	Stream stream;
 	StateCopy copy;
+	int64 last_seq;
 
 	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
 	deliver_require_events(&stream);
 	copy_take(&copy, &stream, NULL);
-	copy_find_end(&copy);
+	last_seq = copy_last_seq(&copy);
 	stream_close(&stream);
-	PG_RETURN_INT64(copy.last_seq);
+	PG_RETURN_INT64(last_seq);
 }
 
 /*
@@ -190,6 +191,7 @@ sr_snapshot_seq(PG_FUNCTION_ARGS)
 	Stream stream;
 	StateCopy copy;
 	SnapshotEnd end;
+	int64 last_seq;
 
 	arg_stream(fcinfo, &stream, STREAM_OBSERVE);
 	deliver_require_events(&stream);
@@ -212,10 +214,10 @@ sr_snapshot_seq(PG_FUNCTION_ARGS)
 					   "Events that it does not see may have been evicted or dropped."),
 			 errhint(
 				 "Retry the transaction, and call this function first in it.")));
-	copy_find_end(&copy);
+	last_seq = copy_last_seq(&copy);
 	stream_close(&stream);
 	PG_RETURN_INT64(
-		state_position(&copy.state, Min(copy.last_seq, end.stop_seq - 1)));
+		state_position(&copy.state, Min(last_seq, end.stop_seq - 1)));
 }
 
 Datum

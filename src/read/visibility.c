@@ -171,10 +171,11 @@ static bool
 may_have_lost_unseen(const Walk *walk)
 {
 	const Visibility *visibility = &walk->visibility;
-	Unstored unstored = evict_unstored(walk->copy->stream);
+	Unstored unstored;
 
 	if (walk->copy->stream->standby)
 		return has_lost_lately(walk);
+	unstored = evict_unstored(walk->copy->stream);
 	for (int i = 0; i < UNSTORED_SLOTS; i++)
 		if (!sees_end_of(visibility, unstored.running[i] & XID_MASK))
 			return true;

@@ -121,14 +121,12 @@ note_unsettled(Stream *stream, StreamState *state, uint64 tail_pos)
 	return true;
 }
 
-/* A standby knows of none. */
+/* Whose events were lost, for a snapshot to judge.  Not on a standby. */
 Unstored
 evict_unstored(Stream *stream)
 {
-	Unstored copy = {0};
+	Unstored copy;
 
-	if (stream->standby)
-		return copy;
 	stream_lock(stream);
 	copy = stream->shared->unstored;
 	stream_unlock(stream);

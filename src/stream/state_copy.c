@@ -141,6 +141,7 @@ find_end(StateCopy *copy)
 	return true;
 }
 
+/* Find the first batch whose commit is in flight, unless that is done. */
 void
 copy_find_end(StateCopy *copy)
 {
@@ -149,6 +150,22 @@ copy_find_end(StateCopy *copy)
 	while (!find_end(copy))
 		copy_refresh(copy);
 	copy->end_known = true;
+}
+
+/* The position that reading would reach now. */
+int64
+copy_last_seq(StateCopy *copy)
+{
+	copy_find_end(copy);
+	return copy->last_seq;
+}
+
+/* The first batch whose commit is in flight, or else the head. */
+Mark
+copy_end(StateCopy *copy)
+{
+	copy_find_end(copy);
+	return copy->end;
 }
 
 void
@@ -274,6 +291,7 @@ copy_measure(StateCopy *copy, int64 after_seq, Lag *lag)
 int64
 copy_position_before(const StateCopy *copy, const Lag *lag)
 {
+	Assert(copy->end_known);
 	return lag->events == 0 ? copy->last_seq
 							: state_position(&copy->state, lag->first_seq - 1);
 }

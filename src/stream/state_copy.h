@@ -18,7 +18,10 @@ typedef struct StateCopy
 	StreamState state;
 	int refreshes;
 
-	/* Where reading stops for now; set by copy_find_end. */
+	/*
+	 * Where reading stops for now.  copy_find_end sets these, and a refresh of
+	 * the copy outdates them, so ask copy_last_seq or copy_end.
+	 */
 	bool end_known;
 	Mark end;
 	int64 last_seq;
@@ -47,6 +50,8 @@ extern void copy_take(StateCopy *copy, Stream *stream,
 extern Fate copy_batch_fate(StateCopy *copy, const Batch *batch);
 extern void copy_refresh(StateCopy *copy);
 extern void copy_find_end(StateCopy *copy);
+extern int64 copy_last_seq(StateCopy *copy);
+extern Mark copy_end(StateCopy *copy);
 extern void copy_seek(StateCopy *copy, SeekKey key, int64 target, Found *found);
 extern int64 copy_position_before(const StateCopy *copy, const Lag *lag);
 extern int64 copy_earliest(StateCopy *copy);

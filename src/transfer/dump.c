@@ -131,9 +131,10 @@ last_dumped_seq(StateCopy *copy, RangeSet *holes)
 static int64
 last_readable_seq(StateCopy *copy, RangeSet *holes)
 {
-	copy_find_end(copy);
+	int64 last_seq = copy_last_seq(copy);
+
 	list_holes(&copy->state, MAX_SEQ, holes);
-	return copy->last_seq;
+	return last_seq;
 }
 
 static void
