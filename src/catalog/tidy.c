@@ -21,7 +21,6 @@
 #include "storage/lock.h"
 #include "util/pause.h"
 #include "util/subtransaction.h"
-#include "utils/guc.h"
 
 #define PATIENCE_MS 30
 
@@ -43,14 +42,9 @@ holders_are_short(Oid relid)
 }
 
 static void
-lock_or_time_out(void *relid)
+lock_exclusively(void *relid)
 {
-	int level = NewGUCNestLevel();
-
-	set_config_option("lock_timeout", CppAsString2(PATIENCE_MS), PGC_USERSET,
-					  PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 	LockRelationOid(*(Oid *) relid, AccessExclusiveLock);
-	AtEOXact_GUC(true, level);
 }
 
 /*
@@ -67,8 +61,8 @@ tidy_queue_for_lock(Oid relid)
 	if (!holders_are_short(relid))
 		return false;
 
-	/* The server can only end a wait for a lock with an error. */
-	error = subtransaction_run(lock_or_time_out, &relid);
+	error = subtransaction_run(
+		run_impatiently, &(Impatient){lock_exclusively, &relid, PATIENCE_MS});
 	if (error != NULL && error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
 		ReThrowError(error);
 	return error == NULL;
