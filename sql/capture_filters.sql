@@ -97,7 +97,9 @@ SELECT headers, pg_temp.sqlstate(format($$INSERT INTO streams.restored VALUES (1
 FROM unnest(ARRAY['[{}, {"table": {}}]', '[1, 2]', '[{}, {}]', '[{}, {"table": 1}]', '[{}]', '1']) headers;
 INSERT INTO streams.restored (seq, published_at, payload, headers)
 SELECT n, now(), payload::json, '[{"a": 1}, {"old": {"a": 2}, "whole_rows": true}]'
-FROM unnest(ARRAY['1', '"a,\"old\""', '{}', ' {"old": 1}', '{"whole_old":[{"}":1}], "table": 2}']) WITH ORDINALITY u (payload, n);
+FROM concat('{"op":"UPDATE","schema":"s","table":"t"') head,
+     unnest(ARRAY['1', '"a,\"old\""', '{}', ' {"old": 1}', head || '}', head || ' }', head || ',"whole_old":[{"}":1}], "table": 2}'])
+  WITH ORDINALITY u (payload, n);
 SELECT payload FROM read('restored', headers => '{"a": 2}');
 
 -- Headers that fit in an event only one at a time give a DELETE and an INSERT.  A large one that stays does not.

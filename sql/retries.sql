@@ -165,7 +165,7 @@ SELECT partition, parked, failed_seq FROM partitions WHERE stream = 'rt' ORDER B
 -- A barrier waits for all earlier events, held ones too, and all later ones wait for it.
 CALL pg_temp.start();
 SELECT alter_consumer('rt', 'w', partitions => 2), partition_of('a', 2) <> partition_of('c', 2);
-SELECT pg_temp.put('ac'), publish('rt', '{"op":"TRUNCATE","schema":"public"}'), pg_temp.put('ac'),
+SELECT pg_temp.put('ac'), pg_temp.barrier('rt'), pg_temp.put('ac'),
        publish('rt', '{"op":"INSERT","schema":"public"}'), publish('rt', '{"op":"X"}');
 SELECT pg_temp.take(), pg_temp.lease() AS first \gset
 SELECT :'take', pg_temp.work(), pg_temp.take(), wait_for('rt', 'w', 0), nack('rt', 'w', :first, 3600), pg_temp.take();
@@ -179,7 +179,7 @@ SELECT pg_temp.work(), pg_temp.work(), pg_temp.work();
 -- It also waits for a failed event that fits no hold.
 CALL pg_temp.start('', ', hold_bytes => ''64kB'', backoff_seconds => ''1 hour''');
 SELECT alter_consumer('rt', 'w', partitions => 2), publish('rt', to_json(repeat('x', 70000))),
-       publish('rt', '{"op":"TRUNCATE","schema":"public"}');
+       pg_temp.barrier('rt');
 SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease()), pg_temp.take(), skip_event('rt', 'w', 1), pg_temp.work();
 
 -- Pausing hands out nothing, whether the consumer is shared or not.

@@ -25,7 +25,7 @@ CREATE FUNCTION pg_temp.take(lossless boolean) RETURNS boolean LANGUAGE plpgsql 
 DECLARE
   got record;
 BEGIN
-  SELECT min(c.lease) AS id, array_agg(c.seq) AS seqs, sum(c.missed) AS missed, bool_and(c.payload::text ~ (c.seq || '}$')) AS whole
+  SELECT min(c.lease) AS id, array_agg(c.seq) AS seqs, sum(c.missed) AS missed, bool_and(c.payload::text ~ (c.seq || '}+$')) AS whole
   INTO got FROM claim('model', 'w', 1 + pg_temp.below(12), 3600) c;
   IF got.id IS NULL THEN
     RETURN false;
@@ -66,9 +66,9 @@ CREATE FUNCTION pg_temp.put(events int) RETURNS void LANGUAGE sql AS $$
     INSERT INTO event
     SELECT seq, CASE WHEN chance > 0.1 THEN 'k' || pg_temp.below(9) END, chance < 0.01
     FROM (SELECT n + (SELECT count(*) FROM event), random() FROM generate_series(1, events) n) r (seq, chance) RETURNING *)
-  SELECT publish_batch('model', array_agg(format('{"op":"%s","schema":"%s","n":%s}', CASE WHEN barrier THEN 'ALTER' ELSE 'READ' END,
-                                                 repeat('x', 12000 * (seq % 4 = 0)::int), seq) ORDER BY seq), array_agg(key ORDER BY seq))
-  FROM new
+  SELECT count(CASE WHEN barrier THEN pg_temp.barrier('model', seq, pad)
+                    ELSE publish('model', format('{"op":"ALTER","schema":"%s","n":%s}', pad, seq), key) END)
+  FROM (SELECT *, repeat('x', 12000 * (seq % 4 = 0)::int) AS pad FROM new ORDER BY seq) ordered
 $$;
 
 CREATE FUNCTION pg_temp.step(lossless boolean) RETURNS void LANGUAGE plpgsql AS $$

@@ -31,6 +31,15 @@ BEGIN
   END LOOP;
 END $$;
 
+-- Publishes a barrier, the DELETE of a row with no key, whose payload ends with n.
+CREATE FUNCTION pg_temp.barrier(stream text, n bigint DEFAULT 0, pad text DEFAULT '') RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE TABLE public.barrier AS SELECT pad, n;
+  EXECUTE format('CREATE TRIGGER t AFTER DELETE ON public.barrier FOR EACH ROW EXECUTE FUNCTION stream_ring.capture(%L)', stream);
+  DELETE FROM public.barrier;
+  DROP TABLE public.barrier;
+END $$;
+
 -- The numbers that a reader gets from a stream, as in '1-3, 7-7'.
 CREATE FUNCTION pg_temp.held(stream text) RETURNS text LANGUAGE sql AS $$
   SELECT coalesce(string_agg(lower(r) || '-' || upper(r) - 1, ', '), 'nothing')

@@ -288,7 +288,7 @@ parse_condition(Step *step, Relation rel)
 
 /* A mark names the table as its events do, and any partition of it. */
 static Event
-event_of_mark(Step *step, const char *op, const char *members)
+event_of_mark(Step *step, EventOp op, const char *members)
 {
 	Node *condition = parse_condition(step, step->table);
 	CapturePlan *plan = capture_plan_acquire(step->table, step->trigger);
@@ -303,7 +303,7 @@ event_of_mark(Step *step, const char *op, const char *members)
 
 /* Publishes the start mark or the end mark. */
 static void
-publish_mark(Step *step, const char *op, const char *more)
+publish_mark(Step *step, EventOp op, const char *more)
 {
 	StringInfoData members;
 	Event event;
@@ -384,7 +384,7 @@ begin(Step *step)
 		rows += tuples;
 		relation_close(partition, RowExclusiveLock);
 	}
-	publish_mark(step, "BACKFILL_START", describe_table(step));
+	publish_mark(step, OP_BACKFILL_START, describe_table(step));
 	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
 	step->backfill->restart = step->backfill->settled = false;
 	return STEP_TAKEN;
@@ -473,7 +473,7 @@ go_on(Step *step, Allowance allowance)
 	{
 		/* The table may have changed since the call began. */
 		coverage_require(step->backfill->feed.table, step->stream.name);
-		publish_mark(step, "BACKFILL_END",
+		publish_mark(step, OP_BACKFILL_END,
 					 psprintf(",\"rows\":" INT64_FORMAT, bookmark->rows));
 		bookmark_end(step->backfill->feed);
 		return STEP_LAST;

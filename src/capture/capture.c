@@ -94,7 +94,7 @@ ask_index(Capture *capture, const CapturedRow *row, Change *change)
 static void
 capture_insert(Capture *capture, const CapturedRow *row, bool key_changed)
 {
-	Event event = event_of_row(capture->plan, "INSERT", row, key_changed);
+	Event event = event_of_row(capture->plan, OP_INSERT, row, key_changed);
 	Change change = note_change(capture, row, 0, row->image);
 
 	if (capture->moment < capture->order->latest_removal)
@@ -112,7 +112,7 @@ capture_insert(Capture *capture, const CapturedRow *row, bool key_changed)
 static void
 capture_delete(Capture *capture, const CapturedRow *row, bool key_changed)
 {
-	Event event = event_of_row(capture->plan, "DELETE", row, key_changed);
+	Event event = event_of_row(capture->plan, OP_DELETE, row, key_changed);
 	Change change = note_change(capture, row, row->image, 0);
 	KeyGuard guard = capture->plan->key_guard;
 	bool overtaken =

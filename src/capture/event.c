@@ -14,7 +14,7 @@
 #include "utils/json.h"
 
 #include "capture/event.h"
-#include "format/event.h"
+#include "format/origin.h"
 #include "publish/session_headers.h"
 #include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
@@ -237,17 +237,17 @@ captured_rows_differ(Relation rel, List *attnums, const CapturedRow *a,
 	return false;
 }
 
-/* Shared consumers know a barrier by how this begins; see event_is_barrier. */
-static void
-begin_payload(JsonWriter *out, const char *op, const char *table, bool strict)
+/* Writes a payload's head, and returns an event with that origin. */
+static inline Event
+begin_event(JsonWriter *out, EventOp op, const char *table, bool strict)
 {
 	*out = (JsonWriter){
 		.max_bytes = MAX_PAYLOAD_BYTES, .strict = strict, .depth = 1};
 	initStringInfo(&out->buf);
-	json_write_text(out, "{\"op\":\"");
-	json_write_text(out, op);
-	json_write_text(out, "\",");
+	json_write_text(out, origin_opening(op));
 	json_write_text(out, table);
+	Assert(out->buf.len <= MAX_HEAD_BYTES);
+	return (Event){.op = op, .head_bytes = (uint16) out->buf.len};
 }
 
 /* Writes a member such as "new_stringified", if it has any names to list. */
@@ -285,38 +285,38 @@ write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
 }
 
 /* Ends the payload, and gives the event the key and the headers of a row. */
-static Event
-finish_event(JsonWriter *out, const CapturePlan *plan, const CapturedRow *row)
+static void
+finish_event(Event *event, JsonWriter *out, const CapturePlan *plan,
+			 const CapturedRow *row)
 {
-	Event event = {.key = row->key, .key_bytes = row->key_bytes};
-
 	json_write_char(out, '}');
-	event.payload = out->buf.data;
-	event.payload_bytes = out->buf.len;
+	event->key = row->key;
+	event->key_bytes = row->key_bytes;
+	event->payload = out->buf.data;
+	event->payload_bytes = out->buf.len;
 	if (plan->header_attnums != NIL)
 	{
 		struct varlena *headers =
 			row_to_flat_jsonb(plan->headers, row->values, MAX_HEADERS_BYTES);
 
-		event.headers = VARDATA(headers);
-		event.headers_bytes = VARSIZE(headers) - VARHDRSZ;
+		event->headers = VARDATA(headers);
+		event->headers_bytes = VARSIZE(headers) - VARHDRSZ;
 	}
-	return event;
 }
 
 /* An INSERT, a READ or a DELETE. */
 Event
-event_of_row(const CapturePlan *plan, const char *op, const CapturedRow *row,
+event_of_row(const CapturePlan *plan, EventOp op, const CapturedRow *row,
 			 bool key_changed)
 {
 	JsonWriter out;
+	Event event = begin_event(&out, op, plan->table, plan->strict);
 
-	begin_payload(&out, op, plan->table, plan->strict);
-	write_row_member(&out, plan, strcmp(op, "DELETE") == 0 ? "old" : "new", row,
-					 NULL);
+	write_row_member(&out, plan, op == OP_DELETE ? "old" : "new", row, NULL);
 	if (key_changed)
 		json_write_text(&out, ",\"key_changed\":true");
-	return finish_event(&out, plan, row);
+	finish_event(&event, &out, plan, row);
+	return event;
 }
 
 /* Marks the captured columns that differ, and returns whether any does. */
@@ -433,7 +433,7 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 			wanted = changed_and_key(plan, changed, count, new_row);
 	}
 
-	begin_payload(&out, "UPDATE", plan->table, plan->strict);
+	*event = begin_event(&out, OP_UPDATE, plan->table, plan->strict);
 	write_row_member(&out, plan, "new", new_row, wanted);
 	if (old_row != NULL)
 		write_row_member(&out, plan, "old", old_row, wanted);
@@ -444,7 +444,7 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 		write_row_member(&out, plan, "whole_new", new_row, NULL);
 		write_row_member(&out, plan, "whole_old", old_row, NULL);
 	}
-	*event = finish_event(&out, plan, new_row);
+	finish_event(event, &out, plan, new_row);
 	if (moved_from == NULL)
 		return true;
 	add_session_headers(event);
@@ -458,17 +458,17 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
  * scope_of_condition has made of that, or NULL.
  */
 Event
-event_of_some_rows(const char *op, const char *table, const char *members,
+event_of_some_rows(EventOp op, const char *table, const char *members,
 				   Jsonb *scope)
 {
 	JsonWriter out;
-	Event event;
+	Event event = begin_event(&out, op, table, false);
 	Event plain;
 
-	begin_payload(&out, op, table, false);
 	json_write_text(&out, members);
 	json_write_char(&out, '}');
-	event = (Event){.payload = out.buf.data, .payload_bytes = out.buf.len};
+	event.payload = out.buf.data;
+	event.payload_bytes = out.buf.len;
 	add_session_headers(&event);
 	plain = event;
 	facts_add_table(&event, scope);
@@ -483,7 +483,7 @@ event_of_some_rows(const char *op, const char *table, const char *members,
 /* An event about a whole table.  Each of the further members follows a comma.
  */
 Event
-event_of_table(const char *op, const char *table, const char *members)
+event_of_table(EventOp op, const char *table, const char *members)
 {
 	return event_of_some_rows(op, table, members, NULL);
 }

@@ -29,14 +29,13 @@ extern void captured_row_find_key(CapturedRow *row, const CapturePlan *plan);
 extern bool captured_rows_differ(Relation rel, List *attnums,
 								 const CapturedRow *a, const CapturedRow *b);
 
-extern Event event_of_row(const CapturePlan *plan, const char *op,
+extern Event event_of_row(const CapturePlan *plan, EventOp op,
 						  const CapturedRow *row, bool key_changed);
 extern bool event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 							const CapturedRow *old_row,
 							const CapturedRow *new_row);
-extern Event event_of_table(const char *op, const char *table,
-							const char *members);
-extern Event event_of_some_rows(const char *op, const char *table,
+extern Event event_of_table(EventOp op, const char *table, const char *members);
+extern Event event_of_some_rows(EventOp op, const char *table,
 								const char *members, Jsonb *scope);
 
 #endif

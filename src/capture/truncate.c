@@ -198,7 +198,7 @@ capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 		scope = scope_of_condition(
 			plan, rel,
 			(Node *) get_partition_qual_relid(RelationGetRelid(rel)));
-	event = event_of_some_rows("TRUNCATE", plan->table, members.data, scope);
+	event = event_of_some_rows(OP_TRUNCATE, plan->table, members.data, scope);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));
 }

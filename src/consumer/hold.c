@@ -24,6 +24,8 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "format/erasure.h"
+#include "storage/origin_mark.h"
 #include "util/compat.h"
 
 /* About what a row and its index entries take, besides the event. */
@@ -112,6 +114,27 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 	event->erased = event->payload == NULL;
 	if (event->erased)
 		event->payload = "";
+	origin_unpack(event);
+}
+
+/* Set the columns that have an event's headers, origin and payload. */
+static void
+set_content(const Consumer *consumer, HeldRow *held, const Event *event)
+{
+	Datum *payload = consumer->stream->settings.payload_type == BYTEAOID
+						 ? &held->binary
+						 : &held->text;
+	Event packed = *event;
+
+	origin_pack(&packed);
+	held->bytes = hold_event_bytes(event);
+	held->headers = held->text = held->binary = (Datum) 0;
+	if (packed.headers != NULL)
+		held->headers = PointerGetDatum(cstring_to_text_with_len(
+			packed.headers, (int) packed.headers_bytes));
+	if (!event->erased)
+		*payload = PointerGetDatum(cstring_to_text_with_len(
+			event->payload, (int) event->payload_bytes));
 }
 
 /*
@@ -388,27 +411,15 @@ hold_add(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring hold", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext old = MemoryContextSwitchTo(context);
-	Datum payload = PointerGetDatum(
-		cstring_to_text_with_len(event->payload, (int) event->payload_bytes));
 
 	held.head = rows_head(consumer);
 	held.line = hold_line(event, stored->seq);
 	held.seq = stored->seq;
-	held.bytes = hold_event_bytes(event);
 	held.published_at = stored->published_at;
 	held.txn = stored->txn;
 	held.last_in_txn = stored->last_in_txn;
 	held.key = event->key ? pnstrdup(event->key, event->key_bytes) : NULL;
-	held.headers = held.text = held.binary = (Datum) 0;
-	if (event->headers != NULL)
-		held.headers = PointerGetDatum(cstring_to_text_with_len(
-			event->headers, (int) event->headers_bytes));
-	if (event->erased)
-		payload = (Datum) 0;
-	if (consumer->stream->settings.payload_type == BYTEAOID)
-		held.binary = payload;
-	else
-		held.text = payload;
+	set_content(consumer, &held, event);
 
 	join_line(consumer, row, &held);
 	MemoryContextSwitchTo(old);
@@ -446,7 +457,27 @@ hold_shift_retries(Consumer *consumer, PartitionRow *row, int64 usecs)
 	refresh_due(consumer, row);
 }
 
-/* Take payload, headers and error from a line's events.  Returns how many. */
+/* Take payload, headers and error from a held event.  Its origin stays. */
+static void
+erase_row(Consumer *consumer, PartitionRow *row, HeldRow *held)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring hold", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	StoredEvent stored;
+
+	hold_event(held, &stored);
+	stored.event = erase_event(&stored.event);
+	count_row(row, held, -1);
+	set_content(consumer, held, &stored.event);
+	held->retry.error = NULL;
+	held->retry.letter_bytes = Min(held->retry.letter_bytes, 1);
+	put(consumer, row, held, held->place != HELD_BEHIND);
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
+}
+
+/* Erase a line's events.  Returns how many were not erased already. */
 int64
 hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line)
 {
@@ -458,12 +489,7 @@ hold_erase_line(Consumer *consumer, PartitionRow *row, int64 line)
 	while (row_scan_next(&scan, &held))
 	{
 		events += held.text != (Datum) 0 || held.binary != (Datum) 0;
-		count_row(row, &held, -1);
-		held.headers = held.text = held.binary = (Datum) 0;
-		held.bytes = hold_event_bytes(&(Event){held.key, strlen(held.key)});
-		held.retry.error = NULL;
-		held.retry.letter_bytes = Min(held.retry.letter_bytes, 1);
-		put(consumer, row, &held, held.place != HELD_BEHIND);
+		erase_row(consumer, row, &held);
 	}
 	row_scan_end(&scan);
 	return events;

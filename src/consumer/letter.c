@@ -23,6 +23,7 @@
 #include "port/pg_bswap.h"
 #include "publish/pending.h"
 #include "storage/lmgr.h"
+#include "storage/origin_mark.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/memutils.h"
@@ -106,6 +107,7 @@ begin_letter(StringInfo json, const Consumer *consumer,
 {
 	const Event *event = &stored->event;
 	Oid type = consumer->stream->settings.payload_type;
+	const char *mark = origin_mark(event);
 
 	appendStringInfo(json, "{\"seq\": %lld, \"attempts\": %d",
 					 (long long) stored->seq, retry->attempts);
@@ -114,6 +116,8 @@ begin_letter(StringInfo json, const Consumer *consumer,
 	append_member(json, "key",
 				  event->key ? pnstrdup(event->key, event->key_bytes) : NULL);
 	append_member(json, "error", retry->error);
+	if (mark != NULL)
+		append_member(json, "origin", mark);
 	if (event->erased)
 		appendStringInfoString(json, ", \"erased\": true");
 
@@ -279,7 +283,11 @@ record_letter(Consumer *consumer, Stream *target, const Event *letter,
 bool
 letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
 {
-	Event letter = stored->event;
+	const Event *event = &stored->event;
+	Event letter = {.key = event->key,
+					.key_bytes = event->key_bytes,
+					.headers = event->headers,
+					.headers_bytes = event->headers_bytes};
 	StringInfoData json;
 	Stream target;
 	Oid type;
@@ -288,15 +296,14 @@ letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
 		return false;
 	initStringInfo(&json);
 	type = begin_letter(&json, consumer, stored, retry);
-	retry->letter_bytes = json.len + json_bytes(type, &letter) + 1 +
+	retry->letter_bytes = json.len + json_bytes(type, event) + 1 +
 						  letter.key_bytes + letter.headers_bytes +
 						  MAX_EVENT_PREFIX_BYTES;
 	if (!letter_may_fit(consumer, retry->letter_bytes))
 		return false;
 
-	deliver_payload_as_json(&json, type, &letter);
+	deliver_payload_as_json(&json, type, event);
 	appendStringInfoChar(&json, '}');
-	letter.erased = false;
 	letter.payload = json.data;
 	letter.payload_bytes = json.len;
 	stream_keep_lock(consumer->def.dead_letter, RowExclusiveLock);
@@ -363,6 +370,7 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 {
 	text *json;
 	text *seq;
+	text *mark;
 	bool erased;
 	struct varlena *payload;
 
@@ -374,6 +382,7 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 		!member_is(json, "stream", consumer->stream->name))
 		return false;
 	seq = member(json, "seq", true);
+	mark = member(json, "origin", true);
 	erased = member_is(json, "erased", "true");
 	payload =
 		erased
@@ -390,7 +399,9 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 	stored->event.erased = erased;
 	stored->event.payload = VARDATA_ANY(payload);
 	stored->event.payload_bytes = VARSIZE_ANY_EXHDR(payload);
-	return stored->seq > 0 && stored->seq < MAX_SEQ;
+	return stored->seq > 0 && stored->seq < MAX_SEQ &&
+		   origin_from_mark(&stored->event,
+							mark ? text_to_cstring(mark) : NULL);
 }
 
 /* The row that vouches for a letter which claims to be of event seq, or NULL.

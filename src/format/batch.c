@@ -3,8 +3,9 @@
  *	  Writing and checking the header of a batch.
  *
  * Format 1 had only the short header, with every flag clear.  That still means
- * what it meant: a whole transaction, not compressed, with no summary.  So
- * both formats are read by the same code.  src/README.md has the offsets.
+ * what it meant: a whole transaction, not compressed, with no summary.  Format
+ * 3 adds one bit, since a page may hold batches of several formats.  So all are
+ * read by the same code.  src/README.md has the offsets.
  */
 #include "c.h"
 
@@ -16,6 +17,9 @@
 #define FLAG_TXN_GOES_ON 0x02
 #define FLAG_UNLABELLED 0x04
 #define UNSETTLED_SHIFT 3
+
+/* The flags have no bit to spare, and no batch's length reaches this one. */
+#define LENGTH_HAS_ORIGINS 0x80000000
 
 #define FLAGS_OFFSET 1
 #define CHECK_OFFSET 2
@@ -50,6 +54,8 @@ batch_header_encode(const BatchHeader *header, char *out)
 	Assert(header->is_long ||
 		   (header->txn == header->first_seq && header->codec == CODEC_NONE &&
 			header->span_bytes == 0 && header->summary_bytes == 0));
+	if (!header->lacks_origins)
+		rest_bytes |= LENGTH_HAS_ORIGINS;
 	FIELD_PUT(out, 0, header->state);
 	out[FLAGS_OFFSET] = (char) ((header->is_long ? FLAG_LONG : 0) |
 								(header->ends_txn ? 0 : FLAG_TXN_GOES_ON) |
@@ -120,6 +126,8 @@ batch_header_decode(const char *in, BatchHeader *header)
 	header->ends_txn = (flags & FLAG_TXN_GOES_ON) == 0;
 	header->unlabelled = (flags & FLAG_UNLABELLED) != 0;
 	header->unsettled_log2 = flags >> UNSETTLED_SHIFT;
+	header->lacks_origins = (rest_bytes & LENGTH_HAS_ORIGINS) == 0;
+	rest_bytes &= ~LENGTH_HAS_ORIGINS;
 
 	header->txn = header->first_seq;
 	header->raw_bytes = rest_bytes;

@@ -6,7 +6,7 @@
 #define SR_FORMAT_BATCH_H
 
 #include "format/codec.h"
-#include "format/event.h"
+#include "format/origin.h"
 #include "format/summary.h"
 
 /* Far above any real number, and low enough that sums cannot overflow. */
@@ -46,9 +46,10 @@ typedef struct BatchHeader
 	/* When it was stored, batches over 2^this bytes before it were settled. */
 	uint8 unsettled_log2; /* 0: all were */
 
-	int64 txn;		 /* the first number that its transaction got */
-	bool ends_txn;	 /* it has the transaction's last event */
-	bool unlabelled; /* it is known that no event has a key or headers */
+	int64 txn;			/* the first number that its transaction got */
+	bool ends_txn;		/* it has the transaction's last event */
+	bool unlabelled;	/* it is known that no event has a key or headers */
+	bool lacks_origins; /* its events come from format 1 or 2 */
 
 	uint16 span_bytes; /* of each summary, with its checksum */
 	uint16 summary_bytes;
@@ -92,6 +93,17 @@ typedef struct BatchImage
 	const char *summary;
 	const char *stored;
 } BatchImage;
+
+/* As event_decode, for an event of that batch, whatever release stored it. */
+static inline const char *
+batch_decode_event(const BatchHeader *header, const char *p, const char *end,
+				   Event *event)
+{
+	p = event_decode(p, end, event);
+	if (unlikely(header->lacks_origins) && p != NULL)
+		origin_guess_for_old_event(event);
+	return p;
+}
 
 extern void batch_header_encode(const BatchHeader *header, char *out);
 extern int batch_header_length(const char *short_header);

@@ -14,7 +14,7 @@ bool
 erase_applies(const Erasure *erasure, const Event *event)
 {
 	return erasure->key != NULL && event->key != NULL &&
-		   event->key_bytes == erasure->key_bytes &&
+		   event->key_bytes == erasure->key_bytes && !event->erased &&
 		   event->payload_bytes + event->headers_bytes > 0 &&
 		   memcmp(event->key, erasure->key, event->key_bytes) == 0 &&
 		   (erasure->containing == NULL ||
@@ -23,32 +23,56 @@ erase_applies(const Erasure *erasure, const Event *event)
 }
 
 /*
- * Write an erased event with that key, and padding, over the bytes of the
- * event. The mark takes one byte, which its payload or headers leave.
+ * What erasing leaves of an event.  A head stays only if capture is known to
+ * have written it, since a publisher may have put anything there.
+ */
+Event
+erase_event(const Event *event)
+{
+	Event erased = {.key = event->key,
+					.key_bytes = event->key_bytes,
+					.payload = event->payload,
+					.erased = true};
+
+	if (event_origin(event) != 0)
+	{
+		erased.op = event->op;
+		erased.payload_bytes = erased.head_bytes = event->head_bytes;
+	}
+	return erased;
+}
+
+/*
+ * Write an erased event, with its key, any head, and padding, over the bytes of
+ * the event.  The mark takes one byte, which its payload or headers leave.
  */
 static void
-overwrite(const Erasure *erasure, char *out, size_t bytes)
+overwrite(const Erasure *erasure, const Event *event, char *out, size_t bytes)
 {
+	Event erased = erase_event(event);
+	char first[2 * MAX_EVENT_PREFIX_BYTES];
 	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
-	char second[MAX_EVENT_PREFIX_BYTES];
-	int second_bytes =
-		varint_lengthen(second, varint_encode(erasure->key_bytes, second));
-	size_t rest = bytes - second_bytes - erasure->key_bytes;
+	int replaced_bytes = varint_encode(erased.payload_bytes << 1 | 1, first);
+	int later_bytes = event_prefix(&erased, prefix) - replaced_bytes;
+	size_t rest = bytes - later_bytes - erased.key_bytes;
 	int first_bytes = 1;
 	int written;
+	char *head;
 
 	/* The first number gives the padding's length, and takes from it in turn.
 	 */
 	while ((written = varint_encode((uint32) (rest - first_bytes) << 1 | 1,
-									prefix)) > first_bytes)
+									first)) > first_bytes)
 		first_bytes++;
 	while (written < first_bytes)
-		written = varint_lengthen(prefix, written);
+		written = varint_lengthen(first, written);
 
-	memset(out, 0, bytes);
-	memcpy(out, prefix, first_bytes);
-	memcpy(out + first_bytes, second, second_bytes);
-	memcpy(out + first_bytes + second_bytes, erasure->key, erasure->key_bytes);
+	head = out + first_bytes + later_bytes + erased.key_bytes;
+	memmove(head, event->payload, erased.head_bytes);
+	memset(head + erased.head_bytes, 0, rest - first_bytes - erased.head_bytes);
+	memcpy(out, first, first_bytes);
+	memcpy(out + first_bytes, prefix + replaced_bytes, later_bytes);
+	memcpy(head - erased.key_bytes, erasure->key, erased.key_bytes);
 }
 
 /* Returns whether any byte was not zero already. */
@@ -86,7 +110,7 @@ erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 							 next);
 		else if (erase_applies(erasure, &event))
 		{
-			overwrite(erasure, raw, next - raw);
+			overwrite(erasure, &event, raw, next - raw);
 			changed++;
 		}
 		raw += next - raw;

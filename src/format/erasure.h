@@ -18,6 +18,7 @@ typedef struct Erasure
 } Erasure;
 
 extern bool erase_applies(const Erasure *erasure, const Event *event);
+extern Event erase_event(const Event *event);
 extern int erase_events(const Erasure *erasure, const BatchHeader *header,
 						char *raw);
 extern void erase_compress_again(BatchHeader *header, const char *raw,

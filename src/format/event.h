@@ -2,15 +2,16 @@
  * event.h
  *	  The bytes of one event.  Needs no server.
  *
- * An event is up to three base-128 numbers, and then its key, headers and
+ * An event is up to four base-128 numbers, and then its key, headers and
  * payload.  The first number is twice the payload's length, plus one if the
- * second follows.  The second is the key's length, with flags above it.  The
- * third, if a flag says so, is the length of the headers.  So an event pays
- * only for the parts that it has.
+ * second follows.  The second is the key's length, with flags above it that say
+ * which of the others follow: the origin of a captured event (see origin.c),
+ * and the length of the headers.  So an event pays only for the parts that it
+ * has.
  *
  * An erased event must fit where the event was, however small.  So its mark is
  * a single byte: a zero that makes the second number longer than it need be.
- * Its payload is padding.
+ * Its payload is padding, but for the head that a captured event keeps.
  */
 #ifndef SR_FORMAT_EVENT_H
 #define SR_FORMAT_EVENT_H
@@ -18,7 +19,7 @@
 #define MAX_KEY_BYTES 65535
 #define MAX_HEADERS_BYTES 8192
 #define MAX_PAYLOAD_BYTES (256 * 1024 * 1024)
-#define MAX_EVENT_PREFIX_BYTES 12
+#define MAX_EVENT_PREFIX_BYTES 13
 #define MAX_EVENT_BYTES \
 	(MAX_EVENT_PREFIX_BYTES + MAX_KEY_BYTES + MAX_HEADERS_BYTES + \
 	 MAX_PAYLOAD_BYTES)
@@ -26,7 +27,30 @@
 /* The flags of the second number. */
 #define EVENT_HAS_HEADERS 0x10000
 #define EVENT_NO_KEY 0x20000
-#define EVENT_KNOWN_BITS 0x3FFFF
+#define EVENT_HAS_ORIGIN 0x40000
+#define EVENT_KNOWN_BITS 0x7FFFF
+
+/* The origin has the operation in its low bits, and above them head_bytes. */
+#define ORIGIN_OP_BITS 4
+
+/* Enough for two names in which JSON escapes every character. */
+#define MAX_HEAD_BYTES (64 + 2 * 6 * NAMEDATALEN)
+
+/* What capture made an event for.  The numbers before OP_UNKNOWN are stored. */
+typedef enum EventOp
+{
+	OP_PUBLISHED, /* capture did not make it */
+	OP_INSERT,
+	OP_UPDATE,
+	OP_DELETE,
+	OP_READ,
+	OP_TRUNCATE,
+	OP_ALTER,
+	OP_DROP,
+	OP_BACKFILL_START,
+	OP_BACKFILL_END,
+	OP_UNKNOWN /* an earlier release took it for a barrier; it has no head */
+} EventOp;
 
 typedef struct Event
 {
@@ -37,7 +61,10 @@ typedef struct Event
 	const char
 		*headers; /* a jsonb object without its length word; NULL: none */
 	uint32 headers_bytes;
-	bool erased; /* it has only its key left, and an empty payload */
+	bool erased; /* it has no headers left, and of its payload only the head */
+	uint8 op;	 /* an EventOp */
+	uint16 head_bytes; /* the start of the payload that names op and table */
+	bool guessed; /* it is older than origins, so those two are not stored */
 } Event;
 
 /* An event with what its commit gave it. */
@@ -76,11 +103,22 @@ varint_lengthen(char *out, int end)
 	return end + 1;
 }
 
+/* The number that is stored to say what made an event, or 0 if none is. */
+static inline uint32
+event_origin(const Event *event)
+{
+	if (event->op == OP_PUBLISHED || event->guessed)
+		return 0;
+	return (uint32) event->head_bytes << ORIGIN_OP_BITS | event->op;
+}
+
 /* Write the numbers that an event starts with.  Returns their bytes. */
 static inline int
 event_prefix(const Event *event, char *prefix)
 {
-	uint32 flags = event->headers ? EVENT_HAS_HEADERS : 0;
+	uint32 origin = event_origin(event);
+	uint32 flags = (event->headers ? EVENT_HAS_HEADERS : 0) |
+				   (origin != 0 ? EVENT_HAS_ORIGIN : 0);
 	bool second = event->key != NULL || flags != 0 || event->erased;
 	int bytes = varint_encode(event->payload_bytes << 1 | second, prefix);
 
@@ -90,6 +128,8 @@ event_prefix(const Event *event, char *prefix)
 			prefix + bytes);
 	if (event->erased)
 		bytes = varint_lengthen(prefix, bytes);
+	if (origin != 0)
+		bytes += varint_encode(origin, prefix + bytes);
 	if (event->headers != NULL)
 		bytes += varint_encode(event->headers_bytes, prefix + bytes);
 	return bytes;
@@ -141,6 +181,25 @@ varint_decode(const char *p, const char *end, uint32 *value)
 }
 
 /*
+ * Read the origin of an event with that many bytes of payload or padding.  NULL
+ * if it is malformed.  Unless the event is erased, more follows its head.
+ */
+static inline const char *
+event_decode_origin(const char *p, const char *end, uint32 bytes, Event *event)
+{
+	uint32 origin;
+
+	p = varint_decode(p, end, &origin);
+	event->op = origin & ((1 << ORIGIN_OP_BITS) - 1);
+	event->head_bytes = (uint16) (origin >> ORIGIN_OP_BITS);
+	if (event->op == OP_PUBLISHED || event->op >= OP_UNKNOWN ||
+		origin >> ORIGIN_OP_BITS > MAX_HEAD_BYTES ||
+		(uint32) event->head_bytes + !event->erased > bytes)
+		return NULL;
+	return p;
+}
+
+/*
  * Read the numbers that an event starts with, and point its parts at where
  * they would be.  Returns the event's bytes, which may pass end, or 0 if the
  * numbers are malformed.
@@ -154,9 +213,14 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	const char *second_start = p;
 
 	event->headers_bytes = 0;
+	event->op = OP_PUBLISHED;
+	event->head_bytes = 0;
+	event->guessed = false;
 	if (p != NULL && (first & 1))
 		p = varint_decode(p, end, &second);
 	event->erased = p != NULL && p - second_start > 1 && p[-1] == 0;
+	if (p != NULL && (second & EVENT_HAS_ORIGIN))
+		p = event_decode_origin(p, end, first >> 1, event);
 	if (p != NULL && (second & EVENT_HAS_HEADERS))
 		p = varint_decode(p, end, &event->headers_bytes);
 	if (p == NULL || second > EVENT_KNOWN_BITS ||
@@ -167,7 +231,7 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	event->key_bytes = (second & EVENT_NO_KEY) ? 0 : second & MAX_KEY_BYTES;
 	event->headers = (second & EVENT_HAS_HEADERS) ? p + event->key_bytes : NULL;
 	event->payload = p + event->key_bytes + event->headers_bytes;
-	event->payload_bytes = event->erased ? 0 : first >> 1;
+	event->payload_bytes = event->erased ? event->head_bytes : first >> 1;
 	return (size_t) (event->payload - start) + (first >> 1);
 }
 

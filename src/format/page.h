@@ -12,7 +12,7 @@
 #include "format/batch.h"
 
 /* What is written.  Pages of format 1 are read as they are. */
-#define FORMAT_VERSION 2
+#define FORMAT_VERSION 3
 
 #define PAGE_HEADER_BYTES 64
 #define PAGE_DATA_BYTES (BLCKSZ - PAGE_HEADER_BYTES)

@@ -305,7 +305,7 @@ add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
  * streams hear of that, so the session's headers stay out of strangers' events.
  */
 static void
-announce(const News *news, const char *op, const TableShape *table,
+announce(const News *news, EventOp op, const TableShape *table,
 		 const char *members)
 {
 	int level = NewGUCNestLevel();
@@ -589,7 +589,7 @@ announce_alter(void *arg)
 								 capture_options_read(&old->trigger)};
 
 	cause = why_rows_changed(news, trigger->relid);
-	announce(news, "ALTER", after.table,
+	announce(news, OP_ALTER, after.table,
 			 captured_shape_describe(&before, &after, cause != NULL));
 	UnregisterSnapshot(snapshot);
 	if (cause != NULL)
@@ -601,7 +601,7 @@ announce_drop(void *arg)
 {
 	const News *news = arg;
 
-	announce(news, "DROP", news->dropped, "");
+	announce(news, OP_DROP, news->dropped, "");
 }
 
 /*

@@ -47,6 +47,7 @@ typedef struct Cutter
 	const char *raw;
 	StringInfoData copied;
 	RestoreNote last_note;
+	bool has_lookalike; /* see note_origin */
 
 	StringInfoData compressed; /* reused, if the batches go to a file */
 	StringInfoData headers;
@@ -260,6 +261,7 @@ open_batch(Cutter *cutter, const RestoreNote *note)
 	cutter->batch.first_label = cut->label_count;
 	header->is_long = cut->count > 0 || cut->skipped > 0 || cutter->dropped > 0;
 	cutter->dropped = 0;
+	cutter->has_lookalike = false;
 	if (cut->restore)
 	{
 		header->first_seq = note->seq;
@@ -334,6 +336,21 @@ gather(Cutter *cutter, const PendingCursor *cursor)
 	add_labels(cutter, &cursor->current.event);
 }
 
+/*
+ * Events of an earlier release are restored into a batch that lacks origins,
+ * and so take the room that they had.  Such a batch cannot say that an event
+ * was only published.  If a row says that, its transaction was not an old one.
+ */
+static void
+note_origin(Cutter *cutter, const Event *event, const RestoreNote *note)
+{
+	BatchHeader *header = &cutter->batch.header;
+
+	cutter->has_lookalike |= !note->guessed && origin_is_lookalike(event);
+	header->lacks_origins =
+		(header->lacks_origins || note->guessed) && !cutter->has_lookalike;
+}
+
 /* Add the cursor's event to a batch.  False if the budget has no room for it.
  */
 static inline bool
@@ -356,6 +373,8 @@ take_event(Cutter *cutter, const PendingCursor *cursor)
 		open_batch(cutter, &note);
 	}
 	gather(cutter, cursor);
+	if (cutter->cut->restore)
+		note_origin(cutter, &cursor->current.event, &note);
 	cutter->last_note = note;
 	if (bytes > cutter->limit.bytes)
 		close_batch(cutter);

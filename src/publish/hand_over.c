@@ -109,9 +109,10 @@ add_batch(Stream *stream, const Batch *batch, bool has_txn, PendingEvents *out)
 							  .note = (const char *) &note,
 							  .note_bytes = sizeof(note)};
 
-		if ((p = event_decode(p, end, &added.event)) == NULL)
+		if ((p = batch_decode_event(header, p, end, &added.event)) == NULL)
 			store_report_corruption(stream, batch->pos,
 									"a batch's events do not match its header");
+		note.guessed = added.event.guessed;
 		pending_events_add(out, &added);
 	}
 }

@@ -467,7 +467,7 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 {
 	Pending *pending = open_to_add(stream, true);
 	RestoreNote note = {stored->seq, stored->published_at, stored->txn,
-						stored->last_in_txn};
+						stored->last_in_txn, stored->event.guessed};
 	const RestoreNote *last = &pending->events.totals.restored;
 
 	if (note.seq <= last->seq || note.seq > MAX_RESTORED_SEQ || note.txn < 0 ||

@@ -27,6 +27,7 @@ typedef struct RestoreNote
 	int64 published_at;
 	int64 txn; /* 0: unknown, as in a dump of format 1 */
 	bool last_in_txn;
+	bool guessed; /* as in Event, whose encoding does not have it */
 } RestoreNote;
 
 /* Were the two events next to each other in one batch? */

@@ -84,36 +84,6 @@ partition_of_event(const Event *event, int64 seq, int partitions)
 			   : (int) (seq % partitions);
 }
 
-/* If the bytes at *p begin with the word, move past it. */
-static bool
-skip_word(const char **p, const char *end, const char *word)
-{
-	size_t bytes = strlen(word);
-
-	if ((size_t) (end - *p) < bytes || memcmp(*p, word, bytes) != 0)
-		return false;
-	*p += bytes;
-	return true;
-}
-
-/*
- * Must a shared consumer do the event after all earlier ones, and before any
- * later one?  That is a captured change which may concern any row: it has no
- * key, and does more than add a row.
- */
-bool
-event_is_barrier(const Event *event)
-{
-	const char *p = event->payload;
-	const char *end = p + event->payload_bytes;
-
-	if (event->key != NULL || !skip_word(&p, end, "{\"op\":\"") ||
-		skip_word(&p, end, "INSERT\"") || skip_word(&p, end, "READ\""))
-		return false;
-	p = memchr(p, '"', end - p);
-	return p != NULL && skip_word(&p, end, "\",\"schema\":");
-}
-
 static MapSlot *
 map_slot(Oid relid, const Batch *batch)
 {
@@ -209,8 +179,9 @@ partition_map_build(Oid relid, const Batch *batch, int partitions)
 	{
 		Event event;
 
-		if ((p = event_decode(p, batch->events + header->raw_bytes, &event)) ==
-				NULL ||
+		if ((p = batch_decode_event(header, p,
+									batch->events + header->raw_bytes,
+									&event)) == NULL ||
 			event_is_barrier(&event))
 			return;
 		map->parts[i] = (uint8) partition_of_event(

@@ -22,10 +22,8 @@ typedef struct PartitionMap
 
 extern int partition_of_key(const char *key, size_t bytes, int partitions);
 extern int partition_of_event(const Event *event, int64 seq, int partitions);
-extern bool event_is_barrier(const Event *event);
 extern const PartitionMap *partition_map_find(Oid relid, const Batch *batch,
 											  int partitions);
 extern void partition_map_build(Oid relid, const Batch *batch, int partitions);
-extern bool event_is_barrier(const Event *event);
 
 #endif

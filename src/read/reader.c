@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "read/partition.h"
 #include "read/reader.h"
+#include "storage/origin_mark.h"
 #include "utils/memutils.h"
 
 /* Small batches are copied several at a time. */
@@ -132,7 +133,8 @@ parse_event(Reader *reader)
 {
 	const char *end = reader->batch.events + reader->batch.header.raw_bytes;
 
-	reader->cursor = event_decode(reader->cursor, end, &reader->current.event);
+	reader->cursor = batch_decode_event(&reader->batch.header, reader->cursor,
+										end, &reader->current.event);
 	if (reader->cursor == NULL ||
 		(--reader->events_left == 0) != (reader->cursor == end))
 		store_report_corruption(reader->copy->stream, reader->batch.pos,
@@ -352,20 +354,21 @@ number_event(Reader *reader)
 		reader->events_left == 0 && reader->batch.header.ends_txn;
 }
 
-/* The current event has facts.  Make it what the reader is to see. */
+/* Make the current event what the reader is to see, or a copy to keep. */
 static pg_noinline void
 show_event(Reader *reader, EventView view)
 {
 	MemoryContext old;
 
-	if (reader->with_facts)
-		return;
 	if (reader->shown == NULL)
 		reader->shown = AllocSetContextCreate(
 			reader->context, "stream_ring shown event", ALLOCSET_DEFAULT_SIZES);
 	MemoryContextReset(reader->shown);
 	old = MemoryContextSwitchTo(reader->shown);
-	facts_show(&reader->current.event, view);
+	if (reader->with_facts)
+		origin_pack(&reader->current.event);
+	else
+		facts_show(&reader->current.event, view);
 	MemoryContextSwitchTo(old);
 }
 
@@ -384,7 +387,7 @@ reader_next(Reader *reader)
 		if (reader->filter != NULL)
 			view = filter_judge(reader->filter, &reader->current.event);
 	} while (view == VIEW_NOTHING);
-	if (unlikely(event_has_facts(&reader->current.event)))
+	if (unlikely(reader->with_facts || event_has_facts(&reader->current.event)))
 		show_event(reader, view);
 	return true;
 }
@@ -446,7 +449,8 @@ next_by_map(Reader *reader, const PartitionMap *map)
 		reader->buffer_unchecked = true;
 		return false;
 	}
-	event_decode(event, event + bytes, &reader->current.event);
+	batch_decode_event(&map->header, event, event + bytes,
+					   &reader->current.event);
 	reader->part = map->parts[i];
 	reader->events_left--;
 	number_event(reader);

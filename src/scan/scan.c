@@ -26,11 +26,15 @@
 #define TID_OFFSET_BITS 14
 #define TID_SEQ_MASK ((INT64CONST(1) << (31 + TID_OFFSET_BITS)) - 1)
 
-/* pg_dump reads under one snapshot, read-only, with an empty search_path. */
+/*
+ * A dump needs origins and facts, which travel in the column headers.  The
+ * server does not say that a client is pg_dump, so we go by how that reads: the
+ * whole table, under one snapshot, read-only, with an empty search_path.
+ */
 static bool
 is_dump(ScanMode mode)
 {
-	return mode == SCAN_ALL && XactReadOnly && IsolationUsesXactSnapshot() &&
+	return mode == SCAN_COPY && XactReadOnly && IsolationUsesXactSnapshot() &&
 		   namespace_search_path[0] == '\0';
 }
 
@@ -42,7 +46,7 @@ scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, ScanMode mode,
 	visibility_note_read(&scan->stream, snapshot);
 	copy_take_for_reading(&scan->copy, &scan->stream);
 	reader_begin(&scan->reader, &scan->copy, snapshot, 0);
-	scan->reader.skip_invisible = mode == SCAN_ALL;
+	scan->reader.skip_invisible = mode == SCAN_ALL || mode == SCAN_COPY;
 	scan->reader.with_facts = facts_are_wanted || is_dump(mode);
 	scan->mode = mode;
 	rows_init_space(&scan->space);
@@ -106,7 +110,7 @@ scan_restart(StreamScan *scan, ScanBounds bounds)
 	scan->started = scan->gave_row = false;
 	scan->stretch = NIL;
 	scan->first_tail_seq = scan->copy.state.hot.tail.seq;
-	if (scan->backward && scan->mode != SCAN_ALL)
+	if (scan->backward && !scan->reader.skip_invisible)
 		stop_before_unseen(scan);
 	scan->reader.end_seq = scan->last_seq;
 	if (!scan->backward && scan->first_seq <= scan->last_seq)

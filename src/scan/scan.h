@@ -24,8 +24,8 @@ typedef struct ScanBounds
 /* What a scan does on reaching a commit in flight, or a gap. */
 typedef enum ScanMode
 {
-	SCAN_ALL, /* passes both: it gives no position to go on from, or is a dump
-			   */
+	SCAN_ALL,	 /* passes both, since it gives no position to go on from */
+	SCAN_COPY,	 /* passes both, since it may be a dump's */
 	SCAN_PREFIX, /* stops at a commit in flight */
 	SCAN_POLL	 /* reads on from a position, and meets gaps as read does */
 } ScanMode;

@@ -163,9 +163,10 @@ next_row(ScanState *node)
 static ScanMode
 mode_for(ScanUse use)
 {
-	if (use == USE_NO_POSITION ||
-		(use == USE_WHOLE && XactReadOnly && IsolationUsesXactSnapshot()))
+	if (use == USE_NO_POSITION)
 		return SCAN_ALL;
+	if (use == USE_WHOLE && XactReadOnly && IsolationUsesXactSnapshot())
+		return SCAN_COPY;
 	return use == USE_POLL || use == USE_JOINED_POLL ? SCAN_POLL : SCAN_PREFIX;
 }
 

@@ -72,7 +72,8 @@ begin_scan(Relation rel, Snapshot snapshot, int key_count, ScanKey keys,
 	if (flags & SO_TYPE_SEQSCAN)
 	{
 		scan_begin(&table->scan, rel,
-				   IsMVCCSnapshot(snapshot) ? snapshot : NULL, SCAN_ALL, false);
+				   IsMVCCSnapshot(snapshot) ? snapshot : NULL, SCAN_COPY,
+				   false);
 		scan_restart(&table->scan, WHOLE_STREAM);
 	}
 	return &table->base;
@@ -169,8 +170,9 @@ restore_row(Stream *stream, TupleTableSlot *slot)
 				 "To publish new events, give only key, payload and headers.")));
 	stored.event.erased = nulls[Anum_stream_payload - 1];
 	read_event(stream, slot, &stored.event);
-	if (!stored.event.erased && later_column(slot, Anum_stream_headers, &value))
-		headers_from_dump(stream->name, value, &stored.event);
+	if (!later_column(slot, Anum_stream_headers, &value))
+		value = (Datum) 0;
+	headers_from_dump(stream->name, value, &stored.event);
 	stored.seq = DatumGetInt64(slot->tts_values[Anum_stream_seq - 1]);
 	stored.published_at =
 		DatumGetTimestampTz(slot->tts_values[Anum_stream_published_at - 1]);

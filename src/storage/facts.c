@@ -12,6 +12,7 @@
  */
 #include "postgres.h"
 
+#include "format/origin.h"
 #include "storage/facts.h"
 #include "util/compat.h"
 #include "utils/builtins.h"
@@ -185,15 +186,18 @@ static void
 pick_members(Event *event, EventView view, bool whole_rows)
 {
 	const char *row = view == VIEW_AS_INSERT ? "new" : "old";
+	uint32 at = event->head_bytes + 1;
+	uint32 table_bytes;
+	const char *table = origin_table(event, &table_bytes);
 	StringInfoData out;
 
+	if (view != VIEW_AS_PUBLISHED)
+		event->op = view == VIEW_AS_INSERT ? OP_INSERT : OP_DELETE;
 	initStringInfo(&out);
-	if (view == VIEW_AS_PUBLISHED)
-		appendStringInfoString(&out, "{\"op\":\"UPDATE\"");
-	else
-		appendStringInfo(&out, "{\"op\":\"%s\"",
-						 view == VIEW_AS_INSERT ? "INSERT" : "DELETE");
-	for (uint32 at = 1; at < event->payload_bytes && event->payload[0] == '{';)
+	appendStringInfoString(&out, origin_opening(event->op));
+	appendBinaryStringInfo(&out, table, (int) table_bytes);
+	event->head_bytes = (uint16) out.len;
+	while (at < event->payload_bytes)
 	{
 		const char *name = event->payload + at;
 		const char *end = event->payload +
@@ -202,15 +206,13 @@ pick_members(Event *event, EventView view, bool whole_rows)
 		bool wanted;
 
 		at = (uint32) (end - event->payload) + 1;
-		if (!starts_with(name, end, "\"") || starts_with(name, end, "\"op\""))
+		if (!starts_with(name, end, "\""))
 			continue;
 		name += whole ? strlen("\"whole_") : strlen("\"");
 		if (view == VIEW_AS_PUBLISHED)
 			wanted = !whole;
 		else
-			wanted = starts_with(name, end, "schema\"") ||
-					 starts_with(name, end, "table\"") ||
-					 (whole == whole_rows && starts_with(name, end, row));
+			wanted = whole == whole_rows && starts_with(name, end, row);
 		if (!wanted)
 			continue;
 		appendStringInfoString(&out, ",\"");
@@ -245,7 +247,8 @@ facts_show(Event *event, EventView view)
 	event->headers =
 		JsonContainerSize(facts.headers) > 0 ? (char *) facts.headers : NULL;
 	event->headers_bytes = event->headers ? facts.headers_bytes : 0;
-	if (view != VIEW_AS_PUBLISHED || facts.whole_rows)
+	if (event->op == OP_UPDATE &&
+		(view != VIEW_AS_PUBLISHED || facts.whole_rows))
 		pick_members(event, view, facts.whole_rows);
 	if (view == VIEW_AS_DELETE)
 	{

@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/origin_mark.h"
 #include "util/compat.h"
 #include "util/json_check.h"
 #include "utils/builtins.h"
@@ -39,19 +40,28 @@ headers_from_jsonb(const char *stream, Datum jsonb, Event *event)
 		JB_ROOT_COUNT(object) > 0 ? VARSIZE(object) - VARHDRSZ : 0;
 }
 
-/* As headers_from_jsonb, but a restored event may have the facts of capture. */
+/*
+ * Give a restored event, which has its key and payload, its origin and its
+ * headers with any facts of capture.  jsonb is 0 if the row has none.
+ */
 void
 headers_from_dump(const char *stream, Datum jsonb, Event *event)
 {
-	Jsonb *stored = DatumGetJsonbP(jsonb);
+	Jsonb *stored = jsonb ? DatumGetJsonbP(jsonb) : NULL;
 	Facts facts;
 
-	if (JB_ROOT_IS_ARRAY(stored) && facts_read(stored, &facts))
+	event->headers = stored ? VARDATA(stored) : NULL;
+	event->headers_bytes = stored ? VARSIZE(stored) - VARHDRSZ : 0;
+	origin_unpack(event);
+	if (event->headers == NULL || event->erased)
 	{
-		event->headers = VARDATA(stored);
-		event->headers_bytes = VARSIZE(stored) - VARHDRSZ;
+		event->headers = NULL;
+		event->headers_bytes = 0;
+		return;
 	}
-	else
+	stored = (Jsonb *) cstring_to_text_with_len(event->headers,
+												(int) event->headers_bytes);
+	if (!JB_ROOT_IS_ARRAY(stored) || !facts_read(stored, &facts))
 		headers_from_jsonb(stream, JsonbPGetDatum(stored), event);
 }
 

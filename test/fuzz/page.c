@@ -9,6 +9,7 @@
  */
 #include "postgres_fe.h"
 
+#include "format/erasure.h"
 #include "format/meta.h"
 
 extern int LLVMFuzzerTestOneInput(const uint8 *data, size_t size);
@@ -20,24 +21,53 @@ require(bool condition)
 		abort();
 }
 
+/* Erased in place, an event keeps its length, key and head, and no more. */
+static void
+check_erasing(const Event *event, char *encoded, int bytes)
+{
+	Erasure erasure = {.key = event->key, .key_bytes = event->key_bytes};
+	BatchHeader header = {.events = 1, .first_seq = 1, .raw_bytes = bytes};
+	Event erased;
+
+	if (!erase_applies(&erasure, event))
+		return;
+	require(erase_events(&erasure, &header, encoded) == 1);
+	require(event_decode(encoded, encoded + bytes, &erased) == encoded + bytes);
+	require(erased.erased && erased.headers == NULL &&
+			event_origin(&erased) == event_origin(event) &&
+			memcmp(erased.key, event->key, event->key_bytes) == 0 &&
+			memcmp(erased.payload, event->payload, erased.head_bytes) == 0);
+	for (const char *p = erased.payload + erased.head_bytes;
+		 p < encoded + bytes; p++)
+		require(*p == 0);
+}
+
 /* Whatever parses must lie inside the batch, and survive a round trip. */
 static void
-parse_events(const char *p, const char *end, int count)
+parse_events(const BatchHeader *header, const char *p)
 {
+	const char *end = p + header->raw_bytes;
+	int count = header->events;
 	Event event;
 
-	while (count-- > 0 && (p = event_decode(p, end, &event)) != NULL)
+	while (count-- > 0 &&
+		   (p = batch_decode_event(header, p, end, &event)) != NULL)
 	{
 		char *copy = malloc(event_bytes(&event));
 		int bytes = event_encode(&event, copy);
 		Event again;
+		uint32 table_bytes;
+		const char *table = origin_table(&event, &table_bytes);
 
+		require(table + table_bytes <= event.payload + event.payload_bytes);
 		require(p <= end &&
 				(event.erased || event.payload + event.payload_bytes == p));
 		require(event_decode(copy, copy + bytes, &again) == copy + bytes);
 		require(again.payload_bytes == event.payload_bytes &&
 				again.key_bytes == event.key_bytes &&
+				event_origin(&again) == event_origin(&event) &&
 				memcmp(again.payload, event.payload, event.payload_bytes) == 0);
+		check_erasing(&event, copy, bytes);
 		free(copy);
 	}
 }
@@ -51,14 +81,14 @@ parse_batch(const BatchHeader *header, const char *stored)
 
 	if (header->codec == CODEC_NONE)
 	{
-		parse_events(stored, stored + header->stored_bytes, header->events);
+		parse_events(header, stored);
 		return;
 	}
 	require(header->raw_bytes <= MAX_COMPRESSED_RAW_BYTES);
 	raw = malloc(header->raw_bytes);
 	if (codec_decompress(header->codec, stored, header->stored_bytes, raw,
 						 header->raw_bytes))
-		parse_events(raw, raw + header->raw_bytes, header->events);
+		parse_events(header, raw);
 	free(raw);
 }
 

@@ -11,6 +11,7 @@
 #include "postgres_fe.h"
 
 #include "common/pg_prng.h"
+#include "format/erasure.h"
 #include "format/meta.h"
 
 #define ROUNDS 60
@@ -41,6 +42,7 @@ typedef struct Model
 typedef enum Check
 {
 	CHECK_EVENTS,
+	CHECK_ERASED,
 	CHECK_PAGES,
 	CHECK_BOUND,
 	CHECK_EXACT,
@@ -55,6 +57,7 @@ typedef enum Check
 
 static const char *const check_names[CHECKS] = {
 	"the pages parse to the stored events",
+	"erasing leaves of a payload only a captured event's head",
 	"each page names the batch that holds its first byte",
 	"a stream stays within max_bytes",
 	"counts are exact while the ranges have room",
@@ -83,20 +86,30 @@ between(int64 low, int64 high)
 	return (int64) pg_prng_uint64_range(&prng, low, high);
 }
 
-/* The same every time for one number.  Every third event has a key. */
+/*
+ * The same every time for one number.  Every third event has a key, and most
+ * even ones are captured.
+ */
 static Event
 event_for(int64 seq)
 {
 	static char text[MAX_PAGES * BLCKSZ + 256];
-
-	for (int i = 0; text[sizeof(text) - 1] == 0; i++)
-		text[i] = (char) (1 + i * 31 % 251);
-	return (Event){seq % 3 ? NULL : text + seq % 7,
+	Event event = {seq % 3 ? NULL : text + seq % 7,
 				   seq % 3 ? 0 : seq % 200,
 				   text + seq % 251,
 				   model.payload_bytes[seq],
 				   seq % 5 ? NULL : text + seq % 11,
 				   seq % 5 ? 0 : seq % 100};
+
+	for (int i = 0; text[sizeof(text) - 1] == 0; i++)
+		text[i] = (char) (1 + i * 31 % 251);
+	if (seq % 2 == 0 && event.payload_bytes > 0)
+	{
+		event.op = (uint8) (OP_INSERT + seq / 2 % OP_BACKFILL_END);
+		event.head_bytes =
+			(uint16) Min(seq % (MAX_HEAD_BYTES + 1), event.payload_bytes - 1);
+	}
+	return event;
 }
 
 static char *
@@ -193,13 +206,15 @@ append(bool commit)
 	int64 capacity = (int64) page_data_capacity(model.max_bytes);
 	int count = (int) between(1, between(1, 20));
 	int64 largest =
-		between(0, 9) ? 300 : (capacity - LONG_HEADER_BYTES) / count - 320;
-	BatchImage image = {.batch.header = {.state = BATCH_OPEN,
-										 .is_long = between(0, 1),
-										 .first_seq = hot->head.seq,
-										 .txn = hot->head.seq,
-										 .events = count},
-						.stored = events};
+		between(0, 9) ? 300 : (capacity - LONG_HEADER_BYTES) / count - 325;
+	BatchImage image = {
+		.batch.header = {.state = BATCH_OPEN,
+						 .is_long = between(0, 1),
+						 .lacks_origins = hot->head.seq % 4 == 0,
+						 .first_seq = hot->head.seq,
+						 .txn = hot->head.seq,
+						 .events = count},
+		.stored = events};
 	BatchHeader *header = &image.batch.header;
 	int64 first_live_page;
 
@@ -311,6 +326,39 @@ count_states(int64 first, int64 last, State one, State other)
 	return count;
 }
 
+/* Erase each key of a batch's events in turn, and see what is left of them. */
+static void
+check_erasing(const BatchHeader *header, char *events)
+{
+	const char *end = events + header->raw_bytes;
+	const char *p = events;
+
+	for (int64 seq = header->first_seq; seq < BatchEndSeq(header); seq++)
+	{
+		Event wanted = event_for(seq);
+		Erasure erasure = {.key = wanted.key, .key_bytes = wanted.key_bytes};
+		Event found;
+
+		if (erase_applies(&erasure, &wanted))
+			erase_events(&erasure, header, events);
+		p = event_decode(p, end, &found);
+		check(
+			CHECK_ERASED,
+			p != NULL && found.op == wanted.op &&
+				found.erased == erase_applies(&erasure, &wanted) &&
+				found.payload_bytes ==
+					(found.erased ? wanted.head_bytes : wanted.payload_bytes) &&
+				memcmp(found.payload, wanted.payload, found.payload_bytes) ==
+					0);
+		if (p == NULL)
+			return;
+		for (const char *rest = found.payload + found.payload_bytes; rest < p;
+			 rest++)
+			if (*rest != 0)
+				check(CHECK_ERASED, false);
+	}
+}
+
 /* Returns how many events the batch has from the tail on. */
 static int64
 check_batch(const Batch *batch)
@@ -328,9 +376,11 @@ check_batch(const Batch *batch)
 		Event wanted = event_for(seq);
 		Event found;
 
-		p = event_decode(p, events + header->raw_bytes, &found);
+		p = batch_decode_event(header, p, events + header->raw_bytes, &found);
 		check(CHECK_EVENTS,
 			  p != NULL && (seq < first || model.states[seq] <= STORED_VOID) &&
+				  found.op == wanted.op &&
+				  found.head_bytes == wanted.head_bytes &&
 				  !found.key == !wanted.key &&
 				  found.key_bytes == wanted.key_bytes &&
 				  found.headers_bytes == wanted.headers_bytes &&
@@ -343,8 +393,12 @@ check_batch(const Batch *batch)
 				  memcmp(found.payload, wanted.payload, wanted.payload_bytes) ==
 					  0);
 	}
-	check(CHECK_EVENTS, p == events + header->raw_bytes &&
-							crc_of(events, header->raw_bytes) == header->crc);
+	check(CHECK_EVENTS,
+		  p == events + header->raw_bytes &&
+			  crc_of(events, header->raw_bytes) == header->crc &&
+			  header->lacks_origins == (header->first_seq % 4 == 0));
+	if (p != NULL)
+		check_erasing(header, events);
 
 	for (uint64 number = PosPage(batch->pos + PAGE_DATA_BYTES - 1);
 		 PageStartPos(number) < BatchEndPos(batch); number++)

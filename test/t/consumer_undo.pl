@@ -48,7 +48,10 @@ $main->query(
 	SELECT min(i::text) FILTER (WHERE partition_of(i::text, 2) = 0) AS first,
 		min(i::text) FILTER (WHERE partition_of(i::text, 2) = 1) AS second FROM generate_series(1, 9) i \gset
 	SELECT count(publish('barred', '0', CASE i WHEN 1 THEN :'first' ELSE :'second' END)) FROM generate_series(1, 201) i;
-	SELECT publish('barred', '{"op":"TRUNCATE","schema":"x"}'), publish('barred', '0', :'second');
+	CREATE TABLE emptied ();
+	CREATE TRIGGER t AFTER TRUNCATE ON emptied EXECUTE FUNCTION capture('barred');
+	TRUNCATE emptied;
+	SELECT publish('barred', '0', :'second');
 	SELECT lease FROM claim('barred', 'w') \gset
 	SELECT count(*) FROM drain('barred');
 	SELECT release('barred', 'w', :lease);

@@ -25,7 +25,9 @@ for my $case (sort keys %cases)
 			$node, q{
 			SELECT create_stream('s', max_events => 20);
 			SELECT create_consumer('s', 'c', on_gap => 'skip', partitions => 4);
-			SELECT publish('s', '{"op":"TRUNCATE","schema":"x"}');
+			CREATE TABLE t ();
+			CREATE TRIGGER t AFTER TRUNCATE ON t EXECUTE FUNCTION capture('s');
+			TRUNCATE t;
 			SELECT count(publish('s', '1', 'k' || n)) FROM generate_series(1, 2) n});
 		$worker->query("BEGIN; $cases{$case}");
 		ask($node, "SELECT count(publish('s', '1', 'k' || n)) FROM generate_series(1, 30) n");
@@ -34,7 +36,7 @@ for my $case (sort keys %cases)
 		is(ask($node, $gets_events), 'f', "$case: nothing overtakes the barrier");
 		$worker->query($end);
 		is(ask($node, $gets_events), "$case $end" eq 'claimed COMMIT' ? 'f' : 't', "$case: after $end, only a lease holds others up");
-		ask($node, "SELECT drop_stream('s')");
+		ask($node, "DROP TABLE t; SELECT drop_stream('s')");
 	}
 }
 

@@ -57,9 +57,14 @@ ask(
 		backoff_seconds => 0.002, hold_bytes => 65536, handler => CASE c WHEN 'h' THEN 'handle_' || s END)
 	FROM unnest('{safe,lossy}'::text[]) s, unnest('{w,h}'::text[]) c;
 
+	CREATE TABLE keyless (stream text);
+	CREATE TRIGGER safe AFTER DELETE ON keyless FOR EACH ROW WHEN (old.stream = 'safe') EXECUTE FUNCTION capture('safe');
+	CREATE TRIGGER lossy AFTER DELETE ON keyless FOR EACH ROW WHEN (old.stream = 'lossy') EXECUTE FUNCTION capture('lossy');
+	CREATE FUNCTION send_barrier(s text) RETURNS void LANGUAGE sql AS $$ INSERT INTO keyless VALUES (s); DELETE FROM keyless $$;
+
 	-- Events with no key are barriers.  A few others are too large for the hold.
 	CREATE FUNCTION send(s text, events integer) RETURNS void LANGUAGE sql AS $$
-		SELECT CASE WHEN random() < 0.02 THEN publish(s, '{"op":"TRUNCATE","schema":"x"}')
+		SELECT CASE WHEN random() < 0.02 THEN send_barrier(s)
 			ELSE publish(s, to_json(repeat('x', CASE WHEN random() < 0.02 THEN 70000 ELSE 1 END)), 'k' || (random() * 8)::integer) END
 		FROM generate_series(1, events);
 		INSERT INTO sent VALUES (s, events) $$;

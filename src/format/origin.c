@@ -1,0 +1,140 @@
+/*
+ * origin.c
+ *	  Whether capture made an event, and for which table and operation.
+ *
+ * Capture begins each payload with a head, such as
+ *
+ *		{"op":"DELETE","schema":"public","table":"orders"
+ *
+ * and stores the operation and the head's length with the event.  So the
+ * table's name takes no room of its own, and erasing leaves the head.  A
+ * publisher may write the same text, but cannot set those two fields, and they
+ * alone say what an event is.
+ */
+#include "c.h"
+
+#include "format/origin.h"
+
+#define OPENING(name) "{\"op\":\"" name "\","
+
+static const char *const openings[OP_UNKNOWN + 1] = {
+	[OP_PUBLISHED] = "",
+	[OP_UNKNOWN] = "",
+	[OP_INSERT] = OPENING("INSERT"),
+	[OP_UPDATE] = OPENING("UPDATE"),
+	[OP_DELETE] = OPENING("DELETE"),
+	[OP_READ] = OPENING("READ"),
+	[OP_TRUNCATE] = OPENING("TRUNCATE"),
+	[OP_ALTER] = OPENING("ALTER"),
+	[OP_DROP] = OPENING("DROP"),
+	[OP_BACKFILL_START] = OPENING("BACKFILL_START"),
+	[OP_BACKFILL_END] = OPENING("BACKFILL_END")};
+
+/* The part of a head that comes before the table. */
+const char *
+origin_opening(EventOp op)
+{
+	return openings[op];
+}
+
+/* The members "schema" and "table" of an event's head, or nothing. */
+const char *
+origin_table(const Event *event, uint32 *bytes)
+{
+	uint32 start = Min(strlen(openings[event->op]), event->head_bytes);
+
+	*bytes = event->head_bytes - start;
+	return event->payload + start;
+}
+
+/* If the bytes at *p begin with the text, move past it. */
+static bool
+skip_text(const char **p, const char *end, const char *text)
+{
+	size_t bytes = strlen(text);
+
+	if ((size_t) (end - *p) < bytes || memcmp(*p, text, bytes) != 0)
+		return false;
+	*p += bytes;
+	return true;
+}
+
+/* Move past the rest of a JSON string, if it ends. */
+static bool
+skip_rest_of_string(const char **p, const char *end)
+{
+	for (bool escaped = false; *p < end;)
+	{
+		char c = *(*p)++;
+
+		if (c == '"' && !escaped)
+			return true;
+		escaped = c == '\\' && !escaped;
+	}
+	return false;
+}
+
+/*
+ * Set op and head_bytes for an event that is known to be capture's, but has
+ * travelled as text, perhaps into another encoding.  Returns false, and leaves
+ * the event alone, if its payload is not as capture writes one.
+ */
+bool
+origin_read_head(Event *event)
+{
+	const char *p = event->payload;
+	const char *end = p + Min(event->payload_bytes, MAX_HEAD_BYTES);
+	EventOp op = OP_INSERT;
+
+	while (op < OP_UNKNOWN && !skip_text(&p, end, openings[op]))
+		op++;
+	if (op == OP_UNKNOWN || !skip_text(&p, end, "\"schema\":\"") ||
+		!skip_rest_of_string(&p, end) || !skip_text(&p, end, ",\"table\":\"") ||
+		!skip_rest_of_string(&p, end) ||
+		event->erased != (p == event->payload + event->payload_bytes))
+		return false;
+	event->op = op;
+	event->head_bytes = (uint16) (p - event->payload);
+	return true;
+}
+
+/* Does a payload begin {"op":"X","schema": with an X other than these two? */
+static bool
+was_barrier(const char *p, const char *end)
+{
+	if (!skip_text(&p, end, "{\"op\":\"") || skip_text(&p, end, "INSERT\"") ||
+		skip_text(&p, end, "READ\""))
+		return false;
+	p = memchr(p, '"', end - p);
+	return p != NULL && skip_text(&p, end, "\",\"schema\":");
+}
+
+/*
+ * Releases before 1.2.0 stored no origin, and knew a barrier by its payload.
+ * Their events must behave as they did, so for those alone the payload decides.
+ * The guess is never stored: a full stream would no longer fit its max_bytes
+ * after a dump and a restore.
+ */
+void
+origin_guess_for_old_event(Event *event)
+{
+	const char *p = event->payload;
+	const char *end = p + event->payload_bytes;
+
+	if (event->op != OP_PUBLISHED || !skip_text(&p, end, "{\"op\":\""))
+		return;
+	if (!origin_read_head(event) && event->key == NULL &&
+		was_barrier(event->payload, end))
+		event->op = OP_UNKNOWN;
+	event->guessed = event->op != OP_PUBLISHED;
+}
+
+/* Is it a published event that the guess would take for one of capture's? */
+bool
+origin_is_lookalike(const Event *event)
+{
+	Event as_old = *event;
+
+	origin_guess_for_old_event(&as_old);
+	return as_old.op != event->op;
+}

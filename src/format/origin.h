@@ -1,0 +1,28 @@
+/*
+ * origin.h
+ *	  Whether capture made an event, and for which table and operation.
+ */
+#ifndef SR_FORMAT_ORIGIN_H
+#define SR_FORMAT_ORIGIN_H
+
+#include "format/event.h"
+
+extern const char *origin_opening(EventOp op);
+extern const char *origin_table(const Event *event, uint32 *bytes);
+extern bool origin_read_head(Event *event);
+extern void origin_guess_for_old_event(Event *event);
+extern bool origin_is_lookalike(const Event *event);
+
+/*
+ * Must a shared consumer do the event after all earlier ones, and before any
+ * later one?  That is a captured change which may concern any row: it has no
+ * key, and does more than add a row.
+ */
+static inline bool
+event_is_barrier(const Event *event)
+{
+	return event->op != OP_PUBLISHED && event->key == NULL &&
+		   event->op != OP_INSERT && event->op != OP_READ;
+}
+
+#endif
