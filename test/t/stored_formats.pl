@@ -24,7 +24,7 @@ local $ENV{PGCLIENTENCODING} = 'UTF8';
 sub check_saved
 {
 	my ($database, $version) = @_;
-	my ($first, $events) = split /[|]/, ask($node, 'SELECT first_seq, events FROM depth', $database);
+	my ($first, $events) = split /[|]/, ask($node, "SELECT first_seq, events FROM depth WHERE stream = 'saved'", $database);
 	ok($first > 400 && $first < 480, "$database: the stream has wrapped around");
 	is( ask(
 			$node, q{
@@ -47,6 +47,27 @@ sub check_saved
 	return ask($node, "SELECT md5(string_agg(s::text, '')) FROM streams.saved s WHERE seq BETWEEN 480 AND 500", $database);
 }
 
+sub check_origins
+{
+	my ($database) = @_;
+	my $head = '{"op":"INSERT","schema":"public","table":"t"';
+	is( ask(
+			$node, q{
+			SET stream_ring_internal.with_facts = on;
+			SELECT string_agg(headers->>1, ' ') FROM read('origins')}, $database),
+		"capture $head capture publish capture capture $head", "$database: events have their origins, erased ones too");
+	is( ask(
+			$node, q{
+			SELECT FROM create_consumer('origins', 'w', partitions => 1) \gset
+			SELECT string_agg(seq::text, ' '), min(lease) AS lease FROM claim('origins', 'w') \gset
+			SELECT FROM ack_lease('origins', 'w', :lease) \gset
+			SELECT min(lease) AS lease FROM claim('origins', 'w') \gset
+			SELECT FROM ack_lease('origins', 'w', :lease) \gset
+			SELECT :'string_agg', string_agg(seq::text, ' ') FROM claim('origins', 'w')}, $database),
+		'1 2|4 5 6 7', "$database: only the captured TRUNCATE is a barrier");
+	return;
+}
+
 for my $format (@formats)
 {
 	my $version = basename($format);
@@ -60,16 +81,23 @@ for my $format (@formats)
 		"behind|0|skip|\ncurrent|480|error|\nworkers|500|error|2", "$dumped: the consumers are back");
 	my $events = check_saved($dumped, $version);
 	is(ask($node, "SELECT count(*) FROM consume('saved', 'current')", $dumped), 16, "$dumped: a consumer carries on");
+	check_origins($dumped) if $version >= 3;
 
   SKIP:
 	{
 		skip 'the file is from a 64-bit little-endian server with 8 kB pages', 1
 		  unless $Config{byteorder} eq '12345678' && ask($node, 'SHOW block_size') == 8192;
 		ask($node, "CREATE EXTENSION stream_ring; SELECT create_stream('saved', 3e9, 65536, dedupe_ids => 50)", $stored);
-		my $file = stream_file($node, 'saved', $stored);
+		my %files = ('relation.gz' => stream_file($node, 'saved', $stored));
+		if ($version >= 3)
+		{
+			ask($node, "SELECT create_stream('origins', 3e9, 65536)", $stored);
+			$files{'origins.gz'} = stream_file($node, 'origins', $stored);
+		}
 		$node->stop;
-		gunzip("$format/relation.gz", $file) or die "could not read $format";
+		gunzip("$format/$_", $files{$_}) or die "could not read $format/$_" for keys %files;
 		$node->start;
+		check_origins($stored) if $version >= 3;
 
 		is(check_saved($stored, $version), $events, "$stored: the file and the dump agree, also on times");
 		crash_and_restart($node);
