@@ -58,13 +58,13 @@ typedef struct Event
 	uint32 key_bytes;
 	const char *payload;
 	uint32 payload_bytes;
+	uint16 head_bytes; /* the start of the payload that names op and table */
+	uint8 op;		   /* an EventOp */
+	bool guessed; /* it is older than origins, so those two are not stored */
 	const char
 		*headers; /* a jsonb object without its length word; NULL: none */
 	uint32 headers_bytes;
 	bool erased; /* it has no headers left, and of its payload only the head */
-	uint8 op;	 /* an EventOp */
-	uint16 head_bytes; /* the start of the payload that names op and table */
-	bool guessed; /* it is older than origins, so those two are not stored */
 } Event;
 
 /* An event with what its commit gave it. */

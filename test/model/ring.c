@@ -94,12 +94,12 @@ static Event
 event_for(int64 seq)
 {
 	static char text[MAX_PAGES * BLCKSZ + 256];
-	Event event = {seq % 3 ? NULL : text + seq % 7,
-				   seq % 3 ? 0 : seq % 200,
-				   text + seq % 251,
-				   model.payload_bytes[seq],
-				   seq % 5 ? NULL : text + seq % 11,
-				   seq % 5 ? 0 : seq % 100};
+	Event event = {.key = seq % 3 ? NULL : text + seq % 7,
+				   .key_bytes = seq % 3 ? 0 : seq % 200,
+				   .payload = text + seq % 251,
+				   .payload_bytes = model.payload_bytes[seq],
+				   .headers = seq % 5 ? NULL : text + seq % 11,
+				   .headers_bytes = seq % 5 ? 0 : seq % 100};
 
 	for (int i = 0; text[sizeof(text) - 1] == 0; i++)
 		text[i] = (char) (1 + i * 31 % 251);
