@@ -44,7 +44,7 @@ SELECT seq, ack_lease('lt', 'w', lease) FROM claim('lt', 'w');
 -- A dump of release 1.1.0 has no record of letters.  Those until its restore count, and no later ones.
 SELECT publish('lt', '"old"', 'e');
 SELECT pg_temp.fail('lt');
-SELECT count(stream_ring_internal.restore_consumer('streams.lt'::regclass, item - 'records_letters'))
+SELECT count(stream_ring_internal.restore_consumer_2('streams.lt'::regclass, item))
 FROM unnest(ARRAY(SELECT stream_ring_internal.save_consumers('streams.lt'::regclass))) item WHERE item->>'kind' <> 'letter';
 SELECT publish('lt_dead', replace(payload, '"seq": 4', '"seq": 2'), key) FROM streams.lt_dead WHERE key = 'e';
 SELECT redrive('lt', 'w');

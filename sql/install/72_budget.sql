@@ -68,7 +68,10 @@ BEGIN
 
   INSERT INTO stream_ring._budget (stream) VALUES (relid) ON CONFLICT DO NOTHING;
   IF NEW.stage IS NULL THEN
-    UPDATE stream_ring._budget SET soak = jsonb_populate_record(NULL::stream_ring._soak_result, NEW.entry)
+    UPDATE stream_ring._budget
+    SET soak = (SELECT ROW(e.*)::stream_ring._soak_result FROM jsonb_to_record(NEW.entry) AS e (
+                  settings text, passed boolean, drain_per_second double precision, detail text, finished_at timestamptz)
+                WHERE NEW.entry IS NOT NULL)
     WHERE stream = relid;
     RETURN NULL;
   END IF;
@@ -76,8 +79,8 @@ BEGIN
   UPDATE stream_ring._budget
   SET stages = ARRAY(SELECT g FROM unnest(stages) g WHERE g.stage <> NEW.stage
                      UNION ALL
-                     SELECT jsonb_populate_record(NULL::stream_ring._stage,
-                                                  NEW.entry || jsonb_build_object('stage', NEW.stage))
+                     SELECT ROW(NEW.stage, e.*)::stream_ring._stage
+                     FROM jsonb_to_record(NEW.entry) AS e (bound bigint, unit text, when_full text, grows_with_rate boolean)
                      WHERE NEW.entry IS NOT NULL)
   WHERE stream = relid
   RETURNING cardinality(stages) INTO total;
@@ -106,9 +109,13 @@ CREATE FUNCTION stream_ring_internal.save_budget(relid oid) RETURNS jsonb
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT jsonb_agg(e ORDER BY e.stage)
   FROM stream_ring._budget b,
-       LATERAL (SELECT g.stage, to_jsonb(g) - 'stage' FROM unnest(b.stages) g
+       LATERAL (SELECT g.stage, jsonb_build_object('bound', g.bound, 'unit', g.unit, 'when_full', g.when_full,
+                                                   'grows_with_rate', g.grows_with_rate)
+                FROM unnest(b.stages) g
                 UNION ALL
-                SELECT NULL, to_jsonb(b.soak) WHERE (b.soak).passed IS NOT NULL) e (stage, entry)
+                SELECT NULL, jsonb_build_object('settings', k.settings, 'passed', k.passed, 'drain_per_second', k.drain_per_second,
+                                                'detail', k.detail, 'finished_at', k.finished_at)
+                FROM unnest(ARRAY[b.soak]) k WHERE k.passed IS NOT NULL) e (stage, entry)
   WHERE b.stream = relid
     AND has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user), relid, 'SELECT')
 $$;

@@ -9,11 +9,29 @@
 -- therefore travel in a second such table, which lies in that schema.  Either
 -- table takes any row, and they may be restored in any order or at once.
 --
--- A row is a JSON object.  Format 1 had one for each stream.  Format 2 has many
--- small ones, each with one of the members numbering, ids, budget, capture,
--- consumer and dropped, so that no stream needs more memory than another.  Any
--- owner of a stream can write such rows, so nothing in them is trusted.
+-- A row is a small JSON object, so that no stream needs more memory than another.
+-- Any owner of a stream can write such rows, so nothing in them is trusted.  Each
+-- has the member format, and one of these:
+--
+--   numbering   the fields of _numbering
+--   ids         a run of dedupe ids, in hex
+--   budget      stages and the latest soak; see save_budget
+--   capture     see sr_saved_captures
+--   consumer    an item of save_consumers
+--   dropped     the last number of a dropped stream
+--
+-- Format 1, of release 1.0.0, had one row for each stream, with its table of
+-- consumers.  Format 2, of 1.1.0, lacked consumers' letters and capture's facts.
+-- The number also stands for the form of the events' rows, and a follower checks
+-- it too.  sql/dump_format.sql has a sample of each row.  Once a format has been
+-- released, any change needs a new number, and restore goes on reading the old.
 
+CREATE FUNCTION stream_ring_internal.dump_format() RETURNS integer
+LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN 3;
+COMMENT ON FUNCTION stream_ring_internal.dump_format IS 'internal: the format in which this release saves streams';
+
+-- Servers of different releases pass this to each other as text, so its fields
+-- keep their order.  counters is in the order of Counter, in src/format/state.h.
 CREATE TYPE _numbering AS (
   last_seq bigint, counters bigint[], unused bigint[], forks bigint[], evictions bigint[], drops bigint[]);
 COMMENT ON TYPE _numbering IS 'internal: what became of the numbers that no retained event has';
@@ -37,7 +55,7 @@ COMMENT ON FUNCTION stream_ring_internal.restore_ids IS 'internal: gives a new s
 
 CREATE FUNCTION stream_ring_internal.saved_row(member text, value jsonb) RETURNS text
 LANGUAGE sql STABLE STRICT
-RETURN jsonb_build_object('format', 2, member, value)::text;
+RETURN jsonb_build_object('format', stream_ring_internal.dump_format(), member, value)::text;
 COMMENT ON FUNCTION stream_ring_internal.saved_row IS 'internal: a row of saved state';
 
 CREATE FUNCTION stream_ring_internal.save_content(relid oid) RETURNS SETOF text
@@ -109,10 +127,10 @@ DECLARE
   relid CONSTANT oid := (SELECT c.oid FROM pg_class c
                          WHERE c.relnamespace = 'streams'::regnamespace AND c.relname = stream::name);
 BEGIN
-  IF (saved->'format' IN ('1', '2')) IS NOT TRUE THEN
+  IF NOT EXISTS (SELECT FROM generate_series(1, stream_ring_internal.dump_format()) known WHERE to_jsonb(known) = saved->'format') THEN
     RAISE feature_not_supported USING
-      MESSAGE = format('saved state of stream "%s" has format %s, and this release reads formats 1 and 2',
-                       stream, coalesce(saved->'format', 'null')),
+      MESSAGE = format('saved state of stream "%s" has format %s, and this release reads formats 1 to %s',
+                       stream, coalesce(saved->'format', 'null'), stream_ring_internal.dump_format()),
       HINT = 'Restore it with the release of stream_ring that dumped it, or a later one.';
   END IF;
   IF saved ? 'dropped' AND has_table_privilege('stream_ring._dropped_stream', 'INSERT') THEN
@@ -131,7 +149,9 @@ BEGIN
   IF saved ? 'capture' THEN
     PERFORM stream_ring_internal.restore_capture(relid, saved->'capture');
   END IF;
-  IF saved ? 'consumer' THEN
+  IF saved ? 'consumer' AND saved->'format' = '2' THEN
+    PERFORM stream_ring_internal.restore_consumer_2(relid, saved->'consumer');
+  ELSIF saved ? 'consumer' THEN
     PERFORM stream_ring_internal.restore_consumer(relid, saved->'consumer');
   END IF;
   IF saved ? 'consumers' THEN

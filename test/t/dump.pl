@@ -125,8 +125,8 @@ ask($node, "SET ROLE team; SELECT create_stream('own'), create_consumer('own', '
 same_inventory(inventory($node, 'owned_copy'), inventory($node, 'owned'), 'an ordinary owner dumps and restores its streams');
 
 like(
-	error_of($node, q{INSERT INTO _saved_state VALUES ('orders', '{"format": 3}')}),
-	qr/^0A000 .*"orders".*format 3/s, 'state that a later release saved is refused');
+	error_of($node, q{INSERT INTO _saved_state VALUES ('orders', '{"format": 4}')}),
+	qr/^0A000 .*"orders".*format 4/s, 'state that a later release saved is refused');
 
 my $restored = inventory($node, 'parallel');
 crash_and_restart($node);
