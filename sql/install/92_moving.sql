@@ -57,7 +57,7 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.remote_value IS 'internal: the one value of a query on another server';
 
-CREATE FUNCTION stream_ring_internal.moving_settings(stream text) RETURNS jsonb
+CREATE FUNCTION stream_ring_internal.chosen_settings(stream text) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
   SELECT jsonb_build_object('payload_type', a.atttypid::regtype::text)
          || (SELECT coalesce(jsonb_object_agg(option_name, option_value), '{}') FROM pg_options_to_table(c.reloptions))
@@ -65,7 +65,55 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
        JOIN pg_class c ON c.oid = relid
        JOIN pg_attribute a ON (a.attrelid, a.attname) = (relid, 'payload')
 $$;
-COMMENT ON FUNCTION stream_ring_internal.moving_settings IS 'internal: a stream''s options as they were typed, for another server';
+COMMENT ON FUNCTION stream_ring_internal.chosen_settings IS 'internal: a stream''s options as they were typed';
+
+-- A follower calls this first, on the old server.  One that could not read all that
+-- it will be sent must learn so before it closes the stream.  Release 1.1.0 gives
+-- no format.  Followers of later releases call this and the other functions that
+-- this file runs remotely, so those keep their names and arguments.
+CREATE FUNCTION stream_ring_internal.moving_settings(stream text, followers_format integer DEFAULT 2) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF followers_format < stream_ring_internal.dump_format() THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('stream "%s" cannot move to an earlier release of stream_ring', stream),
+      DETAIL = format('Its server writes format %s, and the follower reads formats up to %s.',
+                      stream_ring_internal.dump_format(), followers_format),
+      HINT = 'Update stream_ring on the server that follows.';
+  END IF;
+  RETURN stream_ring_internal.chosen_settings(stream);
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.moving_settings IS 'internal: a stream''s settings, for a follower that can read it';
+
+-- The other server's errors say "this database", so one about its state gets a
+-- message that says where it comes from.
+CREATE FUNCTION stream_ring_internal.source_settings(stream text, server text) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  release CONSTANT text := stream_ring_internal.remote_value(server, 'SELECT extversion FROM pg_extension WHERE extname = ''stream_ring''');
+  cause text;
+  hint text;
+BEGIN
+  IF release IS NULL OR release = '1.0.0' THEN
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('cannot follow stream "%s" on the other server', stream),
+      DETAIL = format('That database has %s.', coalesce('release ' || release || ' of stream_ring', 'no extension stream_ring')),
+      HINT = CASE WHEN release IS NULL THEN 'Check the server''s dbname.' ELSE 'Update stream_ring on the other server.' END;
+  END IF;
+  BEGIN
+    -- last_seq fails if that server has restarted with a later release, and has yet to run the update.
+    RETURN stream_ring_internal.remote_value(server, format(
+      'SELECT stream_ring_internal.moving_settings(%L%s) FROM stream_ring.last_seq(%1$L)',
+      stream, CASE WHEN release <> '1.1.0' THEN ', ' || stream_ring_internal.dump_format() END));
+  EXCEPTION WHEN object_not_in_prerequisite_state THEN
+    GET STACKED DIAGNOSTICS cause = MESSAGE_TEXT, hint = PG_EXCEPTION_HINT;
+    RAISE object_not_in_prerequisite_state USING
+      MESSAGE = format('the other server, at release %s, reports: %s', release, cause), HINT = hint;
+  END;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.source_settings IS 'internal: a stream''s settings on another server, if its release can be followed';
 
 -- The other server may run another release, so its options are read here.
 CREATE FUNCTION stream_ring_internal.comparable_settings(stream text, chosen jsonb) RETURNS jsonb
@@ -73,7 +121,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
   SELECT to_jsonb(stream_ring_internal.parse_settings(stream, ARRAY(SELECT key || '=' || value FROM jsonb_each_text(chosen))))
          || jsonb_build_object('payload_type', chosen->'payload_type')
 $$;
-COMMENT ON FUNCTION stream_ring_internal.comparable_settings IS 'internal: what a value of moving_settings means';
+COMMENT ON FUNCTION stream_ring_internal.comparable_settings IS 'internal: what a value of chosen_settings means';
 
 -- The first event after a take-over jumps at least this far.  A memory-only
 -- follower that has restarted is ahead too, but only by its lease of numbers.
@@ -89,9 +137,8 @@ CREATE FUNCTION stream_ring_internal.check_source(stream text, server text) RETU
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   own CONSTANT text[] := '{following,moved}';
-  here CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.moving_settings(stream));
-  there CONSTANT jsonb := stream_ring_internal.comparable_settings(stream,
-    stream_ring_internal.remote_value(server, format('SELECT stream_ring_internal.moving_settings(%L)', stream))::jsonb);
+  here CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.chosen_settings(stream));
+  there CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.source_settings(stream, server));
 BEGIN
   IF (there->>'following')::boolean THEN
     RAISE object_not_in_prerequisite_state USING
@@ -123,7 +170,7 @@ CREATE FUNCTION stream_ring_internal.copy_events(stream text, server text, max_e
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   relation CONSTANT regclass := stream_ring_internal.find_stream(stream, as_owner => true);
-  payload_type CONSTANT text := stream_ring_internal.moving_settings(stream)->>'payload_type';
+  payload_type CONSTANT text := stream_ring_internal.chosen_settings(stream)->>'payload_type';
   numbering CONSTANT stream_ring._numbering := stream_ring_internal.remote_value(server,
     format('SELECT stream_ring_internal.save_numbering(%L::regclass, for_dump => false)', relation))::stream_ring._numbering;
   source CONSTANT text := stream_ring_internal.remote_rows(format(
