@@ -184,11 +184,9 @@ find_trigger(Relation table, const char *stream)
 static List *
 list_partitions(Relation table)
 {
-	List *partitions = list_make1_oid(RelationGetRelid(table));
+	List *partitions = table_with_partitions(RelationGetRelid(table), NoLock);
 	ListCell *cell;
 
-	if (table->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
-		partitions = find_all_inheritors(RelationGetRelid(table), NoLock, NULL);
 	foreach(cell, partitions)
 	{
 		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)

@@ -18,9 +18,9 @@
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "capture/key_index.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* For a version of a heap table's row. */
@@ -32,15 +32,6 @@ birth_of(HeapTupleHeader tuple)
 	return HeapTupleHeaderGetCmin(tuple) + 1;
 }
 
-static bool
-is_btree(Oid index)
-{
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(index));
-
-	return HeapTupleIsValid(tuple) &&
-		   ((Form_pg_class) GETSTRUCT(tuple))->relam == BTREE_AM_OID;
-}
-
 /* What a pg_index row guarantees of exactly these columns, in any order. */
 static KeyGuard
 guard_of_index(HeapTuple tuple, List *attnums)
@@ -50,7 +41,8 @@ guard_of_index(HeapTuple tuple, List *attnums)
 	if (!index->indisunique || !index->indisvalid ||
 		index->indnkeyatts != list_length(attnums) ||
 		!heap_attisnull(tuple, Anum_pg_index_indpred, NULL) ||
-		!is_btree(index->indexrelid))
+		GetSysCacheOid1(RELOID, Anum_pg_class_relam,
+						ObjectIdGetDatum(index->indexrelid)) != BTREE_AM_OID)
 		return KEY_UNGUARDED;
 	for (int i = 0; i < index->indnkeyatts; i++)
 	{

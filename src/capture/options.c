@@ -18,11 +18,11 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 #include "utils/varlena.h"
 
 #include "capture/catalog.h"
 #include "capture/options.h"
+#include "util/catalog_rows.h"
 
 static const char *const option_prefixes[LIST_OPTIONS] = {
 	"key=", "columns=", "exclude=", "headers=", "absent="};
@@ -245,16 +245,12 @@ primary_key_columns(Relation rel)
 
 	foreach(cell, RelationGetIndexList(rel))
 	{
-		HeapTuple tuple =
-			SearchSysCache1(INDEXRELID, ObjectIdGetDatum(lfirst_oid(cell)));
-		Form_pg_index index;
+		Form_pg_index index = catalog_cached_row(INDEXRELID, lfirst_oid(cell));
 
-		if (!HeapTupleIsValid(tuple))
+		if (index == NULL)
 			continue; /* dropped concurrently, so not a primary key */
-		index = (Form_pg_index) GETSTRUCT(tuple);
 		for (int i = 0; index->indisprimary && i < index->indnkeyatts; i++)
 			attnums = lappend_int(attnums, index->indkey.values[i]);
-		ReleaseSysCache(tuple);
 	}
 	return attnums;
 }

@@ -21,6 +21,7 @@
 #include "capture/gate.h"
 #include "capture/order.h"
 #include "publish/pending.h"
+#include "util/catalog_rows.h"
 
 /* An event about a whole table. */
 typedef struct Barrier
@@ -161,9 +162,7 @@ awaits_checks(Oid table)
 {
 	ListCell *cell;
 
-	foreach(cell, get_rel_relkind(table) == RELKIND_PARTITIONED_TABLE
-					  ? find_all_inheritors(table, NoLock, NULL)
-					  : list_make1_oid(table))
+	foreach(cell, table_with_partitions(table, NoLock))
 	{
 		Relation rel;
 		bool has_rows;

@@ -14,7 +14,9 @@
 #include "postgres.h"
 
 #include "access/genam.h"
+#include "access/htup_details.h"
 #include "access/table.h"
+#include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
@@ -24,17 +26,16 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_trigger.h"
-#include "access/htup_details.h"
-#include "access/xact.h"
+#include "commands/user.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "capture/restore_order.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /*
@@ -119,13 +120,9 @@ release_partition(Oid relid)
 static void
 release_if_dropped(Oid relid, bool named, List *schemas, List *roles)
 {
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
-	Form_pg_class form;
+	Form_pg_class form = catalog_cached_row(RELOID, relid);
 
-	if (!HeapTupleIsValid(tuple))
-		return;
-	form = (Form_pg_class) GETSTRUCT(tuple);
-	if (form->relispartition &&
+	if (form != NULL && form->relispartition &&
 		(named || list_member_oid(schemas, form->relnamespace) ||
 		 list_member_oid(roles, form->relowner)) &&
 		(has_privs_of_role(GetUserId(), form->relowner) ||
@@ -137,15 +134,12 @@ release_if_dropped(Oid relid, bool named, List *schemas, List *roles)
 static List *
 schema_if_owned(Oid relid, List *roles)
 {
-	HeapTuple tuple = SearchSysCacheCopy1(
-		NAMESPACEOID, ObjectIdGetDatum(get_rel_namespace(relid)));
-	Form_pg_namespace form;
+	Form_pg_namespace form =
+		catalog_cached_row(NAMESPACEOID, get_rel_namespace(relid));
 
-	if (!HeapTupleIsValid(tuple))
+	if (form == NULL || !list_member_oid(roles, form->nspowner))
 		return NIL;
-	form = (Form_pg_namespace) GETSTRUCT(tuple);
-	return list_member_oid(roles, form->nspowner) ? list_make1_oid(form->oid)
-												  : NIL;
+	return list_make1_oid(form->oid);
 }
 
 /* For commands that drop tables without naming them. */
@@ -186,26 +180,18 @@ before_drop(const DropStmt *drop)
 		release_all_of(schemas, NIL);
 }
 
-/* DROP OWNED drops the roles' tables, and may cascade to their schemas'. */
-static void
-before_drop_owned(const DropOwnedStmt *drop)
-{
-	List *roles = NIL;
-	ListCell *cell;
-
-	foreach(cell, drop->roles)
-		roles = lappend_oid(roles, get_rolespec_oid(lfirst(cell), false));
-	release_all_of(NIL, roles);
-}
-
-/* Readies the partitions that a command is about to drop. */
+/*
+ * Readies the partitions that a command is about to drop.  DROP OWNED drops the
+ * roles' tables, and may cascade to their schemas'.
+ */
 void
 restore_order_before(const Node *statement)
 {
 	if (IsA(statement, DropStmt) && !XactReadOnly)
 		before_drop((const DropStmt *) statement);
 	else if (IsA(statement, DropOwnedStmt) && !XactReadOnly)
-		before_drop_owned((const DropOwnedStmt *) statement);
+		release_all_of(
+			NIL, roleSpecsToIds(((const DropOwnedStmt *) statement)->roles));
 }
 
 /* A partition that is detached loses its copy of the trigger. */

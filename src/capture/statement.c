@@ -20,6 +20,7 @@
 
 #include "capture/key_index.h"
 #include "capture/statement.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* A statement of a foreign key's that has added to a transition table. */
@@ -104,13 +105,10 @@ first_birth(Oid relid)
 Moment
 moment_of_truncate(Relation rel)
 {
-	List *tables = list_make1_oid(RelationGetRelid(rel));
 	Birth first = BIRTH_UNKNOWN;
 	ListCell *cell;
 
-	if (rel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
-		tables = find_all_inheritors(RelationGetRelid(rel), NoLock, NULL);
-	foreach(cell, tables)
+	foreach(cell, table_with_partitions(RelationGetRelid(rel), NoLock))
 	{
 		Birth birth = first_birth(lfirst_oid(cell));
 

@@ -45,8 +45,8 @@
 #include "utils/lsyscache.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* The last field of an advisory lock's tag; SQL's own locks use 1 and 2. */
@@ -429,23 +429,6 @@ definition_find_uncommitted(Oid stream, const char *name, Definition *def)
 	return read_one(stream, name, &dirty, def);
 }
 
-/* A copy of a policy's tuple, even if this very command wrote it; or NULL. */
-static HeapTuple
-policy_by_id(Relation catalog, Oid id)
-{
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_pg_policy_oid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(id));
-	scan = systable_beginscan(catalog, PolicyOidIndexId, true, SnapshotSelf, 1,
-							  &key);
-	tuple = heap_copytuple(systable_getnext(scan));
-	systable_endscan(scan);
-	return tuple;
-}
-
 /*
  * For assertions: has this transaction one of the consumer's locks, in that
  * mode or exclusively?  It needs none if it has the whole stream to itself, or
@@ -455,16 +438,13 @@ bool
 definition_is_locked(const Definition *def, int what, LOCKMODE mode)
 {
 	LOCKTAG tag = definition_lock_tag(def, what);
-	Relation catalog;
 	HeapTuple policy;
 
 	if (compat_holds_lock(&tag, mode) ||
 		compat_holds_lock(&tag, ExclusiveLock) ||
 		compat_holds_relation_lock(def->stream, AccessExclusiveLock))
 		return true;
-	catalog = table_open(PolicyRelationId, AccessShareLock);
-	policy = policy_by_id(catalog, def->id);
-	table_close(catalog, AccessShareLock);
+	policy = catalog_tuple(PolicyRelationId, def->id, SnapshotSelf);
 	return policy != NULL && TransactionIdIsCurrentTransactionId(
 								 HeapTupleHeaderGetXmin(policy->t_data));
 }
@@ -476,14 +456,10 @@ definition_is_locked(const Definition *def, int what, LOCKMODE mode)
 bool
 definition_find_by_id(Oid id, Definition *def)
 {
-	Relation catalog = table_open(PolicyRelationId, AccessShareLock);
-	HeapTuple tuple = policy_by_id(catalog, id);
-	Form_pg_policy policy;
+	Form_pg_policy policy = catalog_row(PolicyRelationId, id, SnapshotSelf);
 
-	table_close(catalog, AccessShareLock);
-	if (tuple == NULL)
+	if (policy == NULL)
 		return false;
-	policy = (Form_pg_policy) GETSTRUCT(tuple);
 	definition_init(def, policy->polrelid, NameStr(policy->polname),
 					InvalidOid);
 	def->id = id;
@@ -654,9 +630,9 @@ definition_insert(Definition *def)
 
 /* Forget what the policy needs, and return its tuple. */
 static HeapTuple
-detach_policy(Relation catalog, const Definition *def)
+detach_policy(const Definition *def)
 {
-	HeapTuple tuple = policy_by_id(catalog, def->id);
+	HeapTuple tuple = catalog_tuple(PolicyRelationId, def->id, SnapshotSelf);
 
 	Assert(definition_is_locked(def, LOCK_DEFINITION, ExclusiveLock));
 	if (tuple == NULL)
@@ -672,7 +648,7 @@ definition_update(const Definition *def)
 {
 	Relation catalog = table_open(PolicyRelationId, RowExclusiveLock);
 
-	write_policy(catalog, def, &detach_policy(catalog, def)->t_self);
+	write_policy(catalog, def, &detach_policy(def)->t_self);
 	table_close(catalog, RowExclusiveLock);
 }
 
@@ -682,7 +658,7 @@ definition_delete(const Definition *def)
 {
 	Relation catalog = table_open(PolicyRelationId, RowExclusiveLock);
 
-	CatalogTupleDelete(catalog, &detach_policy(catalog, def)->t_self);
+	CatalogTupleDelete(catalog, &detach_policy(def)->t_self);
 	DeleteComments(def->id, PolicyRelationId, 0);
 	table_close(catalog, RowExclusiveLock);
 	CacheInvalidateRelcacheByRelid(def->stream);

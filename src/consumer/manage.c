@@ -29,23 +29,14 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
-#include "utils/syscache.h"
 #include "utils/timestamp.h"
 
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* What one role may have on a stream that it does not own. */
 #define MAX_GUEST_CONSUMERS 1000
 #define MAX_GUEST_PARTITIONS 4096
-
-/* The role that owns a stream; InvalidOid if that is gone.  Needs no lock. */
-Oid
-manage_stream_owner(Oid relid)
-{
-	HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relid));
-
-	return tuple ? ((Form_pg_class) GETSTRUCT(tuple))->relowner : InvalidOid;
-}
 
 /* Does the current user own the stream? */
 static bool
@@ -89,34 +80,24 @@ find_dead_letter(const Stream *stream, const char *name)
 	return target.relid;
 }
 
-/* The type of a handler's one argument. */
-static Oid
-events_type(void)
+/* The type stream_ring.event.  A handler's one argument is an array of it. */
+Oid
+manage_event_type(void)
 {
-	return get_array_type(GetSysCacheOid2(
+	return GetSysCacheOid2(
 		TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("event"),
-		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, true))));
+		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, true)));
 }
 
 /* Could the function be a handler?  False if it is gone. */
 bool
 manage_takes_events(Oid function)
 {
-	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
-	Form_pg_proc form = tuple ? (Form_pg_proc) GETSTRUCT(tuple) : NULL;
+	Form_pg_proc form = catalog_cached_row(PROCOID, function);
 
 	return form != NULL && form->prokind == PROKIND_FUNCTION &&
 		   !form->proretset && form->pronargs == 1 &&
-		   form->proargtypes.values[0] == events_type();
-}
-
-/* The role that owns a function; InvalidOid if that is gone. */
-Oid
-manage_function_owner(Oid function)
-{
-	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
-
-	return tuple ? ((Form_pg_proc) GETSTRUCT(tuple))->proowner : InvalidOid;
+		   form->proargtypes.values[0] == get_array_type(manage_event_type());
 }
 
 /*
@@ -127,7 +108,7 @@ manage_function_owner(Oid function)
 bool
 manage_handler_gains_nothing(const Definition *def)
 {
-	return compat_can_set_role(manage_function_owner(def->handler), def->owner);
+	return compat_can_set_role(function_owner(def->handler), def->owner);
 }
 
 /* The function of that name or signature, if the consumer's owner may call it.
@@ -135,7 +116,7 @@ manage_handler_gains_nothing(const Definition *def)
 static Oid
 find_handler(const Definition *def, const char *name)
 {
-	Oid type = events_type();
+	Oid type = get_array_type(manage_event_type());
 	Oid function;
 
 	if (name[strlen(name) - 1] == ')')
@@ -238,7 +219,7 @@ check_kept_handler(const Definition *def)
 			 errmsg(
 				 "the handler of consumer \"%s\" belongs to role \"%s\", which cannot SET ROLE \"%s\"",
 				 def->name,
-				 GetUserNameFromId(manage_function_owner(def->handler), false),
+				 GetUserNameFromId(function_owner(def->handler), false),
 				 GetUserNameFromId(def->owner, false)),
 			 errhint(
 				 "To let it run as the new owner all the same, give handler together with owner.")));

@@ -27,8 +27,7 @@ typedef struct Destination
 	ReadStart start;
 } Destination;
 
-extern Oid manage_stream_owner(Oid relid);
-extern Oid manage_function_owner(Oid function);
+extern Oid manage_event_type(void);
 extern bool manage_takes_events(Oid function);
 extern bool manage_handler_gains_nothing(const Definition *def);
 extern void manage_check_handler(const Definition *def);

@@ -263,7 +263,7 @@ function_rewritten(Oid function)
 {
 	ListCell *cell;
 
-	if (compat_can_set_role(GetUserId(), manage_function_owner(function)))
+	if (compat_can_set_role(GetUserId(), function_owner(function)))
 		return;
 	foreach(cell, consumers_handled_by(function))
 	{
@@ -315,7 +315,7 @@ finish_owner_change(const Node *statement, List *defs, List *authors)
 		Definition *def = lfirst(cell);
 
 		if ((!list_member_oid(leavers, def->owner) &&
-			 manage_function_owner(def->handler) == lfirst_oid(author)) ||
+			 function_owner(def->handler) == lfirst_oid(author)) ||
 			!lock_definition(def, false))
 			continue;
 		if (list_member_oid(leavers, def->owner))
@@ -323,7 +323,7 @@ finish_owner_change(const Node *statement, List *defs, List *authors)
 			def->owner = heir;
 			keep_handler_if_role_can_act(def, GetUserId());
 		}
-		keep_handler_if_role_can_act(def, manage_function_owner(def->handler));
+		keep_handler_if_role_can_act(def, function_owner(def->handler));
 		manage_store_definition(NULL, def, false);
 	}
 }
@@ -380,7 +380,7 @@ drop_owned_consumers(Oid owner)
 		Definition *def = lfirst(cell);
 
 		/* The stream is dropped too, and its lock covers all its consumers. */
-		if (manage_stream_owner(def->stream) == owner)
+		if (relid_owner(def->stream) == owner)
 			stream_keep_lock(def->stream, AccessExclusiveLock);
 		if (lock_definition(def, true) && def->owner == owner)
 			manage_drop(def);
@@ -407,7 +407,7 @@ prepare_drop_owned(const DropOwnedStmt *drop)
 	foreach(cell, roles)
 		drop_owned_consumers(lfirst_oid(cell));
 	foreach(cell, visit_list_streams())
-		if (list_member_oid(roles, manage_stream_owner(lfirst_oid(cell))))
+		if (list_member_oid(roles, relid_owner(lfirst_oid(cell))))
 			relids = lappend_oid(relids, lfirst_oid(cell));
 	prepare_drop(relids, drop->behavior);
 }
@@ -420,9 +420,9 @@ note_owners(ConsumerCommand *command)
 
 	command->defs = definition_list(InvalidOid, NULL);
 	foreach(cell, command->defs)
-		command->authors = lappend_oid(
-			command->authors,
-			manage_function_owner(((Definition *) lfirst(cell))->handler));
+		command->authors =
+			lappend_oid(command->authors,
+						function_owner(((Definition *) lfirst(cell))->handler));
 }
 
 /* Do a command's part for consumers.  Returns what the server is to run. */

@@ -23,6 +23,7 @@
 #include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
+#include "util/catalog_rows.h"
 
 /* Relations whose definition has changed, by this transaction or another. */
 static List *changed;
@@ -72,29 +73,16 @@ unloaded_end_transaction(void)
 static List *
 name_and_options(Oid relid, Snapshot snapshot)
 {
-	Relation catalog = table_open(RelationRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-	List *result = NIL;
+	HeapTuple tuple = catalog_tuple(RelationRelationId, relid, snapshot);
+	Datum options;
 	bool null;
 
-	ScanKeyInit(&key, Anum_pg_class_oid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(relid));
-	scan =
-		systable_beginscan(catalog, ClassOidIndexId, true, snapshot, 1, &key);
-	while ((tuple = systable_getnext(scan)) != NULL)
-	{
-		Form_pg_class form = (Form_pg_class) GETSTRUCT(tuple);
-		Datum options = heap_getattr(tuple, Anum_pg_class_reloptions,
-									 RelationGetDescr(catalog), &null);
-
-		result = lcons(makeString(pstrdup(NameStr(form->relname))),
-					   null ? NIL : untransformRelOptions(options));
-	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return result;
+	if (tuple == NULL)
+		return NIL;
+	options = SysCacheGetAttr(RELOID, tuple, Anum_pg_class_reloptions, &null);
+	return lcons(
+		makeString(NameStr(((Form_pg_class) GETSTRUCT(tuple))->relname)),
+		null ? NIL : untransformRelOptions(options));
 }
 
 /*

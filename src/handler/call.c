@@ -9,8 +9,8 @@
 
 #include "access/htup_details.h"
 #include "access/xact.h"
-#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
+#include "consumer/manage.h"
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "handler/call.h"
@@ -22,12 +22,9 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 #include "utils/typcache.h"
-
-#define EVENT_TYPE "event"
 
 /* Those of the stream's relation, with "missed" before the trailing ones. */
 #define MISSED_COLUMN 4
@@ -37,14 +34,6 @@
 
 static TimeoutId timer = MAX_TIMEOUTS;
 static volatile sig_atomic_t timed_out;
-
-static Oid
-event_type(void)
-{
-	return GetSysCacheOid2(
-		TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum(EVENT_TYPE),
-		ObjectIdGetDatum(get_namespace_oid(EXTENSION_SCHEMA, false)));
-}
 
 /* Returns that many more bytes of the array, zeroed. */
 static void *
@@ -64,12 +53,11 @@ call_begin_events(EventArray *events, const Stream *stream,
 {
 	MemoryContext old = MemoryContextSwitchTo(context);
 
-	*events =
-		(EventArray){.desc = lookup_rowtype_tupdesc_copy(event_type(), -1),
-					 .payload_type = stream->settings.payload_type};
+	*events = (EventArray){
+		.desc = lookup_rowtype_tupdesc_copy(manage_event_type(), -1),
+		.payload_type = stream->settings.payload_type};
 	if (events->desc->natts != EVENT_COLUMNS)
-		elog(ERROR, "type \"%s\" does not match the stream_ring library",
-			 EVENT_TYPE);
+		elog(ERROR, "type \"event\" does not match the stream_ring library");
 	rows_init_space(&events->space);
 	initStringInfo(&events->json);
 	initStringInfo(&events->array);

@@ -38,6 +38,7 @@
 #include "migration/coverage.h"
 #include "migration/capture_table.h"
 #include "migration/feed.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "value/args.h"
 
@@ -234,9 +235,8 @@ check_no_other_trigger(Oid relid, const char *stream, const CaptureTrigger *own)
 	ListCell *table;
 	ListCell *cell;
 
-	foreach(table, own != NULL || get_rel_relkind(relid) == RELKIND_RELATION
-					   ? list_make1_oid(relid)
-					   : find_all_inheritors(relid, NoLock, NULL))
+	foreach(table,
+			own ? list_make1_oid(relid) : table_with_partitions(relid, NoLock))
 	{
 		foreach(cell, capture_triggers_of(lfirst_oid(table), NULL))
 		{
@@ -264,12 +264,9 @@ check_no_other_trigger(Oid relid, const char *stream, const CaptureTrigger *own)
 static bool
 is_in_place(const Wanted *wanted, const char *stream)
 {
-	bool partitioned =
-		get_rel_relkind(wanted->relid) == RELKIND_PARTITIONED_TABLE;
 	ListCell *cell;
 
-	foreach(cell, partitioned ? find_all_inheritors(wanted->relid, NoLock, NULL)
-							  : list_make1_oid(wanted->relid))
+	foreach(cell, table_with_partitions(wanted->relid, NoLock))
 	{
 		CaptureTrigger *found =
 			capture_table_find_trigger(lfirst_oid(cell), stream);

@@ -68,13 +68,11 @@ note_relation(Command *command, ObjectAccessType access, Oid relid, int attnum)
 static void *
 row_of(Oid class, Oid object)
 {
-	List *found =
-		catalog_rows(class, get_object_oid_index(class),
-					 get_object_attnum_oid(class), object, SnapshotSelf);
+	void *row = catalog_row(class, object, SnapshotSelf);
 
-	if (found == NIL)
+	if (row == NULL)
 		elog(ERROR, "could not find object %u of catalog %u", object, class);
-	return linitial(found);
+	return row;
 }
 
 /* The hook reports a constraint but not its table, which may be a partition. */

@@ -12,6 +12,7 @@
 #include "utils/timestamp.h"
 
 #include "migration/locks.h"
+#include "util/catalog_rows.h"
 #include "util/subtransaction.h"
 
 /* Work that takes less than this is taken not to have waited. */
@@ -53,8 +54,7 @@ locks_keep_writers_out(void *relid)
 	Oid table = *(Oid *) relid;
 
 	LockRelationOid(table, ShareRowExclusiveLock);
-	if (get_rel_relkind(table) == RELKIND_PARTITIONED_TABLE)
-		find_all_inheritors(table, ShareRowExclusiveLock, NULL);
+	table_with_partitions(table, ShareRowExclusiveLock);
 }
 
 static void

@@ -104,14 +104,9 @@ update_trigger(const CaptureTrigger *trigger, char enabled,
 					  Int16GetDatum(list_length(arguments)),
 					  packed_arguments(arguments)};
 	bool nulls[lengthof(columns)] = {0};
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
+	HeapTuple tuple =
+		catalog_tuple(TriggerRelationId, trigger->trigger.tgoid, NULL);
 
-	ScanKeyInit(&key, Anum_pg_trigger_oid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(trigger->trigger.tgoid));
-	scan = systable_beginscan(catalog, TriggerOidIndexId, true, NULL, 1, &key);
-	tuple = systable_getnext(scan);
 	if (!HeapTupleIsValid(tuple))
 		elog(ERROR, "could not find tuple for trigger %u",
 			 trigger->trigger.tgoid);
@@ -119,7 +114,6 @@ update_trigger(const CaptureTrigger *trigger, char enabled,
 		heap_modify_tuple_by_cols(tuple, RelationGetDescr(catalog),
 								  lengthof(columns), columns, values, nulls);
 	CatalogTupleUpdate(catalog, &tuple->t_self, tuple);
-	systable_endscan(scan);
 	table_close(catalog, RowExclusiveLock);
 
 	CacheInvalidateRelcacheByRelid(trigger->relid);

@@ -14,12 +14,12 @@
 #include "utils/builtins.h"
 #include "utils/formatting.h"
 #include "utils/lsyscache.h"
-#include "utils/syscache.h"
 #include "utils/timestamp.h"
 #include "utils/typcache.h"
 
 #include "row_json/row_json_key.h"
 #include "row_json/row_json_numeric.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 
 /* Carrying days into months cannot overflow an interval shorter than this. */
@@ -29,17 +29,12 @@
 static bool
 is_citext(Oid type)
 {
-	HeapTuple tuple = SearchSysCache1(TYPEOID, ObjectIdGetDatum(type));
-	Form_pg_type form;
-	bool result;
+	Form_pg_type form = catalog_cached_row(TYPEOID, type);
 
-	if (!HeapTupleIsValid(tuple))
+	if (form == NULL)
 		elog(ERROR, "cache lookup failed for type %u", type);
-	form = (Form_pg_type) GETSTRUCT(tuple);
-	result = form->typtype == TYPTYPE_BASE && form->typlen == -1 &&
-			 strcmp(NameStr(form->typname), "citext") == 0;
-	ReleaseSysCache(tuple);
-	return result;
+	return form->typtype == TYPTYPE_BASE && form->typlen == -1 &&
+		   strcmp(NameStr(form->typname), "citext") == 0;
 }
 
 /* With a typmod, equal numerics and chars are padded alike already. */

@@ -26,7 +26,6 @@
 #include "utils/builtins.h"
 #include "utils/cash.h"
 #include "utils/lsyscache.h"
-#include "utils/syscache.h"
 #include "utils/uuid.h"
 
 #include "row_json/attempt.h"
@@ -34,6 +33,7 @@
 #include "row_json/row_json_scalar.h"
 #include "row_json/row_json_settings.h"
 #include "row_json/row_json_time.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "util/json_check.h"
 
@@ -54,21 +54,12 @@ static Oid
 trusted_json_cast(Oid type)
 {
 	Oid function;
-	HeapTuple tuple;
-	Oid owner;
 
 	if (type < FirstNormalObjectId ||
 		find_coercion_pathway(JSONOID, type, COERCION_EXPLICIT, &function) !=
 			COERCION_PATH_FUNC)
 		return InvalidOid;
-
-	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
-	if (!HeapTupleIsValid(tuple))
-		elog(ERROR, "cache lookup failed for function %u", function);
-	owner = ((Form_pg_proc) GETSTRUCT(tuple))->proowner;
-	ReleaseSysCache(tuple);
-
-	return superuser_arg(owner) ? function : InvalidOid;
+	return superuser_arg(function_owner(function)) ? function : InvalidOid;
 }
 
 /* Types that are not listed go through a cast or their output function. */

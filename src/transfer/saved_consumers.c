@@ -214,7 +214,7 @@ resolve_definition(Oid relid, const SavedDefinition *saved, bool is_data,
 						errmsg("saved consumer has a name of %zu bytes",
 							   strlen(saved->name))));
 	definition_init(def, relid, saved->name,
-					OidIsValid(owner) ? owner : manage_stream_owner(relid));
+					OidIsValid(owner) ? owner : relid_owner(relid));
 	definition_set(def, saved->settings);
 
 	if (relid_is_stream(letters) && letters != relid &&

@@ -1,6 +1,6 @@
 /*
  * catalog_rows.c
- *	  Reading rows of the system catalogs into a list.
+ *	  Reading rows of the system catalogs.
  *
  * Each member of a list is a copy of a row's fixed part, such as a
  * Form_pg_class, in the current memory context.  Without a snapshot, the rows
@@ -11,8 +11,13 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/objectaddress.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_proc.h"
 #include "util/catalog_rows.h"
 #include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
 
 static List *
 scan_rows(Oid catalog, Oid index, ScanKey keys, int key_count,
@@ -51,6 +56,59 @@ catalog_rows(Oid catalog, Oid index, AttrNumber column, Oid value,
 
 	match_oid(&key, column, value);
 	return scan_rows(catalog, index, &key, 1, snapshot);
+}
+
+/* A copy of an object's whole tuple, or NULL if the snapshot sees none. */
+HeapTuple
+catalog_tuple(Oid class, Oid object, Snapshot snapshot)
+{
+	Relation rel = table_open(class, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	match_oid(&key, get_object_attnum_oid(class), object);
+	scan = systable_beginscan(rel, get_object_oid_index(class), true, snapshot,
+							  1, &key);
+	tuple = heap_copytuple(systable_getnext(scan));
+	systable_endscan(scan);
+	table_close(rel, AccessShareLock);
+	return tuple;
+}
+
+/* The fixed part of that tuple, or NULL. */
+void *
+catalog_row(Oid class, Oid object, Snapshot snapshot)
+{
+	HeapTuple tuple = catalog_tuple(class, object, snapshot);
+
+	return tuple ? GETSTRUCT(tuple) : NULL;
+}
+
+/* As catalog_row, for the present, from a cache whose key is an OID. */
+void *
+catalog_cached_row(int cache, Oid object)
+{
+	HeapTuple tuple = SearchSysCacheCopy1(cache, ObjectIdGetDatum(object));
+
+	return tuple ? GETSTRUCT(tuple) : NULL;
+}
+
+/* The role that owns a function; InvalidOid if that is gone. */
+Oid
+function_owner(Oid function)
+{
+	return GetSysCacheOid1(PROCOID, Anum_pg_proc_proowner,
+						   ObjectIdGetDatum(function));
+}
+
+/* A table and any partitions, which get that lock.  The table gets none. */
+List *
+table_with_partitions(Oid relid, LOCKMODE lock)
+{
+	if (get_rel_relkind(relid) != RELKIND_PARTITIONED_TABLE)
+		return list_make1_oid(relid);
+	return find_all_inheritors(relid, lock, NULL);
 }
 
 List *

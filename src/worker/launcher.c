@@ -24,6 +24,7 @@
 #include "worker/sample.h"
 #include "worker/launcher.h"
 #include "tcop/tcopprot.h"
+#include "util/catalog_rows.h"
 #include "util/background.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
@@ -71,30 +72,22 @@ static void
 list_databases(List **existing, List **connectable)
 {
 	MemoryContext context = CurrentMemoryContext;
-	Relation catalog;
-	TableScanDesc scan;
-	HeapTuple tuple;
+	ListCell *cell;
 
 	StartTransactionCommand();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	catalog = table_open(DatabaseRelationId, AccessShareLock);
-	scan = table_beginscan_catalog(catalog, 0, NULL);
-	while ((tuple = heap_getnext(scan, ForwardScanDirection)) != NULL)
+	MemoryContextSwitchTo(context);
+	foreach(cell, catalog_all_rows(DatabaseRelationId))
 	{
-		Form_pg_database database = (Form_pg_database) GETSTRUCT(tuple);
-		MemoryContext old;
+		Form_pg_database database = lfirst(cell);
 
 		/* A limit below -1 marks one that is half dropped. */
 		if (database->datconnlimit < -1)
 			continue;
-		old = MemoryContextSwitchTo(context);
 		*existing = lappend_oid(*existing, database->oid);
 		if (database->datallowconn)
 			*connectable = lappend_oid(*connectable, database->oid);
-		MemoryContextSwitchTo(old);
 	}
-	table_endscan(scan);
-	table_close(catalog, AccessShareLock);
 	PopActiveSnapshot();
 	CommitTransactionCommand();
 	MemoryContextSwitchTo(context);

@@ -20,9 +20,9 @@
 #include "worker/make_way.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
+#include "util/catalog_rows.h"
 #include "util/background.h"
 #include "utils/acl.h"
-#include "utils/syscache.h"
 #include "utils/wait_event.h"
 
 #include "util/compat.h"
@@ -76,35 +76,16 @@ database_needed(const Node *statement)
 	}
 }
 
-static bool
-may_create_databases(void)
-{
-	HeapTuple tuple = SearchSysCache1(AUTHOID, ObjectIdGetDatum(GetUserId()));
-	bool may = false;
-
-	if (HeapTupleIsValid(tuple))
-	{
-		may = ((Form_pg_authid) GETSTRUCT(tuple))->rolcreatedb;
-		ReleaseSysCache(tuple);
-	}
-	return may;
-}
-
 /* A command that will be refused must not disturb the database's handlers. */
 static bool
 has_right(Oid database, bool copying)
 {
-	HeapTuple tuple = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(database));
-	Oid owner;
-	bool is_template;
+	Form_pg_database form = catalog_cached_row(DATABASEOID, database);
+	Form_pg_authid user = catalog_cached_row(AUTHOID, GetUserId());
 
-	if (!HeapTupleIsValid(tuple))
-		return false;
-	owner = ((Form_pg_database) GETSTRUCT(tuple))->datdba;
-	is_template = ((Form_pg_database) GETSTRUCT(tuple))->datistemplate;
-	ReleaseSysCache(tuple);
-	return has_privs_of_role(GetUserId(), owner) ||
-		   (copying && is_template && may_create_databases());
+	return form != NULL && (has_privs_of_role(GetUserId(), form->datdba) ||
+							(copying && form->datistemplate && user != NULL &&
+							 user->rolcreatedb));
 }
 
 /* Tell our processes in a database to exit.  Returns whether there were any. */
