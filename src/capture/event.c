@@ -16,10 +16,10 @@
 #include "capture/event.h"
 #include "format/origin.h"
 #include "publish/session_headers.h"
-#include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
 #include "storage/facts.h"
 #include "util/compat.h"
+#include "util/subtransaction.h"
 
 #define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
 
@@ -31,7 +31,7 @@ typedef struct Computation
 	RowValues row;
 } Computation;
 
-/* For attempt(). */
+/* For subtransaction_attempt. */
 static void
 compute(void *arg)
 {
@@ -66,7 +66,8 @@ load_with_virtual_columns(CapturedRow *row, const CapturePlan *plan,
 	foreach(cell, plan->virtual_columns)
 	{
 		work.column = lfirst(cell);
-		if (work.column->expression != NULL && attempt(compute, &work))
+		if (work.column->expression != NULL &&
+			subtransaction_attempt(compute, &work))
 			continue;
 		work.row.nulls[work.column->index] = true;
 		row->failed = lappend(

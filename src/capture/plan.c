@@ -23,9 +23,9 @@
 #include "capture/catalog.h"
 #include "capture/options.h"
 #include "capture/plan.h"
-#include "row_json/attempt.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
+#include "util/subtransaction.h"
 
 typedef struct PlanEntry
 {
@@ -143,8 +143,8 @@ key_guard_of(Relation rel, const CaptureDefinition *definition)
 }
 
 /*
- * For attempt().  Preparing an expression evaluates its constant parts, and
- * checks the right to execute its functions.
+ * For subtransaction_attempt.  Preparing an expression evaluates its constant
+ * parts, and checks the right to execute its functions.
  */
 static void
 prepare_expression(void *arg)
@@ -172,7 +172,7 @@ plan_virtual_columns(Relation rel, List *attnums)
 			continue;
 		column = palloc(sizeof(VirtualColumn));
 		*column = (VirtualColumn){lfirst_int(cell) - 1, expression};
-		attempt(prepare_expression, column);
+		subtransaction_attempt(prepare_expression, column);
 		columns = lappend(columns, column);
 	}
 	return columns;

@@ -196,15 +196,22 @@ lease_follow_clock(Consumer *consumer, PartitionRow *row)
 	hold_shift_retries(consumer, row, step);
 }
 
+/* Wait for a partition, and read it. */
+void
+lease_lock_partition(Consumer *consumer, int part, PartitionRow *row)
+{
+	definition_lock(&consumer->def, part, ExclusiveLock, true);
+	partition_fetch(consumer, part, row);
+	consumer_check_snapshot(consumer, &row->head);
+	lease_follow_clock(consumer, row);
+}
+
 /* Lock and read the partition that a lease is on. */
 static void
 fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
 {
-	int part = (int) ((uint64) lease % MAX_PARTITIONS);
-
-	definition_lock(&consumer->def, part, ExclusiveLock, true);
-	partition_fetch(consumer, part, row);
-	consumer_check_snapshot(consumer, &row->head);
+	lease_lock_partition(consumer, (int) ((uint64) lease % MAX_PARTITIONS),
+						 row);
 	if (lease <= 0 || row->lease.id != lease)
 		ereport(
 			ERROR,
@@ -216,7 +223,6 @@ fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
 				 "It has ended already, or expired and was taken over, or was ended by seek, skip_event or a change of partitions."),
 			 errhint(
 				 "Roll back and claim again. If work takes longer than lease_seconds, use stream_ring.extend_lease.")));
-	lease_follow_clock(consumer, row);
 }
 
 /* Raise SR002 for an event that a worker has named. */

@@ -17,6 +17,9 @@ extern void lease_fail(Consumer *consumer, int64 lease, const int64 *seq,
 extern void lease_release(Consumer *consumer, int64 lease);
 extern void lease_extend(Consumer *consumer, int64 lease, int64 usecs);
 
+extern void lease_lock_partition(Consumer *consumer, int part,
+								 PartitionRow *row);
+
 /* These change a partition whose lock the caller holds, and is to store. */
 extern void lease_follow_clock(Consumer *consumer, PartitionRow *row);
 extern void lease_expire(Consumer *consumer, PartitionRow *row);

@@ -26,16 +26,6 @@
 /* One upkeep must not fill the lock table; the next goes on. */
 #define MAX_UPKEEP_PARTITIONS 512
 
-/* Wait for a partition, and read it. */
-static void
-lock_partition(Consumer *consumer, int part, PartitionRow *row)
-{
-	definition_lock(&consumer->def, part, ExclusiveLock, true);
-	partition_fetch(consumer, part, row);
-	consumer_check_snapshot(consumer, &row->head);
-	lease_follow_clock(consumer, row);
-}
-
 /* End an event's delay.  One that was parked gets one more attempt. */
 static void
 hasten(Retry *retry, TimestampTz now)
@@ -97,7 +87,7 @@ repair_retry_now(Consumer *consumer, const char *key)
 		partition_fetch(consumer, part, &row);
 		if (row.held.keys == 0 && row.retry_through <= row.acked_seq)
 			continue;
-		lock_partition(consumer, part, &row);
+		lease_lock_partition(consumer, part, &row);
 		keys += hasten_held(consumer, &row, &event);
 		keys += row.retry_through > row.acked_seq;
 		hasten(&row.retry, GetCurrentTimestamp());
@@ -133,7 +123,7 @@ skip_held(Consumer *consumer, int64 seq)
 		partition_fetch(consumer, part, &row);
 		if (row.held.events == 0 || hold_find(consumer, part, seq) == NULL)
 			continue;
-		lock_partition(consumer, part, &row);
+		lease_lock_partition(consumer, part, &row);
 		if ((held = hold_find(consumer, part, seq)) == NULL)
 			return false;
 
@@ -179,7 +169,7 @@ skip_in_stream(Consumer *consumer, StateCopy *copy, int part, int64 seq)
 	Ledger ledger;
 	bool is_next;
 
-	lock_partition(consumer, part, &row);
+	lease_lock_partition(consumer, part, &row);
 	definition_lock(&consumer->def, LOCK_SEARCH, ExclusiveLock, true);
 	copy_refresh(copy);
 	search_begin(search, consumer, copy, NULL);
@@ -248,10 +238,10 @@ take_letter(Consumer *consumer, const StoredEvent *stored, int64 *events)
 {
 	PartitionRow row;
 
-	lock_partition(consumer,
-				   partition_of_event(&stored->event, stored->seq,
-									  consumer->row.partitions),
-				   &row);
+	lease_lock_partition(consumer,
+						 partition_of_event(&stored->event, stored->seq,
+											consumer->row.partitions),
+						 &row);
 	if (is_coming(consumer, &row, stored->seq))
 		return true;
 	if (row.held.events > 0 &&

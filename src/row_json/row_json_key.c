@@ -133,7 +133,7 @@ json_write_key_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 	if (format->spelling == SPELL_HASH)
 		write_hash(out, format, value);
 	else if (format->spelling == SPELL_JSONB)
-		json_write_jsonb(out, DatumGetJsonbP(value), true);
+		json_write_jsonb(out, &DatumGetJsonbP(value)->root, true);
 	else
 		json_write_scalar(out, format, common_value(format, value));
 	if (format->spelling == SPELL_TRIMMED)

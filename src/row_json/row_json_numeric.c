@@ -30,9 +30,6 @@
 /* Deeper levels are left to the server, which needs no stack for them. */
 #define MAX_WALKED_DEPTH 64
 
-static void write_container(JsonWriter *out, JsonbContainer *container,
-							bool trim);
-
 /* Writes the four digits of a group; those that are not stored are zeros. */
 static inline void
 put_group(char *text, const char *groups, int count, int index)
@@ -124,7 +121,8 @@ write_child(JsonWriter *out, JEntry entry, char *data, uint32 *offset,
 		json_write_numeric(out, (struct varlena *) (data + INTALIGN(start)),
 						   trim);
 	else if (JBE_ISCONTAINER(entry))
-		write_container(out, (JsonbContainer *) (data + INTALIGN(start)), trim);
+		json_write_jsonb(out, (JsonbContainer *) (data + INTALIGN(start)),
+						 trim);
 	else if (JBE_ISNULL(entry))
 		json_write_text(out, "null");
 	else
@@ -156,9 +154,12 @@ write_children(JsonWriter *out, JsonbContainer *container, bool trim)
 	}
 }
 
-/* Writes an object, an array, or the scalar that a whole value may be. */
-static void
-write_container(JsonWriter *out, JsonbContainer *container, bool trim)
+/*
+ * Writes an object, an array, or the scalar that a whole value may be.  trim is
+ * as for json_write_numeric.
+ */
+void
+json_write_jsonb(JsonWriter *out, JsonbContainer *container, bool trim)
 {
 	bool is_object = JsonContainerIsObject(container);
 	int start = out->buf.len;
@@ -176,11 +177,4 @@ write_container(JsonWriter *out, JsonbContainer *container, bool trim)
 		write_children(out, container, trim);
 		json_close_level(out, is_object ? '}' : ']');
 	}
-}
-
-/* trim is as for json_write_numeric. */
-void
-json_write_jsonb(JsonWriter *out, Jsonb *value, bool trim)
-{
-	write_container(out, &value->root, trim);
 }

@@ -11,6 +11,7 @@
 
 extern void json_write_numeric(JsonWriter *out, const struct varlena *number,
 							   bool trim);
-extern void json_write_jsonb(JsonWriter *out, Jsonb *value, bool trim);
+extern void json_write_jsonb(JsonWriter *out, JsonbContainer *container,
+							 bool trim);
 
 #endif

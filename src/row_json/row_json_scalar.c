@@ -28,7 +28,6 @@
 #include "utils/lsyscache.h"
 #include "utils/uuid.h"
 
-#include "row_json/attempt.h"
 #include "row_json/row_json_numeric.h"
 #include "row_json/row_json_scalar.h"
 #include "row_json/row_json_settings.h"
@@ -36,6 +35,7 @@
 #include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "util/json_check.h"
+#include "util/subtransaction.h"
 
 /* A call of a type's cast to json. */
 typedef struct CastCall
@@ -163,30 +163,17 @@ write_integer(JsonWriter *out, int64 value)
 
 /* JSON has no number for NaN or an infinity, so they are strings. */
 static void
-write_number(JsonWriter *out, const char *number, bool finite)
-{
-	if (finite)
-		json_write_text(out, number);
-	else
-		json_write_string(out, number, strlen(number));
-}
-
-static void
-write_float4(JsonWriter *out, float4 value)
-{
-	char number[FLOAT_SHORTEST_DECIMAL_LEN];
-
-	float_to_shortest_decimal_buf(value, number);
-	write_number(out, number, isfinite(value));
-}
-
-static void
-write_float8(JsonWriter *out, float8 value)
+write_float(JsonWriter *out, float8 value, bool is_float4)
 {
 	char number[DOUBLE_SHORTEST_DECIMAL_LEN + 1];
+	int bytes = is_float4
+					? float_to_shortest_decimal_buf((float4) value, number)
+					: double_to_shortest_decimal_buf(value, number);
 
-	double_to_shortest_decimal_buf(value, number);
-	write_number(out, number, isfinite(value));
+	if (isfinite(value))
+		json_write_bytes(out, number, bytes);
+	else
+		json_write_string(out, number, bytes);
 }
 
 /* As in the C locale.  Setting lc_monetary would reload a locale each time. */
@@ -213,20 +200,15 @@ write_money(JsonWriter *out, Cash value)
 }
 
 static void
-write_hex(JsonWriter *out, const char *data, int bytes)
-{
-	hex_encode(data, bytes, json_reserve(&out->buf, 2 * bytes));
-	out->buf.len += 2 * bytes;
-}
-
-static void
 write_bytea(JsonWriter *out, bytea *value)
 {
+	int bytes =
+		(int) Min(VARSIZE_ANY_EXHDR(value), (size_t) out->max_bytes / 2 + 1);
+
 	write_quote(out);
 	json_write_text(out, out->bare ? "\\x" : "\\\\x");
-	write_hex(
-		out, VARDATA_ANY(value),
-		(int) Min(VARSIZE_ANY_EXHDR(value), (size_t) out->max_bytes / 2 + 1));
+	hex_encode(VARDATA_ANY(value), bytes, json_reserve(&out->buf, 2 * bytes));
+	out->buf.len += 2 * bytes;
 	write_quote(out);
 }
 
@@ -246,14 +228,6 @@ write_uuid(JsonWriter *out, const pg_uuid_t *value)
 	}
 	write_quote(out);
 	json_write_bytes(out, text, sizeof(text));
-	write_quote(out);
-}
-
-static void
-write_datetime(JsonWriter *out, Datum value, Oid type)
-{
-	write_quote(out);
-	json_write_time(out, value, type);
 	write_quote(out);
 }
 
@@ -280,7 +254,7 @@ write_output(JsonWriter *out, ScalarFormat *format, Datum value)
 	json_write_string(out, string, strlen(string));
 }
 
-/* For attempt(). */
+/* For subtransaction_attempt. */
 static void
 run_cast(void *arg)
 {
@@ -305,7 +279,7 @@ write_cast(JsonWriter *out, ScalarFormat *format, Datum value)
 	if (compat_function_aclcheck(format->cast.fn_oid,
 								 out->utc ? ACL_ID_PUBLIC : GetUserId(),
 								 ACL_EXECUTE) == ACLCHECK_OK &&
-		attempt(run_cast, &call) &&
+		subtransaction_attempt(run_cast, &call) &&
 		json_accepts(VARDATA_ANY(call.json), VARSIZE_ANY_EXHDR(call.json), 0))
 		json_write_json(out, call.json);
 	else
@@ -334,10 +308,10 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 			write_integer(out, DatumGetInt64(value));
 			break;
 		case SCALAR_FLOAT4:
-			write_float4(out, DatumGetFloat4(value));
+			write_float(out, DatumGetFloat4(value), true);
 			break;
 		case SCALAR_FLOAT8:
-			write_float8(out, DatumGetFloat8(value));
+			write_float(out, DatumGetFloat8(value), false);
 			break;
 		case SCALAR_NUMERIC:
 			json_write_numeric(out, PG_DETOAST_DATUM_PACKED(value), false);
@@ -360,13 +334,15 @@ json_write_scalar(JsonWriter *out, ScalarFormat *format, Datum value)
 			write_uuid(out, DatumGetUUIDP(value));
 			break;
 		case SCALAR_DATETIME:
-			write_datetime(out, value, format->type);
+			write_quote(out);
+			json_write_time(out, value, format->type);
+			write_quote(out);
 			break;
 		case SCALAR_JSON:
 			json_write_json(out, DatumGetTextPP(value));
 			break;
 		case SCALAR_JSONB:
-			json_write_jsonb(out, DatumGetJsonbP(value), false);
+			json_write_jsonb(out, &DatumGetJsonbP(value)->root, false);
 			break;
 		case SCALAR_CAST:
 			write_cast(out, format, value);

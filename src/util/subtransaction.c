@@ -61,6 +61,23 @@ subtransaction_try(void (*work)(void *), void *arg)
 }
 
 /*
+ * For a cast or an expression that may fail on a value without failing the
+ * write.  Returns whether it succeeded.  A cancel or a deadlock is not the
+ * value's fault, and is passed on.
+ */
+bool
+subtransaction_attempt(void (*work)(void *), void *arg)
+{
+	ErrorData *error = subtransaction_run(work, arg);
+	int category = error ? ERRCODE_TO_CATEGORY(error->sqlerrcode) : 0;
+
+	if (category == ERRCODE_OPERATOR_INTERVENTION ||
+		category == ERRCODE_TRANSACTION_ROLLBACK)
+		ReThrowError(error);
+	return error == NULL;
+}
+
+/*
  * Do an Impatient's work under its lock_timeout.  The server can only end a
  * wait for a lock with an error, so this is work for one of the functions
  * above, whose rollback also puts lock_timeout back.

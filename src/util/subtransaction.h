@@ -15,6 +15,7 @@ typedef struct Impatient
 
 extern void run_impatiently(void *impatient);
 extern ErrorData *subtransaction_run(void (*work)(void *), void *arg);
+extern bool subtransaction_attempt(void (*work)(void *), void *arg);
 extern bool subtransaction_try(void (*work)(void *), void *arg);
 
 #endif
