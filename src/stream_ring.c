@@ -25,7 +25,6 @@
 #include "stream/stats.h"
 #include "transfer/upgrade.h"
 #include "util/compat.h"
-#include "util/extension.h"
 #include "util/fault.h"
 #include "worker/launcher.h"
 
@@ -85,8 +84,7 @@ define_settings(void)
 static void
 note_lapse(Oid stream, Oid table, const char *cause)
 {
-	if (!extension_is_at_1_0())
-		feed_note_missed_rows((Feed){stream, table}, cause);
+	feed_note_missed_rows((Feed){stream, table}, cause);
 }
 
 void

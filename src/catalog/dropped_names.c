@@ -10,14 +10,13 @@
 #include "postgres.h"
 
 #include "access/table.h"
-#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "executor/spi.h"
 #include "stream/restore.h"
 #include "miscadmin.h"
 #include "catalog/dropped_names.h"
+#include "util/extension.h"
 #include "utils/builtins.h"
-#include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #define TABLE_NAME "_dropped_stream"
@@ -33,8 +32,7 @@
 static int64
 run_query(const char *sql, const char *name, int64 number, bool read_only)
 {
-	Oid relid = get_relname_relid(TABLE_NAME,
-								  get_namespace_oid(EXTENSION_SCHEMA, true));
+	Oid relid = extension_relation(TABLE_NAME);
 	Oid types[] = {TEXTOID, INT8OID};
 	Datum values[] = {CStringGetTextDatum(name), Int64GetDatum(number)};
 	Relation table;
@@ -43,7 +41,6 @@ run_query(const char *sql, const char *name, int64 number, bool read_only)
 	bool isnull;
 	int64 result;
 
-	/* DROP EXTENSION may take the table before it takes the streams. */
 	if (!OidIsValid(relid))
 		return 0;
 	table = table_open(relid, AccessShareLock);

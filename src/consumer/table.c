@@ -14,7 +14,6 @@
 #include "access/heapam.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "catalog/namespace.h"
 #include "catalog/pg_am.h"
 #include "common/hashfn.h"
 #include "consumer/table.h"
@@ -29,6 +28,7 @@
 #include "utils/snapmgr.h"
 
 #include "util/compat.h"
+#include "util/extension.h"
 
 #define MAX_ROW_BYTES 512
 #define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
@@ -49,13 +49,6 @@
  */
 static ItemPointerData remembered[REMEMBERED_ROWS];
 
-/* InvalidOid if the extension has no such table or index. */
-static Oid
-extension_relation(const char *name)
-{
-	return get_relname_relid(name, get_namespace_oid(EXTENSION_SCHEMA, true));
-}
-
 /* InvalidOid if the table does not exist. */
 Oid
 table_relid(const Table *table)
@@ -63,7 +56,10 @@ table_relid(const Table *table)
 	return extension_relation(table->name);
 }
 
-/* DROP EXTENSION may take the tables before it takes the streams. */
+/*
+ * DROP EXTENSION may take the tables before it takes the streams.  Release
+ * 1.0.0 had others, whose rows of a dropped stream the update leaves behind.
+ */
 bool
 tables_exist(void)
 {

@@ -474,13 +474,6 @@ guard_after(const StreamCommand *command)
 			shape_add_missing_columns(command->created);
 		define_created(command->created);
 	}
-
-	/*
-	 * A damaged stream may have to be dropped before the update from 1.0.0 can
-	 * run.  Its rows are in that release's tables, and the update leaves them.
-	 */
-	if (extension_is_at_1_0())
-		return;
 	foreach(cell, command->dropped)
 		define_dropped(((DroppedStream *) lfirst(cell))->relid,
 					   ((DroppedStream *) lfirst(cell))->name);

@@ -14,7 +14,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "executor/spi.h"
@@ -28,6 +27,7 @@
 #include "catalog/open.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
+#include "util/extension.h"
 
 #define TEXT_ARGUMENTS 4
 
@@ -36,6 +36,7 @@ typedef struct Statement
 {
 	const char *sql;
 	bool as_of_caller; /* it uses the active snapshot, as a dump must */
+	const char *table; /* the newest that it needs, if that is not _capture */
 	SPIPlanPtr plan;
 } Statement;
 
@@ -53,18 +54,6 @@ typedef const char *Texts[TEXT_ARGUMENTS];
 
 PG_FUNCTION_INFO_V1(sr_saved_captures);
 PG_FUNCTION_INFO_V1(sr_restore_capture);
-
-/* The role that created the extension. */
-static Oid
-state_owner(void)
-{
-	Oid owner = relid_owner(get_relname_relid(
-		"_capture", get_namespace_oid(EXTENSION_SCHEMA, false)));
-
-	if (!OidIsValid(owner))
-		elog(ERROR, "cache lookup failed for relation stream_ring._capture");
-	return owner;
-}
 
 /* Within SPI.  Plans last as long as the backend. */
 static void
@@ -119,21 +108,27 @@ first_row(MemoryContext context)
 /*
  * Runs a statement, and returns its first row or NULL.  The tables turn away
  * what logical replication brings, which a replica session's own work is not.
+ * Does nothing if the database lacks the table until it is updated.
  */
 static char **
 run(Statement *statement, Feed feed, const char *const *texts)
 {
 	MemoryContext caller_context = CurrentMemoryContext;
 	int replication_role = SessionReplicationRole;
-	int level = pin_settings(SETTINGS_SEARCH_PATH);
+	Oid table =
+		extension_relation(statement->table ? statement->table : "_capture");
 	char **row = NULL;
 	Oid user;
 	int security;
+	int level;
 
+	if (!OidIsValid(table))
+		return NULL;
+	level = pin_settings(SETTINGS_SEARCH_PATH);
 	GetUserIdAndSecContext(&user, &security);
-	SetUserIdAndSecContext(state_owner(), security |
-											  SECURITY_LOCAL_USERID_CHANGE |
-											  SECURITY_RESTRICTED_OPERATION);
+	SetUserIdAndSecContext(relid_owner(table),
+						   security | SECURITY_LOCAL_USERID_CHANGE |
+							   SECURITY_RESTRICTED_OPERATION);
 	SPI_connect();
 	SessionReplicationRole = SESSION_REPLICATION_ROLE_ORIGIN;
 	PG_TRY();
@@ -263,36 +258,24 @@ feed_forget(Feed feed, const char *name)
 	return run(&statement, feed, (Texts){name}) != NULL;
 }
 
-/*
- * Runs a statement on _intact, and returns whether it gave a row.  A database
- * that has yet to be updated lacks that table.
- */
-static bool
-run_on_intact(Statement *statement, Feed feed)
-{
-	Oid schema = get_namespace_oid(EXTENSION_SCHEMA, false);
-
-	return OidIsValid(get_relname_relid("_intact", schema)) &&
-		   run(statement, feed, NULL) != NULL;
-}
-
 /* Whether an unlogged table has its mark, and so has not been emptied since. */
 bool
 feed_is_intact(Feed feed)
 {
-	static Statement statement = {
-		"SELECT 1 FROM stream_ring._intact" THIS_FEED};
+	static Statement statement = {"SELECT 1 FROM stream_ring._intact" THIS_FEED,
+								  .table = "_intact"};
 
-	return run_on_intact(&statement, feed);
+	return run(&statement, feed, NULL) != NULL;
 }
 
 void
 feed_mark_intact(Feed feed)
 {
 	static Statement statement = {
-		"INSERT INTO stream_ring._intact VALUES ($1, $2) ON CONFLICT DO NOTHING"};
+		"INSERT INTO stream_ring._intact VALUES ($1, $2) ON CONFLICT DO NOTHING",
+		.table = "_intact"};
 
-	run_on_intact(&statement, feed);
+	run(&statement, feed, NULL);
 }
 
 /* Returns whether the table had its mark. */
@@ -300,9 +283,10 @@ bool
 feed_unmark_intact(Feed feed)
 {
 	static Statement statement = {"DELETE FROM stream_ring._intact" THIS_FEED
-								  " RETURNING 1"};
+								  " RETURNING 1",
+								  .table = "_intact"};
 
-	return run_on_intact(&statement, feed);
+	return run(&statement, feed, NULL) != NULL;
 }
 
 /*

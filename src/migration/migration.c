@@ -46,7 +46,6 @@
 #include "migration/table_shape.h"
 #include "migration/feed.h"
 #include "publish/pending.h"
-#include "util/extension.h"
 
 /* How long one command waits, in all, for other roles' tables and streams. */
 #define PATIENCE_MS 250
@@ -679,7 +678,7 @@ migration_finish(Command *command)
 			mend_trigger(lfirst(trigger));
 
 	/* pg_upgrade carries the extension's tables over as they are. */
-	if (!IsBinaryUpgrade && !extension_is_at_1_0())
+	if (!IsBinaryUpgrade)
 		follow_tables(&migration);
 
 	MemoryContextSwitchTo(caller_context);

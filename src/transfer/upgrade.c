@@ -13,6 +13,7 @@
 #include "access/table.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_language.h"
 #include "catalog/pg_proc.h"
 #include "commands/extension.h"
 #include "consumer/lowest.h"
@@ -27,7 +28,6 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
-#include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
 PG_FUNCTION_INFO_V1(sr_add_missing_columns);
@@ -64,15 +64,39 @@ works_before_update(const char *name)
 	return false;
 }
 
-/* Runs before any function of any query does. */
+static bool
+is_ours(Oid function)
+{
+	Oid extension = getExtensionOfObject(ProcedureRelationId, function);
+
+	return OidIsValid(extension) &&
+		   extension == get_extension_oid(EXTENSION_NAME, true);
+}
+
+/*
+ * Runs before any function of any query does.  Internal functions that are
+ * written in SQL are let through: they suit the tables that were created with
+ * them, and dropping a stream calls some.
+ */
 void
 upgrade_check_function(Oid function)
 {
-	if (function >= FirstNormalObjectId && extension_is_outdated() &&
-		get_func_namespace(function) ==
-			get_namespace_oid(EXTENSION_SCHEMA, true) &&
-		!works_before_update(get_func_name(function)) &&
-		OidIsValid(getExtensionOfObject(ProcedureRelationId, function)))
+	HeapTuple tuple;
+	Form_pg_proc proc;
+	bool needs_update;
+
+	if (function < FirstNormalObjectId || !extension_is_outdated())
+		return;
+	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for function %u", function);
+	proc = (Form_pg_proc) GETSTRUCT(tuple);
+	if (proc->pronamespace == get_namespace_oid(EXTENSION_SCHEMA, true))
+		needs_update = !works_before_update(NameStr(proc->proname));
+	else
+		needs_update = proc->prolang == ClanguageId;
+	ReleaseSysCache(tuple);
+	if (needs_update && is_ours(function))
 		extension_require_current();
 }
 
@@ -104,11 +128,10 @@ add_old_row(List *consumers, HeapTuple tuple, TupleDesc desc)
 static List *
 read_old_consumers(Oid relid)
 {
-	Oid schema = get_namespace_oid(EXTENSION_SCHEMA, false);
 	Relation table =
-		table_open(get_relname_relid("_consumer", schema), AccessShareLock);
-	Relation index = index_open(get_relname_relid("_consumer_index", schema),
-								AccessShareLock);
+		table_open(extension_relation("_consumer"), AccessShareLock);
+	Relation index =
+		index_open(extension_relation("_consumer_index"), AccessShareLock);
 	List *consumers = NIL;
 	ScanKeyData key;
 	SysScanDesc scan;
@@ -159,7 +182,7 @@ upgrade_lowest_ack(StateCopy *copy, bool moved_here)
 	LowestAck lowest = {.position = PG_INT64_MAX, .uncommitted = PG_INT64_MAX};
 	ListCell *cell;
 
-	if (!extension_is_at_1_0())
+	if (strcmp(extension_installed_version(), "1.0.0") != 0)
 		return lowest_ack(copy, moved_here);
 	foreach(cell, read_old_consumers(copy->stream->relid))
 	{
@@ -174,8 +197,7 @@ upgrade_lowest_ack(StateCopy *copy, bool moved_here)
 	return lowest;
 }
 
-/* Run a command as a role that it cannot get out of, with a safe search path.
- */
+/* Run a command as a role that it cannot leave, with a safe search path. */
 static void
 run_as(Oid role, const char *command)
 {

@@ -1,6 +1,6 @@
 /*
  * upgrade.h
- *	  Serving a database of release 1.0.0 until its extension is updated.
+ *	  Serving a database of an earlier release until its extension is updated.
  */
 #ifndef SR_TRANSFER_UPGRADE_H
 #define SR_TRANSFER_UPGRADE_H

@@ -4,18 +4,26 @@
  *
  * A server restarts with the new library before anyone can run ALTER EXTENSION
  * UPDATE, and a standby runs it until its primary has been updated.  All that
- * time the database has the functions and tables of the previous release.
+ * time the database has the functions and tables of an earlier release.
+ *
+ * Most code need not know.  It is refused where it is entered: at a call of an
+ * SQL function (transfer/upgrade.c), at creating or altering a stream, at the
+ * tables that dumps use, and at the start of a worker's transaction.  What runs
+ * all the same is publishing, capture and dropping a stream.  These find their
+ * tables through extension_relation, and do without those that are missing.
  */
 #include "postgres.h"
 
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_extension.h"
 #include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
@@ -54,8 +62,8 @@ read_version(void)
 }
 
 /* The release whose SQL objects this database has.  Cheap. */
-static const char *
-installed_version(void)
+const char *
+extension_installed_version(void)
 {
 	static bool watching;
 	static char version[NAMEDATALEN];
@@ -86,14 +94,7 @@ installed_version(void)
 bool
 extension_is_outdated(void)
 {
-	return strcmp(installed_version(), EXTENSION_VERSION) != 0;
-}
-
-/* That release had no tables for captures, and another one for consumers. */
-bool
-extension_is_at_1_0(void)
-{
-	return strcmp(installed_version(), "1.0.0") == 0;
+	return strcmp(extension_installed_version(), EXTENSION_VERSION) != 0;
 }
 
 /* For work that needs this release's tables or functions. */
@@ -108,7 +109,18 @@ extension_require_current(void)
 					EXTENSION_NAME),
 			 errdetail(
 				 "It is at version %s, and the server has loaded a later library. Publishing and capture work meanwhile.",
-				 installed_version()),
+				 extension_installed_version()),
 			 errhint("Run ALTER EXTENSION %s UPDATE, on the primary.",
 					 EXTENSION_NAME)));
+}
+
+/*
+ * One of the extension's tables or indexes, or InvalidOid.  An earlier release
+ * may lack it, and DROP EXTENSION may take it before it takes the streams.
+ */
+Oid
+extension_relation(const char *name)
+{
+	/* The control file gives the schema the extension's name. */
+	return get_relname_relid(name, get_namespace_oid(EXTENSION_NAME, true));
 }

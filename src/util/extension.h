@@ -8,8 +8,9 @@
 #define EXTENSION_NAME "stream_ring"
 #define EXTENSION_VERSION "1.2.0"
 
+extern const char *extension_installed_version(void);
 extern bool extension_is_outdated(void);
-extern bool extension_is_at_1_0(void);
 extern void extension_require_current(void);
+extern Oid extension_relation(const char *name);
 
 #endif
