@@ -4,6 +4,7 @@
 use strict;
 use warnings;
 
+use PostgreSQL::Test::Utils;
 use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
@@ -54,6 +55,29 @@ is(ask($current, "SELECT retry_now('jobs', 'workers'), redrive('jobs', 'workers'
 is( ask($current, "SELECT publish('orders', '0', dedupe_id => i) FROM unnest('{10,12}'::integer[]) i;
 		SELECT count(*) FROM consume('orders', 'billing')"),
 	8, 'and so are its position and dedupe ids');
+
+# The manual's steps, which begin with a copy of the schema.
+ask($_, 'CREATE DATABASE shop') for $earlier, $current;
+ask(
+	$earlier, q{
+	CREATE EXTENSION stream_ring; CREATE EXTENSION dblink;
+	CREATE TABLE items (id integer PRIMARY KEY); CREATE TABLE seen (op text);
+	CREATE FUNCTION note(events stream_ring.event[]) RETURNS void LANGUAGE sql
+		AS $$INSERT INTO public.seen SELECT payload->>'op' FROM unnest(events)$$;
+	SELECT create_stream('changes'), capture_table('items', 'changes');
+	SELECT create_consumer('changes', 'notes', handler => 'note'), create_consumer('changes', 'workers', partitions => 4);
+	INSERT INTO items VALUES (1); TRUNCATE items; INSERT INTO items VALUES (2)}, 'shop');
+$earlier->poll_query_until('shop', "SELECT lag_events = 0 FROM delivery_age WHERE consumer = 'notes'") or die 'the handler did not run';
+my ($schema) = run_command([ 'pg_dump', '--schema-only', $earlier->connstr('shop') ]);
+ask($current, $schema, 'shop');
+ask($current, "SELECT start_following('changes')", 'shop');
+ask($current, sprintf(q{SELECT take_over('changes', $$%s$$); INSERT INTO items VALUES (3)}, $earlier->connstr('shop')), 'shop');
+$current->poll_query_until('shop', "SELECT lag_events = 0 FROM delivery_age WHERE consumer = 'notes'");
+is(ask($current, 'TABLE seen', 'shop'), 'INSERT', 'after a move with the schema of 1.1.0, capture and a handler go on where they were');
+is( join(' ',
+		map { ask($current, "SELECT string_agg(payload->>'op', ','), ack_lease('changes', 'workers', max(lease)) FROM claim('changes', 'workers')", 'shop') }
+		  1 .. 2),
+	'INSERT| TRUNCATE|', 'and a captured TRUNCATE still keeps its place among the partitions');
 
 ask($_, "SELECT create_stream('back')") for $earlier, $current;
 ask($earlier, "SELECT start_following('back')");

@@ -43,6 +43,10 @@ ask(
 	SELECT create_stream('stuck'), create_consumer('stuck', 'c', partitions => 1, max_attempts => 1);
 	SELECT publish('stuck', '1', k) FROM unnest('{bad,good,bad}'::text[]) k;
 	SELECT nack('stuck', 'c', lease, 0, 'no good') FROM claim('stuck', 'c', 1);
+	SELECT create_stream('mail'), create_consumer('mail', 'c', partitions => 1, max_attempts => 1, dead_letter => 'dead');
+	SELECT publish('mail', '{"to": "nobody"}', 'k');
+	SELECT nack('mail', 'c', lease, 0, 'no such address') FROM claim('mail', 'c', 1);
+	SELECT count(*) FROM claim('mail', 'c');
 	SELECT declare_stage('orders', 'kafka', 1000, when_full => 'blocks');
 	CREATE TABLE items (id integer PRIMARY KEY, secret text);
 	CREATE TRIGGER to_stream AFTER INSERT OR UPDATE OR DELETE ON items
@@ -120,6 +124,13 @@ is( sqlstate(
 		SELECT publish_bytea('ids', NULL) WHERE false; SELECT last_published_seq('orders');
 		INSERT INTO streams.ids (payload) VALUES ('6'); INSERT INTO items VALUES (2, 'y'); UPDATE items SET secret = 'z' WHERE id = 2}),
 	'00000', 'before the update, publishing and capture work');
+is( sqlstate(
+		$node, q{
+		BEGIN; ALTER TABLE items ADD note text DEFAULT 'none', DISABLE TRIGGER to_stream; ALTER TABLE items ENABLE TRIGGER to_stream;
+		ALTER TABLE items SET UNLOGGED; ALTER TABLE items RENAME TO things; TRUNCATE things;
+		CREATE TRIGGER again AFTER INSERT ON things FOR EACH ROW EXECUTE FUNCTION capture('words');
+		DROP TRIGGER again ON things; DROP TABLE things; ROLLBACK}),
+	'00000', 'and so do commands on a captured table');
 is(sqlstate($node, "SELECT publish_batch('strict', '[11, 12, 13]')"), '00000', 'a full stream gives up what was acknowledged');
 is(sqlstate($node, "SELECT publish('strict', '14')"), 'SR003', 'and nothing else');
 
@@ -205,6 +216,13 @@ catalog_is_new($node);
 ask($node, 'CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--no-acl', '--dbname=' . $node->connstr('restored'), $old_dump ], 'the old dump restores');
 same_inventory([ split /\n/, ask($node, $state, 'restored') ], \@before, 'with its streams, consumers, gaps and stages');
+is(ask($node, "SELECT ack_lease('jobs', 'workers', $lease); SELECT lag_events FROM delivery_age WHERE consumer = 'workers'", 'restored'),
+	40 - $leased, 'its lease is good');
+is( ask($node, "INSERT INTO items VALUES (2, 'y'); SELECT string_agg(key, ' '), bool_or(payload::text ~ 'secret') FROM read('changes', 0)", 'restored'),
+	'1 2|f', 'and its capture goes on');
+is(ask($node, "SELECT redrive('mail', 'c'); SELECT key, payload FROM claim('mail', 'c')", $_),
+	qq(1\nk|{"to": "nobody"}), "$_: a dead letter from before can be redriven")
+  for qw(postgres restored);
 
 ask($node, 'DROP MATERIALIZED VIEW sizes');
 dump_and_restore($node, 'copy');

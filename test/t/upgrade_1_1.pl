@@ -42,6 +42,8 @@ ask(
 	INSERT INTO items VALUES (1, 7, 'x');
 	SELECT capture_table('items', 'changes', exclude => '{secret}', headers => '{tenant}');
 	CALL backfill('items', 'changes');
+	CREATE TABLE people AS SELECT generate_series(1, 500) AS id; ALTER TABLE people ADD PRIMARY KEY (id);
+	SELECT create_stream('people', max_events => 100), create_consumer('people', 'mirror'), capture_table('people', 'people');
 	SELECT declare_stage('orders', 'kafka', 1000, when_full => 'blocks');
 
 	REVOKE EXECUTE ON FUNCTION create_stream, ack_lease, nack FROM PUBLIC;
@@ -54,11 +56,20 @@ ask(
 my $lease = ask($node, "SELECT lease FROM claim('jobs', 'workers', 1, 3600)");
 await($node, "SELECT lag_events = 0 FROM delivery_age WHERE consumer = 'rollup'");
 
+my $filler = session($node);
+$filler->start("CALL backfill('people', 'people')");
+await($node, "SELECT backfill_rows > 0 AND backfill_waiting_for ~ 'mirror' FROM captures WHERE stream = 'people'");
+ask($node, 'SELECT pg_cancel_backend(' . $filler->pid . ')');
+$filler->finish;
+my $backfill = "SELECT backfill_state, backfill_rows FROM captures WHERE stream = 'people'";
+my $progress = ask($node, $backfill);
+like($progress, qr/^interrupted[|]\d\d?$/, 'release 1.1.0 leaves a backfill unfinished');
+
 # What 1.1.0 shows of the streams that take no events before the update.
 sub still
 {
 	my ($server, $database) = @_;
-	return [ grep { /^(settings|rights)/ || /^\w+[|](orders|jobs|dead)[|]/ } @{ inventory($server, $database) } ];
+	return [ grep { /^(settings|rights)/ || /^\w+[|](orders|jobs|dead|people)[|]/ } @{ inventory($server, $database) } ];
 }
 my $before = still($node);
 my $rights = dumped_rights($node);
@@ -76,13 +87,13 @@ $node->start;
 
 is( sqlstate(
 		$node, q{
-		SELECT publish('sales', '2', 'k', headers => '{"a": 1}'); SELECT publish_batch('strict', '[11, 12, 13]');
+		SELECT publish('sales', '2', 'k', headers => '{"a": 1}'::jsonb); SELECT publish_batch('strict', '[11, 12, 13]');
 		INSERT INTO items VALUES (2, 7, 'y'); ALTER TABLE items RENAME secret TO hidden;
 		ALTER TABLE items ADD note text DEFAULT 'none'; UPDATE items SET hidden = 'z' WHERE id = 2}),
 	'00000', 'before the update, publishing, capture and migrations work');
 is(sqlstate($node, "SELECT publish('strict', '14')"), 'SR003', 'and a full stream gives up only what was acknowledged');
 like(error_of($node, $_), qr/^55000 .*ALTER EXTENSION stream_ring UPDATE/s, "$_ names the command to run")
-  for "SELECT finish($lease)", "SELECT claim('jobs', 'workers')", "SELECT create_stream('more')";
+  for "SELECT finish($lease)", "SELECT claim('jobs', 'workers')", "SELECT create_stream('more')", 'TABLE depth';
 ask($node, "DROP TABLE streams.brief");
 
 ask($node, 'ALTER EXTENSION stream_ring UPDATE');
@@ -96,7 +107,8 @@ catalog_is_new($node);
 
 is( ask($node, "SELECT string_agg(payload->>'op', ' '), bool_or(payload::text ~ 'secret|hidden') FROM read('changes', 0)"),
 	'BACKFILL_START READ BACKFILL_END INSERT ALTER UPDATE|f', 'capture went on, with its options');
-is(ask($node, 'SELECT state, needs_backfill FROM captures'), 'capturing|t', 'and knows that rows changed meanwhile');
+is(ask($node, "SELECT state, needs_backfill FROM captures WHERE stream = 'changes'"), 'capturing|t', 'and knows that rows changed meanwhile');
+is(ask($node, $backfill), $progress, 'the backfill is still shown as unfinished');
 await($node, 'SELECT sum(amount) = 3 AND count(*) = 2 FROM totals');
 pass('the handler has had each event once');
 is(ask($node, "BEGIN; DROP FUNCTION add_up CASCADE; SELECT consumer, handler FROM consumers WHERE stream = 'sales'; ROLLBACK"),
@@ -105,6 +117,11 @@ is(ask($node, "BEGIN; DROP FUNCTION add_up CASCADE; SELECT consumer, handler FRO
 ask($node, 'CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--dbname=' . $node->connstr('restored'), $old_dump ], 'the old dump restores');
 same_inventory(still($node, 'restored'), $before, 'with its streams, consumers and holds');
+is(ask($node, "SELECT string_agg(stream, ' ') FROM captures WHERE needs_backfill", 'restored'), 'people', 'and the need for a backfill');
+is( ask($node, "INSERT INTO items VALUES (2, 8, 'y'); SELECT headers, payload::text ~ 'secret' FROM streams.changes WHERE key = '2'", 'restored'),
+	'{"tenant": 8}|f', 'its capture goes on, with its options');
+ask($node, "SELECT publish('sales', '10')", 'restored');
+ok($node->poll_query_until('restored', 'SELECT sum(amount) = 11 AND count(*) = 2 FROM totals'), 'and so does its handler');
 
 for my $database (qw(postgres restored))
 {
@@ -115,6 +132,15 @@ for my $database (qw(postgres restored))
 	} 1 .. 3;
 	is_deeply([ sort @done ], [ map { qq($_\{"tenant": 7}|) } qw(dead free held) ],
 		"$database: a lease, a held event and a dead letter from before are all good");
+
+	ask($node, "SELECT alter_stream('people', max_events => 10000)", $database);
+	ask($node, "CALL backfill('people', 'people')", $database);
+	is( ask(
+			$node, q{
+			SELECT count(key), count(DISTINCT key), count(*) FILTER (WHERE payload->>'op' = 'BACKFILL_END') FROM streams.people
+			WHERE seq > (SELECT max(seq) FROM streams.people WHERE payload->>'op' = 'BACKFILL_START');
+			SELECT backfill_state, needs_backfill FROM captures WHERE stream = 'people'}, $database),
+		"500|500|1\ndone|f", "$database: calling the backfill again sends every row");
 }
 
 # An internal trigger is named after an OID.
