@@ -1,5 +1,5 @@
 # The official postgres image with stream_ring installed, and preloaded in any
-# cluster that it initialises:
+# cluster that it initialises.  POSTGRES may be 15 to 19:
 #
 #	docker build --build-arg POSTGRES=17 -t stream_ring .
 

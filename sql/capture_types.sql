@@ -84,6 +84,11 @@ INSERT INTO samples VALUES
   ('nothing', $$'()'$$, NULL),
   ('floatrange', 'floatrange(fraction(9), NULL)', NULL),
   ('bytearange', $$bytearange(decode(hex(8), 'hex'), NULL)$$, NULL);
+-- These came with PostgreSQL 19.
+INSERT INTO samples
+SELECT to_regtype(type), random, NULL
+FROM (VALUES ('oid8', 'whole(62)'), ('regdatabase', $$'template1'$$)) newer (type, random)
+WHERE to_regtype(type) IS NOT NULL;
 INSERT INTO samples
 SELECT rngmultitypid, format('multirange(%s)', random), '{"{}"}' FROM samples JOIN pg_range ON rngtypid = type;
 

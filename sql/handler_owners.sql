@@ -80,7 +80,9 @@ CREATE FUNCTION ho.row_type(event[]) RETURNS ho.totals RETURN NULL::ho.totals;
 CREATE FUNCTION ho.reads_column(event[]) RETURNS integer RETURN (SELECT n FROM ho.totals);
 CREATE FUNCTION ho.enum_type(event[]) RETURNS ho.mood RETURN 'calm'::ho.mood;
 CREATE FUNCTION ho.calls(event[]) RETURNS integer RETURN ho.helper();
+SET client_min_messages = warning;  -- PostgreSQL 19 remarks on the temporary type
 CREATE FUNCTION ho.temp_type(event[]) RETURNS pg_temp.fleeting LANGUAGE sql AS 'SELECT 1';
+RESET client_min_messages;
 SELECT count(create_consumer('ho', f, start_at => 'latest', handler => 'ho.' || f, paused => true))
 FROM unnest('{row_type,reads_column,enum_type,calls,temp_type}'::text[]) f;
 DROP FUNCTION ho.calls;

@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        version: [15, 16, 17, 18]
+        version: [15, 16, 17, 18, 19]
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make
       - uses: actions/checkout@v4
@@ -29,10 +29,16 @@ jobs:
           fetch-depth: 0  # the upgrade test builds the previous release
       - run: git config --global --add safe.directory '*'
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.version != 15
+        if: matrix.version != 15 && matrix.version != 19
         with:
           init-shell: none
           generate-run-shell: false
+      - name: Install 19, which conda-forge lacks, and to which 18 is upgraded
+        if: matrix.version >= 18
+        run: |
+          test/tools/apt-install gnupg postgresql-common
+          /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
+          test/tools/apt-install postgresql-19 postgresql-server-dev-19
       - run: make test-all VERSIONS=${{ matrix.version }}
       - uses: actions/upload-artifact@v4
         if: failure()
@@ -101,7 +107,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        version: [15, 16, 17, 18]
+        version: [15, 16, 17, 18, 19]
     steps:
       - uses: actions/checkout@v4
       - run: docker build --build-arg POSTGRES=${{ matrix.version }} -t stream_ring .

@@ -14,6 +14,8 @@ CREATE TABLE _budget (
   soak _soak_result CHECK ((soak).drain_per_second BETWEEN 0.001 AND 1e9)
 ) USING heap;
 COMMENT ON TABLE _budget IS 'internal: each stream''s declared stages and latest soak; see the view audit';
+-- This bars REPACK (CONCURRENTLY), which would hide the rows from a running dump.
+ALTER TABLE _budget REPLICA IDENTITY FULL;
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _budget
   FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
 ALTER TABLE _budget ENABLE REPLICA TRIGGER skip_replicated;

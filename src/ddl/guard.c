@@ -28,6 +28,7 @@
 #include "catalog/lifecycle.h"
 #include "catalog/shape.h"
 #include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
@@ -62,10 +63,14 @@ check_published(List *objects)
 	ListCell *cell;
 
 	foreach(cell, objects)
-		if (lfirst_node(PublicationObjSpec, cell)->pubtable != NULL)
-			refuse_on_stream(
-				lfirst_node(PublicationObjSpec, cell)->pubtable->relation,
-				"logical replication", REPLICATION_HINT);
+	{
+		PublicationTable *table =
+			lfirst_node(PublicationObjSpec, cell)->pubtable;
+
+		if (table != NULL && !compat_is_excepted(table))
+			refuse_on_stream(table->relation, "logical replication",
+							 REPLICATION_HINT);
+	}
 }
 
 static void

@@ -250,6 +250,13 @@ typedef struct JsonbParseState *CompatJsonbState;
 #define compat_push_jsonb pushJsonbValue
 #endif
 
+/* Whether a publication names a table only to leave it out, with EXCEPT. */
+#if PG_VERSION_NUM >= 190000
+#define compat_is_excepted(table) ((table)->except)
+#else
+#define compat_is_excepted(table) false
+#endif
+
 /* A time that is out of range becomes an infinity, and raises no error. */
 #if PG_VERSION_NUM >= 190000
 #include "nodes/miscnodes.h"

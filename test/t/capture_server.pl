@@ -39,6 +39,57 @@ $writer->query(q{INSERT INTO orders VALUES (3, 'hidden', 'milk')});
 is(latest_row($node), '{"id":3,"item":"milk"}', 'a column that another connection has renamed stays excluded');
 $node->safe_psql('postgres', 'ALTER TABLE orders RENAME password TO secret');
 
+# The events of the stream "family" since the last call.
+sub family_events
+{
+	return $writer->query(
+		q{
+		SELECT string_agg(concat_ws(' ', payload->>'op', payload->>'table', key), ', ' ORDER BY seq) FROM streams.family;
+		TRUNCATE streams.family});
+}
+
+# Before 19 each check of a foreign key is a statement, and takes a command id.
+$writer->query(
+	q{
+	SELECT stream_ring.create_stream('family');
+	CREATE TABLE parent (id int PRIMARY KEY);
+	CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent ON UPDATE CASCADE ON DELETE CASCADE DEFERRABLE);
+	CREATE FUNCTION adopt(id int) RETURNS int LANGUAGE sql AS 'INSERT INTO parent VALUES (id) RETURNING id';
+	SELECT stream_ring.capture_table('parent', 'family');
+	CREATE TRIGGER added AFTER INSERT ON child REFERENCING NEW TABLE AS n
+		EXECUTE FUNCTION stream_ring.capture('family', 'key=id');
+	CREATE TRIGGER changed AFTER UPDATE OR DELETE ON child
+		FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('family', 'key=id');
+	INSERT INTO child VALUES (1, adopt(10)), (2, adopt(20))});
+is(family_events(), 'INSERT parent 10, INSERT parent 20, INSERT child 1, INSERT child 2', 'a parent comes before the row that made it');
+$writer->query(
+	q{
+	BEGIN;
+	SET CONSTRAINTS ALL DEFERRED;
+	INSERT INTO child VALUES (3, 30);
+	INSERT INTO parent VALUES (30);
+	SET CONSTRAINTS ALL IMMEDIATE;
+	UPDATE child SET parent = 30 WHERE id = 1;
+	DELETE FROM parent WHERE id = 30;
+	INSERT INTO child VALUES (3, adopt(30));
+	COMMIT});
+is( family_events(),
+	'INSERT child 3, INSERT parent 30, UPDATE child 1, DELETE parent 30, DELETE child 3, DELETE child 1, INSERT parent 30, INSERT child 3',
+	'checks of a foreign key, early or late, leave the changes in the order of their commands');
+
+SKIP:
+{
+	skip 'ON CONFLICT DO SELECT needs PostgreSQL 19', 2 if $node->pg_version->major < 19;
+
+	$writer->query(
+		q{
+		INSERT INTO parent VALUES (10), (40) ON CONFLICT (id) DO SELECT FOR UPDATE RETURNING id;
+		INSERT INTO child VALUES (2, 10), (4, 40) ON CONFLICT (id) DO SELECT RETURNING id});
+	is(family_events(), 'INSERT parent 40, INSERT child 4', 'a row that ON CONFLICT only selects is no change');
+	is($writer->sqlstate(q{INSERT INTO streams.family (payload) VALUES ('1') ON CONFLICT (seq) DO SELECT RETURNING seq}),
+		'42P10', 'a stream has no key to conflict on');
+}
+
 SKIP:
 {
 	skip 'virtual generated columns need PostgreSQL 18', 6 if $node->pg_version < 18;

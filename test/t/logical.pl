@@ -22,6 +22,19 @@ like(error_of($publisher, 'CREATE PUBLICATION named FOR TABLE streams.orders'),
 	qr/^0A000 .*logical replication/s, 'a stream cannot be named in a publication');
 ask($publisher, 'CREATE PUBLICATION listed FOR TABLE ledger');
 is(ask($publisher, $alerts), 0, 'a publication of other tables raises no alert');
+SKIP:
+{
+	skip 'EXCEPT needs PostgreSQL 19', 4 if $publisher->pg_version->major < 19;
+
+	my $alerted = "SELECT count(*), count(*) FILTER (WHERE stream = 'orders') FROM alerts WHERE alert = 'not_replicated'";
+	is(error_of($publisher, 'CREATE PUBLICATION most FOR ALL TABLES EXCEPT (TABLE streams.orders)'),
+		'00000 ', 'a stream can be left out of a publication');
+	is(ask($publisher, $alerted), '12|0', 'and then has no alert');
+	ask($publisher, 'ALTER PUBLICATION most SET ALL TABLES EXCEPT (TABLE ledger)');
+	is(ask($publisher, $alerted), '13|1', 'until it is included again');
+	is(error_of($publisher, 'ALTER PUBLICATION most SET ALL TABLES EXCEPT (TABLE ledger, streams.orders); DROP PUBLICATION most'),
+		'00000 ', 'or left out later');
+}
 ask($publisher, 'CREATE PUBLICATION everything FOR ALL TABLES');
 
 my $connection = $publisher->connstr('postgres');
@@ -29,7 +42,8 @@ ask($subscriber, "CREATE SUBSCRIPTION everything CONNECTION \$\$$connection\$\$ 
 my $all_ready = "SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel";
 await($subscriber, $all_ready);
 await($publisher, 'SELECT count(*) = 1 FROM pg_replication_slots');
-is(ask($subscriber, 'SELECT sync_error_count FROM pg_stat_subscription_stats'), 0, 'with more streams than slots, every table syncs');
+my $sync_errors = $subscriber->pg_version->major < 19 ? 'sync_error_count' : 'sync_table_error_count';
+is(ask($subscriber, "SELECT $sync_errors FROM pg_stat_subscription_stats"), 0, 'with more streams than slots, every table syncs');
 is(ask($_, $alerts), 13, $_->name . ': each stream has an alert') for $publisher, $subscriber;
 is(ask($subscriber, "CREATE ROLE stranger; SET ROLE stranger; $alerts"), 0, 'for those who may see it');
 is(sqlstate($subscriber, $_), 'SR001', "the subscriber's stream does not look current: $_")
