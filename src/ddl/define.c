@@ -19,6 +19,7 @@
 #include "stream/ack_horizon.h"
 #include "catalog/dropped_names.h"
 #include "catalog/lifecycle.h"
+#include "catalog/restoring.h"
 #include "publish/pending.h"
 #include "stream/upkeep.h"
 #include "catalog/visit.h"
@@ -125,6 +126,7 @@ define_created(Oid relid)
 	reservation_check_role(&stream, &stream.settings);
 	if ((last_seq = dropped_names_last_seq(stream.name)) > 0)
 		restore_after_dropped(&stream, last_seq);
+	restoring_note_created(relid);
 	stream_close(&stream);
 }
 
@@ -302,6 +304,7 @@ define_dropped(Oid relid, const char *name)
 	if (!tables_exist())
 		return;
 	dropped_names_remember(relid, name);
+	restoring_finish(relid);
 
 	function = LookupFuncName(
 		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),

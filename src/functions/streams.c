@@ -16,6 +16,7 @@
 #include "capture/catalog.h"
 #include "value/label.h"
 #include "catalog/namespace.h"
+#include "catalog/restoring.h"
 #include "commands/event_trigger.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -33,6 +34,7 @@ PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
 PG_FUNCTION_INFO_V1(sr_trim_stream);
 PG_FUNCTION_INFO_V1(sr_reset_stream);
+PG_FUNCTION_INFO_V1(sr_finish_restore);
 PG_FUNCTION_INFO_V1(sr_drop_stream);
 PG_FUNCTION_INFO_V1(sr_verify_stream);
 PG_FUNCTION_INFO_V1(sr_parse_settings);
@@ -197,6 +199,9 @@ sr_create_stream(PG_FUNCTION_ARGS)
 															PG_GETARG_BOOL(6)));
 	command->relation->location = -1; /* the caller's query has no such text */
 	run_command((Node *) command, sql);
+
+	/* Any other CREATE TABLE of a stream is the start of its restore. */
+	restoring_finish(get_relname_relid(name, schema));
 	PG_RETURN_VOID();
 }
 
@@ -346,6 +351,14 @@ Datum
 sr_reset_stream(PG_FUNCTION_ARGS)
 {
 	define_reset(arg_text(fcinfo, 0, "stream"));
+	PG_RETURN_VOID();
+}
+
+Datum
+sr_finish_restore(PG_FUNCTION_ARGS)
+{
+	restoring_finish(
+		stream_lookup(arg_text(fcinfo, 0, "stream"), STREAM_ALTER, false));
 	PG_RETURN_VOID();
 }
 

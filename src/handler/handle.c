@@ -15,6 +15,7 @@
 
 #include <math.h>
 
+#include "catalog/restoring.h"
 #include "consumer/claim.h"
 #include "consumer/lease.h"
 #include "consumer/manage.h"
@@ -46,6 +47,9 @@
 /* A worker does not wait behind a change to the stream or the consumer. */
 #define CLAIM_LOCK_TIMEOUT "10ms"
 #define LOCKED_REST_MS 100
+
+/* How often a worker looks whether a restore has ended. */
+#define RESTORE_REST_MS 500
 
 /* After any other failure to claim, such as at a gap. */
 #define TROUBLE_REST_MS 1000
@@ -144,6 +148,26 @@ find_definition(void)
 	strlcpy(handling.stream_name, get_rel_name(handling.job->stream),
 			NAMEDATALEN);
 	return check_definition(&definition);
+}
+
+/* A restore loads a consumer before some of what its handler uses. */
+static bool
+waits_for_restore(void)
+{
+	Job *job = handling.job;
+	bool possible;
+
+	if (job->past_restore)
+		return false;
+	possible = restoring_is_possible(job->stream);
+	if (restoring_state(job->stream) != RESTORE_RUNNING)
+	{
+		job->past_restore = !possible;
+		return false;
+	}
+	handling.claimed = 0;
+	*handling.outcome = (Outcome){.rest_ms = RESTORE_REST_MS};
+	return true;
 }
 
 /* Is the claim of the event that has failed alone? */
@@ -321,7 +345,7 @@ claim_and_call(void)
 		return false;
 	role_begin_transaction();
 	guc_level = limit_lock_waits();
-	if (!find_definition())
+	if (!find_definition() || waits_for_restore())
 	{
 		role_abort_transaction();
 		return false;
@@ -335,6 +359,13 @@ claim_and_call(void)
 		return false;
 	}
 	claim_portion(&consumer);
+
+	/* The claim may have found the first events of a restore of data alone. */
+	if (waits_for_restore())
+	{
+		role_abort_transaction();
+		return false;
+	}
 	if (handling.claimed > 0 && claimed_failed_event())
 	{
 		record_failure(&consumer);

@@ -175,8 +175,6 @@ roster_definition_stored(const Definition *definition, bool restored)
 		handler->changed_by = xid;
 		handler->payer = share.payer;
 	}
-	if (handler != NULL && restored)
-		handler->job.restorer = (Restorer){MyProcPid, GetSessionUserId()};
 	roster_unlock_and_wake();
 
 	if (handler == NULL)
@@ -243,7 +241,6 @@ void
 roster_end_turn(Seat *seat, const Job *job, Outcome outcome)
 {
 	Handler *handler = seat->handler;
-	Restorer restorer = handler->job.restorer;
 	int64 now = background_clock_ms();
 
 	Assert(LWLockHeldByMeInMode(roster_lock, LW_EXCLUSIVE));
@@ -261,10 +258,7 @@ roster_end_turn(Seat *seat, const Job *job, Outcome outcome)
 	if (job != NULL)
 		handler->job = *job;
 	if (TransactionIdIsValid(handler->changed_by))
-	{
-		handler->job.restorer = restorer;
 		handler->tentative = outcome.gone;
-	}
 	else if (outcome.gone)
 		roster_forget(handler);
 }

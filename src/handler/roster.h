@@ -17,14 +17,6 @@
 /* A handler whose turn takes longer is slow; see schedule.c. */
 #define QUICK_TURN_MS 1000
 
-/* A session that has restored a handler's consumer. */
-typedef struct Restorer
-{
-	int pid; /* 0 if there is none, or its restore has ended */
-	Oid role;
-	bool seen_gone; /* at the last look */
-} Restorer;
-
 /* One handler, as a worker takes it for a turn and hands it back. */
 typedef struct Job
 {
@@ -32,7 +24,7 @@ typedef struct Job
 	Oid consumer;
 	char name[NAMEDATALEN];
 	Oid owner;
-	Restorer restorer;
+	bool past_restore; /* none is running, and none can begin */
 	int trouble; /* the SQLSTATE last logged for a failure to claim, or 0 */
 	int conflict_rest_ms; /* the delay after the next conflict */
 	Portion portion;

@@ -12,7 +12,6 @@
 #include <malloc.h>
 #endif
 
-#include "executor/spi.h"
 #include "handler/crashes.h"
 #include "handler/handle.h"
 #include "handler/role.h"
@@ -37,16 +36,7 @@
 
 #define LOCK_CHECK_MS 100
 #define WAIT_CLASS_MASK 0xFF000000U
-#define RESTORE_CHECK_MS 500
 #define KEPT_MEMORY_BYTES (32 * 1024 * 1024)
-
-/*
- * With --jobs, pg_restore has several sessions, and for a moment none.  Any
- * role may see these columns.
- */
-#define RESTORE_QUERY \
-	"SELECT FROM pg_stat_activity WHERE datid = %u" \
-	" AND (pid = %d OR application_name = 'pg_restore' AND usesysid = %u)"
 
 static uint32 my_ticket;
 static Job job; /* a private copy, during a turn */
@@ -120,34 +110,6 @@ exit_during_turn(int code, Datum arg)
 }
 
 /*
- * A restore loads a consumer before some of the tables that its handler writes,
- * and before their indexes and triggers.  Nothing marks its end, so it is taken
- * to last until its sessions have been gone for two looks.
- */
-static bool
-is_being_restored(Restorer *restorer)
-{
-	bool gone;
-
-	if (restorer->pid == 0)
-		return false;
-	role_begin_transaction();
-	SPI_connect();
-	if (SPI_execute(psprintf(RESTORE_QUERY, MyDatabaseId, restorer->pid,
-							 restorer->role),
-					true, 1) != SPI_OK_SELECT)
-		elog(ERROR, "could not look for the sessions of a restore");
-	gone = SPI_processed == 0;
-	SPI_finish();
-	role_commit_transaction();
-
-	if (gone && restorer->seen_gone)
-		restorer->pid = 0;
-	restorer->seen_gone = gone;
-	return restorer->pid != 0;
-}
-
-/*
  * In a deadlock, the process that notices it fails, and each looks only once.
  * A handler merely tries again, so while it and a command both wait for locks,
  * it looks often enough to be the one.  Runs in a signal handler.
@@ -194,8 +156,6 @@ take_turn(void)
 	int64 ends_at = background_clock_ms() + TURN_MS;
 	Outcome outcome = {.again_ms = NEVER};
 
-	if (is_being_restored(&job.restorer))
-		return (Outcome){.rest_ms = RESTORE_CHECK_MS};
 	while (handle_next(&job, &outcome))
 	{
 		CHECK_FOR_INTERRUPTS();

@@ -7,6 +7,7 @@
 #include "tcop/utility.h"
 
 #include "capture/restore_order.h"
+#include "catalog/restoring.h"
 #include "hooks/hooks.h"
 #include "hooks/utility.h"
 #include "migration/command.h"
@@ -71,7 +72,13 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	const Node *statement = planned->utilityStmt;
 	Utility utility = {planned, sql,		 read_only_tree, context,
 					   params,	environment, dest,			 completion};
+	bool refreshes = IsA(statement, RefreshMatViewStmt);
 
+	if (restoring_is_end_of_dump(statement))
+	{
+		restoring_end_of_dump();
+		return;
+	}
 	make_way_for(statement);
 	restore_order_before(statement);
 	utility.planned = command_spare_internal_triggers(planned);
@@ -79,6 +86,8 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 		command_run(run_command, &utility, statement);
 	else
 		run_command(&utility);
+	if (refreshes)
+		restoring_view_refreshed();
 }
 
 void

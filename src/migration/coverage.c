@@ -36,6 +36,8 @@
 #include "utils/syscache.h"
 
 #include "capture/catalog.h"
+#include "catalog/open.h"
+#include "catalog/restoring.h"
 #include "migration/coverage.h"
 #include "util/catalog_rows.h"
 
@@ -264,6 +266,15 @@ coverage_require(Oid relid, const char *stream)
 						errhint("%s", unseen.hint)));
 }
 
+/* Might a new trigger for this stream have come from a dump? */
+static bool
+may_be_restored(const char *stream)
+{
+	return IsBinaryUpgrade ||
+		   restoring_state(get_relname_relid(
+			   stream, get_namespace_oid(STREAM_SCHEMA, true))) != RESTORE_NONE;
+}
+
 /*
  * Called for every trigger that is created, whatever its function.  A restore
  * must bring back what was dumped, which is never temporary.  TimescaleDB
@@ -278,7 +289,7 @@ coverage_admit_trigger(Oid trigger_oid)
 
 	if (created == NULL || created->trigger.tgisinternal ||
 		created->trigger.tgnargs == 0 ||
-		(session_is_restoring() &&
+		(may_be_restored(created->trigger.tgargs[0]) &&
 		 get_rel_persistence(created->relid) != RELPERSISTENCE_TEMP))
 		return;
 	parent = depends_on(created->relid, RelationRelationId);
@@ -302,7 +313,8 @@ coverage_follow(Feed feed, const TableShape *before, const TableShape *after)
 		before->access_method != after->access_method &&
 		!is_heap(after->access_method))
 		coverage_require(feed.table, get_rel_name(feed.stream));
-	if (is_unlogged && !was_unlogged && !session_is_restoring())
+	if (is_unlogged && !was_unlogged &&
+		restoring_state(feed.stream) == RESTORE_NONE)
 		feed_mark_intact(feed);
 	return was_unlogged && !is_unlogged && !feed_unmark_intact(feed);
 }

@@ -24,7 +24,6 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_enum.h"
-#include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
@@ -39,6 +38,7 @@
 
 #include "capture/event.h"
 #include "capture/order.h"
+#include "catalog/restoring.h"
 #include "migration/coverage.h"
 #include "migration/locks.h"
 #include "migration/migration.h"
@@ -395,7 +395,7 @@ trigger_enabled(Migration *migration, CaptureTrigger *trigger)
 {
 	const char *cause = "capture was disabled";
 
-	if (session_is_restoring())
+	if (restoring_awaits_data(feed_of(trigger).stream))
 		feed_note_missed_rows(feed_of(capture_trigger_top(trigger, NULL)),
 							  cause);
 	else
@@ -541,14 +541,11 @@ follow_table(Migration *migration, Oid relid)
 static const char *
 why_rows_changed(const News *news, Oid relid)
 {
-	List *tables = list_make1_oid(relid);
 	ListCell *cell;
 
 	if (news->missed_rows != NULL || news->if_any_rows == NULL)
 		return news->missed_rows;
-	if (get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE)
-		tables = find_all_inheritors(relid, AccessShareLock, NULL);
-	foreach(cell, tables)
+	foreach(cell, table_with_partitions(relid, AccessShareLock))
 	{
 		if (table_may_have_rows(lfirst_oid(cell)))
 			return news->if_any_rows;

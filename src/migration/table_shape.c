@@ -18,12 +18,13 @@
 #include "storage/bufmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
-#include "utils/guc.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #include "capture/plan.h"
+#include "catalog/open.h"
+#include "catalog/restoring.h"
 #include "migration/table_shape.h"
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
@@ -322,24 +323,21 @@ compare_column(ShapeChange *change, const CapturedShape *before,
 }
 
 /*
- * A dump is known by the settings that it begins with.  Many a migration turns
- * off the first alone.
+ * A parallel restore may add a table's primary key after its trigger.  That is
+ * news only once events have been published, which may lack the key.
  */
-bool
-session_is_restoring(void)
-{
-	return !check_function_bodies && namespace_search_path[0] == '\0';
-}
-
-/* A parallel restore may add a table's primary key after its trigger. */
 static bool
 key_has_changed(const CapturedShape *before, const CapturedShape *after)
 {
-	bool restored = session_is_restoring() &&
-					before->table->primary_key == NIL &&
-					after->table->primary_key != NIL;
+	Oid stream = get_relname_relid(after->options.stream,
+								   get_namespace_oid(STREAM_SCHEMA, true));
 
-	return !restored && !equal(key_of(before), key_of(after));
+	if (equal(key_of(before), key_of(after)))
+		return false;
+	return before->table->primary_key != NIL ||
+		   after->table->primary_key == NIL ||
+		   restoring_state(stream) != RESTORE_RUNNING ||
+		   !restoring_is_possible(stream);
 }
 
 /* altered has the numbers of the columns that the command has altered. */

@@ -42,8 +42,6 @@ typedef struct CapturedShape
 	CaptureOptions options;
 } CapturedShape;
 
-extern bool session_is_restoring(void);
-
 extern Snapshot catalogs_before(CommandId command);
 extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);
 extern bool table_may_have_rows(Oid relid);

@@ -18,6 +18,7 @@
 #include "publish/policy.h"
 #include "publish/session_headers.h"
 #include "catalog/lifecycle.h"
+#include "catalog/restoring.h"
 #include "replication/logicalworker.h"
 #include "storage/predicate.h"
 #include "util/fault.h"
@@ -487,6 +488,10 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 					   policy_largest_event(&stream->settings)) == 0)
 		report_oversized(stream, &stored->event,
 						 ERRCODE_PROGRAM_LIMIT_EXCEEDED);
+
+	/* A follower is out of service already, until take_over. */
+	if (last->seq == 0 && !stream->settings.following)
+		restoring_note_events(stream->relid);
 	pending_events_add(&pending->events,
 					   &(PendingEvent){stored->event, false, NOTE_RESTORE,
 									   (const char *) &note, sizeof(note)});

@@ -21,10 +21,13 @@
 #include "miscadmin.h"
 #include "replication/walsender.h"
 #include "catalog/open.h"
+#include "catalog/restoring.h"
 
 #include "storage/procarray.h"
 #include "util/compat.h"
 #include "util/extension.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 PG_FUNCTION_INFO_V1(sr_saved_state_handler);
@@ -159,6 +162,19 @@ end_scan(TableScanDesc base)
 	pfree(base);
 }
 
+/* Tell restoring.c of a row, within SPI. */
+static void
+note_restoring(Datum stream, Datum state)
+{
+	Oid type = TEXTOID;
+	Oid relid = get_relname_relid(TextDatumGetCString(stream),
+								  get_namespace_oid(STREAM_SCHEMA, false));
+
+	SPI_execute_with_args("SELECT WHERE stream_ring_internal.marks_end($1)", 1,
+						  &type, &state, NULL, true, 0);
+	restoring_note_saved_state(relid, SPI_processed > 0);
+}
+
 static void
 insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 			COMPAT_INSERT_OPTIONS options, struct BulkInsertStateData *bulk)
@@ -175,6 +191,8 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 		slot_getallattrs(slots[i]);
 		for (int column = 0; column < lengthof(types); column++)
 			nulls[column] = slots[i]->tts_isnull[column] ? 'n' : ' ';
+		if (!slots[i]->tts_isnull[0] && !slots[i]->tts_isnull[1])
+			note_restoring(slots[i]->tts_values[0], slots[i]->tts_values[1]);
 		SPI_execute_with_args("SELECT stream_ring_internal.restore($1, $2)",
 							  lengthof(types), types, slots[i]->tts_values,
 							  nulls, false, 0);

@@ -81,15 +81,6 @@ is(join('', grep { /ERROR/ && !/inherited constraint/ } split /\n/, $errors), ''
 check_copy($node, 'restored', 'a clean restore', $both);
 $node->safe_psql('postgres', 'DROP DATABASE restored WITH (FORCE)');
 
-# A parallel restore may add the primary key after the trigger.
-is( $node->safe_psql(
-		'postgres', q{
-		SET check_function_bodies = off;
-		DO 'BEGIN PERFORM set_config(''search_path'', '''', false); END';
-		ALTER TABLE public.stale ADD PRIMARY KEY (id);
-		SELECT count(*) FROM streams.other WHERE payload->>'key' = '["id"]'}),
-	0, 'a primary key that a restore adds is no migration');
-
 my $subscriber = new_node('subscriber');
 $node->safe_psql('postgres', 'CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1)');
 $node->safe_psql('postgres', 'CREATE TABLE every_item (LIKE items); CREATE PUBLICATION p FOR TABLE items, every_item');
