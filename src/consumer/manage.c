@@ -105,7 +105,7 @@ manage_takes_events(Oid function)
  * that role anyway?  If not, the pairing must be one that somebody asked for by
  * name, and never the side effect of a change of owner.
  */
-bool
+static bool
 manage_handler_gains_nothing(const Definition *def)
 {
 	return compat_can_set_role(function_owner(def->handler), def->owner);

@@ -29,7 +29,6 @@ typedef struct Destination
 
 extern Oid manage_event_type(void);
 extern bool manage_takes_events(Oid function);
-extern bool manage_handler_gains_nothing(const Definition *def);
 extern void manage_check_handler(const Definition *def);
 extern bool manage_store_definition(Stream *stream, Definition *def,
 									bool restored);

@@ -111,7 +111,7 @@ page_has_number(const char *page, uint64 number)
 }
 
 /* Copy the part of a run at run_pos that falls on the page. */
-void
+static void
 page_overwrite(char *page, uint64 number, uint64 run_pos, const char *run,
 			   uint64 run_bytes)
 {

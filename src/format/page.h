@@ -57,8 +57,6 @@ extern void page_set_end(char *page, int end);
 extern bool page_header_decode(const char *page, StreamPageHeader *header);
 extern bool page_has_number(const char *page, uint64 number);
 extern void page_scrub_before(char *page, const Batch *batch);
-extern void page_overwrite(char *page, uint64 number, uint64 run_pos,
-						   const char *run, uint64 run_bytes);
 extern void page_splice(char *page, uint64 number, const char *anew,
 						uint64 from, uint64 to);
 extern int page_write_batch(char *page, uint64 number, const BatchImage *image);

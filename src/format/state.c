@@ -225,7 +225,7 @@ state_next_pos(const StateHot *hot)
 }
 
 /* Add a batch to the counters, or with sign -1 take it off. */
-void
+static void
 state_count_batch(StateHot *hot, const BatchHeader *header, int sign)
 {
 	hot->counters[COUNT_PUBLISHED] += sign * (int64) header->events;

@@ -162,8 +162,6 @@ extern void state_evictions(const StreamState *state, LossList *out);
 extern bool state_is_new(const StreamState *state);
 
 extern uint64 state_next_pos(const StateHot *hot);
-extern void state_count_batch(StateHot *hot, const BatchHeader *header,
-							  int sign);
 extern void state_place(StateHot *hot, BatchImage *image);
 extern void state_replace_last(StateHot *hot, const Batch *last,
 							   BatchImage *image);

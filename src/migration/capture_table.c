@@ -83,7 +83,7 @@ capture_table_check(Oid relid)
 }
 
 /* The trigger that capture_table made, else a copy of a parent's, or NULL. */
-CaptureTrigger *
+static CaptureTrigger *
 capture_table_find_trigger(Oid relid, const char *stream)
 {
 	CaptureTrigger *found = NULL;

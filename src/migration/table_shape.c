@@ -146,7 +146,7 @@ table_shape_column(const TableShape *table, int attnum)
 }
 
 /* NULL if the table has no column of that name. */
-Form_pg_attribute
+static Form_pg_attribute
 table_shape_find(const TableShape *table, const char *name)
 {
 	ListCell *cell;

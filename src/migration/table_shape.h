@@ -47,8 +47,6 @@ extern TableShape *table_shape_read(Oid relid, Snapshot snapshot);
 extern bool table_may_have_rows(Oid relid);
 extern Form_pg_attribute table_shape_column(const TableShape *table,
 											int attnum);
-extern Form_pg_attribute table_shape_find(const TableShape *table,
-										  const char *name);
 extern bool table_shape_columns_differ(const TableShape *before,
 									   const TableShape *after);
 
