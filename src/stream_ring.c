@@ -7,17 +7,15 @@
  */
 #include "postgres.h"
 
-#include "fmgr.h"
-#include "miscadmin.h"
-#include "utils/guc.h"
-
 #include "capture/order.h"
 #include "ddl/define.h"
 #include "ddl/unloaded.h"
+#include "fmgr.h"
 #include "handler/roster.h"
 #include "handler/schedule.h"
 #include "hooks/hooks.h"
 #include "migration/feed.h"
+#include "miscadmin.h"
 #include "publish/session_headers.h"
 #include "scan/tableam.h"
 #include "storage/facts.h"
@@ -26,6 +24,7 @@
 #include "transfer/upgrade.h"
 #include "util/compat.h"
 #include "util/fault.h"
+#include "utils/guc.h"
 #include "worker/launcher.h"
 
 PG_MODULE_MAGIC;
@@ -79,7 +78,8 @@ define_settings(void)
 	MarkGUCPrefixReserved("stream_ring");
 }
 
-/* For lapses that a trigger finds, with no command to end by announcing them.
+/*
+ * For lapses that a trigger finds, with no command to end by announcing them.
  */
 static void
 note_lapse(Oid stream, Oid table, const char *cause)

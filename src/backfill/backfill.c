@@ -13,36 +13,35 @@
 
 #include "access/relation.h"
 #include "access/xact.h"
+#include "backfill/chunk.h"
+#include "backfill/key_scan.h"
+#include "capture/event.h"
+#include "capture/gate.h"
+#include "capture/options.h"
+#include "capture/scope.h"
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "executor/spi.h"
+#include "migration/capture_table.h"
+#include "migration/coverage.h"
+#include "migration/table_shape.h"
 #include "miscadmin.h"
 #include "optimizer/plancat.h"
 #include "pgstat.h"
+#include "publish/pending.h"
 #include "storage/latch.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
+#include "stream/append.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-
-#include "capture/options.h"
-#include "capture/event.h"
-#include "capture/gate.h"
-#include "capture/scope.h"
-#include "backfill/chunk.h"
-#include "migration/coverage.h"
-#include "backfill/key_scan.h"
-#include "migration/capture_table.h"
-#include "migration/table_shape.h"
-#include "stream/append.h"
-#include "publish/pending.h"
-#include "util/compat.h"
 #include "value/args.h"
 
 /* A wait is told to the caller once it has lasted this long. */
@@ -102,7 +101,8 @@ open_if_free(Oid relid)
 			   : NULL;
 }
 
-/* Shows in the view captures, and in time to the caller, why nothing is moving.
+/*
+ * Shows in the view captures, and in time to the caller, why nothing is moving.
  */
 static StepOutcome
 held_up(Step *step, const char *by)
@@ -179,7 +179,8 @@ find_trigger(Relation table, const char *stream)
 		 errhint("Call stream_ring.capture_table first.")));
 }
 
-/* The OIDs of the tables that store the rows, in the order that they are read.
+/*
+ * The OIDs of the tables that store the rows, in the order that they are read.
  */
 static List *
 list_partitions(Relation table)
@@ -410,7 +411,8 @@ read_chunk(Step *step, const ChunkSource *source)
 	return STEP_READ;
 }
 
-/* A chunk of another partition than the bookmark's is left, to be read again.
+/*
+ * A chunk of another partition than the bookmark's is left, to be read again.
  */
 static StepOutcome
 publish_chunk(Step *step, const ChunkSource *source)
@@ -573,7 +575,8 @@ release_chunk(Backfill *backfill)
 	backfill->chunk = NULL;
 }
 
-/* Whatever the session's default, each step must see what has been committed.
+/*
+ * Whatever the session's default, each step must see what has been committed.
  */
 static void
 next_transaction(void)
@@ -628,7 +631,8 @@ run_steps(Backfill *backfill)
 	MemoryContextDelete(context);
 }
 
-/* The session holds this lock, which an error releases.  The view looks for it.
+/*
+ * The session holds this lock, which an error releases.  The view looks for it.
  */
 static LOCKTAG
 claim_backfill(const Backfill *backfill)

@@ -5,8 +5,8 @@
 #ifndef SR_BACKFILL_CHUNK_H
 #define SR_BACKFILL_CHUNK_H
 
-#include "capture/plan.h"
 #include "backfill/pace.h"
+#include "capture/plan.h"
 #include "migration/feed.h"
 
 /* What to read.  The caller has it all open and locked. */

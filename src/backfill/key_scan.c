@@ -12,18 +12,17 @@
 
 #include "access/nbtree.h"
 #include "access/tableam.h"
+#include "backfill/key_scan.h"
+#include "capture/key_index.h"
+#include "capture/options.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_collation.h"
 #include "miscadmin.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"
-
-#include "capture/options.h"
-#include "capture/key_index.h"
-#include "backfill/key_scan.h"
-#include "util/compat.h"
 
 /* A unique index on these columns, if none of them can be null. */
 Oid

@@ -7,10 +7,9 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
-#include "consumer/progress.h"
 #include "backfill/pace.h"
+#include "consumer/progress.h"
+#include "utils/timestamp.h"
 
 /* Writers wait while a chunk is stored, which takes about 1 ms for this. */
 #define MAX_CHUNK_BYTES (512 * 1024)

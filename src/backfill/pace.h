@@ -6,7 +6,6 @@
 #define SR_BACKFILL_PACE_H
 
 #include "datatype/timestamp.h"
-
 #include "stream/state_copy.h"
 
 #define STALLED_COMMIT "a commit that has stalled"

@@ -13,17 +13,16 @@
  */
 #include "postgres.h"
 
+#include "capture/arrange.h"
+#include "capture/key_history.h"
 #include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "port/pg_bswap.h"
+#include "util/compat.h"
 #include "utils/memutils.h"
 #include "utils/tuplesort.h"
-
-#include "capture/arrange.h"
-#include "capture/key_history.h"
-#include "util/compat.h"
 
 /*
  * One key's changes are linked in memory, about 130 bytes each.  The server

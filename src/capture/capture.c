@@ -14,19 +14,18 @@
 
 #include "access/htup_details.h"
 #include "access/xact.h"
-#include "commands/trigger.h"
-#include "executor/executor.h"
-#include "miscadmin.h"
-#include "utils/memutils.h"
-#include "utils/tuplestore.h"
-
 #include "capture/capture.h"
 #include "capture/event.h"
 #include "capture/order.h"
 #include "capture/truncate.h"
 #include "catalog/lifecycle.h"
 #include "catalog/open.h"
+#include "commands/trigger.h"
+#include "executor/executor.h"
+#include "miscadmin.h"
 #include "storage/facts.h"
+#include "utils/memutils.h"
+#include "utils/tuplestore.h"
 
 /* One firing of a trigger. */
 typedef struct Capture
@@ -128,7 +127,8 @@ capture_delete(Capture *capture, const CapturedRow *row, bool key_changed)
 				  may_pass_key && row->key != NULL);
 }
 
-/* Whether an update has moved a row to another key.  If so, finds the old one.
+/*
+ * Whether an update has moved a row to another key.  If so, finds the old one.
  */
 static bool
 key_has_changed(Capture *capture, CapturedRow *old_row,

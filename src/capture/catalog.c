@@ -11,6 +11,7 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "capture/catalog.h"
 #include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
@@ -18,15 +19,13 @@
 #include "catalog/pg_language.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_trigger.h"
+#include "stream/stream.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
-
-#include "capture/catalog.h"
-#include "stream/stream.h"
-#include "util/catalog_rows.h"
-#include "util/compat.h"
 
 /* stream_ring.capture, or InvalidOid in a database without the extension. */
 Oid

@@ -12,20 +12,19 @@
 #include "postgres.h"
 
 #include "access/relation.h"
-#include "catalog/namespace.h"
-#include "catalog/pg_trigger.h"
-#include "miscadmin.h"
-#include "storage/lmgr.h"
-#include "utils/acl.h"
-#include "utils/lsyscache.h"
-#include "utils/rls.h"
-#include "utils/snapmgr.h"
-
 #include "capture/capture.h"
 #include "capture/catalog.h"
 #include "capture/options.h"
 #include "capture/restore_order.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_trigger.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "util/compat.h"
+#include "utils/acl.h"
+#include "utils/lsyscache.h"
+#include "utils/rls.h"
+#include "utils/snapmgr.h"
 
 /* Requires SELECT on the whole table, since it may gain columns later. */
 void

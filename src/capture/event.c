@@ -8,18 +8,17 @@
 #include "postgres.h"
 
 #include "access/detoast.h"
-#include "executor/executor.h"
-#include "port/pg_bitutils.h"
-#include "utils/datum.h"
-#include "utils/json.h"
-
 #include "capture/event.h"
+#include "executor/executor.h"
 #include "format/origin.h"
+#include "port/pg_bitutils.h"
 #include "publish/session_headers.h"
 #include "row_json/row_json_settings.h"
 #include "storage/facts.h"
 #include "util/compat.h"
 #include "util/subtransaction.h"
+#include "utils/datum.h"
+#include "utils/json.h"
 
 #define HASH_FACTOR UINT64CONST(0x9E3779B97F4A7C15)
 
@@ -269,8 +268,10 @@ write_names(JsonWriter *out, const char *row, const char *what, List *names)
 	json_write_char(out, ']');
 }
 
-/* Writes a member such as "new" or "old", and names the columns that are not as
- * usual. */
+/*
+ * Writes a member such as "new" or "old", and names the columns that are not as
+ * usual.
+ */
 static void
 write_row_member(JsonWriter *out, const CapturePlan *plan, const char *name,
 				 const CapturedRow *row, const bool *wanted)
@@ -481,7 +482,8 @@ event_of_some_rows(EventOp op, const char *table, const char *members,
 	return plain;
 }
 
-/* An event about a whole table.  Each of the further members follows a comma.
+/*
+ * An event about a whole table.  Each of the further members follows a comma.
  */
 Event
 event_of_table(EventOp op, const char *table, const char *members)

@@ -5,11 +5,10 @@
 #ifndef SR_CAPTURE_EVENT_H
 #define SR_CAPTURE_EVENT_H
 
-#include "executor/tuptable.h"
-#include "utils/jsonb.h"
-
 #include "capture/plan.h"
+#include "executor/tuptable.h"
 #include "stream/stream.h"
+#include "utils/jsonb.h"
 
 /* A row version as capture sees it.  Points into the slot that it came from. */
 typedef struct CapturedRow

@@ -19,12 +19,11 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "capture/gate.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
 #include "utils/resowner.h"
-
-#include "capture/gate.h"
 
 typedef enum GateLock
 {

@@ -12,16 +12,15 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "capture/key_index.h"
 #include "catalog/pg_am.h"
 #include "catalog/pg_inherits.h"
 #include "storage/bufmgr.h"
 #include "storage/lmgr.h"
-#include "utils/lsyscache.h"
-#include "utils/snapmgr.h"
-
-#include "capture/key_index.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
 
 /* For a version of a heap table's row. */
 Birth
@@ -94,8 +93,10 @@ key_index_compare(ScanKey key, Relation index, int column,
 						   get_opcode(operator), value);
 }
 
-/* Whether this transaction has deleted or updated a version, at that command or
- * later. */
+/*
+ * Whether this transaction has deleted or updated a version, at that command or
+ * later.
+ */
 static bool
 is_taken_since(HeapTupleHeader tuple, CommandId since)
 {

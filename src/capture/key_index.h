@@ -6,9 +6,8 @@
 #define SR_CAPTURE_KEY_INDEX_H
 
 #include "access/skey.h"
-#include "utils/rel.h"
-
 #include "row_json/row_json.h"
+#include "utils/rel.h"
 
 /* What keeps two rows from having one key. */
 typedef enum KeyGuard

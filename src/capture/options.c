@@ -11,18 +11,17 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "capture/catalog.h"
+#include "capture/options.h"
 #include "catalog/partition.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
+#include "util/catalog_rows.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/varlena.h"
-
-#include "capture/catalog.h"
-#include "capture/options.h"
-#include "util/catalog_rows.h"
 
 static const char *const option_prefixes[LIST_OPTIONS] = {
 	"key=", "columns=", "exclude=", "headers=", "absent="};

@@ -5,9 +5,8 @@
 #ifndef SR_CAPTURE_OPTIONS_H
 #define SR_CAPTURE_OPTIONS_H
 
-#include "utils/rel.h"
-
 #include "catalog/open.h"
+#include "utils/rel.h"
 
 /* Options that list columns, as in 'exclude=a,b'. */
 typedef enum ListOption

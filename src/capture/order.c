@@ -10,18 +10,17 @@
 
 #include "access/table.h"
 #include "access/xact.h"
-#include "catalog/pg_inherits.h"
-#include "catalog/pg_trigger.h"
-#include "storage/bufmgr.h"
-#include "utils/lsyscache.h"
-#include "utils/memutils.h"
-
 #include "capture/arrange.h"
 #include "capture/catalog.h"
 #include "capture/gate.h"
 #include "capture/order.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
 #include "publish/pending.h"
+#include "storage/bufmgr.h"
 #include "util/catalog_rows.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
 
 /* An event about a whole table. */
 typedef struct Barrier

@@ -9,23 +9,22 @@
  */
 #include "postgres.h"
 
+#include "capture/catalog.h"
+#include "capture/options.h"
+#include "capture/plan.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
+#include "row_json/row_json_settings.h"
+#include "util/compat.h"
+#include "util/subtransaction.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
-
-#include "capture/catalog.h"
-#include "capture/options.h"
-#include "capture/plan.h"
-#include "row_json/row_json_settings.h"
-#include "util/compat.h"
-#include "util/subtransaction.h"
 
 typedef struct PlanEntry
 {

@@ -5,11 +5,10 @@
 #ifndef SR_CAPTURE_PLAN_H
 #define SR_CAPTURE_PLAN_H
 
-#include "nodes/execnodes.h"
-#include "utils/rel.h"
-
 #include "capture/key_index.h"
+#include "nodes/execnodes.h"
 #include "row_json/row_json.h"
+#include "utils/rel.h"
 
 /* A generated column that is not stored, so that a trigger sees it as null. */
 typedef struct VirtualColumn

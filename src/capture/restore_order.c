@@ -17,6 +17,7 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
+#include "capture/restore_order.h"
 #include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
@@ -29,14 +30,12 @@
 #include "commands/user.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-
-#include "capture/restore_order.h"
-#include "util/catalog_rows.h"
-#include "util/compat.h"
 
 /*
  * Finds the trigger's dependency on a partition, and deletes it if so asked.

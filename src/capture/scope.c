@@ -10,17 +10,16 @@
  */
 #include "postgres.h"
 
+#include "capture/scope.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "util/compat.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
-
-#include "capture/scope.h"
-#include "util/compat.h"
 
 static bool
 is_exact_equality(Oid opno, Oid column_type, Oid collation)

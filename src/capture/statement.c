@@ -14,14 +14,13 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "catalog/pg_inherits.h"
-#include "executor/executor.h"
-#include "utils/snapmgr.h"
-
 #include "capture/key_index.h"
 #include "capture/statement.h"
+#include "catalog/pg_inherits.h"
+#include "executor/executor.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
+#include "utils/snapmgr.h"
 
 /* A statement of a foreign key's that has added to a transition table. */
 typedef struct Cascade

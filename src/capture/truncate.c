@@ -11,23 +11,22 @@
 
 #include "access/sysattr.h"
 #include "access/xact.h"
+#include "capture/event.h"
+#include "capture/order.h"
+#include "capture/scope.h"
+#include "capture/truncate.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_trigger.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "row_json/row_json_settings.h"
 #include "utils/fmgroids.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/partcache.h"
 #include "utils/ruleutils.h"
-
-#include "capture/event.h"
-#include "capture/order.h"
-#include "capture/scope.h"
-#include "capture/truncate.h"
-#include "row_json/row_json_settings.h"
 
 /* A partitioned table whose TRUNCATE has been published. */
 typedef struct Truncated
@@ -72,7 +71,8 @@ truncate_trigger_add(const CaptureTrigger *row_trigger)
 	CommandCounterIncrement();
 }
 
-/* The row trigger that an internal one fires for, or NULL if that is disabled.
+/*
+ * The row trigger that an internal one fires for, or NULL if that is disabled.
  */
 const Trigger *
 truncate_row_trigger(const TriggerData *data)
@@ -178,7 +178,8 @@ append_condition(StringInfo members, Stream *stream, const CapturePlan *plan,
 	unpin_settings(level);
 }
 
-/* Truncating a partition leaves the rest of its table, so the event names it.
+/*
+ * Truncating a partition leaves the rest of its table, so the event names it.
  */
 void
 capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)

@@ -5,10 +5,9 @@
 #ifndef SR_CAPTURE_TRUNCATE_H
 #define SR_CAPTURE_TRUNCATE_H
 
-#include "commands/trigger.h"
-
 #include "capture/catalog.h"
 #include "capture/plan.h"
+#include "commands/trigger.h"
 #include "stream/stream.h"
 
 extern void truncate_trigger_add(const CaptureTrigger *row_trigger);

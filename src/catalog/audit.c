@@ -11,16 +11,15 @@
  */
 #include "postgres.h"
 
+#include "catalog/audit.h"
 #include "catalog/pg_authid.h"
 #include "executor/executor.h"
 #include "parser/parse_relation.h"
-#include "catalog/audit.h"
 #include "tcop/pquery.h"
 #include "tcop/tcopprot.h"
+#include "util/compat.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
-
-#include "util/compat.h"
 
 /* The caller has checked the rights, by rules that a table does not have. */
 static PlannedStmt *

@@ -10,19 +10,21 @@
 #include "postgres.h"
 
 #include "access/table.h"
+#include "catalog/dropped_names.h"
 #include "catalog/pg_type.h"
 #include "executor/spi.h"
-#include "stream/restore.h"
 #include "miscadmin.h"
-#include "catalog/dropped_names.h"
+#include "stream/restore.h"
 #include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
 #define TABLE_NAME "_dropped_stream"
 
-/* A damaged stream's numbers are unknown.  This is above them, but for one that
- * has had this many failovers. */
+/*
+ * A damaged stream's numbers are unknown.  This is above them, but for one that
+ * has had this many failovers.
+ */
 #define UNKNOWN_STRIDES 64
 
 /*

@@ -10,18 +10,18 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "stream/ack_horizon.h"
-#include "stream/dedupe.h"
-#include "stream/evict.h"
-#include "stream/measure.h"
-#include "stream/upkeep.h"
-#include "miscadmin.h"
-#include "stream/reservation.h"
 #include "catalog/lifecycle.h"
 #include "catalog/tidy.h"
 #include "catalog/visit.h"
+#include "miscadmin.h"
 #include "storage/pool.h"
+#include "stream/ack_horizon.h"
 #include "stream/batch_rewrite.h"
+#include "stream/dedupe.h"
+#include "stream/evict.h"
+#include "stream/measure.h"
+#include "stream/reservation.h"
+#include "stream/upkeep.h"
 #include "utils/memutils.h"
 
 typedef enum ChangeKind
@@ -150,7 +150,8 @@ check_unacknowledged_fit(Stream *stream, const StreamSettings *settings)
 			 : errhint("Use stream_ring.trim_stream first.")));
 }
 
-/* Could these settings leave a stream under reject with more than it may hold?
+/*
+ * Could these settings leave a stream under reject with more than it may hold?
  */
 static bool
 narrows_reject(const StreamSettings *old, const StreamSettings *settings)
@@ -222,8 +223,10 @@ is_final(int index)
 	return true;
 }
 
-/* The caller has the stream to itself.  The erasure waits for the commit, since
- * nothing can undo it. */
+/*
+ * The caller has the stream to itself.  The erasure waits for the commit, since
+ * nothing can undo it.
+ */
 void
 lifecycle_erased(Stream *stream, const Erasure *erasure)
 {
@@ -238,8 +241,10 @@ lifecycle_erased(Stream *stream, const Erasure *erasure)
 			MemoryContextStrdup(TopTransactionContext, erasure->containing);
 }
 
-/* Likewise, the stream is to forget its dedupe ids and the gaps that readers
- * met. */
+/*
+ * Likewise, the stream is to forget its dedupe ids and the gaps that readers
+ * met.
+ */
 void
 lifecycle_reset(Stream *stream)
 {
@@ -252,7 +257,8 @@ lifecycle_is_reset(Oid relid)
 	return has_change(CHANGE_RESET, relid);
 }
 
-/* The commit is to fail unless a follower then has the events from that one on.
+/*
+ * The commit is to fail unless a follower then has the events from that one on.
  */
 void
 lifecycle_taken_over(Stream *stream, int64 needed_seq)
@@ -365,7 +371,8 @@ lifecycle_end_transaction(bool commit)
 	{
 		LifecycleChange *change = lfirst(cell);
 
-		/* Settings that the transaction changed again must never be in force.
+		/*
+		 * Settings that the transaction changed again must never be in force.
 		 */
 		if (change->kind == CHANGE_ALTERED &&
 			is_final(foreach_current_index(cell)))

@@ -5,8 +5,8 @@
 #ifndef SR_CATALOG_LIFECYCLE_H
 #define SR_CATALOG_LIFECYCLE_H
 
-#include "format/erasure.h"
 #include "catalog/open.h"
+#include "format/erasure.h"
 
 extern void lifecycle_created(Oid relid);
 extern bool lifecycle_altered(Stream *stream, const StreamSettings *settings);

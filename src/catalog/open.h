@@ -5,11 +5,13 @@
 #ifndef SR_CATALOG_OPEN_H
 #define SR_CATALOG_OPEN_H
 
-#include "stream/stream.h"
 #include "storage/lockdefs.h"
+#include "stream/stream.h"
 
-/* What the caller means to do, which decides the lock and the rights.  Those
- * from STREAM_TRIM on take ownership. */
+/*
+ * What the caller means to do, which decides the lock and the rights.  Those
+ * from STREAM_TRIM on take ownership.
+ */
 typedef enum StreamAccess
 {
 	STREAM_READ,	 /* takes SELECT */

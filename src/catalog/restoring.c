@@ -28,19 +28,18 @@
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
-#include "miscadmin.h"
-#include "storage/lmgr.h"
-#include "tcop/utility.h"
-#include "utils/acl.h"
-#include "utils/fmgroids.h"
-#include "utils/lsyscache.h"
-
 #include "catalog/restoring.h"
 #include "catalog/visit.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "stream/state_copy.h"
+#include "tcop/utility.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "util/extension.h"
+#include "utils/acl.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
 
 /* How far a restore has got.  Of a stream's rows, the highest counts. */
 typedef enum Stage
@@ -301,8 +300,8 @@ delete_rows(Oid relid, bool wait)
 	ScanKeyInit(&key, Anum_restore_stream, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(relid));
 	rel = table_open(extension_relation("_restore"), RowExclusiveLock);
-	scan = systable_beginscan(rel, extension_relation("_restore_index"), true, NULL,
-							  1, &key);
+	scan = systable_beginscan(rel, extension_relation("_restore_index"), true,
+							  NULL, 1, &key);
 	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
 		CatalogTupleDelete(rel, &tuple->t_self);
 	systable_endscan(scan);

@@ -12,10 +12,10 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
+#include "catalog/shape.h"
 #include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
 #include "nodes/makefuncs.h"
-#include "catalog/shape.h"
 #include "stream/settings.h"
 #include "utils/rel.h"
 

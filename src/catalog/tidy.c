@@ -12,13 +12,13 @@
  */
 #include "postgres.h"
 
-#include "commands/tablecmds.h"
-#include "stream/file.h"
-#include "stream/scrub.h"
-#include "miscadmin.h"
 #include "catalog/tidy.h"
+#include "commands/tablecmds.h"
+#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "storage/lock.h"
+#include "stream/file.h"
+#include "stream/scrub.h"
 #include "util/pause.h"
 #include "util/subtransaction.h"
 

@@ -10,16 +10,16 @@
  */
 #include "postgres.h"
 
-#include "commands/defrem.h"
 #include "access/xact.h"
+#include "catalog/visit.h"
+#include "commands/defrem.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "catalog/visit.h"
 #include "storage/lmgr.h"
 #include "util/catalog_rows.h"
-#include "utils/lsyscache.h"
 #include "util/pause.h"
 #include "util/subtransaction.h"
+#include "utils/lsyscache.h"
 
 /* How long one statement waits for locked streams, all of them together. */
 #define PATIENCE_MS 250

@@ -19,13 +19,12 @@
 #include "consumer/progress.h"
 #include "consumer/tend.h"
 #include "format/clock.h"
+#include "miscadmin.h"
 #include "stream/measure.h"
 #include "stream/upkeep.h"
-#include "miscadmin.h"
-#include "utils/snapmgr.h"
-
 #include "util/fault.h"
 #include "util/seq_set.h"
+#include "utils/snapmgr.h"
 
 /* A claim that has an event reads at most this much further, or its share. */
 #define MIN_LOOKAHEAD_EVENTS 4096
@@ -168,7 +167,8 @@ new_lease_id(const PartitionRow *row)
 		   row->part;
 }
 
-/* Lease the claim's events.  The caller has set the lease's through and line.
+/*
+ * Lease the claim's events.  The caller has set the lease's through and line.
  */
 static void
 grant_lease(Claim *claim, PartitionRow *row, int64 id, int32 failures)
@@ -211,7 +211,8 @@ gather_line(Claim *claim, const HeldRow *first)
 	row_scan_end(&scan);
 }
 
-/* Lease the line whose retry is due first.  An event that failed comes alone.
+/*
+ * Lease the line whose retry is due first.  An event that failed comes alone.
  */
 static void
 lease_from_hold(Claim *claim, PartitionRow *row)
@@ -383,7 +384,8 @@ next_work(Claim *claim)
 	return part;
 }
 
-/* Move an event to the hold behind its key, or make the partition wait for it.
+/*
+ * Move an event to the hold behind its key, or make the partition wait for it.
  */
 static bool
 divert(Claim *claim, PartitionRow *row, const StoredEvent *stored, int64 lease)
@@ -535,7 +537,8 @@ settle_gap(Claim *claim)
 	search_clear_gap(&claim->search);
 }
 
-/* Take the partition with the oldest work, unless the search must be repeated.
+/*
+ * Take the partition with the oldest work, unless the search must be repeated.
  */
 static PartitionRow *
 take_work(Claim *claim, bool may_cross_gap)
@@ -742,7 +745,8 @@ is_abandoned(const Claim *claim, const PartitionRow *row)
 		   !row->head.contended;
 }
 
-/* As is_free, once a claim has ended the partition's lease if it has expired.
+/*
+ * As is_free, once a claim has ended the partition's lease if it has expired.
  */
 static bool
 would_be_free(Search *search, const PartitionRow *row)

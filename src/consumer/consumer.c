@@ -12,14 +12,15 @@
 #include "access/xlog.h"
 #include "common/pg_prng.h"
 #include "consumer/consumer.h"
-#include "stream/upkeep.h"
 #include "miscadmin.h"
+#include "stream/upkeep.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-/* The lowest position after which the list has a loss beyond excused_through.
+/*
+ * The lowest position after which the list has a loss beyond excused_through.
  */
 static int64
 before_first_loss(const LossList *list, int64 excused_through, int64 position)
@@ -262,8 +263,10 @@ consumer_begin_run(Consumer *consumer, int64 position)
 	row->acked_seq = position;
 	rows_store_consumer(consumer);
 
-	/* A plain consumer's too, or the views could not see its first delivery
-	 * begin. */
+	/*
+	 * A plain consumer's too, or the views could not see its first delivery
+	 * begin.
+	 */
 	for (int part = 0; part < Max(1, row->partitions); part++)
 	{
 		PartitionRow blank;

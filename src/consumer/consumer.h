@@ -5,9 +5,9 @@
 #ifndef SR_CONSUMER_CONSUMER_H
 #define SR_CONSUMER_CONSUMER_H
 
+#include "catalog/open.h"
 #include "consumer/rows.h"
 #include "read/deliver.h"
-#include "catalog/open.h"
 
 /* What the caller means to do with a consumer. */
 typedef enum ConsumerUse

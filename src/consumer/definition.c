@@ -25,6 +25,7 @@
 #include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
+#include "catalog/open.h"
 #include "catalog/pg_authid.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_policy.h"
@@ -35,8 +36,9 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "read/partition.h"
-#include "catalog/open.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/float.h"
@@ -45,9 +47,6 @@
 #include "utils/lsyscache.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
-
-#include "util/catalog_rows.h"
-#include "util/compat.h"
 
 /* The last field of an advisory lock's tag; SQL's own locks use 1 and 2. */
 #define CONSUMER_LOCK_FIELD 0x5352
@@ -131,7 +130,8 @@ definition_unlock(const Definition *def, int what, LOCKMODE mode)
 	CurrentResourceOwner = owner;
 }
 
-/* The process that has one of a consumer's locks to itself, if another; or 0.
+/*
+ * The process that has one of a consumer's locks to itself, if another; or 0.
  */
 int
 definition_lock_holder(const Definition *def, int what)

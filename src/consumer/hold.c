@@ -18,15 +18,14 @@
 #include "common/hashfn.h"
 #include "consumer/hold.h"
 #include "format/clock.h"
-#include "stream/store.h"
+#include "format/erasure.h"
 #include "read/partition.h"
+#include "storage/origin_mark.h"
+#include "stream/store.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
-
-#include "format/erasure.h"
-#include "storage/origin_mark.h"
-#include "util/compat.h"
 
 /* About what a row and its index entries take, besides the event. */
 #define ROW_OVERHEAD_BYTES 300
@@ -195,7 +194,8 @@ pattern_for(const Consumer *consumer, int part)
 					 .shelf = shelf_of(consumer, part)};
 }
 
-/* Scan the first events of a partition's lines, parked or not, by retry time.
+/*
+ * Scan the first events of a partition's lines, parked or not, by retry time.
  */
 void
 hold_scan_place(RowScan *scan, Consumer *consumer, int part, HeldPlace place)
@@ -514,8 +514,10 @@ delete_row(Consumer *consumer, PartitionRow *row, HeldRow *held, List *lines)
 	return lappend(lines, line);
 }
 
-/* Bring the next event of each of delete_row's lines forward, to be claimed
- * now. */
+/*
+ * Bring the next event of each of delete_row's lines forward, to be claimed
+ * now.
+ */
 static void
 close_ranks(Consumer *consumer, PartitionRow *row, List *lines)
 {

@@ -20,11 +20,10 @@
 #include "consumer/letter.h"
 #include "consumer/search.h"
 #include "format/clock.h"
-#include "stream/upkeep.h"
 #include "mb/pg_wchar.h"
-#include "utils/timestamp.h"
-
+#include "stream/upkeep.h"
 #include "util/seq_set.h"
+#include "utils/timestamp.h"
 
 #define MAX_ERROR_BYTES 1000
 
@@ -309,8 +308,10 @@ fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
 	}
 }
 
-/* The room that a list of StoredEvent needs in the hold.  No hold fits a
- * barrier. */
+/*
+ * The room that a list of StoredEvent needs in the hold.  No hold fits a
+ * barrier.
+ */
 int64
 lease_hold_bytes(List *events)
 {

@@ -17,22 +17,21 @@
 #include "common/cryptohash.h"
 #include "common/sha2.h"
 #include "consumer/letter.h"
-#include "stream/store.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "port/pg_bswap.h"
 #include "publish/pending.h"
 #include "storage/lmgr.h"
 #include "storage/origin_mark.h"
-#include "utils/builtins.h"
-#include "utils/json.h"
-#include "utils/memutils.h"
-#include "utils/timestamp.h"
-
+#include "stream/store.h"
 #include "util/compat.h"
 #include "util/json_check.h"
 #include "util/json_members.h"
 #include "util/json_string.h"
+#include "utils/builtins.h"
+#include "utils/json.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 /*
  * A consumer keeps a row for each event that its dead-letter stream has, and
@@ -99,7 +98,8 @@ append_member(StringInfo json, const char *name, const char *value)
 		appendStringInfoString(json, "null");
 }
 
-/* Write a letter up to its event's payload.  Returns the type to write that as.
+/*
+ * Write a letter up to its event's payload.  Returns the type to write that as.
  */
 static Oid
 begin_letter(StringInfo json, const Consumer *consumer,
@@ -189,8 +189,10 @@ hash_text(pg_cryptohash_ctx *context, const char *text, int bytes)
 	check_hash(context, pg_cryptohash_update(context, (const uint8 *) "", 1));
 }
 
-/* The digest of an event whose payload is text.  As text, the numbers in its
- * headers can take 100 MB. */
+/*
+ * The digest of an event whose payload is text.  As text, the numbers in its
+ * headers can take 100 MB.
+ */
 static bytea *
 digest_of(const Event *event)
 {
@@ -404,7 +406,8 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 							mark ? text_to_cstring(mark) : NULL);
 }
 
-/* The row that vouches for a letter which claims to be of event seq, or NULL.
+/*
+ * The row that vouches for a letter which claims to be of event seq, or NULL.
  */
 LetterRow *
 letter_find_record(Consumer *consumer, const StoredEvent *letter, int64 seq)

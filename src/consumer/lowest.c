@@ -60,7 +60,8 @@ note_uncommitted(Oid stream, LowestAck *lowest)
 	lowest->uncommitted = lowest->position;
 }
 
-/* The position before the oldest event that the consumer needs the stream for.
+/*
+ * The position before the oldest event that the consumer needs the stream for.
  */
 static int64
 position_of(StateCopy *copy, Consumer *consumer)

@@ -18,21 +18,20 @@
 #include "consumer/manage.h"
 #include "consumer/plain.h"
 #include "consumer/progress.h"
-#include "stream/ack_horizon.h"
-#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "parser/parse_func.h"
 #include "storage/lmgr.h"
+#include "stream/ack_horizon.h"
+#include "stream/upkeep.h"
 #include "tcop/utility.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/acl.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
 #include "utils/timestamp.h"
-
-#include "util/catalog_rows.h"
-#include "util/compat.h"
 
 /* What one role may have on a stream that it does not own. */
 #define MAX_GUEST_CONSUMERS 1000
@@ -111,7 +110,8 @@ manage_handler_gains_nothing(const Definition *def)
 	return compat_can_set_role(function_owner(def->handler), def->owner);
 }
 
-/* The function of that name or signature, if the consumer's owner may call it.
+/*
+ * The function of that name or signature, if the consumer's owner may call it.
  */
 static Oid
 find_handler(const Definition *def, const char *name)
@@ -352,7 +352,8 @@ copy_for_move(StateCopy *copy, Stream *stream)
 	copy_take_for_reading(copy, stream);
 }
 
-/* The oldest events may have gone just before the consumer came to hold them.
+/*
+ * The oldest events may have gone just before the consumer came to hold them.
  */
 static void
 place_again(Consumer *consumer, Destination to)
@@ -562,7 +563,8 @@ forget_redriven(Consumer *consumer)
 	rows_store_consumer(consumer);
 }
 
-/* The consumer is open for USE_ALTER, or to change partitions for USE_MANAGE.
+/*
+ * The consumer is open for USE_ALTER, or to change partitions for USE_MANAGE.
  */
 void
 manage_alter(Consumer *consumer, const ConsumerOptions *options)

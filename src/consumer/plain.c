@@ -11,12 +11,11 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "consumer/plain.h"
+#include "miscadmin.h"
 #include "stream/measure.h"
 #include "stream/upkeep.h"
-#include "miscadmin.h"
-#include "utils/guc.h"
-
 #include "util/seq_set.h"
+#include "utils/guc.h"
 
 /* A sink that collects the numbers of events on their way to another. */
 typedef struct Witness

@@ -16,12 +16,11 @@
 
 #include "consumer/hold.h"
 #include "consumer/progress.h"
-#include "stream/upkeep.h"
 #include "miscadmin.h"
-#include "utils/memutils.h"
-
+#include "stream/upkeep.h"
 #include "util/pause.h"
 #include "util/seq_set.h"
+#include "utils/memutils.h"
 
 #define MAX_LOCK_TRIES 50
 #define LOCK_RETRY_USECS 200

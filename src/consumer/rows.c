@@ -10,8 +10,8 @@
 #include <math.h>
 
 #include "consumer/rows.h"
-#include "stream/ack_horizon.h"
 #include "miscadmin.h"
+#include "stream/ack_horizon.h"
 #include "utils/timestamp.h"
 
 /* drain_rate is an exponential average with this time constant. */
@@ -283,7 +283,8 @@ partition_store(Consumer *consumer, PartitionRow *row)
 					  partition_attention(row));
 }
 
-/* Record a loss in a partition that is about to be stored, for a claim to tell.
+/*
+ * Record a loss in a partition that is about to be stored, for a claim to tell.
  */
 void
 partition_lose(Consumer *consumer, PartitionRow *row, const LossList *losses)

@@ -14,21 +14,20 @@
 #include "access/heapam.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "catalog/open.h"
 #include "catalog/pg_am.h"
 #include "common/hashfn.h"
 #include "consumer/table.h"
 #include "miscadmin.h"
-#include "catalog/open.h"
 #include "storage/bufmgr.h"
+#include "util/compat.h"
+#include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-
-#include "util/compat.h"
-#include "util/extension.h"
 
 #define MAX_ROW_BYTES 512
 #define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
@@ -205,7 +204,8 @@ row_to_values(const Table *table, const void *row, Datum *values, bool *nulls)
 	}
 }
 
-/* Bring a field of that type within limits.  Evaluates to whether it was not.
+/*
+ * Bring a field of that type within limits.  Evaluates to whether it was not.
  */
 #define Clamp(type, row, column, min, max) \
 	(!(Field(type, row, column) >= (min) && \

@@ -165,7 +165,8 @@ bury_held(Consumer *consumer, PartitionRow *row)
 	}
 }
 
-/* Bury or hold the event that is parked in the stream, if either is possible.
+/*
+ * Bury or hold the event that is parked in the stream, if either is possible.
  */
 static void
 clear_the_way(Consumer *consumer, PartitionRow *row)

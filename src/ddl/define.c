@@ -6,27 +6,26 @@
 
 #include "access/reloptions.h"
 #include "access/xact.h"
-#include "ddl/define.h"
+#include "catalog/dropped_names.h"
+#include "catalog/lifecycle.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_proc.h"
-#include "stream/restore.h"
+#include "catalog/restoring.h"
+#include "catalog/visit.h"
+#include "consumer/repair.h"
+#include "consumer/table.h"
+#include "ddl/define.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "parser/parse_func.h"
-#include "stream/reservation.h"
-#include "consumer/repair.h"
-#include "consumer/table.h"
-#include "stream/ack_horizon.h"
-#include "catalog/dropped_names.h"
-#include "catalog/lifecycle.h"
-#include "catalog/restoring.h"
 #include "publish/pending.h"
+#include "stream/ack_horizon.h"
+#include "stream/reservation.h"
+#include "stream/restore.h"
 #include "stream/upkeep.h"
-#include "catalog/visit.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/syscache.h"
-
-#include "util/compat.h"
 
 static bool
 has_option(List *options, const char *name)
@@ -98,8 +97,10 @@ give_back_memory(Stream *stream, void *arg)
 	upkeep_stream(stream, true);
 }
 
-/* A stream that has shrunk keeps its memory until its next upkeep, which this
- * brings forward. */
+/*
+ * A stream that has shrunk keeps its memory until its next upkeep, which this
+ * brings forward.
+ */
 static void
 reclaim_memory(void)
 {
@@ -174,8 +175,10 @@ define_default_compression(bool durable)
 					(Node *) makeString(pstrdup(codec_names[CODEC_LZ4])), -1));
 }
 
-/* The stream's options as this transaction has them, with those of set and
- * without those of reset. */
+/*
+ * The stream's options as this transaction has them, with those of set and
+ * without those of reset.
+ */
 static List *
 changed_options(const Stream *stream, List *set, List *reset,
 				StreamSettings *settings)
@@ -205,8 +208,10 @@ changed_options(const Stream *stream, List *set, List *reset,
 	return options;
 }
 
-/* Let the stream lose the events up to seq when the transaction commits, and
- * close it. */
+/*
+ * Let the stream lose the events up to seq when the transaction commits, and
+ * close it.
+ */
 static void
 trim(Stream *stream, int64 seq)
 {
@@ -248,7 +253,8 @@ define_alter(const char *name, List *set, List *reset)
 		report_fixed_setting(&stream, OPTION_TRIMMED_THROUGH,
 							 "Use stream_ring.trim_stream.");
 
-	/* A follower's numbers start afresh, so no earlier trim may apply to them.
+	/*
+	 * A follower's numbers start afresh, so no earlier trim may apply to them.
 	 */
 	if (has_option(set, "following"))
 		reset = list_concat_copy(reset, position_options(0));

@@ -5,28 +5,28 @@
  * A stream is a table to the server, and most of what can be done to a table
  * would break it or be bypassed by read().  Ahead of a command, this takes over
  * options and TRUNCATE, and refuses what is not known to work.  The objects
- *that the server reports meanwhile show what no single statement does: every
- *way to make a relation of this access method, to inherit from one, and to drop
- *one.
+ * that the server reports meanwhile show what no single statement does: every
+ * way to make a relation of this access method, to inherit from one, and to
+ * drop one.
  */
 #include "postgres.h"
 
 #include "access/relation.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "ddl/define.h"
-#include "ddl/guard.h"
-#include "scan/tableam.h"
 #include "catalog/dependency.h"
+#include "catalog/lifecycle.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_inherits.h"
+#include "catalog/shape.h"
 #include "commands/defrem.h"
-#include "transfer/save_ids.h"
+#include "ddl/define.h"
+#include "ddl/guard.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
-#include "catalog/lifecycle.h"
-#include "catalog/shape.h"
+#include "scan/tableam.h"
+#include "transfer/save_ids.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "util/extension.h"

@@ -15,15 +15,15 @@
 #include "access/reloptions.h"
 #include "access/table.h"
 #include "access/xact.h"
-#include "ddl/unloaded.h"
 #include "catalog/open.h"
 #include "catalog/shape.h"
+#include "ddl/unloaded.h"
 #include "storage/lmgr.h"
+#include "util/catalog_rows.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "util/catalog_rows.h"
 
 /* Relations whose definition has changed, by this transaction or another. */
 static List *changed;

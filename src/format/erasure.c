@@ -59,7 +59,8 @@ overwrite(const Erasure *erasure, const Event *event, char *out, size_t bytes)
 	int written;
 	char *head;
 
-	/* The first number gives the padding's length, and takes from it in turn.
+	/*
+	 * The first number gives the padding's length, and takes from it in turn.
 	 */
 	while ((written = varint_encode((uint32) (rest - first_bytes) << 1 | 1,
 									first)) > first_bytes)
@@ -89,8 +90,10 @@ blank(char *from, const char *to)
 	return changed;
 }
 
-/* raw has the batch's events.  Returns how many changed, or -1 if they do not
- * parse. */
+/*
+ * raw has the batch's events.  Returns how many changed, or -1 if they do not
+ * parse.
+ */
 int
 erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 {
@@ -118,8 +121,10 @@ erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 	return changed;
 }
 
-/* Take the padding out of a batch's erased events.  Returns the bytes that are
- * left. */
+/*
+ * Take the padding out of a batch's erased events.  Returns the bytes that are
+ * left.
+ */
 static uint32
 squeeze(const BatchHeader *header, const char *raw, char *out)
 {

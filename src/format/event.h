@@ -93,8 +93,10 @@ varint_encode(uint32 value, char *out)
 	return bytes;
 }
 
-/* Add a byte to the number that ends at that offset, without changing its
- * value. */
+/*
+ * Add a byte to the number that ends at that offset, without changing its
+ * value.
+ */
 static inline int
 varint_lengthen(char *out, int end)
 {

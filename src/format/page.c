@@ -7,8 +7,8 @@
  */
 #include "c.h"
 
-#include "storage/bufpage.h"
 #include "format/page.h"
+#include "storage/bufpage.h"
 
 #define VERSION_OFFSET 24
 #define CHECK_OFFSET 26

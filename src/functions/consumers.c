@@ -11,10 +11,9 @@
 #include "consumer/repair.h"
 #include "functions/early_stop.h"
 #include "read/partition.h"
-#include "value/label.h"
-#include "value/event_rows.h"
-
 #include "util/compat.h"
+#include "value/event_rows.h"
+#include "value/label.h"
 
 #define DEFAULT_CLAIM_EVENTS 100
 #define DEFAULT_LEASE_SECONDS 30

@@ -80,7 +80,8 @@ subquery_of(const PlanState *node, const PlanState *child)
 	return NULL;
 }
 
-/* A walker.  A CTE may have several readers, and one that takes all is enough.
+/*
+ * A walker.  A CTE may have several readers, and one that takes all is enough.
  */
 static bool
 visit_child(PlanState *child, void *arg)
@@ -428,7 +429,8 @@ early_stop_count_rows(const Run *run, ScanDirection direction)
 	}
 }
 
-/* Let the functions that a query calls find its plan, until early_stop_leave.
+/*
+ * Let the functions that a query calls find its plan, until early_stop_leave.
  */
 void
 early_stop_enter(Run *run, QueryDesc *query, uint64 count)
@@ -454,7 +456,8 @@ early_stop_check_query(const QueryDesc *query)
 			report_early_stop(((Debt *) lfirst(cell))->consumer);
 }
 
-/* The error that a query ended with may have been caught, but its ack stands.
+/*
+ * The error that a query ended with may have been caught, but its ack stands.
  */
 void
 early_stop_pre_commit(void)

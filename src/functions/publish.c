@@ -4,12 +4,12 @@
  */
 #include "postgres.h"
 
+#include "publish/pending.h"
 #include "stream/append.h"
 #include "value/args.h"
+#include "value/event_rows.h"
 #include "value/headers.h"
 #include "value/label.h"
-#include "publish/pending.h"
-#include "value/event_rows.h"
 
 PG_FUNCTION_INFO_V1(sr_publish);
 PG_FUNCTION_INFO_V1(sr_publish_batch);

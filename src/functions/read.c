@@ -7,12 +7,11 @@
 #include "access/xact.h"
 #include "functions/read.h"
 #include "functions/waits.h"
-#include "stream/upkeep.h"
 #include "read/quiet.h"
+#include "stream/upkeep.h"
+#include "util/compat.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-
-#include "util/compat.h"
 #include "value/headers.h"
 
 /* Leaves room in a value of 1 GB for one more event, or for escapes. */

@@ -10,14 +10,13 @@
  */
 #include "postgres.h"
 
-#include "functions/read.h"
-#include "functions/read_scan.h"
-#include "scan/scan.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_language.h"
 #include "catalog/pg_proc.h"
 #include "executor/executor.h"
+#include "functions/read.h"
+#include "functions/read_scan.h"
 #include "miscadmin.h"
 #include "nodes/extensible.h"
 #include "nodes/makefuncs.h"
@@ -27,11 +26,11 @@
 #include "optimizer/planmain.h"
 #include "optimizer/restrictinfo.h"
 #include "parser/parse_relation.h"
+#include "scan/scan.h"
+#include "util/compat.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
-
-#include "util/compat.h"
 
 #define SCAN_NAME "Stream Read"
 

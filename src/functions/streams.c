@@ -10,25 +10,24 @@
 #include "access/relation.h"
 #include "access/reloptions.h"
 #include "access/xact.h"
-#include "common/hashfn.h"
-#include "value/args.h"
-#include "ddl/define.h"
 #include "capture/catalog.h"
-#include "value/label.h"
 #include "catalog/namespace.h"
 #include "catalog/restoring.h"
 #include "commands/event_trigger.h"
+#include "common/hashfn.h"
+#include "ddl/define.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "parser/parser.h"
-#include "storage/lmgr.h"
 #include "read/verify.h"
+#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "value/args.h"
+#include "value/label.h"
 
 PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
@@ -71,7 +70,8 @@ options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
 		if (names[i] == NULL || value.isnull)
 			continue;
 
-		/* The types of these arguments are float8 and int8 under other names.
+		/*
+		 * The types of these arguments are float8 and int8 under other names.
 		 */
 		if (value.type >= FirstNormalObjectId)
 			value.type =
@@ -289,12 +289,16 @@ run_alter(const char *name, List *set, List *reset)
 	AlterTableCmd *change = makeNode(AlterTableCmd);
 	ListCell *cell;
 
-	/* This gives the errors of a missing stream or right in the words of
-	 * streams. */
+	/*
+	 * This gives the errors of a missing stream or right in the words of
+	 * streams.
+	 */
 	Oid relid = stream_lookup(name, STREAM_ALTER, false);
 
-	/* One subcommand carries the resets too, so that the result is judged as a
-	 * whole. */
+	/*
+	 * One subcommand carries the resets too, so that the result is judged as a
+	 * whole.
+	 */
 	change->subtype = AT_SetRelOptions;
 	change->def = (Node *) list_concat_copy(set, reset);
 	command->relation = makeRangeVar(STREAM_SCHEMA, pstrdup(name), -1);
@@ -337,7 +341,8 @@ sr_alter_stream(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* Not run as a command, which could not be while a query has the stream open.
+/*
+ * Not run as a command, which could not be while a query has the stream open.
  */
 Datum
 sr_trim_stream(PG_FUNCTION_ARGS)

@@ -10,15 +10,15 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "value/args.h"
-#include "value/headers.h"
-#include "value/payload.h"
-#include "functions/waits.h"
 #include "catalog/pg_type.h"
+#include "functions/waits.h"
 #include "tcop/pquery.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
+#include "value/args.h"
+#include "value/headers.h"
+#include "value/payload.h"
 
 #define DEFAULT_WAIT_SECONDS 10
 

@@ -14,11 +14,11 @@
 
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
-#include "handler/roster.h"
-#include "stream/reservation.h"
-#include "miscadmin.h"
 #include "catalog/visit.h"
+#include "handler/roster.h"
+#include "miscadmin.h"
 #include "storage/shmem.h"
+#include "stream/reservation.h"
 #include "util/background.h"
 #include "utils/lsyscache.h"
 

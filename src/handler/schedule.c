@@ -25,11 +25,11 @@
 #include "handler/crashes.h"
 #include "handler/roster.h"
 #include "handler/schedule.h"
-#include "stream/registry.h"
 #include "miscadmin.h"
 #include "replication/syncrep.h"
 #include "storage/ipc.h"
 #include "storage/procarray.h"
+#include "stream/registry.h"
 #include "util/background.h"
 #include "utils/memutils.h"
 

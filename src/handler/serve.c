@@ -22,11 +22,10 @@
 #include "storage/ipc.h"
 #include "storage/sinval.h"
 #include "util/background.h"
+#include "util/compat.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
-
-#include "util/compat.h"
 
 /* A turn ends with the first call to end after this long. */
 #define TURN_MS 100
@@ -43,7 +42,8 @@ static Job job; /* a private copy, during a turn */
 static bool in_turn;
 static TimeoutId lock_timer;
 
-/* Take the roster's lock.  Returns NULL if a new launcher has taken the seat.
+/*
+ * Take the roster's lock.  Returns NULL if a new launcher has taken the seat.
  */
 static Seat *
 lock_seat(void)

@@ -7,13 +7,12 @@
  */
 #include "postgres.h"
 
-#include "catalog/dependency.h"
-#include "catalog/pg_database.h"
-#include "catalog/pg_trigger.h"
-
 #include "capture/capture.h"
 #include "capture/restore_order.h"
+#include "catalog/dependency.h"
 #include "catalog/lifecycle.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_trigger.h"
 #include "ddl/unloaded.h"
 #include "hooks/hooks.h"
 #include "hooks/utility.h"

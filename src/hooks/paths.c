@@ -4,11 +4,10 @@
  */
 #include "postgres.h"
 
-#include "optimizer/paths.h"
-
 #include "catalog/open.h"
 #include "functions/read_scan.h"
 #include "hooks/hooks.h"
+#include "optimizer/paths.h"
 #include "scan/planner.h"
 #include "scan/scan_node.h"
 

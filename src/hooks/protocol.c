@@ -4,10 +4,10 @@
  *
  * Some drivers, such as asyncpg, ask the server for each parameter's type and
  * refuse to send a number to a type that they do not know.  Sizes, counts and
- * durations have types of our own, so that '64MB' can be typed
- *(value/quantity.c). Their binary form is that of bigint or double precision,
- *so we answer with those.  The parameter itself keeps its type, and still takes
- *'64MB' from a driver that sends text.
+ * durations have types of our own (value/quantity.c), so that '64MB' can be
+ * typed.  Their binary form is that of bigint or double precision, so we answer
+ * with those.  The parameter itself keeps its type, and still takes '64MB' from
+ * a driver that sends text.
  *
  * A domain would be understood by such drivers, but the server reads a domain's
  * values with its base type's input function.
@@ -18,13 +18,14 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
-#include "libpq/libpq.h"
-#include "stream/stream.h"
-#include "port/pg_bswap.h"
-#include "utils/syscache.h"
 #include "hooks/hooks.h"
+#include "libpq/libpq.h"
+#include "port/pg_bswap.h"
+#include "stream/stream.h"
+#include "utils/syscache.h"
 
-/* The protocol's message: a 16-bit count, and then an OID for each parameter.
+/*
+ * The protocol's message: a 16-bit count, and then an OID for each parameter.
  */
 #define PARAMETER_DESCRIPTION 't'
 

@@ -4,12 +4,11 @@
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-#include "storage/ipc.h"
-
 #include "consumer/hints.h"
 #include "handler/roster.h"
 #include "hooks/hooks.h"
+#include "miscadmin.h"
+#include "storage/ipc.h"
 #include "storage/pool.h"
 #include "stream/registry.h"
 #include "stream/wake.h"

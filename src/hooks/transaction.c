@@ -3,13 +3,11 @@
  *	  What happens when a transaction or a subtransaction ends.
  *
  * Whatever can fail happens at pre-commit.  The steps after a commit or an
- *abort raise no error and open nothing.
+ * abort raise no error and open nothing.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "utils/resowner.h"
-
 #include "capture/gate.h"
 #include "capture/order.h"
 #include "capture/statement.h"
@@ -23,13 +21,15 @@
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/append.h"
+#include "utils/resowner.h"
 
 static void
 pre_commit(void)
 {
 	early_stop_pre_commit();
 
-	/* Captured changes are sorted, and wait for backfills, before being stored.
+	/*
+	 * Captured changes are sorted, and wait for backfills, before being stored.
 	 */
 	order_pre_commit();
 	pending_hand_over();
@@ -37,7 +37,8 @@ pre_commit(void)
 	/* Writers need not wait for a backfill's commit to reach the disk. */
 	gate_open();
 
-	/* This asks whether anything else was logged, so it follows all that logs.
+	/*
+	 * This asks whether anything else was logged, so it follows all that logs.
 	 */
 	plain_commit_notes_lazily();
 	if (!registry_available())

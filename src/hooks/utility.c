@@ -4,13 +4,12 @@
  */
 #include "postgres.h"
 
-#include "tcop/utility.h"
-
 #include "capture/restore_order.h"
 #include "catalog/restoring.h"
 #include "hooks/hooks.h"
 #include "hooks/utility.h"
 #include "migration/command.h"
+#include "tcop/utility.h"
 #include "worker/make_way.h"
 
 /* The arguments of ProcessUtility. */

@@ -17,7 +17,8 @@ typedef struct CommandNotes
 	StreamCommand streams;
 } CommandNotes;
 
-/* Of the innermost command; NULL if none is running, or it loaded the library.
+/*
+ * Of the innermost command; NULL if none is running, or it loaded the library.
  */
 extern CommandNotes *utility_notes;
 

@@ -9,23 +9,22 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "capture/catalog.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaddress.h"
+#include "catalog/open.h"
 #include "catalog/pg_cast.h"
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
-#include "miscadmin.h"
-#include "utils/memutils.h"
-#include "utils/snapmgr.h"
-
-#include "capture/catalog.h"
 #include "migration/command.h"
 #include "migration/migration.h"
 #include "migration/table_shape.h"
-#include "catalog/open.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 /* A command that is running.  Its notes are in TopTransactionContext. */
 typedef struct Running

@@ -20,26 +20,25 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xlog.h"
+#include "capture/catalog.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
+#include "catalog/open.h"
 #include "catalog/pg_am.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_extension.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_type.h"
+#include "catalog/restoring.h"
 #include "commands/extension.h"
+#include "migration/coverage.h"
 #include "miscadmin.h"
+#include "util/catalog_rows.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
-
-#include "capture/catalog.h"
-#include "catalog/open.h"
-#include "catalog/restoring.h"
-#include "migration/coverage.h"
-#include "util/catalog_rows.h"
 
 /* Why some rows would pass no trigger.  The cause is NULL if none would. */
 typedef struct Unseen
@@ -369,7 +368,8 @@ coverage_before_backfill(Feed feed)
 	}
 }
 
-/* For the view captures: why a table's capture cannot see every row, or NULL.
+/*
+ * For the view captures: why a table's capture cannot see every row, or NULL.
  */
 Datum
 sr_unseen_rows(PG_FUNCTION_ARGS)

@@ -5,8 +5,8 @@
 #ifndef SR_MIGRATION_COVERAGE_H
 #define SR_MIGRATION_COVERAGE_H
 
-#include "migration/table_shape.h"
 #include "migration/feed.h"
+#include "migration/table_shape.h"
 
 #define CAUSE_EMPTIED \
 	"a crash, a failover or a restore may have emptied an unlogged table"

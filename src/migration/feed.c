@@ -14,20 +14,19 @@
  */
 #include "postgres.h"
 
+#include "catalog/open.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "executor/spi.h"
+#include "migration/feed.h"
 #include "miscadmin.h"
+#include "row_json/row_json_settings.h"
+#include "util/compat.h"
+#include "util/extension.h"
 #include "utils/builtins.h"
 #include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-
-#include "migration/feed.h"
-#include "catalog/open.h"
-#include "row_json/row_json_settings.h"
-#include "util/compat.h"
-#include "util/extension.h"
 
 #define TEXT_ARGUMENTS 4
 
@@ -183,7 +182,8 @@ feed_begin(Feed feed)
 		   NULL;
 }
 
-/* The table's present name is the one meant, whatever has taken an earlier one.
+/*
+ * The table's present name is the one meant, whatever has taken an earlier one.
  */
 void
 feed_confirm_name(Feed feed)

@@ -6,14 +6,13 @@
 
 #include "catalog/pg_class.h"
 #include "catalog/pg_inherits.h"
+#include "migration/locks.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
-#include "utils/lsyscache.h"
-#include "utils/timestamp.h"
-
-#include "migration/locks.h"
 #include "util/catalog_rows.h"
 #include "util/subtransaction.h"
+#include "utils/lsyscache.h"
+#include "utils/timestamp.h"
 
 /* Work that takes less than this is taken not to have waited. */
 #define UNNOTICED_MS 10

@@ -17,18 +17,17 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
+#include "capture/truncate.h"
 #include "catalog/indexing.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
+#include "migration/mend_trigger.h"
+#include "migration/table_shape.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-
-#include "capture/truncate.h"
-#include "migration/mend_trigger.h"
-#include "migration/table_shape.h"
 
 /* Makes an option list the name, or not list it. */
 static void

@@ -21,13 +21,23 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
+#include "capture/event.h"
+#include "capture/order.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_enum.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
+#include "catalog/restoring.h"
 #include "commands/trigger.h"
+#include "migration/coverage.h"
+#include "migration/feed.h"
+#include "migration/locks.h"
+#include "migration/mend_trigger.h"
+#include "migration/migration.h"
+#include "migration/table_shape.h"
 #include "miscadmin.h"
+#include "publish/pending.h"
 #include "storage/lmgr.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
@@ -35,17 +45,6 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-
-#include "capture/event.h"
-#include "capture/order.h"
-#include "catalog/restoring.h"
-#include "migration/coverage.h"
-#include "migration/locks.h"
-#include "migration/migration.h"
-#include "migration/mend_trigger.h"
-#include "migration/table_shape.h"
-#include "migration/feed.h"
-#include "publish/pending.h"
 
 /* How long one command waits, in all, for other roles' tables and streams. */
 #define PATIENCE_MS 250
@@ -90,7 +89,8 @@ typedef struct Touched
 	List *triggers;
 } Touched;
 
-/* Adds the columns of a type to one list, and the types made of it to another.
+/*
+ * Adds the columns of a type to one list, and the types made of it to another.
  */
 static void
 find_users_of_type(Oid type, List **columns, List **types)
@@ -228,7 +228,8 @@ columns_in(List *columns, Oid relid)
 	return attnums;
 }
 
-/* Takes no lock.  The stream is InvalidOid if the command has dropped it too.
+/*
+ * Takes no lock.  The stream is InvalidOid if the command has dropped it too.
  */
 static Feed
 feed_of(const CaptureTrigger *trigger)
@@ -402,8 +403,10 @@ trigger_enabled(Migration *migration, CaptureTrigger *trigger)
 		add_news(migration, trigger, NULL, cause);
 }
 
-/* A trigger of capture_table's is still there.  Of a partition, only its rows
- * are anyone's business. */
+/*
+ * A trigger of capture_table's is still there.  Of a partition, only its rows
+ * are anyone's business.
+ */
 static void
 trigger_kept(Migration *migration, const Touched *table,
 			 const CaptureTrigger *old, CaptureTrigger *trigger)

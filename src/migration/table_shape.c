@@ -9,25 +9,24 @@
 #include "postgres.h"
 
 #include "access/relation.h"
+#include "capture/plan.h"
 #include "catalog/namespace.h"
+#include "catalog/open.h"
 #include "catalog/pg_attrdef.h"
 #include "catalog/pg_index.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
+#include "catalog/restoring.h"
+#include "migration/table_shape.h"
+#include "row_json/row_json_settings.h"
 #include "storage/bufmgr.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-
-#include "capture/plan.h"
-#include "catalog/open.h"
-#include "catalog/restoring.h"
-#include "migration/table_shape.h"
-#include "row_json/row_json_settings.h"
-#include "util/compat.h"
 
 /*
  * A registered snapshot of the catalogs as they now are, with what this

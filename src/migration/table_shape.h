@@ -5,12 +5,11 @@
 #ifndef SR_MIGRATION_TABLE_SHAPE_H
 #define SR_MIGRATION_TABLE_SHAPE_H
 
+#include "capture/options.h"
 #include "catalog/pg_attribute.h"
 #include "lib/stringinfo.h"
-#include "utils/snapshot.h"
-
-#include "capture/options.h"
 #include "util/catalog_rows.h"
+#include "utils/snapshot.h"
 
 typedef struct TableShape
 {

@@ -11,9 +11,8 @@
 #include "consumer/tend.h"
 #include "format/clock.h"
 #include "monitor/consumer_state.h"
-#include "utils/backend_status.h"
-
 #include "util/compat.h"
+#include "utils/backend_status.h"
 
 /* When a process began its transaction; 0 if the server does not track that. */
 static TimestampTz

@@ -10,10 +10,10 @@
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
 #include "consumer/tend.h"
-#include "stream/evict.h"
 #include "miscadmin.h"
 #include "monitor/consumer_state.h"
 #include "monitor/observe.h"
+#include "stream/evict.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 

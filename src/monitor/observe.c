@@ -8,11 +8,11 @@
  */
 #include "postgres.h"
 
-#include "monitor/observe.h"
+#include "catalog/visit.h"
 #include "miscadmin.h"
+#include "monitor/observe.h"
 #include "stream/scrub.h"
 #include "stream/upkeep.h"
-#include "catalog/visit.h"
 
 PG_FUNCTION_INFO_V1(sr_left_out);
 PG_FUNCTION_INFO_V1(sr_scrub_error);

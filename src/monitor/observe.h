@@ -6,8 +6,8 @@
 #define SR_MONITOR_OBSERVE_H
 
 #include "stream/measure.h"
-#include "value/args.h"
 #include "stream/state_copy.h"
+#include "value/args.h"
 
 typedef void (*RowMaker)(Output *result, StateCopy *copy);
 

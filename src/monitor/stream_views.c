@@ -8,18 +8,18 @@
 
 #include <math.h>
 
-#include "stream/file.h"
-#include "monitor/observe.h"
-#include "storage/pool.h"
-#include "value/payload.h"
 #include "catalog/pg_type.h"
-#include "miscadmin.h"
-#include "storage/bufmgr.h"
-#include "worker/sample.h"
-#include "stream/upkeep.h"
 #include "catalog/visit.h"
+#include "miscadmin.h"
+#include "monitor/observe.h"
+#include "storage/bufmgr.h"
+#include "storage/pool.h"
+#include "stream/file.h"
+#include "stream/upkeep.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
+#include "value/payload.h"
+#include "worker/sample.h"
 
 PG_FUNCTION_INFO_V1(sr_stream_status);
 PG_FUNCTION_INFO_V1(sr_stream_depth);

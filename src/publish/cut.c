@@ -153,7 +153,8 @@ compress_smallest(Cutter *cutter, Codec *codec, size_t space)
 	return bytes;
 }
 
-/* Returns the events as they are to be stored: compressed if that saves room.
+/*
+ * Returns the events as they are to be stored: compressed if that saves room.
  */
 static const char *
 compress(Cutter *cutter)
@@ -309,8 +310,10 @@ gather(Cutter *cutter, const PendingCursor *cursor)
 	BatchHeader *header = &cutter->batch.header;
 	StringInfo copied = &cutter->copied;
 
-	/* A large event is alone in its batch, which is closed before the cursor
-	 * moves. */
+	/*
+	 * A large event is alone in its batch, which is closed before the cursor
+	 * moves.
+	 */
 	bool stays = cutter->cut->file == NULL ||
 				 cursor->encoded_bytes > cutter->limit.bytes;
 
@@ -351,7 +354,8 @@ note_origin(Cutter *cutter, const Event *event, const RestoreNote *note)
 		(header->lacks_origins || note->guessed) && !cutter->has_lookalike;
 }
 
-/* Add the cursor's event to a batch.  False if the budget has no room for it.
+/*
+ * Add the cursor's event to a batch.  False if the budget has no room for it.
  */
 static inline bool
 take_event(Cutter *cutter, const PendingCursor *cursor)

@@ -5,8 +5,8 @@
 #ifndef SR_PUBLISH_CUT_H
 #define SR_PUBLISH_CUT_H
 
-#include "stream/append.h"
 #include "publish/pending_events.h"
+#include "stream/append.h"
 
 typedef struct CutPlan
 {

@@ -8,16 +8,16 @@
  */
 #include "postgres.h"
 
-#include "stream/ack_horizon.h"
-#include "stream/dedupe.h"
-#include "stream/reservation.h"
-#include "stream/restore.h"
-#include "stream/store.h"
 #include "miscadmin.h"
 #include "publish/cut.h"
 #include "publish/hand_over.h"
 #include "publish/policy.h"
 #include "storage/lmgr.h"
+#include "stream/ack_horizon.h"
+#include "stream/dedupe.h"
+#include "stream/reservation.h"
+#include "stream/restore.h"
+#include "stream/store.h"
 #include "utils/memutils.h"
 
 static void
@@ -57,8 +57,10 @@ claim_ids(Stream *stream, const PendingEvents *events, int64 checked,
 	pending_cursor_end(&cursor);
 }
 
-/* What the event with that number had as a note, when it was restored into the
- * batch. */
+/*
+ * What the event with that number had as a note, when it was restored into the
+ * batch.
+ */
 static RestoreNote
 note_in(const BatchHeader *header, int64 seq, bool has_txn)
 {
@@ -167,8 +169,10 @@ plan_for_less(Stream *stream, const CutResult *result, Space room,
 		policy_report_full(stream, cut->needed,
 						   cut->needed.events + result->oversized);
 
-	/* A restore keeps all that it can: it may have been compressed better
-	 * before. */
+	/*
+	 * A restore keeps all that it can: it may have been compressed better
+	 * before.
+	 */
 	plan->tight = true;
 	if (!cut->restore)
 		plan->budget = room;

@@ -5,8 +5,8 @@
 #ifndef SR_PUBLISH_HAND_OVER_H
 #define SR_PUBLISH_HAND_OVER_H
 
-#include "stream/stream.h"
 #include "publish/pending_events.h"
+#include "stream/stream.h"
 
 extern void hand_over(Stream *stream, PendingEvents *events, int64 checked_ids);
 

@@ -9,18 +9,18 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "stream/ack_horizon.h"
-#include "stream/reservation.h"
+#include "catalog/lifecycle.h"
+#include "catalog/restoring.h"
 #include "miscadmin.h"
 #include "publish/hand_over.h"
 #include "publish/local_ids.h"
 #include "publish/pending.h"
 #include "publish/policy.h"
 #include "publish/session_headers.h"
-#include "catalog/lifecycle.h"
-#include "catalog/restoring.h"
 #include "replication/logicalworker.h"
 #include "storage/predicate.h"
+#include "stream/ack_horizon.h"
+#include "stream/reservation.h"
 #include "util/fault.h"
 #include "util/subtransaction.h"
 #include "utils/builtins.h"
@@ -245,7 +245,8 @@ pending_check_limits(Stream *stream, const Event *event)
 		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
 }
 
-/* Under reject, fail now if it is already certain that the events will not fit.
+/*
+ * Under reject, fail now if it is already certain that the events will not fit.
  */
 static void
 require_room(Stream *stream, const Pending *pending, int64 bytes, int64 events)
@@ -357,7 +358,8 @@ pending_capture(Stream *stream, const Event *event, const void *note,
 						  note ? note_bytes : 0};
 	int64 bytes;
 
-	/* The event of a row that a subscription brings is copied from there too.
+	/*
+	 * The event of a row that a subscription brings is copied from there too.
 	 */
 	if (stream->settings.following && IsLogicalWorker())
 		return;
@@ -461,8 +463,10 @@ pending_publish_undroppable(Stream *stream, const Event *event)
 	pending->events.totals.must_fit = true;
 }
 
-/* Add an event with the numbers and time that it had in a dump.  Its txn may be
- * 0. */
+/*
+ * Add an event with the numbers and time that it had in a dump.  Its txn may be
+ * 0.
+ */
 void
 pending_restore(Stream *stream, const StoredEvent *stored)
 {
@@ -512,8 +516,10 @@ pending_discard(Stream *stream)
 		local_ids_forget(pending->ids, PG_INT64_MAX);
 }
 
-/* Streams that may refuse come first, so that a refusal finds nothing evicted
- * yet. */
+/*
+ * Streams that may refuse come first, so that a refusal finds nothing evicted
+ * yet.
+ */
 static int
 compare_pendings(const ListCell *a, const ListCell *b)
 {
@@ -558,8 +564,10 @@ arrange(Stream *stream, const Pending *pending, PendingEvents *out)
 	out->totals.must_fit = pending->events.totals.must_fit;
 }
 
-/* Hand each event that the transaction has for the stream to the sink, in its
- * final order. */
+/*
+ * Hand each event that the transaction has for the stream to the sink, in its
+ * final order.
+ */
 void
 pending_list(Stream *stream,
 			 void (*emit)(void *sink, const Event *event, bool last),

@@ -5,11 +5,12 @@
 #ifndef SR_PUBLISH_PENDING_H
 #define SR_PUBLISH_PENDING_H
 
-#include "stream/dedupe.h"
-#include "publish/pending_events.h"
 #include "catalog/open.h"
+#include "publish/pending_events.h"
+#include "stream/dedupe.h"
 
-/* Reads a stream's pending events, and adds them to out in their final order.
+/*
+ * Reads a stream's pending events, and adds them to out in their final order.
  */
 typedef void (*PendingArranger)(Stream *stream, PendingCursor *in,
 								PendingEvents *out);

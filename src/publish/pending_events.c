@@ -119,7 +119,8 @@ enlarge(PendingEvents *events, int bytes)
 	allocated_bytes = others + events->memory.maxlen;
 }
 
-/* Say how much is about to be added, to save growing the memory step by step.
+/*
+ * Say how much is about to be added, to save growing the memory step by step.
  */
 void
 pending_events_expect(PendingEvents *events, int64 bytes)

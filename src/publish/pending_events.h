@@ -67,7 +67,8 @@ typedef struct PendingEvents
 {
 	PendingTotals totals;
 
-	/* The first file_bytes of the records are in the file, the rest in memory.
+	/*
+	 * The first file_bytes of the records are in the file, the rest in memory.
 	 */
 	File file;
 	int64 file_bytes;

@@ -8,8 +8,8 @@
  */
 #include "postgres.h"
 
-#include "stream/ack_horizon.h"
 #include "publish/policy.h"
+#include "stream/ack_horizon.h"
 #include "stream/state_copy.h"
 #include "utils/builtins.h"
 

@@ -4,15 +4,14 @@
  */
 #include "postgres.h"
 
-#include "stream/measure.h"
 #include "miscadmin.h"
 #include "read/deliver.h"
-#include "stream/upkeep.h"
 #include "read/quiet.h"
+#include "stream/measure.h"
+#include "stream/upkeep.h"
+#include "util/json_string.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
-
-#include "util/json_string.h"
 
 /* Text becomes a string, and bytea one in its hex form. */
 void

@@ -5,8 +5,8 @@
 #ifndef SR_READ_QUIET_H
 #define SR_READ_QUIET_H
 
-#include "stream/state_copy.h"
 #include "read/filter.h"
+#include "stream/state_copy.h"
 
 extern int64 quiet_skip(const StateCopy *copy, const Filter *filter,
 						int64 after_seq);

@@ -194,8 +194,10 @@ usable_map(const Reader *reader)
 			   : NULL;
 }
 
-/* Account for the numbers before the current batch, or before the tail if that
- * is inside it. */
+/*
+ * Account for the numbers before the current batch, or before the tail if that
+ * is inside it.
+ */
 static void
 reach_batch(Reader *reader)
 {
@@ -203,7 +205,8 @@ reach_batch(Reader *reader)
 							reader->copy->state.hot.tail.seq));
 }
 
-/* Does a summary rule every one of its events out?  Not if it has been evicted.
+/*
+ * Does a summary rule every one of its events out?  Not if it has been evicted.
  */
 static bool
 is_ruled_out(const Reader *reader, uint64 pos, size_t stored_bytes)
@@ -256,8 +259,10 @@ batch_is_unwanted(const Reader *reader)
 						 header->summary_bytes));
 }
 
-/* Start on the committed batch whose header was just read.  False if it has
- * been evicted. */
+/*
+ * Start on the committed batch whose header was just read.  False if it has
+ * been evicted.
+ */
 static bool
 open_batch(Reader *reader)
 {
@@ -275,8 +280,10 @@ open_batch(Reader *reader)
 	return usable_map(reader) != NULL || load_events(reader);
 }
 
-/* Read the next batch's header.  FATE_FORGOTTEN if the copy of the state is
- * stale. */
+/*
+ * Read the next batch's header.  FATE_FORGOTTEN if the copy of the state is
+ * stale.
+ */
 static Fate
 judge_next_batch(Reader *reader)
 {
@@ -459,8 +466,10 @@ next_by_map(Reader *reader, const PartitionMap *map)
 	return true;
 }
 
-/* Read on to a barrier, or an event that is past its partition's position, up
- * to last_seq. */
+/*
+ * Read on to a barrier, or an event that is past its partition's position, up
+ * to last_seq.
+ */
 bool
 reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap)
 {

@@ -9,9 +9,9 @@
 #include "postgres.h"
 
 #include "read/reader.h"
-#include "stream/upkeep.h"
 #include "read/verify.h"
 #include "storage/journal_ids.h"
+#include "stream/upkeep.h"
 
 /* Each page that starts within the batch must name it. */
 static void

@@ -10,10 +10,10 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
-#include "stream/evict.h"
 #include "miscadmin.h"
 #include "read/visibility.h"
 #include "storage/predicate.h"
+#include "stream/evict.h"
 #include "utils/snapmgr.h"
 
 /* A batch header has 48 bits of a transaction id. */

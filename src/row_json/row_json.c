@@ -14,16 +14,15 @@
 
 #include "access/htup_details.h"
 #include "miscadmin.h"
+#include "row_json/row_json.h"
+#include "row_json/row_json_key.h"
+#include "util/compat.h"
 #include "utils/arrayaccess.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"
-
-#include "row_json/row_json.h"
-#include "row_json/row_json_key.h"
-#include "util/compat.h"
 
 /* Of an array if element is set, a composite if fields is, else a scalar. */
 typedef struct ValueFormat

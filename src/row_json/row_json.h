@@ -7,7 +7,6 @@
 
 #include "access/tupdesc.h"
 #include "nodes/pg_list.h"
-
 #include "row_json/row_json_text.h"
 
 /* How to write some of a row's columns, in a given order. */

@@ -11,16 +11,15 @@
 #include "access/htup_details.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_type.h"
+#include "row_json/row_json_key.h"
+#include "row_json/row_json_numeric.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/formatting.h"
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
 #include "utils/typcache.h"
-
-#include "row_json/row_json_key.h"
-#include "row_json/row_json_numeric.h"
-#include "util/catalog_rows.h"
-#include "util/compat.h"
 
 /* Carrying days into months cannot overflow an interval shorter than this. */
 #define MAX_JUSTIFIED_MONTHS 2000000000

@@ -10,10 +10,9 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/builtins.h"
-
 #include "row_json/row_json_numeric.h"
 #include "util/compat.h"
+#include "utils/builtins.h"
 
 /*
  * A numeric is a 16-bit word and then 16-bit groups of four decimal digits.

@@ -5,9 +5,8 @@
 #ifndef SR_ROW_JSON_ROW_JSON_NUMERIC_H
 #define SR_ROW_JSON_ROW_JSON_NUMERIC_H
 
-#include "utils/jsonb.h"
-
 #include "row_json/row_json_text.h"
+#include "utils/jsonb.h"
 
 extern void json_write_numeric(JsonWriter *out, const struct varlena *number,
 							   bool trim);

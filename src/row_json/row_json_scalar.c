@@ -22,12 +22,6 @@
 #include "common/shortest_dec.h"
 #include "miscadmin.h"
 #include "parser/parse_coerce.h"
-#include "utils/acl.h"
-#include "utils/builtins.h"
-#include "utils/cash.h"
-#include "utils/lsyscache.h"
-#include "utils/uuid.h"
-
 #include "row_json/row_json_numeric.h"
 #include "row_json/row_json_scalar.h"
 #include "row_json/row_json_settings.h"
@@ -36,6 +30,11 @@
 #include "util/compat.h"
 #include "util/json_check.h"
 #include "util/subtransaction.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/cash.h"
+#include "utils/lsyscache.h"
+#include "utils/uuid.h"
 
 /* A call of a type's cast to json. */
 typedef struct CastCall

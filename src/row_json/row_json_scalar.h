@@ -6,7 +6,6 @@
 #define SR_ROW_JSON_ROW_JSON_SCALAR_H
 
 #include "fmgr.h"
-
 #include "row_json/row_json_text.h"
 
 typedef enum ScalarKind

@@ -10,12 +10,11 @@
 
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
+#include "row_json/row_json_settings.h"
 #include "utils/bytea.h"
 #include "utils/float.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
-
-#include "row_json/row_json_settings.h"
 
 static void
 pin_setting(int *level, const char *name, const char *value)

@@ -10,10 +10,9 @@
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
+#include "row_json/row_json_time.h"
 #include "utils/datetime.h"
 #include "utils/json.h"
-
-#include "row_json/row_json_time.h"
 
 #define UNIX_EPOCH \
 	((Timestamp) (UNIX_EPOCH_JDATE - POSTGRES_EPOCH_JDATE) * USECS_PER_DAY)

@@ -9,10 +9,8 @@
  */
 #include "postgres.h"
 
-#include "scan/planner.h"
-#include "scan/scan_node.h"
-#include "scan/tableam.h"
 #include "access/sysattr.h"
+#include "catalog/open.h"
 #include "catalog/pg_operator.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -23,12 +21,13 @@
 #include "optimizer/paths.h"
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
-#include "catalog/open.h"
+#include "scan/planner.h"
+#include "scan/scan_node.h"
+#include "scan/tableam.h"
+#include "util/compat.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"
-
-#include "util/compat.h"
 
 #define SEEK_COST 1.0
 

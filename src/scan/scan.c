@@ -12,10 +12,10 @@
 
 #include "access/htup_details.h"
 #include "access/xact.h"
-#include "scan/scan.h"
 #include "catalog/namespace.h"
-#include "stream/measure.h"
 #include "miscadmin.h"
+#include "scan/scan.h"
+#include "stream/measure.h"
 #include "stream/upkeep.h"
 #include "utils/memutils.h"
 
@@ -67,8 +67,10 @@ first_seq_since(StreamScan *scan, TimestampTz time)
 	return found.mark.seq;
 }
 
-/* A backward scan would meet the commits in flight last, so it looks for them
- * first. */
+/*
+ * A backward scan would meet the commits in flight last, so it looks for them
+ * first.
+ */
 static void
 stop_before_unseen(StreamScan *scan)
 {
@@ -78,7 +80,8 @@ stop_before_unseen(StreamScan *scan)
 	scan->last_seq = Min(scan->last_seq, end.stop_seq - 1);
 }
 
-/* A poll's other conditions let it start later, unless that would skip a gap.
+/*
+ * A poll's other conditions let it start later, unless that would skip a gap.
  */
 static bool
 has_loss_after(StreamScan *scan, int64 position)
@@ -151,7 +154,8 @@ poll_meets_gap(StreamScan *scan, bool found)
 {
 	Reader *reader = &scan->reader;
 
-	/* A reader that has got past the scan's end has left later events unread.
+	/*
+	 * A reader that has got past the scan's end has left later events unread.
 	 */
 	if (!found && reader->next_seq <= scan->last_seq)
 		reader_finish_gap(reader);
@@ -245,8 +249,10 @@ next_backward(StreamScan *scan, TupleTableSlot *slot)
 		MemoryContextSwitchTo(old);
 		scan->last_seq = first - 1;
 
-		/* The last stretch shows whether the tail has passed events that were
-		 * due. */
+		/*
+		 * The last stretch shows whether the tail has passed events that were
+		 * due.
+		 */
 		if (scan->last_seq < scan->first_seq &&
 			scan->copy.state.hot.tail.seq >
 				Max(scan->first_seq, scan->first_tail_seq))
@@ -278,7 +284,8 @@ scan_next(StreamScan *scan, TupleTableSlot *slot)
 	return true;
 }
 
-/* The executor fetches a joined row again when the row it updates has changed.
+/*
+ * The executor fetches a joined row again when the row it updates has changed.
  */
 bool
 scan_fetch(Relation rel, ItemPointer tid, TupleTableSlot *slot)

@@ -5,8 +5,8 @@
 #ifndef SR_SCAN_SCAN_H
 #define SR_SCAN_SCAN_H
 
-#include "value/event_rows.h"
 #include "nodes/execnodes.h"
+#include "value/event_rows.h"
 
 /* Every bound is inclusive. */
 typedef struct ScanBounds

@@ -7,10 +7,10 @@
 #include <math.h>
 
 #include "access/xact.h"
-#include "scan/scan.h"
-#include "scan/scan_node.h"
 #include "executor/executor.h"
 #include "nodes/nodeFuncs.h"
+#include "scan/scan.h"
+#include "scan/scan_node.h"
 #include "util/compat.h"
 #include "utils/array.h"
 #include "utils/builtins.h"

@@ -10,27 +10,26 @@
 
 #include "access/multixact.h"
 #include "access/tableam.h"
-#include "stream/file.h"
-#include "catalog/tidy.h"
-#include "value/headers.h"
-#include "value/payload.h"
-#include "scan/scan.h"
-#include "scan/tableam.h"
 #include "catalog/storage.h"
+#include "catalog/tidy.h"
 #include "commands/vacuum.h"
 #include "miscadmin.h"
+#include "publish/pending.h"
 #include "replication/logicalworker.h"
 #include "replication/walsender.h"
+#include "scan/scan.h"
+#include "scan/tableam.h"
 #include "storage/bufmgr.h"
 #include "storage/procarray.h"
 #include "storage/smgr.h"
-#include "publish/pending.h"
+#include "stream/file.h"
 #include "stream/upkeep.h"
+#include "util/compat.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-
-#include "util/compat.h"
+#include "value/headers.h"
+#include "value/payload.h"
 
 PG_FUNCTION_INFO_V1(sr_stream_handler);
 
@@ -111,7 +110,8 @@ fetch_row(Relation rel, ItemPointer tid, Snapshot snapshot,
 	return scan_fetch(rel, tid, slot);
 }
 
-/* The value of a column that the relation gets when the extension is updated.
+/*
+ * The value of a column that the relation gets when the extension is updated.
  */
 static bool
 later_column(TupleTableSlot *slot, AttrNumber column, Datum *value)
@@ -305,8 +305,10 @@ rewrite(Relation from, Relation to, Relation index, bool use_sort,
 	*rows_removed = *rows_recently_dead = 0;
 }
 
-/* There is nothing to reclaim but the room left by a shrink, but relfrozenxid
- * must move. */
+/*
+ * There is nothing to reclaim but the room left by a shrink, but relfrozenxid
+ * must move.
+ */
 static void
 vacuum_stream(Relation rel, COMPAT_VACUUM_PARAMS *params,
 			  BufferAccessStrategy strategy)

@@ -216,8 +216,10 @@ id_index_prefetch(const IdIndex *index, const HashedId *id)
 	__builtin_prefetch(bucket_at(index, id->hash));
 }
 
-/* The latest entry from first on that has the id, or -1.  next is the number
- * after the last. */
+/*
+ * The latest entry from first on that has the id, or -1.  next is the number
+ * after the last.
+ */
 int64
 id_index_find(const IdIndex *index, const HashedId *id, int64 first, int64 next)
 {

@@ -280,8 +280,10 @@ journal_set_void(Relation rel, const Layout *layout, uint64 batch_pos)
 	record_finish(&record);
 }
 
-/* Copy part of a data page.  False if its block now holds another page, or the
- * part has been scrubbed. */
+/*
+ * Copy part of a data page.  False if its block now holds another page, or the
+ * part has been scrubbed.
+ */
 bool
 journal_read(Relation rel, const Layout *layout, uint64 number, int offset,
 			 size_t bytes, char *out)

@@ -16,8 +16,8 @@
 #include "storage/lwlock.h"
 #include "storage/pool.h"
 #include "storage/shmem.h"
-#include "utils/hsearch.h"
 #include "util/compat.h"
+#include "utils/hsearch.h"
 
 #define POOL_TRANCHE "StreamRingPool"
 

@@ -16,7 +16,6 @@
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/record.h"
-
 #include "util/fault.h"
 
 void

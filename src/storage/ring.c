@@ -79,7 +79,8 @@ ring_append(Ring *ring, const BatchImage *image)
 		pool_unpin(&ring->head);
 	}
 
-	/* A full ring's next bytes are in no cache, and a small batch would wait.
+	/*
+	 * A full ring's next bytes are in no cache, and a small batch would wait.
 	 */
 	for (int ahead = 0; whole && ahead < PREFETCH_BYTES; ahead += 64)
 		__builtin_prefetch(pool_data(&ring->head) + OffsetOfPage(last) +

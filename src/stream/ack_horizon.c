@@ -13,11 +13,11 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
+#include "stream/ack_horizon.h"
 #include "stream/evict.h"
 #include "stream/registry.h"
 #include "stream/shared.h"
-#include "miscadmin.h"
-#include "stream/ack_horizon.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -79,7 +79,8 @@ find_lowest(Stream *stream, Lag *lag, const char **name, int64 *watch_seq)
 	*name = found.name;
 	lowest = Min(found.position, moved ? moved->old_seq : PG_INT64_MAX);
 
-	/* With no consumer nothing is acknowledged, and a rollback may leave none.
+	/*
+	 * With no consumer nothing is acknowledged, and a rollback may leave none.
 	 */
 	copy_measure(&copy, found.any_committed ? lowest : 0, lag);
 	*watch_seq = lag->events > 0 && found.uncommitted > lowest
@@ -253,7 +254,8 @@ ack_horizon_end_transaction(void)
 		if (moved->shared == NULL)
 			continue;
 
-		/* The outcome is visible; pairs with the addition in ack_horizon_get.
+		/*
+		 * The outcome is visible; pairs with the addition in ack_horizon_get.
 		 */
 		pg_memory_barrier();
 		if (moved->beyond_ack ||

@@ -156,7 +156,8 @@ starts_span(const Writer *writer)
 			   PosSpan(writer->stream->shared->last_batch_pos);
 }
 
-/* Have the batch carry the summary of the span that it closes, if that helps.
+/*
+ * Have the batch carry the summary of the span that it closes, if that helps.
  */
 static void
 attach_span(Writer *writer, BatchImage *image, uint8 *bits)
@@ -367,7 +368,8 @@ append_as_backfill(void)
 	is_backfill = true;
 }
 
-/* Count the traffic as it was offered, so that advice is not misled by losses.
+/*
+ * Count the traffic as it was offered, so that advice is not misled by losses.
  */
 static void
 measure_traffic_of(const Writer *writer)

@@ -6,10 +6,11 @@
 #define SR_STREAM_APPEND_H
 
 #include "datatype/timestamp.h"
-#include "stream/stream.h"
 #include "storage/buffile.h"
+#include "stream/stream.h"
 
-/* A batch that lacks only its place: its header has no number, time or id yet.
+/*
+ * A batch that lacks only its place: its header has no number, time or id yet.
  */
 typedef struct CutBatch
 {

@@ -66,8 +66,10 @@ move_positions(Rewrite *rewrite)
 			next->cold.clock[i].pos = rewrite->new_end;
 }
 
-/* Read a batch as it is stored, and erase in it.  Returns whether any event
- * changed. */
+/*
+ * Read a batch as it is stored, and erase in it.  Returns whether any event
+ * changed.
+ */
 static bool
 read_and_erase(Rewrite *rewrite, BatchImage *image)
 {
@@ -151,8 +153,10 @@ add_to_pages(Rewrite *rewrite, BatchImage *image)
 			BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
 }
 
-/* Lay out the events before void_seq.  The image becomes a void batch of empty
- * events, which keeps the numbers and ordinals of the rest. */
+/*
+ * Lay out the events before void_seq.  The image becomes a void batch of empty
+ * events, which keeps the numbers and ordinals of the rest.
+ */
 static void
 split_off_void(Rewrite *rewrite, BatchImage *image)
 {
@@ -393,8 +397,10 @@ rewrite_erasing(Stream *stream, uint64 pos, const Erasure *erasure)
 	return rewrite.new_end;
 }
 
-/* Make void the events that a failed restore joined to a batch.  The caller
- * has the append lock, and has settled the batches. */
+/*
+ * Make void the events that a failed restore joined to a batch.  The caller has
+ * the append lock, and has settled the batches.
+ */
 static void
 rewrite_without_joined(Stream *stream)
 {

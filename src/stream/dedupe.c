@@ -16,13 +16,13 @@
 
 #include "access/transam.h"
 #include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "stream/dedupe.h"
 #include "stream/reservation.h"
 #include "stream/settle.h"
 #include "stream/shared.h"
 #include "stream/store.h"
-#include "miscadmin.h"
-#include "storage/lmgr.h"
 #include "utils/snapmgr.h"
 
 /* How many entries pass between index and journal at a time. */
@@ -130,8 +130,10 @@ settle_entries(Stream *stream)
 		ids->settled = end;
 	}
 
-	/* Undo the latest entries if they are blank, so that they push out no
-	 * others. */
+	/*
+	 * Undo the latest entries if they are blank, so that they push out no
+	 * others.
+	 */
 	for (int64 number = ids->next - 1;
 		 index->capacity > 0 && number >= blank_from; number--)
 		id_index_take_back(index, number);
@@ -214,7 +216,8 @@ dedupe_relocate(Stream *stream, int64 dedupe_ids)
 	shared_begin_change(shared)->cold.layout = layout;
 	shared_end_change(shared);
 
-	/* A durable stream builds its index from the file, when it next needs it.
+	/*
+	 * A durable stream builds its index from the file, when it next needs it.
 	 */
 	if (stream->settings.durable)
 	{
@@ -226,8 +229,10 @@ dedupe_relocate(Stream *stream, int64 dedupe_ids)
 	pfree(entries);
 }
 
-/* The numbers skip a lap, so that no dump takes a forgotten entry for one that
- * later commits have pushed out. */
+/*
+ * The numbers skip a lap, so that no dump takes a forgotten entry for one that
+ * later commits have pushed out.
+ */
 static void
 forget_all(Stream *stream)
 {
@@ -260,8 +265,10 @@ dedupe_settle(Stream *stream)
 	const IdWindow *ids = &shared->state.hot.ids;
 	const Layout *layout = &shared->state.cold.layout;
 
-	/* A window may grow before its alter_stream commits, since that loses
-	 * nothing. */
+	/*
+	 * A window may grow before its alter_stream commits, since that loses
+	 * nothing.
+	 */
 	int64 wanted =
 		Max(stream->settings.dedupe_ids, shared->promised.dedupe_ids);
 
@@ -286,8 +293,10 @@ dedupe_settle(Stream *stream)
 	reservation_adjust(shared);
 }
 
-/* Take the append lock, with the index ready.  False if there are no ids to
- * keep. */
+/*
+ * Take the append lock, with the index ready.  False if there are no ids to
+ * keep.
+ */
 static bool
 lock_index(Stream *stream)
 {

@@ -5,8 +5,8 @@
 #ifndef SR_STREAM_DEDUPE_H
 #define SR_STREAM_DEDUPE_H
 
-#include "stream/stream.h"
 #include "storage/id_index.h"
+#include "stream/stream.h"
 #include "utils/snapshot.h"
 
 /* The ids of one transaction, in order.  Both functions take arg. */

@@ -9,11 +9,11 @@
  */
 #include "postgres.h"
 
+#include "storage/procarray.h"
 #include "stream/evict.h"
 #include "stream/settle.h"
 #include "stream/shared.h"
 #include "stream/store.h"
-#include "storage/procarray.h"
 
 Space
 evict_capacity(const StreamSettings *settings)
@@ -298,7 +298,8 @@ evict_to_bounds(Stream *stream, StreamState *state, const AckHorizon *horizon,
 {
 	bool rejects = stream->settings.on_full == ON_FULL_REJECT;
 
-	/* A follower's own consumers say nothing of those that it will take over.
+	/*
+	 * A follower's own consumers say nothing of those that it will take over.
 	 */
 	const Mark *acked =
 		stream->settings.following ? &(Mark){0} : &horizon->mark;

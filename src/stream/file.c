@@ -8,13 +8,13 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
+#include "storage/bufmgr.h"
+#include "storage/lmgr.h"
 #include "stream/dedupe.h"
 #include "stream/file.h"
 #include "stream/shared.h"
 #include "stream/upkeep.h"
-#include "miscadmin.h"
-#include "storage/bufmgr.h"
-#include "storage/lmgr.h"
 #include "util/fault.h"
 
 /* Each of these takes a few milliseconds. */
@@ -125,8 +125,10 @@ move_ids(Stream *stream)
 	int64 blocks = layout_id_blocks(layout->dedupe_ids);
 	Layout without = *layout;
 
-	/* With the pages below their limit, two moves at most bring it below the
-	 * file's. */
+	/*
+	 * With the pages below their limit, two moves at most bring it below the
+	 * file's.
+	 */
 	without.id_block = 0;
 	if (layout->id_block + blocks <= file_limit(stream) ||
 		layout->length == MAX_EXTENTS ||
@@ -137,7 +139,8 @@ move_ids(Stream *stream)
 	return true;
 }
 
-/* One step of clearing the end of the file.  False if there was none to take.
+/*
+ * One step of clearing the end of the file.  False if there was none to take.
  */
 bool
 file_compact(Stream *stream)
@@ -211,8 +214,10 @@ file_can_truncate(Stream *stream)
 	return can;
 }
 
-/* Cut some free blocks off.  A reader could fail on them, so there must be
- * none. */
+/*
+ * Cut some free blocks off.  A reader could fail on them, so there must be
+ * none.
+ */
 void
 file_truncate(Stream *stream)
 {

@@ -28,7 +28,8 @@ typedef struct AckHorizon
 
 #define UNSTORED_SLOTS 16
 
-/* The full ids of transactions that had events with no batch; see evict.c.
+/*
+ * The full ids of transactions that had events with no batch; see evict.c.
  */
 typedef struct Unstored
 {

@@ -10,19 +10,18 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "common/pg_prng.h"
-#include "stream/reservation.h"
-#include "stream/shared.h"
-#include "stream/upkeep.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "stream/batch_rewrite.h"
 #include "stream/recovery.h"
+#include "stream/reservation.h"
 #include "stream/settle.h"
-#include "utils/inval.h"
-#include "utils/timestamp.h"
-
+#include "stream/shared.h"
+#include "stream/upkeep.h"
 #include "util/compat.h"
 #include "util/fault.h"
+#include "utils/inval.h"
+#include "utils/timestamp.h"
 
 /* A memory-only stream reserves numbers for this long at its recent rate. */
 #define RESERVED_SECONDS 5

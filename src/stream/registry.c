@@ -8,13 +8,13 @@
  */
 #include "postgres.h"
 
-#include "stream/shared.h"
-#include "stream/wake.h"
 #include "miscadmin.h"
 #include "storage/shmem.h"
 #include "stream/registry.h"
-#include "utils/hsearch.h"
+#include "stream/shared.h"
+#include "stream/wake.h"
 #include "util/compat.h"
+#include "utils/hsearch.h"
 
 #define REGISTRY_TRANCHE "StreamRingRegistry"
 #define APPEND_TRANCHE "StreamRingAppend"

@@ -5,8 +5,8 @@
 #ifndef SR_STREAM_REGISTRY_H
 #define SR_STREAM_REGISTRY_H
 
-#include "stream/handles.h"
 #include "nodes/pg_list.h"
+#include "stream/handles.h"
 
 struct StreamShared;
 

@@ -14,9 +14,9 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_database.h"
+#include "miscadmin.h"
 #include "stream/reservation.h"
 #include "stream/shared.h"
-#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/syscache.h"
 

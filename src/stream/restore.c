@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "storage/lmgr.h"
 #include "stream/dedupe.h"
 #include "stream/evict.h"
 #include "stream/file.h"
@@ -18,7 +19,6 @@
 #include "stream/shared.h"
 #include "stream/store.h"
 #include "stream/upkeep.h"
-#include "storage/lmgr.h"
 #include "util/fault.h"
 #include "utils/timestamp.h"
 
@@ -275,8 +275,10 @@ start_over(Stream *stream)
 	shared->last_batch_pos = shared->trim_scrubbed_seq = 0;
 	stream_unlock(stream);
 
-	/* take_over goes on to wait for subscriptions, whose triggers open the
-	 * stream. */
+	/*
+	 * take_over goes on to wait for subscriptions, whose triggers open the
+	 * stream.
+	 */
 	UnlockRelation(stream->rel, AccessExclusiveLock);
 }
 

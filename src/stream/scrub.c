@@ -12,19 +12,21 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
+#include "stream/batch_rewrite.h"
 #include "stream/registry.h"
 #include "stream/scrub.h"
 #include "stream/shared.h"
 #include "stream/store.h"
-#include "miscadmin.h"
-#include "stream/batch_rewrite.h"
 
 /* Publishers wait for a step, and other streams for a call. */
 #define BLOCKS_PER_STEP 64
 #define PAGES_PER_CALL 65536
 
-/* Blank those of some blocks that are free and hold events.  Returns the block
- * to go on from. */
+/*
+ * Blank those of some blocks that are free and hold events.  Returns the block
+ * to go on from.
+ */
 static int64
 blank_free_blocks(Stream *stream, int64 block, int64 end)
 {
@@ -91,8 +93,10 @@ blank_evicted_pages(Stream *stream, const StreamState *state, int64 end)
 	return end;
 }
 
-/* Blank what precedes the tail on its page, and record that the file is clean
- * up to there. */
+/*
+ * Blank what precedes the tail on its page, and record that the file is clean
+ * up to there.
+ */
 static void
 finish_file(Stream *stream, const StreamState *before, int64 clean_page)
 {
@@ -172,7 +176,8 @@ scrub_unfinished(Stream *stream)
 		journal_flush_block(stream->rel, block);
 }
 
-/* A stream that has evicted nothing may still have left copies of pages about.
+/*
+ * A stream that has evicted nothing may still have left copies of pages about.
  */
 static bool
 file_is_clean(const StreamState *state)

@@ -18,10 +18,10 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "stream/shared.h"
 #include "miscadmin.h"
 #include "storage/procarray.h"
 #include "stream/settle.h"
+#include "stream/shared.h"
 #include "stream/store.h"
 #include "util/compat.h"
 
@@ -39,7 +39,8 @@ settle_xid_fate(Stream *stream, TransactionId xid)
 	if (TransactionIdIsInProgress(xid))
 		return FATE_RUNNING;
 
-	/* A cursor may keep its copy of the state while vacuum truncates the log.
+	/*
+	 * A cursor may keep its copy of the state while vacuum truncates the log.
 	 */
 	LWLockAcquire(XactTruncationLock, LW_SHARED);
 	if (!TransactionIdPrecedes(xid, TransamVariables->oldestClogXid))

@@ -5,13 +5,12 @@
 #ifndef SR_STREAM_SHARED_H
 #define SR_STREAM_SHARED_H
 
-#include "stream/settings.h"
-#include "stream/stats.h"
 #include "storage/id_index.h"
 #include "storage/lwlock.h"
 #include "storage/ring.h"
-
 #include "stream/handles.h"
+#include "stream/settings.h"
+#include "stream/stats.h"
 
 /* The labels of the batches that start in the head's span; see summary.h. */
 typedef struct OpenSpan

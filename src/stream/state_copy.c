@@ -9,11 +9,11 @@
 #include "postgres.h"
 
 #include "format/clock.h"
-#include "stream/shared.h"
 #include "miscadmin.h"
 #include "storage/procarray.h"
 #include "stream/evict.h"
 #include "stream/settle.h"
+#include "stream/shared.h"
 #include "stream/state_copy.h"
 #include "utils/timestamp.h"
 

@@ -28,8 +28,10 @@ stats_init(Stats *stats)
 	stats->backlog.current.min_backlog = PG_INT64_MAX;
 }
 
-/* A clock that has stepped back would leave the rates stuck, so they start
- * afresh. */
+/*
+ * A clock that has stepped back would leave the rates stuck, so they start
+ * afresh.
+ */
 static int64
 current_second(Traffic *traffic, TimestampTz now)
 {

@@ -6,8 +6,8 @@
 #define SR_STREAM_STATS_H
 
 #include "datatype/timestamp.h"
-#include "storage/lwlock.h"
 #include "format/state.h"
+#include "storage/lwlock.h"
 #include "stream/trend.h"
 
 #define RATE_SECONDS 10

@@ -49,7 +49,8 @@ store_report_corruption(Stream *stream, uint64 pos, const char *problem)
 			 "Restore it from a backup, discard its events with TRUNCATE, or drop it.")));
 }
 
-/* A page may only be missing because the tail has passed it, or it has moved.
+/*
+ * A page may only be missing because the tail has passed it, or it has moved.
  */
 static bool
 missing(Stream *stream, const StreamState *stale, uint64 pos)
@@ -113,8 +114,10 @@ store_read_page_header(Stream *stream, const StreamState *state, uint64 number,
 	return true;
 }
 
-/* Fill in the header of the batch at batch->pos, from bytes that were read
- * there. */
+/*
+ * Fill in the header of the batch at batch->pos, from bytes that were read
+ * there.
+ */
 void
 store_decode_header(Stream *stream, const StreamState *state, const char *bytes,
 					Batch *batch)
@@ -253,7 +256,8 @@ store_seek(Stream *stream, const StreamState *state, SeekKey key, int64 target,
 			int64 inside =
 				key == SEEK_SEQ ? Max(0, target - header->first_seq) : 0;
 
-			/* The next eviction will want the next header, long out of cache.
+			/*
+			 * The next eviction will want the next header, long out of cache.
 			 */
 			if (key == SEEK_POS)
 				ring_prefetch(&stream->shared->ring, BatchEndPos(&batch));

@@ -10,14 +10,14 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "access/xlog.h"
-#include "stream/shared.h"
-#include "stream/stream.h"
 #include "portability/instr_time.h"
 #include "storage/spin.h"
+#include "stream/shared.h"
+#include "stream/stream.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
-#include "access/xact.h"
 
 #define SPIN_USECS 20
 #define SPINS_PER_TRY 16

@@ -43,7 +43,8 @@ adjust_baseline(Trend *trend, int64 min_backlog, int64 max_backlog,
 {
 	if (trend->learned < LEARNING_PERIODS)
 	{
-		/* A consumer that took under half of the traffic shows nothing normal.
+		/*
+		 * A consumer that took under half of the traffic shows nothing normal.
 		 */
 		if (max_backlog - trend->last_max <= published / 2)
 			trend->baseline = Max(trend->baseline, min_backlog);

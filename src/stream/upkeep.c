@@ -74,7 +74,8 @@ upkeep_settle(Stream *stream, RangeSet *voided)
 
 		if (fate == FATE_ABORTED)
 		{
-			/* Marked first: past the settled point, unmarked means committed.
+			/*
+			 * Marked first: past the settled point, unmarked means committed.
 			 */
 			FAULT_POINT("settle_void");
 			if (stream->settings.durable)

@@ -19,9 +19,8 @@
 #include "storage/proc.h"
 #include "storage/shmem.h"
 #include "stream/wake.h"
-#include "utils/wait_event.h"
-
 #include "util/compat.h"
+#include "utils/wait_event.h"
 
 #define QUEUE_TRANCHE "StreamRingWaitQueue"
 #define RELAY_FANOUT 2
@@ -35,7 +34,8 @@ typedef struct Sleeper
 	pg_atomic_uint32 napping;
 	pg_atomic_uint32 woken; /* a wait for a lock would reset the latch */
 
-	/* What it waits for; see wake_only_for.  Only its own backend writes these.
+	/*
+	 * What it waits for; see wake_only_for.  Only its own backend writes these.
 	 */
 	int32 label_count; /* 0: anything */
 	uint32 labels[MAX_WATCHED_LABELS];
@@ -147,7 +147,8 @@ relay(void)
 	}
 }
 
-/* The labels of a commit's events, made into a summary when first asked about.
+/*
+ * The labels of a commit's events, made into a summary when first asked about.
  */
 typedef struct WakeNews
 {

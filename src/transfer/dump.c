@@ -3,28 +3,28 @@
  *	  Saving and restoring what a stream has besides its events.
  *
  * The numbering and restored dedupe ids pass through here; saved_consumers.c
- *has the consumers.  Any owner of a stream can ask for a restore, and what it
- *gives goes into the views and dumps of every role, so each value is checked.
+ * has the consumers.  Any owner of a stream can ask for a restore, and what it
+ * gives goes into the views and dumps of every role, so each value is checked.
  */
 #include "postgres.h"
 
-#include "transfer/save_ids.h"
-#include "stream/dedupe.h"
-#include "storage/journal.h"
-#include "util/compat.h"
-#include "utils/builtins.h"
-#include "value/args.h"
+#include "catalog/lifecycle.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "read/reader.h"
+#include "storage/journal.h"
+#include "stream/dedupe.h"
 #include "stream/restore.h"
 #include "stream/upkeep.h"
-#include "catalog/lifecycle.h"
+#include "transfer/save_ids.h"
+#include "util/compat.h"
 #include "utils/array.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
+#include "value/args.h"
 
 PG_FUNCTION_INFO_V1(sr_save_numbering);
 PG_FUNCTION_INFO_V1(sr_restore_numbering);

@@ -10,15 +10,15 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "transfer/save_ids.h"
-#include "stream/dedupe.h"
-#include "miscadmin.h"
 #include "catalog/visit.h"
+#include "miscadmin.h"
+#include "stream/dedupe.h"
+#include "transfer/save_ids.h"
+#include "util/compat.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "value/args.h"
-#include "util/compat.h"
 
 PG_FUNCTION_INFO_V1(sr_save_ids);
 

@@ -17,10 +17,12 @@
 #include "consumer/lease.h"
 #include "consumer/manage.h"
 #include "consumer/search.h"
-#include "transfer/saved_consumers.h"
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "publish/pending.h"
+#include "transfer/saved_consumers.h"
+#include "util/compat.h"
+#include "util/seq_set.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -29,9 +31,6 @@
 #include "utils/typcache.h"
 #include "value/args.h"
 #include "value/headers.h"
-
-#include "util/compat.h"
-#include "util/seq_set.h"
 
 PG_FUNCTION_INFO_V1(sr_saved_definitions);
 PG_FUNCTION_INFO_V1(sr_saved_rows);

@@ -20,11 +20,10 @@
 #include "storage/lock.h"
 #include "tcop/tcopprot.h"
 #include "util/background.h"
+#include "util/compat.h"
 #include "util/extension.h"
 #include "utils/guc_tables.h"
 #include "utils/inval.h"
-
-#include "util/compat.h"
 #include "utils/memutils.h"
 
 #define RESTART_SECONDS 5

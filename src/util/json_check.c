@@ -15,11 +15,10 @@
 #include "catalog/namespace.h"
 #include "common/jsonapi.h"
 #include "mb/pg_wchar.h"
-#include "utils/jsonfuncs.h"
-
 #include "util/compat.h"
 #include "util/json_check.h"
 #include "util/json_string.h"
+#include "utils/jsonfuncs.h"
 
 static inline bool
 is_digit(const char *p, const char *end)

@@ -12,8 +12,10 @@
 #include "util/json_members.h"
 #include "utils/fmgrprotos.h"
 
-/* A jsonb value from its bytes after the length word.  Good until space is next
- * used. */
+/*
+ * A jsonb value from its bytes after the length word.  Good until space is next
+ * used.
+ */
 Jsonb *
 json_align(StringInfo space, const char *body, uint32 bytes)
 {

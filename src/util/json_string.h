@@ -22,7 +22,8 @@ json_reserve(StringInfo json, int bytes)
 
 #define EACH_BYTE(byte) (UINT64CONST(0x0101010101010101) * (byte))
 
-/* Pass bytes that are not a quote, a backslash or a control, eight at a time.
+/*
+ * Pass bytes that are not a quote, a backslash or a control, eight at a time.
  */
 static inline const char *
 json_skip_plain(const char *p, const char *end)
@@ -34,7 +35,8 @@ json_skip_plain(const char *p, const char *end)
 		uint64 special;
 
 		memcpy(&word, p, sizeof(word));
-		/* Flipping bit 1 turns a quote into 0x20 and keeps controls below it.
+		/*
+		 * Flipping bit 1 turns a quote into 0x20 and keeps controls below it.
 		 */
 		special = (((word ^ EACH_BYTE(0x02)) - EACH_BYTE(0x21)) |
 				   ((word ^ EACH_BYTE('\\')) - EACH_BYTE(0x01))) &

@@ -8,7 +8,8 @@
 #include "miscadmin.h"
 #include "utils/wait_event.h"
 
-/* It shows in pg_stat_activity, can be cancelled, and leaves the latch alone.
+/*
+ * It shows in pg_stat_activity, can be cancelled, and leaves the latch alone.
  */
 static inline void
 pause_usecs(long usecs)

@@ -9,9 +9,8 @@
 #include "postgres.h"
 
 #include "fmgr.h"
-#include "util/seq_set.h"
-
 #include "util/compat.h"
+#include "util/seq_set.h"
 
 /* Seven bits to a byte, so no number reaches 2^56. */
 #define MAX_NUMBER_BYTES 8

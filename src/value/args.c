@@ -9,12 +9,11 @@
 
 #include <math.h>
 
-#include "value/args.h"
 #include "funcapi.h"
+#include "util/compat.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
-
-#include "util/compat.h"
+#include "value/args.h"
 
 void
 arg_require(FunctionCallInfo fcinfo, int arg, const char *name)

@@ -5,8 +5,8 @@
 #ifndef SR_VALUE_ARGS_H
 #define SR_VALUE_ARGS_H
 
-#include "fmgr.h"
 #include "catalog/open.h"
+#include "fmgr.h"
 #include "utils/tuplestore.h"
 
 #define MAX_RESULT_COLUMNS 40

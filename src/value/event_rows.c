@@ -4,11 +4,10 @@
  */
 #include "postgres.h"
 
-#include "value/payload.h"
-#include "value/event_rows.h"
-#include "utils/timestamp.h"
-
 #include "util/compat.h"
+#include "utils/timestamp.h"
+#include "value/event_rows.h"
+#include "value/payload.h"
 
 void
 rows_init_space(RowSpace *space)

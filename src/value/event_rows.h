@@ -5,8 +5,8 @@
 #ifndef SR_VALUE_EVENT_ROWS_H
 #define SR_VALUE_EVENT_ROWS_H
 
-#include "value/args.h"
 #include "read/deliver.h"
+#include "value/args.h"
 
 /* Functions return "missed" between the leading and the trailing columns. */
 #define LEADING_COLUMNS Anum_stream_payload

@@ -85,7 +85,8 @@ parse(const char *stream, const char *json, size_t bytes)
 	return parsed;
 }
 
-/* Give an event the headers that a JSON text says; null in a batch says none.
+/*
+ * Give an event the headers that a JSON text says; null in a batch says none.
  */
 static void
 set_from_text(const char *stream, const char *json, size_t bytes, Event *event)
@@ -187,7 +188,8 @@ headers_from_argument(const char *stream, FunctionCallInfo fcinfo, int arg,
 	}
 }
 
-/* From the arguments keys and headers.  NULL if they let every event through.
+/*
+ * From the arguments keys and headers.  NULL if they let every event through.
  */
 Filter *
 headers_filter_from_arguments(const char *stream, FunctionCallInfo fcinfo,

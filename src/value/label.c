@@ -8,18 +8,17 @@
 
 #include <ctype.h>
 
-#include "value/label.h"
 #include "catalog/pg_type.h"
 #include "common/shortest_dec.h"
 #include "miscadmin.h"
 #include "parser/parse_coerce.h"
+#include "util/compat.h"
+#include "util/json_check.h"
 #include "utils/builtins.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-
-#include "util/compat.h"
-#include "util/json_check.h"
+#include "value/label.h"
 
 /* A key or a dedupe id as text.  name says which it is, for errors. */
 Label

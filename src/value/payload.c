@@ -7,19 +7,18 @@
  */
 #include "postgres.h"
 
-#include "value/payload.h"
 #include "catalog/pg_type.h"
 #include "common/string.h"
 #include "miscadmin.h"
+#include "util/compat.h"
+#include "util/json_check.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/jsonb.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-
-#include "util/compat.h"
-#include "util/json_check.h"
+#include "value/payload.h"
 
 const char *
 payload_type_name(Oid type)

@@ -5,8 +5,8 @@
 #ifndef SR_VALUE_PAYLOAD_H
 #define SR_VALUE_PAYLOAD_H
 
-#include "fmgr.h"
 #include "catalog/open.h"
+#include "fmgr.h"
 
 /* A value of a type that only the call decides. */
 typedef struct Value

@@ -21,15 +21,15 @@
 #include "handler/schedule.h"
 #include "miscadmin.h"
 #include "postmaster/interrupt.h"
-#include "worker/sample.h"
-#include "worker/launcher.h"
 #include "tcop/tcopprot.h"
-#include "util/catalog_rows.h"
 #include "util/background.h"
+#include "util/catalog_rows.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+#include "worker/launcher.h"
+#include "worker/sample.h"
 
 /* Nothing signals a promotion, so on a standby the launcher polls for it. */
 #define PROMOTION_CHECK_USECS USECS_PER_SEC

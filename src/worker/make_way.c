@@ -17,15 +17,14 @@
 #include "commands/dbcommands.h"
 #include "commands/defrem.h"
 #include "miscadmin.h"
-#include "worker/make_way.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
-#include "util/catalog_rows.h"
 #include "util/background.h"
+#include "util/catalog_rows.h"
+#include "util/compat.h"
 #include "utils/acl.h"
 #include "utils/wait_event.h"
-
-#include "util/compat.h"
+#include "worker/make_way.h"
 
 /* After this long, the command is left to report who is still there. */
 #define PATIENCE_MS 5000
