@@ -89,9 +89,10 @@ like($list, qr/MATERIALIZED VIEW DATA stream_ring _end_of_dump/, 'a dump of some
 
 # The dump refreshes zone.rate after it has marked its end.
 append_to_file("$directory/cut", slurp_file("$directory/plain") =~ s/^REFRESH MATERIALIZED VIEW zone.rate;$//mr);
-$node->command_ok([ 'psql', '-Xq', '--set=ON_ERROR_STOP=1', "--file=$directory/cut", 'late' ], 'all but the last command');
+$pooled = session($node, dbname => 'late');
+$pooled->query("\\i $directory/cut\nSELECT");
 waits('late', 'the handler waits for materialized views');
-ask($node, 'REFRESH MATERIALIZED VIEW zone.rate', 'late');
+$pooled->query('REFRESH MATERIALIZED VIEW zone.rate');
 runs('late', 'and starts with the last');
 
 # A view that was dumped empty is never refreshed.
