@@ -24,6 +24,7 @@
 #include "stream/restore.h"
 #include "stream/upkeep.h"
 #include "util/compat.h"
+#include "util/subtransaction.h"
 #include "utils/builtins.h"
 #include "utils/syscache.h"
 
@@ -266,7 +267,19 @@ define_alter(const char *name, List *set, List *reset)
 	store_options(&stream, options, &settings);
 }
 
-/* Reads no page of events, so that it can discard damaged ones. */
+/* For subtransaction_try. */
+static void
+settle(void *stream)
+{
+	upkeep_lock_within_bounds(stream, true);
+	stream_unlock(stream);
+}
+
+/*
+ * Commits that a crash has ended are found first, or their events would count
+ * as lost.  That reads pages, and may fail: TRUNCATE is the way to discard
+ * damaged ones, so the rest reads none.
+ */
 void
 define_truncate(const char *name)
 {
@@ -274,6 +287,7 @@ define_truncate(const char *name)
 
 	stream_open(&stream, name, STREAM_EXCLUSIVE);
 	pending_discard(&stream);
+	subtransaction_try(settle, &stream);
 	trim(&stream, upkeep_save_head(&stream));
 }
 

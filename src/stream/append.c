@@ -139,12 +139,14 @@ drop_events(Writer *writer, int64 count, LossReason reason)
 	if (count == 0)
 		return;
 	recovery_reserve_seq(writer->stream, first + count - 1);
-	evict_note_running(writer->stream,
-					   (Doubt){writer->xid, first, first + count - 1});
 	take_numbers(&writer->receipt->dropped, first, count);
 	state_drop(shared_begin_change(shared), count, reason, writer->now);
 	shared_end_change(shared);
 	writer->receipt->wakes_all = true;
+
+	/* This can fail, and must not leave a doubt on numbers that are free. */
+	evict_note_running(writer->stream,
+					   (Doubt){writer->xid, first, first + count - 1});
 }
 
 /* Does the next batch start in another span than the last one did? */

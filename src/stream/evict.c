@@ -101,15 +101,18 @@ note_unsettled(Stream *stream, StreamState *state, uint64 tail_pos)
 		 pos = BatchEndPos(&batch))
 	{
 		const BatchHeader *header = &batch.header;
+		Doubt doubt;
 		Fate fate;
 
 		if (!store_read_header(stream, state, pos, &batch) ||
 			(fate = settle_batch_fate(stream, state, &batch)) == FATE_FORGOTTEN)
 			return false;
+		doubt = (Doubt){header->xid, header->first_seq, BatchEndSeq(header) - 1,
+						.was_stored = true};
 		if (fate == FATE_RUNNING && in_earnest)
-			evict_note_running(stream, (Doubt){header->xid, header->first_seq,
-											   BatchEndSeq(header) - 1,
-											   .was_stored = true});
+			evict_note_running(stream, doubt);
+		else if (fate == FATE_RUNNING)
+			state_add_doubt(state, doubt);
 		else if (fate == FATE_ABORTED && in_earnest)
 		{
 			state_void(shared_begin_change(stream->shared), header);

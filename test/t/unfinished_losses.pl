@@ -107,8 +107,17 @@ $db->query('SELECT pg_sleep(0.5)');
 is(sqlstate($_, "SELECT FROM read('aged', 0)"), '00000', 'a crashed commit that expires before any writer comes is no loss')
   for $standby, $node;
 
+$db->query("SELECT create_stream('truncated'), publish('truncated', '1')");
+$stalled = stall("SELECT publish_batch('truncated', '[2, 3]')");
+crash();
+$db->query('TRUNCATE streams.truncated');
+is(sqlstate($node, "SELECT FROM read('truncated', 1)"), '00000', 'nor is one that TRUNCATE is the first to meet');
+
 full_stream('promoted', 'drop_newest');
-$stalled = stall("SELECT publish_batch('promoted', '[4, 5]')");
+$db->query("SELECT create_stream('expired', retention_seconds => 0.5)");
+$stalled = stall("SELECT publish_batch('promoted', '[4, 5]'), publish_batch('expired', '[1, 2]')");
+$db->query('SELECT pg_sleep(0.5)');
+is(sqlstate($standby, "SELECT FROM read('expired', 0)"), '00000', 'a commit that expires in flight is no loss on a standby');
 $standby->promote;
 is(lost($standby, 'promoted'), 0, 'a promotion ends the commit too');
 is(sqlstate($standby, "SELECT FROM read('promoted', 5)"), 'SR002', 'and knows that the old server may have used its numbers');
