@@ -99,14 +99,6 @@ groups:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} is stopped, as its handler was running in two crashes.
           action: Mend the handler, then resume it with stream_ring.alter_consumer.
 
-      - alert: StreamRestoreUnfinished
-        expr: sql_stream_ring_alert{alert="restoring"}
-        for: 1h
-        labels: {severity: warning}
-        annotations:
-          summary: The handlers of stream {{ $labels.stream }} are waiting for a restore to end.
-          action: Let it end or, if the database is complete, run stream_ring.finish_restore.
-
       - alert: StreamHoldFull
         expr: sql_stream_ring_alert{alert="hold_full"}
         labels: {severity: critical}

@@ -108,10 +108,6 @@ BEGIN
     NULL, 'pass', 'The rows of stream_ring.depth_history.')::stream_ring._audit_row;
   RETURN NEXT ROW('dropped names', 'hold', 100000, NULL, 'rows', 'merges the lowest numbers',
     NULL, 'pass', 'The last numbers of dropped streams, for the whole database.')::stream_ring._audit_row;
-  IF stream_ring_internal.has_unfinished_restore(relid) THEN
-    RETURN NEXT ROW('restore', 'hold', 4 * (current_setting('max_connections')::bigint + current_setting('max_prepared_transactions')::bigint),
-      NULL, 'rows', 'adds no more', NULL, 'pass', 'One row for each stage of the restore and each of its jobs.')::stream_ring._audit_row;
-  END IF;
   RETURN NEXT ROW('read buffers', 'hold', 16 * 1024 * 1024 + 64 * 1024, NULL, 'bytes', 'ends the call',
     NULL, 'pass', 'Per call: its max_bytes argument (16 MB by default) plus one batch.')::stream_ring._audit_row;
 

@@ -34,7 +34,7 @@ RETURN ROW(consumer, 'stalled', idle_since + rest,
   format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, stream_ring_internal.seconds(moment - idle_since)),
   CASE WHEN has_handler
     THEN 'Look in the server log for why the handler cannot run.  If it says nothing, '
-         'raise stream_ring.max_handler_workers, or end the restore that the alert restoring reports.'
+         'raise stream_ring.max_handler_workers, or disconnect the session that restored the consumer.'
     ELSE format('Restart the consumer or, if it is no longer needed, run stream_ring.drop_consumer(%L, %L).', stream, consumer)
   END
   )::_alert_row;
@@ -84,7 +84,6 @@ DECLARE
   fullest double precision;
   with_loss stream_ring._position[];
   any_loss boolean;
-  any_handler boolean;
 BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.on_full, t.evicted_by_size,
          t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
@@ -102,7 +101,6 @@ BEGIN
     -- A plain reader with a stale position, such as a browser back from sleep, is nobody's incident.
     CONTINUE WHEN c.consumer IS NULL;
     any_loss := any_loss OR c.lost_events > 0;
-    any_handler := any_handler OR c.handler IS NOT NULL;
 
     idle_since := greatest(c.last_ack_at, moment - c.delivery_age);
     resting := c.lag_events > 0 AND moment - idle_since > rest;
@@ -177,11 +175,6 @@ BEGIN
       RETURN QUERY SELECT * FROM stream_ring_internal.dead_letter_alert(stream, c.consumer, c.dead_letter, c.dead_letters);
     END IF;
   END LOOP;
-
-  IF any_handler AND stream_ring_internal.has_unfinished_restore(relid) THEN
-    RETURN NEXT ROW(NULL, 'restoring', NULL, 'A restore of the stream has not ended.  Until it does, no handler runs.',
-      format('Let it end or, if the database is complete, run stream_ring.finish_restore(%L).', stream))::stream_ring._alert_row;
-  END IF;
 
   IF s.on_full = 'reject' THEN
     IF fullest IS NULL THEN

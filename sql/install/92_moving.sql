@@ -339,8 +339,6 @@ BEGIN
   PERFORM stream_ring_internal.require_kept(relation, stream_ring_internal.remote_value(server,
     format('SELECT stream_ring_internal.oldest_promised(%L)', stream))::bigint);
   EXECUTE format('ALTER TABLE %s RESET (following)', relation);
-  -- The schema may have come from a release whose dumps mark no end.
-  PERFORM stream_ring.finish_restore(stream);
   PERFORM stream_ring_internal.take_belongings(stream, relation, server);
   RETURN last_seq;
 END

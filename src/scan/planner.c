@@ -332,6 +332,21 @@ stands_for_aggregate(const PlannerInfo *root)
 }
 
 /*
+ * Does ORDER BY begin with seq, ascending?  The planner keeps no order for a
+ * column that a condition fixes, and another one for NULLS FIRST.
+ */
+static bool
+sorts_by_seq(const Query *query, Index relid)
+{
+	SortGroupClause *first =
+		query->sortClause ? linitial(query->sortClause) : NULL;
+
+	return first != NULL && first->sortop == Int8LessOperator &&
+		   is_ordered_column(get_sortgroupclause_expr(first, query->targetList),
+							 relid);
+}
+
+/*
  * Does the query say "seq > position", and ask for its rows in this order? That
  * goes by the query alone, so that no choice of plan decides whether a gap is
  * reported.
@@ -339,10 +354,11 @@ stands_for_aggregate(const PlannerInfo *root)
 static bool
 is_poll(PlannerInfo *root, RelOptInfo *rel, List *order)
 {
+	bool in_order = order != NIL && root->sort_pathkeys != NIL &&
+					linitial(root->sort_pathkeys) == linitial(order);
 	ListCell *cell;
 
-	if (order == NIL || root->sort_pathkeys == NIL ||
-		linitial(root->sort_pathkeys) != linitial(order) ||
+	if (!(in_order || sorts_by_seq(root->parse, rel->relid)) ||
 		stands_for_aggregate(root))
 		return false;
 	foreach(cell, rel->baserestrictinfo)

@@ -95,10 +95,14 @@ has_loss_after(StreamScan *scan, int64 position)
 void
 scan_restart(StreamScan *scan, ScanBounds bounds)
 {
-	scan->from_position = scan->mode == SCAN_POLL && bounds.position > 0;
-	if (scan->from_position && bounds.last_seq > 0)
+	bool polls = scan->mode == SCAN_POLL;
+
+	scan->from_oldest = bounds.position == 0;
+	if (polls && scan->from_oldest)
+		bounds.position = copy_earliest(&scan->copy);
+	else if (polls && bounds.last_seq > 0)
 		copy_check_position(&scan->copy, bounds.position);
-	scan->first_seq = Max(1, bounds.first_seq);
+	scan->first_seq = Max(bounds.position + 1, bounds.first_seq);
 	scan->last_seq = Min(bounds.last_seq, scan->copy.state.hot.head.seq - 1);
 	if (bounds.first_time != DT_NOBEGIN)
 		bounds.first_seq = first_seq_since(scan, bounds.first_time);
@@ -106,7 +110,7 @@ scan_restart(StreamScan *scan, ScanBounds bounds)
 		bounds.last_seq = first_seq_since(scan, bounds.last_time + 1) - 1;
 	scan->first_seq = Max(scan->first_seq, bounds.first_seq);
 	scan->last_seq = Min(scan->last_seq, bounds.last_seq);
-	if (scan->from_position && scan->first_seq > bounds.position + 1 &&
+	if (polls && scan->first_seq > bounds.position + 1 &&
 		has_loss_after(scan, bounds.position))
 		scan->first_seq = bounds.position + 1;
 	scan->reader.filter = bounds.filter;
@@ -159,6 +163,11 @@ poll_meets_gap(StreamScan *scan, bool found)
 	 */
 	if (!found && reader->next_seq <= scan->last_seq)
 		reader_finish_gap(reader);
+
+	/* What was the oldest event may have been evicted since. */
+	if (scan->from_oldest && !scan->started &&
+		reader->gap.last < scan->copy.state.hot.tail.seq)
+		reader->gap.count = 0;
 	if (reader->gap.count > 0 && !scan->gave_row)
 	{
 		measure_note_gap(&scan->stream, &reader->gap, scan->copy.now);
@@ -191,7 +200,7 @@ next_forward(StreamScan *scan, TupleTableSlot *slot)
 	if (scan->first_seq > scan->last_seq)
 		return false;
 	found = reader_next(reader) && reader->current.seq <= scan->last_seq;
-	if (scan->from_position && poll_meets_gap(scan, found))
+	if (scan->mode == SCAN_POLL && poll_meets_gap(scan, found))
 		found = false;
 	else if (scan->started && refreshes != scan->copy.refreshes &&
 			 scan->copy.state.hot.tail.seq > scan->first_seq)

@@ -40,7 +40,7 @@ typedef struct StreamScan
 	bool backward;
 	int64 first_seq; /* what is left to return */
 	int64 last_seq;
-	bool from_position; /* a poll that names one, which 0 does not */
+	bool from_oldest; /* a poll's position is 0 */
 	bool started;
 	bool gave_row; /* set by the caller: one has passed all of its conditions */
 

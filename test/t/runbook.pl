@@ -78,11 +78,6 @@ my %cases = (
 	hung => [ stream($usual, $plain) . events(1) . "BEGIN; $consumes", cured => $consumes ],
 	paused => [ stream($usual, 'paused => true') . events(1), cured => $consumes ],
 	crashed => [ stream($usual, 'paused => true') . events(1), quiet => 1, cured => $consumes ],
-	restoring => [
-		q{CREATE FUNCTION bill(events event[]) RETURNS void LANGUAGE sql AS 'SELECT';}
-		  . stream($usual, "handler => 'bill'")
-		  . q{INSERT INTO streams.orders (seq, published_at, payload) VALUES (1, now(), '1');}
-	],
 	StreamCommitStuck => [
 		stream($usual, $plain) . 'SET synchronous_commit = on;',
 		quiet => 1,
