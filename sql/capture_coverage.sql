@@ -63,11 +63,10 @@ CALL clean('plain');
 
 -- A dump that has such a capture restores, and shows it as ended.
 CREATE FOREIGN TABLE sale_far PARTITION OF sale_rest FOR VALUES IN (1) SERVER far;
-SET check_function_bodies = off;
-SELECT pg_catalog.set_config('search_path', '', false);
+SELECT drop_stream('changes');
+CREATE TABLE streams.changes (seq bigint, published_at timestamptz, key text, payload json) USING stream_ring;
 CREATE TRIGGER restored AFTER INSERT OR DELETE OR UPDATE ON shop.sale FOR EACH ROW EXECUTE FUNCTION stream_ring.capture('changes', 'managed');
-RESET check_function_bodies;
-SET search_path = shop, stream_ring;
+REFRESH MATERIALIZED VIEW stream_ring._end_of_dump;
 TABLE status;
 CALL backfill('sale', 'changes');
 DROP FOREIGN TABLE sale_far;

@@ -128,7 +128,6 @@ define_created(Oid relid)
 	reservation_check_role(&stream, &stream.settings);
 	if ((last_seq = dropped_names_last_seq(stream.name)) > 0)
 		restore_after_dropped(&stream, last_seq);
-	restoring_note_created(relid);
 	stream_close(&stream);
 }
 
@@ -324,7 +323,7 @@ define_dropped(Oid relid, const char *name)
 	if (!tables_exist())
 		return;
 	dropped_names_remember(relid, name);
-	restoring_finish(relid);
+	restoring_forget(relid);
 
 	function = LookupFuncName(
 		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),

@@ -19,6 +19,7 @@
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_inherits.h"
+#include "catalog/restoring.h"
 #include "catalog/shape.h"
 #include "commands/defrem.h"
 #include "ddl/define.h"
@@ -361,6 +362,7 @@ take_create(CreateStmt *create, StreamCommand *command)
 		report_not_stream_shape();
 	command->may_create =
 		create->inhRelations == NIL && create->ofTypename == NULL;
+	command->from_dump = create->relation->location >= 0 && !IsBinaryUpgrade;
 	command->options = define_check_options(
 		create->options, create->relation->relname, &settings);
 	create->options = NIL;
@@ -478,6 +480,8 @@ guard_after(const StreamCommand *command)
 		if (!IsBinaryUpgrade)
 			shape_add_missing_columns(command->created);
 		define_created(command->created);
+		if (command->from_dump)
+			restoring_note_created(command->created);
 	}
 	foreach(cell, command->dropped)
 		define_dropped(((DroppedStream *) lfirst(cell))->relid,

@@ -13,6 +13,7 @@ typedef struct StreamCommand
 {
 	bool may_create; /* it is a plain CREATE TABLE with the access method */
 	List *options;	 /* of the stream that it is to create */
+	bool from_dump;	 /* create_stream did not make up the command */
 	Oid created;
 	List *dropped;
 	List *locked; /* the relations that LOCK TABLE names */

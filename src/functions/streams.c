@@ -12,7 +12,6 @@
 #include "access/xact.h"
 #include "capture/catalog.h"
 #include "catalog/namespace.h"
-#include "catalog/restoring.h"
 #include "commands/event_trigger.h"
 #include "common/hashfn.h"
 #include "ddl/define.h"
@@ -33,7 +32,6 @@ PG_FUNCTION_INFO_V1(sr_create_stream);
 PG_FUNCTION_INFO_V1(sr_alter_stream);
 PG_FUNCTION_INFO_V1(sr_trim_stream);
 PG_FUNCTION_INFO_V1(sr_reset_stream);
-PG_FUNCTION_INFO_V1(sr_finish_restore);
 PG_FUNCTION_INFO_V1(sr_drop_stream);
 PG_FUNCTION_INFO_V1(sr_verify_stream);
 PG_FUNCTION_INFO_V1(sr_parse_settings);
@@ -197,11 +195,10 @@ sr_create_stream(PG_FUNCTION_ARGS)
 		command->options =
 			list_concat(options, define_default_compression(PG_ARGISNULL(6) ||
 															PG_GETARG_BOOL(6)));
-	command->relation->location = -1; /* the caller's query has no such text */
-	run_command((Node *) command, sql);
 
-	/* Any other CREATE TABLE of a stream is the start of its restore. */
-	restoring_finish(get_relname_relid(name, schema));
+	/* The caller's query has no such text.  guard.c tells a dump's by this. */
+	command->relation->location = -1;
+	run_command((Node *) command, sql);
 	PG_RETURN_VOID();
 }
 
@@ -356,14 +353,6 @@ Datum
 sr_reset_stream(PG_FUNCTION_ARGS)
 {
 	define_reset(arg_text(fcinfo, 0, "stream"));
-	PG_RETURN_VOID();
-}
-
-Datum
-sr_finish_restore(PG_FUNCTION_ARGS)
-{
-	restoring_finish(
-		stream_lookup(arg_text(fcinfo, 0, "stream"), STREAM_ALTER, false));
 	PG_RETURN_VOID();
 }
 

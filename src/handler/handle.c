@@ -155,16 +155,12 @@ static bool
 waits_for_restore(void)
 {
 	Job *job = handling.job;
-	bool possible;
+	RestoreState state =
+		job->past_restore ? RESTORE_OVER : restoring_state(job->stream);
 
-	if (job->past_restore)
+	job->past_restore = state == RESTORE_OVER;
+	if (state != RESTORE_RUNNING)
 		return false;
-	possible = restoring_is_possible(job->stream);
-	if (restoring_state(job->stream) != RESTORE_RUNNING)
-	{
-		job->past_restore = !possible;
-		return false;
-	}
 	handling.claimed = 0;
 	*handling.outcome = (Outcome){.rest_ms = RESTORE_REST_MS};
 	return true;

@@ -271,7 +271,8 @@ may_be_restored(const char *stream)
 {
 	return IsBinaryUpgrade ||
 		   restoring_state(get_relname_relid(
-			   stream, get_namespace_oid(STREAM_SCHEMA, true))) != RESTORE_NONE;
+			   stream, get_namespace_oid(STREAM_SCHEMA, true))) >=
+			   RESTORE_PAUSED;
 }
 
 /*
@@ -313,7 +314,7 @@ coverage_follow(Feed feed, const TableShape *before, const TableShape *after)
 		!is_heap(after->access_method))
 		coverage_require(feed.table, get_rel_name(feed.stream));
 	if (is_unlogged && !was_unlogged &&
-		restoring_state(feed.stream) == RESTORE_NONE)
+		restoring_state(feed.stream) < RESTORE_PAUSED)
 		feed_mark_intact(feed);
 	return was_unlogged && !is_unlogged && !feed_unmark_intact(feed);
 }

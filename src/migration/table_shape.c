@@ -335,8 +335,7 @@ key_has_changed(const CapturedShape *before, const CapturedShape *after)
 		return false;
 	return before->table->primary_key != NIL ||
 		   after->table->primary_key == NIL ||
-		   restoring_state(stream) != RESTORE_RUNNING ||
-		   !restoring_is_possible(stream);
+		   restoring_state(stream) != RESTORE_RUNNING;
 }
 
 /* altered has the numbers of the columns that the command has altered. */

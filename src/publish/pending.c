@@ -495,7 +495,7 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 
 	/* A follower is out of service already, until take_over. */
 	if (last->seq == 0 && !stream->settings.following)
-		restoring_note_events(stream->relid);
+		restoring_note_data(stream->relid);
 	pending_events_add(&pending->events,
 					   &(PendingEvent){stored->event, false, NOTE_RESTORE,
 									   (const char *) &note, sizeof(note)});

@@ -161,19 +161,6 @@ end_scan(TableScanDesc base)
 	pfree(base);
 }
 
-/* Tell restoring.c of a row, within SPI. */
-static void
-note_restoring(Datum stream, Datum state)
-{
-	Oid type = TEXTOID;
-	Oid relid = get_relname_relid(TextDatumGetCString(stream),
-								  get_namespace_oid(STREAM_SCHEMA, false));
-
-	SPI_execute_with_args("SELECT WHERE stream_ring_internal.marks_end($1)", 1,
-						  &type, &state, NULL, true, 0);
-	restoring_note_saved_state(relid, SPI_processed > 0);
-}
-
 static void
 insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 			COMPAT_INSERT_OPTIONS options, struct BulkInsertStateData *bulk)
@@ -190,8 +177,10 @@ insert_rows(Relation rel, TupleTableSlot **slots, int count, CommandId command,
 		slot_getallattrs(slots[i]);
 		for (int column = 0; column < lengthof(types); column++)
 			nulls[column] = slots[i]->tts_isnull[column] ? 'n' : ' ';
-		if (!slots[i]->tts_isnull[0] && !slots[i]->tts_isnull[1])
-			note_restoring(slots[i]->tts_values[0], slots[i]->tts_values[1]);
+		if (!slots[i]->tts_isnull[0])
+			restoring_note_data(
+				get_relname_relid(TextDatumGetCString(slots[i]->tts_values[0]),
+								  get_namespace_oid(STREAM_SCHEMA, false)));
 		SPI_execute_with_args("SELECT stream_ring_internal.restore($1, $2)",
 							  lengthof(types), types, slots[i]->tts_values,
 							  nulls, false, 0);

@@ -250,6 +250,17 @@ typedef struct JsonbParseState *CompatJsonbState;
 #define compat_push_jsonb pushJsonbValue
 #endif
 
+/* Delete a row, unless another transaction has done so or is doing so. */
+#if PG_VERSION_NUM >= 190000
+#define compat_try_delete(rel, tid, failure) \
+	table_tuple_delete(rel, tid, GetCurrentCommandId(true), 0, SnapshotAny, \
+					   InvalidSnapshot, false, failure)
+#else
+#define compat_try_delete(rel, tid, failure) \
+	table_tuple_delete(rel, tid, GetCurrentCommandId(true), SnapshotAny, \
+					   InvalidSnapshot, false, failure, false)
+#endif
+
 /* Whether a publication names a table only to leave it out, with EXCEPT. */
 #if PG_VERSION_NUM >= 190000
 #define compat_is_excepted(table) ((table)->except)

@@ -36,12 +36,12 @@ forget_answer(Datum arg, int cache, uint32 hash)
 	answer_is_known = false;
 }
 
-/* Looks in pg_extension.  Without the extension there is nothing to update. */
+/* Looks in pg_extension. */
 static const char *
 read_version(void)
 {
 	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
-	const char *version = EXTENSION_VERSION;
+	const char *version = "";
 	ScanKeyData key;
 	SysScanDesc scan;
 	HeapTuple tuple;
@@ -61,7 +61,7 @@ read_version(void)
 	return version;
 }
 
-/* The release whose SQL objects this database has.  Cheap. */
+/* The release whose SQL objects this database has, or "" if none.  Cheap. */
 const char *
 extension_installed_version(void)
 {
@@ -94,7 +94,9 @@ extension_installed_version(void)
 bool
 extension_is_outdated(void)
 {
-	return strcmp(extension_installed_version(), EXTENSION_VERSION) != 0;
+	const char *version = extension_installed_version();
+
+	return version[0] != '\0' && strcmp(version, EXTENSION_VERSION) != 0;
 }
 
 /* For work that needs this release's tables or functions. */
@@ -121,6 +123,10 @@ extension_require_current(void)
 Oid
 extension_relation(const char *name)
 {
+	/* Where the extension is absent, any role may have used these names. */
+	if (extension_installed_version()[0] == '\0')
+		return InvalidOid;
+
 	/* The control file gives the schema the extension's name. */
 	return get_relname_relid(name, get_namespace_oid(EXTENSION_NAME, true));
 }

@@ -36,8 +36,6 @@ $node->command_ok([ 'pg_dump', '--format=custom', '--extension=stream_ring', '--
 $node->append_conf('postgresql.conf', 'stream_ring.max_handler_workers = 2');
 $node->reload;
 
-my $alerts = "SELECT count(*) FROM alerts WHERE alert = 'restoring'";
-
 sub restore
 {
 	my ($database, @options) = @_;
@@ -48,17 +46,17 @@ sub waits
 {
 	my ($database, $name) = @_;
 	sleep 1.2;
-	return is(ask($node, "SELECT count(*), (SELECT sum(held_events) FROM consumers), ($alerts) FROM zone.applied", $database), '0|0|1', $name);
+	return is(ask($node, "SELECT count(*), (SELECT sum(held_events) FROM consumers) FROM zone.applied", $database), '0|0', $name);
 }
 
 sub runs
 {
 	my ($database, $name) = @_;
 	$node->poll_query_until($database, 'SELECT count(*) > 0 FROM zone.applied');
-	return is(ask($node, "SELECT sum(n), ($alerts) FROM zone.applied", $database), '60|0', $name);
+	return is(ask($node, 'SELECT sum(n) FROM zone.applied', $database), 60, $name);
 }
 
-ask($node, "CREATE DATABASE $_") for qw(pooled empty parts halves discarded used single late never abandoned keys);
+ask($node, "CREATE DATABASE $_") for qw(pooled empty filtered halves discarded used single late never slow keys bare);
 
 # A pooler keeps the connection, with the settings that the dump has left in it.
 my $pooled = session($node, dbname => 'pooled');
@@ -71,13 +69,9 @@ is(ask($node, 'SELECT count(*) FROM _restore', 'empty'), 0, 'a dump of the schem
 ask($node, "SELECT publish('jobs', '6')", 'empty');
 runs('empty', 'and its handler starts');
 
-restore('parts', '--section=pre-data');
-restore('parts', '--section=data', '--jobs=2');
-waits('parts', 'a restore that has stopped half way holds the handler back, with an alert');
-crash_and_restart($node);
-waits('parts', 'and does after a crash');
-restore('parts', '--section=post-data', '--jobs=3');
-runs('parts', 'until it is completed');
+ask($node, 'CREATE EXTENSION stream_ring; CREATE SCHEMA zone; GRANT USAGE ON SCHEMA zone TO app', 'filtered');
+restore('filtered', map { "--schema=$_" } qw(public streams zone));
+runs('filtered', 'a restore that leaves the end out ends with its session');
 
 restore('single', '--single-transaction');
 runs('single', 'a restore in one transaction ends');
@@ -115,28 +109,46 @@ $pooled->query("\\i $directory/data\nSELECT");
 ask($node, "SELECT publish('jobs', '0')", 'used');
 runs('used', 'and so does a new event');
 
-append_to_file("$directory/endless", slurp_file("$directory/plain") =~ s/^REFRESH MATERIALIZED VIEW stream_ring._end_of_dump;$//mr);
-$node->command_ok([ 'psql', '-Xq', '--set=ON_ERROR_STOP=1', "--file=$directory/endless", 'abandoned' ], 'a dump that lacks its end');
-like(ask($node, "SELECT hint FROM alerts WHERE alert = 'restoring'", 'abandoned'), qr/finish_restore\('jobs'\)/, 'the alert gives the command');
-is(ask($node, "SELECT verdict FROM audit WHERE point = 'restore'", 'abandoned'), 'pass', 'and the audit has a row');
-is(sqlstate($node, "SELECT finish_restore('jobs')", dbname => 'abandoned', user => 'stranger'), '42501', 'the command is for the owner');
-is(sqlstate($node, 'REFRESH MATERIALIZED VIEW stream_ring._end_of_dump', dbname => 'abandoned', user => 'stranger'),
-	'00000', 'any role can end a restore of its own');
-ask($node, "BEGIN; SELECT finish_restore('jobs'); ROLLBACK; SELECT publish('jobs', '0')", 'abandoned');
-waits('abandoned', 'but neither that, a rollback nor a new event ends this one');
-is(sqlstate($node, "SELECT finish_restore('jobs')", dbname => 'abandoned', user => 'app'), '00000', 'the owner ends it');
-runs('abandoned', 'and the handler starts');
+my ($before_rights, $rest) = slurp_file("$directory/plain") =~ s/^\\(?:un)?restrict .*//mgr =~ /\A(.*?)(^GRANT ALL ON TABLE .*)/ms;
+append_to_file("$directory/first", $before_rights);
+append_to_file("$directory/rest", $rest);
+my $slow = session($node, dbname => 'slow');
+$slow->query("\\i $directory/first\nSELECT");
+waits('slow', 'the handler waits for a restore that is half way');
+is(sqlstate($node, 'REFRESH MATERIALIZED VIEW stream_ring._end_of_dump', dbname => 'slow', user => $_),
+	'00000', "$_ can end a restore of its own")
+  for 'app', ask($node, 'SELECT current_user');
+waits('slow', "which does not end another session's");
+$slow->query("\\i $directory/rest\nSELECT");
+runs('slow', 'and the handler starts when that has ended');
+is(ask($node, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = " . $slow->pid), 0, 'no lock is left');
 
-# One owner's restore holds up no other stream, and nobody can feign another's.
-ask($node, "SELECT create_stream('other'); TRUNCATE zone.applied", 'pooled');
-$pooled = session($node, dbname => 'pooled');
-$pooled->query("INSERT INTO streams.other VALUES (1, now(), NULL, '1')");
-my $stranger = session($node, dbname => 'pooled', user => 'stranger');
+# One owner's restore holds up no other's stream, and nobody can feign another's.
+ask($node, 'CREATE DATABASE tenants');
+restore('tenants', '--schema-only');
+ask($node, "REFRESH MATERIALIZED VIEW zone.rate; SELECT create_stream('other' || n) FROM generate_series(1, 20) n", 'tenants');
+$pooled = session($node, dbname => 'tenants');
+$pooled->query("INSERT INTO streams.other$_ VALUES (1, now(), NULL, '1')") for 1 .. 20;
+is(ask($node, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = " . $pooled->pid), 1, 'one lock serves many streams');
+my $stranger = session($node, dbname => 'tenants', user => 'stranger');
 $stranger->query(q{INSERT INTO stream_ring._saved_state VALUES ('jobs', '{"format": 2}')});
-is(ask($node, 'SELECT stream::regclass FROM _restore', 'pooled'), 'streams.other', 'only its owner can begin the restore of a stream');
-ask($node, "SELECT publish('jobs', '6')", 'pooled');
-runs('pooled', "another stream's restore does not matter");
-is(ask($node, 'DROP TABLE streams.other; SELECT count(*) FROM _restore', 'pooled'), 0, 'and nothing is kept of it once the stream is dropped');
+restore('tenants', '--data-only');
+runs('tenants', "neither another owner's restore nor a stranger's saved state holds the handler back");
+is( ask($node, q{
+		CREATE TABLE streams.made (seq bigint, published_at timestamptz, key text, payload json) USING stream_ring;
+		SELECT count(*) FROM _restore WHERE stream::regclass::text ~ 'made|other';
+		DROP TABLE streams.made;
+		SELECT count(*) FROM _restore WHERE stream NOT IN (SELECT oid FROM pg_class)}, 'tenants'),
+	"1\n0", 'create_stream begins no restore, and nothing is kept of a dropped stream');
+
+# Where the extension is absent, its names are anyone's.
+is( sqlstate(
+		$node, q{
+		CREATE SCHEMA stream_ring; CREATE VIEW stream_ring._restore AS SELECT 1;
+		CREATE MATERIALIZED VIEW stream_ring._end_of_dump AS SELECT 1 WITH NO DATA;
+		REFRESH MATERIALIZED VIEW stream_ring._end_of_dump; TABLE stream_ring._end_of_dump},
+		dbname => 'bare'),
+	'00000', 'objects that only have our names are left alone');
 
 # What pg_dump sets makes no session a restore.
 my ($settings) = slurp_file("$directory/plain") =~ /^(SET statement_timeout.*?)^--/ms;

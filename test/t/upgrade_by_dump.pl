@@ -35,8 +35,8 @@ sub is_whole
 	my ($database, $name) = @_;
 	await($node, 'SELECT count(*) = 3 FROM applied', $database);
 	return is(
-		ask($node, "SELECT sum(n), (SELECT count(*) FROM streams.changes), (SELECT count(*) FROM alerts WHERE alert = 'restoring') FROM applied", $database),
-		'60|1|0', $name);
+		ask($node, "SELECT sum(n), (SELECT count(*) FROM streams.changes) FROM applied", $database),
+		'60|1', $name);
 }
 
 my %restore = (

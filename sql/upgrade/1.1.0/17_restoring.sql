@@ -1,5 +1,5 @@
 
-CREATE TABLE _restore (stream oid NOT NULL, stage integer NOT NULL) USING heap;
+CREATE TABLE _restore (stream oid NOT NULL) USING heap;
 CREATE INDEX _restore_index ON _restore (stream);
 ALTER TABLE _restore REPLICA IDENTITY FULL;
 CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _restore
