@@ -38,20 +38,20 @@ typedef enum FlowKind
 	FLOW_ABSORBED, /* it reads them all before it returns any row */
 } FlowKind;
 
-typedef struct Flow
+typedef struct RowFlow
 {
 	FlowKind kind;
 	int64 limit;		/* all get through if there are no more than this */
 	int64 direct_limit; /* the same, of the limits met while it was direct */
 	const PlanState *source;
-} Flow;
+} RowFlow;
 
 /* A visit to the children of a node. */
 typedef struct FlowWalk
 {
 	const ExprContext *caller;
 	PlanState *parent;
-	Flow best;
+	RowFlow best;
 } FlowWalk;
 
 /* Acknowledged events whose rows a query has yet to return. */
@@ -66,7 +66,7 @@ typedef struct Debt
 static Run *running;
 static List *debts; /* in TopTransactionContext */
 
-static Flow flow_of(PlanState *node, const ExprContext *caller);
+static RowFlow flow_of(PlanState *node, const ExprContext *caller);
 
 /* The subquery that a node runs as that child, or NULL. */
 static const SubPlan *
@@ -88,7 +88,7 @@ visit_child(PlanState *child, void *arg)
 {
 	FlowWalk *walk = arg;
 	const SubPlan *subquery = subquery_of(walk->parent, child);
-	Flow flow = flow_of(child, walk->caller);
+	RowFlow flow = flow_of(child, walk->caller);
 
 	if (subquery != NULL && subquery->subLinkType == CTE_SUBLINK)
 		flow.kind = IsA(child, ModifyTableState) ? flow.kind : FLOW_ABSENT;
@@ -102,8 +102,8 @@ visit_child(PlanState *child, void *arg)
 }
 
 /* What is left of a flow when only its first rows are taken. */
-static Flow
-limited(Flow flow, int64 count)
+static RowFlow
+limited(RowFlow flow, int64 count)
 {
 	if (flow.kind == FLOW_MIXED)
 		flow.kind = FLOW_CUT;
@@ -172,10 +172,10 @@ absorbs(const PlanState *node)
 }
 
 /* The flow out of the node that calls the function. */
-static Flow
+static RowFlow
 flow_from_source(const PlanState *node)
 {
-	Flow flow = {kind_of_node(node), NO_LIMIT, NO_LIMIT, node};
+	RowFlow flow = {kind_of_node(node), NO_LIMIT, NO_LIMIT, node};
 	const PlanState *input = outerPlanState(node);
 
 	/* In the select list of a query with no FROM, it is called only once. */
@@ -186,11 +186,11 @@ flow_from_source(const PlanState *node)
 }
 
 /* How a node passes on the rows of the function that runs in that context. */
-static Flow
+static RowFlow
 flow_of(PlanState *node, const ExprContext *caller)
 {
 	FlowWalk walk = {caller, node, {FLOW_ABSENT, NO_LIMIT, NO_LIMIT}};
-	Flow *flow = &walk.best;
+	RowFlow *flow = &walk.best;
 
 	if (node->ps_ExprContext == caller)
 		return flow_from_source(node);
@@ -223,10 +223,10 @@ is_being_held(const QueryDesc *query)
 }
 
 /* How a run passes on the rows of the function that runs in that context. */
-static Flow
+static RowFlow
 flow_of_run(const Run *run, const ExprContext *caller)
 {
-	Flow flow = flow_of(run->query->planstate, caller);
+	RowFlow flow = flow_of(run->query->planstate, caller);
 
 	/* SELECT INTO asks once, for its first row. */
 	if (run->count > 0 && run->query->dest->mydest == DestSPI &&
@@ -236,7 +236,7 @@ flow_of_run(const Run *run, const ExprContext *caller)
 }
 
 /* How the running query passes on the rows of this call. */
-static Flow
+static RowFlow
 flow_of_call(FunctionCallInfo fcinfo)
 {
 	const ReturnSetInfo *info = (const ReturnSetInfo *) fcinfo->resultinfo;
@@ -244,7 +244,7 @@ flow_of_call(FunctionCallInfo fcinfo)
 	/* Outside ExecutorRun, a query only finishes its writes. */
 	if (running == NULL || info == NULL ||
 		info->econtext->ecxt_estate != running->query->estate)
-		return (Flow){FLOW_ABSENT, NO_LIMIT, NO_LIMIT};
+		return (RowFlow){FLOW_ABSENT, NO_LIMIT, NO_LIMIT};
 	return flow_of_run(running, info->econtext);
 }
 
@@ -262,7 +262,7 @@ early_stop_limit(FunctionCallInfo fcinfo)
 int64
 early_stop_claim_limit(FunctionCallInfo fcinfo, int lease_columns)
 {
-	Flow flow = flow_of_call(fcinfo);
+	RowFlow flow = flow_of_call(fcinfo);
 	Bitmapset *columns = NULL;
 
 	if (flow.direct_limit == NO_LIMIT || !IsA(flow.source, FunctionScanState))
@@ -358,7 +358,7 @@ is_wrapped(const Run *run)
  * nodes does, so all are held to it.
  */
 static void
-require_rows(Run *run, Flow flow, const char *consumer, int64 events)
+require_rows(Run *run, RowFlow flow, const char *consumer, int64 events)
 {
 	List *callers = NIL;
 	ListCell *cell;
