@@ -163,7 +163,7 @@ groups:
       - alert: StreamCommitStuck
         expr: |
           sql_stream_ring_depth{col="blocked"} == 1
-          and ignoring (col) changes(sql_stream_ring_stream{col="published_events"}[1m]) == 0
+          and ignoring (col) changes(sql_stream_ring_stream{col="published_events"}[2m]) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -364,7 +364,9 @@ BEGIN
   ELSIF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = relid) THEN
     detail := 'A subscription lists the stream, but brings neither its events nor its consumers'' positions.';
     hint := hint || '  If it has been moved, drop the subscription.';
-  ELSIF EXISTS (SELECT FROM pg_publication WHERE puballtables)
+  -- A publication of all tables lists only those that it leaves out.
+  ELSIF EXISTS (SELECT FROM pg_publication p WHERE p.puballtables
+                AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE (r.prpubid, r.prrelid) = (p.oid, relid)))
         OR EXISTS (SELECT FROM pg_publication_namespace WHERE pnnspid = 'streams'::regnamespace) THEN
     detail := 'A publication includes the stream, but subscribers get neither its events nor its consumers'' positions.';
   END IF;

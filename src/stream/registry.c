@@ -198,8 +198,8 @@ registry_private(void)
 {
 	StreamShared *shared = palloc0(slot_bytes());
 
-	slot_init(shared, LWTRANCHE_FIRST_USER_DEFINED,
-			  LWTRANCHE_FIRST_USER_DEFINED);
+	/* Nobody waits for these locks, so any tranche that exists will do. */
+	slot_init(shared, LWTRANCHE_PER_SESSION_DSA, LWTRANCHE_PER_SESSION_DSA);
 	return shared;
 }
 
