@@ -86,7 +86,7 @@ relid_is_stream(Oid relid)
 	form = (Form_pg_class) GETSTRUCT(tuple);
 	method = form->relkind == RELKIND_RELATION ? form->relam : InvalidOid;
 	ReleaseSysCache(tuple);
-	return method >= FirstNormalObjectId &&
+	return method >= FirstUnpinnedObjectId &&
 		   method == get_am_oid(STREAM_ACCESS_METHOD, true);
 }
 

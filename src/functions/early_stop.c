@@ -324,7 +324,7 @@ is_user_defined(const RangeTblFunction *function)
 {
 	return IsA(function->funcexpr, FuncExpr) &&
 		   ((const FuncExpr *) function->funcexpr)->funcid >=
-			   FirstNormalObjectId;
+			   FirstUnpinnedObjectId;
 }
 
 /* A walker: lists the nodes that may be calling a set-returning wrapper. */

@@ -250,7 +250,7 @@ read_scan_add_path(PlannerInfo *root, RelOptInfo *rel,
 	PGFunction function;
 	CustomPath *custom;
 
-	if (!IsA(call, FuncExpr) || call->funcid < FirstNormalObjectId ||
+	if (!IsA(call, FuncExpr) || call->funcid < FirstUnpinnedObjectId ||
 		list_length(call->args) != READ_ARGUMENTS ||
 		list_length(entry->functions) != 1 || entry->funcordinality ||
 		root->parent_root != NULL || root->tuple_fraction > 0 ||

@@ -71,7 +71,7 @@ options_from_arguments(FunctionCallInfo fcinfo, const char *stream,
 		/*
 		 * The types of these arguments are float8 and int8 under other names.
 		 */
-		if (value.type >= FirstNormalObjectId)
+		if (value.type >= FirstUnpinnedObjectId)
 			value.type =
 				strstr(names[i], "_seconds") != NULL ? FLOAT8OID : INT8OID;
 		if (value.type == BOOLOID)

@@ -22,7 +22,7 @@ set_pathlist(PlannerInfo *root, RelOptInfo *rel, Index index,
 	if (entry->rtekind == RTE_FUNCTION)
 		read_scan_add_path(root, rel, entry);
 	else if (entry->rtekind == RTE_RELATION &&
-			 entry->relid >= FirstNormalObjectId &&
+			 entry->relid >= FirstUnpinnedObjectId &&
 			 relid_is_stream(entry->relid))
 		planner_add_stream_paths(root, rel, index, entry);
 }

@@ -45,7 +45,7 @@ described_type(Oid type)
 					  {"seconds_arg", FLOAT8OID}};
 	Oid schema;
 
-	if (type < FirstNormalObjectId)
+	if (type < FirstUnpinnedObjectId)
 		return type;
 	schema = get_namespace_oid(EXTENSION_SCHEMA, true);
 	for (int i = 0; i < lengthof(quantities); i++)

@@ -271,7 +271,7 @@ described_alike(const TableShape *before, Form_pg_attribute old,
 {
 	return compat_column_has_no_nulls(old, before->snapshot) ==
 			   compat_column_has_no_nulls(column, after->snapshot) &&
-		   (column->atttypid < FirstNormalObjectId ||
+		   (column->atttypid < FirstUnpinnedObjectId ||
 			strcmp(type_name(old->atttypid, before->snapshot),
 				   type_name(column->atttypid, after->snapshot)) == 0);
 }

@@ -85,7 +85,7 @@ upgrade_check_function(Oid function)
 	Form_pg_proc proc;
 	bool needs_update;
 
-	if (function < FirstNormalObjectId || !extension_is_outdated())
+	if (function < FirstUnpinnedObjectId || !extension_is_outdated())
 		return;
 	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
 	if (!HeapTupleIsValid(tuple))
