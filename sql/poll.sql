@@ -42,6 +42,7 @@ SELECT seq FROM streams.trimmed WHERE seq > 2 ORDER BY seq DESC LIMIT 1
 SELECT seq FROM streams.trimmed JOIN wanted ON seq > n - 7 ORDER BY seq
 SELECT seq FROM streams.trimmed WHERE seq > 2 AND seq = 9 ORDER BY seq
 SELECT seq FROM streams.trimmed WHERE seq > 2 ORDER BY seq NULLS FIRST
+SELECT seq FROM streams.trimmed WHERE seq > 2 AND published_at = now() ORDER BY published_at
 SELECT seq FROM streams.trimmed WHERE seq > 0 ORDER BY seq
 SELECT seq FROM streams.holed WHERE seq > 0 ORDER BY seq
 SELECT seq FROM streams.holed WHERE seq > 0 AND seq >= 9 ORDER BY seq

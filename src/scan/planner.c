@@ -332,18 +332,22 @@ stands_for_aggregate(const PlannerInfo *root)
 }
 
 /*
- * Does ORDER BY begin with seq, ascending?  The planner keeps no order for a
- * column that a condition fixes, and another one for NULLS FIRST.
+ * Does ORDER BY begin with seq or published_at, ascending?  The planner keeps
+ * no order for a column that a condition fixes, and another for NULLS FIRST.
  */
 static bool
-sorts_by_seq(const Query *query, Index relid)
+sorts_forward(const Query *query, Index relid)
 {
-	SortGroupClause *first =
-		query->sortClause ? linitial(query->sortClause) : NULL;
+	SortGroupClause *first;
+	Node *column;
 
-	return first != NULL && first->sortop == Int8LessOperator &&
-		   is_ordered_column(get_sortgroupclause_expr(first, query->targetList),
-							 relid);
+	if (query->sortClause == NIL)
+		return false;
+	first = linitial(query->sortClause);
+	column = get_sortgroupclause_expr(first, query->targetList);
+	return is_ordered_column(column, relid) &&
+		   first->sortop ==
+			   lookup_type_cache(exprType(column), TYPECACHE_LT_OPR)->lt_opr;
 }
 
 /*
@@ -358,7 +362,7 @@ is_poll(PlannerInfo *root, RelOptInfo *rel, List *order)
 					linitial(root->sort_pathkeys) == linitial(order);
 	ListCell *cell;
 
-	if (!(in_order || sorts_by_seq(root->parse, rel->relid)) ||
+	if (!(in_order || sorts_forward(root->parse, rel->relid)) ||
 		stands_for_aggregate(root))
 		return false;
 	foreach(cell, rel->baserestrictinfo)
