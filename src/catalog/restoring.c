@@ -2,12 +2,13 @@
  * restoring.c
  *	  Whether a dump is being restored into a stream.
  *
- * A restore has two stretches, each recorded by the command that begins it.
- * When a dump creates a stream, the stream gets a row in stream_ring._restore.
- * That covers the time until its data comes, during which pg_restore --jobs
- * changes its connections.  A session that brings data takes a lock, which
- * stands for the stream's owner so that one serves any number of streams.  All
- * of pg_restore's jobs stay connected until the last has finished.
+ * A restore records itself in two ways.  When a dump creates a stream, the
+ * stream gets a row in stream_ring._restore.  That outlasts the changes of
+ * connection in pg_restore --jobs or --section, and tells capture that the
+ * dump's commands are no migrations.  A session that brings data takes a lock,
+ * which holds handlers back.  It stands for the stream's owner, so that one
+ * serves any number of streams.  All of pg_restore's jobs stay connected until
+ * the last has finished.
  *
  * A pooler may keep a session for good, so the dump ends both itself.  The
  * extension has an empty materialized view, _end_of_dump, which it lists among
@@ -118,8 +119,8 @@ contents_of(Oid relid)
 }
 
 /*
- * While a restore is running or paused, other tables may lack their rows,
- * indexes, triggers and rights.  Locks the stream.
+ * While a restore is running, other tables may lack their rows, indexes,
+ * triggers and rights.  Locks the stream.
  */
 RestoreState
 restoring_state(Oid relid)
@@ -128,25 +129,42 @@ restoring_state(Oid relid)
 
 	if (contents == CONTENTS_PUBLISHED)
 		return RESTORE_OVER;
-	if (contents == CONTENTS_RESTORED && has_restorer(relid_owner(relid)))
-		return RESTORE_RUNNING;
-	if (!has_row(relid))
-		return RESTORE_NONE;
-	return contents == CONTENTS_NONE ? RESTORE_RUNNING : RESTORE_PAUSED;
+	return contents == CONTENTS_RESTORED && has_restorer(relid_owner(relid))
+			   ? RESTORE_RUNNING
+			   : RESTORE_NONE;
+}
+
+/* Every dump begins by emptying it, so a session that has one runs no dump. */
+static bool
+has_search_path(void)
+{
+	return namespace_search_path[0] != '\0';
+}
+
+/*
+ * Is the running command part of the stream's restore?  Between two sections,
+ * and after a dump that marks no end, other commands meet the same row.
+ */
+bool
+restoring_by_this_command(Oid relid)
+{
+	RestoreState state =
+		has_search_path() ? RESTORE_OVER : restoring_state(relid);
+
+	return state == RESTORE_RUNNING ||
+		   (state == RESTORE_NONE && has_row(relid));
 }
 
 /*
  * Might an event that was published now keep a dump's data out?  A restore of
  * data alone loads other tables before it first touches the stream, so nothing
- * can have been recorded yet.  The only sign of it is the empty search_path of
- * every dump, which counts just for a stream that has never had an event.
+ * can have been recorded yet.  Any stream that has had no event may be next.
  */
 bool
 restoring_awaits_data(Oid relid)
 {
-	return restoring_state(relid) == RESTORE_RUNNING ||
-		   (namespace_search_path[0] == '\0' &&
-			contents_of(relid) == CONTENTS_NONE);
+	return restoring_by_this_command(relid) ||
+		   (!has_search_path() && contents_of(relid) == CONTENTS_NONE);
 }
 
 /* A dump's CREATE TABLE has made the stream. */
@@ -174,7 +192,8 @@ restoring_note_data(Oid relid)
 	MemoryContext old;
 
 	if (compat_holds_lock(&tag, RESTORER_MODE) || !relid_is_stream(relid) ||
-		!stream_permits(relid, STREAM_ALTER, GetUserId()))
+		!stream_permits(relid, STREAM_ALTER, GetUserId()) ||
+		contents_of(relid) == CONTENTS_PUBLISHED)
 		return;
 	old = MemoryContextSwitchTo(TopMemoryContext);
 	restored_owners = list_append_unique_oid(restored_owners, owner);
@@ -249,7 +268,7 @@ restoring_end_of_dump(void)
 /*
  * Called after every REFRESH MATERIALIZED VIEW.  A dump has them only in its
  * last pass, where users' views may follow ours.  So the session's restore is
- * over once none of the current user's views is empty.
+ * over once no view is empty that it could refresh, as any of its roles.
  */
 void
 restoring_view_refreshed(void)
@@ -264,7 +283,7 @@ restoring_view_refreshed(void)
 		Form_pg_class class = lfirst(cell);
 
 		if (!class->relispopulated &&
-			has_privs_of_role(GetUserId(), class->relowner))
+			has_privs_of_role(GetAuthenticatedUserId(), class->relowner))
 			return;
 	}
 	foreach(cell, restored_owners)

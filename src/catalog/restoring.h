@@ -9,13 +9,13 @@
 
 typedef enum RestoreState
 {
-	RESTORE_OVER,	/* something has been published, so none can begin */
-	RESTORE_NONE,	/* there was none, or it has ended */
-	RESTORE_PAUSED, /* its sessions have gone, and another section may follow */
+	RESTORE_OVER, /* something has been published, so none can begin */
+	RESTORE_NONE, /* there was none, or its sessions have finished */
 	RESTORE_RUNNING
 } RestoreState;
 
 extern RestoreState restoring_state(Oid relid);
+extern bool restoring_by_this_command(Oid relid);
 extern bool restoring_awaits_data(Oid relid);
 
 extern void restoring_note_created(Oid relid);

@@ -270,9 +270,8 @@ static bool
 may_be_restored(const char *stream)
 {
 	return IsBinaryUpgrade ||
-		   restoring_state(get_relname_relid(
-			   stream, get_namespace_oid(STREAM_SCHEMA, true))) >=
-			   RESTORE_PAUSED;
+		   restoring_by_this_command(get_relname_relid(
+			   stream, get_namespace_oid(STREAM_SCHEMA, true)));
 }
 
 /*
@@ -313,8 +312,7 @@ coverage_follow(Feed feed, const TableShape *before, const TableShape *after)
 		before->access_method != after->access_method &&
 		!is_heap(after->access_method))
 		coverage_require(feed.table, get_rel_name(feed.stream));
-	if (is_unlogged && !was_unlogged &&
-		restoring_state(feed.stream) < RESTORE_PAUSED)
+	if (is_unlogged && !was_unlogged && !restoring_by_this_command(feed.stream))
 		feed_mark_intact(feed);
 	return was_unlogged && !is_unlogged && !feed_unmark_intact(feed);
 }

@@ -335,7 +335,7 @@ key_has_changed(const CapturedShape *before, const CapturedShape *after)
 		return false;
 	return before->table->primary_key != NIL ||
 		   after->table->primary_key == NIL ||
-		   restoring_state(stream) != RESTORE_RUNNING;
+		   !restoring_by_this_command(stream);
 }
 
 /* altered has the numbers of the columns that the command has altered. */

@@ -127,13 +127,16 @@ is(ask($node, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid
 ask($node, 'CREATE DATABASE tenants');
 restore('tenants', '--schema-only');
 ask($node, "REFRESH MATERIALIZED VIEW zone.rate; SELECT create_stream('other' || n) FROM generate_series(1, 20) n", 'tenants');
+ask($node, "SET ROLE app; SELECT create_stream('live'), publish('live', '1')", 'tenants');
+my $owner = session($node, dbname => 'tenants', user => 'app');
+isnt($owner->sqlstate("INSERT INTO streams.live VALUES (9, now(), NULL, '1')"), '00000', 'a live stream takes no dump');
 $pooled = session($node, dbname => 'tenants');
 $pooled->query("INSERT INTO streams.other$_ VALUES (1, now(), NULL, '1')") for 1 .. 20;
 is(ask($node, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = " . $pooled->pid), 1, 'one lock serves many streams');
 my $stranger = session($node, dbname => 'tenants', user => 'stranger');
 $stranger->query(q{INSERT INTO stream_ring._saved_state VALUES ('jobs', '{"format": 2}')});
 restore('tenants', '--data-only');
-runs('tenants', "neither another owner's restore nor a stranger's saved state holds the handler back");
+runs('tenants', "neither that attempt, another owner's restore nor a stranger's saved state holds the handler back");
 is( ask($node, q{
 		CREATE TABLE streams.made (seq bigint, published_at timestamptz, key text, payload json) USING stream_ring;
 		SELECT count(*) FROM _restore WHERE stream::regclass::text ~ 'made|other';
@@ -186,6 +189,10 @@ append_to_file("$directory/order", join '', map { / TRIGGER public keyed / ? $_ 
 ask($node, 'CREATE DATABASE reordered');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--dbname=reordered', "--use-list=$directory/order", "$directory/keys" ], 'the key comes last');
 is(ask($node, $news, 'reordered'), '', 'a primary key that a restore adds is no migration');
+ask($node, 'CREATE DATABASE sections');
+$node->command_ok([ 'pg_restore', '--exit-on-error', '--dbname=sections', "--section=$_", "--use-list=$directory/order", "$directory/keys" ], $_)
+  for qw(pre-data data post-data);
+is(ask($node, $news, 'sections'), '', 'nor is it in a restore by sections');
 is(ask($node, $stale, 'reordered'), 'public.brief public.switched', 'an unlogged table needs a backfill after a restore');
 ask($node, 'ALTER TABLE switched DISABLE TRIGGER ALL; ALTER TABLE switched ENABLE TRIGGER ALL', 'reordered');
 is(ask($node, $news, 'reordered'), 'switched ALTER true', 'the first migration after it is announced');

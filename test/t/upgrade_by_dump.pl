@@ -54,6 +54,11 @@ END
 	is_whole($way, 'after which, and no sooner, the handler runs');
 }
 
+ask($node, 'CREATE DATABASE empty');
+$node->command_ok([ 'psql', '-Xq', '--set=ON_ERROR_STOP=1', "--file=$directory/schema", 'empty' ], 'a restore of the schema');
+is( ask($node, "ALTER TABLE items DISABLE TRIGGER USER; ALTER TABLE items ENABLE TRIGGER USER; SELECT payload->>'op' FROM streams.changes", 'empty'),
+	'ALTER', 'a migration after it is announced');
+
 # The connection stays open, as a pooler's does.
 ask($node, 'CREATE DATABASE moved');
 my $pooled = session($node, dbname => 'moved');
