@@ -170,6 +170,11 @@ event_bytes(const Event *event)
 static inline const char *
 varint_decode(const char *p, const char *end, uint32 *value)
 {
+	if (likely(p < end && (uint8) *p < 0x80))
+	{
+		*value = (uint8) *p;
+		return p + 1;
+	}
 	*value = 0;
 	for (int shift = 0; shift < 35 && p < end; shift += 7)
 	{
@@ -206,7 +211,7 @@ event_decode_origin(const char *p, const char *end, uint32 bytes, Event *event)
  * they would be.  Returns the event's bytes, which may pass end, or 0 if the
  * numbers are malformed.
  */
-static inline size_t
+static pg_attribute_always_inline size_t
 event_decode_prefix(const char *start, const char *end, Event *event)
 {
 	uint32 first;
@@ -221,13 +226,20 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	if (p != NULL && (first & 1))
 		p = varint_decode(p, end, &second);
 	event->erased = p != NULL && p - second_start > 1 && p[-1] == 0;
-	if (p != NULL && (second & EVENT_HAS_ORIGIN))
-		p = event_decode_origin(p, end, first >> 1, event);
-	if (p != NULL && (second & EVENT_HAS_HEADERS))
-		p = varint_decode(p, end, &event->headers_bytes);
-	if (p == NULL || second > EVENT_KNOWN_BITS ||
-		event->headers_bytes > MAX_HEADERS_BYTES)
+	if (p == NULL)
 		return 0;
+
+	/* Most events have a key and no flag. */
+	if (second > MAX_KEY_BYTES)
+	{
+		if (second & EVENT_HAS_ORIGIN)
+			p = event_decode_origin(p, end, first >> 1, event);
+		if (p != NULL && (second & EVENT_HAS_HEADERS))
+			p = varint_decode(p, end, &event->headers_bytes);
+		if (p == NULL || second > EVENT_KNOWN_BITS ||
+			event->headers_bytes > MAX_HEADERS_BYTES)
+			return 0;
+	}
 
 	event->key = (second & EVENT_NO_KEY) ? NULL : p;
 	event->key_bytes = (second & EVENT_NO_KEY) ? 0 : second & MAX_KEY_BYTES;
