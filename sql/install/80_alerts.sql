@@ -84,14 +84,20 @@ DECLARE
   fullest double precision;
   with_loss stream_ring._position[];
   any_loss boolean;
+  options text[];
+  settings record;
 BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.max_delivery_seconds, t.on_full, t.evicted_by_size,
          t.dropped_events, t.rejected_events, m.active_seconds, m.measured_events, m.peak_bytes_per_second,
          m.peak_events_per_second, m.not_recovering_since, m.backlog_baseline
   INTO s FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m;
+  IF NOT FOUND THEN
+    RETURN;
+  END IF;
   -- A stream that a move has out of service cannot be consumed, and has not_replicated to say so.
-  IF NOT FOUND OR (SELECT o.following OR o.moved
-                   FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relid) THEN
+  SELECT reloptions INTO options FROM pg_class WHERE oid = relid;
+  settings := stream_ring_internal.parse_settings(stream, options);
+  IF settings.following OR settings.moved THEN
     RETURN;
   END IF;
   needed := make_interval(secs => s.max_delivery_seconds);

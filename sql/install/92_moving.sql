@@ -349,12 +349,14 @@ COMMENT ON FUNCTION take_over IS
 CREATE FUNCTION stream_ring_internal.replication_alerts(relid oid, stream text)
 RETURNS SETOF _alert_row LANGUAGE plpgsql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+  options text[];
   settings record;
   detail text;
   hint text := format('To move it, run stream_ring.start_following(%L) on the subscriber.  '
                       'If it is to stay, list the publication''s tables by name.', stream);
 BEGIN
-  SELECT o.* INTO settings FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relid;
+  SELECT reloptions INTO options FROM pg_class WHERE oid = relid;
+  settings := stream_ring_internal.parse_settings(stream, options);
   IF settings.following THEN
     detail := 'The stream has only the events that stream_ring.follow has copied, and takes no others.';
     hint := format('Finish the move with stream_ring.take_over(%L, ...).', stream);
@@ -364,6 +366,8 @@ BEGIN
   ELSIF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = relid) THEN
     detail := 'A subscription lists the stream, but brings neither its events nor its consumers'' positions.';
     hint := hint || '  If it has been moved, drop the subscription.';
+  ELSIF NOT EXISTS (SELECT FROM pg_publication) THEN
+    RETURN;
   -- A publication of all tables lists only those that it leaves out.
   ELSIF EXISTS (SELECT FROM pg_publication p WHERE p.puballtables
                 AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE (r.prpubid, r.prrelid) = (p.oid, relid)))
