@@ -18,13 +18,18 @@ my $page = StreamRing::Manual->new('docs/testing.md');
 # The projects run as a role that is no superuser, set up as the pages say.
 ask($node, 'CREATE ROLE app LOGIN CREATEDB; CREATE EXTENSION stream_ring; GRANT CREATE ON SCHEMA streams TO app', 'template1');
 
+# Django 5 hangs in --parallel under the way of starting processes that Python 3.14 prefers.
+my $launcher = q{import multiprocessing, runpy, sys
+multiprocessing.set_start_method('fork')
+runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)};
+
 # Runs a module of Debian's Python, which need not be first in PATH, and returns what it printed.
 sub python
 {
 	my ($name, @arguments) = @_;
 	local @ENV{qw(PGHOST PGPORT PGUSER PYTHONDONTWRITEBYTECODE)} = ($node->host, $node->port, 'app', 1);
 	my $output = '';
-	ok(IPC::Run::run([ '/usr/bin/python3', '-m', @arguments ], \undef, '&>', \$output), $name) or diag $output;
+	ok(IPC::Run::run([ '/usr/bin/python3', '-c', $launcher, @arguments ], \undef, '&>', \$output), $name) or diag $output;
 	return $output;
 }
 
