@@ -14,7 +14,7 @@
  */
 #include "c.h"
 
-#include "stream/trend.h"
+#include "format/trend.h"
 
 #define LEARNING_PERIODS 3
 #define LOWERING_PERIODS 6

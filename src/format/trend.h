@@ -2,8 +2,8 @@
  * trend.h
  *	  Whether a stream's backlog keeps returning to its baseline.
  */
-#ifndef SR_STREAM_TREND_H
-#define SR_STREAM_TREND_H
+#ifndef SR_FORMAT_TREND_H
+#define SR_FORMAT_TREND_H
 
 /* All zeroes is the initial state.  The caller serializes access. */
 typedef struct Trend

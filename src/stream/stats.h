@@ -7,8 +7,8 @@
 
 #include "datatype/timestamp.h"
 #include "format/state.h"
+#include "format/trend.h"
 #include "storage/lwlock.h"
-#include "stream/trend.h"
 
 #define RATE_SECONDS 10
 #define HISTORY_PERIODS 60

@@ -9,7 +9,7 @@
 
 #include "common/pg_prng.h"
 
-#include "stream/trend.c" /* NOLINT(bugprone-suspicious-include) */
+#include "format/trend.h"
 
 #define TRACES 2000
 #define PERIODS 3
