@@ -153,7 +153,7 @@ public class Calls {
         PGobject jsonb = new PGobject();
         jsonb.setType("jsonb");
         jsonb.setValue(EVENT);
-        rows("SELECT stream_ring.create_stream('tagged', compression => ?)", "zstd");
+        rows("SELECT stream_ring.create_stream('tagged', compression => ?)", "none");
         tags("a String", "publish", "1", "a", a, a);
         tags("a PGobject", "publish", "1", 7, jsonb, EVENT);
         tags("null", "publish", "1", null, null, "null");

@@ -104,7 +104,7 @@ async function reading() {
 }
 
 async function tagging() {
-  await rows("SELECT stream_ring.create_stream('tagged', compression => $1)", 'zstd');
+  await rows("SELECT stream_ring.create_stream('tagged', compression => $1)", 'none');
   const [A, B] = [{ tenant: '7' }, { tenant: 'é "8"' }];
   for (const [name, call, values, expected] of [
     ['an object', 'publish', [1, 'a', A], [A]],

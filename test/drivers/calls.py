@@ -105,7 +105,7 @@ with conn.cursor().copy("COPY streams.json (key, payload) FROM STDIN") as copy:
 check("executemany and COPY", rows("SELECT key, payload FROM stream_ring.read('json', %s)", position),
       [(str(n), n) for n in range(21)])
 
-rows("SELECT stream_ring.create_stream('tagged', compression => %s)", "zstd")
+rows("SELECT stream_ring.create_stream('tagged', compression => %s)", "none")
 A, B = {"tenant": "7"}, {"tenant": 'é "8"'}
 for name, call, params, expected in [
     ("Jsonb", "publish", [Json(1), "a", Jsonb(A)], [A]),
