@@ -115,7 +115,7 @@ event_origin(const Event *event)
 }
 
 /* Write the numbers that an event starts with.  Returns their bytes. */
-static inline int
+static pg_attribute_always_inline int
 event_prefix(const Event *event, char *prefix)
 {
 	uint32 origin = event_origin(event);
@@ -158,7 +158,7 @@ event_encode(const Event *event, char *out)
 }
 
 /* What an event takes inside a batch that is not compressed. */
-static inline size_t
+static pg_attribute_always_inline size_t
 event_bytes(const Event *event)
 {
 	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
