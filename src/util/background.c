@@ -127,8 +127,8 @@ background_hold_extension(void)
 {
 	LOCKTAG tag;
 
-	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, ExtensionRelationId,
-					   get_extension_oid(EXTENSION_NAME, true), 0);
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, ExtensionRelationId, extension_oid(),
+					   0);
 	if (LockAcquire(&tag, AccessShareLock, false, true) ==
 		LOCKACQUIRE_NOT_AVAIL)
 		return false;

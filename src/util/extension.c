@@ -28,6 +28,7 @@
 #include "utils/syscache.h"
 
 static bool answer_is_known;
+static Oid installed_oid;
 
 /* Changes to pg_extension are not announced, but each comes with functions'. */
 static void
@@ -36,7 +37,7 @@ forget_answer(Datum arg, int cache, uint32 hash)
 	answer_is_known = false;
 }
 
-/* Looks in pg_extension. */
+/* Looks in pg_extension, and sets installed_oid too. */
 static const char *
 read_version(void)
 {
@@ -52,6 +53,8 @@ read_version(void)
 	scan =
 		systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
 	tuple = systable_getnext(scan);
+	installed_oid =
+		tuple ? ((Form_pg_extension) GETSTRUCT(tuple))->oid : InvalidOid;
 	if (tuple != NULL)
 		version = TextDatumGetCString(
 			heap_getattr(tuple, Anum_pg_extension_extversion,
@@ -90,6 +93,14 @@ extension_installed_version(void)
 	return version;
 }
 
+/* InvalidOid if this database lacks the extension.  As cheap. */
+Oid
+extension_oid(void)
+{
+	extension_installed_version();
+	return installed_oid;
+}
+
 /* Is this database still waiting for ALTER EXTENSION UPDATE? */
 bool
 extension_is_outdated(void)
@@ -124,7 +135,7 @@ Oid
 extension_relation(const char *name)
 {
 	/* Where the extension is absent, any role may have used these names. */
-	if (extension_installed_version()[0] == '\0')
+	if (!OidIsValid(extension_oid()))
 		return InvalidOid;
 
 	/* The control file gives the schema the extension's name. */

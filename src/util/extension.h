@@ -9,6 +9,7 @@
 #define EXTENSION_VERSION "1.2.0"
 
 extern const char *extension_installed_version(void);
+extern Oid extension_oid(void);
 extern bool extension_is_outdated(void);
 extern void extension_require_current(void);
 extern Oid extension_relation(const char *name);
