@@ -5,7 +5,7 @@
 SELECT relname, string_agg(attname || CASE WHEN atttypid = 'interval'::regtype THEN ' interval' ELSE '' END, ', ' ORDER BY attnum) AS columns
 FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
 WHERE relnamespace = 'stream_ring'::regnamespace
-  AND relname = ANY ('{streams,consumers,partitions,depth,delivery_age,eviction_gaps,depth_history,memory}')
+  AND relname = ANY ('{streams,consumers,leases,held_keys,depth,delivery_age,eviction_gaps,depth_history,memory}')
 GROUP BY 1 ORDER BY 1 \g (format=unaligned)
 
 SELECT create_stream('vw', 3600, 1048576, 100, compression => 'none');

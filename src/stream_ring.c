@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "board/arena.h"
 #include "capture/order.h"
 #include "ddl/define.h"
 #include "ddl/unloaded.h"
@@ -37,6 +38,11 @@ define_settings(void)
 		"Sets the size of the memory pool that all streams share.",
 		"Memory-only streams and dedupe windows reserve their part; durable streams share the rest.",
 		&pool_max_memory_kb, 512 * 1024, 1024, MAX_KILOBYTES, PGC_POSTMASTER,
+		GUC_UNIT_KB, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"stream_ring.consumer_memory",
+		"Sets the memory in which shared consumers keep track of their keys.",
+		NULL, &arena_pool_kb, 64 * 1024, 1024, MAX_KILOBYTES, PGC_POSTMASTER,
 		GUC_UNIT_KB, NULL, NULL, NULL);
 	DefineCustomIntVariable(
 		"stream_ring.max_streams",

@@ -60,7 +60,7 @@ groups:
           summary: Logical replication leaves stream {{ $labels.stream }} behind.
           action: Move it with stream_ring.start_following and take_over, or list the publication's tables by name.
 
-      - alert: StreamPartitionParked
+      - alert: StreamEventParked
         expr: sql_stream_ring_alert{alert="parked"}
         labels: {severity: critical}
         annotations:
@@ -74,6 +74,14 @@ groups:
         annotations:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a worker that does not finish.
           action: Run the command in the hint of stream_ring.alerts.
+
+      - alert: StreamJobSlow
+        expr: sql_stream_ring_alert{alert="slow"}
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a worker that is alive, but has had one event for long.
+          action: Find the job in stream_ring.leases.
 
       - alert: StreamKeysFailing
         expr: sql_stream_ring_alert{alert="failing"}
@@ -103,7 +111,7 @@ groups:
         expr: sql_stream_ring_alert{alert="hold_full"}
         labels: {severity: critical}
         annotations:
-          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a partition that waits for room in its hold.
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a failing key whose events do not fit its hold.
           action: Mend the failure, or raise hold_bytes.
 
       - alert: StreamDeadLettersUnread

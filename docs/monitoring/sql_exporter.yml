@@ -41,7 +41,8 @@ jobs:
       - name: stream_ring_consumer
         help: Each consumer's lag, delivery age and loss.  No consumer means the callers of read.
         labels: [stream, consumer]
-        values: [lag_events, lag_bytes, delivery_age_seconds, drain_rate, time_to_loss_seconds, lost_events]
+        values: [lag_events, lag_bytes, delivery_age_seconds, drain_rate, time_to_loss_seconds, lost_events,
+                 ready_age_seconds, held_age_seconds]
         allow_zero_rows: true
         query: |
           SELECT stream, coalesce(consumer, '') AS consumer,
@@ -50,7 +51,9 @@ jobs:
                  coalesce(extract(epoch FROM delivery_age), 'NaN') AS delivery_age_seconds,
                  coalesce(drain_rate, 'NaN') AS drain_rate,
                  coalesce(extract(epoch FROM time_to_loss), 'NaN') AS time_to_loss_seconds,
-                 lost_events
+                 lost_events,
+                 coalesce(extract(epoch FROM ready_age), 'NaN') AS ready_age_seconds,
+                 coalesce(extract(epoch FROM held_age), 'NaN') AS held_age_seconds
           FROM stream_ring.delivery_age
           WHERE stream !~ '^_soak_'
 

@@ -25,7 +25,7 @@ DO $$
 DECLARE
   source text;
 BEGIN
-  FOREACH source IN ARRAY '{text,varchar,json,jsonb,_json,_jsonb,_text,_varchar,_int2,_int4,_int8,_numeric,_uuid}'::text[] LOOP
+  FOREACH source IN ARRAY '{text,varchar,json,jsonb,_json,_jsonb,_text,_varchar,_int2,_int4,_int8,_numeric,_uuid,_regclass}'::text[] LOOP
     EXECUTE format('CREATE CAST (pg_catalog.%s AS stream_ring.argument) %s AS IMPLICIT', source,
                    CASE WHEN source IN ('text', 'varchar', 'json') THEN 'WITHOUT FUNCTION' ELSE 'WITH INOUT' END);
     EXECUTE format('COMMENT ON CAST (pg_catalog.%s AS stream_ring.argument) IS %L', source, 'passes the value as its text');

@@ -12,7 +12,6 @@ CREATE TABLE _consumer (
   stream oid NOT NULL,
   consumer text COLLATE "C" NOT NULL,
   run bigint NOT NULL,
-  partitions integer NOT NULL,
   acked_seq bigint NOT NULL,
   lost_events bigint NOT NULL,
   counted_through bigint NOT NULL,
@@ -22,63 +21,41 @@ CREATE TABLE _consumer (
   drain_rate double precision NOT NULL,
   buried_events bigint NOT NULL,
   redriven_events bigint NOT NULL,
-  redriven_seq bigint NOT NULL,
-  earlier_layouts bigint[]
+  redriven_seq bigint NOT NULL
 ) USING heap;
 COMMENT ON TABLE _consumer IS 'internal: consumer positions; see the view consumers';
 CREATE INDEX _consumer_index ON _consumer (stream, consumer);
 
-CREATE TABLE _partition (
+-- A step is written over an earlier one.  With room on its page, that adds no index
+-- entry, and the old version goes without a vacuum.
+CREATE TABLE _step (
   stream oid NOT NULL,
   consumer text COLLATE "C" NOT NULL,
-  part integer NOT NULL,
-  acked_seq bigint NOT NULL,
-  floor_seq bigint NOT NULL,
-  passed_events bigint NOT NULL,
+  slot integer NOT NULL,
+  run bigint NOT NULL,
+  number bigint NOT NULL,
+  kind integer NOT NULL,
+  folded boolean NOT NULL,
+  at timestamptz NOT NULL,
+  pid integer NOT NULL,
+  lease bigint NOT NULL,
+  until timestamptz NOT NULL,
+  missed bigint NOT NULL,
+  lost_events bigint NOT NULL,
+  buried_events bigint NOT NULL,
+  untold_events bigint NOT NULL,
   last_ack_at timestamptz NOT NULL,
   drain_rate double precision NOT NULL,
-  lease bigint NOT NULL,
-  lease_attempt integer NOT NULL,
-  leased_by integer NOT NULL,
-  leased_at timestamptz NOT NULL,
-  leased_until timestamptz NOT NULL,
-  lease_through bigint NOT NULL,
-  lease_events bigint NOT NULL,
-  lease_line bigint NOT NULL,
-  lease_barrier boolean NOT NULL,
-  lease_seqs bytea,
-  barrier_leases bigint NOT NULL,
-  buried_events bigint NOT NULL,
-  counted_seq bigint NOT NULL,
-  counted_events bigint NOT NULL,
-  lost_events bigint NOT NULL,
-  lost_through bigint NOT NULL,
-  unreported_events bigint NOT NULL,
-  unreported_after bigint NOT NULL,
-  retry_seq bigint NOT NULL,
-  retry_through bigint NOT NULL,
-  attempts integer NOT NULL,
-  retry_at timestamptz NOT NULL,
-  letter_bytes bigint NOT NULL,
-  error text,
-  waiting_seq bigint NOT NULL,
-  waiting_bytes bigint NOT NULL,
   failed_at timestamptz NOT NULL,
-  failed_attempts integer NOT NULL,
-  failed_error text,
-  held_events bigint NOT NULL,
-  held_bytes bigint NOT NULL,
-  held_keys bigint NOT NULL,
-  parked_keys bigint NOT NULL,
-  parked_attempts integer NOT NULL,
-  held_due_at timestamptz NOT NULL,
-  held_since timestamptz NOT NULL,
-  held_first_seq bigint NOT NULL,
-  missed bigint NOT NULL DEFAULT 0,
-  stored_at timestamptz NOT NULL DEFAULT '2000-01-01 UTC'
-) USING heap WITH (fillfactor = 50);
-COMMENT ON TABLE _partition IS 'internal: partitions and their leases; see the view partitions';
-CREATE INDEX _partition_index ON _partition (stream, consumer, part);
+  error text,
+  worker text,
+  seqs bigint[],
+  lines bigint[],
+  tables bigint[],
+  passed bytea
+) USING heap WITH (fillfactor = 25, toast_tuple_target = 8160);
+COMMENT ON TABLE _step IS 'internal: what has been leased and done; see the view leases';
+CREATE INDEX _step_index ON _step (stream, consumer, slot);
 
 CREATE TABLE _gap (
   stream oid NOT NULL,
@@ -97,31 +74,29 @@ CREATE INDEX _gap_index ON _gap (stream, consumer, last_seq);
 CREATE TABLE _held (
   stream oid NOT NULL,
   consumer text COLLATE "C" NOT NULL,
-  part integer NOT NULL,
-  shelf bigint NOT NULL,
   line bigint NOT NULL,
   seq bigint NOT NULL,
-  place integer NOT NULL,
+  tables bigint NOT NULL,
+  verdict integer NOT NULL,
   attempts integer NOT NULL,
   retry_at timestamptz NOT NULL,
+  stored_at timestamptz NOT NULL,
   letter_bytes bigint NOT NULL,
-  error text,
-  diverted_by bigint NOT NULL,
-  redriven boolean NOT NULL,
+  missed bigint NOT NULL,
   bytes bigint NOT NULL,
   published_at timestamptz NOT NULL,
   txn bigint NOT NULL,
   last_in_txn boolean NOT NULL,
+  redriven boolean NOT NULL,
+  copied boolean NOT NULL,
+  error text,
   key text,
   headers jsonb,
   text_payload text,
-  bytea_payload bytea,
-  missed bigint NOT NULL DEFAULT 0
+  bytea_payload bytea
 ) USING heap;
 COMMENT ON TABLE _held IS 'internal: events that wait for a retry; see the view held_keys';
-CREATE INDEX _held_by_key ON _held (stream, consumer, part, line, seq);
-CREATE INDEX _held_by_retry ON _held (shelf, place, retry_at, seq) WHERE place <> 2;
-CREATE INDEX _held_by_seq ON _held (shelf, redriven, seq);
+CREATE INDEX _held_by_key ON _held (stream, consumer, line, seq);
 
 CREATE TABLE _letter (
   stream oid NOT NULL,
@@ -130,7 +105,8 @@ CREATE TABLE _letter (
   seq bigint NOT NULL,
   sent_at timestamptz NOT NULL,
   key_hash bigint NOT NULL,
-  digest bytea
+  digest bytea,
+  returned boolean NOT NULL
 ) USING heap;
 COMMENT ON TABLE _letter IS 'internal: the dead letters that redrive may give back';
 CREATE INDEX _letter_by_seq ON _letter (stream, consumer, seq);
@@ -140,7 +116,7 @@ DO $$
 DECLARE
   name text;
 BEGIN
-  FOREACH name IN ARRAY '{_consumer, _partition, _gap, _held, _letter}'::text[] LOOP
+  FOREACH name IN ARRAY '{_consumer, _step, _gap, _held, _letter}'::text[] LOOP
     EXECUTE format($sql$
       ALTER TABLE stream_ring.%1$s REPLICA IDENTITY FULL;
       CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON stream_ring.%1$s

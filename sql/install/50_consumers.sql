@@ -4,6 +4,8 @@
 DO $$
 DECLARE
   f record;
+  key text;
+  keys CONSTANT text[] := ARRAY['text DEFAULT NULL', '"any"'];
 BEGIN
   FOR f IN SELECT * FROM (VALUES ('', 'json'), ('_text', 'text'), ('_bytea', 'bytea')) AS forms (suffix, type)
   LOOP
@@ -25,14 +27,35 @@ BEGIN
         stream text,
         consumer text,
         max_events stream_ring.count_arg DEFAULT 100,
-        lease_seconds stream_ring.seconds_arg DEFAULT 30)
+        lease_seconds stream_ring.seconds_arg DEFAULT 30,
+        lease bigint DEFAULT NULL,
+        worker text DEFAULT NULL,
+        max_per_key stream_ring.count_arg DEFAULT NULL)
       RETURNS TABLE (lease bigint, attempt integer,
                      seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
                      headers jsonb, txn bigint, last_in_txn boolean)
       AS 'MODULE_PATHNAME', 'sr_claim' LANGUAGE C ROWS 100;
       COMMENT ON FUNCTION stream_ring.claim%1$s IS
-        'lease the free partition with the oldest work and return its events, with %2$s payloads';
+        'lease the oldest events that wait for no other and return them, with %2$s payloads';
+
+      CREATE FUNCTION stream_ring.leased%1$s(stream text, consumer text, lease bigint)
+      RETURNS TABLE (lease bigint, attempt integer,
+                     seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
+                     headers jsonb, txn bigint, last_in_txn boolean)
+      AS 'MODULE_PATHNAME', 'sr_leased' LANGUAGE C ROWS 100;
+      COMMENT ON FUNCTION stream_ring.leased%1$s IS 'the events that a lease has, with %2$s payloads';
     $sql$, f.suffix, f.type);
+
+    FOREACH key IN ARRAY keys LOOP
+      EXECUTE format($sql$
+        CREATE FUNCTION stream_ring.held%1$s(stream text, consumer text, key %3$s)
+        RETURNS TABLE (attempts integer, retry_at timestamptz, error text,
+                       seq bigint, published_at timestamptz, key text, payload %2$s, missed bigint,
+                       headers jsonb, txn bigint, last_in_txn boolean)
+        AS 'MODULE_PATHNAME', 'sr_held' LANGUAGE C ROWS 100;
+        COMMENT ON FUNCTION stream_ring.held%1$s(text, text, %4$s) IS 'the events in a consumer''s hold, with %2$s payloads';
+      $sql$, f.suffix, f.type, key, split_part(key, ' ', 1));
+    END LOOP;
   END LOOP;
 END
 $$;
@@ -52,7 +75,10 @@ CREATE FUNCTION create_consumer(
   max_backoff_seconds seconds_arg DEFAULT NULL,
   hold_bytes bytes_arg DEFAULT NULL,
   handler text DEFAULT NULL,
-  handler_timeout_seconds seconds_arg DEFAULT NULL)
+  handler_timeout_seconds seconds_arg DEFAULT NULL,
+  headers argument DEFAULT NULL,
+  tables argument DEFAULT NULL,
+  ops text[] DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_consumer' LANGUAGE C;
 COMMENT ON FUNCTION create_consumer IS 'create a named position in a stream; with partitions, one that workers share';
 
@@ -92,7 +118,15 @@ COMMENT ON FUNCTION ack IS 'move a consumer''s position up to seq, with the call
 
 CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds seconds_arg DEFAULT 10)
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for' LANGUAGE C;
-COMMENT ON FUNCTION wait_for IS 'sleep until a consumer has something to consume or claim; returns whether it has';
+COMMENT ON FUNCTION wait_for(text, text, seconds_arg) IS
+  'sleep until a consumer has something to consume or claim; returns whether it has';
+CREATE FUNCTION wait_for(stream text, consumers text[], timeout_seconds seconds_arg DEFAULT 10)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for_consumers' LANGUAGE C;
+COMMENT ON FUNCTION wait_for(text, text[], seconds_arg) IS 'wait on several consumers of a stream; returns whether any has work';
+CREATE FUNCTION wait_for(streams text[], consumers text[], timeout_seconds seconds_arg DEFAULT 10)
+RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for_streams' LANGUAGE C;
+COMMENT ON FUNCTION wait_for(text[], text[], seconds_arg) IS
+  'wait on several consumers, each of the stream at its place; returns whether any has work';
 
 -- A NULL seq is the last of no events, so the default must be something else.
 CREATE FUNCTION ack_lease(stream text, consumer text, lease bigint, seq bigint DEFAULT 9223372036854775807)
@@ -112,6 +146,19 @@ CREATE FUNCTION extend_lease(stream text, consumer text, lease bigint, lease_sec
 RETURNS void AS 'MODULE_PATHNAME', 'sr_extend_lease' LANGUAGE C;
 COMMENT ON FUNCTION extend_lease IS 'make a lease last lease_seconds from now';
 
+CREATE FUNCTION ack_events(stream text, consumer text, lease bigint, seqs bigint[])
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_ack_events' LANGUAGE C;
+COMMENT ON FUNCTION ack_events IS 'acknowledge some of a lease''s events, and leave it open; returns how many were not done already';
+
+CREATE FUNCTION nack_event(stream text, consumer text, lease bigint, seq bigint,
+                           error text DEFAULT NULL, retry_seconds seconds_arg DEFAULT NULL, final boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_nack_event' LANGUAGE C;
+COMMENT ON FUNCTION nack_event IS 'fail one of a lease''s events, and leave it open; with final, the event is out of attempts';
+
+CREATE FUNCTION snooze_event(stream text, consumer text, lease bigint, seq bigint, seconds seconds_arg)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_snooze_event' LANGUAGE C;
+COMMENT ON FUNCTION snooze_event IS 'put one of a lease''s events off, using no attempt, and leave the lease open';
+
 CREATE FUNCTION retry_now(stream text, consumer text, key text DEFAULT NULL)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_retry_now' LANGUAGE C;
 COMMENT ON FUNCTION retry_now(text, text, text) IS
@@ -124,13 +171,20 @@ CREATE FUNCTION skip_event(stream text, consumer text, seq bigint)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_skip_event' LANGUAGE C;
 COMMENT ON FUNCTION skip_event IS 'acknowledge one event that is held, or is next in line, without doing it';
 
-CREATE FUNCTION redrive(stream text, consumer text, max_events count_arg DEFAULT NULL)
-RETURNS bigint AS 'MODULE_PATHNAME', 'sr_redrive' LANGUAGE C;
-COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back; returns how many';
+CREATE FUNCTION snooze_key(stream text, consumer text, key text, seconds seconds_arg)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_snooze_key' LANGUAGE C;
+COMMENT ON FUNCTION snooze_key(text, text, text, seconds_arg) IS 'hand out no event of a key for that long';
+CREATE FUNCTION snooze_key(stream text, consumer text, key "any", seconds seconds_arg)
+RETURNS void AS 'MODULE_PATHNAME', 'sr_snooze_key' LANGUAGE C;
+COMMENT ON FUNCTION snooze_key(text, text, "any", seconds_arg) IS 'hand out no event of a key for that long';
 
-CREATE FUNCTION partition_of(key text, partitions bigint)
-RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
-COMMENT ON FUNCTION partition_of(text, bigint) IS 'the partition of a key: its CRC-32C modulo partitions';
-CREATE FUNCTION partition_of(key "any", partitions bigint)
-RETURNS integer AS 'MODULE_PATHNAME', 'sr_partition_of' LANGUAGE C IMMUTABLE STRICT PARALLEL SAFE;
-COMMENT ON FUNCTION partition_of("any", bigint) IS 'the partition of a key: its CRC-32C modulo partitions';
+CREATE FUNCTION skip_key(stream text, consumer text, key text)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_skip_key' LANGUAGE C;
+COMMENT ON FUNCTION skip_key(text, text, text) IS 'give up a key''s events, to the dead letters if there are any; returns how many';
+CREATE FUNCTION skip_key(stream text, consumer text, key "any")
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_skip_key' LANGUAGE C;
+COMMENT ON FUNCTION skip_key(text, text, "any") IS 'give up a key''s events, to the dead letters if there are any; returns how many';
+
+CREATE FUNCTION redrive(stream text, consumer text, max_events count_arg DEFAULT NULL, key text DEFAULT NULL)
+RETURNS bigint AS 'MODULE_PATHNAME', 'sr_redrive' LANGUAGE C;
+COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back, or those of one key; returns how many';

@@ -2,6 +2,7 @@
 -- kind.  A consumer's own item comes before the others, and has its definition
 -- too.  The members that save_consumers and restore_consumer list are part of the
 -- format of 90_dump.sql, and stay as they are when a table's columns change.
+-- Steps come in the order in which they happened, and a restore numbers them anew.
 
 CREATE FUNCTION stream_ring_internal.saved_definitions(relid oid)
 RETURNS TABLE (consumer text, settings text, owner text, dead_letter text, handler text)
@@ -19,34 +20,38 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
     'kind', 'consumer', 'consumer', d.consumer, 'settings', d.settings, 'owner', d.owner, 'dead_letter', d.dead_letter,
     'handler', d.handler, 'position', to_jsonb(c) - 'consumer')
   FROM stream_ring_internal.saved_definitions(relid) d
-       LEFT JOIN (SELECT consumer, partitions, acked_seq, lost_events, counted_through, created_at, unread_since, last_ack_at,
-                         drain_rate, buried_events, redriven_events, redriven_seq, earlier_layouts
+       LEFT JOIN (SELECT consumer, acked_seq, lost_events, counted_through, created_at, unread_since, last_ack_at,
+                         drain_rate, buried_events, redriven_events, redriven_seq
                   FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer)) c ON c.consumer = d.consumer
   UNION ALL
   SELECT item
   FROM (SELECT i.consumer, to_jsonb(i) FROM (
-          SELECT 'partition' AS kind, consumer, part, acked_seq, floor_seq, passed_events, last_ack_at, drain_rate,
-                 lease, lease_attempt, leased_at, leased_until, lease_through, lease_events, lease_line, lease_barrier, lease_seqs,
-                 barrier_leases, buried_events, counted_seq, counted_events, lost_events, lost_through,
-                 unreported_events, unreported_after, retry_seq, retry_through, attempts, retry_at, letter_bytes, error,
-                 waiting_seq, waiting_bytes, failed_at, failed_attempts, failed_error, missed, stored_at
-          FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._partition)) i
-        UNION ALL
-        SELECT i.consumer, to_jsonb(i) FROM (
           SELECT 'gap' AS kind, consumer, first_seq, last_seq, events, reason, first_published_at, last_published_at, detected_at
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._gap)) i
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
-          SELECT 'held' AS kind, consumer, seq, attempts, retry_at, letter_bytes, error, diverted_by, redriven,
-                 published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload, missed
+          SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, letter_bytes, missed, error, redriven,
+                 CASE WHEN NOT copied THEN line END AS line, CASE WHEN NOT copied THEN tables END AS tables,
+                 copied, published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held)) i
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
-          SELECT 'letter' AS kind, consumer, number, seq, sent_at, key_hash, digest
+          SELECT 'letter' AS kind, consumer, number, seq, sent_at, key_hash, digest, returned
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._letter)) i) r (consumer, item)
   WHERE r.consumer IN (
     SELECT c.consumer FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer) c
     WHERE c.consumer IN (SELECT d.consumer FROM stream_ring_internal.saved_definitions(relid) d))
+  UNION ALL
+  -- The kinds are those of StepKind: 0 is free, and 6 a plain consumer's delivery.
+  SELECT to_jsonb(i) FROM (
+    SELECT 'step' AS kind, consumer, s.kind AS step, CASE WHEN s.kind = 6 THEN number END AS through, folded, at, lease, until,
+           missed, lost_events, buried_events, untold_events, last_ack_at, drain_rate, failed_at, error, worker,
+           seqs, lines, tables, passed
+    FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._step) s
+    WHERE s.kind <> 0 AND (s.consumer, s.run) IN (
+      SELECT c.consumer, c.run FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._consumer) c
+      WHERE c.consumer IN (SELECT d.consumer FROM stream_ring_internal.saved_definitions(relid) d))
+    ORDER BY s.consumer, s.number, s.slot) i
 $$;
 COMMENT ON FUNCTION stream_ring_internal.save_consumers IS 'internal: a stream''s consumers as small items, for pg_dump';
 
@@ -70,26 +75,18 @@ BEGIN
         relid, item->>'consumer', item->>'settings', item->>'owner', item->>'dead_letter', item->>'handler',
         (SELECT ROW(NULL, NULL, NULL, i.*)::stream_ring._consumer
          FROM jsonb_to_record(nullif(item->'position', 'null')) AS i (
-           partitions integer, acked_seq bigint, lost_events bigint, counted_through bigint, created_at timestamptz,
-           unread_since timestamptz, last_ack_at timestamptz, drain_rate double precision, buried_events bigint,
-           redriven_events bigint, redriven_seq bigint, earlier_layouts bigint[])
+           acked_seq bigint, lost_events bigint, counted_through bigint, created_at timestamptz, unread_since timestamptz,
+           last_ack_at timestamptz, drain_rate double precision, buried_events bigint, redriven_events bigint, redriven_seq bigint)
          WHERE item->'position' <> 'null'));
-    WHEN 'partition' THEN
+    WHEN 'step' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(
-        NULL, consumer, part, acked_seq, floor_seq, passed_events, last_ack_at, drain_rate,
-        lease, lease_attempt, NULL, leased_at, leased_until, lease_through, lease_events, lease_line, lease_barrier, lease_seqs,
-        barrier_leases, buried_events, counted_seq, counted_events, lost_events, lost_through,
-        unreported_events, unreported_after, retry_seq, retry_through, attempts, retry_at, letter_bytes, error,
-        waiting_seq, waiting_bytes, failed_at, failed_attempts, failed_error,
-        NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, missed, stored_at)::stream_ring._partition)
+        NULL, consumer, NULL, NULL, through, step, folded, at, NULL, lease, until, missed, lost_events, buried_events, untold_events,
+        last_ack_at, drain_rate, failed_at, error, worker, seqs, lines, tables, passed)::stream_ring._step)
       FROM jsonb_to_record(item) AS (
-        consumer text, part integer, acked_seq bigint, floor_seq bigint, passed_events bigint, last_ack_at timestamptz,
-        drain_rate double precision, lease bigint, lease_attempt integer, leased_at timestamptz, leased_until timestamptz,
-        lease_through bigint, lease_events bigint, lease_line bigint, lease_barrier boolean, lease_seqs bytea,
-        barrier_leases bigint, buried_events bigint, counted_seq bigint, counted_events bigint, lost_events bigint,
-        lost_through bigint, unreported_events bigint, unreported_after bigint, retry_seq bigint, retry_through bigint,
-        attempts integer, retry_at timestamptz, letter_bytes bigint, error text, waiting_seq bigint, waiting_bytes bigint,
-        failed_at timestamptz, failed_attempts integer, failed_error text, missed bigint, stored_at timestamptz);
+        consumer text, step integer, through bigint, folded boolean, at timestamptz, lease bigint, until timestamptz,
+        missed bigint, lost_events bigint, buried_events bigint, untold_events bigint, last_ack_at timestamptz,
+        drain_rate double precision, failed_at timestamptz, error text, worker text,
+        seqs bigint[], lines bigint[], tables bigint[], passed bytea);
     WHEN 'gap' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(NULL, i.*)::stream_ring._gap)
       FROM jsonb_to_record(item) AS i (
@@ -97,27 +94,70 @@ BEGIN
         first_published_at timestamptz, last_published_at timestamptz, detected_at timestamptz);
     WHEN 'held' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(
-        NULL, consumer, NULL, NULL, NULL, seq, NULL, attempts, retry_at, letter_bytes, error, diverted_by, redriven, NULL,
-        published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload, missed)::stream_ring._held)
+        NULL, consumer, line, seq, tables, verdict, attempts, retry_at, stored_at, letter_bytes, missed, NULL,
+        published_at, txn, last_in_txn, redriven, copied, error, key, headers, text_payload, bytea_payload)::stream_ring._held)
       FROM jsonb_to_record(item) AS (
-        consumer text, seq bigint, attempts integer, retry_at timestamptz, letter_bytes bigint, error text,
-        diverted_by bigint, redriven boolean, published_at timestamptz, txn bigint, last_in_txn boolean, key text,
-        headers jsonb, text_payload text, bytea_payload bytea, missed bigint);
+        consumer text, line bigint, seq bigint, tables bigint, verdict integer, attempts integer, retry_at timestamptz,
+        stored_at timestamptz, letter_bytes bigint, missed bigint, published_at timestamptz, txn bigint, last_in_txn boolean,
+        redriven boolean, copied boolean, error text, key text, headers jsonb, text_payload text, bytea_payload bytea);
     WHEN 'letter' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(NULL, i.*)::stream_ring._letter)
-      FROM jsonb_to_record(item) AS i (consumer text, number bigint, seq bigint, sent_at timestamptz, key_hash bigint, digest bytea);
+      FROM jsonb_to_record(item) AS i (
+        consumer text, number bigint, seq bigint, sent_at timestamptz, key_hash bigint, digest bytea, returned boolean);
     ELSE
       RAISE data_corrupted USING MESSAGE = format('saved consumer has an item of unknown kind %s', item->'kind');
   END CASE;
 END $$;
 COMMENT ON FUNCTION stream_ring_internal.restore_consumer IS 'internal: applies one item of save_consumers';
 
--- Format 2 has no record of letters, so all that were sent until now count as real.
+-- Format 2 has partitions.  They become steps of the kind STEP_OLD, which is 7;
+-- src/consumer/convert.c explains their numbers.  A plain consumer's one partition
+-- has its last delivery, and restore_row keeps only that.
+CREATE FUNCTION stream_ring_internal.restore_partition_2(relid oid, item jsonb) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  p record;
+BEGIN
+  SELECT * INTO p FROM jsonb_to_record(item) AS (
+    part bigint, acked_seq bigint, floor_seq bigint, passed_events bigint, counted_seq bigint, counted_events bigint,
+    lost_through bigint, lease_through bigint, lease_events bigint, lease_line bigint, lease_barrier boolean,
+    retry_seq bigint, retry_through bigint, attempts bigint, letter_bytes bigint);
+  PERFORM stream_ring_internal.restore_consumer(relid, jsonb_build_object(
+    'kind', 'step', 'consumer', item->'consumer', 'step', 7, 'through', p.lease_through,
+    'lease', item->'lease', 'at', item->'leased_at', 'until', item->'leased_until', 'passed', item->'lease_seqs',
+    'lost_events', item->'lost_events', 'buried_events', item->'buried_events', 'untold_events', item->'unreported_events',
+    'last_ack_at', item->'last_ack_at', 'drain_rate', item->'drain_rate', 'failed_at', item->'failed_at', 'error', item->'failed_error',
+    'seqs', array_replace(ARRAY[0, p.part, p.acked_seq, p.floor_seq, p.passed_events, p.counted_seq, p.counted_events, p.lost_through,
+                                p.lease_through, p.lease_events, (p.lease_line <> 0)::integer, p.lease_barrier::integer], NULL, 0)));
+  IF greatest(p.retry_seq, p.retry_through) > p.acked_seq THEN
+    PERFORM stream_ring_internal.restore_consumer(relid, jsonb_build_object(
+      'kind', 'step', 'consumer', item->'consumer', 'step', 7, 'until', item->'retry_at', 'error', item->'error',
+      'seqs', array_replace(ARRAY[1, p.part, p.retry_seq, p.retry_through, p.attempts, (p.letter_bytes > 0)::integer], NULL, 0)));
+  END IF;
+END $$;
+COMMENT ON FUNCTION stream_ring_internal.restore_partition_2 IS 'internal: applies a partition of release 1.1.0';
+
+-- There, letter_bytes was at least 1 for an event that had failed alone, which is
+-- now verdict 3; see Verdict in src/board/order.h.  Format 2 has no record of
+-- letters, so all that were sent until now count as real.
 CREATE FUNCTION stream_ring_internal.restore_consumer_2(relid oid, item jsonb) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM stream_ring_internal.restore_consumer(relid, item);
+  CASE item->>'kind'
+    WHEN 'partition' THEN
+      PERFORM stream_ring_internal.restore_partition_2(relid, item);
+    WHEN 'held' THEN
+      PERFORM stream_ring_internal.restore_consumer(relid, item || jsonb_build_object(
+        'copied', true, 'verdict', CASE WHEN h.letter_bytes > 0 THEN 3 WHEN h.attempts > 0 THEN 2 ELSE 0 END,
+        'letter_bytes', nullif(h.letter_bytes, 1), 'stored_at', least(h.retry_at, now())))
+      FROM jsonb_to_record(item) AS h (attempts integer, letter_bytes bigint, retry_at timestamptz);
+    ELSE
+      PERFORM stream_ring_internal.restore_consumer(relid, item);
+  END CASE;
   IF item->>'kind' = 'consumer' AND (item#>>'{position,partitions}')::integer > 0 THEN
+    PERFORM stream_ring_internal.restore_consumer(relid, jsonb_build_object(
+      'kind', 'step', 'consumer', item->'consumer', 'step', 7,
+      'seqs', jsonb_build_array(2, item#>'{position,partitions}') || coalesce(nullif(item#>'{position,earlier_layouts}', 'null'), '[]')));
     PERFORM stream_ring_internal.restore_consumer(relid, jsonb_build_object(
       'kind', 'letter', 'consumer', item->'consumer', 'sent_at', clock_timestamp()));
   END IF;

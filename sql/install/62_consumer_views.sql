@@ -8,9 +8,16 @@ RETURNS TABLE (
   time_to_loss interval, lost_events bigint,
   paused boolean, backoff_seconds double precision, max_backoff_seconds double precision, hold_bytes bigint,
   handler text, handler_timeout_seconds double precision, holds_publishers boolean,
-  state text, unattended_since timestamptz, worker_pid integer, working_since timestamptz, lease bigint,
-  in_transaction boolean, last_error text, held_events bigint, held_bytes bigint, failing_keys bigint,
-  parked_keys bigint, hold_is_full boolean, dead_letters bigint, share_needed double precision)
+  state text, unattended_since timestamptz, worker_pid integer, working_since timestamptz,
+  -- See ConsumerState in consumer_state.h.
+  transaction_pid integer, transaction_since timestamptz, oldest_lease bigint, leased_since timestamptz,
+  silent_lease bigint, silent_since timestamptz, extended_at timestamptz,
+  -- See Waits in consumer_keys.h.  Keys are null unless the caller may read the stream.
+  ready_age interval, held_age interval, awake_events bigint, awake_age interval, awake_key text,
+  failing_keys bigint, failing_key text, failing_since timestamptz, parked_keys bigint, parked_key text,
+  lost_keys bigint, lost_key text, overflow_since timestamptz, overflow_key text,
+  last_error text, held_events bigint, held_bytes bigint, dead_letters bigint, gap_seq bigint,
+  share_needed double precision, leased_events bigint, step_bytes bigint)
 AS 'MODULE_PATHNAME', 'sr_consumer_status' LANGUAGE C STRICT ROWS 2;
 COMMENT ON FUNCTION stream_ring_internal.consumer_status IS 'internal: rows of the views consumers and delivery_age';
 
@@ -34,32 +41,32 @@ COMMENT ON VIEW consumers IS 'each consumer''s settings and position, and what i
 
 CREATE VIEW delivery_age AS
 SELECT s.stream, f.consumer, f.lag_events, f.lag_bytes, f.delivery_age, f.drain_rate,
-       f.time_to_loss, f.lost_events
+       f.time_to_loss, f.lost_events, f.ready_age, f.held_age
 FROM _stream s, stream_ring_internal.consumer_status(s.relid) f;
 COMMENT ON VIEW delivery_age IS 'each consumer''s lag, loss and the age of its oldest unacknowledged event';
 
-CREATE FUNCTION stream_ring_internal.partition_status(relid oid)
+CREATE FUNCTION stream_ring_internal.lease_status(relid oid)
 RETURNS TABLE (
-  consumer text, partition integer, acked_seq bigint, leased_until timestamptz,
-  attempts integer, last_error text, parked boolean,
-  worker_pid integer, working_since timestamptz, held_events bigint, failed_seq bigint)
-AS 'MODULE_PATHNAME', 'sr_partition_status' LANGUAGE C STRICT ROWS 2;
-COMMENT ON FUNCTION stream_ring_internal.partition_status IS 'internal: rows of the view partitions';
+  consumer text, lease bigint, worker text, worker_pid integer, events bigint, age interval,
+  leased_at timestamptz, leased_until timestamptz, extended_at timestamptz, in_transaction boolean,
+  oldest_seq bigint, oldest_key text)
+AS 'MODULE_PATHNAME', 'sr_lease_status' LANGUAGE C STRICT ROWS 2;
+COMMENT ON FUNCTION stream_ring_internal.lease_status IS 'internal: rows of the view leases';
 
-CREATE VIEW partitions AS
-SELECT s.stream, f.* FROM _stream s, stream_ring_internal.partition_status(s.relid) f;
-COMMENT ON VIEW partitions IS 'the partitions of each shared consumer';
+CREATE VIEW leases AS
+SELECT s.stream, f.* FROM _stream s, stream_ring_internal.lease_status(s.relid) f;
+COMMENT ON VIEW leases IS 'the leases of each shared consumer, each with the event that it has had for longest';
 
 CREATE FUNCTION stream_ring_internal.held_keys(relid oid)
 RETURNS TABLE (
-  consumer text, key text, partition integer, events bigint, seq bigint, published_at timestamptz,
-  attempts integer, retry_at timestamptz, parked boolean, last_error text)
+  consumer text, key text, events bigint, seq bigint, published_at timestamptz,
+  attempts integer, retry_at timestamptz, parked boolean, last_error text, snoozed boolean)
 AS 'MODULE_PATHNAME', 'sr_held_keys' LANGUAGE C STRICT ROWS 2;
 COMMENT ON FUNCTION stream_ring_internal.held_keys IS 'internal: rows of the view held_keys';
 
 CREATE VIEW held_keys AS
 SELECT s.stream, f.* FROM _stream s, stream_ring_internal.held_keys(s.relid) f;
-COMMENT ON VIEW held_keys IS 'the keys whose events wait in a shared consumer''s hold, each with its first event';
+COMMENT ON VIEW held_keys IS 'the keys that wait in a shared consumer''s hold, each with its first event';
 
 CREATE FUNCTION stream_ring_internal.stream_gaps(relid oid)
 RETURNS TABLE (

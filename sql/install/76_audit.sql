@@ -46,11 +46,12 @@ BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.on_full, t.durable, t.max_delivery_seconds,
          t.dedupe_ids, t.declared, t.compression, t.stored_bytes, t.published_events, m.measured_bytes, m.measured_events,
          m.journal_bytes, m.journal_limit_bytes, m.dedupe_bytes, m.dedupe_in_use, m.gap_entries, m.history_entries,
-         d.bytes, c.*
+         d.bytes, d.events, c.*
   INTO s
   FROM stream_ring_internal.stream_status(relid) t, stream_ring_internal.stream_internals(relid) m, stream_ring_internal.stream_depth(relid) d,
        (SELECT count(*) AS readers,
-               sum(coalesce(partitions, 1)) FILTER (WHERE consumer IS NOT NULL) AS consumer_rows,
+               count(consumer) AS consumer_rows, count(partitions) AS shared, sum(partitions) AS partitions,
+               sum(leased_events) AS leased_events, sum(step_bytes) AS step_bytes,
                sum(hold_bytes) AS hold_bytes, sum(held_bytes) AS held_bytes,
                count(dead_letter) AS senders, bool_or(lost_events > 0) AS any_loss,
                min(drain_rate) AS drain_rate,
@@ -86,13 +87,23 @@ BEGIN
     CASE WHEN s.dedupe_ids > 0 THEN true END, 'pass',
     CASE WHEN s.dedupe_ids > 0 THEN format('Takes %s of the pool.', pg_size_pretty(s.dedupe_bytes))
          ELSE 'The stream keeps no ids.' END)::stream_ring._audit_row;
-  RETURN NEXT ROW('consumer rows', 'hold', 10000 * 256, coalesce(s.consumer_rows, 0), 'rows', 'refuses a new consumer',
+  RETURN NEXT ROW('consumer rows', 'hold', 10000, s.consumer_rows, 'rows', 'refuses a new consumer',
     NULL, 'pass',
-    'Up to 10000 consumers of 256 partitions.  Each ack also leaves a dead row of up to 400 bytes until the oldest snapshot ends.'
+    'One for each consumer.  Each ack also leaves a dead row of up to 400 bytes until the oldest snapshot ends.'
     )::stream_ring._audit_row;
-  IF s.hold_bytes IS NOT NULL THEN
-    RETURN NEXT ROW('held events', 'hold', s.hold_bytes, s.held_bytes, 'bytes', 'the partition waits', NULL, 'pass',
-      'The hold_bytes of its shared consumers, for failed events and later ones of their keys.')::stream_ring._audit_row;
+  IF s.shared > 0 THEN
+    -- An event takes at least 2 bytes of the stream, unless it is compressed.
+    RETURN NEXT ROW('steps', 'hold',
+      least(s.shared * (2::numeric * coalesce(s.max_events, greatest(s.events, s.max_bytes / 2)) + 300 * 10000) +
+            300 * (s.partitions + s.leased_events), 1e18), s.step_bytes, 'bytes', 'ends the empty leases that expire first', NULL, 'pass',
+      'For each shared consumer, about 2 bytes for each retained event, and 300 for each event in hand and each of 10000 empty leases.'
+      )::stream_ring._audit_row;
+    RETURN NEXT ROW('consumer memory', 'hold', pg_size_bytes(current_setting('stream_ring.consumer_memory')), NULL, 'bytes',
+      'a consumer looks no further ahead', NULL, 'pass',
+      'stream_ring.consumer_memory, for the whole server.  One consumer may use three quarters.')::stream_ring._audit_row;
+    RETURN NEXT ROW('held events', 'hold', s.hold_bytes, s.held_bytes, 'bytes', 'sends dead letters, or leaves events in the stream',
+      NULL, 'pass', 'The hold_bytes of its shared consumers, for failed and snoozed events and later ones of their keys.  '
+                    'The failing key that holds most gives up its oldest.')::stream_ring._audit_row;
   END IF;
   IF s.senders > 0 THEN
     RETURN NEXT ROW('letter digests', 'hold', 100000 * s.senders, NULL, 'rows', 'forgets the oldest', NULL, 'pass',

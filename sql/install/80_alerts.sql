@@ -26,6 +26,14 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN round(extract(epoch FROM span), 1);
 COMMENT ON FUNCTION stream_ring_internal.seconds IS 'internal: an interval in seconds, for messages';
 
+-- The server log has other readers than the stream, and no retention or erase
+-- reaches it.  So a key is only ever the last sentence of an alert's detail,
+-- which log_alerts leaves out.
+CREATE FUNCTION stream_ring_internal.key_sentence(key text) RETURNS text
+LANGUAGE sql STABLE PARALLEL SAFE
+RETURN coalesce('  The key is ' || to_json(key)::text || '.', '');
+COMMENT ON FUNCTION stream_ring_internal.key_sentence IS 'internal: how an alert names a key';
+
 CREATE FUNCTION stream_ring_internal.stalled_alert(
   stream text, consumer text, has_handler boolean, lag_events bigint,
   idle_since timestamptz, rest interval, moment timestamptz)
@@ -39,6 +47,24 @@ RETURN ROW(consumer, 'stalled', idle_since + rest,
   END
   )::_alert_row;
 COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
+
+-- No row if the lease has ended meanwhile.
+CREATE FUNCTION stream_ring_internal.lease_alert(
+  relid oid, stream text, consumer text, lease bigint, alert text, since timestamptz)
+RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+  SELECT l.consumer, alert, since,
+         format('Worker %s(process %s) has had event %s for %s s, and %s.%s', to_json(l.worker)::text || ' ', l.worker_pid,
+                l.oldest_seq, stream_ring_internal.seconds(l.age),
+                CASE alert WHEN 'hung' THEN 'has kept its lease without extending it' ELSE 'is still extending its lease' END,
+                stream_ring_internal.key_sentence(l.oldest_key)),
+         CASE alert
+           WHEN 'hung' THEN format('Stop the worker, and hand its events on with stream_ring.release(%L, %L, %s).',
+                                   stream, l.consumer, l.lease)
+           ELSE 'Find out why the job takes so long; see stream_ring.leases.  If that is usual, raise max_delivery_seconds.' END
+  FROM stream_ring_internal.lease_status(relid) l
+  WHERE l.consumer = lease_alert.consumer AND l.lease = lease_alert.lease AND l.events > 0
+$$;
+COMMENT ON FUNCTION stream_ring_internal.lease_alert IS 'internal: the alert hung or slow for a lease';
 
 -- A dead-letter stream that has a consumer gets alerts of its own.  In any
 -- other, nothing says that a letter was read, but a trim.
@@ -77,6 +103,8 @@ DECLARE
   lasts double precision;
   backlog bigint := 0;
   slowest text;
+  awake_backlog bigint := 0;
+  slowest_awake text;
   idle_since timestamptz;
   resting boolean;
   hung boolean;
@@ -84,6 +112,7 @@ DECLARE
   fullest double precision;
   with_loss stream_ring._position[];
   any_loss boolean;
+  lost_keys jsonb := '{}';
   options text[];
   settings record;
 BEGIN
@@ -108,15 +137,20 @@ BEGIN
     CONTINUE WHEN c.consumer IS NULL;
     any_loss := any_loss OR c.lost_events > 0;
 
-    idle_since := greatest(c.last_ack_at, moment - c.delivery_age);
-    resting := c.lag_events > 0 AND moment - idle_since > rest;
-    hung := (c.in_transaction OR c.lease IS NOT NULL) AND coalesce(c.working_since < moment - rest, false);
-    may_stall := NOT c.paused AND NOT hung AND NOT c.in_transaction AND
-                 (c.failing_keys + c.parked_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
+    -- A snooze raises no alert, so these go by the events that are awake.
+    idle_since := greatest(c.last_ack_at, moment - c.awake_age);
+    resting := c.awake_events > 0 AND moment - idle_since > rest;
+    hung := coalesce(least(c.transaction_since, c.silent_since) < moment - rest, false);
+    may_stall := NOT c.paused AND NOT hung AND c.transaction_since IS NULL AND c.transaction_pid IS NULL AND
+                 coalesce(c.extended_at < moment - rest, true) AND
+                 (c.failing_keys + c.parked_keys + c.lost_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN
-      with_loss := array_append(with_loss, ROW(c.consumer, c.acked_seq, c.last_ack_at, c.lag_events,
-                                         c.on_gap = 'error', may_stall AND NOT resting,
+      with_loss := array_append(with_loss, ROW(c.consumer, c.gap_seq, c.last_ack_at, c.awake_events,
+                                         c.on_gap = 'error', may_stall AND NOT resting AND c.lost_keys = 0,
                                          c.handler IS NOT NULL)::stream_ring._position);
+    END IF;
+    IF c.lost_key IS NOT NULL THEN
+      lost_keys := lost_keys || jsonb_build_object(c.consumer, c.lost_key);
     END IF;
     IF c.holds_publishers THEN
       fullest := greatest(fullest, c.share_needed);
@@ -125,14 +159,21 @@ BEGIN
       backlog := c.lag_events;
       slowest := c.consumer;
     END IF;
-    IF c.delivery_age > needed THEN
-      RETURN NEXT ROW(c.consumer, 'delivery_age', moment - (c.delivery_age - needed),
-        format('The oldest of %s unacknowledged events is %s s old, and max_delivery_seconds is %s.',
-               c.lag_events, stream_ring_internal.seconds(c.delivery_age), s.max_delivery_seconds::numeric),
+    IF c.awake_events > awake_backlog THEN
+      awake_backlog := c.awake_events;
+      slowest_awake := c.consumer;
+    END IF;
+    IF c.awake_age > needed THEN
+      RETURN NEXT ROW(c.consumer, 'delivery_age', moment - (c.awake_age - needed),
+        format('The oldest of %s unacknowledged events is %s s old, and max_delivery_seconds is %s.%s%s',
+               c.awake_events, stream_ring_internal.seconds(c.awake_age), s.max_delivery_seconds::numeric,
+               CASE WHEN c.held_age > '0' THEN format('  Keys that are not held have waited %s s.',
+                                                      stream_ring_internal.seconds(c.ready_age)) END,
+               stream_ring_internal.key_sentence(c.awake_key)),
         format('Speed the consumer up, or cap the backlog as stream_ring.advise(%L) shows.', stream))::stream_ring._alert_row;
     END IF;
     IF resting AND may_stall THEN
-      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.handler IS NOT NULL, c.lag_events,
+      RETURN NEXT stream_ring_internal.stalled_alert(stream, c.consumer, c.handler IS NOT NULL, c.awake_events,
                                                      idle_since, rest, moment);
     ELSIF c.state = 'crashed' THEN
       RETURN NEXT ROW(c.consumer, 'crashed', NULL,
@@ -145,36 +186,49 @@ BEGIN
         format('Resume it with stream_ring.alter_consumer(%L, %L, paused => false).', stream, c.consumer)
         )::stream_ring._alert_row;
     END IF;
-    IF hung THEN
-      RETURN NEXT ROW(c.consumer, 'hung', c.working_since + rest,
-        format('A worker%s has %s for %s s.', ' (process ' || c.worker_pid || ')',
-               CASE WHEN c.in_transaction THEN 'kept its transaction open' ELSE 'kept its lease' END,
-               stream_ring_internal.seconds(moment - c.working_since)),
-        CASE WHEN c.in_transaction THEN format('End it with pg_terminate_backend(%s); its events come again.', c.worker_pid)
-             ELSE format('Stop the worker, and hand its events on with stream_ring.release(%L, %L, %s).',
-                         stream, c.consumer, c.lease) END)::stream_ring._alert_row;
+    IF c.transaction_since < moment - rest THEN
+      RETURN NEXT ROW(c.consumer, 'hung', c.transaction_since + rest,
+        format('A worker%s has kept its transaction open for %s s.%s', ' (process ' || c.transaction_pid || ')',
+               stream_ring_internal.seconds(moment - c.transaction_since),
+               stream_ring_internal.key_sentence((
+                 SELECT l.oldest_key FROM stream_ring_internal.lease_status(relid) l
+                 WHERE l.consumer = c.consumer AND l.worker_pid = c.transaction_pid AND l.in_transaction AND l.events > 0
+                 ORDER BY l.age DESC LIMIT 1))),
+        coalesce('End it with pg_terminate_backend(' || c.transaction_pid || '); its events come again.',
+                 'Find it in pg_prepared_xacts, and commit it or roll it back.'))::stream_ring._alert_row;
+    ELSIF hung THEN
+      RETURN QUERY SELECT * FROM stream_ring_internal.lease_alert(relid, stream, c.consumer, c.silent_lease,
+                                                                  'hung', c.silent_since + rest);
     END IF;
     CONTINUE WHEN c.partitions IS NULL;
 
-    IF c.failing_keys > 0 AND c.delivery_age > rest THEN
-      RETURN NEXT ROW(c.consumer, 'failing', moment - (c.delivery_age - rest),
-        format('%s keys wait for another attempt, with %s events held.', c.failing_keys, c.held_events),
+    IF c.leased_since < moment - 10 * rest AND NOT (hung AND c.oldest_lease = c.silent_lease) THEN
+      RETURN QUERY SELECT * FROM stream_ring_internal.lease_alert(relid, stream, c.consumer, c.oldest_lease,
+                                                                  'slow', c.leased_since + 10 * rest);
+    END IF;
+    IF c.failing_since < moment - rest THEN
+      RETURN NEXT ROW(c.consumer, 'failing', c.failing_since + rest,
+        format('%s keys wait for another attempt, with %s events held.%s', c.failing_keys, c.held_events,
+               stream_ring_internal.key_sentence(c.failing_key)),
         format('Mend the last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L).', stream, c.consumer)
         )::stream_ring._alert_row;
     END IF;
     IF c.parked_keys > 0 THEN
       RETURN NEXT ROW(c.consumer, 'parked', NULL,
-        format('%s of its events failed max_attempts times, and %s.', c.parked_keys,
-               coalesce('stream ' || to_json(c.dead_letter) || ' cannot take them', 'there is no dead_letter stream')),
+        format('%s of its events are out of attempts, and %s.%s', c.parked_keys,
+               coalesce('stream ' || to_json(c.dead_letter) || ' cannot take them', 'there is no dead_letter stream'),
+               stream_ring_internal.key_sentence(c.parked_key)),
         format('Mend the last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L).  '
                'To give an event up, use skip_event, or a dead_letter stream that has room.', stream, c.consumer)
         )::stream_ring._alert_row;
     END IF;
-    IF c.hold_is_full THEN
+    -- With dead letters, a full hold is usual: the next claim makes room, if they have some.
+    IF c.overflow_since IS NOT NULL AND (c.dead_letter IS NULL OR c.overflow_since < moment - patience) THEN
       RETURN NEXT ROW(c.consumer, 'hold_full', NULL,
-        format('A partition waits, because its failed events do not fit its share of the hold: %s among %s partitions.',
-               pg_size_pretty(c.hold_bytes), c.partitions),
-        format('Mend the failure, or make room with stream_ring.alter_consumer(%L, %L, hold_bytes => %s).',
+        format('A failing key''s events stay in the stream, because they do not fit the hold of %s.%s',
+               pg_size_pretty(c.hold_bytes), stream_ring_internal.key_sentence(c.overflow_key)),
+        format('Mend the failure, or make room with stream_ring.alter_consumer(%L, %L, hold_bytes => %s).  '
+               'To give the key up, use skip_key, or a dead_letter stream that has room.',
                stream, c.consumer, least(2 * c.hold_bytes, 1::bigint << 40)))::stream_ring._alert_row;
     END IF;
     IF c.dead_letters > 0 AND c.dead_letter IS NOT NULL THEN
@@ -197,10 +251,11 @@ BEGIN
     END IF;
   END IF;
 
-  IF s.not_recovering_since IS NOT NULL THEN
+  -- The sampler leaves snoozed events out of the backlog only once they are in the hold.
+  IF s.not_recovering_since IS NOT NULL AND (awake_backlog = backlog OR awake_backlog > s.backlog_baseline + 16) THEN
     RETURN NEXT ROW(NULL, 'backlog_not_recovering', s.not_recovering_since,
       format('The backlog is %s events%s and has not returned to its baseline of %s.',
-             backlog, ' (consumer "' || slowest || '")', s.backlog_baseline),
+             awake_backlog, ' (consumer "' || slowest_awake || '")', s.backlog_baseline),
       'Drain faster or publish less: a larger stream only postpones the loss.  See stream_ring.depth_history.'
       )::stream_ring._alert_row;
   END IF;
@@ -228,7 +283,8 @@ BEGIN
       GROUP BY l.consumer
     LOOP
       RETURN NEXT ROW(c.consumer, 'gap', c.since,
-        format('%s events between seq %s and %s were lost (%s).', c.events, c.first_seq, c.last_seq, c.reasons),
+        format('%s events between seq %s and %s were lost (%s).%s', c.events, c.first_seq, c.last_seq, c.reasons,
+               stream_ring_internal.key_sentence(lost_keys ->> c.consumer)),
         CASE WHEN c.stopped IS NOT TRUE
           THEN format('Call stream_ring.backfill for any captured table, and see stream_ring.advise(%L).', stream)
           ELSE format('Resume with stream_ring.skip_gap(%L, %L), then call stream_ring.backfill for any captured table.',
@@ -322,7 +378,8 @@ BEGIN
       RAISE LOG 'stream_ring: % cleared after % s', change.subject, stream_ring_internal.seconds(clock_timestamp() - change.since);
     ELSE
       RAISE LOG 'stream_ring: % fired', change.subject
-        USING DETAIL = change.detail, HINT = concat(change.hint, '  Responder: ' || change.responder);
+        USING DETAIL = split_part(change.detail, '  The key is ', 1),
+              HINT = concat(change.hint, '  Responder: ' || change.responder);
     END IF;
   END LOOP;
 END

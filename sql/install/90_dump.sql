@@ -21,7 +21,8 @@
 --   dropped     the last number of a dropped stream
 --
 -- Format 1, of release 1.0.0, had one row for each stream, with its table of
--- consumers.  Format 2, of 1.1.0, lacked consumers' letters and capture's facts.
+-- consumers.  Format 2, of 1.1.0, had partitions in place of steps, and lacked
+-- consumers' letters and capture's facts.
 -- The number also stands for the form of the events' rows, and a follower checks
 -- it too.  sql/dump_format.sql has a sample of each row.  Once a format has been
 -- released, any change needs a new number, and restore goes on reading the old.

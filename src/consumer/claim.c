@@ -1,832 +1,606 @@
 /*
  * claim.c
- *	  Leasing the free partition with the oldest work.
+ *	  Leasing the oldest events that wait for no other.
  *
- * A claim first attends to the partitions whose hints say that something is
- * due, and leases a retry from the hold if one is.  Otherwise it searches the
- * stream.  It never waits for another worker's partition.
+ * A claim reads the stream until the board has enough to choose from.  It then
+ * takes the oldest events of its share of the ready lines.  It never waits for
+ * another worker's transaction, but passes over the lines that one has pinned.
  *
- * A claim that meets a gap starts again with LOCK_SEARCH to itself.  It stores
- * its lease, counts the loss, and only then hands events out, so no event is
- * both delivered and counted lost.
+ * Chores pin lines too.  So a claim whose transaction may stay open does only
+ * those that stand between it and an event.
  */
 #include "postgres.h"
 
+#include "board/barrier.h"
 #include "common/pg_prng.h"
 #include "consumer/claim.h"
-#include "consumer/hold.h"
-#include "consumer/lease.h"
-#include "consumer/progress.h"
-#include "consumer/tend.h"
-#include "format/clock.h"
+#include "consumer/work.h"
 #include "miscadmin.h"
 #include "stream/measure.h"
-#include "stream/upkeep.h"
-#include "util/fault.h"
-#include "util/seq_set.h"
 #include "utils/snapmgr.h"
 
-/* A claim that has an event reads at most this much further, or its share. */
-#define MIN_LOOKAHEAD_EVENTS 4096
-
 /* A lease must be exact as a JavaScript number. */
-#define MAX_LEASE_ID ((UINT64CONST(1) << 53) / MAX_PARTITIONS - 1)
+#define MAX_LEASE_ID ((UINT64CONST(1) << 53) - 1)
 
-/* An error or a rollback to a savepoint frees a partition, and wakes nobody. */
+/* A claim looks for no more keys than this to work out its share. */
+#define MAX_SHARED_KEYS 32768
+
+/* A rollback to a savepoint frees lines, and wakes nobody. */
 #define BUSY_RETRY_USECS (USECS_PER_SEC / 2)
 
 /* Nor does anything say when a dead-letter stream has room again. */
 #define PARKED_RETRY_USECS USECS_PER_SEC
 
+/* An event for the worker, in one allocation. */
+typedef struct Claimed
+{
+	StoredEvent stored;
+	int32 attempt;
+	int64 missed;
+} Claimed;
+
+/* A line that the claim has taken, and that has more events. */
+typedef struct Taken
+{
+	Queued queued; /* by the seq of next */
+	Entry *next;
+	int64 events;
+} Taken;
+
 typedef struct Claim
 {
-	Search search; /* first, for its callback */
-	Consumer *consumer;
-	StateCopy copy;
-	bool behind_barrier;  /* one that was evicted is still in hand */
-	TimestampTz retry_at; /* when a partition that is not free may be */
-	List *unreported;	  /* the partitions that have a loss to tell of */
-
-	const Delivery *limits; /* NULL if no lease is wanted */
-	int64 usecs;
-	Lease lease;
-	List *events; /* of StoredEvent */
+	const ClaimRequest *request;
+	int64 max_events;
+	int64 max_bytes;
+	Lease *lease; /* NULL until it has an event, unless it adds to one */
+	Fetcher fetcher;
+	Queue taken;
+	List *events; /* of Claimed */
 	int64 bytes;
-	int64 missed; /* what the first of them came with last time */
+	bool is_over; /* it is to take nothing more */
+	Work work;
 } Claim;
 
-/* Start a pass over the consumer. */
-static void
-begin_pass(Claim *claim, bool (*wants)(Search *, const PartitionRow *),
-		   Snapshot snapshot)
-{
-	claim->behind_barrier = false;
-	copy_take_for_reading(&claim->copy, claim->consumer->stream);
-	search_begin(&claim->search, claim->consumer, &claim->copy, snapshot);
-	claim->search.wants = wants;
-}
-
-/* Nothing is gained by looking again before that time. */
-static void
-retry_by(Claim *claim, TimestampTz time)
-{
-	claim->retry_at = Min(claim->retry_at, time);
-}
-
-/* Is another transaction using the partition, as far as this one can tell? */
+/* Could one more lease have events?  own is the caller's, or NULL. */
 static bool
-is_busy(Claim *claim, const PartitionRow *row)
+has_free_place(Work *work, const Lease *own)
 {
-	if (!row->head.contended && !row_is_after_snapshot(&row->head))
-		return false;
-	retry_by(claim, claim->copy.now + BUSY_RETRY_USECS);
-	return true;
-}
+	Board *board = work->board;
+	const Writer *self = change_own_writer(board);
+	int64 workers = board->busy_leases;
+	dlist_iter iter;
 
-/* Apart from its lease, could the partition go on in the stream? */
-static bool
-can_go_on(Claim *claim, const PartitionRow *row)
-{
-	TimestampTz delayed = tend_delayed_until(&claim->copy, row);
+	if (own != NULL && own->events > 0)
+		return true;
 
-	if (delayed != 0)
-		retry_by(claim, delayed);
-	return delayed == 0 && !is_busy(claim, row) &&
-		   !tend_is_parked_in_place(claim->consumer, &claim->copy, row) &&
-		   !tend_is_waiting_for_room(claim->consumer, &claim->copy, row);
-}
-
-/*
- * Is a barrier under the partition's lease, or has another transaction leased
- * one?  That may have acknowledged it too, but the work has yet to commit.
- */
-static bool
-has_barrier_in_hand(Claim *claim, const PartitionRow *row)
-{
-	PartitionRow pending = *row;
-
-	row_peek(&claim->consumer->tables, &partition_table, &pending);
-	return (row->lease.id != 0 && row->lease.barrier) ||
-		   pending.barrier_leases != row->barrier_leases;
-}
-
-/* A search's callback: could a new lease on the partition be taken? */
-static bool
-is_free(Search *search, const PartitionRow *row)
-{
-	Claim *claim = (Claim *) search;
-
-	claim->behind_barrier |= has_barrier_in_hand(claim, row);
-	return can_go_on(claim, row) && row->lease.id == 0;
-}
-
-/*
- * Lock a partition, and return its row if that is still as the search saw it.
- * The caller then stores it.
- */
-static PartitionRow *
-take(Claim *claim, int part)
-{
-	const Definition *def = &claim->consumer->def;
-	const PartitionRow *seen = search_row(&claim->search, part);
-	PartitionRow *row;
-
-	if (is_busy(claim, seen) ||
-		!definition_lock(def, part, ExclusiveLock, false))
-		return NULL;
-	row = search_row_again(&claim->search, part);
-	if (memcmp(&row->head.tid, &seen->head.tid, sizeof(ItemPointerData)) == 0 &&
-		(row->head.xmin == seen->head.xmin || row->head.mine))
+	/* A worker whose acknowledgement has yet to commit is still at work. */
+	dlist_foreach(iter, &board->writers)
 	{
-		search_pin(&claim->search, part);
-		return row;
-	}
-	definition_unlock(def, part, ExclusiveLock);
-	return NULL;
-}
+		const Writer *writer = dlist_container(Writer, in_board, iter.cur);
+		const Lease *lease;
 
-/* Add an event to the lease, unless that would pass the caller's limits. */
-static bool
-add_event(Claim *claim, const StoredEvent *stored)
-{
-	claim->bytes += stored->event.key_bytes + stored->event.headers_bytes +
-					stored->event.payload_bytes;
-	if (claim->events != NIL && claim->bytes > claim->limits->max_bytes)
-		return false;
-	claim->events = lappend(claim->events, lease_copy_event(stored));
-	return true;
-}
-
-/* Choose the id of the partition's next lease. */
-static int64
-new_lease_id(const PartitionRow *row)
-{
-	return (int64) pg_prng_uint64_range(&pg_global_prng_state, 1,
-										MAX_LEASE_ID) *
-			   MAX_PARTITIONS +
-		   row->part;
-}
-
-/*
- * Lease the claim's events.  The caller has set the lease's through and line.
- */
-static void
-grant_lease(Claim *claim, PartitionRow *row, int64 id, int32 failures)
-{
-	SeqSetBuilder seqs;
-	ListCell *cell;
-
-	seq_set_begin(&seqs);
-	foreach(cell, claim->events)
-		seq_set_add(&seqs, ((StoredEvent *) lfirst(cell))->seq);
-	claim->lease = (Lease){id, Min(failures, MAX_ATTEMPTS * 2) + 1};
-	row->lease.id = id;
-	row->lease.attempt = claim->lease.attempt;
-	row->lease.pid = MyProcPid;
-	row->lease.since = claim->copy.now;
-	row->lease.until = claim->copy.now + claim->usecs;
-	row->lease.events = list_length(claim->events);
-	row->lease.seqs = seq_set_finish(&seqs);
-}
-
-/* Add the events behind the first of a line, up to one that has failed. */
-static void
-gather_line(Claim *claim, const HeldRow *first)
-{
-	RowScan scan;
-	HeldRow held;
-	StoredEvent stored = {.seq = first->seq};
-
-	hold_scan_line(&scan, claim->consumer, first->part, first->line);
-	while (list_length(claim->events) < claim->limits->max_events &&
-		   row_scan_next(&scan, &held))
-	{
-		if (held.seq <= stored.seq)
+		if (writer == self || writer->last_lease == 0)
 			continue;
-		hold_event(&held, &stored);
-		if (held.retry.attempts > 0 || held.missed > 0 ||
-			!add_event(claim, &stored))
-			break;
+		lease = board_find_lease(board, writer->last_lease);
+		workers +=
+			lease == NULL || (lease != own && lease->expiry.queue == NULL);
 	}
-	row_scan_end(&scan);
+	return workers < work->consumer->def.partitions &&
+		   change_is_seen(board->forgotten_xid, true) &&
+		   (work->consumer->def.partitions > 1 ||
+			change_is_seen(board->last_xid, false));
 }
 
-/*
- * Lease the line whose retry is due first.  An event that failed comes alone.
- */
+/* The lines that are ready for this transaction, and their events, as a sum. */
+static Queue
+count_ready(Board *board)
+{
+	const Writer *own = change_own_writer(board);
+	Queue sum = board->ready;
+
+	sum.members += own ? own->ready.members : 0;
+	sum.events += own ? own->ready.events : 0;
+	return sum;
+}
+
+/* The ready line with the oldest event, or NULL. */
+static Line *
+first_ready(Board *board)
+{
+	Writer *own = change_own_writer(board);
+	Queued *first = queue_first(&board->ready);
+	Queued *own_first = own ? queue_first(&own->ready) : NULL;
+
+	if (own_first != NULL && (first == NULL || own_first->rank < first->rank))
+		first = own_first;
+	return first ? LineOfTurn(first) : NULL;
+}
+
+/* Among how many workers the claim is to share the keys. */
+static int64
+count_sharers(const Claim *claim)
+{
+	int64 partitions = claim->work.consumer->def.partitions;
+
+	if (claim->request->lease == NULL)
+		return partitions;
+	return Min(partitions, Max(1, claim->work.board->open_leases));
+}
+
+/* Read the stream until each worker could fill a claim like this one. */
 static void
-lease_from_hold(Claim *claim, PartitionRow *row)
+look_ahead(Claim *claim)
 {
-	List *next = hold_list_place(claim->consumer, row->part, HELD_NEXT, 1);
-	const HeldRow *first = next ? linitial(next) : NULL;
-	StoredEvent stored;
+	Board *board = claim->work.board;
+	int64 wanted =
+		Max(claim->max_events,
+			Min(claim->max_events * count_sharers(claim), MAX_SHARED_KEYS));
 
-	row->held.due_at = first ? first->retry.at : 0;
-	if (first != NULL && first->retry.at <= claim->copy.now)
+	for (;;)
 	{
-		hold_event(first, &stored);
-		add_event(claim, &stored);
-		if (first->retry.attempts == 0)
-			gather_line(claim, first);
-		row->lease.through = ((StoredEvent *) llast(claim->events))->seq;
-		claim->missed = first->missed;
-		row->lease.line = first->line;
-		row->lease.barrier = false;
-		grant_lease(claim, row, new_lease_id(row), first->retry.attempts);
-	}
-	partition_store(claim->consumer, row);
-}
+		Queue ready = count_ready(board);
 
-/* Could a retry from the partition's hold be leased, but for its lease? */
-static bool
-has_retry_due(const Claim *claim, const PartitionRow *row)
-{
-	return row->held.due_at != 0 && row->held.due_at <= claim->copy.now;
-}
-
-/* The time by which a hint says that its partition must be looked at. */
-static TimestampTz
-due_at(const Claim *claim, const Attention *attention)
-{
-	const Definition *def = &claim->consumer->def;
-
-	if (clock_is_behind(claim->copy.now, attention->stored_at) ||
-		attention->parked_attempts < def->max_attempts ||
-		(attention->parked_attempts != PG_INT32_MAX &&
-		 OidIsValid(def->dead_letter)))
-		return DT_NOBEGIN;
-	if (attention->held_since == DT_NOEND)
-		return attention->due_at;
-	return Min(attention->due_at,
-			   hold_expiry(claim->consumer, attention->held_since,
-						   attention->held_first_seq));
-}
-
-/*
- * The row of the partition that has been due for longest, or NULL.  None is
- * returned twice in a pass.
- */
-static const PartitionRow *
-next_due(Claim *claim)
-{
-	Search *search = &claim->search;
-	TimestampTz earliest = DT_NOEND;
-	const PartitionRow *row;
-	Attention attention;
-	int found = 0;
-
-	for (int part = 0; part < search->partitions && earliest != DT_NOBEGIN;
-		 part++)
-	{
-		TimestampTz due = due_at(claim, &search->hints[part].attention);
-
-		found = due < earliest ? part : found;
-		earliest = Min(earliest, due);
-	}
-	if (earliest > claim->copy.now)
-	{
-		retry_by(claim, earliest);
-		return NULL;
-	}
-
-	row = search_row(search, found);
-	attention = partition_attention(row);
-
-	/* Replay writes rows without telling the hints, which outlast promotion. */
-	if (!row->head.mine && !row->head.contended &&
-		!claim->consumer->stream->standby)
-		hints_row_read(rows_hint_key(claim->consumer), found,
-					   search->hints[found].stamp, attention);
-	if (due_at(claim, &attention) > claim->copy.now)
-		retry_by(claim, due_at(claim, &attention));
-	search->hints[found].attention = NO_ATTENTION;
-	return row;
-}
-
-/*
- * Remember a partition that has a loss to tell of.  Another worker that has the
- * partition may be telling it as "missed", but an error is for every worker.
- */
-static void
-note_unreported(Claim *claim, const PartitionRow *row)
-{
-	if (row->unreported_events > 0 &&
-		!(row->head.contended && claim->consumer->def.skip_gaps))
-		claim->unreported =
-			list_append_unique_int(claim->unreported, row->part);
-}
-
-/* Tend a partition if it needs that and is free.  Returns its row. */
-static const PartitionRow *
-tend(Claim *claim, const PartitionRow *row)
-{
-	PartitionRow *taken;
-
-	if (!row->head.contended &&
-		tend_is_needed(claim->consumer, &claim->copy, row) &&
-		(taken = take(claim, row->part)) != NULL)
-	{
-		tend_partition(claim->consumer, &claim->copy, taken);
-		row = search_row_again(&claim->search, row->part);
-	}
-	note_unreported(claim, row);
-	return row;
-}
-
-/* Deal with the partitions that are due, until one of them gives a lease. */
-static void
-attend(Claim *claim)
-{
-	const PartitionRow *row;
-
-	while (claim->events == NIL && (row = next_due(claim)) != NULL)
-	{
-		PartitionRow *taken;
-
-		row = tend(claim, row);
-		if (claim->limits != NULL && row->lease.id == 0 &&
-			has_retry_due(claim, row) &&
-			(taken = take(claim, row->part)) != NULL)
-			lease_from_hold(claim, taken);
-	}
-}
-
-/*
- * The search has stopped at a barrier, so the partitions that it wanted have
- * nothing earlier in the stream.  Is every other earlier event done, too?
- */
-static bool
-barrier_is_next(Claim *claim)
-{
-	Search *search = &claim->search;
-
-	if (search->passed_over)
-		return false;
-	for (int part = 0; part < search->partitions; part++)
-	{
-		const PartitionRow *row = search_row(search, part);
-
-		if (row->held.events > 0 || row->lease.id != 0 || is_busy(claim, row))
-			return false;
-	}
-	return is_free(search, search_row(search, search->reader.part));
-}
-
-/* The partition of the next event that could be leased, or -1. */
-static int
-next_work(Claim *claim)
-{
-	int part = search_next(&claim->search);
-
-	if (part < 0 || claim->behind_barrier ||
-		(claim->search.at_barrier && !barrier_is_next(claim)))
-		return -1;
-	return part;
-}
-
-/*
- * Move an event to the hold behind its key, or make the partition wait for it.
- */
-static bool
-divert(Claim *claim, PartitionRow *row, const StoredEvent *stored, int64 lease)
-{
-	int64 bytes = hold_event_bytes(&stored->event);
-
-	if (!hold_has_room(claim->consumer, row, bytes))
-	{
-		if (claim->events == NIL)
-		{
-			row->waiting_seq = stored->seq;
-			row->waiting_bytes = bytes;
-		}
-		return false;
-	}
-	hold_add(claim->consumer, row, stored,
-			 (HeldRow){.place = HELD_BEHIND,
-					   .retry.at = claim->copy.now,
-					   .diverted_by = lease});
-	row->passed_events++;
-	if (claim->events == NIL)
-		row->acked_seq = stored->seq;
-	return true;
-}
-
-/* How often an event in the stream has failed. */
-static int32
-failures_of(const PartitionRow *row, int64 seq)
-{
-	if (seq == row->retry_seq)
-		return row->retry.attempts;
-	return seq <= row->retry_through;
-}
-
-/* Read on to the partition's next event that may join the lease. */
-static bool
-read_on(Claim *claim, const PartitionRow *row)
-{
-	Search *search = &claim->search;
-	int64 max_events = Min(claim->limits->max_events, PG_INT32_MAX);
-	int64 last_seq = MAX_SEQ;
-
-	if (claim->events != NIL)
-	{
-		const StoredEvent *first = linitial(claim->events);
-
-		if (list_length(claim->events) >= max_events || search->at_barrier ||
-			first->seq <= row->retry_through)
-			return false;
-		last_seq = first->seq + Max(MIN_LOOKAHEAD_EVENTS,
-									2 * max_events * search->partitions);
-	}
-	return layouts_next_event(&search->layouts, &search->reader, last_seq,
-							  true) &&
-		   !event_is_barrier(&search->reader.current.event);
-}
-
-/*
- * Lease the search's event and its partition's next ones, but for those whose
- * key is held.  If that is all of them, there is no lease.
- */
-static void
-lease_from_stream(Claim *claim, PartitionRow *row)
-{
-	Search *search = &claim->search;
-	const StoredEvent *current = &search->reader.current;
-	int64 id = new_lease_id(row);
-	HeldKeys keys;
-
-	Assert(definition_is_locked(&claim->consumer->def, LOCK_SEARCH, ShareLock));
-	hold_load_keys(claim->consumer, row, &keys);
-	search_narrow(search, row->part);
-	row->acked_seq = Max(row->acked_seq, search->position);
-	row->floor_seq = search_floor(search);
-	row->waiting_seq = 0;
-	do
-	{
-		if (hold_has_key(claim->consumer, row, &keys, &current->event)
-				? !divert(claim, row, current, id)
-				: !add_event(claim, current))
-			break;
-		row->lease.through = current->seq;
-	} while (read_on(claim, row));
-
-	if (claim->events != NIL)
-	{
-		claim->missed = row->missed;
-		row->lease.line = 0;
-		row->lease.barrier = search->at_barrier;
-		row->barrier_leases += search->at_barrier;
-		grant_lease(
-			claim, row, id,
-			failures_of(row, ((StoredEvent *) linitial(claim->events))->seq));
-	}
-	progress_count_taken(search, row);
-	FAULT_POINT("lease_store");
-	partition_store(claim->consumer, row);
-}
-
-/*
- * A partition to record a loss in.  It must be one that the gap lies ahead of
- * if this transaction fails, so that the next claim meets it again.
- */
-static PartitionRow *
-take_recorder(Claim *claim)
-{
-	Search *search = &claim->search;
-	PartitionRow *row = NULL;
-
-	for (int part = 0; row == NULL && part < search->partitions; part++)
-		if (search->hints[part].done_seq < search->gap.last &&
-			search_row(search, part)->head.mine)
-			row = take(claim, part);
-	for (int part = 0; row == NULL && part < search->partitions; part++)
-		if (search->hints[part].done_seq < search->gap.last &&
-			search_row(search, part)->lease.id == 0)
-			row = take(claim, part);
-	return row;
-}
-
-/* Record what was lost in the gap that the search has met. */
-static void
-settle_gap(Claim *claim)
-{
-	Consumer *consumer = claim->consumer;
-	LossList losses = {0};
-	PartitionRow *row;
-	Ledger ledger;
-	StateCopy copy;
-	Range loss;
-
-	Assert(definition_is_locked(&consumer->def, LOCK_SEARCH, ExclusiveLock));
-
-	/* A claim that opened the stream before a trim must see it from now on. */
-	upkeep_stream(consumer->stream, true);
-	loss = progress_count_loss(&claim->search, &ledger, &copy, true);
-	if (loss.count > 0)
-	{
-		if ((row = take_recorder(claim)) == NULL)
+		if ((ready.members >= claim->max_events &&
+			 ready.members + board->leased_lines >= wanted) ||
+			(claim->request->max_per_key == 0 && ready.events >= 2 * wanted) ||
+			!intake_read(&claim->work))
 			return;
-		gaps_explain(consumer, &copy, loss, &losses);
-		partition_lose(consumer, row, &losses);
-		row->passed_events += loss.count;
-		row->counted_seq = ledger.counted_seq;
-		row->counted_events = ledger.counted_events;
-		partition_store(consumer, row);
-		note_unreported(claim, row);
 	}
-	search_clear_gap(&claim->search);
 }
 
-/*
- * Take the partition with the oldest work, unless the search must be repeated.
- */
-static PartitionRow *
-take_work(Claim *claim, bool may_cross_gap)
+/* How many lines the claim may take. */
+static int64
+count_share(const Claim *claim)
 {
-	Search *search = &claim->search;
-	int part;
+	Board *board = claim->work.board;
+	int64 ready = count_ready(board).members;
+	int64 sharers = count_sharers(claim);
+	int64 free = Max(1, sharers - board->busy_leases);
+	int64 share = (ready + board->leased_lines + sharers - 1) / sharers;
 
-	while ((part = next_work(claim)) >= 0 &&
-		   (may_cross_gap || search->gap.count == 0))
-	{
-		PartitionRow *row = take(claim, part);
-
-		if (row != NULL || search->at_barrier)
-			return row;
-		search_pass_over(search, part);
-	}
-	return NULL;
+	if (claim->request->lease == NULL)
+		share = Min(share, (ready + free - 1) / free);
+	return Max(1, share);
 }
 
-/* The losses that no worker has been told of.  With clear, this one is told. */
-static Range
-collect_unreported(Claim *claim, bool clear)
+/* Copy some bytes to *space, and move that on.  NULL stays NULL. */
+static const char *
+copy_bytes(char **space, const char *bytes, uint32 length)
 {
-	Range loss = {MAX_SEQ, 0, 0};
-	ListCell *cell;
+	char *copy = *space;
 
-	foreach(cell, claim->unreported)
-	{
-		PartitionRow *row = search_row_again(&claim->search, lfirst_int(cell));
-
-		if (row->unreported_events == 0 ||
-			(clear && (row = take(claim, row->part)) == NULL))
-			continue;
-		loss.first = Min(loss.first, row->unreported_after + 1);
-		loss.last = Max(loss.last, row->lost_through);
-		loss.count += row->unreported_events;
-		row->unreported_events = 0;
-		if (clear)
-			partition_store(claim->consumer, row);
-	}
-	return loss;
+	if (bytes == NULL)
+		return NULL;
+	*space += length;
+	return memcpy(copy, bytes, length);
 }
 
-/*
- * Raise SR001 if the claim has met a loss.  This must come before the search
- * ends: others would take the loss for settled, though its record is about to
- * be rolled back, and go on past it.
- */
+/* Keep a copy of an event, until the board has been let go. */
 static void
-refuse_loss(Claim *claim)
+keep_event(Claim *claim, const StoredEvent *stored, const EntryState *state)
 {
-	Range loss = collect_unreported(claim, false);
+	const Event *event = &stored->event;
+	Claimed *claimed = palloc(sizeof(Claimed) + EventContentBytes(event));
+	Event *copy = &claimed->stored.event;
+	char *space = (char *) (claimed + 1);
 
-	if (loss.count > 0)
-		deliver_report_gap(&claim->copy, &loss, claim->consumer->def.name,
-						   true);
+	*claimed = (Claimed){*stored, state->retry.attempts + 1, state->missed};
+	copy->headers = copy_bytes(&space, event->headers, event->headers_bytes);
+	copy->key = copy_bytes(&space, event->key, event->key_bytes);
+	copy->payload = copy_bytes(&space, event->payload, event->payload_bytes);
+	claim->events = lappend(claim->events, claimed);
 }
 
-/*
- * Try for a lease, with LOCK_SEARCH in *mode.  Returns whether there is nothing
- * more to try.
+/* The claim has found its first event.  It gets any loss that is untold. */
+static int64
+begin_granting(Claim *claim)
+{
+	Work *work = &claim->work;
+	int64 missed = change_tellable(work->board);
+
+	while (claim->lease == NULL)
+	{
+		int64 id = (int64) pg_prng_uint64_range(&pg_global_prng_state, 1,
+												MAX_LEASE_ID);
+
+		if (board_find_lease(work->board, id) == NULL)
+			claim->lease = board_create_lease(work->board, id);
+	}
+	steps_grant(work, claim->lease, STEP_GRANT, claim->request->usecs,
+				claim->request->worker);
+	steps_add_untold(work, -missed);
+	return work->draft.missed = missed;
+}
+
+/* Lease the first event of an entry.  Returns its own entry, or NULL. */
+static Entry *
+take_event(Claim *claim, Entry *entry)
+{
+	Work *work = &claim->work;
+	const StoredEvent *stored = &claim->fetcher.reader.current;
+	EntryState state = entry->state;
+	Fetched fetched;
+	Loaded loaded;
+
+	if (state.copied)
+	{
+		fetched = tend_load(work, &claim->fetcher, entry, &loaded);
+		stored = &loaded.stored;
+	}
+	else
+		fetched = intake_fetch(work, &claim->fetcher, EntrySeq(entry));
+	if (fetched == FETCH_UNWANTED)
+	{
+		tend_finish(work, entry_split(work->board, entry), false);
+		return NULL;
+	}
+	if (fetched == FETCH_FOUND)
+		claim->bytes += (int64) EventContentBytes(&stored->event);
+	if (fetched != FETCH_FOUND ||
+		(claim->events != NIL && claim->bytes > claim->max_bytes))
+	{
+		claim->is_over = fetched != FETCH_EVICTED || claim->events != NIL;
+		if (entry->line->turn.queue != NULL)
+			queue_put(&work->board->aside, &entry->line->turn, 0, 0);
+		return NULL;
+	}
+
+	if (claim->events == NIL)
+		state.missed += begin_granting(claim);
+	keep_event(claim, stored, &state);
+	state.lease = claim->lease;
+	entry = entry_split(work->board, entry);
+	steps_set_entry(work, entry, state);
+	return entry;
+}
+
+/* Must the event have a new lease to itself? */
+static bool
+comes_alone(const Entry *entry)
+{
+	return entry->state.retry.attempts > 0 ||
+		   retry_is_failing(&entry->state.retry) ||
+		   order_barrier(entry->tables) != BARRIER_NONE;
+}
+
+/* An event has been taken, as the last of that many of its line. */
+static void
+note_taken(Claim *claim, Entry *entry, Taken *taken)
+{
+	Entry *next = entry_next(entry);
+	int64 events = taken ? taken->events + 1 : 1;
+
+	if (comes_alone(entry))
+	{
+		claim->is_over = claim->request->lease == NULL;
+		return;
+	}
+	if (next == NULL || events == claim->request->max_per_key ||
+		next->state.retry.verdict != VERDICT_NONE || comes_alone(next))
+		return;
+	if (taken == NULL)
+		taken = palloc0(sizeof(Taken));
+	taken->next = next;
+	taken->events = events;
+	queue_put(&claim->taken, &taken->queued, EntrySeq(next), 0);
+}
+
+/* Is a ready line's first event only for a claim that has done its chore? */
+static bool
+needs_chore(const Board *board, Line *line)
+{
+	return line->leased > 0 || entry_is_mark(line_first(line)) ||
+		   line->expires_at <= board->now;
+}
+
+/* Can a ready line's first event be taken?  If not, the line leaves its queue.
  */
 static bool
-make_pass(Claim *claim, LOCKMODE *mode)
+is_available(Work *work, Line *line)
 {
-	const Definition *def = &claim->consumer->def;
-	LOCKMODE held = *mode;
-	PartitionRow *row = NULL;
-	bool last;
+	Board *board = work->board;
 
-	definition_lock(def, LOCK_SEARCH, held, true);
-	begin_pass(claim, is_free, GetActiveSnapshot());
-	attend(claim);
-	if (claim->events == NIL)
-		row = take_work(claim, held == ExclusiveLock);
-	if (row != NULL)
-		lease_from_stream(claim, row);
-
-	if (claim->search.gap.count > 0 && held == ExclusiveLock)
-		settle_gap(claim);
-	else if (claim->search.gap.count > 0)
-		*mode = ExclusiveLock;
-	last = claim->events != NIL || (row == NULL && *mode == held);
-	if (!def->skip_gaps && (last || held == ExclusiveLock))
-		refuse_loss(claim);
-	search_end(&claim->search);
-	definition_unlock(def, LOCK_SEARCH, held);
-	return last;
-}
-
-/* A claim that has found nothing yet. */
-static Claim *
-new_claim(Consumer *consumer)
-{
-	Claim *claim = palloc(sizeof(Claim));
-
-	memset(&claim->consumer, 0, sizeof(Claim) - offsetof(Claim, consumer));
-	claim->consumer = consumer;
-	claim->retry_at = DT_NOEND;
-	return claim;
-}
-
-/*
- * Put the losses that no worker has been told of on the lease's first event.
- * Returns all that the event then has.
- */
-static int64
-attach_losses(Claim *claim)
-{
-	int64 lost = collect_unreported(claim, true).count;
-	PartitionRow row;
-
-	if (lost == 0)
-		return claim->missed;
-	partition_fetch(claim->consumer, (int) (claim->lease.id % MAX_PARTITIONS),
-					&row);
-	if (row.lease.line == 0)
-		row.missed += lost;
-	else
+	if (needs_chore(board, line))
 	{
-		HeldRow *held =
-			hold_find(claim->consumer, row.part,
-					  ((StoredEvent *) linitial(claim->events))->seq);
-
-		held->missed += lost;
-		hold_update(claim->consumer, &row, held);
+		work->chores_left = FEW_CHORES;
+		tend_line(work, line);
+		if (line->turn.queue != NULL && line->turn.queue != &board->delayed &&
+			needs_chore(board, line))
+			queue_put(&board->aside, &line->turn, 0, 0);
+		return false;
 	}
-	partition_store(claim->consumer, &row);
-	return claim->missed + lost;
+	if (!change_is_seen(line->last_xid, false))
+		queue_put(&board->aside, &line->turn, 0, 0);
+	else if (barrier_stops(board, line_first(line)))
+		barrier_put_off(board, line);
+	else
+		return true;
+	return false;
 }
 
-/* Hand out the events, with any loss on the first. */
-static void
-emit_events(Claim *claim, Delivery *delivery)
+/* Try to take the first event of a ready line.  Returns whether it did. */
+static bool
+take_line(Claim *claim, Line *line)
 {
-	int64 missed = attach_losses(claim);
-	int64 events = list_length(claim->events);
+	Work *work = &claim->work;
+	Entry *entry = line_first(line);
+
+	/* It is left for the next claim, of which it will be the first. */
+	if (claim->events != NIL && claim->request->lease == NULL &&
+		(comes_alone(entry) || line->leased > 0))
+		claim->is_over = true;
+
+	/* A chore can give up the events of another line, which may be taken. */
+	else if (claim->events != NIL && needs_chore(work->board, line))
+	{
+		queue_put(&work->board->aside, &line->turn, 0, 0);
+		claim->is_over = work->consumer->def.partitions == 1;
+	}
+	else if (is_available(work, line) && (entry = take_event(claim, entry)))
+	{
+		note_taken(claim, entry, NULL);
+		return true;
+	}
+	return false;
+}
+
+/* Take the oldest events of the claim's share of the ready lines. */
+static void
+take_events(Claim *claim)
+{
+	Board *board = claim->work.board;
+	int64 lines_left = count_share(claim);
+
+	while (!claim->is_over && list_length(claim->events) < claim->max_events)
+	{
+		Line *line = lines_left > 0 ? first_ready(board) : NULL;
+		Taken *taken = (Taken *) queue_first(&claim->taken);
+		Entry *entry;
+
+		CHECK_FOR_INTERRUPTS();
+		if (taken != NULL &&
+			(line == NULL || taken->queued.rank < line->turn.rank))
+		{
+			queue_put(NULL, &taken->queued, 0, 0);
+			if (!barrier_stops(board, taken->next) &&
+				(entry = take_event(claim, taken->next)) != NULL)
+				note_taken(claim, entry, taken);
+		}
+		else if (line != NULL)
+			lines_left -= take_line(claim, line);
+		else
+			break;
+
+		/* Each leased event takes far more of the board than one that waits. */
+		if (list_length(claim->events) % 1024 == 1023 &&
+			!arena_may_grow(&board->arena))
+			break;
+	}
+}
+
+/* Record the loss that the claim has met, or raise SR001. */
+static void
+settle_loss(Work *work, bool with_gap)
+{
+	const Definition *def = &work->consumer->def;
+	Range loss = tend_find_loss(work, with_gap, def->skip_gaps);
+
+	if (loss.count > 0 && !def->skip_gaps)
+		deliver_report_gap(&work->copy, &loss, def->name, true);
+}
+
+/* Say once that a consumer cannot look for work beyond its backlog. */
+static void
+warn_if_full(Work *work)
+{
+	if (work->is_full && !work->board->was_full)
+		ereport(
+			WARNING,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg(
+				 "consumer \"%s\" of stream \"%s\" cannot look further ahead",
+				 work->consumer->def.name, work->consumer->stream->name),
+			 errdetail("Later events wait until some of its backlog is done."),
+			 errhint(
+				 "Mend its failing keys, or raise stream_ring.consumer_memory.")));
+	work->board->was_full = work->is_full;
+}
+
+/* Take what there is to take, with whatever must be done before that. */
+static void
+find_events(Claim *claim)
+{
+	Work *work = &claim->work;
+	Board *board = work->board;
+	bool has_tended = false;
+
+	tend_expire_leases(work);
+	for (;;)
+	{
+		bool has_place = has_free_place(work, claim->lease);
+		int64 tail;
+
+		CHECK_FOR_INTERRUPTS();
+		if (has_place)
+			look_ahead(claim);
+		if (!has_tended && !claim->request->stays_open)
+			tend_chores(work, FEW_CHORES);
+		settle_loss(work, false);
+		tail = work->copy.state.hot.tail.seq;
+		barrier_review(board);
+		if (has_place)
+			take_events(claim);
+		if (claim->events != NIL || claim->is_over)
+			return;
+
+		if (tail != work->copy.state.hot.tail.seq)
+			board_place_again(board, &board->aside);
+		else if (has_place && intake_read(work))
+			continue;
+		else if (!has_tended)
+		{
+			has_tended = true;
+			board_place_again(board, &board->aside);
+			if (!tend_chores(work, MANY_CHORES) &&
+				board->gap_through <= board->read_through &&
+				board->lowest_waiting >= tail)
+				break;
+		}
+		else if (board->gap_through > board->read_through)
+			settle_loss(work, true);
+		else
+			break;
+	}
+	warn_if_full(work);
+}
+
+/* Lease events, and hand them to the delivery's sink. */
+void
+claim_events(Consumer *consumer, const ClaimRequest *request, Grant *grant,
+			 Delivery *delivery)
+{
+	Claim *claim;
+	Work *work;
+	int64 backlog;
 	ListCell *cell;
 
-	delivery->missed = missed;
+	*grant = (Grant){0};
+	delivery->events = 0;
+	if (consumer->def.paused && request->lease == NULL)
+		return;
+	claim = palloc(sizeof(Claim));
+	work = &claim->work;
+	memset(claim, 0, offsetof(Claim, work));
+	claim->request = request;
+	claim->max_events = Min(delivery->max_events, PG_INT32_MAX);
+	claim->max_bytes = delivery->max_bytes;
+	claim->fetcher.snapshot = GetActiveSnapshot();
+	queue_init(&claim->taken);
+
+	work_begin(work, consumer, WORK_WRITE);
+	if (request->lease != NULL)
+	{
+		claim->lease = lease_open(work, *request->lease, true);
+		steps_grant(work, claim->lease, STEP_GRANT, request->usecs,
+					request->worker);
+	}
+	if (!consumer->def.paused && change_monopolist(work->board) == NULL)
+		find_events(claim);
+	intake_end_fetching(&claim->fetcher);
+	grant->lease = claim->lease ? claim->lease->indexed.id : 0;
+	backlog = work->board->ready.events +
+			  state_used(&work->copy.state, work->board->read_through + 1,
+						 work->copy.committed_seq);
+	work_end(work);
+
 	foreach(cell, claim->events)
 	{
-		delivery->emit(delivery->sink, lfirst(cell), missed);
-		delivery->last_seq = ((StoredEvent *) lfirst(cell))->seq;
+		const Claimed *claimed = lfirst(cell);
+
+		grant->attempt = claimed->attempt;
+		delivery->emit(delivery->sink, &claimed->stored, claimed->missed);
 		delivery->events++;
-		missed = 0;
 	}
 
-	/* For depth_history.  The exact lag would take every partition's row. */
-	measure_note_ack(
-		claim->consumer->stream, claim->consumer->def.id, events,
-		Max(0, state_used(&claim->copy.state, search_floor(&claim->search) + 1,
-						  claim->copy.committed_seq) -
-				   events));
-}
-
-/* Lease events for usecs, and hand them to the delivery's sink. */
-void
-claim_events(Consumer *consumer, int64 usecs, Lease *lease, Delivery *delivery)
-{
-	LOCKMODE mode = ShareLock;
-	Claim *claim;
-
-	*lease = (Lease){0};
-	delivery->events = 0;
-	if (consumer->def.paused)
-		return;
-	claim = new_claim(consumer);
-	claim->limits = delivery;
-	claim->usecs = usecs;
-	while (!make_pass(claim, &mode))
-		CHECK_FOR_INTERRUPTS();
-
-	*lease = claim->lease;
+	/* For depth_history.  The exact lag would take the ledger. */
 	if (claim->events != NIL)
-		emit_events(claim, delivery);
+		measure_note_ack(consumer->stream, consumer->def.id, delivery->events,
+						 backlog);
 	list_free_deep(claim->events);
 	pfree(claim);
 }
 
-/* Accept the loss that a claim would meet, and move past nothing else. */
-int64
-claim_skip_gap(Consumer *consumer)
+/* Read the stream until a line is ready.  Returns false if none is. */
+bool
+claim_find_ready(Work *work)
 {
-	Claim *claim = new_claim(consumer);
+	barrier_review(work->board);
+	for (;;)
+	{
+		Line *line = first_ready(work->board);
 
-	definition_lock(&consumer->def, LOCK_SEARCH, ExclusiveLock, true);
-	begin_pass(claim, is_free, NULL);
-	for (int part = 0; part < claim->search.partitions; part++)
-		tend(claim, search_row(&claim->search, part));
-	search_next(&claim->search);
-	if (claim->search.gap.count > 0)
-		settle_gap(claim);
-	search_end(&claim->search);
-	definition_unlock(&consumer->def, LOCK_SEARCH, ExclusiveLock);
-	return collect_unreported(claim, true).count;
+		if (line == NULL ? !intake_read(work) : is_available(work, line))
+			return line != NULL;
+	}
 }
 
-/* Has the partition's lease run out, with nobody dealing with it? */
+/* Do unwanted events that no step has passed take much of the stream? */
 static bool
-is_abandoned(const Claim *claim, const PartitionRow *row)
+has_much_to_skip(Work *work)
 {
-	return row->lease.id != 0 && row->lease.until <= claim->copy.now &&
-		   !row->head.contended;
-}
+	const StreamSettings *settings = &work->consumer->stream->settings;
+	const Skipped *run = work->board->skipped;
+	Lag lag;
 
-/*
- * As is_free, once a claim has ended the partition's lease if it has expired.
- */
-static bool
-would_be_free(Search *search, const PartitionRow *row)
-{
-	Claim *claim = (Claim *) search;
-
-	if (is_abandoned(claim, row) && !row->lease.barrier)
-		return can_go_on(claim, row);
-	return is_free(search, row);
-}
-
-/* Would a claim do anything for a partition that is due? */
-static bool
-is_worth_attending(Claim *claim, const PartitionRow *row)
-{
-	Consumer *consumer = claim->consumer;
-	TimestampTz retry_at;
-
-	if (is_busy(claim, row))
+	if (work->filter == NULL || run == NULL)
 		return false;
-	if ((row->unreported_events > 0 && !consumer->def.skip_gaps) ||
-		clock_is_behind(claim->copy.now, row->stored_at))
+	copy_measure(&work->copy, run->first - 1, &lag);
+	return work->is_full || lag.bytes >= settings->max_bytes / 4 ||
+		   (settings->max_events > 0 && lag.events >= settings->max_events / 4);
+}
+
+/* Would a claim return events or an error, or have a chore to do? */
+static bool
+has_work(Work *work)
+{
+	Board *board = work->board;
+	bool skip_gaps = work->consumer->def.skip_gaps;
+
+	tend_expire_leases(work);
+	if (tend_find_loss(work, false, false).count > 0 && !skip_gaps)
 		return true;
-	if (row->lease.id == 0)
+	while (!work->wants_to_write && has_free_place(work, NULL))
 	{
-		if (OidIsValid(consumer->def.dead_letter) &&
-			(row->held.parked_keys > 0 || row->retry_seq > row->acked_seq))
-			retry_by(claim, claim->copy.now + PARKED_RETRY_USECS);
-		if (row->held.due_at != 0)
-			retry_by(claim, row->held.due_at);
-		return has_retry_due(claim, row) ||
-			   tend_is_needed(consumer, &claim->copy, row);
-	}
-	if (!is_abandoned(claim, row))
-	{
-		retry_by(claim, row->lease.until);
-		return false;
-	}
+		Lag lag;
 
-	/* Its events would only move to the hold, so the waiter can sleep on. */
-	retry_at = lease_retry_after_expiry(consumer, row);
-	retry_by(claim, retry_at);
-	if (row->lease.line == 0 && !row->lease.barrier)
-		search_assume_done(&claim->search, row->part, row->lease.through);
-	return retry_at <= claim->copy.now ||
-		   (has_retry_due(claim, row) &&
-			(row->lease.line == 0 || row->held.keys > 1));
+		if (claim_find_ready(work))
+			return true;
+		if (board->gap_through <= board->read_through)
+			break;
+		if (tend_find_loss(work, true, false).count == 0)
+			continue;
+		copy_measure(&work->copy, board->gap_through, &lag);
+		if (!skip_gaps || lag.events > 0)
+			return true;
+		break;
+	}
+	tend_chores(work, FEW_CHORES);
+	return work->wants_to_write || has_much_to_skip(work);
 }
 
-/*
- * Would a claim now return events or an error, or move events to the hold or to
- * the dead letters?  If not, lower *retry_at to when that may change.
- */
+/* Lower a time to that of a queue's first member. */
+static void
+retry_by_first(TimestampTz *retry_at, Queue *queue, TimestampTz now)
+{
+	const Queued *first = queue_first(queue);
+
+	if (first != NULL && first->rank > now)
+		*retry_at = Min(*retry_at, first->rank);
+}
+
+/* Is a claim worth making?  If not, lower *retry_at to when that may change. */
 bool
 claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
 {
-	const PartitionRow *row;
-	bool possible = false;
-	Claim *claim;
+	Work work;
+	Board *board;
+	Writer *own;
+	bool possible;
 
 	if (consumer->def.paused)
 		return false;
-	claim = new_claim(consumer);
-	begin_pass(claim, would_be_free, NULL);
-	while (!possible && (row = next_due(claim)) != NULL)
-		possible = is_worth_attending(claim, row);
-	possible = possible || next_work(claim) >= 0;
-	if (!possible && claim->search.gap.count > 0)
-	{
-		Ledger ledger;
-		StateCopy copy;
-
-		if (progress_count_loss(&claim->search, &ledger, &copy, false).count ==
-			0)
-			search_clear_gap(&claim->search);
-		else
-			possible = !consumer->def.skip_gaps;
-	}
-	search_end(&claim->search);
-	*retry_at = Min(*retry_at, claim->retry_at);
-	pfree(claim);
+	work_begin(&work, consumer, WORK_LOOK);
+	board = work.board;
+	possible = change_monopolist(board) == NULL && has_work(&work);
+	retry_by_first(retry_at, &board->delayed, board->now);
+	retry_by_first(retry_at, &board->chores, board->now);
+	retry_by_first(retry_at, &board->leases, board->now);
+	if ((own = change_own_writer(board)) != NULL)
+		retry_by_first(retry_at, &own->leases, board->now);
+	if (!dlist_is_empty(&board->writers))
+		*retry_at = Min(*retry_at, board->now + BUSY_RETRY_USECS);
+	if (board->stuck_letter_bytes > 0)
+		*retry_at = Min(*retry_at, board->now + PARKED_RETRY_USECS);
+	work_end(&work);
 	return possible;
 }

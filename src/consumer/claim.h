@@ -1,22 +1,24 @@
 /*
  * claim.h
- *	  Leasing the free partition with the oldest work.
+ *	  Leasing the oldest events that wait for no other.
  */
 #ifndef SR_CONSUMER_CLAIM_H
 #define SR_CONSUMER_CLAIM_H
 
-#include "consumer/consumer.h"
+#include "consumer/lease.h"
 
-/* Set before the first event goes to the sink.  id is 0 if there is none. */
-typedef struct Lease
+typedef struct ClaimRequest
 {
-	int64 id;
-	int32 attempt;
-} Lease;
+	int64 usecs;
+	const int64 *lease; /* to add to; NULL: a new one */
+	const char *worker; /* may be NULL */
+	int64 max_per_key;	/* 0: any number */
+	bool stays_open;	/* the transaction may go on for as long as the work */
+} ClaimRequest;
 
-extern void claim_events(Consumer *consumer, int64 usecs, Lease *lease,
-						 Delivery *delivery);
-extern int64 claim_skip_gap(Consumer *consumer);
+extern void claim_events(Consumer *consumer, const ClaimRequest *request,
+						 Grant *grant, Delivery *delivery);
 extern bool claim_is_possible(Consumer *consumer, TimestampTz *retry_at);
+extern bool claim_find_ready(Work *work);
 
 #endif

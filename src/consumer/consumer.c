@@ -65,9 +65,8 @@ load_row(Consumer *consumer)
 {
 	ConsumerRow *row = &consumer->row;
 
-	*row = (ConsumerRow){.head = rows_head(consumer),
-						 .partitions = (int32) consumer->def.partitions,
-						 .unread_since = DT_NOBEGIN};
+	*row =
+		(ConsumerRow){.head = rows_head(consumer), .unread_since = DT_NOBEGIN};
 	if (row_fetch(&consumer->tables, &consumer_table, row))
 		return;
 	row->created_at = GetCurrentTimestamp();
@@ -93,7 +92,7 @@ consumer_close(Consumer *consumer)
 static void
 check_use(const Stream *stream, const Definition *def, ConsumerUse use)
 {
-	if (!has_privs_of_role(GetUserId(), def->owner) &&
+	if (use != USE_READ && !has_privs_of_role(GetUserId(), def->owner) &&
 		!stream_permits(stream->relid, STREAM_ALTER, GetUserId()))
 		ereport(
 			ERROR,
@@ -108,7 +107,7 @@ check_use(const Stream *stream, const Definition *def, ConsumerUse use)
 				 errmsg("consumer \"%s\" of stream \"%s\" is shared", def->name,
 						stream->name),
 				 errhint("Use stream_ring.claim and stream_ring.ack_lease.")));
-	if (def->partitions == 0 && use == USE_LEASE)
+	if (def->partitions == 0 && (use == USE_LEASE || use == USE_READ))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
@@ -174,14 +173,14 @@ consumer_find(const Stream *stream, const char *name, ConsumerUse use,
 {
 	Oid locked = InvalidOid;
 
-	if (use != USE_WATCH && use != USE_CONSUME)
+	if (use > USE_CONSUME)
 		PreventCommandIfReadOnly("a change to a consumer");
 
 	/* Rights come first.  While this waits, the consumer may be replaced. */
 	while (definition_find(stream->relid, name, def))
 	{
 		check_use(stream, def, use);
-		if (use == USE_WATCH || def->id == locked)
+		if (use <= USE_WATCH || def->id == locked)
 			return true;
 		lock_for(def, use);
 		locked = def->id;
@@ -208,7 +207,7 @@ consumer_open(Consumer *consumer, Stream *stream, const char *name,
 	if (!consumer_find(stream, name, use, missing_ok, &def))
 		return false;
 	consumer_attach(consumer, stream, &def);
-	if (use == USE_WATCH || use == USE_ALTER)
+	if (use <= USE_WATCH || use == USE_ALTER)
 		return true;
 	stream_require_in_service(stream);
 	if (consumer->row.run == 0 && consumer_may_write())
@@ -246,8 +245,8 @@ consumer_unread_since(const StateCopy *copy, const Lag *lag, TimestampTz before)
 }
 
 /*
- * Store the consumer's row, and replace its partitions with blank ones at the
- * position.  The caller has it to itself.
+ * Store the consumer's row, and start its steps afresh at the position.  The
+ * caller has it to itself.
  */
 void
 consumer_begin_run(Consumer *consumer, int64 position)
@@ -256,23 +255,18 @@ consumer_begin_run(Consumer *consumer, int64 position)
 
 	Assert(definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock) ||
 		   definition_is_locked(&consumer->def, LOCK_START, ExclusiveLock));
-	row_delete_all(&consumer->tables, &partition_table, consumer->def.stream,
+	row_delete_all(&consumer->tables, &step_table, consumer->def.stream,
 				   consumer->def.name);
 	row->run = pg_prng_int64(&pg_global_prng_state) | 1;
-	row->partitions = (int32) consumer->def.partitions;
 	row->acked_seq = position;
 	rows_store_consumer(consumer);
 
-	/*
-	 * A plain consumer's too, or the views could not see its first delivery
-	 * begin.
-	 */
-	for (int part = 0; part < Max(1, row->partitions); part++)
+	/* Without this row, the views could not see its first delivery begin. */
+	if (consumer->def.partitions == 0)
 	{
-		PartitionRow blank;
+		StepRow blank = step_blank(consumer, 0);
 
-		partition_blank(consumer, part, &blank);
-		row_write(&consumer->tables, &partition_table, &blank);
+		row_write(&consumer->tables, &step_table, &blank);
 	}
 }
 
@@ -284,7 +278,6 @@ consumer_place(Consumer *consumer, StateCopy *copy, int64 position)
 
 	copy_measure(copy, position, &lag);
 	consumer->row.unread_since = consumer_unread_since(copy, &lag, DT_NOBEGIN);
-	consumer->row.earlier_layouts = (Datum) 0;
 	row_delete_all(&consumer->tables, &held_table, consumer->def.stream,
 				   consumer->def.name);
 	consumer_begin_run(consumer, position);

@@ -12,6 +12,7 @@
 /* What the caller means to do with a consumer. */
 typedef enum ConsumerUse
 {
+	USE_READ,	 /* a shared one's hold; takes no lock, and no right to it */
 	USE_WATCH,	 /* takes no lock */
 	USE_CONSUME, /* of one that is not shared; works on a standby */
 	USE_ACK,

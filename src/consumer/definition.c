@@ -35,7 +35,6 @@
 #include "consumer/definition.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
-#include "read/partition.h"
 #include "storage/lmgr.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
@@ -45,6 +44,7 @@
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
@@ -53,6 +53,9 @@
 #define CREATION_LOCK_FIELD 0x5353
 
 #define CACHED_DEFINITIONS 128
+
+/* The last of the settings, since its value is all the rest of their text. */
+#define FILTER_SETTING "filter="
 
 typedef enum SettingKind
 {
@@ -89,11 +92,11 @@ static const Setting known_settings[] = {
 
 void (*definition_on_stored)(const Definition *def, bool restored);
 
-/* An entry is empty if its stream is invalid. */
+/* An entry is empty if its stream is invalid, but still owns its filter. */
 static Definition cache[CACHED_DEFINITIONS];
 static uint64 cache_flushes;
 
-/* what is a ConsumerLock or a partition.  No two consumers share a tag. */
+/* what is a ConsumerLock.  No two consumers share a tag. */
 LOCKTAG
 definition_lock_tag(const Definition *def, int what)
 {
@@ -202,13 +205,23 @@ find_setting(const char *name)
 					errhint("It may be from a later release of stream_ring.")));
 }
 
-/* Check and apply settings in the form "name=number name=number". */
+/*
+ * Check and apply settings in the form "name=number name=number filter=JSON".
+ * Whoever stores a new filter must call selection_check.
+ */
 void
 definition_set(Definition *def, const char *settings)
 {
+	char *numbers = pstrdup(settings);
+	char *filter = strstr(numbers, FILTER_SETTING);
 	char *rest = NULL;
 
-	for (char *name = strtok_r(pstrdup(settings), "= ", &rest); name != NULL;
+	if (filter != NULL)
+	{
+		def->filter = filter + strlen(FILTER_SETTING);
+		*filter = '\0';
+	}
+	for (char *name = strtok_r(numbers, "= ", &rest); name != NULL;
 		 name = strtok_r(NULL, "= ", &rest))
 	{
 		const Setting *setting = find_setting(name);
@@ -242,6 +255,9 @@ definition_settings(const Definition *def)
 			appendStringInfo(&text, "%s%s=%.15g", text.len > 0 ? " " : "",
 							 setting->name, get_setting(def, setting));
 	}
+	if (def->filter != NULL)
+		appendStringInfo(&text, "%s" FILTER_SETTING "%s",
+						 text.len > 0 ? " " : "", def->filter);
 	return text.data;
 }
 
@@ -395,6 +411,28 @@ flush_cache(Datum arg, Oid relid)
 			cache[i].stream = InvalidOid;
 }
 
+/* Copy a definition, and its filter into a memory context. */
+static Definition
+copy_definition(const Definition *def, MemoryContext context)
+{
+	Definition copy = *def;
+
+	if (def->filter != NULL)
+		copy.filter = MemoryContextStrdup(context, def->filter);
+	return copy;
+}
+
+/* Put a definition in the place of an entry of the cache. */
+static void
+replace_cached(Definition *cached, const Definition *def)
+{
+	const char *old_filter = cached->filter;
+
+	*cached = copy_definition(def, CacheMemoryContext);
+	if (old_filter != NULL)
+		pfree(unconstify(char *, old_filter));
+}
+
 /* The latest committed definition, with this transaction's changes. */
 bool
 definition_find(Oid stream, const char *name, Definition *def)
@@ -411,11 +449,11 @@ definition_find(Oid stream, const char *name, Definition *def)
 	AcceptInvalidationMessages();
 	flushes = cache_flushes;
 	if (cached->stream == stream && strcmp(cached->name, name) == 0)
-		*def = *cached;
+		*def = copy_definition(cached, CurrentMemoryContext);
 	else if (!read_one(stream, name, NULL, def))
 		return false;
 	else if (flushes == cache_flushes)
-		*cached = *def;
+		replace_cached(cached, def);
 	return true;
 }
 
@@ -423,10 +461,15 @@ definition_find(Oid stream, const char *name, Definition *def)
 bool
 definition_find_uncommitted(Oid stream, const char *name, Definition *def)
 {
+	/* A long filter is stored out of line, and fetching it takes a snapshot. */
+	Snapshot for_toast = RegisterSnapshot(GetCatalogSnapshot(PolicyRelationId));
 	SnapshotData dirty;
+	bool found;
 
 	InitDirtySnapshot(dirty);
-	return read_one(stream, name, &dirty, def);
+	found = read_one(stream, name, &dirty, def);
+	UnregisterSnapshot(for_toast);
+	return found;
 }
 
 /*

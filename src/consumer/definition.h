@@ -10,6 +10,7 @@
 #include "utils/snapshot.h"
 
 #define MAX_CONSUMERS 10000
+#define MAX_PARTITIONS 10000
 #define MAX_ATTEMPTS 1000000
 
 /* The function that a definition's policy calls, in the internal schema. */
@@ -24,6 +25,12 @@ typedef struct Definition
 	Oid dead_letter; /* these two may be invalid */
 	Oid handler;
 
+	/*
+	 * JSON text for selection.c, or NULL.  It is in the memory context in which
+	 * the definition was read, so a copy that outlives that needs its own.
+	 */
+	const char *filter;
+
 	bool skip_gaps;
 	bool paused;
 	bool crashed;		/* paused because its handler was running in crashes */
@@ -37,16 +44,15 @@ typedef struct Definition
 	double handler_timeout_seconds;
 } Definition;
 
-/* What a consumer's locks guard, besides its partitions, which count from 0. */
+/* What a consumer's locks guard. */
 typedef enum ConsumerLock
 {
 	LOCK_USE = -1,		  /* its position: shared by workers, else exclusive */
 	LOCK_DEFINITION = -2, /* its settings */
-	LOCK_SEARCH = -3,	  /* for moments; see progress.c */
+	LOCK_BOARD = -3,	  /* its board and its steps, for one call */
 	LOCK_GAPS = -4,		  /* merging its list of gaps */
 	LOCK_START = -5,	  /* giving it a position when it has none */
-	LOCK_REPAIR =
-		-6 /* a shared one's own row, and several partitions at once */
+	LOCK_REPAIR = -6	  /* a shared one's own row, and its letters' rows */
 } ConsumerLock;
 
 /* Called in the transaction that creates, alters or restores a consumer. */

@@ -1,488 +1,420 @@
 /*
  * lease.c
- *	  How a lease ends: acknowledged, failed, expired or handed back.
+ *	  What a worker does with its lease.
  *
- * A lease is a random number with its partition in the low bits, kept in the
- * partition's row with the numbers of its events.  Those are all from the
- * stream, or all from one line of the hold.  It stays good, even past its time,
- * until another claim ends it.
- *
- * Events that fail move to the hold.  If they do not fit, or are a barrier,
- * they keep their place in the stream, and the partition waits with them.
+ * A lease is a random number.  It stays good, even past its time, until a claim
+ * ends it.  One transaction at a time may extend it, add to it or end it.  Its
+ * single events can be ended by any number of others meanwhile.
  */
 #include "postgres.h"
 
-#include <math.h>
-
-#include "common/hashfn.h"
 #include "consumer/hold.h"
 #include "consumer/lease.h"
-#include "consumer/letter.h"
-#include "consumer/search.h"
-#include "format/clock.h"
-#include "mb/pg_wchar.h"
-#include "stream/upkeep.h"
-#include "util/seq_set.h"
-#include "utils/timestamp.h"
+#include "consumer/work.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
-#define MAX_ERROR_BYTES 1000
-
-/* A delay is drawn from within this part of its nominal length, either way. */
-#define JITTER 0.25
-
-/* Copy some bytes to *space, and move that on.  NULL stays NULL. */
-static const char *
-copy_bytes(char **space, const char *bytes, uint32 length)
+/* Has another transaction changed one of the lease's events?  Then wait. */
+bool
+lease_waited_for_events(Work *work, Lease *lease)
 {
-	char *copy = *space;
+	dlist_iter iter;
 
-	if (bytes == NULL)
-		return NULL;
-	*space += length;
-	return memcpy(copy, bytes, length);
-}
-
-/* A copy of a reader's event, in one allocation. */
-StoredEvent *
-lease_copy_event(const StoredEvent *stored)
-{
-	const Event *event = &stored->event;
-	StoredEvent *copy = palloc(sizeof(StoredEvent) + event->key_bytes +
-							   event->headers_bytes + event->payload_bytes);
-	char *space = (char *) (copy + 1);
-
-	*copy = *stored;
-	copy->event.headers =
-		copy_bytes(&space, event->headers, event->headers_bytes);
-	copy->event.key = copy_bytes(&space, event->key, event->key_bytes);
-	copy->event.payload =
-		copy_bytes(&space, event->payload, event->payload_bytes);
-	return copy;
+	dlist_foreach(iter, &lease->entries)
+		if (work_wait_for(work,
+						  dlist_container(Entry, in_lease, iter.cur)->writer))
+			return true;
+	return false;
 }
 
 /*
- * A list of StoredEvent: the first range.count of a partition's events in a
- * range that the stream still has, and that are in a seq_set if one is given.
- * Takes the copy.
+ * Find a lease that is open, or raise SR005.  With to_own, wait until no other
+ * transaction is changing the lease itself.
  */
-List *
-lease_read_stream(Consumer *consumer, StateCopy *copy, int part, Range range,
-				  Datum only)
+Lease *
+lease_open(Work *work, int64 id, bool to_own)
 {
-	SeqSetCursor members = seq_set_open(only);
-	int64 after[MAX_PARTITIONS];
-	List *events = NIL;
-	Layouts layouts;
-	Reader reader;
+	const Consumer *consumer = work->consumer;
+	Lease *lease;
 
-	for (int other = 0; other < consumer->row.partitions; other++)
-		after[other] = other == part ? 0 : UNWANTED;
-	layouts_read(consumer->row.earlier_layouts, &layouts);
-	copy_take_for_reading(copy, consumer->stream);
-	reader_begin(&reader, copy, NULL, range.first - 1);
-	reader_want(&reader, consumer->row.partitions, after);
-	while (list_length(events) < range.count &&
-		   layouts_next_event(&layouts, &reader, range.last, false))
-		if (reader.part == part &&
-			(only == (Datum) 0 || seq_set_reach(&members, reader.current.seq)))
-			events = lappend(events, lease_copy_event(&reader.current));
-	reader_end(&reader);
-	return events;
-}
-
-/*
- * A lease that release 1.0.0 gave has no list of its events.  They are all that
- * the partition has in its range; those that are gone came first.
- */
-static void
-list_old_lease(Consumer *consumer, PartitionRow *row)
-{
-	Range range = {row->acked_seq + 1, row->lease.through, row->lease.events};
-	StateCopy copy;
-	List *events =
-		lease_read_stream(consumer, &copy, row->part, range, (Datum) 0);
-	int64 end =
-		events ? ((StoredEvent *) linitial(events))->seq : range.last + 1;
-	SeqSetBuilder seqs;
-	ListCell *cell;
-
-	seq_set_begin(&seqs);
-	for (int64 seq = Max(range.first, end - range.count + list_length(events));
-		 seq < end; seq++)
-		seq_set_add(&seqs, seq);
-	foreach(cell, events)
-		seq_set_add(&seqs, ((StoredEvent *) lfirst(cell))->seq);
-	row->lease.seqs = seq_set_finish(&seqs);
-}
-
-/* How many of the numbers first to last are under the lease. */
-static int64
-leased_between(Consumer *consumer, PartitionRow *row, int64 first, int64 last)
-{
-	if (row->lease.seqs == (Datum) 0)
-		list_old_lease(consumer, row);
-	return seq_set_count(row->lease.seqs, first, last);
-}
-
-/* A list of the HeldRows from first to last of a lease on the hold. */
-static List *
-leased_rows(Consumer *consumer, const PartitionRow *row, int64 first,
-			int64 last)
-{
-	SeqSetCursor members = seq_set_open(row->lease.seqs);
-	List *rows = NIL;
-	RowScan scan;
-	HeldRow held;
-
-	hold_scan_line(&scan, consumer, row->part, row->lease.line);
-	while (row_scan_next(&scan, &held) && held.seq <= last)
-		if (held.seq >= first && seq_set_reach(&members, held.seq))
-			rows = lappend(rows, row_copy(&held_table, &held));
-	row_scan_end(&scan);
-	return rows;
-}
-
-/* End the lease.  Its events up to through are dealt with; the rest return. */
-void
-lease_close(Consumer *consumer, PartitionRow *row, int64 through)
-{
-	if (row->lease.line != 0)
-	{
-		List *done = leased_rows(consumer, row, 0, through);
-
-		if (done != NIL)
-			((HeldRow *) linitial(done))->missed = 0;
-		hold_remove(consumer, row, done);
-	}
-	else if (through >= row->lease.through)
-	{
-		row->missed = 0;
-		row->passed_events += row->lease.events;
-		row->acked_seq = row->lease.through;
-	}
-	else
-	{
-		int64 done = leased_between(consumer, row, 0, through);
-
-		if (done > 0)
-			row->missed = 0;
-		row->passed_events += done - hold_take_back(consumer, row, through);
-		row->acked_seq = Max(row->acked_seq, through);
-	}
-	row->lease.id = 0;
-	row->lease.seqs = (Datum) 0;
-}
-
-/*
- * If the clock has been set back since the partition was last written, its
- * lease and its retries would last until the clock had caught up.  So set them
- * back as far.  Each then has as long to run as it had at that write.
- */
-void
-lease_follow_clock(Consumer *consumer, PartitionRow *row)
-{
-	TimestampTz now = GetCurrentTimestamp();
-	int64 step = row->stored_at - now;
-
-	if (!clock_is_behind(now, row->stored_at))
-		return;
-	row->stored_at = now;
-	row->lease.until -= step;
-	row->retry.at -= step;
-	row->lease.since = Min(row->lease.since, now);
-	row->failed_at = Min(row->failed_at, now);
-	row->pace.last_ack_at = Min(row->pace.last_ack_at, now);
-	hold_shift_retries(consumer, row, step);
-}
-
-/* Wait for a partition, and read it. */
-void
-lease_lock_partition(Consumer *consumer, int part, PartitionRow *row)
-{
-	definition_lock(&consumer->def, part, ExclusiveLock, true);
-	partition_fetch(consumer, part, row);
-	consumer_check_snapshot(consumer, &row->head);
-	lease_follow_clock(consumer, row);
-}
-
-/* Lock and read the partition that a lease is on. */
-static void
-fetch_leased(Consumer *consumer, int64 lease, PartitionRow *row)
-{
-	lease_lock_partition(consumer, (int) ((uint64) lease % MAX_PARTITIONS),
-						 row);
-	if (lease <= 0 || row->lease.id != lease)
+	do
+		lease = board_find_lease(work->board, id);
+	while (work_wait_for(work, change_monopolist(work->board)) ||
+		   (lease != NULL && (to_own || lease->closers > 0) &&
+			work_wait_for(work, lease->writer)));
+	if (lease == NULL || lease->closers > 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_LEASE_LOST),
 			 errmsg("lease %lld of consumer \"%s\" of stream \"%s\" is lost",
-					(long long) lease, consumer->def.name,
-					consumer->stream->name),
+					(long long) id, consumer->def.name, consumer->stream->name),
 			 errdetail(
-				 "It has ended already, or expired and was taken over, or was ended by seek, skip_event or a change of partitions."),
+				 "It has ended already, or expired and was taken over, or was ended by seek or skip_event."),
 			 errhint(
 				 "Roll back and claim again. If work takes longer than lease_seconds, use stream_ring.extend_lease.")));
+	return lease;
 }
 
 /* Raise SR002 for an event that a worker has named. */
 static void
-report_not_leased(const Consumer *consumer, const PartitionRow *row, int64 seq)
+report_not_leased(const Consumer *consumer, int64 id, int64 seq)
 {
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_UNKNOWN_POSITION),
 		 errmsg("event %lld of stream \"%s\" is not under lease %lld",
-				(long long) seq, consumer->stream->name,
-				(long long) row->lease.id),
-		 errdetail("The lease ends at event %lld.",
-				   (long long) row->lease.through),
-		 errhint("Give the seq of a claimed event, or none for them all.")));
+				(long long) seq, consumer->stream->name, (long long) id),
+		 errhint(
+			 "Give the seq of a claimed event. stream_ring.leased lists them.")));
 }
 
-/* The delay after the lease's attempt.  It is the same whoever asks. */
-static int64
-backoff_usecs(const Consumer *consumer, const PartitionRow *row)
+static int
+compare_entries(const ListCell *a, const ListCell *b)
 {
-	double seconds = Min(
-		ldexp(consumer->def.backoff_seconds, Min(row->lease.attempt - 1, 100)),
-		consumer->def.max_backoff_seconds);
-	double chance = murmurhash32((uint32) (row->lease.id / MAX_PARTITIONS)) /
-					(double) PG_UINT32_MAX;
+	int64 x = EntrySeq((const Entry *) lfirst(a));
+	int64 y = EntrySeq((const Entry *) lfirst(b));
 
-	return (int64) (seconds * (1 + JITTER * (2 * chance - 1)) * USECS_PER_SEC);
+	return (x > y) - (x < y);
 }
 
-/* When an expired lease's events are to be dealt with again. */
-TimestampTz
-lease_retry_after_expiry(const Consumer *consumer, const PartitionRow *row)
+/* A list of a lease's entries, by seq. */
+static List *
+entries_of(Lease *lease)
 {
-	if (row->lease.events == 1 &&
-		row->lease.attempt >= consumer->def.max_attempts)
-		return row->lease.until;
-	return row->lease.until + backoff_usecs(consumer, row);
+	List *entries = NIL;
+	dlist_iter iter;
+
+	dlist_foreach(iter, &lease->entries)
+		entries = lappend(entries, dlist_container(Entry, in_lease, iter.cur));
+	list_sort(entries, compare_entries);
+	return entries;
 }
 
-/* Send an event to the dead letters, if it is out of attempts and they can. */
-static bool
-bury(Consumer *consumer, PartitionRow *row, const StoredEvent *stored,
-	 Retry *retry)
+/* Get the board and a lease that this call is to end. */
+static Lease *
+begin_ending(Work *work, Consumer *consumer, int64 id)
 {
-	if (!retry_is_exhausted(consumer, retry) ||
-		!letter_send(consumer, stored, retry))
-		return false;
-	row->buried_events++;
-	return true;
+	Lease *lease;
+
+	work_begin(work, consumer, WORK_WRITE);
+	do
+		lease = lease_open(work, id, true);
+	while (lease_waited_for_events(work, lease));
+	work->draft.lease = id;
+	return lease;
 }
 
-/* Fail a lease on the hold; its events before the range are done. */
-static void
-fail_held(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
+/* End a lease, and hand back the events that it still has. */
+void
+lease_return_all(Work *work, Lease *lease)
 {
-	List *rows = leased_rows(consumer, row, failed.first, failed.last);
-	int64 through = failed.first - 1;
-	StoredEvent stored;
-	ListCell *cell;
-
-	if (rows != NIL && retry_is_exhausted(consumer, &retry))
-	{
-		hold_event(linitial(rows), &stored);
-		if (bury(consumer, row, &stored, &retry))
-		{
-			row->unreported_events += ((HeldRow *) linitial(rows))->missed;
-			through = failed.last;
-		}
-	}
-
-	/* The first of them may come forward, and is then another version. */
-	lease_close(consumer, row, through);
-	if (through == failed.last)
-		return;
-	foreach(cell, rows)
-	{
-		HeldRow *held = lfirst(cell);
-
-		if (foreach_current_index(cell) == 0)
-			held = hold_find(consumer, row->part, held->seq);
-		held->retry = retry;
-		hold_update(consumer, row, held);
-	}
+	while (lease->events > 0)
+		tend_return(work, dlist_head_element(Entry, in_lease, &lease->entries));
+	steps_close_lease(work, lease, true);
 }
 
 /*
- * The room that a list of StoredEvent needs in the hold.  No hold fits a
- * barrier.
+ * Finish ending a lease.  The transaction is likely to end soon, so this is a
+ * good time for chores, whose lines it keeps until then.
  */
-int64
-lease_hold_bytes(List *events)
+static void
+finish_ending(Work *work, Lease *lease)
 {
-	int64 bytes = 0;
+	lease_return_all(work, lease);
+	tend_chores(work, FEW_CHORES);
+	work_end(work);
+}
+
+/* Acknowledge a lease's events up to a number.  Returns how many there were. */
+static int64
+acknowledge_through(Work *work, Lease *lease, int64 seq)
+{
+	int64 before = lease->events;
+	dlist_mutable_iter iter;
+
+	dlist_foreach_modify(iter, &lease->entries)
+	{
+		Entry *entry = dlist_container(Entry, in_lease, iter.cur);
+
+		if (EntrySeq(entry) <= seq)
+			tend_finish(work, entry, true);
+	}
+	if (lease->events < before)
+		pace_note(&work->draft.tally.pace, before - lease->events,
+				  work->board->now);
+	return before - lease->events;
+}
+
+/* Fail all of a lease's events.  Only the first of each key has the delay. */
+static void
+fail_all(Work *work, Lease *lease, int64 delay, const char *error)
+{
+	Verdict verdict = lease->events == 1 ? VERDICT_FAILED : VERDICT_SUSPECT;
 	ListCell *cell;
 
-	foreach(cell, events)
+	foreach(cell, entries_of(lease))
 	{
-		const Event *event = &((StoredEvent *) lfirst(cell))->event;
+		Entry *entry = lfirst(cell);
+		const Entry *first = line_first(entry->line);
 
-		if (event_is_barrier(event))
-			return MAX_STREAM_BYTES + 1;
-		bytes += hold_event_bytes(event);
+		tend_fail(work, entry, verdict, work->board->now,
+				  entry == first || !retry_is_failing(&first->state.retry)
+					  ? delay
+					  : 0,
+				  error);
 	}
-	return Min(bytes, MAX_STREAM_BYTES + 1);
-}
-
-/* Fail a lease on the stream; its events before the range are done. */
-static void
-fail_fresh(Consumer *consumer, PartitionRow *row, Range failed, Retry retry)
-{
-	StateCopy copy;
-	List *events =
-		lease_read_stream(consumer, &copy, row->part, failed, row->lease.seqs);
-	Range evicted = {failed.first,
-					 Min(failed.last, copy.state.hot.tail.seq - 1),
-					 failed.count - list_length(events)};
-	LossList losses = {0};
-	int64 missed = 0;
-	ListCell *cell;
-
-	if (events != NIL && bury(consumer, row, linitial(events), &retry))
-		events = NIL;
-	row->waiting_bytes = lease_hold_bytes(events);
-	if (events != NIL && !hold_has_room(consumer, row, row->waiting_bytes))
-	{
-		lease_close(consumer, row, failed.first - 1);
-		row->retry = retry;
-		row->retry_seq = ((StoredEvent *) linitial(events))->seq;
-		row->retry_through =
-			Max(row->retry_through, ((StoredEvent *) llast(events))->seq);
-		return;
-	}
-
-	/* If the first event has failed, its missed goes with it or to another. */
-	if (leased_between(consumer, row, 0, failed.first - 1) == 0)
-		missed = row->missed;
-	lease_close(consumer, row, failed.last);
-	foreach(cell, events)
-	{
-		hold_add(consumer, row, lfirst(cell),
-				 (HeldRow){.retry = retry, .missed = missed});
-		missed = 0;
-	}
-	row->unreported_events += missed;
-	gaps_explain(consumer, &copy, evicted, &losses);
-	partition_lose(consumer, row, &losses);
-}
-
-/* As much of an error as is kept.  NULL stays NULL. */
-const char *
-lease_clip_error(const char *error)
-{
-	if (error == NULL)
-		return NULL;
-	return pnstrdup(error,
-					pg_mbcliplen(error, (int) strlen(error), MAX_ERROR_BYTES));
-}
-
-/* Fail the lease's event seq, or with NULL all of them. */
-static void
-fail(Consumer *consumer, PartitionRow *row, const int64 *seq,
-	 TimestampTz retry_at, const char *error)
-{
-	Range failed = {row->lease.line != 0 ? 1 : row->acked_seq + 1,
-					row->lease.through};
-	Retry retry = {row->lease.attempt, retry_at};
-
-	if (seq != NULL)
-		failed.first = failed.last = *seq;
-	failed.count = leased_between(consumer, row, failed.first, failed.last);
-	if (seq != NULL && failed.count == 0)
-		report_not_leased(consumer, row, *seq);
-
-	retry.letter_bytes = failed.count == 1;
-	retry.error = lease_clip_error(error);
-	row->failed_at = GetCurrentTimestamp();
-	row->failed_attempts = retry.attempts;
-	row->failed_error = retry.error;
-	if (row->lease.line != 0)
-		fail_held(consumer, row, failed, retry);
-	else
-		fail_fresh(consumer, row, failed, retry);
-}
-
-/* The partition's lease has run out, and counts as a failure. */
-void
-lease_expire(Consumer *consumer, PartitionRow *row)
-{
-	fail(consumer, row, NULL, row->lease.until + backoff_usecs(consumer, row),
-		 "lease expired");
-}
-
-/* End a lease as failed.  With seq, the events before that one are done. */
-void
-lease_fail(Consumer *consumer, int64 lease, const int64 *seq, int64 retry_usecs,
-		   const char *error)
-{
-	TimestampTz now = GetCurrentTimestamp();
-	PartitionRow row;
-	int64 done = 0;
-
-	fetch_leased(consumer, lease, &row);
-	if (retry_usecs == LEASE_BACK_OFF)
-		retry_usecs = backoff_usecs(consumer, &row);
-	if (seq != NULL && *seq > 0)
-		done = leased_between(consumer, &row, 0, *seq - 1);
-	if (done > 0)
-		pace_note(&row.pace, done, now);
-	fail(consumer, &row, seq, now + retry_usecs, error);
-	partition_store(consumer, &row);
 }
 
 /* With seq NULL, acknowledge all of the lease's events.  None is a failure. */
 void
-lease_ack(Consumer *consumer, int64 lease, const int64 *seq)
+lease_ack(Consumer *consumer, int64 id, const int64 *seq)
 {
-	TimestampTz now = GetCurrentTimestamp();
-	PartitionRow row;
-	int64 through;
-	int64 done;
+	Work work;
+	Lease *lease = begin_ending(&work, consumer, id);
 
-	fetch_leased(consumer, lease, &row);
-	if (seq != NULL && *seq > row.lease.through)
-		report_not_leased(consumer, &row, *seq);
-	done = row.lease.events;
-	through = row.lease.through;
-	if (seq != NULL && *seq < through)
-	{
-		done = leased_between(consumer, &row, 0, Max(0, *seq));
-		through = done < row.lease.events ? *seq : through;
-	}
+	if (seq != NULL && lease->events > 0 &&
+		*seq > EntrySeq((Entry *) llast(entries_of(lease))))
+		report_not_leased(consumer, id, *seq);
+	if (acknowledge_through(&work, lease, seq ? *seq : PG_INT64_MAX) == 0)
+		fail_all(&work, lease, LEASE_BACK_OFF, NULL);
+	finish_ending(&work, lease);
+}
 
-	if (done == 0)
-		fail(consumer, &row, NULL, now + backoff_usecs(consumer, &row), NULL);
+/* End a lease as failed.  With seq, the events before that one are done. */
+void
+lease_fail(Consumer *consumer, int64 id, const int64 *seq, int64 delay,
+		   const char *error)
+{
+	Work work;
+	Lease *lease = begin_ending(&work, consumer, id);
+	Entry *entry = seq ? board_find_leased(work.board, *seq) : NULL;
+
+	error = rows_clip_error(error);
+	if (seq == NULL)
+		fail_all(&work, lease, delay, error);
+	else if (entry == NULL || entry->state.lease != lease)
+		report_not_leased(consumer, id, *seq);
 	else
 	{
-		pace_note(&row.pace, done, now);
-		lease_close(consumer, &row, through);
+		acknowledge_through(&work, lease, *seq - 1);
+		tend_fail(&work, entry, VERDICT_FAILED, work.board->now, delay, error);
 	}
-	partition_store(consumer, &row);
+	finish_ending(&work, lease);
 }
 
 /* End a lease as if it had never been taken. */
 void
-lease_release(Consumer *consumer, int64 lease)
+lease_release(Consumer *consumer, int64 id)
 {
-	PartitionRow row;
+	Work work;
 
-	fetch_leased(consumer, lease, &row);
-	lease_close(consumer, &row, row.lease.line != 0 ? 0 : row.acked_seq);
-	partition_store(consumer, &row);
+	lease_return_all(&work, begin_ending(&work, consumer, id));
+	work_end(&work);
 }
 
 /* Make a lease last that long from now. */
 void
-lease_extend(Consumer *consumer, int64 lease, int64 usecs)
+lease_extend(Consumer *consumer, int64 id, int64 usecs)
 {
-	PartitionRow row;
+	Work work;
+	Lease *lease;
 
-	fetch_leased(consumer, lease, &row);
-	row.lease.until = GetCurrentTimestamp() + usecs;
-	partition_store(consumer, &row);
+	work_begin(&work, consumer, WORK_WRITE);
+	lease = lease_open(&work, id, true);
+	steps_grant(&work, lease, STEP_EXTEND, usecs, NULL);
+	work_end(&work);
+}
+
+/* The open transaction that has taken an event from its lease, if any. */
+static TransactionId
+find_ender(const Ledger *ledger, int64 seq)
+{
+	ListCell *cell;
+
+	foreach(cell, ledger->in_flight)
+	{
+		const StepRow *step = lfirst(cell);
+		int count;
+		const StepEvent *events = step_events(step, &count);
+
+		for (int i = 0; i < count && !step->folded; i++)
+			if (events[i].seq == seq)
+				return step->head.xmin;
+	}
+	return InvalidTransactionId;
+}
+
+/*
+ * An event is not under the lease.  That is harmless if the worker is repeating
+ * a call, so that the event is done, or with may_be_held has been set aside.
+ * Returns false if it had to wait for a transaction to find out.
+ */
+static bool
+check_repeat(Work *work, const Ledger *ledger, int64 id, int64 seq,
+			 bool may_be_held)
+{
+	const LedgerEvent *stored = ledger_find_event(ledger, seq);
+	const Entry *entry = NULL;
+
+	if (stored != NULL && stored->lease->id == id)
+	{
+		work_wait(work, find_ender(ledger, seq));
+		return false;
+	}
+	if (may_be_held || work->board->held_bytes > 0)
+		entry = tend_find(work->board, seq);
+	if (entry != NULL
+			? !may_be_held || entry->state.retry.verdict == VERDICT_NONE
+			: !runs_contain(&ledger->passed, seq) &&
+				  !(may_be_held && seq > 0 &&
+					seq < work->copy.state.hot.tail.seq))
+		report_not_leased(work->consumer, id, seq);
+	return true;
+}
+
+/* Get a lease once this transaction can end those of its events. */
+static Lease *
+open_for_events(Work *work, int64 id, const int64 *seqs, int count,
+				bool may_be_held)
+{
+	for (;;)
+	{
+		Lease *lease = lease_open(work, id, false);
+		bool has_ledger = false;
+		bool waited = false;
+		Ledger ledger;
+
+		for (int i = 0; i < count && !waited; i++)
+		{
+			const Entry *entry = board_find_leased(work->board, seqs[i]);
+
+			if (entry != NULL && entry->state.lease == lease)
+			{
+				waited = work_wait_for(work, entry->writer);
+				continue;
+			}
+			if (!has_ledger)
+				ledger_load(work->consumer, NULL, &ledger);
+			has_ledger = true;
+			waited = !check_repeat(work, &ledger, id, seqs[i], may_be_held);
+		}
+		if (waited)
+			continue;
+		work->draft.lease = id;
+		return lease;
+	}
+}
+
+/* Acknowledge single events.  Returns how many were not done already. */
+int64
+lease_ack_events(Consumer *consumer, int64 id, const int64 *seqs, int count)
+{
+	int64 done = 0;
+	Lease *lease;
+	Work work;
+
+	work_begin(&work, consumer, WORK_WRITE);
+	lease = open_for_events(&work, id, seqs, count, false);
+	for (int i = 0; i < count; i++)
+	{
+		Entry *entry = board_find_leased(work.board, seqs[i]);
+
+		if (entry == NULL || entry->state.lease != lease)
+			continue;
+		tend_finish(&work, entry, true);
+		done++;
+	}
+	if (done > 0)
+		pace_note(&work.draft.tally.pace, done, work.board->now);
+	work_end(&work);
+	return done;
+}
+
+/* Fail or snooze one event.  The later ones of its key leave the lease too. */
+void
+lease_fail_event(Consumer *consumer, int64 id, int64 seq, Verdict verdict,
+				 int64 delay, const char *error)
+{
+	Work work;
+	Lease *lease;
+	Entry *entry;
+
+	work_begin(&work, consumer, WORK_WRITE);
+	lease = open_for_events(&work, id, &seq, 1, true);
+	entry = board_find_leased(work.board, seq);
+	if (entry != NULL && entry->state.lease == lease)
+	{
+		const Writer *own = change_own_writer(work.board);
+		Line *line = entry->line;
+		ListCell *cell;
+
+		foreach(cell, line->leased > 1 ? entries_of(lease) : NIL)
+		{
+			Entry *later = lfirst(cell);
+
+			if (later->line == line && EntrySeq(later) > seq &&
+				(later->writer == NULL || later->writer == own))
+				tend_return(&work, later);
+		}
+		tend_fail(&work, entry, verdict, work.board->now, delay,
+				  rows_clip_error(error));
+		work.chores_left = FEW_CHORES;
+		tend_line(&work, line);
+	}
+	work_end(&work);
+}
+
+/* A leased event, as the worker is to see it again. */
+typedef struct Listed
+{
+	int64 seq;
+	int64 line;
+	EntryState state;
+} Listed;
+
+/*
+ * Hand a lease's events to a sink.  They may be many and large, so they are
+ * fetched after the board has been let go.
+ */
+void
+lease_list(Consumer *consumer, int64 id, Grant *grant, Delivery *delivery)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring leased", ALLOCSET_DEFAULT_SIZES);
+	List *entries;
+	Listed *listed;
+	ListCell *cell;
+	Work work;
+
+	work_begin(&work, consumer, WORK_LOOK);
+	entries = entries_of(lease_open(&work, id, true));
+	listed = palloc(list_length(entries) * sizeof(Listed));
+	foreach(cell, entries)
+	{
+		const Entry *entry = lfirst(cell);
+
+		listed[foreach_current_index(cell)] =
+			(Listed){EntrySeq(entry), entry->line->indexed.id, entry->state};
+	}
+	work_end(&work);
+
+	for (const Listed *at = listed; at < listed + list_length(entries); at++)
+	{
+		MemoryContext old = MemoryContextSwitchTo(context);
+		const HeldRow *held =
+			at->state.copied ? hold_find(consumer, at->line, at->seq) : NULL;
+		StoredEvent stored = {{.payload = "", .erased = true}, at->seq};
+
+		if (held != NULL)
+			hold_event(held, &stored);
+		MemoryContextSwitchTo(old);
+		if (held == NULL &&
+			intake_fetch(&work, &work.fetcher, at->seq) == FETCH_FOUND)
+			stored = work.fetcher.reader.current;
+		*grant = (Grant){id, at->state.retry.attempts + 1};
+		delivery->emit(delivery->sink, &stored, at->state.missed);
+		MemoryContextReset(context);
+	}
+	intake_end_fetching(&work.fetcher);
+	MemoryContextDelete(context);
 }

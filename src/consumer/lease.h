@@ -1,36 +1,37 @@
 /*
  * lease.h
- *	  How a lease ends: acknowledged, failed, expired or handed back.
+ *	  What a worker does with its lease.
  */
 #ifndef SR_CONSUMER_LEASE_H
 #define SR_CONSUMER_LEASE_H
 
-#include "consumer/consumer.h"
+#include "consumer/tend.h"
+#include "read/deliver.h"
 
-/* As a delay: the consumer's own backoff. */
-#define LEASE_BACK_OFF (-1)
+/* The lease and the attempt of the event that is going to a sink. */
+typedef struct Grant
+{
+	int64 lease;
+	int32 attempt;
+} Grant;
 
-/* What a worker calls. */
-extern void lease_ack(Consumer *consumer, int64 lease, const int64 *seq);
-extern void lease_fail(Consumer *consumer, int64 lease, const int64 *seq,
-					   int64 retry_usecs, const char *error);
-extern void lease_release(Consumer *consumer, int64 lease);
-extern void lease_extend(Consumer *consumer, int64 lease, int64 usecs);
+extern Lease *lease_open(Work *work, int64 id, bool to_own);
+extern bool lease_waited_for_events(Work *work, Lease *lease);
+extern void lease_return_all(Work *work, Lease *lease);
 
-extern void lease_lock_partition(Consumer *consumer, int part,
-								 PartitionRow *row);
+/* These end a lease. */
+extern void lease_ack(Consumer *consumer, int64 id, const int64 *seq);
+extern void lease_fail(Consumer *consumer, int64 id, const int64 *seq,
+					   int64 delay, const char *error);
+extern void lease_release(Consumer *consumer, int64 id);
 
-/* These change a partition whose lock the caller holds, and is to store. */
-extern void lease_follow_clock(Consumer *consumer, PartitionRow *row);
-extern void lease_expire(Consumer *consumer, PartitionRow *row);
-extern int64 lease_hold_bytes(List *events);
-extern void lease_close(Consumer *consumer, PartitionRow *row, int64 through);
-
-extern TimestampTz lease_retry_after_expiry(const Consumer *consumer,
-											const PartitionRow *row);
-extern const char *lease_clip_error(const char *error);
-extern StoredEvent *lease_copy_event(const StoredEvent *stored);
-extern List *lease_read_stream(Consumer *consumer, StateCopy *copy, int part,
-							   Range range, Datum only);
+/* These leave it open. */
+extern void lease_extend(Consumer *consumer, int64 id, int64 usecs);
+extern int64 lease_ack_events(Consumer *consumer, int64 id, const int64 *seqs,
+							  int count);
+extern void lease_fail_event(Consumer *consumer, int64 id, int64 seq,
+							 Verdict verdict, int64 delay, const char *error);
+extern void lease_list(Consumer *consumer, int64 id, Grant *grant,
+					   Delivery *delivery);
 
 #endif

@@ -103,19 +103,19 @@ append_member(StringInfo json, const char *name, const char *value)
  */
 static Oid
 begin_letter(StringInfo json, const Consumer *consumer,
-			 const StoredEvent *stored, const Retry *retry)
+			 const StoredEvent *stored, int attempts, const char *error)
 {
 	const Event *event = &stored->event;
 	Oid type = consumer->stream->settings.payload_type;
 	const char *mark = origin_mark(event);
 
 	appendStringInfo(json, "{\"seq\": %lld, \"attempts\": %d",
-					 (long long) stored->seq, retry->attempts);
+					 (long long) stored->seq, attempts);
 	append_member(json, "stream", consumer->stream->name);
 	append_member(json, "consumer", consumer->def.name);
 	append_member(json, "key",
 				  event->key ? pnstrdup(event->key, event->key_bytes) : NULL);
-	append_member(json, "error", retry->error);
+	append_member(json, "error", error);
 	if (mark != NULL)
 		append_member(json, "origin", mark);
 	if (event->erased)
@@ -278,12 +278,27 @@ record_letter(Consumer *consumer, Stream *target, const Event *letter,
 	row_write(&consumer->tables, &letter_table, &row);
 }
 
-/*
- * Publish an event's letter, in this transaction.  If it does not fit, return
- * false and set its size in retry, so that letter_may_fit says the same.
- */
-bool
-letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
+/* The most that an event's letter takes of a stream. */
+int64
+letter_bytes(const Consumer *consumer, const StoredEvent *stored, int attempts,
+			 const char *error)
+{
+	const Event *event = &stored->event;
+	StringInfoData json;
+	Oid type;
+
+	initStringInfo(&json);
+	type = begin_letter(&json, consumer, stored, attempts, error);
+	pfree(json.data);
+	return json.len + json_bytes(type, event) + 1 + event->key_bytes +
+		   event->headers_bytes + MAX_EVENT_PREFIX_BYTES;
+}
+
+/* Publish an event's letter in this transaction, once letter_may_fit has
+ * agreed. */
+void
+letter_send(Consumer *consumer, const StoredEvent *stored, int attempts,
+			const char *error)
 {
 	const Event *event = &stored->event;
 	Event letter = {.key = event->key,
@@ -294,16 +309,9 @@ letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
 	Stream target;
 	Oid type;
 
-	if (!may_send(consumer))
-		return false;
+	Assert(may_send(consumer));
 	initStringInfo(&json);
-	type = begin_letter(&json, consumer, stored, retry);
-	retry->letter_bytes = json.len + json_bytes(type, event) + 1 +
-						  letter.key_bytes + letter.headers_bytes +
-						  MAX_EVENT_PREFIX_BYTES;
-	if (!letter_may_fit(consumer, retry->letter_bytes))
-		return false;
-
+	type = begin_letter(&json, consumer, stored, attempts, error);
 	deliver_payload_as_json(&json, type, event);
 	appendStringInfoChar(&json, '}');
 	letter.payload = json.data;
@@ -314,7 +322,6 @@ letter_send(Consumer *consumer, const StoredEvent *stored, Retry *retry)
 	record_letter(consumer, &target, &letter, stored->seq);
 	stream_close(&target);
 	pfree(json.data);
-	return true;
 }
 
 /* A member of a letter as text, unescaped or as it is written; or NULL. */
@@ -408,9 +415,12 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 
 /*
  * The row that vouches for a letter which claims to be of event seq, or NULL.
+ * An event can have several equal letters, of which the earlier ones are given
+ * back first.  is_ahead is as for letter_use_record.
  */
 LetterRow *
-letter_find_record(Consumer *consumer, const StoredEvent *letter, int64 seq)
+letter_find_record(Consumer *consumer, const StoredEvent *letter, int64 seq,
+				   bool is_ahead)
 {
 	Datum digest = PointerGetDatum(digest_of(&letter->event));
 	LetterRow row = {rows_head(consumer), .seq = seq};
@@ -419,8 +429,10 @@ letter_find_record(Consumer *consumer, const StoredEvent *letter, int64 seq)
 
 	row_scan_begin(&scan, &consumer->tables,
 				   (RowQuery){&letter_table, NULL, &row, 3});
-	while (found == NULL && row_scan_next(&scan, &row))
-		if (DatumGetBool(DirectFunctionCall2(byteaeq, row.digest, digest)))
+	while (row_scan_next(&scan, &row))
+		if (DatumGetBool(DirectFunctionCall2(byteaeq, row.digest, digest)) &&
+			(found == NULL ||
+			 (row.returned != is_ahead && found->returned == is_ahead)))
 			found = row_copy(&letter_table, &row);
 	row_scan_end(&scan);
 	if (found != NULL)
@@ -431,6 +443,30 @@ letter_find_record(Consumer *consumer, const StoredEvent *letter, int64 seq)
 		row_first(&consumer->tables, (RowQuery){&letter_table, NULL, &row, 3});
 	return found != NULL && letter->published_at <= found->sent_at ? found
 																   : NULL;
+}
+
+/*
+ * A letter has been given back, so its row vouches for it no longer.  If the
+ * next redrive is still to come by, the row stays to tell it so.
+ */
+void
+letter_use_record(Consumer *consumer, LetterRow *record,
+				  const StoredEvent *letter, int64 seq, bool is_ahead)
+{
+	if (!is_ahead && record->seq != 0)
+		row_delete(&consumer->tables, &letter_table, &record->head.tid);
+	if (!is_ahead)
+		return;
+	if (record->seq == 0)
+		*record =
+			(LetterRow){rows_head(consumer),
+						0,
+						seq,
+						record->sent_at,
+						hash_of_key(letter->event.key, letter->event.key_bytes),
+						PointerGetDatum(digest_of(&letter->event))};
+	record->returned = true;
+	row_write(&consumer->tables, &letter_table, record);
 }
 
 /* A digest would confirm a guess at an erased payload, so it goes too. */

@@ -9,12 +9,18 @@
 
 extern bool letter_suits(Oid source, const Stream *target);
 extern bool letter_may_fit(const Consumer *consumer, int64 bytes);
-extern bool letter_send(Consumer *consumer, const StoredEvent *stored,
-						Retry *retry);
+extern int64 letter_bytes(const Consumer *consumer, const StoredEvent *stored,
+						  int attempts, const char *error);
+extern void letter_send(Consumer *consumer, const StoredEvent *stored,
+						int attempts, const char *error);
 extern bool letter_read(const Consumer *consumer, const Event *letter,
 						StoredEvent *stored);
 extern LetterRow *letter_find_record(Consumer *consumer,
-									 const StoredEvent *letter, int64 seq);
+									 const StoredEvent *letter, int64 seq,
+									 bool is_ahead);
+extern void letter_use_record(Consumer *consumer, LetterRow *record,
+							  const StoredEvent *letter, int64 seq,
+							  bool is_ahead);
 extern void letter_erase_records(Consumer *consumer, const char *key,
 								 int bytes);
 

@@ -5,8 +5,9 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "consumer/consumer.h"
+#include "consumer/ledger.h"
 #include "consumer/lowest.h"
-#include "consumer/search.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -64,17 +65,14 @@ note_uncommitted(Oid stream, LowestAck *lowest)
  * The position before the oldest event that the consumer needs the stream for.
  */
 static int64
-position_of(StateCopy *copy, Consumer *consumer)
+position_of(Consumer *consumer)
 {
-	Search *search;
+	Ledger ledger;
 
-	if (consumer->row.partitions == 0)
+	if (consumer->def.partitions == 0)
 		return consumer->row.acked_seq;
-	search = palloc(sizeof(Search));
-	search_begin(search, consumer, copy, NULL);
-	search_next(search);
-	search_end(search);
-	return Max(search->position, search_floor(search));
+	ledger_load_parts(consumer, NULL, LEDGER_OWN_STEPS, &ledger);
+	return ledger_position(&ledger);
 }
 
 /* Count a consumer as last committed, with this transaction's changes. */
@@ -88,7 +86,7 @@ note_consumer(StateCopy *copy, const Definition *def, bool moved_here,
 	Consumer consumer;
 
 	consumer_attach(&consumer, copy->stream, def);
-	note_position(lowest, position_of(copy, &consumer), def->name);
+	note_position(lowest, position_of(&consumer), def->name);
 	lowest->any_committed |=
 		!moved_here ||
 		consumer.row.created_at < GetCurrentTransactionStartTimestamp();

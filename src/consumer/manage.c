@@ -11,13 +11,12 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
-#include "consumer/claim.h"
-#include "consumer/hold.h"
-#include "consumer/lease.h"
 #include "consumer/letter.h"
 #include "consumer/manage.h"
 #include "consumer/plain.h"
 #include "consumer/progress.h"
+#include "consumer/repair.h"
+#include "consumer/selection.h"
 #include "miscadmin.h"
 #include "parser/parse_func.h"
 #include "storage/lmgr.h"
@@ -27,7 +26,6 @@
 #include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "utils/acl.h"
-#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
@@ -35,7 +33,6 @@
 
 /* What one role may have on a stream that it does not own. */
 #define MAX_GUEST_CONSUMERS 1000
-#define MAX_GUEST_PARTITIONS 4096
 
 /* Does the current user own the stream? */
 static bool
@@ -169,18 +166,6 @@ manage_check_handler(const Definition *def)
 				 "A handler is a plain function that takes stream_ring.event[] and returns no set.")));
 }
 
-/* The stored partitions of all consumers with this one's stream and owner. */
-static int64
-partitions_owned(const Definition *def)
-{
-	int64 partitions = 0;
-	ListCell *cell;
-
-	foreach(cell, definition_list_owned(def->stream, def->owner))
-		partitions += ((const Definition *) lfirst(cell))->partitions;
-	return partitions;
-}
-
 /* Bound what a role that merely reads a stream can make others carry. */
 static void
 check_guest_limits(const Stream *stream, const Definition *def,
@@ -188,22 +173,17 @@ check_guest_limits(const Stream *stream, const Definition *def,
 {
 	if (def->hold_bytes > Max(old->hold_bytes, stream->settings.max_bytes))
 		require_stream_owner(stream, "give a consumer a hold above max_bytes");
-	if (OidIsValid(def->id) && def->partitions <= old->partitions)
-		return;
-	if ((!OidIsValid(def->id) &&
-		 definition_count_owned(stream->relid, def->owner) >=
-			 MAX_GUEST_CONSUMERS) ||
-		(def->partitions > 0 &&
-		 partitions_owned(def) - old->partitions + def->partitions >
-			 MAX_GUEST_PARTITIONS))
+	if (!OidIsValid(def->id) &&
+		definition_count_owned(stream->relid, def->owner) >=
+			MAX_GUEST_CONSUMERS)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 			 errmsg("role \"%s\" has too many consumers of stream \"%s\"",
 					GetUserNameFromId(def->owner, false), stream->name),
 			 errdetail(
-				 "A role that does not own a stream can have %d consumers of it, with %d partitions in all.",
-				 MAX_GUEST_CONSUMERS, MAX_GUEST_PARTITIONS),
+				 "A role that does not own a stream can have %d consumers of it.",
+				 MAX_GUEST_CONSUMERS),
 			 errhint(
 				 "Drop a consumer, or have the stream's owner create it.")));
 }
@@ -382,6 +362,8 @@ define(Stream *stream, const char *name, const ConsumerOptions *options,
 			stream, "create a consumer that can hold up its publishers");
 	definition_init(def, stream->relid, name, GetUserId());
 	def->approved = owns_stream(stream);
+	def->filter = options->filter;
+	selection_check(def);
 	apply_options(stream, def, options);
 	return manage_store_definition(stream, def, false);
 }
@@ -418,139 +400,6 @@ manage_create(Stream *stream, const char *name, Destination to,
 	consumer_close(&consumer);
 }
 
-/* Append one layout to a bigint[] that is being built. */
-static void
-append_layout(ArrayBuildState *words, int partitions, const int64 *acked)
-{
-	for (int i = -1; i < partitions; i++)
-		accumArrayResult(words, Int64GetDatum(i < 0 ? partitions : acked[i]),
-						 false, INT8OID, CurrentMemoryContext);
-}
-
-/*
- * The earlier layouts that still matter to a run that starts at a position,
- * followed by that of these partitions.
- */
-static Datum
-layouts_after(const Consumer *consumer, PartitionRow **parts, int64 position)
-{
-	ArrayBuildState *words =
-		initArrayResult(INT8OID, CurrentMemoryContext, false);
-	int64 acked[MAX_PARTITIONS];
-	Layouts old;
-	int kept = 0;
-
-	layouts_read(consumer->row.earlier_layouts, &old);
-	for (int i = 0; i < old.count; i++)
-	{
-		int64 furthest = 0;
-
-		for (int part = 0; part < old.partitions[i]; part++)
-			furthest = Max(furthest, old.acked[i][part]);
-		if (furthest > position)
-			append_layout(words, old.partitions[i], old.acked[i]);
-		kept += furthest > position;
-	}
-	if (kept == MAX_EARLIER_LAYOUTS)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "the partitions of consumer \"%s\" have been changed %d times within its backlog",
-				 consumer->def.name, MAX_EARLIER_LAYOUTS),
-			 errhint("Let its workers catch up first.")));
-	for (int part = 0; part < consumer->row.partitions; part++)
-		acked[part] = parts[part]->acked_seq;
-	append_layout(words, consumer->row.partitions, acked);
-	return makeArrayResult(words, CurrentMemoryContext);
-}
-
-/* Add what an old partition has counted to a new one. */
-static void
-carry_counts(PartitionRow *to, const PartitionRow *from)
-{
-	to->passed_events += from->passed_events;
-	to->buried_events += from->buried_events;
-	to->lost_events += from->lost_events;
-	to->lost_through = Max(to->lost_through, from->lost_through);
-	if (from->unreported_events > 0 &&
-		(to->unreported_events == 0 ||
-		 from->unreported_after < to->unreported_after))
-		to->unreported_after = from->unreported_after;
-	to->unreported_events += from->unreported_events + from->missed;
-	if (from->pace.last_ack_at > to->pace.last_ack_at)
-		to->pace = from->pace;
-}
-
-/*
- * Give each held event to the partition that its key now has.  A line is moved
- * in order, so all of its events but the first are known to follow another.
- */
-static void
-move_hold(Consumer *consumer, PartitionRow *parts)
-{
-	HeldRow held = {.head = rows_head(consumer)};
-	int64 line = 0;
-	RowScan scan;
-
-	row_scan_begin(&scan, &consumer->tables,
-				   (RowQuery){&held_table, NULL, &held, 2});
-	while (row_scan_next(&scan, &held))
-	{
-		Event event = {held.key, held.key ? strlen(held.key) : 0};
-
-		held.place = held.line == line ? HELD_BEHIND : HELD_NEXT;
-		line = held.line;
-		hold_adopt(consumer,
-				   &parts[partition_of_event(&event, held.seq,
-											 consumer->row.partitions)],
-				   &held);
-	}
-	row_scan_end(&scan);
-}
-
-/*
- * Change the number of partitions to the definition's.  The new ones all start
- * at the oldest event to do, and pass over what the old ones had done beyond
- * it.
- */
-static void
-repartition(Consumer *consumer)
-{
-	int old_count = consumer->row.partitions;
-	PartitionRow *parts;
-	Progress progress;
-	StateCopy copy;
-
-	copy_take_for_reading(&copy, consumer->stream);
-	progress_measure(&copy, consumer, &progress);
-	for (int part = 0; part < old_count; part++)
-	{
-		PartitionRow *row = progress.parts[part];
-
-		lease_follow_clock(consumer, row);
-		if (row->lease.id != 0)
-			lease_close(consumer, row,
-						row->lease.line != 0 ? 0 : row->acked_seq);
-	}
-	consumer->row.earlier_layouts =
-		layouts_after(consumer, progress.parts, progress.stream_seq);
-	consumer_begin_run(consumer, progress.stream_seq);
-
-	parts = palloc(consumer->row.partitions * sizeof(PartitionRow));
-	for (int part = 0; part < consumer->row.partitions; part++)
-	{
-		partition_fetch(consumer, part, &parts[part]);
-		parts[part].counted_seq = progress.ledger.counted_seq;
-		parts[part].counted_events = progress.ledger.counted_events;
-	}
-	for (int part = 0; part < old_count; part++)
-		carry_counts(&parts[0], progress.parts[part]);
-	move_hold(consumer, parts);
-	for (int part = 0; part < consumer->row.partitions; part++)
-		partition_store(consumer, &parts[part]);
-}
-
 /* How far redrive has read in one stream says nothing about another. */
 static void
 forget_redriven(Consumer *consumer)
@@ -563,9 +412,7 @@ forget_redriven(Consumer *consumer)
 	rows_store_consumer(consumer);
 }
 
-/*
- * The consumer is open for USE_ALTER, or to change partitions for USE_MANAGE.
- */
+/* The consumer is open for USE_ALTER. */
 void
 manage_alter(Consumer *consumer, const ConsumerOptions *options)
 {
@@ -575,8 +422,6 @@ manage_alter(Consumer *consumer, const ConsumerOptions *options)
 	manage_store_definition(consumer->stream, &consumer->def, false);
 	if (consumer->def.dead_letter != old.dead_letter)
 		forget_redriven(consumer);
-	if (consumer->def.partitions != old.partitions)
-		repartition(consumer);
 }
 
 /*
@@ -626,7 +471,7 @@ close_ledger(Consumer *consumer, StateCopy *copy, const Progress *progress,
 		consumer->row.lost_events += loss.range.count;
 	}
 	gaps_add(consumer, &losses);
-	consumer->row.lost_events += progress->ledger.lost_events;
+	consumer->row.lost_events += progress->ledger.tally.lost_events;
 	consumer->row.buried_events = progress->buried_events;
 }
 
@@ -642,7 +487,7 @@ manage_seek(Consumer *consumer, Destination to)
 	copy_for_move(&copy, consumer->stream);
 	progress_measure(&copy, consumer, &progress);
 	position = resolve(&copy, to);
-	if (row->partitions > 0)
+	if (consumer->def.partitions > 0)
 		close_ledger(consumer, &copy, &progress, position);
 	else if (position > progress.acked_seq)
 		plain_record_loss(consumer, &copy, position);
@@ -666,8 +511,8 @@ manage_skip_gap(Consumer *consumer)
 	StateCopy copy;
 	Lag lag;
 
-	if (consumer->row.partitions > 0)
-		return claim_skip_gap(consumer);
+	if (consumer->def.partitions > 0)
+		return repair_skip_gap(consumer);
 	copy_take_for_reading(&copy, consumer->stream);
 	copy_measure(&copy, acked_seq, &lag);
 	position = copy_position_before(&copy, &lag);

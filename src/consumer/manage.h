@@ -12,12 +12,12 @@ typedef struct ConsumerOptions
 {
 	const char *settings; /* for definition_set */
 	bool any_shared;	  /* some of them are for shared consumers only */
-	bool partitions;	  /* that is among them */
 	bool backoff;		  /* whether settings has these two */
 	bool max_backoff;
 	const char *owner;
 	const char *dead_letter;
 	const char *handler;
+	const char *filter; /* from selection_compose; only for a new consumer */
 } ConsumerOptions;
 
 /* Where to put a consumer: where a reader would start, or at the end. */

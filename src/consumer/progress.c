@@ -2,188 +2,34 @@
  * progress.c
  *	  How far a consumer has come: its lag and its loss.
  *
- * Eviction tells no consumer anything.  An event is lost if the stream no
- * longer has it and the consumer was not handed it; that is worked out when a
- * position meets a gap, and recorded when the consumer moves past it.
+ * Eviction tells no consumer anything, so loss is worked out from the numbers
+ * until the consumer moves past it and records it.  A shared consumer's lag is
+ * the numbers that its ledger has not passed, and the copies in its hold.
  *
- * Nobody knows which partition an evicted event belonged to.  So a shared
- * consumer counts: every event of its run was passed by a partition, is under a
- * lease, is still in the stream, or is lost.  Between reading events and
- * storing its lease a claim would be in none of these.  It holds LOCK_SEARCH in
- * share mode for that moment, and a count takes the lock exclusively.
+ * This reads only rows and the stream, so it works on a standby.
  */
 #include "postgres.h"
 
+#include "consumer/consumer.h"
 #include "consumer/hold.h"
 #include "consumer/progress.h"
-#include "miscadmin.h"
-#include "stream/upkeep.h"
 #include "util/pause.h"
-#include "util/seq_set.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 #define MAX_LOCK_TRIES 50
 #define LOCK_RETRY_USECS 200
-
-/* Is the partition's lease on events that it has yet to pass? */
-static bool
-leases_from_stream(const PartitionRow *row)
-{
-	return row->lease.id != 0 && row->lease.line == 0;
-}
-
-/* How many of the stream's events the partition has passed or has in hand. */
-static int64
-events_taken(const PartitionRow *row)
-{
-	return row->passed_events +
-		   (leases_from_stream(row) ? row->lease.events : 0);
-}
-
-/* The last number that those cover. */
-static int64
-taken_through(const PartitionRow *row)
-{
-	return leases_from_stream(row) ? row->lease.through : row->acked_seq;
-}
-
-/* A ledger with no partition in it. */
-static Ledger
-empty_ledger(const Search *search)
-{
-	return (Ledger){.lowest_seq = MAX_SEQ,
-					.furthest = search->layouts.furthest};
-}
-
-/* Add a partition to a ledger. */
-static void
-add_to_ledger(Ledger *ledger, const PartitionRow *row)
-{
-	ledger->passed_events += row->passed_events;
-	ledger->lost_events += row->lost_events;
-	ledger->lost_through = Max(ledger->lost_through, row->lost_through);
-	ledger->lowest_seq = Min(ledger->lowest_seq, row->acked_seq);
-	ledger->floor_seq = Max(ledger->floor_seq, row->floor_seq);
-	if (row->counted_seq > ledger->counted_seq ||
-		(row->counted_seq == ledger->counted_seq &&
-		 row->counted_events > ledger->counted_events))
-	{
-		ledger->counted_seq = row->counted_seq;
-		ledger->counted_events = row->counted_events;
-	}
-	ledger->furthest = Max(ledger->furthest, taken_through(row));
-	ledger->furthest = Max(ledger->furthest, row->counted_seq);
-}
-
-/*
- * How many events the stream has had, from the start of the run to seq.  What
- * was counted once stays as counted: the stream forgets which numbers went
- * unused, and a loss that was overstated must not hide a later one.
- */
-static int64
-events_through(const Ledger *ledger, const StateCopy *copy, int64 seq)
-{
-	return ledger->counted_events +
-		   copy_used(copy, ledger->counted_seq + 1, seq);
-}
-
-/* Does the set have a range that reaches in among those numbers? */
-static bool
-has_range_among(const RangeSet *set, int64 first, int64 last)
-{
-	for (int i = 0; i < set->length; i++)
-		if (set->ranges[i].first <= last && set->ranges[i].last >= first)
-			return true;
-	return false;
-}
-
-/*
- * A partition is taking events past unused numbers.  Count those while the
- * stream can tell which they are.  Once they are merged and evicted, a count
- * that starts among them is too high, which would pass for a loss.
- */
-void
-progress_count_taken(Search *search, PartitionRow *row)
-{
-	const StateCold *cold = &search->copy->state.cold;
-	int64 through = taken_through(row);
-	Ledger ledger = empty_ledger(search);
-	StateCopy copy;
-
-	if (!has_range_among(&cold->voids, row->counted_seq + 1, through) &&
-		!has_range_among(&cold->holes, row->counted_seq + 1, through))
-		return;
-	for (int part = 0; part < search->partitions; part++)
-	{
-		PartitionRow other;
-
-		partition_fetch(search->consumer, part, &other);
-		add_to_ledger(&ledger, &other);
-	}
-	copy_take(&copy, search->consumer->stream, NULL);
-	copy_find_end(&copy);
-	row->counted_events = events_through(&ledger, &copy, through);
-	row->counted_seq = Max(ledger.counted_seq, through);
-}
-
-/*
- * Read every partition afresh, and return the events that they have taken.
- * Whichever way another worker's open transaction ends, what it has in hand is
- * not lost yet.  If it gives events back, its partition meets the gap itself,
- * so that one is pinned.
- */
-static int64
-read_ledger(Search *search, Ledger *ledger, int64 *through)
-{
-	int64 taken = 0;
-
-	*ledger = empty_ledger(search);
-	for (int part = 0; part < search->partitions; part++)
-	{
-		const PartitionRow *row = search_row_again(search, part);
-		PartitionRow pending = *row;
-
-		if (row->head.contended || row->lease.id != 0)
-			search_pin(search, part);
-		row_peek(&search->consumer->tables, &partition_table, &pending);
-		if (events_taken(&pending) > events_taken(row))
-			row = &pending;
-		add_to_ledger(ledger, row);
-		taken += events_taken(row);
-		through[part] = Max(taken_through(row), search->done[part]);
-	}
-	return taken;
-}
-
-/* How many events the stream has, up to last_seq, that no partition took. */
-static int64
-count_untaken(Search *search, StateCopy *copy, const int64 *through,
-			  int64 last_seq)
-{
-	int64 lowest = last_seq;
-	int64 events = 0;
-	Reader reader;
-
-	for (int part = 0; part < search->partitions; part++)
-		lowest = Min(lowest, through[part]);
-	reader_begin(&reader, copy, NULL, lowest);
-	reader_want(&reader, search->partitions, through);
-	while (layouts_next_event(&search->layouts, &reader, last_seq, false))
-		events += reader.current.seq > through[reader.part];
-	reader_end(&reader);
-	return events;
-}
 
 /*
  * One who only looks must not hang on a claim that has stalled.  Without the
  * lock, that claim's events may count as lost until it stores its lease.
  */
 static bool
-lock_out_claims(const Definition *def, bool to_record)
+lock_out_claims(const Definition *def)
 {
 	for (int tries = 0; tries < MAX_LOCK_TRIES; tries++)
 	{
-		if (definition_lock(def, LOCK_SEARCH, ExclusiveLock, to_record))
+		if (definition_lock(def, LOCK_BOARD, ShareLock, false))
 			return true;
 		pause_usecs(LOCK_RETRY_USECS);
 	}
@@ -191,220 +37,227 @@ lock_out_claims(const Definition *def, bool to_record)
 }
 
 /*
- * The search has met a gap, which may have held only events that were done.
- * Returns the loss that is not on record, and takes the copy that explains it.
- * The ledger's count is moved up to the end of what was looked at.
+ * Load the ledger, and find what the stream has evicted that it lacks.  The
+ * copy is the older, so whatever was done before its eviction is seen as done.
+ * Returns the ledger's snapshot, which is registered.
  */
-Range
-progress_count_loss(Search *search, Ledger *ledger, StateCopy *copy,
-					bool to_record)
+static Snapshot
+load_ledger(StateCopy *copy, Consumer *consumer, Progress *progress,
+			Shortfall *loss)
 {
-	const Definition *def = &search->consumer->def;
-	bool locked = lock_out_claims(def, to_record);
-	int64 through[MAX_PARTITIONS];
-	Range loss = search->gap;
-	int64 accounted;
-	int64 end;
+	Snapshot snapshot;
 
-	accounted = read_ledger(search, ledger, through);
-	copy_take_for_reading(copy, search->consumer->stream);
-	copy_find_end(copy);
-	end = Max(Max(ledger->furthest, loss.last),
-			  Min(copy->state.hot.tail.seq - 1, copy->last_seq));
-	accounted += count_untaken(search, copy, through, end);
-	if (locked)
-		definition_unlock(def, LOCK_SEARCH, ExclusiveLock);
-
-	ledger->counted_events = Max(accounted, events_through(ledger, copy, end));
-	ledger->counted_seq = ledger->furthest = end;
-	loss.count = ledger->counted_events - accounted;
-	loss.last = Max(loss.last, Min(copy->state.hot.tail.seq - 1, end));
-
-	/* Hints come and go, and the range of a loss must not depend on them. */
-	if (loss.first < copy->state.hot.tail.seq)
-		loss.first =
-			Min(loss.first, Max(ledger->lowest_seq, ledger->floor_seq) + 1);
-
-	/* A new loss follows the last one, unless a lease on that has failed. */
-	if (ledger->lost_through >= loss.first &&
-		copy_used(copy, ledger->lost_through + 1, loss.last) >= loss.count)
-		loss.first = ledger->lost_through + 1;
-	return loss;
+	copy_refresh(copy);
+	progress->last_seq = copy_last_seq(copy);
+	snapshot = RegisterSnapshot(GetLatestSnapshot());
+	ledger_load(consumer, snapshot, &progress->ledger);
+	ledger_find_loss(consumer, &progress->ledger, copy, progress->last_seq,
+					 (Excuses){0}, loss);
+	return snapshot;
 }
 
-/* Add a loss that is not on record. */
-static void
-add_loss(Progress *progress, const Consumer *consumer, const StateCopy *copy,
-		 Range loss)
-{
-	gaps_explain(consumer, copy, loss, &progress->unrecorded);
-	progress->lag.lost += loss.count;
-}
-
-/* Add a row's acknowledgements. */
-static void
-add_pace(Progress *progress, const Pace *pace, TimestampTz now)
-{
-	progress->last_ack_at = Max(progress->last_ack_at, pace->last_ack_at);
-	progress->drain_rate +=
-		pace->drain_rate * pace_decay(pace->last_ack_at, now);
-}
-
-/* Add the events that a partition holds. */
-static void
-add_hold(Progress *progress, Consumer *consumer, const PartitionRow *row,
-		 TimestampTz now)
-{
-	Lag *lag = &progress->lag;
-	HoldOutlook hold;
-
-	hold_look(consumer, row, now, &hold, &progress->unrecorded);
-	lag->lost += hold.expired_events;
-	if (hold.expired_events > 0)
-		progress->acked_seq =
-			Min(progress->acked_seq, Max(0, row->held.first_seq - 1));
-	if (row->held.events <= hold.expired_events)
-		return;
-
-	if (lag->events == 0 || hold.first_time < lag->first_time)
-		lag->first_time = Min(hold.first_time, now);
-	if (hold.first_seq > 0)
-		progress->acked_seq = Min(progress->acked_seq, hold.first_seq - 1);
-	lag->events += row->held.events - hold.expired_events;
-	lag->bytes += row->held.bytes - hold.expired_bytes;
-	progress->held_events += row->held.events - hold.expired_events;
-	progress->held_bytes += row->held.bytes - hold.expired_bytes;
-	progress->held_keys += row->held.keys - hold.expired_keys;
-	progress->parked_keys += row->held.parked_keys - hold.expired_parked_keys;
-}
-
-/*
- * Returns how many evicted events a worker still has under the partition's
- * lease.  Once that has expired they will not come back, and are added as lost.
- */
+/* The position before the first event from seq on that is not in the set. */
 static int64
-add_evicted_lease(Progress *progress, const Consumer *consumer,
-				  const StateCopy *copy, const PartitionRow *row)
+position_outside(const Runs *set, const StateCopy *copy, int64 seq,
+				 int64 last_seq)
 {
-	Range evicted = {row->acked_seq + 1,
-					 Min(row->lease.through, copy->state.hot.tail.seq - 1)};
-	Lag *lag = &progress->lag;
+	Run hole = {.last = seq - 1};
 
-	if (!leases_from_stream(row) || evicted.last < evicted.first)
-		return 0;
-	evicted.count =
-		Min(row->lease.events,
-			seq_set_count(row->lease.seqs, evicted.first, evicted.last));
-	if (row->lease.until <= copy->now && !row->head.contended)
-	{
-		add_loss(progress, consumer, copy, evicted);
-		return 0;
-	}
-
-	/* When they were published is no longer known. */
-	if (lag->first_time == 0 || row->lease.since < lag->first_time)
-		lag->first_time = row->lease.since;
-	return evicted.count;
+	while (runs_next_hole(set, hole.last, last_seq, &hole))
+		if (copy_used(copy, hole.first, hole.last) > 0)
+			return state_position(&copy->state, hole.first - 1);
+	return last_seq;
 }
 
-/*
- * Find the oldest event to do in the stream, and the loss before it.  Returns
- * the position up to which loss has been looked for.
- */
-static int64
-measure_search(Search *search, Progress *progress)
-{
-	Ledger counted;
-	StateCopy copy;
-	Range loss;
-
-	progress->next_part = search_next(search);
-	progress->at_barrier = progress->next_part >= 0 && search->at_barrier;
-	progress->stream_seq = search->position;
-	if (search->gap.count == 0)
-		return progress->ledger.furthest;
-
-	loss = progress_count_loss(search, &counted, &copy, false);
-	add_loss(progress, search->consumer, &copy, loss);
-
-	/* A worker is recording this much, but has yet to commit. */
-	progress->lag.lost +=
-		Max(0, counted.lost_events - progress->ledger.lost_events);
-	if (progress->lag.lost == 0)
-		search_clear_gap(search);
-	else
-		progress->stream_seq =
-			state_position(&copy.state, Min(search->gap.first, loss.first) - 1);
-	for (int part = 0; part < search->partitions; part++)
-		if (leases_from_stream(search->rows[part]))
-			progress->stream_seq =
-				Min(progress->stream_seq, search->rows[part]->acked_seq);
-	return counted.furthest;
-}
-
-/* Measure what a shared consumer has yet to do in the stream itself. */
+/* Measure the events that a shared consumer has neither passed nor lost. */
 static void
-measure_in_stream(Search *search, Progress *progress)
+measure_in_stream(StateCopy *copy, Progress *progress, const Shortfall *loss)
 {
-	Consumer *consumer = search->consumer;
-	StateCopy *copy = search->copy;
-	Lag *lag = &progress->lag;
-	int64 counted_through = measure_search(search, progress);
-	int64 in_hand = 0;
-	Lag beyond;
-	Lag all;
+	int64 tail_seq = copy->state.hot.tail.seq;
+	int64 last_seq = progress->last_seq;
+	Lag *lag = &progress->in_stream;
+	int64 events = 0;
+	Runs gone = {0};
+	Run hole = {0};
+	ListCell *cell;
 
-	copy_measure(copy, counted_through, &beyond);
-	add_loss(progress, consumer, copy,
-			 (Range){counted_through + 1, copy->last_seq, beyond.lost});
-	copy_measure(copy, search->position, &all);
-	progress->next_time = all.first_time;
-	all.lost = lag->lost;
-	*lag = all;
-	for (int part = 0; part < search->partitions; part++)
-		in_hand +=
-			add_evicted_lease(progress, consumer, copy, progress->parts[part]);
+	runs_add_all(&gone, &progress->ledger.passed);
+	runs_add_all(&gone, &loss->holes);
+	runs_sort(&gone);
+	while (runs_next_hole(&gone, hole.last, last_seq, &hole))
+		events += copy_used(copy, hole.first, hole.last);
 
-	lag->events = events_through(&progress->ledger, copy, copy->last_seq) -
-				  progress->ledger.passed_events - lag->lost;
-	lag->events =
-		Min(Max(lag->events, progress->next_part >= 0), all.events + in_hand);
+	copy_measure(copy, position_outside(&gone, copy, tail_seq, last_seq), lag);
 	lag->bytes =
-		(int64) ((double) all.bytes * (double) Min(lag->events, all.events) /
-				 (double) Max(1, all.events));
+		(int64) ((double) lag->bytes * (double) Min(events, lag->events) /
+				 (double) Max(1, lag->events));
+	if (lag->events == 0)
+		lag->first_time = copy->now;
+	lag->events = events;
+
+	/* Of an evicted event that a worker has, only the lease has a time. */
+	foreach(cell, progress->ledger.events)
+	{
+		const LedgerEvent *leased = lfirst(cell);
+
+		if (leased->event.seq >= tail_seq)
+			break;
+		if (!runs_contain(&gone, leased->event.seq))
+			lag->first_time = Min(lag->first_time, leased->grant->at);
+	}
 }
 
-/* The copy is taken anew, since it must be newer than the partitions' rows. */
+/* The entry for a row's line.  Rows come in the order of their lines. */
+static HeldKey *
+key_of_row(Progress *progress, const HeldRow *held)
+{
+	HeldKey *key = progress->keys != NIL ? llast(progress->keys) : NULL;
+
+	if (key == NULL || key->order.line != held->order.line)
+	{
+		key = palloc0(sizeof(HeldKey));
+		key->order.line = held->order.line;
+		key->key = held->key ? pstrdup(held->key) : NULL;
+		progress->keys = lappend(progress->keys, key);
+	}
+	return key;
+}
+
+/* Add an event that is still to be done to its key. */
+static void
+add_held_event(HeldKey *key, const HeldRow *held, bool leased, TimestampTz now)
+{
+	if (key->events++ == 0)
+	{
+		key->order = held->order;
+		key->seq = held->seq;
+		key->published_at = Min(held->published_at, now);
+		key->retry = held->retry;
+		key->retry.at = rows_deadline(held->stored_at, held->retry.at, now);
+		key->leased = leased;
+		if (held->retry.verdict == VERDICT_SNOOZED)
+			key->snoozed_until = Max(key->snoozed_until, key->retry.at);
+	}
+	key->copied_events += held->copied;
+	key->bytes += held->bytes;
+	if (key->tables == 0)
+		key->tables = held->order.tables;
+	else if (held->order.tables != 0)
+		key->tables = order_join_tables(key->tables, held->order.tables);
+}
+
+/* Add a row of the hold.  Returns false for a copy that has expired. */
+static bool
+add_held_row(const StateCopy *copy, const Consumer *consumer,
+			 Progress *progress, const HeldRow *held)
+{
+	HeldKey *key = key_of_row(progress, held);
+	LedgerEvent *event = ledger_find_event(&progress->ledger, held->seq);
+	bool leased = event && progress_lease_is_live(event->lease, copy->now);
+	bool expired = hold_is_event(held) && !leased &&
+				   hold_expiry(consumer, held) <= copy->now;
+
+	if (held->seq == 0)
+		key->snoozed_until =
+			rows_deadline(held->stored_at, held->retry.at, copy->now);
+	else if (expired || held->retry.verdict == VERDICT_LOST)
+	{
+		key->waits_for_skip_gap = !consumer->def.skip_gaps;
+		if (expired || key->waits_for_skip_gap)
+			progress->gap_seq = Min(progress->gap_seq, held->seq - 1);
+	}
+	else if (held->copied || leased || held->seq >= copy->state.hot.tail.seq)
+		add_held_event(key, held, leased, copy->now);
+	return !expired;
+}
+
+/* Orders losses by their numbers. */
+static int
+compare_losses(const ListCell *a, const ListCell *b)
+{
+	int64 left = ((const Loss *) lfirst(a))->range.first;
+	int64 right = ((const Loss *) lfirst(b))->range.first;
+
+	return (left > right) - (left < right);
+}
+
+/* Make the list of keys, and count the copies that have expired as lost. */
+static void
+read_hold(const StateCopy *copy, Consumer *consumer, Snapshot snapshot,
+		  Progress *progress)
+{
+	List *losses = NIL;
+	ListCell *cell;
+	RowScan scan;
+	HeldRow held;
+
+	hold_scan(&scan, consumer, NULL, snapshot);
+	while (row_scan_next(&scan, &held))
+		if (!add_held_row(copy, consumer, progress, &held))
+		{
+			losses = lappend(losses, palloc(sizeof(Loss)));
+			*(Loss *) llast(losses) = hold_loss(consumer, &held, copy->now);
+		}
+	row_scan_end(&scan);
+
+	list_sort(losses, compare_losses);
+	foreach(cell, losses)
+		loss_add(&progress->unrecorded, lfirst(cell));
+	progress->lag.lost += list_length(losses);
+	list_free_deep(losses);
+}
+
+/* Add a key's copies to the lag. */
+static void
+add_key(Progress *progress, const HeldKey *key, TimestampTz now)
+{
+	Lag *lag = &progress->lag;
+
+	if (key->copied_events == 0)
+		return;
+	if (lag->events == 0 || key->published_at < lag->first_time)
+		lag->first_time = key->published_at;
+	lag->events += key->copied_events;
+	lag->bytes += key->bytes;
+	progress->acked_seq = Min(progress->acked_seq, key->seq - 1);
+	progress->held_events += key->copied_events;
+	progress->held_bytes += key->bytes;
+	if (key->snoozed_until > now)
+		progress->snoozed_events += key->copied_events;
+}
+
+/* Measure a shared consumer. */
 static void
 measure_shared(StateCopy *copy, Consumer *consumer, Progress *progress)
 {
-	Search *search = palloc(sizeof(Search));
-	Size bytes = consumer->row.partitions * sizeof(PartitionRow *);
+	Shortfall loss;
+	Snapshot snapshot = load_ledger(copy, consumer, progress, &loss);
+	ListCell *cell;
 
-	search_begin(search, consumer, copy, NULL);
-	search_load_rows(search);
-	progress->parts = memcpy(palloc(bytes), search->rows, bytes);
-	progress->ledger = empty_ledger(search);
-	for (int part = 0; part < search->partitions; part++)
-		add_to_ledger(&progress->ledger, progress->parts[part]);
-	copy_refresh(copy);
-	measure_in_stream(search, progress);
-	progress->floor_seq = search_floor(search);
-	search_end(search);
-
-	progress->acked_seq = progress->stream_seq;
-	for (int part = 0; part < search->partitions; part++)
+	/* A claim may have read those events, and be about to store its lease. */
+	if (loss.range.count > 0)
 	{
-		const PartitionRow *row = progress->parts[part];
+		bool locked = lock_out_claims(&consumer->def);
 
-		add_pace(progress, &row->pace, copy->now);
-		progress->buried_events += row->buried_events;
-		if (row->held.events > 0)
-			add_hold(progress, consumer, row, copy->now);
-		if (row->unreported_events > 0 && !consumer->def.skip_gaps)
-			progress->acked_seq =
-				Min(progress->acked_seq, row->unreported_after);
+		UnregisterSnapshot(snapshot);
+		snapshot = load_ledger(copy, consumer, progress, &loss);
+		if (locked)
+			definition_unlock(&consumer->def, LOCK_BOARD, ShareLock);
 	}
+	progress->stream_seq =
+		position_outside(&progress->ledger.passed, copy, 1, progress->last_seq);
+	measure_in_stream(copy, progress, &loss);
+	progress->lag = progress->in_stream;
+	progress->lag.lost = loss.range.count;
+	progress->gap_seq = loss.range.count > 0 ? loss.range.first - 1 : MAX_SEQ;
+
+	read_hold(copy, consumer, snapshot, progress);
+	UnregisterSnapshot(snapshot);
+	for (int i = 0; i < loss.parts.length; i++)
+		loss_add(&progress->unrecorded, &loss.parts.losses[i]);
+	progress->acked_seq = Min(progress->stream_seq, progress->gap_seq);
+	foreach(cell, progress->keys)
+		add_key(progress, lfirst(cell), copy->now);
 }
 
 /* Measure a consumer that is not shared. */
@@ -417,13 +270,24 @@ measure_plain(StateCopy *copy, const Consumer *consumer, Progress *progress)
 
 	copy_refresh(copy);
 	progress->acked_seq = progress->stream_seq = row->acked_seq;
+	progress->gap_seq = row->acked_seq;
 	copy_measure(copy, row->acked_seq, &progress->lag);
 	uncounted = progress->lag;
 	if (counted_through > row->acked_seq)
 		copy_measure(copy, counted_through, &uncounted);
-	progress->lag.lost = 0;
-	add_loss(progress, consumer, copy,
-			 (Range){counted_through + 1, copy->last_seq, uncounted.lost});
+	progress->lag.lost = uncounted.lost;
+	gaps_explain(consumer, copy,
+				 (Range){counted_through + 1, copy->last_seq, uncounted.lost},
+				 &progress->unrecorded);
+}
+
+/* Add some acknowledgements. */
+static void
+add_pace(Progress *progress, const Pace *pace, TimestampTz now)
+{
+	progress->last_ack_at = Max(progress->last_ack_at, pace->last_ack_at);
+	progress->drain_rate +=
+		pace->drain_rate * pace_decay(pace->last_ack_at, now);
 }
 
 /* Refreshes the copy.  Changes nothing, and waits for no transaction. */
@@ -431,19 +295,20 @@ void
 progress_measure(StateCopy *copy, Consumer *consumer, Progress *progress)
 {
 	const ConsumerRow *row = &consumer->row;
+	const Tally *tally = &progress->ledger.tally;
 
-	*progress =
-		(Progress){.buried_events = row->buried_events, .next_part = -1};
-	if (row->partitions > 0)
+	*progress = (Progress){0};
+	if (consumer->def.partitions > 0)
 		measure_shared(copy, consumer, progress);
 	else
 		measure_plain(copy, consumer, progress);
-	progress->lost_events =
-		Min(MAX_SEQ, row->lost_events + progress->ledger.lost_events +
-						 progress->lag.lost);
+	progress->buried_events = row->buried_events + tally->buried_events;
+	progress->lost_events = Min(MAX_SEQ, row->lost_events + tally->lost_events +
+											 progress->lag.lost);
+	add_pace(progress, &row->pace, copy->now);
+	add_pace(progress, &tally->pace, copy->now);
 
 	/* A young consumer's average has not had time to rise. */
-	add_pace(progress, &row->pace, copy->now);
 	progress->drain_rate /=
 		1 - pace_decay(row->created_at,
 					   Max(copy->now, row->created_at + USECS_PER_SEC));

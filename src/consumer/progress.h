@@ -5,25 +5,33 @@
 #ifndef SR_CONSUMER_PROGRESS_H
 #define SR_CONSUMER_PROGRESS_H
 
-#include "consumer/search.h"
+#include "consumer/ledger.h"
 
-/* A shared consumer's partitions, added up. */
-typedef struct Ledger
+/* One line of the hold, added up.  Events that have expired are left out. */
+typedef struct HeldKey
 {
-	int64 passed_events;
-	int64 lost_events;
-	int64 lost_through;
-	int64 counted_seq; /* the latest count of any of them */
-	int64 counted_events;
-	int64 lowest_seq; /* the lowest of their positions */
-	int64 floor_seq;  /* the highest of their floors */
-	int64 furthest;	  /* no partition has been handed an event after this */
-} Ledger;
+	EventOrder order; /* of its first event */
+	const char *key;
+	int64 events;
+	int64 copied_events;
+	int64 bytes;
+	int64 tables; /* of all its events, joined */
+
+	/* Its first event; zeroes if it has none. */
+	int64 seq;
+	TimestampTz published_at;
+	Retry retry;
+	bool leased;
+
+	TimestampTz snoozed_until; /* may have passed; 0: never snoozed */
+	bool waits_for_skip_gap;
+} HeldKey;
 
 typedef struct Progress
 {
 	int64 acked_seq;  /* everything up to here is acknowledged or told lost */
 	int64 stream_seq; /* the same, if what is held counts as done */
+	int64 gap_seq;	  /* it has moved past every loss up to here */
 	Lag lag;		  /* its lost is what the consumer's rows do not have yet */
 	LossList unrecorded; /* and these are its ranges */
 	int64 lost_events;
@@ -32,27 +40,28 @@ typedef struct Progress
 
 	/* Of a shared consumer. */
 	Ledger ledger;
-	PartitionRow **parts;
+	int64 last_seq; /* the stream's end when the ledger was read */
+	Lag in_stream;	/* the part of the lag that has no copy in the hold */
+	List *keys;		/* of HeldKey, by line */
 	int64 buried_events;
-	int64 held_events;
+	int64 held_events; /* these three count only copies */
 	int64 held_bytes;
-	int64 held_keys;
-	int64 parked_keys;
-	int next_part; /* has the oldest event to do in the stream; -1: none */
-	TimestampTz next_time;
-	bool at_barrier;
-	int64 floor_seq; /* see search_floor */
+	int64 snoozed_events;
 } Progress;
 
 typedef void (*ProgressVisitor)(StateCopy *copy, Consumer *consumer,
 								const Progress *progress, void *arg);
 
-extern void progress_count_taken(Search *search, PartitionRow *row);
-extern Range progress_count_loss(Search *search, Ledger *ledger,
-								 StateCopy *copy, bool to_record);
 extern void progress_measure(StateCopy *copy, Consumer *consumer,
 							 Progress *progress);
 extern void progress_of_each(StateCopy *copy, ProgressVisitor visitor,
 							 void *arg);
+
+/* Does a worker have the lease, as far as anyone knows? */
+static inline bool
+progress_lease_is_live(const LedgerLease *lease, TimestampTz now)
+{
+	return !lease->closed && lease->until > now;
+}
 
 #endif

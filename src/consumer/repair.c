@@ -3,18 +3,20 @@
  *	  What someone on call does about single keys and events, and what a
  *	  stream does to all its consumers.
  *
- * The repairs work alongside a shared consumer's workers, and wait only for the
- * partitions that they change.  Those that change several take turns, as they
- * come to them in different orders.
+ * The repairs work alongside a shared consumer's workers, and wait only for a
+ * transaction that has changed the same key.
  */
 #include "postgres.h"
 
+#include "catalog/restoring.h"
+#include "common/pg_prng.h"
+#include "consumer/claim.h"
 #include "consumer/hold.h"
-#include "consumer/lease.h"
 #include "consumer/letter.h"
 #include "consumer/plain.h"
 #include "consumer/progress.h"
 #include "consumer/repair.h"
+#include "consumer/work.h"
 #include "miscadmin.h"
 #include "stream/upkeep.h"
 #include "utils/builtins.h"
@@ -24,76 +26,181 @@
 #include "utils/timestamp.h"
 
 /* One upkeep must not fill the lock table; the next goes on. */
-#define MAX_UPKEEP_PARTITIONS 512
+#define MAX_UPKEEP_CONSUMERS 256
 
-/* End an event's delay.  One that was parked gets one more attempt. */
-static void
-hasten(Retry *retry, TimestampTz now)
+/* A consumer with more slots may have steps that nobody has come to fold. */
+#define MANY_SLOTS 256
+
+/* A redrive lets workers have the board after so many letters. */
+#define LETTERS_AT_ONCE 256
+
+/* Find a line once no other transaction has it.  NULL if there is none. */
+static Line *
+await_line(Work *work, int64 id)
 {
-	retry->at = Min(retry->at, now);
-	retry->letter_bytes = 0;
+	Line *line;
+
+	do
+		line = board_find_line(work->board, id);
+	while (work_wait_for(work, change_rival(work->board, line)));
+	return line;
 }
 
-/* Hasten the first event of a key's line, or of all.  Returns how many. */
+/* The line of a key. */
 static int64
-hasten_held(Consumer *consumer, PartitionRow *row, const Event *key)
+line_of(const char *key)
 {
-	TimestampTz now = GetCurrentTimestamp();
-	int64 keys = 0;
-
-	if (key->key != NULL)
-	{
-		HeldRow *held =
-			hold_first_of_line(consumer, row->part, hold_line(key, 0));
-
-		if (held == NULL)
-			return 0;
-		hasten(&held->retry, now);
-		hold_update(consumer, row, held);
-		return 1;
-	}
-	for (HeldPlace place = HELD_NEXT; place <= HELD_PARKED; place++)
-	{
-		RowScan scan;
-		HeldRow held;
-
-		hold_scan_place(&scan, consumer, row->part, place);
-		for (; row_scan_next(&scan, &held); keys++)
-		{
-			hasten(&held.retry, now);
-			hold_update(consumer, row, &held);
-		}
-		row_scan_end(&scan);
-	}
-	return keys;
+	return order_key_line(key, (uint32) strlen(key));
 }
 
-/* Let a key be claimed at once, or with NULL every key.  Returns how many. */
+/*
+ * End the delay of a line's first event, and with_snooze its snooze too.  One
+ * that was parked gets one more attempt.  Returns whether the line was waiting.
+ */
+static bool
+hasten(Work *work, Line *line, bool with_snooze)
+{
+	Entry *entry = line ? line_first(line) : NULL;
+	bool was_snoozed = entry != NULL && EntrySeq(entry) == 0;
+	HeldRow *row;
+
+	if (was_snoozed && with_snooze)
+	{
+		tend_finish(work, entry, false);
+		entry = line_first(line);
+	}
+	if (entry == NULL || entry->state.lease != NULL ||
+		!(retry_is_failing(&entry->state.retry) ||
+		  (with_snooze && entry->state.retry.verdict == VERDICT_SNOOZED)))
+		return was_snoozed && with_snooze;
+	row = tend_row(work, entry);
+	row->retry.at = Min(entry->state.retry.at, work->board->now);
+	if (retry_is_failing(&row->retry))
+		row->retry.verdict = VERDICT_SUSPECT;
+	tend_store(work, entry, row, row->bytes);
+	return true;
+}
+
+/* Let a key be claimed at once, or with NULL each failing one.  Returns how
+ * many. */
 int64
 repair_retry_now(Consumer *consumer, const char *key)
 {
-	Event event = {key, key ? strlen(key) : 0};
-	int partitions = consumer->row.partitions;
 	int64 keys = 0;
+	dlist_iter iter;
+	Work work;
+	Line *line;
 
-	if (key == NULL)
-		definition_lock(&consumer->def, LOCK_REPAIR, ExclusiveLock, true);
-	for (int part = 0; part < partitions; part++)
-	{
-		PartitionRow row;
-
-		if (key != NULL && part != partition_of_event(&event, 0, partitions))
-			continue;
-		partition_fetch(consumer, part, &row);
-		if (row.held.keys == 0 && row.retry_through <= row.acked_seq)
-			continue;
-		lease_lock_partition(consumer, part, &row);
-		keys += hasten_held(consumer, &row, &event);
-		keys += row.retry_through > row.acked_seq;
-		hasten(&row.retry, GetCurrentTimestamp());
-		partition_store(consumer, &row);
-	}
+	work_begin(&work, consumer, WORK_WRITE);
+	line = await_line(&work, key ? line_of(key) : 0);
+	if (key != NULL)
+		keys = hasten(&work, line, true);
+	else
+		dlist_foreach(iter, &work.board->lines)
+		{
+			line = dlist_container(Line, in_board, iter.cur);
+			if (!line_is_foreign(line, change_own_writer(work.board)))
+				keys += hasten(&work, line, false);
+		}
+	work_end(&work);
 	return keys;
+}
+
+/* Hand out no event of a key for that long. */
+void
+repair_snooze_key(Consumer *consumer, const char *key, int64 usecs)
+{
+	HeldRow row = {rows_head(consumer), {line_of(key)}, .key = key};
+	Entry *mark;
+	Line *line;
+	Work work;
+
+	work_begin(&work, consumer, WORK_WRITE);
+	line = await_line(&work, row.order.line);
+	mark = line ? line_first(line) : NULL;
+	if (mark == NULL && !arena_may_grow(&work.board->arena))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg(
+				 "consumer \"%s\" of stream \"%s\" has too many keys that wait",
+				 consumer->def.name, consumer->stream->name),
+			 errhint(
+				 "Pause the consumer instead, or raise stream_ring.consumer_memory.")));
+	if (mark != NULL && EntrySeq(mark) == 0)
+		row = *tend_row(&work, mark);
+	else
+		mark = entry_create(work.board, board_line(work.board, row.order.line),
+							0, 0);
+	row.retry = (Retry){VERDICT_SNOOZED, 0, work.board->now + usecs};
+	tend_store(&work, mark, &row, 0);
+	work.chores_left = FEW_CHORES;
+	tend_line(&work, mark->line);
+	work_end(&work);
+}
+
+/* Give up an event that no worker has.  False if the letters have no room. */
+static bool
+give_up(Work *work, Entry *entry, const char *error, int64 *events)
+{
+	Loaded loaded;
+
+	/* One that has been evicted is left, to be counted as lost. */
+	if (tend_load(work, &work->fetcher, entry, &loaded) != FETCH_FOUND)
+		return true;
+	if (!OidIsValid(work->consumer->def.dead_letter))
+		tend_finish(work, entry, false);
+	else if (!tend_bury(work, entry, &loaded,
+						loaded.row.error ? loaded.row.error : error))
+		return false;
+	(*events)++;
+	return true;
+}
+
+/* Give up the events of a key that no worker has.  Returns how many. */
+int64
+repair_skip_key(Consumer *consumer, const char *key)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring skip", ALLOCSET_DEFAULT_SIZES);
+	int64 events = 0;
+	bool has_room = true;
+	Entry *next;
+	Line *line;
+	Work work;
+
+	work_begin(&work, consumer, WORK_WRITE);
+	await_line(&work, line_of(key));
+	while (intake_read(&work))
+		;
+	line = board_find_line(work.board, line_of(key));
+	for (Entry *entry = line ? line_first(line) : NULL; entry && has_room;
+		 entry = next)
+	{
+		MemoryContext old = MemoryContextSwitchTo(context);
+
+		CHECK_FOR_INTERRUPTS();
+		entry = entry_split(work.board, entry);
+		next = entry_next(entry);
+		if (entry->state.lease == NULL && !entry_is_mark(entry))
+			has_room = give_up(&work, entry, "skipped", &events);
+		MemoryContextSwitchTo(old);
+		MemoryContextReset(context);
+	}
+	work_end(&work);
+	MemoryContextDelete(context);
+	if (!has_room)
+		ereport(
+			events > 0 ? WARNING : ERROR,
+			(errcode(ERRCODE_STREAM_FULL),
+			 errmsg(
+				 "stream \"%s\" cannot take more dead letters of consumer \"%s\"",
+				 get_rel_name(consumer->def.dead_letter), consumer->def.name),
+			 errdetail(
+				 "It is full or locked, or the current role may not publish to it."),
+			 errhint(
+				 "Call stream_ring.skip_key again for the other events, once it has room.")));
+	return events;
 }
 
 /* Raise the error for an event that cannot be skipped. */
@@ -108,144 +215,153 @@ report_not_next(const Consumer *consumer, int64 seq)
 		 errdetail(
 			 "It is done or gone already, or earlier events are still to do."),
 		 errhint(
-			 "Name an event that is held, as in stream_ring.held_keys, or the next one of the consumer or of a partition.")));
+			 "Name an event that is held, as in stream_ring.held_keys, or the next one of the consumer or of a key.")));
 }
 
-/* Drop an event from the hold.  Returns false if it is not there. */
-static bool
-skip_held(Consumer *consumer, int64 seq)
+/* Find an event once this transaction can end it and its lease, or NULL. */
+static Entry *
+await_event(Work *work, int64 seq)
 {
-	for (int part = 0; part < consumer->row.partitions; part++)
+	for (;;)
 	{
-		PartitionRow row;
-		HeldRow *held;
+		Entry *entry;
+		Lease *lease;
 
-		partition_fetch(consumer, part, &row);
-		if (row.held.events == 0 || hold_find(consumer, part, seq) == NULL)
-			continue;
-		lease_lock_partition(consumer, part, &row);
-		if ((held = hold_find(consumer, part, seq)) == NULL)
-			return false;
-
-		/* Left in the stream ahead of the partition, it could come back. */
-		if (row.lease.id != 0 && held->diverted_by == row.lease.id &&
-			seq > row.acked_seq)
-			report_not_next(consumer, seq);
-		if (row.lease.id != 0 && row.lease.line == held->line)
-			lease_close(consumer, &row, 0);
-		hold_remove(consumer, &row, list_make1(held));
-		partition_store(consumer, &row);
-		return true;
+		while (work->board->read_through < seq && intake_read(work))
+			;
+		entry = tend_find(work->board, seq);
+		lease = entry ? entry->state.lease : NULL;
+		if (!work_wait_for(
+				work, change_rival(work->board, entry ? entry->line : NULL)) &&
+			(lease == NULL || (!work_wait_for(work, lease->writer) &&
+							   !lease_waited_for_events(work, lease))))
+			return entry;
 	}
-	return false;
 }
 
-/* The partition of an event that the stream has; -1 if that is not shared. */
-static int
-partition_of_seq(Consumer *consumer, StateCopy *copy, int64 seq)
-{
-	Reader reader;
-	int part = -1;
-
-	reader_begin(&reader, copy, NULL, seq - 1);
-	if (!reader_next(&reader) || reader.current.seq != seq)
-		report_not_next(consumer, seq);
-	if (consumer->row.partitions > 0)
-		part = partition_of_event(&reader.current.event, seq,
-								  consumer->row.partitions);
-	reader_end(&reader);
-	return part;
-}
-
-/*
- * Move a partition past its next event, and end its lease on that.  It must not
- * pass a barrier or a gap, which only a claim deals with.
+/* Acknowledge an event of a shared consumer that is held, or next of its key.
  */
 static void
-skip_in_stream(Consumer *consumer, StateCopy *copy, int part, int64 seq)
+skip_shared(Consumer *consumer, int64 seq)
 {
-	Search *search = palloc(sizeof(Search));
-	PartitionRow row;
-	Ledger ledger;
-	bool is_next;
+	Entry *entry;
+	const Entry *first;
+	Lease *lease;
+	Work work;
 
-	lease_lock_partition(consumer, part, &row);
-	definition_lock(&consumer->def, LOCK_SEARCH, ExclusiveLock, true);
-	copy_refresh(copy);
-	search_begin(search, consumer, copy, NULL);
-	for (int other = 0; other < search->partitions; other++)
-		if (other != part)
-			search_pass_over(search, other);
-	is_next = search_next(search) == part && search->reader.current.seq == seq;
-	search_end(search);
-	if (!is_next ||
-		(search->gap.count > 0 &&
-		 progress_count_loss(search, &ledger, copy, true).count > 0))
+	work_begin(&work, consumer, WORK_WRITE);
+	entry = await_event(&work, seq);
+	first = entry ? line_first(entry->line) : NULL;
+	if (first != NULL && EntrySeq(first) == 0)
+		first = entry_next(unconstify(Entry *, first));
+	if (entry == NULL || (!entry->state.has_row && entry != first) ||
+		(entry_waits_in_stream(entry) && seq < work.copy.state.hot.tail.seq))
 		report_not_next(consumer, seq);
-
-	if (row.lease.id != 0 && row.lease.line == 0)
-		lease_close(consumer, &row, row.acked_seq);
-	if (seq == row.retry_seq)
-		row.retry.at = 0;
-	partition_pass_on_missed(&row);
-	row.acked_seq = seq;
-	row.passed_events++;
-	partition_store(consumer, &row);
-	definition_unlock(&consumer->def, LOCK_SEARCH, ExclusiveLock);
+	lease = entry->state.lease;
+	tend_finish(&work, entry, false);
+	if (lease != NULL)
+		lease_return_all(&work, lease);
+	work_end(&work);
 }
 
 /* Acknowledge one event that is held, or is next in line, without doing it. */
 void
 repair_skip_event(Consumer *consumer, int64 seq)
 {
-	int64 acked_seq = consumer->row.acked_seq;
 	StateCopy copy;
-	int part;
+	Reader reader;
 
-	if (skip_held(consumer, seq))
+	if (consumer->def.partitions > 0)
+	{
+		skip_shared(consumer, seq);
 		return;
+	}
 	copy_take_for_reading(&copy, consumer->stream);
-	part = partition_of_seq(consumer, &copy, seq);
-	if (part >= 0)
-		skip_in_stream(consumer, &copy, part, seq);
-	else if (copy_used(&copy, acked_seq + 1, seq) == 1)
-		plain_ack(consumer, seq);
-	else
+	reader_begin(&reader, &copy, NULL, seq - 1);
+	if (!reader_next(&reader) || reader.current.seq != seq ||
+		copy_used(&copy, consumer->row.acked_seq + 1, seq) != 1)
 		report_not_next(consumer, seq);
+	reader_end(&reader);
+	plain_ack(consumer, seq);
 }
 
-/*
- * Has the partition yet to do the event anyway?  After a seek back it may have,
- * and one event may have several letters.  It must not be held twice.
- */
-static bool
-is_coming(Consumer *consumer, const PartitionRow *row, int64 seq)
+/* Remove the marks of a line's losses, so that they are untold. */
+static void
+pass_marks(Work *work, Line *line)
 {
-	StateCopy copy;
+	Entry *next;
 
-	return hold_find(consumer, row->part, seq) != NULL ||
-		   (seq > row->acked_seq &&
-			lease_read_stream(consumer, &copy, row->part, (Range){seq, seq, 1},
-							  (Datum) 0) != NIL);
+	if (line_is_foreign(line, change_own_writer(work->board)))
+		return;
+	tend_expire_copies(work, line);
+	for (Entry *entry = line_first(line); entry != NULL; entry = next)
+	{
+		next = entry_next(entry);
+		if (entry->state.retry.verdict == VERDICT_LOST)
+			tend_finish(work, entry, false);
+	}
 }
 
+/* Accept the loss that a shared consumer has met, and move past nothing else.
+ */
+int64
+repair_skip_gap(Consumer *consumer)
+{
+	dlist_mutable_iter iter;
+	int64 lost;
+	Work work;
+
+	work_begin(&work, consumer, WORK_WRITE);
+	await_line(&work, 0);
+	tend_expire_leases(&work);
+	tend_chores(&work, PG_INT32_MAX);
+	if (tend_find_loss(&work, false, true).count == 0 &&
+		(!claim_find_ready(&work) ||
+		 work.board->read_through + 1 < work.copy.state.hot.tail.seq))
+	{
+		intake_read(&work);
+		tend_find_loss(&work, true, true);
+	}
+	work.chores_left = PG_INT32_MAX;
+	dlist_foreach_modify(iter, &work.board->lines)
+		pass_marks(&work, dlist_container(Line, in_board, iter.cur));
+	lost = change_tellable(work.board);
+	steps_add_untold(&work, -lost);
+	work_end(&work);
+	return lost;
+}
+
+/* What a redrive has made of the letters so far. */
+typedef struct Redrive
+{
+	const char *key; /* NULL: any */
+	int64 events;
+	Range erased;
+	Range unrecorded;
+	Work work;
+} Redrive;
+
 /*
- * Hold a letter's event for a first attempt, and count it in *events.  False if
- * there is no room.
+ * Hold a letter's event for a first attempt, and count it.  False if there is
+ * no room.  After a seek back the consumer may have the event to do anyway, and
+ * one event may have several letters.  It must not come twice.
  */
 static bool
-take_letter(Consumer *consumer, const StoredEvent *stored, int64 *events)
+take_letter(Redrive *redrive, const StoredEvent *stored)
 {
-	PartitionRow row;
+	Work *work = &redrive->work;
+	Consumer *consumer = work->consumer;
+	HeldRow row = hold_describe(consumer, stored);
+	Line *line = await_line(work, row.order.line);
+	Board *board = work->board;
 
-	lease_lock_partition(consumer,
-						 partition_of_event(&stored->event, stored->seq,
-											consumer->row.partitions),
-						 &row);
-	if (is_coming(consumer, &row, stored->seq))
+	if ((line != NULL && line_find(board, line, row.seq) != NULL) ||
+		row.seq > copy_last_seq(&work->copy) ||
+		(row.seq > board->read_through &&
+		 intake_fetch(work, &work->fetcher, row.seq) == FETCH_FOUND))
 		return true;
-	if (row.held.events > 0 &&
-		!hold_has_room(consumer, &row, hold_event_bytes(&stored->event)))
+	if (board->held_bytes > 0 &&
+		hold_event_bytes(&stored->event) > change_hold_room(board))
 	{
 		ereport(
 			NOTICE,
@@ -254,20 +370,14 @@ take_letter(Consumer *consumer, const StoredEvent *stored, int64 *events)
 				 "Call stream_ring.redrive again for the other letters, once its workers have caught up.")));
 		return false;
 	}
-	hold_add(consumer, &row, stored,
-			 (HeldRow){.retry.at = stored->published_at, .redriven = true});
-	partition_store(consumer, &row);
-	(*events)++;
+	hold_copy(consumer, &row, &stored->event);
+	row.redriven = true;
+	line = board_line(board, row.order.line);
+	tend_store(work, entry_create(board, line, row.seq, row.order.tables), &row,
+			   0);
+	redrive->events++;
 	return true;
 }
-
-/* What a redrive has made of the letters so far. */
-typedef struct Redrive
-{
-	int64 events;
-	Range erased;
-	Range unrecorded;
-} Redrive;
 
 /* Count a letter that is not given back. */
 static void
@@ -305,31 +415,34 @@ redrive_letter(Consumer *consumer, const StoredEvent *letter, Redrive *redrive)
 	if (!letter_read(consumer, &letter->event, &stored) ||
 		stored.seq <= consumer->stream->settings.reset_through)
 		return true;
-	if ((sent = letter_find_record(consumer, letter, stored.seq)) == NULL)
+	if ((sent = letter_find_record(consumer, letter, stored.seq,
+								   redrive->key != NULL)) == NULL)
 		pass_over(&redrive->unrecorded, letter->seq);
 	else if (hold_event_bytes(&stored.event) > MAX_STREAM_BYTES)
 		ereport(WARNING,
 				(errmsg("dead letter %lld is too large to be given back",
 						(long long) letter->seq),
 				 errhint("It stays in the dead-letter stream.")));
-	else if (!take_letter(consumer, &stored, &redrive->events))
+	else if (!sent->returned && !take_letter(redrive, &stored))
 		return false;
-	else if (sent->seq != 0)
-		row_delete(&consumer->tables, &letter_table, &sent->head.tid);
+	else
+		letter_use_record(consumer, sent, letter, stored.seq,
+						  redrive->key != NULL);
 	return true;
 }
 
 /*
- * Go through the letters that came since the last call.  Returns whether that
- * was all of them.
+ * Go through the letters that came since the last call for all keys.  Returns
+ * whether that was all of them.
  */
 static bool
 redrive_letters(Consumer *consumer, Stream *letters, int64 max_events,
-				int64 *events)
+				Redrive *redrive)
 {
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring redrive", ALLOCSET_DEFAULT_SIZES);
-	Redrive redrive = {0};
+	FilterKey key = {.text = redrive->key,
+					 .bytes = redrive->key ? strlen(redrive->key) : 0};
 	bool going = true;
 	StateCopy copy;
 	Reader reader;
@@ -337,36 +450,45 @@ redrive_letters(Consumer *consumer, Stream *letters, int64 max_events,
 	copy_take_for_reading(&copy, letters);
 	reader_begin(&reader, &copy, GetActiveSnapshot(),
 				 consumer->row.redriven_seq);
+	reader.filter = filter_create(&key, redrive->key ? 1 : -1, NULL);
 	while (going && reader_next(&reader))
 	{
 		MemoryContext old = MemoryContextSwitchTo(context);
+		int64 bytes = 0;
+		int count = 0;
 
-		going = redrive.events < max_events &&
-				redrive_letter(consumer, &reader.current, &redrive);
-		if (going)
-			consumer->row.redriven_seq = reader.current.seq;
+		work_begin(&redrive->work, consumer, WORK_WRITE);
+		do
+		{
+			going = redrive->events < max_events &&
+					redrive_letter(consumer, &reader.current, redrive);
+			if (going && redrive->key == NULL)
+				consumer->row.redriven_seq = reader.current.seq;
+			bytes += reader.current.event.payload_bytes;
+		} while (going && ++count < LETTERS_AT_ONCE &&
+				 bytes < BATCH_TARGET_BYTES * 16L && reader_next(&reader));
+		work_end(&redrive->work);
 		MemoryContextSwitchTo(old);
 		MemoryContextReset(context);
 	}
 	reader_end(&reader);
 	MemoryContextDelete(context);
-	warn_passed_over(letters, redrive.erased, "have been erased");
-	warn_passed_over(letters, redrive.unrecorded,
+	warn_passed_over(letters, redrive->erased, "have been erased");
+	warn_passed_over(letters, redrive->unrecorded,
 					 "the consumer did not send, or has had back already");
-	*events = redrive.events;
 	return going;
 }
 
 /* Give the consumer its dead letters back, each once.  Returns how many. */
 int64
-repair_redrive(Consumer *consumer, int64 max_events)
+repair_redrive(Consumer *consumer, int64 max_events, const char *key)
 {
 	ConsumerRow *row = &consumer->row;
 	Progress progress;
 	StateCopy copy;
 	Stream letters;
 	const char *name;
-	int64 events = 0;
+	Redrive redrive = {key};
 	bool all;
 
 	/* Whoever had the lock may have changed the row, or the dead_letter. */
@@ -383,79 +505,113 @@ repair_redrive(Consumer *consumer, int64 max_events)
 	copy_take_for_reading(&copy, consumer->stream);
 	progress_measure(&copy, consumer, &progress);
 	stream_open(&letters, name, STREAM_READ);
-	all = redrive_letters(consumer, &letters, max_events, &events);
+	all = redrive_letters(consumer, &letters, max_events, &redrive);
 	stream_close(&letters);
 
-	/* Publishers take a position that is being written for a seek back. */
-	row->acked_seq = progress.floor_seq;
-	row->redriven_events += events;
-	if (all)
+	/*
+	 * While this row is being written, publishers take the consumer to be at
+	 * its acked_seq.  That must not be as far back as the start of the run.
+	 */
+	row->acked_seq = ledger_position(&progress.ledger);
+	row->redriven_events += redrive.events;
+	if (all && key == NULL)
 		row->redriven_events = progress.buried_events;
 	rows_store_consumer(consumer);
-	return events;
+	return redrive.events;
 }
 
-/*
- * Remove the held events of a consumer that have expired, where nobody is.
- * Each partition stays locked, and takes one of *locks_left.
- */
-static void
-expire_held(Consumer *consumer, TimestampTz now, int *locks_left)
+/* Might a shared consumer need anything while its workers are away? */
+static bool
+needs_upkeep(Consumer *consumer)
 {
-	for (int part = 0; *locks_left > 0 && part < consumer->row.partitions;
-		 part++)
+	HeldRow pattern = {rows_head(consumer)};
+	const StreamSettings *settings = &consumer->stream->settings;
+
+	return consumer->row.run != 0 && !settings->following && !settings->moved &&
+		   (consumer->def.filter != NULL ||
+			ledger_slot_count(consumer) > MANY_SLOTS ||
+			row_first(&consumer->tables,
+					  (RowQuery){&held_table, NULL, &pattern, 2, true}));
+}
+
+/* Expire copies, pass unwanted events and fold.  Returns whether it has
+ * written. */
+static bool
+keep_up(Consumer *consumer)
+{
+	dlist_mutable_iter iter;
+	Definition def;
+	Work work;
+	bool wrote;
+
+	/* The consumer may have been moved or replaced before the lock. */
+	if (!definition_find(consumer->def.stream, consumer->def.name, &def) ||
+		def.id != consumer->def.id ||
+		!row_fetch(&consumer->tables, &consumer_table, &consumer->row) ||
+		!work_begin(&work, consumer, WORK_UPKEEP))
+		return false;
+	if (change_monopolist(work.board) == NULL && !work.is_behind)
 	{
-		PartitionRow row;
-		Definition def;
-
-		partition_fetch(consumer, part, &row);
-		if (!hold_may_have_expired(consumer, &row, now) ||
-			!definition_lock(&consumer->def, LOCK_USE, ShareLock, false) ||
-			!definition_lock(&consumer->def, part, ExclusiveLock, false))
-			continue;
-		(*locks_left)--;
-
-		/* An erase or a reset must wait for the commit, as for a worker's. */
-		stream_keep_lock(consumer->def.stream, AccessShareLock);
-
-		/* The consumer may have been moved or replaced before the lock. */
-		if (definition_find(consumer->def.stream, consumer->def.name, &def) &&
-			def.id == consumer->def.id &&
-			row_fetch(&consumer->tables, &consumer_table, &consumer->row) &&
-			row_fetch(&consumer->tables, &partition_table, &row))
+		while (work.filter != NULL && work.board->ready.members == 0 &&
+			   intake_read(&work))
+			;
+		tend_prune(&work);
+		work.chores_left = PG_INT32_MAX;
+		dlist_foreach_modify(iter, &work.board->lines)
 		{
-			hold_expire(consumer, &row, now);
-			partition_store(consumer, &row);
+			Line *line = dlist_container(Line, in_board, iter.cur);
+
+			if (!line_is_foreign(line, change_own_writer(work.board)))
+				tend_expire_copies(&work, line);
 		}
+		steps_write(&work);
+		steps_fold_if_due(&work);
 	}
+	wrote = change_own_writer(work.board) != NULL;
+	work_end(&work);
+	return wrote;
 }
 
 /*
- * Keep the age bound in the holds of consumers whose workers are away.  Waits
- * for nobody.
+ * Keep the bounds of consumers whose workers are away.  Waits for nobody, and
+ * keeps the lock only of a consumer that it has changed.
  */
 void
 consumers_upkeep(Stream *stream)
 {
-	HeldRow pattern = {.head.stream = stream->relid};
-	Tables tables = {0};
-	int locks_left = MAX_UPKEEP_PARTITIONS;
-	ListCell *cell;
-	bool any;
+	int left = MAX_UPKEEP_CONSUMERS;
+	List *definitions;
+	uint64 start = pg_prng_uint32(&pg_global_prng_state);
 
 	if (!consumer_may_write())
 		return;
-	any = row_first(&tables, (RowQuery){&held_table, NULL, &pattern, 1});
-	tables_close(&tables);
-	if (!any)
-		return;
-	foreach(cell, definition_list(stream->relid, NULL))
-	{
-		Consumer consumer;
+	definitions = definition_list(stream->relid, NULL);
 
-		consumer_attach(&consumer, stream, lfirst(cell));
-		expire_held(&consumer, GetCurrentTimestamp(), &locks_left);
+	/* There may be too many for one transaction, so it starts at any. */
+	for (int i = 0; i < list_length(definitions) && left > 0; i++)
+	{
+		const Definition *def = list_nth(
+			definitions, (int) ((start + i) % list_length(definitions)));
+		Consumer consumer;
+		bool wrote = false;
+
+		if ((def->partitions == 0 && def->filter == NULL) ||
+			(def->filter != NULL &&
+			 restoring_state(stream->relid) == RESTORE_RUNNING))
+			continue;
+		consumer_attach(&consumer, stream, def);
+		if (def->partitions == 0)
+			wrote = plain_pass_unwanted(&consumer);
+		else if (needs_upkeep(&consumer) &&
+				 definition_lock(def, LOCK_USE, ShareLock, false) &&
+				 !(wrote = keep_up(&consumer)))
+			definition_unlock(def, LOCK_USE, ShareLock);
 		consumer_close(&consumer);
+
+		/* An erase or a reset must wait for the commit, as for a worker's. */
+		if (wrote)
+			stream_keep_lock(stream->relid, AccessShareLock);
+		left -= wrote;
 	}
 }
 
@@ -478,6 +634,25 @@ consumers_reset(Stream *stream, int64 position)
 	}
 }
 
+/* Take the errors out of a consumer's steps. */
+static void
+erase_errors(Consumer *consumer)
+{
+	StepRow step = step_blank(consumer, 0);
+	RowScan scan;
+
+	row_scan_begin(&scan, &consumer->tables,
+				   (RowQuery){&step_table, NULL, &step, 2});
+	while (row_scan_next(&scan, &step))
+	{
+		if (step.tally.error == NULL)
+			continue;
+		step.tally.error = NULL;
+		row_write(&consumer->tables, &step_table, &step);
+	}
+	row_scan_end(&scan);
+}
+
 /*
  * Erase what the held events of a key say, and the errors that may quote them.
  * Returns how many events that was.
@@ -485,25 +660,20 @@ consumers_reset(Stream *stream, int64 position)
 int64
 consumers_erase_key(Stream *stream, const char *key, int bytes)
 {
-	Event event = {key, bytes};
 	int64 events = 0;
 	ListCell *cell;
 
 	foreach(cell, definition_list(stream->relid, NULL))
 	{
 		Consumer consumer;
-		PartitionRow row;
 
 		consumer_attach(&consumer, stream, lfirst(cell));
-		if (consumer.row.partitions > 0 && consumer.row.run != 0)
+		if (consumer.def.partitions > 0 && consumer.row.run != 0)
 		{
-			partition_fetch(
-				&consumer,
-				partition_of_event(&event, 0, consumer.row.partitions), &row);
-			events += hold_erase_line(&consumer, &row, hold_line(&event, 0));
+			events += hold_erase_line(&consumer, order_key_line(key, bytes));
 			letter_erase_records(&consumer, key, bytes);
-			row.failed_error = row.retry.error = NULL;
-			partition_store(&consumer, &row);
+			erase_errors(&consumer);
+			board_forget(&consumer.def, consumer.row.run);
 		}
 		consumer_close(&consumer);
 	}
@@ -514,7 +684,7 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 bool
 consumers_hold_match(Stream *stream, const Erasure *erasure)
 {
-	int64 line = hold_line(&(Event){erasure->key, erasure->key_bytes}, 0);
+	int64 line = order_key_line(erasure->key, erasure->key_bytes);
 	HeldRow held = {.head.stream = stream->relid};
 	Tables tables = {0};
 	bool found = false;
@@ -524,7 +694,7 @@ consumers_hold_match(Stream *stream, const Erasure *erasure)
 	row_scan_begin(&scan, &tables, (RowQuery){&held_table, NULL, &held, 1});
 	while (!found && row_scan_next(&scan, &held))
 	{
-		if (held.line != line)
+		if (held.order.line != line || !held.copied)
 			continue;
 		hold_event(&held, &stored);
 		found = erase_applies(erasure, &stored.event);

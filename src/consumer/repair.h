@@ -9,8 +9,12 @@
 #include "format/erasure.h"
 
 extern int64 repair_retry_now(Consumer *consumer, const char *key);
+extern void repair_snooze_key(Consumer *consumer, const char *key, int64 usecs);
+extern int64 repair_skip_key(Consumer *consumer, const char *key);
+extern int64 repair_skip_gap(Consumer *consumer);
 extern void repair_skip_event(Consumer *consumer, int64 seq);
-extern int64 repair_redrive(Consumer *consumer, int64 max_events);
+extern int64 repair_redrive(Consumer *consumer, int64 max_events,
+							const char *key);
 
 extern void consumers_upkeep(Stream *stream);
 

@@ -2,16 +2,18 @@
  * rows.c
  *	  The rows that say how far a consumer has come.
  *
- * Storing a position also tells those who depend on it: publishers, through the
- * ack horizon, and other workers, through the hints.
+ * Storing a position also tells the publishers, through the ack horizon.
  */
 #include "postgres.h"
 
 #include <math.h>
 
+#include "catalog/pg_type.h"
 #include "consumer/rows.h"
-#include "miscadmin.h"
+#include "format/clock.h"
+#include "mb/pg_wchar.h"
 #include "stream/ack_horizon.h"
+#include "utils/array.h"
 #include "utils/timestamp.h"
 
 /* drain_rate is an exponential average with this time constant. */
@@ -27,75 +29,49 @@
 #define COLUMN(kind, field) NAMED(#field, kind, field)
 #define HEAD_COLUMNS \
 	NAMED("stream", OID, head.stream), NAMED("consumer", STRING, head.consumer)
-#define PACE_COLUMNS \
+#define PACE_COLUMNS(pace) \
 	NAMED("last_ack_at", TIME, pace.last_ack_at), \
 		NAMED("drain_rate", RATE, pace.drain_rate)
-#define RETRY_COLUMNS \
-	NAMED("attempts", INT, retry.attempts), NAMED("retry_at", TIME, retry.at), \
-		NAMED("letter_bytes", COUNT, retry.letter_bytes), \
-		NAMED("error", STRING, retry.error)
 #define TABLE_OF(row, columns) sizeof(row), columns, lengthof(columns)
 
 #define ROW ConsumerRow
 static const Column consumer_columns[] = {HEAD_COLUMNS,
 										  COLUMN(WORD, run),
-										  COLUMN(INT, partitions),
 										  COLUMN(COUNT, acked_seq),
 										  COLUMN(COUNT, lost_events),
 										  COLUMN(COUNT, counted_through),
 										  COLUMN(TIME, created_at),
 										  COLUMN(SINCE, unread_since),
-										  PACE_COLUMNS,
+										  PACE_COLUMNS(pace),
 										  COLUMN(COUNT, buried_events),
 										  COLUMN(COUNT, redriven_events),
-										  COLUMN(COUNT, redriven_seq),
-										  COLUMN(VALUE, earlier_layouts)};
+										  COLUMN(COUNT, redriven_seq)};
 #undef ROW
 
-#define ROW PartitionRow
-static const Column partition_columns[] = {
+#define ROW StepRow
+static const Column step_columns[] = {
 	HEAD_COLUMNS,
-	COLUMN(INT, part),
-	COLUMN(COUNT, acked_seq),
-	COLUMN(COUNT, floor_seq),
-	COLUMN(COUNT, passed_events),
-	PACE_COLUMNS,
-	NAMED("lease", COUNT, lease.id),
-	NAMED("lease_attempt", INT, lease.attempt),
-	NAMED("leased_by", INT, lease.pid),
-	NAMED("leased_at", TIME, lease.since),
-	NAMED("leased_until", TIME, lease.until),
-	NAMED("lease_through", COUNT, lease.through),
-	NAMED("lease_events", COUNT, lease.events),
-	NAMED("lease_line", WORD, lease.line),
-	NAMED("lease_barrier", BOOL, lease.barrier),
-	NAMED("lease_seqs", VALUE, lease.seqs),
-	COLUMN(COUNT, barrier_leases),
-	COLUMN(COUNT, buried_events),
-	COLUMN(COUNT, counted_seq),
-	COLUMN(COUNT, counted_events),
-	COLUMN(COUNT, lost_events),
-	COLUMN(COUNT, lost_through),
-	COLUMN(COUNT, unreported_events),
-	COLUMN(COUNT, unreported_after),
-	COLUMN(COUNT, retry_seq),
-	COLUMN(COUNT, retry_through),
-	RETRY_COLUMNS,
-	COLUMN(COUNT, waiting_seq),
-	COLUMN(COUNT, waiting_bytes),
-	COLUMN(TIME, failed_at),
-	COLUMN(INT, failed_attempts),
-	COLUMN(STRING, failed_error),
-	NAMED("held_events", COUNT, held.events),
-	NAMED("held_bytes", COUNT, held.bytes),
-	NAMED("held_keys", COUNT, held.keys),
-	NAMED("parked_keys", COUNT, held.parked_keys),
-	NAMED("parked_attempts", INT, held.parked_attempts),
-	NAMED("held_due_at", TIME, held.due_at),
-	NAMED("held_since", TIME, held.since),
-	NAMED("held_first_seq", COUNT, held.first_seq),
+	COLUMN(INT, slot),
+	COLUMN(WORD, run),
+	COLUMN(COUNT, number),
+	COLUMN(INT, kind),
+	COLUMN(BOOL, folded),
+	COLUMN(TIME, at),
+	COLUMN(INT, pid),
+	COLUMN(COUNT, lease),
+	COLUMN(TIME, until),
 	COLUMN(COUNT, missed),
-	COLUMN(TIME, stored_at)};
+	NAMED("lost_events", COUNT, tally.lost_events),
+	NAMED("buried_events", COUNT, tally.buried_events),
+	NAMED("untold_events", WORD, tally.untold_events),
+	PACE_COLUMNS(tally.pace),
+	NAMED("failed_at", TIME, tally.failed_at),
+	NAMED("error", STRING, tally.error),
+	COLUMN(STRING, worker),
+	COLUMN(VALUE, seqs),
+	COLUMN(VALUE, lines),
+	COLUMN(VALUE, tables),
+	COLUMN(VALUE, passed)};
 #undef ROW
 
 #define ROW GapRow
@@ -112,54 +88,47 @@ static const Column gap_columns[] = {
 
 #define ROW HeldRow
 static const Column held_columns[] = {HEAD_COLUMNS,
-									  COLUMN(INT, part),
-									  COLUMN(WORD, shelf),
-									  COLUMN(WORD, line),
+									  NAMED("line", WORD, order.line),
 									  COLUMN(COUNT, seq),
-									  COLUMN(INT, place),
-									  RETRY_COLUMNS,
-									  COLUMN(COUNT, diverted_by),
-									  COLUMN(BOOL, redriven),
+									  NAMED("tables", WORD, order.tables),
+									  NAMED("verdict", INT, retry.verdict),
+									  NAMED("attempts", INT, retry.attempts),
+									  NAMED("retry_at", TIME, retry.at),
+									  COLUMN(TIME, stored_at),
+									  COLUMN(COUNT, letter_bytes),
+									  COLUMN(COUNT, missed),
 									  COLUMN(COUNT, bytes),
 									  COLUMN(TIME, published_at),
 									  COLUMN(COUNT, txn),
 									  COLUMN(BOOL, last_in_txn),
+									  COLUMN(BOOL, redriven),
+									  COLUMN(BOOL, copied),
+									  COLUMN(STRING, error),
 									  COLUMN(STRING, key),
 									  COLUMN(VALUE, headers),
 									  NAMED("text_payload", VALUE, text),
-									  NAMED("bytea_payload", VALUE, binary),
-									  COLUMN(COUNT, missed)};
+									  NAMED("bytea_payload", VALUE, binary)};
 #undef ROW
 
 #define ROW LetterRow
 static const Column letter_columns[] = {
 	HEAD_COLUMNS,		   COLUMN(COUNT, number),  COLUMN(COUNT, seq),
-	COLUMN(TIME, sent_at), COLUMN(WORD, key_hash), COLUMN(VALUE, digest)};
+	COLUMN(TIME, sent_at), COLUMN(WORD, key_hash), COLUMN(VALUE, digest),
+	COLUMN(BOOL, returned)};
 #undef ROW
-
-/* The condition of the index _held_by_retry. */
-static bool
-is_first_of_line(const void *row)
-{
-	return ((const HeldRow *) row)->place != HELD_BEHIND;
-}
 
 const Table consumer_table = {0, "_consumer", "_consumer_index", 2,
 							  TABLE_OF(ConsumerRow, consumer_columns)};
-const Table partition_table = {1, "_partition", "_partition_index", 3,
-							   TABLE_OF(PartitionRow, partition_columns)};
+const Table step_table = {1, "_step", "_step_index", 3,
+						  TABLE_OF(StepRow, step_columns)};
 const Table gap_table = {2, "_gap", "_gap_index", 0,
 						 TABLE_OF(GapRow, gap_columns)};
-const Table held_table = {3,
-						  "_held",
-						  "_held_by_key",
-						  0,
-						  TABLE_OF(HeldRow, held_columns),
-						  is_first_of_line};
+const Table held_table = {3, "_held", "_held_by_key", 0,
+						  TABLE_OF(HeldRow, held_columns)};
 const Table letter_table = {4, "_letter", "_letter_by_seq", 0,
 							TABLE_OF(LetterRow, letter_columns)};
-const Table *const all_tables[] = {&consumer_table, &partition_table,
-								   &gap_table, &held_table, &letter_table};
+const Table *const all_tables[] = {&consumer_table, &step_table, &gap_table,
+								   &held_table, &letter_table};
 
 /* The start of a row of the consumer's that is not stored yet. */
 RowHead
@@ -167,13 +136,6 @@ rows_head(const Consumer *consumer)
 {
 	return (RowHead){.stream = consumer->def.stream,
 					 .consumer = consumer->def.name};
-}
-
-/* The key of the consumer's hints. */
-HintKey
-rows_hint_key(const Consumer *consumer)
-{
-	return (HintKey){MyDatabaseId, consumer->def.stream, consumer->row.run};
 }
 
 /* Store consumer->row. */
@@ -192,7 +154,7 @@ rows_store_consumer(Consumer *consumer)
 		row_fetch(&consumer->tables, &consumer_table, &old);
 	new_run = old.run != row->run;
 	ack_horizon_moving(consumer->stream, Min(old.acked_seq, row->acked_seq),
-					   new_run || row->partitions > 0);
+					   new_run || consumer->def.partitions > 0);
 	row_write(&consumer->tables, &consumer_table, row);
 	if (new_run)
 		ack_horizon_lower(consumer->stream);
@@ -211,104 +173,106 @@ rows_delete(Tables *tables, const Definition *def)
 		row_delete_all(tables, all_tables[i], def->stream, def->name);
 }
 
-/* A partition as it is at the start of a run. */
-void
-partition_blank(const Consumer *consumer, int part, PartitionRow *row)
+/* A free step of the consumer's, which is not stored. */
+StepRow
+step_blank(const Consumer *consumer, int slot)
 {
-	*row = (PartitionRow){.head = rows_head(consumer),
-						  .part = part,
-						  .acked_seq = consumer->row.acked_seq,
-						  .counted_seq = consumer->row.acked_seq};
+	return (StepRow){rows_head(consumer), slot, consumer->row.run};
 }
 
-/* A partition as it is now.  One that has no row is blank. */
-void
-partition_fetch(Consumer *consumer, int part, PartitionRow *row)
+/* The elements of a step's array, which may be 0 for none. */
+static const int64 *
+words_of(Datum array, int *count)
 {
-	partition_blank(consumer, part, row);
-	if (consumer->row.run != 0)
-		row_fetch(&consumer->tables, &partition_table, row);
+	ArrayType *whole = array ? DatumGetArrayTypeP(array) : NULL;
+
+	*count = whole ? ArrayGetNItems(ARR_NDIM(whole), ARR_DIMS(whole)) : 0;
+	return whole ? (const int64 *) ARR_DATA_PTR(whole) : NULL;
 }
 
-/* When a claim must look at the partition, whether or not it has new events. */
-Attention
-partition_attention(const PartitionRow *row)
+/* A step's events, in a new array; NULL if it has none. */
+StepEvent *
+step_events(const StepRow *step, int *count)
 {
-	Attention attention = NO_ATTENTION;
+	int line_count;
+	int table_count;
+	const int64 *seqs = words_of(step->seqs, count);
+	const int64 *lines = words_of(step->lines, &line_count);
+	const int64 *tables = words_of(step->tables, &table_count);
+	StepEvent *events;
 
-	attention.stored_at = row->stored_at;
-	if (row->lease.id != 0)
-		attention.due_at = row->lease.until;
-	else if (row->held.events > 0)
+	if ((*count = Min(*count, line_count)) == 0)
+		return NULL;
+	events = palloc(*count * sizeof(StepEvent));
+	for (int i = 0; i < *count; i++)
+		events[i] =
+			(StepEvent){seqs[i], {lines[i], i < table_count ? tables[i] : 0}};
+	return events;
+}
+
+/* An array of one field of each event, or 0 if that would have only zeroes. */
+static Datum
+array_of(const StepEvent *events, int count, size_t offset, bool if_zeroes)
+{
+	Datum words[MAX_STEP_EVENTS];
+	bool any = if_zeroes && count > 0;
+
+	for (int i = 0; i < count; i++)
 	{
-		attention.held_since = row->held.since;
-		attention.held_first_seq = row->held.first_seq;
-		if (row->held.due_at != 0)
-			attention.due_at = row->held.due_at;
-		if (row->held.parked_keys > 0)
-			attention.parked_attempts = row->held.parked_attempts;
+		int64 word = *(const int64 *) ((const char *) &events[i] + offset);
+
+		any |= word != 0;
+		words[i] = Int64GetDatum(word);
 	}
-	if (row->unreported_events > 0 || row->retry_seq > row->acked_seq ||
-		(row->missed > 0 && row->lease.id == 0))
-		attention.due_at = DT_NOBEGIN;
-	return attention;
+	if (!any)
+		return (Datum) 0;
+	return PointerGetDatum(construct_array(words, count, INT8OID, sizeof(int64),
+										   FLOAT8PASSBYVAL, TYPALIGN_DOUBLE));
 }
 
-/* Store a partition whose lock the caller holds. */
+/* The opposite of step_events. */
 void
-partition_store(Consumer *consumer, PartitionRow *row)
+step_set_events(StepRow *step, const StepEvent *events, int count)
 {
-	PartitionRow old;
+	Assert(count <= MAX_STEP_EVENTS);
+	step->seqs = array_of(events, count, offsetof(StepEvent, seq), true);
+	step->lines =
+		array_of(events, count, offsetof(StepEvent, order.line), true);
+	step->tables =
+		array_of(events, count, offsetof(StepEvent, order.tables), false);
+}
 
-	Assert(definition_is_locked(&consumer->def, LOCK_USE, ShareLock));
-	Assert(definition_is_locked(&consumer->def, row->part, ExclusiveLock) ||
-		   definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock));
-	if (consumer->row.partitions == 0)
+/* A sum that no dump can make overflow. */
+static int64
+add_bounded(int64 sum, int64 part)
+{
+	int64 bound = MAX_SEQ / 4 - 1;
+
+	return Max(-bound, Min(bound, sum + Max(-bound, Min(bound, part))));
+}
+
+/* Add one tally to another. */
+void
+tally_add(Tally *sum, const Tally *part)
+{
+	Pace *pace = &sum->pace;
+
+	sum->lost_events = add_bounded(sum->lost_events, part->lost_events);
+	sum->buried_events = add_bounded(sum->buried_events, part->buried_events);
+	sum->untold_events = add_bounded(sum->untold_events, part->untold_events);
+	if (part->pace.last_ack_at != 0)
 	{
-		row_write(&consumer->tables, &partition_table, row);
-		return;
+		pace->drain_rate =
+			pace->drain_rate *
+				pace_decay(pace->last_ack_at, part->pace.last_ack_at) +
+			part->pace.drain_rate;
+		pace->last_ack_at = part->pace.last_ack_at;
 	}
-
-	row->stored_at = Max(row->stored_at, GetCurrentTimestamp());
-
-	/* A move over others' events alone frees nothing that a rollback needs. */
-	partition_fetch(consumer, row->part, &old);
-	ack_horizon_moving(consumer->stream,
-					   old.passed_events == row->passed_events
-						   ? PG_INT64_MAX
-						   : Max(old.acked_seq, row->floor_seq),
-					   true);
-	row_write(&consumer->tables, &partition_table, row);
-	hints_row_written(rows_hint_key(consumer), row->part,
-					  partition_attention(row));
-}
-
-/*
- * Record a loss in a partition that is about to be stored, for a claim to tell.
- */
-void
-partition_lose(Consumer *consumer, PartitionRow *row, const LossList *losses)
-{
-	for (int i = 0; i < losses->length; i++)
+	if (part->failed_at != 0)
 	{
-		const Range *range = &losses->losses[i].range;
-
-		if (row->unreported_events == 0 ||
-			range->first <= row->unreported_after)
-			row->unreported_after = range->first - 1;
-		row->unreported_events += range->count;
-		row->lost_events += range->count;
-		row->lost_through = Max(row->lost_through, range->last);
+		sum->failed_at = part->failed_at;
+		sum->error = part->error;
 	}
-	gaps_add(consumer, losses);
-}
-
-/* The event that had the partition's missed will not come, so another must. */
-void
-partition_pass_on_missed(PartitionRow *row)
-{
-	row->unreported_events += row->missed;
-	row->missed = 0;
 }
 
 /* Append a loss to a list, with the reasons and times that the stream knows. */
@@ -403,10 +367,23 @@ pace_note(Pace *pace, int64 events, TimestampTz now)
 	pace->last_ack_at = now;
 }
 
-/* Has the event failed alone, at its last attempt? */
-bool
-retry_is_exhausted(const Consumer *consumer, const Retry *retry)
+/* As much of an error as is kept.  NULL stays NULL. */
+const char *
+rows_clip_error(const char *error)
 {
-	return retry->letter_bytes > 0 &&
-		   retry->attempts >= consumer->def.max_attempts;
+	if (error == NULL)
+		return NULL;
+	return pnstrdup(error,
+					pg_mbcliplen(error, (int) strlen(error), MAX_ERROR_BYTES));
+}
+
+/*
+ * If the clock has been set back since a deadline was stored, that would last
+ * until the clock had caught up.  So its time starts again from now.
+ */
+TimestampTz
+rows_deadline(TimestampTz stored_at, TimestampTz deadline, TimestampTz now)
+{
+	return clock_is_behind(now, stored_at) ? deadline - (stored_at - now)
+										   : deadline;
 }

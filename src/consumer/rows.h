@@ -5,10 +5,15 @@
 #ifndef SR_CONSUMER_ROWS_H
 #define SR_CONSUMER_ROWS_H
 
+#include "board/order.h"
 #include "consumer/definition.h"
-#include "consumer/hints.h"
 #include "consumer/table.h"
 #include "stream/state_copy.h"
+
+/* A step that names more events is stored as several. */
+#define MAX_STEP_EVENTS 200
+
+#define MAX_ERROR_BYTES 1000
 
 /* How fast events have been acknowledged. */
 typedef struct Pace
@@ -17,21 +22,16 @@ typedef struct Pace
 	double drain_rate;		 /* as of then */
 } Pace;
 
-/* What has become of an event that failed. */
-typedef struct Retry
-{
-	int32 attempts;
-	TimestampTz at;
-	int64 letter_bytes; /* at least; 0 unless it failed alone */
-	const char *error;
-} Retry;
-
 typedef struct ConsumerRow
 {
 	RowHead head;
-	int64 run; /* see HintKey; 0 while the consumer has no stored position */
-	int32 partitions;
-	int64 acked_seq; /* if shared, no partition is behind this */
+
+	/*
+	 * A run lasts from one creation or seek to the next.  This random number
+	 * names it, and is 0 while the consumer has no stored position.
+	 */
+	int64 run;
+	int64 acked_seq; /* if shared, its steps have what is done beyond this */
 	int64 lost_events;
 	int64 counted_through; /* a seek back finds no new loss up to here */
 	TimestampTz created_at;
@@ -41,89 +41,74 @@ typedef struct ConsumerRow
 	int64 buried_events; /* in earlier runs */
 	int64 redriven_events;
 	int64 redriven_seq; /* a position in the dead-letter stream */
-
-	/*
-	 * Where the partitions were each time that their number changed: a bigint[]
-	 * of that number and as many positions, over and over.
-	 */
-	Datum earlier_layouts;
 } ConsumerRow;
 
-/* A consumer that is not shared has one, for the lease on its last delivery. */
-typedef struct PartitionRow
+/* What a step says.  The numbers are stored, and are part of a dump. */
+typedef enum StepKind
+{
+	STEP_FREE,	   /* nothing; its slot can be used again */
+	STEP_GRANT,	   /* the lease has these events too, and lasts to until */
+	STEP_EXTEND,   /* extend_lease has made the lease last to until */
+	STEP_RETURN,   /* these events are under no lease */
+	STEP_CLOSE,	   /* the same, and the lease has ended */
+	STEP_SUMMARY,  /* what a fold has kept of other steps' sums */
+	STEP_DELIVERY, /* a plain consumer was handed passed, which ends at number
+					*/
+	STEP_OLD	   /* a partition of an earlier release; see convert.c */
+} StepKind;
+
+/* What steps add up to. */
+typedef struct Tally
+{
+	int64 lost_events;
+	int64 buried_events;
+	int64 untold_events; /* lost, and for a claim to report; may be negative */
+	Pace pace;
+	TimestampTz failed_at; /* the latest failure, for the views */
+	const char *error;
+} Tally;
+
+/*
+ * One thing that has happened to a shared consumer; see ledger.c.  A plain
+ * consumer has a single step, in slot 0, for its last delivery.
+ */
+typedef struct StepRow
 {
 	RowHead head;
-	int32 part;
-	int64 acked_seq;	 /* its events up to here need the stream no longer */
-	int64 floor_seq;	 /* and so were every partition's, up to here */
-	int64 passed_events; /* acknowledged, held, buried or found lost */
-	int64 buried_events;
-	Pace pace;
+	int32 slot; /* with the head, the row's identity */
+	int64 run;
+	int64 number; /* gives the order of a run's steps */
+	int32 kind;
+	bool folded; /* a fold wrote it, so it says nothing new */
+	TimestampTz at;
+	int32 pid;
 
-	/* The stream had counted_events from the run's start to counted_seq. */
-	int64 counted_seq;
-	int64 counted_events;
-
-	/* Loss of any partition that was recorded under this one's lock. */
-	int64 lost_events;
-	int64 lost_through;
-	int64 unreported_events; /* no worker has been told of these */
-	int64 unreported_after;
+	int64 lease;
+	TimestampTz until;
+	const char *worker;
+	int64 missed; /* came with the first event of a grant */
 
 	/*
-	 * The loss that a worker was told of with the partition's next event in the
-	 * stream.  It comes with that event again, until that is acknowledged.
+	 * Arrays of bigint, with an element for each event; see step_events.  An
+	 * event with seq 0 says only that the step has changed its line.
 	 */
-	int64 missed;
+	Datum seqs;
+	Datum lines;
+	Datum tables; /* 0 if all would be zero */
 
-	/* The clock's latest reading at a write; see lease_follow_clock. */
-	TimestampTz stored_at;
+	/*
+	 * A seq_set of numbers for which the consumer no longer needs the stream:
+	 * done, copied to the hold, given up, counted as lost, unwanted or unused.
+	 */
+	Datum passed;
+	Tally tally;
+} StepRow;
 
-	/* The lease.  When it ends, only id is cleared. */
-	struct
-	{
-		int64 id;
-		int32 attempt;
-		int32 pid;
-		TimestampTz since;
-		TimestampTz until;
-		int64 through;
-		int64 events;
-		int64 line; /* 0 unless its events are from the hold */
-		bool barrier;
-		Datum seqs; /* a seq_set; a lease from release 1.0.0 has none */
-	} lease;
-
-	/* A count, so that others can tell if an open transaction has had one. */
-	int64 barrier_leases;
-
-	/* Failed events that could not be held, and so keep their place. */
-	int64 retry_seq;	 /* the one that retry describes */
-	int64 retry_through; /* those up to here come one at a time */
-	Retry retry;
-
-	/* The next event, if its key is held and the hold had no room for it. */
-	int64 waiting_seq;
-	int64 waiting_bytes; /* the room it needs, or those that kept their place */
-
-	/* The latest failure, for the views. */
-	TimestampTz failed_at;
-	int32 failed_attempts;
-	const char *failed_error;
-
-	/* The sum of its part of the hold. */
-	struct
-	{
-		int64 events;
-		int64 bytes;
-		int64 keys;
-		int64 parked_keys;
-		int32 parked_attempts; /* at least, of each parked event */
-		TimestampTz due_at;	   /* the next retry; 0: none */
-		TimestampTz since;	   /* no event is older */
-		int64 first_seq;	   /* or lower */
-	} held;
-} PartitionRow;
+typedef struct StepEvent
+{
+	int64 seq;
+	EventOrder order;
+} StepEvent;
 
 typedef struct GapRow
 {
@@ -131,26 +116,28 @@ typedef struct GapRow
 	Loss loss;
 } GapRow;
 
-/* Where a held event stands in its line. */
-typedef enum HeldPlace
-{
-	HELD_NEXT,
-	HELD_PARKED, /* next, but out of attempts */
-	HELD_BEHIND
-} HeldPlace;
-
+/*
+ * An event that a shared consumer has set aside.  Its identity is its line and
+ * its seq.  Two kinds of row stand for no event: seq 0 is the snooze of a whole
+ * key, and VERDICT_LOST marks where a key has lost missed events.
+ */
 typedef struct HeldRow
 {
 	RowHead head;
-	int32 part;
-	int64 shelf; /* its run and partition in one, for quicker indexes */
-	int64 line;	 /* the same for the events of one key; never 0 */
+	EventOrder order;
 	int64 seq;
-	int32 place;
 	Retry retry;
-	int64 diverted_by; /* the lease that passed over it, or 0 */
+	TimestampTz stored_at; /* when retry.at was chosen */
+	int64 letter_bytes;	   /* of its letter, if that is known */
+	const char *error;
 	bool redriven;
-	int64 missed; /* as in PartitionRow */
+	int64 missed; /* the loss that it comes with, until it is acknowledged */
+
+	/*
+	 * Unless it is copied, the event is still needed in the stream, the row
+	 * takes no bytes of the hold, and the last three columns are null.
+	 */
+	bool copied;
 	int64 bytes;
 	TimestampTz published_at;
 	int64 txn;
@@ -172,7 +159,8 @@ typedef struct LetterRow
 	int64 seq;	  /* of its event */
 	TimestampTz sent_at;
 	int64 key_hash;
-	Datum digest; /* SHA-256 of its key, headers and payload */
+	Datum digest;  /* SHA-256 of its key, headers and payload */
+	bool returned; /* a redrive of its key has given it back */
 } LetterRow;
 
 /* An open consumer.  Lives on the caller's stack; an error needs no close. */
@@ -185,25 +173,20 @@ typedef struct Consumer
 } Consumer;
 
 extern const Table consumer_table;
-extern const Table partition_table;
+extern const Table step_table;
 extern const Table gap_table;
 extern const Table held_table;
 extern const Table letter_table;
 extern const Table *const all_tables[TABLE_COUNT];
 
 extern RowHead rows_head(const Consumer *consumer);
-extern HintKey rows_hint_key(const Consumer *consumer);
 extern void rows_store_consumer(Consumer *consumer);
 extern void rows_delete(Tables *tables, const Definition *def);
 
-extern void partition_blank(const Consumer *consumer, int part,
-							PartitionRow *row);
-extern void partition_fetch(Consumer *consumer, int part, PartitionRow *row);
-extern Attention partition_attention(const PartitionRow *row);
-extern void partition_store(Consumer *consumer, PartitionRow *row);
-extern void partition_lose(Consumer *consumer, PartitionRow *row,
-						   const LossList *losses);
-extern void partition_pass_on_missed(PartitionRow *row);
+extern StepRow step_blank(const Consumer *consumer, int slot);
+extern StepEvent *step_events(const StepRow *step, int *count);
+extern void step_set_events(StepRow *step, const StepEvent *events, int count);
+extern void tally_add(Tally *sum, const Tally *part);
 
 extern void gaps_explain(const Consumer *consumer, const StateCopy *copy,
 						 Range lost, LossList *losses);
@@ -212,6 +195,8 @@ extern void gaps_add(Consumer *consumer, const LossList *losses);
 
 extern void pace_note(Pace *pace, int64 events, TimestampTz now);
 extern double pace_decay(TimestampTz from, TimestampTz to);
-extern bool retry_is_exhausted(const Consumer *consumer, const Retry *retry);
+extern const char *rows_clip_error(const char *error);
+extern TimestampTz rows_deadline(TimestampTz stored_at, TimestampTz deadline,
+								 TimestampTz now);
 
 #endif

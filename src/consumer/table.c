@@ -3,8 +3,8 @@
  *	  Reading and writing the consumers' tables, a column to a field.
  *
  * Positions are ordinary rows, so an ack commits, replicates and recovers with
- * the consumer's own writes.  Whoever writes a row holds the consumer's or the
- * partition's lock, so writers never meet here.
+ * the consumer's own writes.  Whoever writes a row holds one of the consumer's
+ * locks, so writers never meet here.
  *
  * No row is read through an MVCC scan.  That would take predicate locks, and
  * serializable workers would fail each other.
@@ -20,6 +20,7 @@
 #include "consumer/table.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
+#include "storage/procarray.h"
 #include "util/compat.h"
 #include "util/extension.h"
 #include "utils/builtins.h"
@@ -33,7 +34,7 @@
 #define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
 #define MAX_RATE 1e12
 
-/* Above any real number, and the sum over all partitions does not overflow. */
+/* Above any real number, and the sum of a few does not overflow. */
 #define MAX_COUNT (MAX_SEQ / 4 - 1)
 
 #define REMEMBERED_ROWS 4096
@@ -62,7 +63,7 @@ table_relid(const Table *table)
 bool
 tables_exist(void)
 {
-	static const char *const indexes[] = {"_consumer_index", "_partition_index",
+	static const char *const indexes[] = {"_consumer_index", "_step_index",
 										  "_gap_index", "_held_by_key"};
 
 	for (int i = 0; i < lengthof(indexes); i++)
@@ -273,6 +274,7 @@ read_stored(const Table *table, Relation rel, HeapTuple tuple, void *row)
 
 	/* The test has marked the xmax of a writer that failed as invalid. */
 	head->contended = (tuple->t_data->t_infomask & HEAP_XMAX_INVALID) == 0;
+	head->xmax = HeapTupleHeaderGetRawXmax(tuple->t_data);
 }
 
 /* The operator for an index column. */
@@ -389,9 +391,9 @@ row_first(Tables *tables, RowQuery query)
 	return found;
 }
 
-/* The partition that a row with a three-column identity is for, or 0. */
+/* The slot that a row with a three-column identity is for, or 0. */
 static int32
-part_of(const Table *table, const void *row)
+slot_of(const Table *table, const void *row)
 {
 	return table->identity_columns > 2 ? Field(int32, row, &table->columns[2])
 									   : 0;
@@ -406,7 +408,7 @@ remembered_tid(const Table *table, const void *row)
 							 (int) strlen(head->consumer));
 
 	hash = hash_combine(hash, murmurhash32(head->stream + table->number));
-	return &remembered[(hash + part_of(table, row)) % REMEMBERED_ROWS];
+	return &remembered[(hash + slot_of(table, row)) % REMEMBERED_ROWS];
 }
 
 /* Replace a row by the tuple, if that is a version of it. */
@@ -419,7 +421,7 @@ take_version(const Table *table, Relation rel, HeapTuple tuple, void *row)
 	read_stored(table, rel, tuple, version);
 	memcpy(&found, version, sizeof(found));
 	if (found.stream != ((RowHead *) row)->stream ||
-		part_of(table, version) != part_of(table, row) ||
+		slot_of(table, version) != slot_of(table, row) ||
 		strcmp(found.consumer, ((RowHead *) row)->consumer) != 0)
 		return false;
 	memcpy(row, version, table->row_bytes);
@@ -469,7 +471,7 @@ follow(Tables *tables, const Table *table, ItemPointerData tid,
 }
 
 /*
- * Fill in a consumer's or a partition's row, whose identity is set, as last
+ * Fill in a consumer's row or a step, whose identity is set, as last
  * committed or as this transaction has left it.  Returns false, and leaves it
  * alone, if there is none.
  */
@@ -491,6 +493,37 @@ row_fetch(Tables *tables, const Table *table, void *row)
 	}
 	*tid = ((RowHead *) row)->tid;
 	return true;
+}
+
+/* As row_fetch, but with what open transactions have made of the row. */
+bool
+row_fetch_dirty(Tables *tables, const Table *table, void *row)
+{
+	ItemPointer tid = remembered_tid(table, row);
+	SnapshotData dirty;
+
+	InitDirtySnapshot(dirty);
+	if (!follow(tables, table, *tid, &dirty, row))
+	{
+		void *found = row_first(tables, (RowQuery){table, NULL, row,
+												   table->identity_columns,
+												   true, &dirty});
+
+		if (found == NULL)
+			return false;
+		memcpy(row, found, table->row_bytes);
+		row_peek(tables, table, row);
+	}
+	*tid = ((RowHead *) row)->tid;
+	return true;
+}
+
+/* Is a row free of other transactions that are still open? */
+bool
+row_is_settled(const RowHead *head)
+{
+	return !head->contended &&
+		   (head->mine || !TransactionIdIsInProgress(head->xmin));
 }
 
 /* Replace a fetched row by what another transaction is making of it. */
@@ -519,10 +552,11 @@ static bool
 is_own_index(Relation index)
 {
 	return index->rd_rel->relam == BTREE_AM_OID &&
-		   heap_attisnull(index->rd_indextuple, Anum_pg_index_indexprs, NULL);
+		   heap_attisnull(index->rd_indextuple, Anum_pg_index_indexprs, NULL) &&
+		   heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL);
 }
 
-/* Add a stored row to the indexes.  A partial one needs the table's consent. */
+/* Add a stored row to the indexes. */
 static void
 index_row(const Table *table, Relation rel, const void *row,
 		  const Datum *values, const bool *isnull)
@@ -544,10 +578,7 @@ index_row(const Table *table, Relation rel, const void *row,
 			keys[i] = values[index->rd_index->indkey.values[i] - 1];
 			nulls[i] = isnull[index->rd_index->indkey.values[i] - 1];
 		}
-		if (index->rd_index->indisready &&
-			(heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred,
-							NULL) ||
-			 table->in_partial_index == NULL || table->in_partial_index(row)))
+		if (index->rd_index->indisready)
 			index_insert(index, keys, nulls, &tid, rel, UNIQUE_CHECK_NO, false,
 						 NULL);
 		index_close(index, RowExclusiveLock);

@@ -10,7 +10,7 @@
 #include "utils/snapshot.h"
 
 #define TABLE_COUNT 5
-#define MAX_COLUMNS 48
+#define MAX_COLUMNS 24
 
 /* The C type of a column's field, and the values that a dump may bring. */
 typedef enum ColumnKind
@@ -43,7 +43,6 @@ typedef struct Table
 	size_t row_bytes;
 	const Column *columns;
 	int column_count;
-	bool (*in_partial_index)(const void *row); /* if it has such an index */
 } Table;
 
 /* What the struct of every row begins with. */
@@ -51,8 +50,9 @@ typedef struct RowHead
 {
 	ItemPointerData tid; /* invalid until it is stored */
 	TransactionId xmin;
-	bool mine;		/* this transaction wrote it */
-	bool contended; /* another is changing it, or just has */
+	bool mine;			/* this transaction wrote it */
+	bool contended;		/* another is changing it, or just has */
+	TransactionId xmax; /* that one */
 
 	/* The first two columns. */
 	Oid stream;
@@ -105,6 +105,8 @@ extern void *row_copy(const Table *table, const void *row);
 extern void *row_first(Tables *tables, RowQuery query);
 
 extern bool row_fetch(Tables *tables, const Table *table, void *row);
+extern bool row_fetch_dirty(Tables *tables, const Table *table, void *row);
+extern bool row_is_settled(const RowHead *head);
 extern void row_peek(Tables *tables, const Table *table, void *row);
 
 extern void row_write(Tables *tables, const Table *table, void *row);

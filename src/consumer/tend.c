@@ -1,224 +1,863 @@
 /*
  * tend.c
- *	  What a partition needs that is not a new lease.
+ *	  What becomes of events that are not simply done.
  *
- * Leases and held events expire, and parked events get a way on when the
- * consumer is altered or its dead-letter stream has room.  Nothing happens at
- * that moment.  The next claim finds the partition so, and deals with it.
+ * Leases and copies expire, a held key's later events follow it into the hold,
+ * and parked events get a way on when the letters have room.  Nothing happens
+ *at that moment.  The line is queued for a chore, which a later call does.
+ *
+ * A call that only looks goes through the same code, and stops where it would
+ * first have to write.
  */
 #include "postgres.h"
 
+#include <math.h>
+
+#include "common/hashfn.h"
 #include "consumer/hold.h"
-#include "consumer/lease.h"
 #include "consumer/letter.h"
 #include "consumer/tend.h"
-#include "format/clock.h"
+#include "miscadmin.h"
+#include "stream/upkeep.h"
+#include "utils/memutils.h"
 
-/* How many of a partition's parked events one claim tries to bury. */
-#define MAX_BURIALS 64
+/* A delay is drawn from within this part of its nominal length, either way. */
+#define JITTER 0.25
 
-/* Has the partition yet to pass an event, and does the stream still have it? */
-static bool
-is_ahead(const StateCopy *copy, const PartitionRow *row, int64 seq)
+/* The events that one key has lost in a call. */
+typedef struct KeyLoss
 {
-	return seq > row->acked_seq && seq >= copy->state.hot.tail.seq;
+	Entry *first; /* NULL: none */
+	int64 events; /* with what they were to report themselves */
+	const char *key;
+} KeyLoss;
+
+/* Memory for one event's row and letter. */
+static MemoryContext
+begin_scratch(void)
+{
+	return MemoryContextSwitchTo(AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring event", ALLOCSET_DEFAULT_SIZES));
 }
 
-/* Is its next event out of attempts, and neither buried nor held? */
-bool
-tend_is_parked_in_place(const Consumer *consumer, const StateCopy *copy,
-						const PartitionRow *row)
-{
-	return is_ahead(copy, row, row->retry_seq) &&
-		   retry_is_exhausted(consumer, &row->retry);
-}
-
-/* Must its next event go to the hold, which has no room for it? */
-bool
-tend_is_waiting_for_room(const Consumer *consumer, const StateCopy *copy,
-						 const PartitionRow *row)
-{
-	return is_ahead(copy, row, row->waiting_seq) && row->held.events > 0 &&
-		   !hold_has_room(consumer, row, row->waiting_bytes);
-}
-
-/* When events that failed and kept their place may be claimed; 0: now. */
-TimestampTz
-tend_delayed_until(const StateCopy *copy, const PartitionRow *row)
-{
-	if (is_ahead(copy, row, row->retry_through) && row->retry.at > copy->now)
-		return row->retry.at;
-	return 0;
-}
-
-/* Has max_attempts been raised since one of its held events was parked? */
-static bool
-has_attempts_again(const Consumer *consumer, const PartitionRow *row)
-{
-	return row->held.parked_keys > 0 &&
-		   row->held.parked_attempts < consumer->def.max_attempts;
-}
-
-/* A list of the parked HeldRows whose letters may fit. */
-static List *
-buriable(Consumer *consumer, const PartitionRow *row)
-{
-	List *parked;
-	ListCell *cell;
-
-	if (row->held.parked_keys == 0 || !letter_may_fit(consumer, 1))
-		return NIL;
-	parked = hold_list_place(consumer, row->part, HELD_PARKED, MAX_BURIALS);
-	foreach(cell, parked)
-		if (!letter_may_fit(consumer,
-							((HeldRow *) lfirst(cell))->retry.letter_bytes))
-			parked = foreach_delete_current(parked, cell);
-	return parked;
-}
-
-/* The same question, of an event that is parked in the stream. */
-static bool
-is_buriable_in_place(const Consumer *consumer, const StateCopy *copy,
-					 const PartitionRow *row)
-{
-	return tend_is_parked_in_place(consumer, copy, row) &&
-		   letter_may_fit(consumer, row->retry.letter_bytes);
-}
-
-/*
- * Might the hold take that event?  It may have gained room, and release 1.0.0
- * parked events without one.
- */
-static bool
-is_holdable_in_place(const Consumer *consumer, const StateCopy *copy,
-					 const PartitionRow *row)
-{
-	return tend_is_parked_in_place(consumer, copy, row) &&
-		   hold_has_room(consumer, row, row->waiting_bytes);
-}
-
-/* Has the stream evicted the event that was to come with missed again? */
-static bool
-has_stray_missed(const StateCopy *copy, const PartitionRow *row)
-{
-	return row->missed > 0 &&
-		   row->acked_seq <
-			   state_position(&copy->state, copy->state.hot.tail.seq - 1);
-}
-
-/* Would tend_partition change anything? */
-bool
-tend_is_needed(Consumer *consumer, const StateCopy *copy,
-			   const PartitionRow *row)
-{
-	if (clock_is_behind(copy->now, row->stored_at))
-		return true;
-	if (row->lease.id != 0)
-		return row->lease.until <= copy->now;
-	return has_stray_missed(copy, row) ||
-		   hold_may_have_expired(consumer, row, copy->now) ||
-		   has_attempts_again(consumer, row) ||
-		   is_buriable_in_place(consumer, copy, row) ||
-		   is_holdable_in_place(consumer, copy, row) ||
-		   buriable(consumer, row) != NIL;
-}
-
-/* Let the parked events that have attempts again be claimed. */
 static void
-unpark(Consumer *consumer, PartitionRow *row, TimestampTz now)
+end_scratch(MemoryContext outer)
 {
-	RowScan scan;
-	HeldRow held;
+	MemoryContextDelete(MemoryContextSwitchTo(outer));
+}
 
-	hold_scan_place(&scan, consumer, row->part, HELD_PARKED);
-	while (row_scan_next(&scan, &held))
+/* May the call do one more chore?  One that only looks notes that it would. */
+static bool
+may_write(Work *work)
+{
+	CHECK_FOR_INTERRUPTS();
+	work->wants_to_write = true;
+	if (work->mode == WORK_LOOK || work->chores_left <= 0)
+		return false;
+	work->chores_left--;
+	return true;
+}
+
+/* The row of an entry that has one. */
+HeldRow *
+tend_row(Work *work, const Entry *entry)
+{
+	HeldRow *row =
+		hold_find(work->consumer, entry->line->indexed.id, EntrySeq(entry));
+
+	if (row == NULL)
 	{
-		if (retry_is_exhausted(consumer, &held.retry))
-			continue;
-		held.retry.at = Min(held.retry.at, now);
-		hold_update(consumer, row, &held);
+		/* Someone has changed the table by hand, so start again from it. */
+		work->board->is_loaded = false;
+		elog(ERROR, "could not find held event %lld of consumer \"%s\"",
+			 (long long) EntrySeq(entry), work->consumer->def.name);
 	}
-	row_scan_end(&scan);
-	row->held.parked_attempts = (int32) consumer->def.max_attempts;
+	return row;
 }
 
-/* Send the letters of parked events in the hold, as far as they fit. */
-static void
-bury_held(Consumer *consumer, PartitionRow *row)
+/* Get an entry's first event, from the hold or else from the stream. */
+Fetched
+tend_load(Work *work, Fetcher *fetcher, const Entry *entry, Loaded *loaded)
 {
-	ListCell *cell;
+	Fetched fetched;
 
-	foreach(cell, buriable(consumer, row))
+	if (entry->state.has_row)
+		loaded->row = *tend_row(work, entry);
+	if (entry->state.copied)
 	{
-		HeldRow *held = lfirst(cell);
-		int64 bytes = held->retry.letter_bytes;
-		StoredEvent stored;
+		hold_event(&loaded->row, &loaded->stored);
+		return FETCH_FOUND;
+	}
+	if ((fetched = intake_fetch(work, fetcher, EntrySeq(entry))) != FETCH_FOUND)
+		return fetched;
+	loaded->stored = fetcher->reader.current;
+	if (!entry->state.has_row)
+	{
+		loaded->row = hold_describe(work->consumer, &loaded->stored);
+		loaded->row.order =
+			(EventOrder){entry->line->indexed.id, entry->tables};
+	}
+	return FETCH_FOUND;
+}
 
-		hold_event(held, &stored);
-		if (letter_send(consumer, &stored, &held->retry))
+/* The entry of an event whose key is not known, or NULL.  This is slow. */
+Entry *
+tend_find(Board *board, int64 seq)
+{
+	Entry *entry = board_find_leased(board, seq);
+	dlist_iter iter;
+
+	dlist_foreach(iter, &board->lines)
+	{
+		Line *line = dlist_container(Line, in_board, iter.cur);
+
+		for (Entry *next = line_first(line);
+			 entry == NULL && next != NULL && EntrySeq(next) <= seq;
+			 next = entry_next(next))
 		{
-			hold_remove(consumer, row, list_make1(held));
-			row->buried_events++;
+			int64 member = 0;
+
+			for (int i = 0; i < next->events && member < seq; i++)
+				member = entry_seq_at(next, i, member);
+			if (member == seq && !entry_is_mark(next))
+				entry = line_find(board, line, seq);
 		}
-		else if (held->retry.letter_bytes != bytes)
-			hold_update(consumer, row, held);
+		if (entry != NULL)
+			break;
 	}
+	return entry;
+}
+
+/* Write an entry's row, which took old_bytes before.  This ends any lease. */
+void
+tend_store(Work *work, Entry *entry, HeldRow *row, int64 old_bytes)
+{
+	Line *line = entry->line;
+
+	row->stored_at = work->board->now;
+	row_write(&work->consumer->tables, &held_table, row);
+	steps_set_entry(
+		work, entry,
+		(EntryState){NULL, row->retry, row->missed, true, row->copied});
+	line->expires_at = Min(line->expires_at, hold_expiry(work->consumer, row));
+	if (row->bytes != old_bytes)
+		change_held_bytes(work->board, line, row->bytes - old_bytes);
+	line_place(work->board, line);
+}
+
+/* Remove an event.  Unless a worker has done it, another reports its missed. */
+void
+tend_finish(Work *work, Entry *entry, bool acknowledged)
+{
+	if (entry->state.has_row)
+	{
+		MemoryContext outer = begin_scratch();
+		HeldRow *row = tend_row(work, entry);
+
+		row_delete(&work->consumer->tables, &held_table, &row->head.tid);
+		change_held_bytes(work->board, entry->line, -row->bytes);
+		end_scratch(outer);
+	}
+	if (!acknowledged)
+		steps_add_untold(work, entry->state.missed);
+	steps_set_entry(work, entry, (EntryState){.gone = true});
+}
+
+/* Take an event from its lease, as if it had never been there. */
+void
+tend_return(Work *work, Entry *entry)
+{
+	EntryState state = entry->state;
+
+	state.lease = NULL;
+	state.missed =
+		state.missed > 0 && state.has_row ? tend_row(work, entry)->missed : 0;
+	steps_add_untold(work, entry->state.missed - state.missed);
+	steps_set_entry(work, entry, state);
+}
+
+/* Lower one of the board's least needs. */
+static void
+note_need(int64 *least, int64 bytes)
+{
+	*least = *least == 0 ? bytes : Min(*least, bytes);
+}
+
+/* Would the event's letter be sent?  If not, the board notes what it takes. */
+static bool
+letter_fits(Work *work, const Loaded *loaded, const char *error)
+{
+	Consumer *consumer = work->consumer;
+	int64 bytes;
+
+	if (!OidIsValid(consumer->def.dead_letter))
+		return false;
+	bytes = letter_bytes(consumer, &loaded->stored, loaded->row.retry.attempts,
+						 error);
+	if (letter_may_fit(consumer, bytes))
+		return true;
+	note_need(&work->board->stuck_letter_bytes, bytes);
+	return false;
+}
+
+/* Move an event to the dead letters.  Returns false if they cannot take it. */
+bool
+tend_bury(Work *work, Entry *entry, Loaded *loaded, const char *error)
+{
+	if (!letter_fits(work, loaded, error) ||
+		(work->mode == WORK_LOOK && !may_write(work)))
+		return false;
+	letter_send(work->consumer, &loaded->stored, loaded->row.retry.attempts,
+				error);
+	work->draft.tally.buried_events++;
+	tend_finish(work, entry, false);
+	return true;
+}
+
+/* The delay after a leased event's attempt.  It is the same whoever asks. */
+static int64
+backoff_usecs(const Consumer *consumer, const Entry *entry)
+{
+	double seconds = Min(ldexp(consumer->def.backoff_seconds,
+							   Min(entry->state.retry.attempts, 100)),
+						 consumer->def.max_backoff_seconds);
+	double chance = murmurhash32((uint32) entry->state.lease->indexed.id) /
+					(double) PG_UINT32_MAX;
+
+	return (int64) (seconds * (1 + JITTER * (2 * chance - 1)) * USECS_PER_SEC);
 }
 
 /*
- * Bury or hold the event that is parked in the stream, if either is possible.
+ * Take an event from its lease and hold it, or send its letter.  It has failed,
+ * unless the verdict is a snooze.  One that has been evicted is simply
+ * returned, and is then found to be lost.
  */
-static void
-clear_the_way(Consumer *consumer, PartitionRow *row)
+void
+tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
+		  int64 delay, const char *error)
 {
-	StateCopy copy;
-	List *events =
-		lease_read_stream(consumer, &copy, row->part,
-						  (Range){row->retry_seq, row->retry_seq, 1}, 0);
+	Consumer *consumer = work->consumer;
+	Retry retry = {verdict, entry->state.retry.attempts, failed_at};
+	MemoryContext outer;
+	Loaded loaded;
+	HeldRow *row = &loaded.row;
 
-	if (events == NIL)
+	retry.at +=
+		delay == LEASE_BACK_OFF ? backoff_usecs(consumer, entry) : delay;
+	if (verdict != VERDICT_SNOOZED)
 	{
-		row->retry_seq = 0;
-		return;
+		retry.attempts = Min(retry.attempts, 2 * MAX_ATTEMPTS) + 1;
+		work->draft.tally.failed_at = work->board->now;
+		work->draft.tally.error = error;
 	}
-	row->waiting_bytes = lease_hold_bytes(events);
-	if (letter_send(consumer, linitial(events), &row->retry))
-	{
-		row->buried_events++;
-		partition_pass_on_missed(row);
-	}
-	else if (hold_has_room(consumer, row, row->waiting_bytes))
-		hold_add(consumer, row, linitial(events),
-				 (HeldRow){.retry = row->retry, .missed = row->missed});
+
+	outer = begin_scratch();
+	if (tend_load(work, &work->fetcher, entry, &loaded) != FETCH_FOUND)
+		tend_return(work, entry);
 	else
-		return;
-	row->missed = 0;
-	row->acked_seq = row->retry_seq;
-	row->passed_events++;
-	row->retry.at = 0;
+	{
+		int64 old_bytes = row->bytes;
+
+		row->retry = retry;
+		row->missed = entry->state.missed;
+		if (verdict != VERDICT_SNOOZED)
+			row->error = error;
+		if (!retry_is_exhausted(&retry, consumer->def.max_attempts) ||
+			!tend_bury(work, entry, &loaded, error))
+		{
+			if (!row->copied && hold_event_bytes(&loaded.stored.event) <=
+									change_hold_room(work->board))
+				hold_copy(consumer, row, &loaded.stored.event);
+			tend_store(work, entry, row, old_bytes);
+		}
+	}
+	end_scratch(outer);
+
+	/* Lines that wait for room in the hold may now get this one's. */
+	work->has_no_victim = false;
+	if (work->board->stuck_hold_bytes > 0 &&
+		OidIsValid(consumer->def.dead_letter))
+		note_need(&work->board->stuck_letter_bytes, 1);
 }
 
-/* Deal with a partition whose lock the caller holds, and store it. */
-void
-tend_partition(Consumer *consumer, const StateCopy *copy, PartitionRow *row)
+/* Close the leases of a queue that have run out.  Their lines get a chore. */
+static void
+expire_leases(Work *work, Queue *queue)
 {
-	lease_follow_clock(consumer, row);
-	if (row->lease.id != 0 && row->lease.until > copy->now)
+	Queued *first;
+
+	while ((first = queue_first(queue)) && first->rank <= work->board->now)
 	{
-		partition_store(consumer, row);
+		Lease *lease = LeaseOfExpiry(first);
+		const Entry *entry =
+			dlist_head_element(Entry, in_lease, &lease->entries);
+
+		work->wants_to_write = true;
+		if (work->mode == WORK_LOOK)
+			return;
+		lease->expired_alone = lease->events == 1;
+		lease->retry_at = lease->until + backoff_usecs(work->consumer, entry);
+		steps_close_lease(work, lease, false);
+	}
+}
+
+/* A lease stays good past its time, until a claim comes here. */
+void
+tend_expire_leases(Work *work)
+{
+	Writer *own = change_own_writer(work->board);
+
+	expire_leases(work, &work->board->leases);
+	if (own != NULL)
+		expire_leases(work, &own->leases);
+}
+
+/* Fail the events that a line has under an expired lease. */
+static void
+fail_expired(Work *work, Line *line)
+{
+	Lease *lease = line->lease;
+	int64 delay = LEASE_BACK_OFF;
+	Entry *next;
+
+	if (!may_write(work))
+		return;
+	steps_close_lease(work, lease, false);
+	for (Entry *entry = line_first(line); line->leased > 0; entry = next)
+	{
+		next = entry_next(entry);
+		if (entry->state.lease == NULL)
+			continue;
+		tend_fail(work, entry,
+				  lease->expired_alone ? VERDICT_FAILED : VERDICT_SUSPECT,
+				  lease->until, delay, "lease expired");
+		delay = 0;
+	}
+}
+
+/* Remove an event that is lost, and count it. */
+static void
+lose_event(Work *work, Entry *entry, const Loss *loss, KeyLoss *lost)
+{
+	if (lost->first == NULL)
+	{
+		const Entry *first = line_first(entry->line);
+
+		lost->first = entry;
+		if (first->state.has_row || entry->state.has_row)
+			lost->key =
+				tend_row(work, first->state.has_row ? first : entry)->key;
+	}
+	lost->events += 1 + entry->state.missed;
+	work->draft.tally.lost_events++;
+	loss_add(&work->draft.losses, loss);
+	tend_finish(work, entry, true);
+}
+
+/*
+ * Have the next claim report what a key has lost.  If gaps are errors, leave a
+ * mark in their place instead, at which the key stops.
+ */
+static void
+report_key_loss(Work *work, Line *line, const KeyLoss *lost)
+{
+	Entry *mark = lost->first;
+	HeldRow row;
+
+	if (mark == NULL)
+		return;
+	if (work->consumer->def.skip_gaps || line->indexed.id < 0)
+	{
+		steps_add_untold(work, lost->events);
 		return;
 	}
-	if (row->lease.id != 0)
-		lease_expire(consumer, row);
-	if (has_stray_missed(copy, row))
-		partition_pass_on_missed(row);
-	if (hold_may_have_expired(consumer, row, copy->now))
-		hold_expire(consumer, row, copy->now);
-	if (has_attempts_again(consumer, row))
-		unpark(consumer, row, copy->now);
-	bury_held(consumer, row);
-	if (is_buriable_in_place(consumer, copy, row) ||
-		is_holdable_in_place(consumer, copy, row))
-		clear_the_way(consumer, row);
-	partition_store(consumer, row);
+	row = (HeldRow){rows_head(work->consumer),
+					{line->indexed.id, mark->tables},
+					EntrySeq(mark),
+					{VERDICT_LOST},
+					.key = lost->key};
+	for (Entry *entry = line_first(line);
+		 entry != NULL && EntrySeq(entry) < EntrySeq(lost->first);
+		 entry = entry_next(entry))
+		mark = entry->state.retry.verdict == VERDICT_LOST ? entry : lost->first;
+	if (mark != lost->first)
+		row = *tend_row(work, mark);
+	row.missed += lost->events;
+	tend_store(work, mark, &row, 0);
+}
+
+/* Lose a line's copies that are too old.  One that a worker has is not lost. */
+void
+tend_expire_copies(Work *work, Line *line)
+{
+	Board *board = work->board;
+	TimestampTz earliest = DT_NOEND;
+	KeyLoss lost = {0};
+	Entry *next;
+
+	if (line->expires_at > board->now)
+		return;
+	for (Entry *entry = line->held_bytes > 0 ? line_first(line) : NULL; entry;
+		 entry = next)
+	{
+		MemoryContext outer;
+		const HeldRow *row;
+		TimestampTz expiry;
+		bool redriven;
+		Loss loss;
+
+		next = entry_next(entry);
+		if (!entry->state.copied || entry->state.lease != NULL)
+			continue;
+		outer = begin_scratch();
+		row = tend_row(work, entry);
+		expiry = hold_expiry(work->consumer, row);
+		loss = hold_loss(work->consumer, row, board->now);
+		redriven = row->redriven;
+		end_scratch(outer);
+
+		if (expiry > board->now || !may_write(work))
+			earliest = Min(earliest, expiry);
+
+		/* A redriven event may be younger than those that follow it. */
+		if (earliest <= board->now || (expiry > board->now && !redriven))
+			break;
+		entry = entry_split(board, entry);
+		next = entry_next(entry);
+		if (expiry <= board->now)
+			lose_event(work, entry, &loss, &lost);
+	}
+	report_key_loss(work, line, &lost);
+	line->expires_at = earliest;
+	line_place(board, line);
+}
+
+/* The first of a failing line's copies that no worker has, or NULL. */
+static Entry *
+first_to_give_up(Line *line)
+{
+	Entry *entry = line_first(line);
+
+	if (line->held_bytes == 0 || line_has_barriers(line) || entry == NULL ||
+		!retry_is_failing(&entry->state.retry))
+		return NULL;
+	while (entry != NULL &&
+		   (entry->state.lease != NULL || !entry->state.copied))
+		entry = entry_next(entry);
+	return entry;
+}
+
+/* The oldest such copy of the failing line that holds most, or NULL. */
+static Entry *
+choose_victim(Work *work)
+{
+	const Writer *own = change_own_writer(work->board);
+	Line *victim = work->victim;
+	dlist_iter iter;
+
+	if (victim != NULL && victim->held_bytes >= work->runner_up_bytes &&
+		first_to_give_up(victim) != NULL)
+		return first_to_give_up(victim);
+	if (work->has_no_victim)
+		return NULL;
+
+	victim = NULL;
+	work->runner_up_bytes = 0;
+	dlist_foreach(iter, &work->board->lines)
+	{
+		Line *line = dlist_container(Line, in_board, iter.cur);
+
+		if (line->held_bytes <= work->runner_up_bytes ||
+			line_is_foreign(line, own) || first_to_give_up(line) == NULL)
+			continue;
+		if (victim == NULL || line->held_bytes > victim->held_bytes)
+		{
+			work->runner_up_bytes = victim ? victim->held_bytes : 0;
+			victim = line;
+		}
+		else
+			work->runner_up_bytes = line->held_bytes;
+	}
+	work->victim = victim;
+	work->has_no_victim = victim == NULL;
+	return victim ? first_to_give_up(victim) : NULL;
+}
+
+/* The key has failed as a whole, so its next event waits as its last would
+ * have. */
+static void
+pass_on_failure(Work *work, Line *line, const HeldRow *failed)
+{
+	Entry *next = line_first(line);
+	Loaded loaded;
+
+	if (next == NULL || next->state.lease != NULL || line_is_held(line) ||
+		tend_load(work, &work->fetcher, next, &loaded) != FETCH_FOUND)
+		return;
+	loaded.row.retry = (Retry){VERDICT_SUSPECT, 0, failed->retry.at};
+	loaded.row.error = failed->error;
+	tend_store(work, entry_split(work->board, next), &loaded.row,
+			   loaded.row.bytes);
+}
+
+/* Send one held event of a failing key to the dead letters, to make room. */
+static bool
+give_up_one(Work *work)
+{
+	Entry *entry;
+	const HeldRow *first;
+	Loaded loaded;
+
+	if (!OidIsValid(work->consumer->def.dead_letter) ||
+		(entry = choose_victim(work)) == NULL)
+		return false;
+	first = tend_row(work, line_first(entry->line));
+	entry = entry_split(work->board, entry);
+	tend_load(work, &work->fetcher, entry, &loaded);
+	if (!tend_bury(work, entry, &loaded, first->error))
+	{
+		work->victim = NULL;
+		work->has_no_victim = true;
+		return false;
+	}
+	pass_on_failure(work, entry->line, first);
+	return true;
+}
+
+/* Copy the first event of an entry into the hold.  False if that cannot be. */
+static bool
+hold_entry(Work *work, Entry *entry)
+{
+	Board *board = work->board;
+	Loaded loaded;
+
+	for (;;)
+	{
+		Fetched fetched = tend_load(work, &work->fetcher, entry, &loaded);
+		int64 bytes;
+
+		if (fetched == FETCH_UNWANTED && may_write(work))
+		{
+			tend_finish(work, entry, false);
+			return true;
+		}
+		if (fetched != FETCH_FOUND)
+			return false;
+		bytes = hold_event_bytes(&loaded.stored.event);
+		if (bytes <= change_hold_room(board))
+			break;
+		if (bytes > board->rules.hold_limit)
+			return false;
+
+		/* This may fetch other events, and give this one a row. */
+		while (bytes > change_hold_room(board))
+			if (!give_up_one(work))
+			{
+				note_need(&board->stuck_hold_bytes, bytes);
+				return false;
+			}
+	}
+	if (!may_write(work))
+		return false;
+	hold_copy(work->consumer, &loaded.row, &loaded.stored.event);
+	tend_store(work, entry, &loaded.row, 0);
+	return true;
+}
+
+/* Copy a held line's events into the hold.  False if some have to stay out. */
+static bool
+hold_line(Work *work, Line *line)
+{
+	int64 waiting = line->waiting_in_stream;
+	Entry *entry = NULL;
+	dlist_iter iter;
+
+	/* They are at the end, behind any number of copies. */
+	dlist_reverse_foreach(iter, &line->entries)
+	{
+		if (waiting == 0)
+			break;
+		entry = dlist_container(Entry, in_line, iter.cur);
+		waiting -= entry_waits_in_stream(entry) ? entry->events : 0;
+	}
+	while (entry != NULL && line_is_held(line) && work->chores_left > 0)
+	{
+		MemoryContext outer;
+		bool held;
+
+		entry = entry_split(work->board, entry);
+		outer = begin_scratch();
+		held = hold_entry(work, entry);
+		end_scratch(outer);
+		if (!held)
+			return false;
+		if (entry->state.gone)
+			break;
+		while (entry != NULL && !entry_waits_in_stream(entry))
+			entry = entry_next(entry);
+	}
+	return true;
+}
+
+/* Remove a line's first entry if that is a mark which is over, or is parked. */
+static bool
+clear_first(Work *work, Line *line, bool *stuck)
+{
+	Entry *first = line_first(line);
+	const Retry *retry = first ? &first->state.retry : NULL;
+	MemoryContext outer;
+	Loaded loaded;
+
+	if (first == NULL || first->state.lease != NULL)
+		return false;
+	if (entry_is_mark(first))
+	{
+		if ((retry->verdict == VERDICT_LOST ? !work->consumer->def.skip_gaps
+											: retry->at > work->board->now) ||
+			!may_write(work))
+			return false;
+		tend_finish(work, first, false);
+		return true;
+	}
+	if (!retry_is_exhausted(retry, work->consumer->def.max_attempts) ||
+		work->chores_left <= 0)
+		return false;
+	outer = begin_scratch();
+	*stuck = !OidIsValid(work->consumer->def.dead_letter) ||
+			 tend_load(work, &work->fetcher, first, &loaded) != FETCH_FOUND ||
+			 !tend_bury(work, first, &loaded, loaded.row.error);
+	end_scratch(outer);
+	work->chores_left -= !*stuck;
+	return !*stuck;
+}
+
+/* Do a line's chores, unless another transaction has it. */
+void
+tend_line(Work *work, Line *line)
+{
+	bool stuck = false;
+
+	if (line_is_foreign(line, change_own_writer(work->board)))
+		return;
+	if (line->leased > 0 && line->lease->closers > 0)
+		fail_expired(work, line);
+	tend_expire_copies(work, line);
+	while (clear_first(work, line, &stuck))
+		;
+	if (line_is_held(line) && !hold_line(work, line))
+		stuck = true;
+	line->is_stuck = stuck && work->chores_left > 0 &&
+					 !(work->mode == WORK_LOOK && work->wants_to_write);
+	line_place(work->board, line);
+}
+
+/* Do the chores that are due, within a budget.  Returns whether there was any.
+ */
+bool
+tend_chores(Work *work, int budget)
+{
+	Board *board = work->board;
+	Queued *first;
+
+	if ((board->stuck_hold_bytes > 0 &&
+		 board->stuck_hold_bytes <= change_hold_room(board)) ||
+		(board->stuck_letter_bytes > 0 &&
+		 letter_may_fit(work->consumer, board->stuck_letter_bytes)))
+		board_unstick(board);
+
+	work->chores_left = budget;
+	while (work->chores_left > 0 && (first = queue_first(&board->chores)) &&
+		   first->rank <= board->now &&
+		   !(work->mode == WORK_LOOK && work->wants_to_write))
+	{
+		/* It is queued again when the other transaction ends. */
+		if (line_is_foreign(LineOfChore(first), change_own_writer(board)))
+			queue_put(NULL, first, 0, 0);
+		else
+			tend_line(work, LineOfChore(first));
+		CHECK_FOR_INTERRUPTS();
+	}
+	return work->chores_left < budget;
+}
+
+/* Lose an event of a held key that the stream has evicted. */
+static void
+lose_evicted(Work *work, Entry *entry, KeyLoss *lost)
+{
+	int64 seq = EntrySeq(entry);
+	LossList losses;
+
+	losses.length = 0;
+	if (lost->first == NULL)
+		upkeep_stream(work->consumer->stream, true);
+	gaps_explain(work->consumer, &work->copy, (Range){seq, seq, 1}, &losses);
+	if (losses.length == 0)
+		losses.losses[0] = (Loss){{seq, seq, 1}, LOSS_RESTORE};
+	lose_event(work, entry, &losses.losses[0], lost);
+}
+
+/*
+ * Take a line's evicted events off the board.  A held key's are its own loss.
+ * Any others are simply forgotten, and the ledger then finds them.  Adds those
+ * that have to stay for now to kept.
+ */
+static void
+prune_line(Work *work, Line *line, int64 tail, Runs *kept)
+{
+	Board *board = work->board;
+	bool is_held = line_is_held(line);
+	bool is_foreign = line_is_foreign(line, change_own_writer(board));
+	KeyLoss lost = {0};
+	Entry *next;
+
+	for (Entry *entry = line_first(line); entry != NULL; entry = next)
+	{
+		next = entry_next(entry);
+		if (!entry_waits_in_stream(entry))
+			continue;
+		if (EntrySeq(entry) >= tail)
+		{
+			board->lowest_waiting = Min(board->lowest_waiting, EntrySeq(entry));
+			break;
+		}
+		if (entry->last_seq >= tail ||
+			(is_held && !is_foreign && work->mode != WORK_LOOK &&
+			 work->chores_left > 0))
+			entry = entry_split(board, entry);
+		next = entry_next(entry);
+
+		if (!is_foreign && !is_held && !entry->state.has_row &&
+			(entry->writer == NULL || work->mode != WORK_LOOK))
+		{
+			/* If this transaction has returned it, a rollback needs it. */
+			if (entry->writer != NULL)
+				change_entry(board, entry, (EntryState){.gone = true});
+			else
+			{
+				entry_apply(board, entry, &(EntryState){.gone = true});
+				entry_tidy(board, entry);
+			}
+			board->may_have_loss = true;
+		}
+		else if (!is_foreign && may_write(work))
+			lose_evicted(work, entry, &lost);
+		else
+		{
+			runs_add(kept, EntrySeq(entry), entry->last_seq);
+			board->lowest_waiting = Min(board->lowest_waiting, EntrySeq(entry));
+		}
+	}
+	report_key_loss(work, line, &lost);
+	line_place(board, line);
+}
+
+/* Take the evicted events off the board.  Returns those that have to stay. */
+static Runs
+prune(Work *work, int64 tail)
+{
+	Board *board = work->board;
+	Runs kept = {0};
+	dlist_mutable_iter iter;
+
+	if (board->lowest_waiting >= tail)
+		return kept;
+
+	/* An error must not leave the board with a bound that is too high. */
+	board->is_loaded = false;
+	board->lowest_waiting = PG_INT64_MAX;
+	work->chores_left = MANY_CHORES;
+	work->victim = NULL;
+	dlist_foreach_modify(iter, &board->lines)
+	{
+		Line *line = dlist_container(Line, in_board, iter.cur);
+
+		if (line->waiting_in_stream > 0)
+			prune_line(work, line, tail, &kept);
+	}
+	board->is_loaded = !work->is_transient;
+	return kept;
+}
+
+/* Count what held keys have lost in the stream, and leave any other loss. */
+void
+tend_prune(Work *work)
+{
+	prune(work, work->copy.state.hot.tail.seq);
+}
+
+/* Is there a step that records a gap, and has yet to commit? */
+static bool
+is_skipping_gap(const Ledger *ledger)
+{
+	ListCell *cell;
+
+	foreach(cell, ledger->in_flight)
+		if (ledger_step_skips_gap(lfirst(cell)))
+			return true;
+	foreach(cell, ledger->slots)
+		if (((StepRow *) lfirst(cell))->head.mine &&
+			ledger_step_skips_gap(lfirst(cell)))
+			return true;
+	return false;
+}
+
+/* Write a step for a loss, and for nothing else; see ledger_step_skips_gap. */
+static void
+record_loss(Work *work, const Shortfall *loss)
+{
+	Draft *draft = &work->draft;
+
+	/* A call that opened the stream before a trim must see it from now on. */
+	upkeep_stream(work->consumer->stream, true);
+	runs_add_all(&draft->passed, &loss->holes);
+	draft->tally.lost_events = loss->range.count;
+	draft->losses = loss->parts;
+	steps_add_untold(work, loss->range.count);
+	steps_write(work);
+}
+
+/*
+ * Find the events that the consumer has lost whose keys it does not know: among
+ * those that it has read, and with_gap in a gap at which reading has stopped.
+ * Reading goes on past that gap, unless there is a loss that is not recorded.
+ */
+Range
+tend_find_loss(Work *work, bool with_gap, bool to_record)
+{
+	Board *board = work->board;
+	const int64 *tail = &work->copy.state.hot.tail.seq;
+	Excuses excuses = {true, to_record || work->consumer->def.skip_gaps, true};
+	int64 pruned_before;
+	int64 through;
+	Shortfall loss;
+	Ledger ledger;
+
+	do
+	{
+		Runs kept = prune(work, pruned_before = *tail);
+
+		if (!board->may_have_loss && !with_gap)
+			return (Range){0};
+		if (work->mode != WORK_LOOK)
+			steps_write(work);
+		for (Skipped *run = board->skipped; run != NULL; run = run->next)
+			runs_add(&kept, run->first, run->last);
+		ledger_load(work->consumer, NULL, &ledger);
+		runs_add_all(&ledger.passed, &kept);
+		runs_sort(&ledger.passed);
+		through = Max(board->read_through, with_gap ? board->gap_through : 0);
+		through = Max(through, Min(*tail - 1, copy_last_seq(&work->copy)));
+		ledger_find_loss(work->consumer, &ledger, &work->copy, through, excuses,
+						 &loss);
+	} while (*tail != pruned_before && board->lowest_waiting < *tail);
+
+	if (loss.range.count > 0 && !to_record)
+		return loss.range;
+	board->may_have_loss = loss.range.count > 0 || is_skipping_gap(&ledger);
+	if (loss.range.count > 0)
+		record_loss(work, &loss);
+	for (int i = 0; loss.range.count == 0 && i < loss.holes.count; i++)
+		intake_skip(board, loss.holes.runs[i].first, loss.holes.runs[i].last);
+	board->read_through = through;
+	return loss.range;
 }

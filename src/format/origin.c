@@ -15,33 +15,46 @@
 
 #include "format/origin.h"
 
-#define OPENING(name) "{\"op\":\"" name "\","
+#define OP_TEXTS(name) \
+	{ \
+		name, "{\"op\":\"" name "\"," \
+	}
 
-static const char *const openings[OP_UNKNOWN + 1] = {
-	[OP_PUBLISHED] = "",
-	[OP_UNKNOWN] = "",
-	[OP_INSERT] = OPENING("INSERT"),
-	[OP_UPDATE] = OPENING("UPDATE"),
-	[OP_DELETE] = OPENING("DELETE"),
-	[OP_READ] = OPENING("READ"),
-	[OP_TRUNCATE] = OPENING("TRUNCATE"),
-	[OP_ALTER] = OPENING("ALTER"),
-	[OP_DROP] = OPENING("DROP"),
-	[OP_BACKFILL_START] = OPENING("BACKFILL_START"),
-	[OP_BACKFILL_END] = OPENING("BACKFILL_END")};
+static const struct
+{
+	const char *name;
+	const char *opening;
+} ops[OP_UNKNOWN + 1] = {[OP_PUBLISHED] = {"", ""},
+						 [OP_UNKNOWN] = {"", ""},
+						 [OP_INSERT] = OP_TEXTS("INSERT"),
+						 [OP_UPDATE] = OP_TEXTS("UPDATE"),
+						 [OP_DELETE] = OP_TEXTS("DELETE"),
+						 [OP_READ] = OP_TEXTS("READ"),
+						 [OP_TRUNCATE] = OP_TEXTS("TRUNCATE"),
+						 [OP_ALTER] = OP_TEXTS("ALTER"),
+						 [OP_DROP] = OP_TEXTS("DROP"),
+						 [OP_BACKFILL_START] = OP_TEXTS("BACKFILL_START"),
+						 [OP_BACKFILL_END] = OP_TEXTS("BACKFILL_END")};
+
+/* What payloads call an operation. */
+const char *
+origin_op_name(EventOp op)
+{
+	return ops[op].name;
+}
 
 /* The part of a head that comes before the table. */
 const char *
 origin_opening(EventOp op)
 {
-	return openings[op];
+	return ops[op].opening;
 }
 
 /* The members "schema" and "table" of an event's head, or nothing. */
 const char *
 origin_table(const Event *event, uint32 *bytes)
 {
-	uint32 start = Min(strlen(openings[event->op]), event->head_bytes);
+	uint32 start = Min(strlen(ops[event->op].opening), event->head_bytes);
 
 	*bytes = event->head_bytes - start;
 	return event->payload + start;
@@ -74,6 +87,50 @@ skip_rest_of_string(const char **p, const char *end)
 	return false;
 }
 
+/* Move past the members "schema" and "table", if they are there. */
+static bool
+skip_table(const char **p, const char *end)
+{
+	return skip_text(p, end, "\"schema\":\"") && skip_rest_of_string(p, end) &&
+		   skip_text(p, end, ",\"table\":\"") && skip_rest_of_string(p, end);
+}
+
+/* If the event is an ALTER with that text after its head, where that ends. */
+static const char *
+after_alter_member(const Event *event, const char *text)
+{
+	const char *p = event->payload + event->head_bytes;
+
+	if (event->op == OP_ALTER &&
+		skip_text(&p, event->payload + event->payload_bytes, text))
+		return p;
+	return NULL;
+}
+
+/* Is it an ALTER whose command did nothing to the table but add columns? */
+bool
+origin_only_adds_columns(const Event *event)
+{
+	return after_alter_member(event, ALTER_ONLY_ADDS_COLUMNS) != NULL;
+}
+
+/*
+ * For an ALTER that renamed or moved its table, the old name in the form that
+ * origin_table returns.  NULL for any other event.
+ */
+const char *
+origin_old_table(const Event *event, uint32 *bytes)
+{
+	const char *start = after_alter_member(event, ALTER_RENAMED_FROM);
+	const char *p = start;
+
+	*bytes = 0;
+	if (start == NULL || !skip_table(&p, event->payload + event->payload_bytes))
+		return NULL;
+	*bytes = (uint32) (p - start);
+	return start;
+}
+
 /*
  * Set op and head_bytes for an event that is known to be capture's, but has
  * travelled as text, perhaps into another encoding.  Returns false, and leaves
@@ -86,11 +143,9 @@ origin_read_head(Event *event)
 	const char *end = p + Min(event->payload_bytes, MAX_HEAD_BYTES);
 	EventOp op = OP_INSERT;
 
-	while (op < OP_UNKNOWN && !skip_text(&p, end, openings[op]))
+	while (op < OP_UNKNOWN && !skip_text(&p, end, ops[op].opening))
 		op++;
-	if (op == OP_UNKNOWN || !skip_text(&p, end, "\"schema\":\"") ||
-		!skip_rest_of_string(&p, end) || !skip_text(&p, end, ",\"table\":\"") ||
-		!skip_rest_of_string(&p, end) ||
+	if (op == OP_UNKNOWN || !skip_table(&p, end) ||
 		event->erased != (p == event->payload + event->payload_bytes))
 		return false;
 	event->op = op;

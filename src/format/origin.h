@@ -7,8 +7,15 @@
 
 #include "format/event.h"
 
+/* An ALTER may have one of these directly after its head. */
+#define ALTER_ONLY_ADDS_COLUMNS ",\"only_adds_columns\":true"
+#define ALTER_RENAMED_FROM ",\"renamed_from\":{"
+
+extern const char *origin_op_name(EventOp op);
 extern const char *origin_opening(EventOp op);
 extern const char *origin_table(const Event *event, uint32 *bytes);
+extern const char *origin_old_table(const Event *event, uint32 *bytes);
+extern bool origin_only_adds_columns(const Event *event);
 extern bool origin_read_head(Event *event);
 extern void origin_guess_for_old_event(Event *event);
 extern bool origin_is_lookalike(const Event *event);

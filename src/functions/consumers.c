@@ -1,26 +1,18 @@
 /*
  * consumers.c
- *	  The SQL functions for consumers.
+ *	  The SQL functions that manage consumers, and those for plain ones.
  */
 #include "postgres.h"
 
-#include "consumer/claim.h"
-#include "consumer/lease.h"
 #include "consumer/manage.h"
 #include "consumer/plain.h"
-#include "consumer/repair.h"
+#include "consumer/selection.h"
+#include "functions/consumer_call.h"
 #include "functions/early_stop.h"
-#include "read/partition.h"
 #include "util/compat.h"
 #include "value/event_rows.h"
+#include "value/headers.h"
 #include "value/label.h"
-
-#define DEFAULT_CLAIM_EVENTS 100
-#define DEFAULT_LEASE_SECONDS 30
-#define MIN_LEASE_SECONDS 0.001
-
-/* lease and attempt come before an event's columns. */
-#define LEASE_COLUMNS 2
 
 PG_FUNCTION_INFO_V1(sr_create_consumer);
 PG_FUNCTION_INFO_V1(sr_alter_consumer);
@@ -29,22 +21,6 @@ PG_FUNCTION_INFO_V1(sr_seek);
 PG_FUNCTION_INFO_V1(sr_skip_gap);
 PG_FUNCTION_INFO_V1(sr_consume);
 PG_FUNCTION_INFO_V1(sr_ack);
-PG_FUNCTION_INFO_V1(sr_claim);
-PG_FUNCTION_INFO_V1(sr_ack_lease);
-PG_FUNCTION_INFO_V1(sr_nack);
-PG_FUNCTION_INFO_V1(sr_release);
-PG_FUNCTION_INFO_V1(sr_extend_lease);
-PG_FUNCTION_INFO_V1(sr_retry_now);
-PG_FUNCTION_INFO_V1(sr_skip_event);
-PG_FUNCTION_INFO_V1(sr_redrive);
-PG_FUNCTION_INFO_V1(sr_partition_of);
-
-/* The stream and consumer that the first two arguments name. */
-typedef struct Call
-{
-	Stream stream;
-	Consumer consumer;
-} Call;
 
 /* Where create_consumer and alter_consumer have the arguments that differ. */
 typedef struct OptionArguments
@@ -55,32 +31,6 @@ typedef struct OptionArguments
 	int max_attempts; /* followed by dead_letter */
 	int paused; /* followed by the backoffs, hold_bytes and the handler's two */
 } OptionArguments;
-
-/* The rows of a claim, which begin with its lease. */
-typedef struct ClaimRows
-{
-	EventRows rows;
-	Lease lease;
-	EventSink emit;
-} ClaimRows;
-
-/* Open the stream and the consumer. */
-static void
-begin_call(Call *call, FunctionCallInfo fcinfo, ConsumerUse use)
-{
-	arg_stream(fcinfo, &call->stream, STREAM_READ);
-	consumer_open(&call->consumer, &call->stream,
-				  arg_text(fcinfo, 1, "consumer"), use, false);
-}
-
-/* Undo begin_call.  Returns what a function that returns void should. */
-static Datum
-end_call(Call *call)
-{
-	consumer_close(&call->consumer);
-	stream_close(&call->stream);
-	return (Datum) 0;
-}
 
 /* Add a bigint argument to settings, unless it is null. */
 static void
@@ -107,7 +57,6 @@ read_options(FunctionCallInfo fcinfo, OptionArguments at)
 {
 	int on_gap = arg_choice(fcinfo, at.on_gap, "on_gap", "error", "skip");
 	ConsumerOptions options = {
-		.partitions = !PG_ARGISNULL(at.partitions),
 		.backoff = !PG_ARGISNULL(at.paused + 1),
 		.max_backoff = !PG_ARGISNULL(at.paused + 2),
 		.owner = arg_text_or_null(fcinfo, at.owner),
@@ -141,6 +90,24 @@ read_start_at(FunctionCallInfo fcinfo, int arg)
 						 .start = {START_OLDEST, 0}};
 }
 
+/* The arguments headers, tables and ops, which older releases' SQL lacks. */
+static char *
+read_filter(FunctionCallInfo fcinfo, const char *stream, int arg)
+{
+	List *tables = NIL;
+	List *ops = NIL;
+
+	if (arg >= PG_NARGS())
+		return NULL;
+	if (!PG_ARGISNULL(arg + 1))
+		tables = label_names(stream, (Value){PG_GETARG_DATUM(arg + 1), TEXTOID},
+							 "tables");
+	if (!PG_ARGISNULL(arg + 2))
+		ops = label_names(
+			stream, (Value){PG_GETARG_DATUM(arg + 2), TEXTARRAYOID}, "ops");
+	return selection_compose(headers_wanted(stream, fcinfo, arg), tables, ops);
+}
+
 Datum
 sr_create_consumer(PG_FUNCTION_ARGS)
 {
@@ -153,6 +120,7 @@ sr_create_consumer(PG_FUNCTION_ARGS)
 											   .paused = 9});
 
 	arg_stream(fcinfo, &stream, STREAM_READ);
+	options.filter = read_filter(fcinfo, stream.name, 15);
 	manage_create(&stream, arg_new_name(fcinfo, 1, "consumer"),
 				  read_start_at(fcinfo, 2), &options, arg_flag(fcinfo, 4));
 	stream_close(&stream);
@@ -170,7 +138,7 @@ sr_alter_consumer(PG_FUNCTION_ARGS)
 											   .partitions = 6,
 											   .paused = 7});
 
-	begin_call(&call, fcinfo, options.partitions ? USE_MANAGE : USE_ALTER);
+	begin_call(&call, fcinfo, USE_ALTER);
 	manage_alter(&call.consumer, &options);
 	return end_call(&call);
 }
@@ -225,6 +193,7 @@ sr_skip_gap(PG_FUNCTION_ARGS)
 	int64 lost;
 
 	begin_call(&call, fcinfo, USE_REPAIR);
+	plain_pass_to_next(&call.consumer);
 	lost = manage_skip_gap(&call.consumer);
 	end_call(&call);
 	PG_RETURN_INT64(lost);
@@ -265,152 +234,4 @@ sr_ack(PG_FUNCTION_ARGS)
 	if (!PG_ARGISNULL(2))
 		plain_ack(&call.consumer, PG_GETARG_INT64(2));
 	return end_call(&call);
-}
-
-/* The argument lease_seconds. */
-static int64
-lease_usecs(FunctionCallInfo fcinfo)
-{
-	return arg_usecs(fcinfo, 3, "lease_seconds", MIN_LEASE_SECONDS,
-					 DEFAULT_LEASE_SECONDS);
-}
-
-/* The EventSink of ClaimRows. */
-static void
-emit_claimed(void *sink, const StoredEvent *stored, int64 missed)
-{
-	ClaimRows *claim = sink;
-
-	result_int64(&claim->rows.result, claim->lease.id);
-	result_add(&claim->rows.result, Int32GetDatum(claim->lease.attempt), true);
-	claim->emit(&claim->rows, stored, missed);
-}
-
-Datum
-sr_claim(PG_FUNCTION_ARGS)
-{
-	Call call;
-	ClaimRows claim;
-	int64 limit = early_stop_claim_limit(fcinfo, LEASE_COLUMNS);
-	Delivery delivery = {
-		.max_events = arg_limit(fcinfo, 2, "max_events", DEFAULT_CLAIM_EVENTS),
-		.max_bytes = DEFAULT_READ_BYTES};
-
-	delivery.max_events = Min(delivery.max_events, limit);
-	begin_call(&call, fcinfo, USE_LEASE);
-	rows_begin(&claim.rows, fcinfo, &call.stream, LEASE_COLUMNS, &delivery);
-	claim.emit = delivery.emit;
-	delivery.emit = emit_claimed;
-	delivery.sink = &claim;
-	claim_events(&call.consumer, lease_usecs(fcinfo), &claim.lease, &delivery);
-	return end_call(&call);
-}
-
-/*
- * A client passes a NULL lease after an empty claim, and that does nothing.  It
- * passes a NULL seq as the max() of no events, which acknowledges none.
- */
-Datum
-sr_ack_lease(PG_FUNCTION_ARGS)
-{
-	int64 seq = PG_ARGISNULL(3) ? 0 : PG_GETARG_INT64(3);
-	Call call;
-
-	begin_call(&call, fcinfo, USE_LEASE);
-	if (!PG_ARGISNULL(2))
-		lease_ack(&call.consumer, PG_GETARG_INT64(2),
-				  seq == PG_INT64_MAX ? NULL : &seq);
-	return end_call(&call);
-}
-
-Datum
-sr_nack(PG_FUNCTION_ARGS)
-{
-	int64 usecs = LEASE_BACK_OFF;
-	int64 seq = PG_ARGISNULL(5) ? 0 : PG_GETARG_INT64(5);
-	Call call;
-
-	arg_require(fcinfo, 2, "lease");
-	if (!PG_ARGISNULL(3))
-		usecs = arg_usecs(fcinfo, 3, "retry_seconds", 0, 0);
-	begin_call(&call, fcinfo, USE_LEASE);
-	lease_fail(&call.consumer, PG_GETARG_INT64(2),
-			   PG_ARGISNULL(5) ? NULL : &seq, usecs,
-			   arg_text_or_null(fcinfo, 4));
-	return end_call(&call);
-}
-
-/* As with ack_lease, a NULL lease does nothing. */
-Datum
-sr_release(PG_FUNCTION_ARGS)
-{
-	Call call;
-
-	begin_call(&call, fcinfo, USE_LEASE);
-	if (!PG_ARGISNULL(2))
-		lease_release(&call.consumer, PG_GETARG_INT64(2));
-	return end_call(&call);
-}
-
-Datum
-sr_extend_lease(PG_FUNCTION_ARGS)
-{
-	Call call;
-
-	arg_require(fcinfo, 2, "lease");
-	begin_call(&call, fcinfo, USE_LEASE);
-	lease_extend(&call.consumer, PG_GETARG_INT64(2), lease_usecs(fcinfo));
-	return end_call(&call);
-}
-
-Datum
-sr_retry_now(PG_FUNCTION_ARGS)
-{
-	Call call;
-	Label key;
-	int64 keys;
-
-	begin_call(&call, fcinfo, USE_LEASE);
-	key =
-		label_from_value(call.stream.name, payload_argument(fcinfo, 2), "key");
-	keys = repair_retry_now(&call.consumer,
-							key.text ? pnstrdup(key.text, key.bytes) : NULL);
-	end_call(&call);
-	PG_RETURN_INT64(keys);
-}
-
-Datum
-sr_skip_event(PG_FUNCTION_ARGS)
-{
-	Call call;
-
-	arg_require(fcinfo, 2, "seq");
-	begin_call(&call, fcinfo, USE_REPAIR);
-	repair_skip_event(&call.consumer,
-					  arg_in_range(PG_GETARG_INT64(2), "seq", 1, MAX_SEQ));
-	return end_call(&call);
-}
-
-Datum
-sr_redrive(PG_FUNCTION_ARGS)
-{
-	Call call;
-	int64 events;
-
-	begin_call(&call, fcinfo, USE_LEASE);
-	events = repair_redrive(&call.consumer,
-							arg_limit(fcinfo, 2, "max_events", PG_INT64_MAX));
-	end_call(&call);
-	PG_RETURN_INT64(events);
-}
-
-Datum
-sr_partition_of(PG_FUNCTION_ARGS)
-{
-	Label key = label_from_value(NULL, payload_argument(fcinfo, 0), "key");
-
-	PG_RETURN_INT32(
-		partition_of_key(key.text, key.bytes,
-						 (int) arg_in_range(PG_GETARG_INT64(1), "partitions", 1,
-											MAX_PARTITIONS)));
 }

@@ -63,7 +63,7 @@ typedef struct Debt
 	char consumer[NAMEDATALEN];
 } Debt;
 
-static Run *running;
+static QueryRun *running;
 static List *debts; /* in TopTransactionContext */
 
 static RowFlow flow_of(PlanState *node, const ExprContext *caller);
@@ -224,7 +224,7 @@ is_being_held(const QueryDesc *query)
 
 /* How a run passes on the rows of the function that runs in that context. */
 static RowFlow
-flow_of_run(const Run *run, const ExprContext *caller)
+flow_of_run(const QueryRun *run, const ExprContext *caller)
 {
 	RowFlow flow = flow_of(run->query->planstate, caller);
 
@@ -344,7 +344,7 @@ list_callers(PlanState *node, void *callers)
 
 /* Do the run's rows become those of a function that an outer query reads? */
 static bool
-is_wrapped(const Run *run)
+is_wrapped(const QueryRun *run)
 {
 	CommandDest dest = run->query->dest->mydest;
 
@@ -358,7 +358,7 @@ is_wrapped(const Run *run)
  * nodes does, so all are held to it.
  */
 static void
-require_rows(Run *run, RowFlow flow, const char *consumer, int64 events)
+require_rows(QueryRun *run, RowFlow flow, const char *consumer, int64 events)
 {
 	List *callers = NIL;
 	ListCell *cell;
@@ -405,7 +405,7 @@ has_fetched_ahead(const QueryDesc *query)
 
 /* Count the rows that a run has returned against its query's debts. */
 void
-early_stop_count_rows(const Run *run, ScanDirection direction)
+early_stop_count_rows(const QueryRun *run, ScanDirection direction)
 {
 	QueryDesc *query = run->query;
 	uint64 count = run->count;
@@ -433,14 +433,14 @@ early_stop_count_rows(const Run *run, ScanDirection direction)
  * Let the functions that a query calls find its plan, until early_stop_leave.
  */
 void
-early_stop_enter(Run *run, QueryDesc *query, uint64 count)
+early_stop_enter(QueryRun *run, QueryDesc *query, uint64 count)
 {
-	*run = (Run){query, count, running};
+	*run = (QueryRun){query, count, running};
 	running = run;
 }
 
 void
-early_stop_leave(const Run *run)
+early_stop_leave(const QueryRun *run)
 {
 	running = run->outer;
 }

@@ -8,17 +8,17 @@
 #include "executor/execdesc.h"
 
 /* A call of ExecutorRun. */
-typedef struct Run
+typedef struct QueryRun
 {
 	QueryDesc *query;
-	uint64 count;	   /* the most rows that it is to return; 0: all */
-	struct Run *outer; /* the one that it is part of, or NULL */
+	uint64 count;			/* the most rows that it is to return; 0: all */
+	struct QueryRun *outer; /* the one that it is part of, or NULL */
 	int64 relayed; /* acknowledged events that its functions have returned */
-} Run;
+} QueryRun;
 
-extern void early_stop_enter(Run *run, QueryDesc *query, uint64 count);
-extern void early_stop_leave(const Run *run);
-extern void early_stop_count_rows(const Run *run, ScanDirection direction);
+extern void early_stop_enter(QueryRun *run, QueryDesc *query, uint64 count);
+extern void early_stop_leave(const QueryRun *run);
+extern void early_stop_count_rows(const QueryRun *run, ScanDirection direction);
 extern void early_stop_check_query(const QueryDesc *query);
 extern void early_stop_pre_commit(void);
 extern void early_stop_roll_back(SubTransactionId id);

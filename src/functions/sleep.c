@@ -7,7 +7,9 @@
  * primary, commits set its latch.  Replay calls no extension, so on a standby
  * it watches the replay position, which costs no look at any stream.
  *
- * One event is work for one worker, so those of a shared consumer queue.
+ * One event is work for one worker, so those of a shared consumer queue.  A
+ * waiter on several consumers does not, as it must look at the others
+ *meanwhile.
  */
 #include "postgres.h"
 
@@ -45,9 +47,13 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 	else
 	{
 		consumer_open(&consumer, &stream, watch->consumer, USE_WATCH, false);
-		watch->shared = consumer.row.partitions > 0;
+		watch->shared = consumer.def.partitions > 0;
 		if (watch->shared)
 			ready = claim_is_possible(&consumer, retry_at);
+		else if (consumer.def.filter != NULL)
+			ready =
+				!consumer.def.paused &&
+				plain_filter_has_work(&consumer, &watch->unwanted, retry_at);
 		else
 			ready =
 				!consumer.def.paused &&
@@ -136,7 +142,8 @@ look_at_all(Watch *watches, int count, bool last_look, TimestampTz *until)
 static bool
 look_until(Watch *watches, int count, TimestampTz deadline)
 {
-	bool may_queue = !TransactionIdIsValid(GetTopTransactionIdIfAny());
+	bool may_queue =
+		count == 1 && !TransactionIdIsValid(GetTopTransactionIdIfAny());
 
 	for (;;)
 	{
@@ -171,10 +178,7 @@ leave_queue(int code, Datum arg)
 	wake_leave_queue();
 }
 
-/*
- * Sets each watch's ready, and returns whether any is.  A consumer must be the
- * only watch.
- */
+/* Sets each watch's ready, and returns whether any is. */
 bool
 wait_for_any(Watch *watches, int count, int64 timeout_usecs)
 {

@@ -5,7 +5,7 @@
 #ifndef SR_FUNCTIONS_SLEEP_H
 #define SR_FUNCTIONS_SLEEP_H
 
-#include "read/deliver.h"
+#include "consumer/plain.h"
 
 typedef struct Watch
 {
@@ -16,6 +16,7 @@ typedef struct Watch
 	bool gap_is_news; /* a read from start would raise SR001 */
 
 	int64 looks;
+	Unwanted unwanted; /* for a plain consumer with a filter */
 
 	/* What the last look found. */
 	bool ready;

@@ -18,12 +18,14 @@
 #include "utils/snapmgr.h"
 #include "value/args.h"
 #include "value/headers.h"
-#include "value/payload.h"
+#include "value/label.h"
 
 #define DEFAULT_WAIT_SECONDS 10
 
 PG_FUNCTION_INFO_V1(sr_wait);
 PG_FUNCTION_INFO_V1(sr_wait_for);
+PG_FUNCTION_INFO_V1(sr_wait_for_consumers);
+PG_FUNCTION_INFO_V1(sr_wait_for_streams);
 PG_FUNCTION_INFO_V1(sr_wait_any);
 PG_FUNCTION_INFO_V1(sr_wait_ready);
 
@@ -169,6 +171,52 @@ sr_wait_for(PG_FUNCTION_ARGS)
 				   .consumer = arg_text(fcinfo, 1, "consumer")};
 
 	PG_RETURN_BOOL(wait_as_asked(fcinfo, &watch, 1));
+}
+
+/* The strings of a text[] argument. */
+static List *
+read_names(FunctionCallInfo fcinfo, int arg, const char *name)
+{
+	arg_require(fcinfo, arg, name);
+	return label_names(NULL, (Value){PG_GETARG_DATUM(arg), TEXTARRAYOID}, name);
+}
+
+/* Wait for any consumer, each of the stream at its place in the other list. */
+static bool
+wait_for_pairs(FunctionCallInfo fcinfo, List *streams, List *consumers)
+{
+	int count = list_length(consumers);
+	Watch *watches = palloc(count * sizeof(Watch));
+
+	if (list_length(streams) != count)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("streams and consumers differ in length"),
+						errhint("Give one stream for each consumer.")));
+	for (int i = 0; i < count; i++)
+		watches[i] = (Watch){.stream = list_nth(streams, i),
+							 .consumer = list_nth(consumers, i)};
+	return wait_as_asked(fcinfo, watches, count);
+}
+
+Datum
+sr_wait_for_consumers(PG_FUNCTION_ARGS)
+{
+	char *stream = arg_text(fcinfo, 0, "stream");
+	List *consumers = read_names(fcinfo, 1, "consumers");
+	List *streams = NIL;
+
+	while (list_length(streams) < list_length(consumers))
+		streams = lappend(streams, stream);
+	PG_RETURN_BOOL(wait_for_pairs(fcinfo, streams, consumers));
+}
+
+Datum
+sr_wait_for_streams(PG_FUNCTION_ARGS)
+{
+	List *streams = read_names(fcinfo, 0, "streams");
+
+	PG_RETURN_BOOL(
+		wait_for_pairs(fcinfo, streams, read_names(fcinfo, 1, "consumers")));
 }
 
 static Watch *

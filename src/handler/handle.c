@@ -17,7 +17,6 @@
 
 #include "catalog/restoring.h"
 #include "consumer/claim.h"
-#include "consumer/lease.h"
 #include "consumer/manage.h"
 #include "handler/call.h"
 #include "handler/crashes.h"
@@ -41,7 +40,7 @@
  */
 #define CALL_BYTES (512 * 1024L)
 
-/* While the function runs, its lock on the partition keeps others away. */
+/* While the function runs, no other transaction can end its lease. */
 #define LEASE_USECS USECS_PER_SEC
 
 /* A worker does not wait behind a change to the stream or the consumer. */
@@ -65,7 +64,7 @@ typedef struct Handling
 	Oid function;
 	int64 timeout_ms;
 
-	Lease lease;
+	Grant grant;
 	int64 first_seq;
 	int claimed; /* events; while there are any, an error is blamed on them */
 	EventArray events;
@@ -192,7 +191,10 @@ claim_portion(Consumer *consumer)
 						 .emit = take_event};
 
 	call_begin_events(&handling.events, consumer->stream, handling_context);
-	claim_events(consumer, LEASE_USECS, &handling.lease, &delivery);
+	claim_events(
+		consumer,
+		&(ClaimRequest){LEASE_USECS, .worker = "handler", .stays_open = true},
+		&handling.grant, &delivery);
 }
 
 /* There is nothing to claim.  Find out when time alone may change that. */
@@ -220,8 +222,8 @@ record_failure(Consumer *consumer)
 
 	/* An error from here on is not the handler's. */
 	handling.claimed = 0;
-	lease_fail(consumer, handling.lease.id, &handling.first_seq, LEASE_BACK_OFF,
-			   portion->error);
+	lease_fail(consumer, handling.grant.lease, &handling.first_seq,
+			   LEASE_BACK_OFF, portion->error);
 	close_consumer(consumer);
 	role_commit_transaction();
 	ereport(
@@ -229,7 +231,7 @@ record_failure(Consumer *consumer)
 		(errmsg(
 			 "stream_ring: handler of consumer \"%s\" of stream \"%s\" failed on event %lld, attempt %d: %s",
 			 handling.job->name, handling.stream_name,
-			 (long long) handling.first_seq, handling.lease.attempt,
+			 (long long) handling.first_seq, handling.grant.attempt,
 			 portion->error),
 		 errhidestmt(true)));
 	portion_recorded(portion);
@@ -289,7 +291,7 @@ call_and_commit(void)
 	took_ms = background_clock_ms() - began;
 
 	open_consumer(&stream, &consumer, USE_LEASE);
-	lease_ack(&consumer, handling.lease.id, NULL);
+	lease_ack(&consumer, handling.grant.lease, NULL);
 	close_consumer(&consumer);
 	role_commit_transaction();
 	call_stop_timer();

@@ -16,7 +16,7 @@ static void
 executor_run(QueryDesc *query, ScanDirection direction,
 			 uint64 count COMPAT_RUN_ONCE_PARAMETER)
 {
-	Run run;
+	QueryRun run;
 
 	early_stop_enter(&run, query, count);
 	PG_TRY();

@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "consumer/hints.h"
+#include "board/arena.h"
 #include "handler/roster.h"
 #include "hooks/hooks.h"
 #include "miscadmin.h"
@@ -23,7 +23,7 @@ request_shmem(void)
 		next_shmem_request();
 	pool_request_shmem();
 	registry_request_shmem();
-	hints_request_shmem();
+	arena_request_shmem();
 	wake_request_shmem();
 	roster_request_shmem();
 }
@@ -36,7 +36,7 @@ start_shmem(void)
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
 	pool_init_shmem();
 	registry_init_shmem();
-	hints_init_shmem();
+	arena_init_shmem();
 	wake_init_shmem();
 	roster_init_shmem();
 	LWLockRelease(AddinShmemInitLock);

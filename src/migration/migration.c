@@ -589,7 +589,10 @@ announce_alter(void *arg)
 
 	cause = why_rows_changed(news, trigger->relid);
 	announce(news, OP_ALTER, after.table,
-			 captured_shape_describe(&before, &after, cause != NULL));
+			 captured_shape_describe(
+				 &before, &after,
+				 columns_in(news->migration->command->altered, trigger->relid),
+				 cause != NULL));
 	UnregisterSnapshot(snapshot);
 	if (cause != NULL)
 		feed_note_missed_rows(news->feed, cause);

@@ -18,6 +18,7 @@
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "catalog/restoring.h"
+#include "format/origin.h"
 #include "migration/table_shape.h"
 #include "row_json/row_json_settings.h"
 #include "storage/bufmgr.h"
@@ -424,14 +425,9 @@ static void
 describe_renames(StringInfo json, const CapturedShape *before,
 				 const CapturedShape *after)
 {
-	char *old_name =
-		capture_table_members(before->table->schema, before->table->name);
 	bool any = false;
 	ListCell *cell;
 
-	if (strcmp(old_name, capture_table_members(after->table->schema,
-											   after->table->name)) != 0)
-		appendStringInfo(json, ",\"renamed_from\":{%s}", old_name);
 	foreach(cell, after->table->columns)
 	{
 		Form_pg_attribute column = lfirst(cell);
@@ -451,14 +447,62 @@ describe_renames(StringInfo json, const CapturedShape *before,
 		appendStringInfoChar(json, '}');
 }
 
-/* The members of an ALTER event, after those that name the table. */
+/* Is a column that the table had still there, and the same to a mirror? */
+static bool
+column_is_kept(const CapturedShape *before, const CapturedShape *after,
+			   Form_pg_attribute old, bool altered)
+{
+	Form_pg_attribute column = table_shape_column(after->table, old->attnum);
+	ShapeChange change = {0};
+
+	if (column == NULL || !same_name(old, column) ||
+		old->atttypid != column->atttypid ||
+		old->atttypmod != column->atttypmod ||
+		!described_alike(before->table, old, after->table, column))
+		return false;
+	compare_column(&change, before, after, column, altered);
+	return !change.any && change.missed_rows == NULL;
+}
+
+/* Has the table gained columns, and kept its key and the columns it had? */
+static bool
+only_adds_columns(const CapturedShape *before, const CapturedShape *after,
+				  const Bitmapset *altered)
+{
+	ListCell *cell;
+
+	foreach(cell, before->table->columns)
+	{
+		Form_pg_attribute old = lfirst(cell);
+
+		if (!column_is_kept(before, after, old,
+							bms_is_member(old->attnum, altered)))
+			return false;
+	}
+	return list_length(after->table->columns) >
+			   list_length(before->table->columns) &&
+		   equal(key_of(before), key_of(after));
+}
+
+/*
+ * The members of an ALTER event, after those that name the table.  Consumers
+ * look for the first of them at that place; see format/origin.c.  altered is as
+ * for captured_shape_compare.
+ */
 char *
 captured_shape_describe(const CapturedShape *before, const CapturedShape *after,
-						bool rows_changed)
+						const Bitmapset *altered, bool rows_changed)
 {
+	char *old_name =
+		capture_table_members(before->table->schema, before->table->name);
 	StringInfoData json;
 
 	initStringInfo(&json);
+	if (strcmp(old_name, capture_table_members(after->table->schema,
+											   after->table->name)) != 0)
+		appendStringInfo(&json, ALTER_RENAMED_FROM "%s}", old_name);
+	else if (only_adds_columns(before, after, altered))
+		appendStringInfoString(&json, ALTER_ONLY_ADDS_COLUMNS);
 	captured_shape_describe_columns(&json, after);
 	describe_renames(&json, before, after);
 	appendStringInfo(&json, ",\"rows_changed\":%s",

@@ -56,6 +56,7 @@ extern ShapeChange captured_shape_compare(const CapturedShape *before,
 										  const Bitmapset *altered);
 extern char *captured_shape_describe(const CapturedShape *before,
 									 const CapturedShape *after,
+									 const Bitmapset *altered,
 									 bool rows_changed);
 extern void captured_shape_describe_columns(StringInfo json,
 											const CapturedShape *shape);

@@ -7,9 +7,8 @@
  */
 #include "postgres.h"
 
-#include "consumer/hold.h"
-#include "consumer/tend.h"
 #include "format/clock.h"
+#include "monitor/consumer_leases.h"
 #include "monitor/consumer_state.h"
 #include "util/compat.h"
 #include "utils/backend_status.h"
@@ -30,109 +29,58 @@ transaction_start(int pid)
 	return 0;
 }
 
-/*
- * A holder with no committed lease may have left no time in the rows, or they
- * may have that of earlier work.  It began no earlier than its transaction.
- */
-static void
-date_by_transaction(Holder *holder)
-{
-	TimestampTz start = transaction_start(holder->pid);
-
-	holder->since = Max(holder->since, start);
-}
-
-/* Who has a partition of a shared consumer. */
-Holder
-consumer_state_holder(Consumer *consumer, const StateCopy *copy,
-					  const PartitionRow *row)
-{
-	PartitionRow pending = *row;
-	Holder holder = {0};
-
-	row_peek(&consumer->tables, &partition_table, &pending);
-	if (row->head.contended)
-	{
-		holder.pid = definition_lock_holder(&consumer->def, row->part);
-		holder.present = holder.in_transaction = holder.pid != 0;
-		if (holder.pid == pending.lease.pid || row->lease.id != 0)
-			holder.since = pending.lease.since;
-		if (holder.present && row->lease.id == 0)
-			date_by_transaction(&holder);
-	}
-	if (!holder.present && row->lease.id != 0 && row->lease.until > copy->now)
-		holder =
-			(Holder){true, row->lease.pid, row->lease.since, row->lease.id};
-	return holder;
-}
-
 /* Keep the holder who has been at it for longest. */
 static void
-note_holder(ConsumerState *state, Holder holder)
+note_holder(Holder *longest, Holder holder)
 {
-	if (holder.present &&
-		(!state->holder.present || state->holder.since == 0 ||
-		 (holder.since != 0 && holder.since < state->holder.since)))
-		state->holder = holder;
+	if (holder.present && (!longest->present || holder.since < longest->since))
+		*longest = holder;
 }
 
-/* Note that work has been waiting since then, and keep the earliest time. */
+/* Note the worker who has an event. */
 static void
-note_ready(ConsumerState *state, TimestampTz since)
+note_leased(ConsumerState *state, const LedgerEvent *leased)
 {
-	if (state->unattended_since == 0 || since < state->unattended_since)
-		state->unattended_since = since;
-}
+	const LedgerLease *lease = leased->lease;
+	Holder holder = {true, leased->grant->pid, leased->grant->at, lease->id};
 
-/* Add a partition.  Returns whether it can go on in the stream. */
-static bool
-note_partition(ConsumerState *state, Consumer *consumer, const StateCopy *copy,
-			   const PartitionRow *row)
-{
-	Holder holder = consumer_state_holder(consumer, copy, row);
-	bool parked = tend_is_parked_in_place(consumer, copy, row);
-	bool delayed = tend_delayed_until(copy, row) != 0;
-	bool waiting = tend_is_waiting_for_room(consumer, copy, row);
-
-	note_holder(state, holder);
-	state->parked_keys += parked;
-	state->failing_keys += delayed && !parked;
-	state->hold_is_full |=
-		waiting || ((parked || delayed) && !row->lease.barrier &&
-					!hold_has_room(consumer, row, row->waiting_bytes));
-	if (holder.present)
-		return false;
-	if (row->lease.id != 0)
-		note_ready(state, row->lease.until);
-	else if (row->held.due_at != 0 && row->held.due_at <= copy->now)
-		note_ready(state, row->held.due_at);
-	return !parked && !delayed && !waiting && row->lease.id == 0;
-}
-
-/* Look at a shared consumer.  Returns when a worker last took a lease. */
-static TimestampTz
-look_at_shared(ConsumerState *state, Consumer *consumer, const StateCopy *copy,
-			   const Progress *progress)
-{
-	TimestampTz leased_at = 0;
-	TimestampTz failed_at = 0;
-
-	state->parked_keys = progress->parked_keys;
-	state->failing_keys = progress->held_keys - progress->parked_keys;
-	for (int part = 0; part < consumer->row.partitions; part++)
+	note_holder(&state->leaseholder, holder);
+	if (lease->heartbeat != NULL)
 	{
-		const PartitionRow *row = progress->parts[part];
-
-		if (note_partition(state, consumer, copy, row) &&
-			part == progress->next_part &&
-			!(progress->at_barrier && progress->held_events > 0))
-			note_ready(state, progress->next_time);
-		leased_at = Max(leased_at, row->lease.since);
-		if (row->failed_at > failed_at)
-			state->last_error = row->failed_error;
-		failed_at = Max(failed_at, row->failed_at);
+		holder.since = Max(holder.since, lease->heartbeat->at);
+		state->extended_at = Max(state->extended_at, lease->heartbeat->at);
 	}
-	return leased_at;
+	note_holder(&state->silent, holder);
+}
+
+/* Look at a shared consumer.  Returns when a worker was last known to be at it.
+ */
+static TimestampTz
+look_at_shared(ConsumerState *state, const Ledger *ledger, TimestampTz now)
+{
+	TimestampTz active_at = ledger->leased_at;
+	ListCell *cell;
+
+	foreach(cell, ledger->events)
+	{
+		const LedgerEvent *leased = lfirst(cell);
+
+		if (progress_lease_is_live(leased->lease, now))
+			note_leased(state, leased);
+		else if (!leased->lease->closed)
+			active_at = Max(active_at, leased->lease->until);
+	}
+	foreach(cell, ledger->in_flight)
+	{
+		const StepRow *step = lfirst(cell);
+
+		if (step->kind != STEP_FREE && !step->folded &&
+			(!state->transaction.present ||
+			 step->at < state->transaction.since))
+			state->transaction =
+				(Holder){true, leases_step_pid(step), step->at};
+	}
+	return active_at;
 }
 
 /* Look at one that is not shared.  Returns when it was last handed events. */
@@ -140,68 +88,82 @@ static TimestampTz
 look_at_plain(ConsumerState *state, Consumer *consumer,
 			  const Progress *progress)
 {
-	Holder *holder = &state->holder;
+	Holder *holder = &state->transaction;
 	ConsumerRow acking = consumer->row;
-	PartitionRow delivery;
+	StepRow delivery = step_blank(consumer, 0);
 
 	if (progress->lag.events == 0 && progress->lag.lost == 0)
 		return 0;
-	partition_fetch(consumer, 0, &delivery);
+	row_fetch(&consumer->tables, &step_table, &delivery);
 	holder->pid = definition_lock_holder(&consumer->def, LOCK_USE);
-	holder->present = holder->in_transaction = holder->pid != 0;
+	holder->present = holder->pid != 0;
 	if (!holder->present)
-		note_ready(state, progress->lag.events > 0 ? progress->lag.first_time
-												   : DT_NOBEGIN);
-	else if (delivery.head.contended)
 	{
-		row_peek(&consumer->tables, &partition_table, &delivery);
-		holder->since = delivery.lease.since;
+		if (progress->lag.events == 0)
+			state->unattended_since = DT_NOBEGIN;
+		return delivery.at;
+	}
+
+	if (delivery.head.contended)
+	{
+		row_peek(&consumer->tables, &step_table, &delivery);
+		holder->since = delivery.at;
 	}
 	else if (acking.head.contended)
 	{
 		row_peek(&consumer->tables, &consumer_table, &acking);
 		holder->since = acking.pace.last_ack_at;
 	}
-	if (holder->present)
-		date_by_transaction(holder);
-	return delivery.lease.since;
+
+	/* The rows may have no time, or that of work in an earlier transaction. */
+	holder->since = Max(holder->since, transaction_start(holder->pid));
+	return delivery.at;
 }
 
 /* The word for a state. */
 static const char *
-name_state(const ConsumerState *state, const Consumer *consumer, const Lag *lag)
+name_state(const ConsumerState *state, const Consumer *consumer)
 {
+	const Waits *waits = &state->waits;
+
 	if (consumer->def.crashed)
 		return "crashed";
 	if (consumer->def.paused)
 		return "paused";
 	if (state->holder.present)
 		return "working";
-	if (state->parked_keys > 0)
+	if (waits->parked.keys > 0 || waits->lost.keys > 0)
 		return "parked";
-	if (state->failing_keys > 0)
+	if (waits->failing.keys > 0)
 		return "backing off";
-	return lag->events > 0 ? "working" : "idle";
+	return waits->awake_since != 0 ? "working" : "idle";
 }
 
 /* progress is the consumer's, measured against the copy. */
 void
-consumer_state(Consumer *consumer, const StateCopy *copy,
-			   const Progress *progress, ConsumerState *state)
+consumer_state(Consumer *consumer, StateCopy *copy, const Progress *progress,
+			   ConsumerState *state)
 {
 	TimestampTz active_at;
 
 	*state = (ConsumerState){0};
-	if (consumer->row.partitions > 0)
-		active_at = look_at_shared(state, consumer, copy, progress);
+	keys_find_waits(copy, consumer, progress, &state->waits);
+	state->unattended_since = state->waits.due_since;
+	if (consumer->def.partitions > 0)
+		active_at = look_at_shared(state, &progress->ledger, copy->now);
 	else
 		active_at = look_at_plain(state, consumer, progress);
+	note_holder(&state->holder, state->transaction);
+	note_holder(&state->holder, state->leaseholder);
 	active_at = Max(active_at, progress->last_ack_at);
 	if (clock_is_behind(copy->now, active_at))
 		active_at = 0;
-	state->name = name_state(state, consumer, &progress->lag);
+	state->name = name_state(state, consumer);
 
-	/* Work has waited since it was ready, or since a worker last came. */
+	/*
+	 * Work has waited since it was ready, or since a worker last came.  If none
+	 * ever has, the consumer is absent at once.
+	 */
 	if (consumer->def.paused || state->holder.present)
 		state->unattended_since = 0;
 	else if (state->unattended_since != 0)

@@ -5,32 +5,33 @@
 #ifndef SR_MONITOR_CONSUMER_STATE_H
 #define SR_MONITOR_CONSUMER_STATE_H
 
-#include "consumer/progress.h"
+#include "monitor/consumer_keys.h"
 
-/* Whoever has a consumer or a partition now. */
+/* A worker that has events, or has used the consumer in an open transaction. */
 typedef struct Holder
 {
 	bool present;
-	int pid;			 /* 0 if it is not known */
-	TimestampTz since;	 /* when it began to hold it; 0 if that is not known */
-	int64 lease;		 /* 0 unless it has committed one */
-	bool in_transaction; /* which keeps the consumer or partition locked */
+	int pid;		   /* 0 if it is not known */
+	TimestampTz since; /* 0 if that is not known */
+	int64 lease;	   /* 0 for a transaction */
 } Holder;
 
 typedef struct ConsumerState
 {
 	const char *name; /* never "absent", which the view decides by time */
-	Holder holder;	  /* the one who has been at it for longest */
 	TimestampTz unattended_since; /* work has been there to take; 0: none is */
-	const char *last_error;
-	int64 failing_keys; /* that are to be tried again */
-	int64 parked_keys;
-	bool hold_is_full;
+	Waits waits;
+
+	/* Of each kind, the one who has been at it for longest. */
+	Holder holder;		/* of any kind */
+	Holder transaction; /* has not committed */
+	Holder leaseholder; /* has an event under a committed lease */
+	Holder silent;		/* the same, counting from its last extend_lease */
+
+	TimestampTz extended_at; /* the last extend_lease by one who has events */
 } ConsumerState;
 
-extern Holder consumer_state_holder(Consumer *consumer, const StateCopy *copy,
-									const PartitionRow *row);
-extern void consumer_state(Consumer *consumer, const StateCopy *copy,
+extern void consumer_state(Consumer *consumer, StateCopy *copy,
 						   const Progress *progress, ConsumerState *state);
 
 #endif

@@ -7,18 +7,23 @@
  */
 #include "postgres.h"
 
+#include "access/detoast.h"
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
-#include "consumer/tend.h"
 #include "miscadmin.h"
+#include "monitor/consumer_leases.h"
 #include "monitor/consumer_state.h"
 #include "monitor/observe.h"
 #include "stream/evict.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
+
+/* About what a step takes without its lists of numbers. */
+#define STEP_ROW_BYTES 200
 
 PG_FUNCTION_INFO_V1(sr_consumer_status);
-PG_FUNCTION_INFO_V1(sr_partition_status);
+PG_FUNCTION_INFO_V1(sr_lease_status);
 PG_FUNCTION_INFO_V1(sr_held_keys);
 PG_FUNCTION_INFO_V1(sr_stream_gaps);
 
@@ -64,7 +69,7 @@ static void
 add_settings(Output *result, const Consumer *consumer)
 {
 	const Definition *def = &consumer->def;
-	bool shared = consumer->row.partitions > 0;
+	bool shared = def->partitions > 0;
 	char *handler = get_func_name(def->handler);
 
 	if (handler != NULL)
@@ -80,28 +85,101 @@ add_settings(Output *result, const Consumer *consumer)
 	result_add(result, BoolGetDatum(lowest_holds_publishers(def)), true);
 }
 
+/* The time since then, or zero if that is 0. */
+static void
+result_age(Output *result, const StateCopy *copy, TimestampTz since)
+{
+	result_interval(result, since != 0 ? (double) Max(0, copy->now - since) : 0,
+					true);
+}
+
+/* Who is working for the consumer. */
+static void
+add_workers(Output *result, const ConsumerState *state)
+{
+	result_int32(result, state->holder.pid);
+	result_nonzero(result, state->holder.since);
+	result_int32(result, state->transaction.pid);
+	result_nonzero(result, state->transaction.since);
+	result_nonzero(result, state->leaseholder.lease);
+	result_nonzero(result, state->leaseholder.since);
+	result_nonzero(result, state->silent.lease);
+	result_nonzero(result, state->silent.since);
+	result_nonzero(result, state->extended_at);
+}
+
+/* How many keys have a trouble, and which of them holds most. */
+static void
+add_trouble(Output *result, const Trouble *trouble, bool readable)
+{
+	result_int64(result, trouble->keys);
+	result_text(result,
+				readable && trouble->worst ? trouble->worst->key : NULL);
+}
+
+/* What its events are waiting for. */
+static void
+add_waits(Output *result, const StateCopy *copy, const Waits *waits,
+		  bool readable)
+{
+	result_age(result, copy, waits->ready_since);
+	result_age(result, copy, waits->held_since);
+	result_int64(result, waits->awake_events);
+	result_age(result, copy, waits->awake_since);
+	result_text(result, readable ? waits->awake_key : NULL);
+	add_trouble(result, &waits->failing, readable);
+	result_nonzero(result, waits->failing.since);
+	add_trouble(result, &waits->parked, readable);
+	add_trouble(result, &waits->lost, readable);
+	result_nonzero(result, waits->overflow_since);
+	result_text(result, readable ? waits->overflow_key : NULL);
+}
+
 /* What the consumer is doing. */
 static void
 add_state(Output *result, StateCopy *copy, Consumer *consumer,
 		  const Progress *progress)
 {
+	bool readable = may_read(copy->stream);
 	ConsumerState state;
 
 	consumer_state(consumer, copy, progress, &state);
 	result_text(result, state.name);
 	result_nonzero(result, state.unattended_since);
-	result_int32(result, state.holder.pid);
-	result_nonzero(result, state.holder.since);
-	result_nonzero(result, state.holder.lease);
-	result_add(result, BoolGetDatum(state.holder.in_transaction), true);
-	result_text(result, may_read(copy->stream) ? state.last_error : NULL);
+	add_workers(result, &state);
+	add_waits(result, copy, &state.waits, readable);
+	result_text(result, readable ? progress->ledger.tally.error : NULL);
 	result_int64(result, progress->held_events);
 	result_int64(result, progress->held_bytes);
-	result_int64(result, state.failing_keys);
-	result_int64(result, state.parked_keys);
-	result_add(result, BoolGetDatum(state.hold_is_full), true);
 	result_int64(result, Max(0, progress->buried_events -
 									consumer->row.redriven_events));
+	result_int64(result, progress->gap_seq);
+}
+
+/* The length of a value that may be toasted, or 0. */
+static int64
+value_bytes(Datum value)
+{
+	return value != (Datum) 0 ? (int64) toast_raw_datum_size(value) : 0;
+}
+
+/* About how much room the steps that are in use take. */
+static int64
+step_bytes(const Ledger *ledger)
+{
+	int64 bytes = 0;
+	ListCell *cell;
+
+	foreach(cell, ledger->slots)
+	{
+		const StepRow *step = lfirst(cell);
+
+		if (step->kind != STEP_FREE)
+			bytes += STEP_ROW_BYTES + value_bytes(step->seqs) +
+					 value_bytes(step->lines) + value_bytes(step->tables) +
+					 value_bytes(step->passed);
+	}
+	return bytes;
 }
 
 /* The fraction of the stream's capacity that holds what the consumer needs. */
@@ -132,7 +210,7 @@ status_row(StateCopy *copy, Consumer *consumer, const Progress *progress,
 	result_int64(result, progress->acked_seq);
 	result_text(result, def->skip_gaps ? "skip" : "error");
 	result_nonzero(result, progress->last_ack_at);
-	result_int32(result, consumer->row.partitions);
+	result_int32(result, (int32) def->partitions);
 	result_int32(result, def->partitions > 0 ? (int32) def->max_attempts : 0);
 	result_text(result, get_rel_name(def->dead_letter));
 	result_int64(result, lag->events);
@@ -146,6 +224,8 @@ status_row(StateCopy *copy, Consumer *consumer, const Progress *progress,
 	add_settings(result, consumer);
 	add_state(result, copy, consumer, progress);
 	result_add(result, Float8GetDatum(share_needed(copy, lag)), true);
+	result_int64(result, list_length(progress->ledger.events));
+	result_int64(result, step_bytes(&progress->ledger));
 	result_end_row(result);
 }
 
@@ -204,137 +284,123 @@ sr_consumer_status(PG_FUNCTION_ARGS)
 	return observe(fcinfo, status_rows);
 }
 
-/* A partition's row of partition_status. */
+/* A lease's row of lease_status. */
 static void
-partition_row(Output *result, StateCopy *copy, Consumer *consumer,
-			  const PartitionRow *row, int64 acked_seq)
+lease_row(Output *result, StateCopy *copy, const Progress *progress,
+		  const LeaseState *lease)
 {
-	Holder holder = consumer_state_holder(consumer, copy, row);
-	bool failing = row->held.events > 0 || row->retry_through > row->acked_seq;
-	int32 attempts = failing ? row->failed_attempts : 0;
+	bool has_key = lease->events > 0 && may_read(copy->stream);
 
-	result_text(result, consumer->def.name);
-	result_add(result, Int32GetDatum(row->part), true);
-	result_int64(result, Max(row->acked_seq, acked_seq));
-	result_nonzero(result, row->lease.id != 0 && row->lease.until > copy->now
-							   ? row->lease.until
-							   : tend_delayed_until(copy, row));
-	result_add(
-		result,
-		Int32GetDatum(row->lease.id != 0 ? row->lease.attempt : attempts),
-		true);
+	result_int64(result, lease->id);
+	result_text(result, lease->worker);
+	result_int32(result, lease->pid);
+	result_int64(result, lease->events);
+	result_interval(result, (double) Max(0, copy->now - lease->oldest_since),
+					lease->events > 0);
+	result_nonzero(result, lease->leased_at);
+	result_nonzero(result, lease->until);
+	result_nonzero(result, lease->extended_at);
+	result_add(result, BoolGetDatum(lease->in_transaction), true);
+	result_nonzero(result, lease->oldest.seq);
 	result_text(result,
-				failing && may_read(copy->stream) ? row->failed_error : NULL);
-	result_add(result,
-			   BoolGetDatum(
-				   (row->held.parked_keys > 0 &&
-					row->held.parked_attempts >= consumer->def.max_attempts) ||
-				   tend_is_parked_in_place(consumer, copy, row)),
-			   true);
-	result_int32(result, holder.pid);
-	result_nonzero(result, holder.since);
-	result_int64(result, row->held.events);
-	result_nonzero(result,
-				   row->retry_seq > row->acked_seq ? row->retry_seq : 0);
+				has_key ? key_of_event(copy, progress, &lease->oldest) : NULL);
 	result_end_row(result);
 }
 
-/* A consumer's rows of partition_status. */
+/* A consumer's rows of lease_status. */
 static void
-partition_rows(StateCopy *copy, Consumer *consumer, const Progress *progress,
-			   void *result)
+lease_rows(StateCopy *copy, Consumer *consumer, const Progress *progress,
+		   void *result)
 {
-	for (int part = 0; part < consumer->row.partitions; part++)
-		partition_row(result, copy, consumer, progress->parts[part],
-					  progress->stream_seq);
+	ListCell *cell;
+
+	foreach(cell, leases_list(&progress->ledger, copy->now))
+	{
+		result_text(result, consumer->def.name);
+		lease_row(result, copy, progress, lfirst(cell));
+	}
 }
 
-/* A stream's. */
+/* A stream's rows of lease_status. */
 static void
-all_partition_rows(Output *result, StateCopy *copy)
+all_lease_rows(Output *result, StateCopy *copy)
 {
-	progress_of_each(copy, partition_rows, result);
+	progress_of_each(copy, lease_rows, result);
 }
 
 Datum
-sr_partition_status(PG_FUNCTION_ARGS)
+sr_lease_status(PG_FUNCTION_ARGS)
 {
-	return observe(fcinfo, all_partition_rows);
+	return observe(fcinfo, all_lease_rows);
 }
 
-/* A line's row of held_keys. */
-static void
-line_row(Output *result, const Consumer *consumer, const HeldRow *first,
-		 int64 events)
+/* Why a key is held.  Progress keeps no errors, since they can be long. */
+static const char *
+key_error(Consumer *consumer, const HeldKey *key)
 {
-	bool parked = retry_is_exhausted(consumer, &first->retry);
+	const HeldRow *first;
+
+	if (key->waits_for_skip_gap)
+		return "it has lost events, and waits for skip_gap";
+	if (key->events == 0)
+		return NULL;
+	first = hold_find(consumer, key->order.line, key->seq);
+	return first ? first->error : NULL;
+}
+
+/* A key's row of held_keys. */
+static void
+key_row(Output *result, Consumer *consumer, const HeldKey *key, TimestampTz now)
+{
+	bool parked = key_is_parked(consumer, key);
 
 	result_text(result, consumer->def.name);
-	result_text(result, first->key);
-	result_add(result, Int32GetDatum(first->part), true);
-	result_int64(result, events);
-	result_int64(result, first->seq);
-	result_int64(result, first->published_at);
-	result_add(result, Int32GetDatum(first->retry.attempts), true);
-	result_nonzero(result, parked ? 0 : first->retry.at);
+	result_text(result, key->key);
+	result_int64(result, key->events);
+	result_nonzero(result, key->seq);
+	result_nonzero(result, key->published_at);
+	result_add(result, Int32GetDatum(key->retry.attempts), true);
+	result_nonzero(result, parked || key->waits_for_skip_gap
+							   ? 0
+							   : Max(key->retry.at, key->snoozed_until));
 	result_add(result, BoolGetDatum(parked), true);
-	result_text(result, first->retry.error);
+	result_text(result, key_error(consumer, key));
+	result_add(result, BoolGetDatum(key->snoozed_until > now), true);
 	result_end_row(result);
 }
 
 /* A consumer's rows of held_keys. */
 static void
-line_rows(Output *result, Consumer *consumer, TimestampTz now)
+key_rows(StateCopy *copy, Consumer *consumer, const Progress *progress,
+		 void *result)
 {
-	HeldRow held = {.head = rows_head(consumer)};
-	HeldRow *first = NULL;
-	int64 events = 0;
-	RowScan scan;
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "stream_ring held key", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext old = MemoryContextSwitchTo(context);
+	ListCell *cell;
 
-	row_scan_begin(&scan, &consumer->tables,
-				   (RowQuery){&held_table, NULL, &held, 2});
-	while (row_scan_next(&scan, &held))
+	foreach(cell, progress->keys)
 	{
-		if (hold_is_expired(consumer, &held, now))
-			continue;
-		if (first == NULL || first->line != held.line)
-		{
-			if (first != NULL)
-				line_row(result, consumer, first, events);
-			held.headers = held.text = held.binary = (Datum) 0;
-			first = row_copy(&held_table, &held);
-			events = 0;
-		}
-		events++;
+		if (key_is_held(lfirst(cell), copy->now))
+			key_row(result, consumer, lfirst(cell), copy->now);
+		MemoryContextReset(context);
 	}
-	row_scan_end(&scan);
-	if (first != NULL)
-		line_row(result, consumer, first, events);
+	MemoryContextSwitchTo(old);
+	MemoryContextDelete(context);
 }
 
 /* A stream's rows of held_keys, for a role that may read it. */
 static void
-all_line_rows(Output *result, StateCopy *copy)
+all_key_rows(Output *result, StateCopy *copy)
 {
-	ListCell *cell;
-
-	if (!may_read(copy->stream))
-		return;
-	foreach(cell, definition_list(copy->stream->relid, NULL))
-	{
-		Consumer consumer;
-
-		consumer_attach(&consumer, copy->stream, lfirst(cell));
-		if (consumer.row.partitions > 0)
-			line_rows(result, &consumer, copy->now);
-		consumer_close(&consumer);
-	}
+	if (may_read(copy->stream))
+		progress_of_each(copy, key_rows, result);
 }
 
 Datum
 sr_held_keys(PG_FUNCTION_ARGS)
 {
-	return observe(fcinfo, all_line_rows);
+	return observe(fcinfo, all_key_rows);
 }
 
 /* Rows of stream_gaps. */

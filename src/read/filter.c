@@ -1,15 +1,19 @@
 /*
  * filter.c
- *	  Which events a reader wants: by key, and by members of their headers.
+ *	  Which events a reader wants: by key, headers, table and operation.
  *
  * An event matches if its key is one of the filter's, and its headers have each
  * of the filter's members with an equal value.  Captured events follow the
  * rules of PostgreSQL's row filters besides.  One about a whole table matches,
  * and an UPDATE of which only one row matches is an INSERT or a DELETE.
+ *
+ * A consumer's filter may also list tables and operations.  Only captured
+ *events match those, by their origin.
  */
 #include "postgres.h"
 
 #include "common/hashfn.h"
+#include "format/origin.h"
 #include "format/summary.h"
 #include "read/filter.h"
 #include "util/compat.h"
@@ -50,6 +54,17 @@ set_headers(Filter *filter, Jsonb *headers)
 											(int) VARSIZE(headers), 1);
 }
 
+static Filter *
+allocate_filter(int key_count)
+{
+	Filter *filter = palloc0(sizeof(Filter));
+
+	filter->key_count = key_count;
+	filter->identity = (uint64) key_count;
+	initStringInfo(&filter->judged);
+	return filter;
+}
+
 /*
  * key_count -1 matches any key, and 0 none.  headers is an object or NULL.
  * Sets the keys' hashes.  Returns NULL if every event would match.
@@ -63,14 +78,28 @@ filter_create(FilterKey *keys, int key_count, Jsonb *headers)
 		headers = NULL;
 	if (key_count < 0 && headers == NULL)
 		return NULL;
-	filter = palloc0(sizeof(Filter));
-	filter->key_count = key_count;
-	filter->identity = (uint64) key_count;
-	initStringInfo(&filter->judged);
+	filter = allocate_filter(key_count);
 	if (key_count > 0)
 		set_keys(filter, keys, key_count);
 	if (headers != NULL)
 		set_headers(filter, headers);
+	return filter;
+}
+
+/* Narrow a filter, which may be NULL.  See Filter for the arguments. */
+Filter *
+filter_by_origin(Filter *filter, List *tables, uint32 ops)
+{
+	ListCell *cell;
+
+	if (filter == NULL)
+		filter = allocate_filter(-1);
+	filter->tables = tables;
+	filter->ops = ops;
+	filter->identity += hash_bytes_uint32_extended(ops, 2);
+	foreach(cell, tables)
+		filter->identity +=
+			hash_bytes_extended(lfirst(cell), (int) strlen(lfirst(cell)), 3);
 	return filter;
 }
 
@@ -170,9 +199,8 @@ judge_headers(Filter *filter, const Event *event)
 	filter->judged_whole_table = facts.table != NULL;
 }
 
-/* What an event, as it is stored, is to a reader with this filter. */
-EventView
-filter_judge(Filter *filter, const Event *event)
+static inline EventView
+view_by_labels(Filter *filter, const Event *event)
 {
 	bool key_matches = filter->key_count < 0 || has_key(filter, event);
 
@@ -184,6 +212,57 @@ filter_judge(Filter *filter, const Event *event)
 	judge_headers(filter, event);
 	return key_matches || filter->judged_whole_table ? filter->judged_view
 													 : VIEW_NOTHING;
+}
+
+static bool
+lists_table(const Filter *filter, const char *name, uint32 bytes)
+{
+	ListCell *cell;
+
+	foreach(cell, filter->tables)
+	{
+		const char *listed = lfirst(cell);
+
+		if (strlen(listed) == bytes && memcmp(listed, name, bytes) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* An ALTER that renames a table is about both of its names. */
+static bool
+has_table(const Filter *filter, const Event *event)
+{
+	uint32 bytes;
+	const char *name = origin_table(event, &bytes);
+
+	if (lists_table(filter, name, bytes))
+		return true;
+	name = origin_old_table(event, &bytes);
+	return name != NULL && lists_table(filter, name, bytes);
+}
+
+/* The operation that the reader will find in the event. */
+static EventOp
+op_in_view(const Event *event, EventView view)
+{
+	if (event->op != OP_UPDATE || view == VIEW_AS_PUBLISHED)
+		return event->op;
+	return view == VIEW_AS_INSERT ? OP_INSERT : OP_DELETE;
+}
+
+/* What an event, as it is stored, is to a reader with this filter. */
+EventView
+filter_judge(Filter *filter, const Event *event)
+{
+	EventView view = view_by_labels(filter, event);
+
+	if (view == VIEW_NOTHING ||
+		(filter->ops != 0 &&
+		 (filter->ops & OpBit(op_in_view(event, view))) == 0) ||
+		(filter->tables != NIL && !has_table(filter, event)))
+		return VIEW_NOTHING;
+	return view;
 }
 
 static bool
@@ -214,7 +293,7 @@ filter_may_match(const Filter *filter, const char *summary, size_t stored_bytes)
 
 /*
  * Labels of which every matching event has one, in the current memory context.
- * There are none without a filter.
+ * There are none unless the filter asks for a key or a header.
  */
 const uint32 *
 filter_labels(const Filter *filter, int *count)
@@ -223,7 +302,7 @@ filter_labels(const Filter *filter, int *count)
 	int own;
 
 	*count = 0;
-	if (filter == NULL)
+	if (!filter_has_labels(filter))
 		return NULL;
 	own = filter->key_count >= 0 ? filter->key_count : 1;
 	labels = palloc((own + 1) * sizeof(uint32));

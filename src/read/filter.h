@@ -1,11 +1,14 @@
 /*
  * filter.h
- *	  Which events a reader wants: by key, and by members of their headers.
+ *	  Which events a reader wants: by key, headers, table and operation.
  */
 #ifndef SR_READ_FILTER_H
 #define SR_READ_FILTER_H
 
+#include "nodes/pg_list.h"
 #include "storage/facts.h"
+
+#define OpBit(op) ((uint32) 1 << (op))
 
 typedef struct FilterKey
 {
@@ -24,6 +27,9 @@ typedef struct Filter
 	JsonbPair *members;
 	uint32 *member_hashes;
 
+	List *tables; /* strings, as from origin_table; NIL: any table, or none */
+	uint32 ops;	  /* the OpBit of each; 0: any operation, or none */
+
 	uint64 identity; /* equal for equal filters */
 
 	/* The headers last judged, since neighbours tend to have the same. */
@@ -33,7 +39,16 @@ typedef struct Filter
 	bool judged_whole_table;
 } Filter;
 
+/* Does it ask for a key or a header?  Summaries know of nothing else. */
+static inline bool
+filter_has_labels(const Filter *filter)
+{
+	return filter != NULL &&
+		   (filter->key_count >= 0 || filter->member_count > 0);
+}
+
 extern Filter *filter_create(FilterKey *keys, int key_count, Jsonb *headers);
+extern Filter *filter_by_origin(Filter *filter, List *tables, uint32 ops);
 extern EventView filter_judge(Filter *filter, const Event *event);
 extern bool filter_may_match(const Filter *filter, const char *summary,
 							 size_t stored_bytes);

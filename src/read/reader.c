@@ -11,7 +11,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "read/partition.h"
 #include "read/reader.h"
 #include "storage/origin_mark.h"
 #include "utils/memutils.h"
@@ -27,14 +26,6 @@ reader_begin(Reader *reader, StateCopy *copy, Snapshot snapshot,
 	*reader = (Reader){.copy = copy, .context = CurrentMemoryContext};
 	visibility_begin(&reader->visibility, snapshot);
 	reader_move(reader, after_seq);
-}
-
-/* From now on read with reader_next_open, not reader_next. */
-void
-reader_want(Reader *reader, int partitions, const int64 *part_after)
-{
-	reader->partitions = partitions;
-	reader->part_after = part_after;
 }
 
 static void
@@ -164,9 +155,6 @@ load_events(Reader *reader)
 	}
 	batch->events = store_unpack(reader->copy->stream, batch, stored,
 								 reader->buffer_unchecked, reader->raw);
-	if (reader->partitions > 1)
-		partition_map_build(reader->copy->stream->relid, batch,
-							reader->partitions);
 
 	reader->cursor = batch->events;
 	reader->events_left = header->events;
@@ -174,24 +162,6 @@ load_events(Reader *reader)
 		 seq < reader->next_seq && reader->events_left > 0; seq++)
 		parse_event(reader);
 	return true;
-}
-
-/*
- * The current batch's map, if it can stand in for the batch.  Bytes from the
- * journal are only trusted with their whole batch's checksum.
- */
-static const PartitionMap *
-usable_map(const Reader *reader)
-{
-	const PartitionMap *map =
-		reader->partitions == 0
-			? NULL
-			: partition_map_find(reader->copy->stream->relid, &reader->batch,
-								 reader->partitions);
-
-	return map != NULL && (map->events != NULL || !reader->buffer_unchecked)
-			   ? map
-			   : NULL;
 }
 
 /*
@@ -253,7 +223,7 @@ batch_is_unwanted(const Reader *reader)
 {
 	const BatchHeader *header = &reader->batch.header;
 
-	return reader->filter != NULL &&
+	return filter_has_labels(reader->filter) &&
 		   (header->unlabelled ||
 			is_ruled_out(reader, reader->batch.pos + BatchSummaryOffset(header),
 						 header->summary_bytes));
@@ -277,7 +247,7 @@ open_batch(Reader *reader)
 	reader->events_left = (int) Max(0, BatchEndSeq(header) - reader->next_seq);
 	reader->current.published_at = header->published_at;
 	reader->current.txn = header->txn;
-	return usable_map(reader) != NULL || load_events(reader);
+	return load_events(reader);
 }
 
 /*
@@ -321,7 +291,7 @@ reader_next_batch(Reader *reader)
 
 		CHECK_FOR_INTERRUPTS();
 		fate = judge_next_batch(reader);
-		if (fate == FATE_COMMITTED && reader->filter != NULL &&
+		if (fate == FATE_COMMITTED && filter_has_labels(reader->filter) &&
 			skip_span(reader))
 			continue;
 		if (fate == FATE_FORGOTTEN ||
@@ -425,82 +395,17 @@ reader_rest_of_txn(Reader *reader)
 	return rest;
 }
 
-/* Pass the events that the map shows are not wanted, and copy the next. */
-static bool
-next_by_map(Reader *reader, const PartitionMap *map)
+/* Pass the events up to a number, as far as the current batch has them. */
+void
+reader_skip(Reader *reader, int64 through_seq)
 {
-	int64 first_seq = reader->batch.header.first_seq;
-	int i = (int) (reader->next_seq - first_seq);
-	uint32 bytes;
-	const char *event;
-
-	while (i < map->header.events &&
-		   first_seq + i <= reader->part_after[map->parts[i]])
-		i++;
-	reader->next_seq = first_seq + i;
-	reader->events_left = map->header.events - i;
-	if (reader->events_left == 0)
-		return false;
-
-	bytes = map->offsets[i + 1] - map->offsets[i];
-	if (map->events != NULL)
-		event = map->events + map->offsets[i];
-	else if ((event =
-				  fetch(reader,
-						reader->batch.pos + BatchEventsOffset(&map->header) +
-							map->offsets[i],
-						bytes, 0)) == NULL ||
-			 reader->buffer_unchecked)
+	if (through_seq >= reader->next_seq + reader->events_left - 1)
 	{
-		/* Evicted, or no longer in the ring; reading it whole tells which. */
-		reader->buffer_unchecked = true;
-		return false;
+		reader->next_seq = Max(reader->next_seq, through_seq + 1);
+		reader->events_left = 0;
 	}
-	batch_decode_event(&map->header, event, event + bytes,
-					   &reader->current.event);
-	reader->part = map->parts[i];
-	reader->events_left--;
-	number_event(reader);
-	if (unlikely(event_has_facts(&reader->current.event)))
-		show_event(reader, VIEW_AS_PUBLISHED);
-	return true;
-}
-
-/*
- * Read on to a barrier, or an event that is past its partition's position, up
- * to last_seq.
- */
-bool
-reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap)
-{
-	while ((reader->events_left > 0 || reader_next_batch(reader)) &&
-		   reader->next_seq <= last_seq &&
-		   !(stop_at_gap && reader->gap.count > 0))
-	{
-		const PartitionMap *map;
-
-		if (reader->batch.events != NULL)
-		{
-			reader_next(reader);
-			reader->part =
-				partition_of_event(&reader->current.event, reader->current.seq,
-								   reader->partitions);
-			if (reader->current.seq > reader->part_after[reader->part] ||
-				event_is_barrier(&reader->current.event))
-				return true;
-		}
-		else if ((map = usable_map(reader)) != NULL)
-		{
-			if (next_by_map(reader, map))
-				return reader->current.seq <= last_seq;
-		}
-		else if (!load_events(reader))
-		{
-			copy_refresh(reader->copy);
-			find_next(reader);
-		}
-	}
-	return false;
+	for (; reader->next_seq <= through_seq; reader->next_seq++)
+		parse_event(reader);
 }
 
 /* After the last event: add what is known to be lost beyond it to the gap. */

@@ -18,15 +18,10 @@ typedef struct Reader
 	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
 	RangeSet *skipped;	 /* if given, gets the uncommitted numbers it passes */
 
-	/* For reader_next_open: each partition's position. */
-	int partitions;
-	const int64 *part_after;
-
 	/* The event that reader_next returned, and what was lost before it. */
 	StoredEvent current;
 	Range gap;
-	Batch batch; /* its events are NULL while a map stands in for them */
-	int part;
+	Batch batch;
 
 	/* The rest is private to reader.c. */
 	int64 next_seq; /* every lower number is accounted for */
@@ -49,11 +44,9 @@ typedef struct Reader
 
 extern void reader_begin(Reader *reader, StateCopy *copy, Snapshot snapshot,
 						 int64 after_seq);
-extern void reader_want(Reader *reader, int partitions,
-						const int64 *part_after);
 extern void reader_move(Reader *reader, int64 after_seq);
 extern bool reader_next(Reader *reader);
-extern bool reader_next_open(Reader *reader, int64 last_seq, bool stop_at_gap);
+extern void reader_skip(Reader *reader, int64 through_seq);
 extern bool reader_next_batch(Reader *reader);
 extern Space reader_rest_of_txn(Reader *reader);
 extern void reader_finish_gap(Reader *reader);

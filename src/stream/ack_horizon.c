@@ -265,7 +265,7 @@ ack_horizon_end_transaction(void)
 	}
 }
 
-/* A waiter woken any earlier would find the partition still locked. */
+/* A waiter woken any earlier would find the consumer still locked. */
 void
 ack_horizon_after_locks(void)
 {

@@ -287,6 +287,27 @@ copy_measure(StateCopy *copy, int64 after_seq, Lag *lag)
 	}
 }
 
+/* How many events after one position and up to another the stream lacks. */
+int64
+copy_missing(StateCopy *copy, int64 after_seq, int64 seq)
+{
+	Lag before;
+	Lag after;
+	int refreshes;
+
+	if (seq <= after_seq)
+		return 0;
+	do
+	{
+		refreshes = copy->refreshes;
+		copy_measure(copy, after_seq, &before);
+		if (before.lost == 0)
+			return 0;
+		copy_measure(copy, seq, &after);
+	} while (refreshes != copy->refreshes);
+	return Max(0, before.lost - after.lost);
+}
+
 /* The position just before a lag's first event, or the end if it has none. */
 int64
 copy_position_before(const StateCopy *copy, const Lag *lag)

@@ -60,5 +60,6 @@ extern void copy_check_position(StateCopy *copy, int64 after_seq);
 extern void copy_check_destination(StateCopy *copy, int64 seq);
 extern int64 copy_used(const StateCopy *copy, int64 first, int64 last);
 extern void copy_measure(StateCopy *copy, int64 after_seq, Lag *lag);
+extern int64 copy_missing(StateCopy *copy, int64 after_seq, int64 seq);
 
 #endif

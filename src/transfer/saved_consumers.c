@@ -12,18 +12,24 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_proc.h"
+#include "commands/extension.h"
 #include "common/sha2.h"
+#include "consumer/convert.h"
 #include "consumer/hold.h"
-#include "consumer/lease.h"
 #include "consumer/manage.h"
-#include "consumer/search.h"
+#include "consumer/work.h"
 #include "funcapi.h"
+#include "mb/pg_wchar.h"
+#include "consumer/selection.h"
 #include "miscadmin.h"
 #include "publish/pending.h"
+#include "stream/ack_horizon.h"
 #include "transfer/saved_consumers.h"
 #include "util/compat.h"
-#include "util/seq_set.h"
+#include "util/extension.h"
+#include "util/runs.h"
 #include "utils/acl.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
@@ -37,12 +43,15 @@ PG_FUNCTION_INFO_V1(sr_saved_rows);
 PG_FUNCTION_INFO_V1(sr_restore_definition);
 PG_FUNCTION_INFO_V1(sr_restore_row);
 
+#define MAX_COUNT (MAX_SEQ / 4 - 1)
+#define MAX_WORKER_BYTES 200
+
 /* Room for a row of any of the tables. */
 typedef union AnyRow
 {
 	RowHead head;
 	ConsumerRow consumer;
-	PartitionRow partition;
+	StepRow step;
 	GapRow gap;
 	HeldRow held;
 	LetterRow letter;
@@ -215,6 +224,7 @@ resolve_definition(Oid relid, const SavedDefinition *saved, bool is_data,
 	definition_init(def, relid, saved->name,
 					OidIsValid(owner) ? owner : relid_owner(relid));
 	definition_set(def, saved->settings);
+	selection_check(def);
 
 	if (relid_is_stream(letters) && letters != relid &&
 		stream_permits(letters, STREAM_PUBLISH, GetUserId()))
@@ -328,6 +338,7 @@ lock_consumer(const Definition *def)
 static void
 replace_definition(Stream *stream, Definition *def)
 {
+	bool locked = false;
 	Definition old;
 
 	do
@@ -337,8 +348,20 @@ replace_definition(Stream *stream, Definition *def)
 		{
 			lock_consumer(&old);
 			def->id = old.id;
+			locked = true;
 		}
 	} while (!manage_store_definition(stream, def, true));
+
+	/*
+	 * Nobody can use a consumer while the extension is being updated, and the
+	 * server may have no room for the locks of them all.
+	 */
+	if (locked && creating_extension &&
+		CurrentExtensionObject == extension_oid())
+	{
+		definition_unlock(def, LOCK_DEFINITION, ExclusiveLock);
+		definition_unlock(def, LOCK_USE, ExclusiveLock);
+	}
 }
 
 /* Create or replace a consumer, with its own row if the dump has one. */
@@ -351,7 +374,6 @@ sr_restore_definition(PG_FUNCTION_ARGS)
 		arg_text_or_null(fcinfo, 5)};
 	Stream stream;
 	Consumer consumer = {&stream};
-	Layouts layouts;
 	AnyRow row;
 
 	open_stream(fcinfo, &stream, STREAM_TRIM);
@@ -362,8 +384,6 @@ sr_restore_definition(PG_FUNCTION_ARGS)
 	{
 		read_row(fcinfo, 6, &consumer_table, &row);
 		accept_row(&consumer, &consumer_table, &row);
-		if (!layouts_read(row.consumer.earlier_layouts, &layouts))
-			report_malformed(&consumer, "earlier_layouts");
 		consumer.row = row.consumer;
 		consumer_begin_run(&consumer, row.consumer.acked_seq);
 	}
@@ -379,31 +399,150 @@ value_bytes(Datum value)
 	return value ? VARSIZE_ANY_EXHDR(DatumGetByteaPP(value)) : 0;
 }
 
-/* The sum of a partition's hold follows from the held events. */
-static void
-restore_partition(Consumer *consumer, PartitionRow *saved)
+/* The elements of a bigint[] that has at most so many, or of 0 for none. */
+static const int64 *
+read_array(const Consumer *consumer, Datum value, int most, const char *what,
+		   int *count)
 {
-	PartitionRow row;
+	ArrayType *array;
 
-	if (saved->part >= Max(1, consumer->row.partitions))
-		report_malformed(consumer, "part");
-	partition_fetch(consumer, saved->part, &row);
-	if (saved->lease.events > PG_INT32_MAX)
-		report_malformed(consumer, "lease_events");
+	*count = 0;
+	if (value == (Datum) 0)
+		return NULL;
+	array = DatumGetArrayTypeP(value);
+	*count = ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array));
+	if (ARR_NDIM(array) > 1 || ARR_HASNULL(array) || *count > most)
+		report_malformed(consumer, what);
+	return (const int64 *) ARR_DATA_PTR(array);
+}
 
-	/* A set takes at most 16 bytes for each of its numbers. */
-	if (consumer->row.partitions > 0 && saved->lease.id == 0)
-		saved->lease.seqs = (Datum) 0;
-	if (value_bytes(saved->lease.seqs) >
-		16 * Min(seq_set_count(saved->lease.seqs, 1, saved->lease.through),
-				 MAX_HELD_EVENT_BYTES / 16))
-		report_malformed(consumer, "lease_seqs");
-	saved->retry.error = lease_clip_error(saved->retry.error);
-	saved->failed_error = lease_clip_error(saved->failed_error);
-	saved->head = row.head;
-	saved->held = row.held;
-	saved->lease.pid = 0;
-	partition_store(consumer, saved);
+/* Read a step's seqs, none of which may be beyond all numbers of events. */
+static const int64 *
+read_seqs(const Consumer *consumer, const StepRow *step, int most, int *count)
+{
+	const int64 *seqs = read_array(consumer, step->seqs, most, "seqs", count);
+
+	for (int i = 0; i < *count; i++)
+		if (seqs[i] < 0 || seqs[i] > MAX_COUNT)
+			report_malformed(consumer, "seqs");
+	return seqs;
+}
+
+/* Could an event with that number have that place in the order? */
+static bool
+order_is_possible(EventOrder order, int64 seq)
+{
+	return order.line > 0 ||
+		   (order.line < 0 && (seq == 0 || order.line == -seq));
+}
+
+/* Check the events that a step names. */
+static void
+check_events(const Consumer *consumer, const StepRow *step)
+{
+	int count;
+	int lines_count;
+	int tables_count;
+	const int64 *seqs = read_seqs(consumer, step, MAX_STEP_EVENTS, &count);
+	const int64 *lines =
+		read_array(consumer, step->lines, count, "lines", &lines_count);
+	const int64 *tables =
+		read_array(consumer, step->tables, count, "tables", &tables_count);
+
+	if (lines_count != count || (tables != NULL && tables_count != count))
+		report_malformed(consumer, "number of events");
+	for (int i = 0; i < count; i++)
+	{
+		if (!order_is_possible((EventOrder){lines[i], tables ? tables[i] : 0},
+							   seqs[i]))
+			report_malformed(consumer, "lines");
+		for (int j = 0; j < i; j++)
+			if (seqs[i] != 0 && seqs[i] == seqs[j])
+				report_malformed(consumer, "seqs");
+	}
+}
+
+/* Check that a step's set has nothing but numbers up to the last. */
+static void
+check_passed(const Consumer *consumer, const StepRow *step, int64 last)
+{
+	Runs set = {0};
+
+	if (value_bytes(step->passed) > MAX_HELD_EVENT_BYTES)
+		report_malformed(consumer, "passed");
+	runs_add_stored(&set, step->passed);
+	runs_sort(&set);
+	if ((set.count > 0 && set.runs[set.count - 1].last > last) ||
+		value_bytes(step->passed) > 16 * (int64) set.count)
+		report_malformed(consumer, "passed");
+}
+
+/* A plain consumer keeps only its last delivery, which has slot 0. */
+static void
+restore_delivery(Consumer *consumer, const StepRow *saved)
+{
+	StepRow step = step_blank(consumer, 0);
+
+	if (saved->kind != STEP_DELIVERY && saved->kind != STEP_OLD)
+		report_malformed(consumer, "step");
+	check_passed(consumer, saved, saved->number);
+	if (saved->number == 0)
+		return;
+	row_fetch(&consumer->tables, &step_table, &step);
+	step.kind = STEP_DELIVERY;
+	step.number = saved->number;
+	step.at = saved->at;
+	step.passed = saved->passed;
+	row_write(&consumer->tables, &step_table, &step);
+}
+
+/* Check what depends on the kind of a shared consumer's step. */
+static void
+check_step(const Consumer *consumer, const StepRow *step)
+{
+	int count;
+
+	if (step->kind == STEP_FREE || step->kind == STEP_DELIVERY ||
+		step->kind > STEP_OLD)
+		report_malformed(consumer, "step");
+	if (step->lease == 0 &&
+		(step->kind == STEP_GRANT || step->kind == STEP_EXTEND ||
+		 step->kind == STEP_CLOSE))
+		report_malformed(consumer, "lease");
+	if (step->kind != STEP_OLD)
+	{
+		check_events(consumer, step);
+		return;
+	}
+	read_seqs(consumer, step, 2 + MAX_OLD_LAYOUTS * (MAX_OLD_PARTITIONS + 1),
+			  &count);
+	if (count == 0 || step->lines != (Datum) 0 || step->tables != (Datum) 0 ||
+		!convert_is_valid(step))
+		report_malformed(consumer, "partition");
+}
+
+/* Add a step of a shared consumer, after all that it has. */
+static void
+restore_step(Consumer *consumer, StepRow *saved)
+{
+	const StepRow *last = row_first(
+		&consumer->tables, (RowQuery){&step_table, NULL, saved, 2, true});
+
+	check_step(consumer, saved);
+	check_passed(consumer, saved, MAX_COUNT);
+	if (saved->tally.untold_events < -MAX_COUNT ||
+		saved->tally.untold_events > MAX_COUNT)
+		report_malformed(consumer, "untold_events");
+	if (saved->worker != NULL && strlen(saved->worker) > MAX_WORKER_BYTES)
+		saved->worker = pnstrdup(
+			saved->worker, pg_mbcliplen(saved->worker, MAX_WORKER_BYTES + 1,
+										MAX_WORKER_BYTES));
+	saved->tally.error = rows_clip_error(saved->tally.error);
+	saved->run = consumer->row.run;
+	saved->slot = last ? last->slot + 1 : 0;
+	saved->number = last ? last->number + 1 : 1;
+	saved->pid = 0;
+	row_write(&consumer->tables, &step_table, saved);
 }
 
 /* Add a gap to the consumer's bounded list. */
@@ -417,17 +556,16 @@ restore_gap(Consumer *consumer, const GapRow *saved)
 	gaps_add(consumer, &list);
 }
 
-/* Put an event back in its line, if the stream could have had it. */
+/* Check a held copy as a published event is, and work out what follows. */
 static void
-restore_held(Consumer *consumer, HeldRow *saved)
+accept_copy(const Consumer *consumer, HeldRow *saved)
 {
 	Oid type = consumer->stream->settings.payload_type;
 	StoredEvent stored;
 	Event *event = &stored.event;
-	PartitionRow row;
 
 	hold_event(saved, &stored);
-	if (consumer->row.partitions == 0 || saved->seq == 0 ||
+	if (!hold_is_event(saved) ||
 		(type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
 		(event->erased && event->headers != NULL) ||
 		hold_event_bytes(event) > MAX_STREAM_BYTES)
@@ -440,16 +578,45 @@ restore_held(Consumer *consumer, HeldRow *saved)
 	if (event->headers != NULL)
 		headers_from_dump(consumer->stream->name, saved->headers, event);
 	pending_check_limits(consumer->stream, event);
+	saved->order = order_of_event(event, saved->seq);
+	hold_copy(consumer, saved, event);
+}
 
-	partition_fetch(
-		consumer,
-		partition_of_event(event, saved->seq, consumer->row.partitions), &row);
-	if (hold_find(consumer, row.part, saved->seq) != NULL)
+/* Check a held row that has nothing of its event but the key. */
+static void
+accept_reference(const Consumer *consumer, HeldRow *saved)
+{
+	Event event = {saved->key, saved->key ? strlen(saved->key) : 0,
+				   .payload = ""};
+
+	pending_check_limits(consumer->stream, &event);
+	if (saved->key != NULL)
+		saved->order.line = order_key_line(event.key, event.key_bytes);
+	if (saved->headers != (Datum) 0 || saved->text != (Datum) 0 ||
+		saved->binary != (Datum) 0 ||
+		!order_is_possible(saved->order, saved->seq) ||
+		(saved->seq == 0 && saved->key == NULL))
 		report_malformed(consumer, "held event");
-	saved->retry.error = lease_clip_error(saved->retry.error);
-	saved->place = HELD_NEXT;
-	hold_add(consumer, &row, &stored, *saved);
-	partition_store(consumer, &row);
+	saved->bytes = 0;
+}
+
+/* Put a row back in its line. */
+static void
+restore_held(Consumer *consumer, HeldRow *saved)
+{
+	if (consumer->def.partitions == 0)
+		report_malformed(consumer, "held event");
+	if (saved->retry.verdict > VERDICT_LOST)
+		report_malformed(consumer, "verdict");
+	if (saved->copied)
+		accept_copy(consumer, saved);
+	else
+		accept_reference(consumer, saved);
+	if (hold_find(consumer, saved->order.line, saved->seq) != NULL)
+		report_malformed(consumer, "held event");
+	saved->retry.attempts = Min(saved->retry.attempts, MAX_ATTEMPTS * 2);
+	saved->error = rows_clip_error(saved->error);
+	row_write(&consumer->tables, &held_table, saved);
 }
 
 /* Add to the record of letters.  Only the row for older ones has no digest. */
@@ -487,14 +654,19 @@ sr_restore_row(PG_FUNCTION_ARGS)
 	accept_row(&consumer, table, &row);
 	if (consumer.row.run == 0 || table == &consumer_table)
 		report_malformed(&consumer, "position");
-	else if (table == &partition_table)
-		restore_partition(&consumer, &row.partition);
+	ack_horizon_moving(&stream, PG_INT64_MAX, true);
+	if (table == &step_table && def.partitions == 0)
+		restore_delivery(&consumer, &row.step);
+	else if (table == &step_table)
+		restore_step(&consumer, &row.step);
 	else if (table == &gap_table)
 		restore_gap(&consumer, &row.gap);
 	else if (table == &letter_table)
 		restore_letter(&consumer, &row.letter);
 	else
 		restore_held(&consumer, &row.held);
+	if (def.partitions > 0)
+		board_forget(&consumer.def, consumer.row.run);
 	consumer_close(&consumer);
 	stream_close(&stream);
 	PG_RETURN_VOID();

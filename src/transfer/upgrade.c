@@ -18,37 +18,53 @@
 #include "catalog/pg_proc.h"
 #include "catalog/shape.h"
 #include "commands/extension.h"
+#include "consumer/consumer.h"
+#include "consumer/convert.h"
 #include "consumer/lowest.h"
+#include "consumer/work.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
-#include "read/partition.h"
 #include "read/reader.h"
+#include "storage/lmgr.h"
 #include "transfer/upgrade.h"
 #include "util/extension.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/syscache.h"
+#include "value/args.h"
+#include "value/label.h"
+#include "value/payload.h"
 
 PG_FUNCTION_INFO_V1(sr_add_missing_columns);
+PG_FUNCTION_INFO_V1(sr_convert_consumer);
+PG_FUNCTION_INFO_V1(sr_partition_of);
 PG_FUNCTION_INFO_V1(sr_run_outside_extension);
 
-/* The columns of 1.0.0's table _consumer that give a position. */
-#define Anum_old_stream 1
-#define Anum_old_part 2
-#define Anum_old_acked_seq 3
-#define Anum_old_consumer 22
-
-/* A consumer's rows are its gaps, its head, and then its partitions from 0. */
+/* In 1.0.0 a consumer's rows are its gaps, its head, and its partitions. */
 #define OLD_PART_HEAD (-1)
 
 typedef struct OldConsumer
 {
 	char *name;
-	int64 acked_seq; /* if it has no partitions */
-	int partitions;
-	int64 partition_acked_seq[MAX_PARTITIONS];
+	int64 floor; /* every event up to here is acknowledged */
+
+	/* As convert_was_done takes them.  The first has no partitions if plain. */
+	int64 layout[1 + MAX_OLD_PARTITIONS];
+	ArrayType *earlier_layouts; /* or NULL */
 } OldConsumer;
+
+/* A scan of a stream's rows in one of an earlier release's tables. */
+typedef struct OldScan
+{
+	Relation table;
+	Relation index;
+	SysScanDesc scan;
+	HeapTuple tuple;
+} OldScan;
 
 /* The functions whose declarations suit this library in every release. */
 static bool
@@ -100,91 +116,118 @@ upgrade_check_function(Oid function)
 		extension_require_current();
 }
 
-/* Add a row to the list of consumers.  Rows come in the order of the index. */
-static List *
-add_old_row(List *consumers, HeapTuple tuple, TupleDesc desc)
+/* Start on the rows of a stream, or of one consumer, in the index's order. */
+static void
+old_scan_begin(OldScan *scan, const char *table, Oid relid, const char *name)
 {
-	bool null;
-	int part = DatumGetInt32(heap_getattr(tuple, Anum_old_part, desc, &null));
-	int64 acked_seq =
-		DatumGetInt64(heap_getattr(tuple, Anum_old_acked_seq, desc, &null));
-	OldConsumer *consumer = consumers == NIL ? NULL : llast(consumers);
+	ScanKeyData keys[2];
 
-	if (part == OLD_PART_HEAD)
-	{
-		consumer = palloc0(sizeof(OldConsumer));
-		consumer->name = TextDatumGetCString(
-			heap_getattr(tuple, Anum_old_consumer, desc, &null));
-		consumer->acked_seq = acked_seq;
-		return lappend(consumers, consumer);
-	}
-	if (consumer != NULL && part == consumer->partitions &&
-		part < MAX_PARTITIONS)
-		consumer->partition_acked_seq[consumer->partitions++] = acked_seq;
-	return consumers;
-}
-
-/* A stream's consumers.  They cannot move until the update. */
-static List *
-read_old_consumers(Oid relid)
-{
-	Relation table =
-		table_open(extension_relation("_consumer"), AccessShareLock);
-	Relation index =
-		index_open(extension_relation("_consumer_index"), AccessShareLock);
-	List *consumers = NIL;
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_old_stream, BTEqualStrategyNumber, F_OIDEQ,
+	scan->table = table_open(extension_relation(table), AccessShareLock);
+	scan->index = index_open(extension_relation(psprintf("%s_index", table)),
+							 AccessShareLock);
+	ScanKeyInit(&keys[0], 1, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(relid));
-	scan = systable_beginscan_ordered(table, index, NULL, 1, &key);
-	while ((tuple = systable_getnext_ordered(scan, ForwardScanDirection)))
-		consumers = add_old_row(consumers, tuple, RelationGetDescr(table));
-	systable_endscan_ordered(scan);
-	index_close(index, AccessShareLock);
-	table_close(table, AccessShareLock);
-	return consumers;
+	if (name != NULL)
+		ScanKeyInit(&keys[1], 2, BTEqualStrategyNumber, F_TEXTEQ,
+					CStringGetTextDatum(name));
+	scan->scan = systable_beginscan_ordered(scan->table, scan->index, NULL,
+											name ? 2 : 1, keys);
 }
 
-/*
- * The position before a consumer's oldest unacknowledged event.  A partition
- * that has had no events lately is far behind, and must hold nothing back.
- */
-static int64
-old_position(StateCopy *copy, OldConsumer *consumer)
+/* Move to the next row.  After the last, this ends the scan. */
+static bool
+old_scan_next(OldScan *scan)
 {
-	int64 lowest = PG_INT64_MAX;
+	scan->tuple = systable_getnext_ordered(scan->scan, ForwardScanDirection);
+	if (scan->tuple != NULL)
+		return true;
+	systable_endscan_ordered(scan->scan);
+	index_close(scan->index, AccessShareLock);
+	table_close(scan->table, AccessShareLock);
+	return false;
+}
+
+/* A column of the current row; 0 if it is null. */
+static Datum
+old_value(const OldScan *scan, const char *column)
+{
+	TupleDesc desc = RelationGetDescr(scan->table);
+	bool null;
+	Datum value =
+		heap_getattr(scan->tuple, SPI_fnumber(desc, column), desc, &null);
+
+	return null ? (Datum) 0 : value;
+}
+
+/* Take the current row for the consumer's next partition, if it is that. */
+static void
+add_old_partition(OldConsumer *consumer, const OldScan *scan)
+{
+	int part = DatumGetInt32(old_value(scan, "part"));
+
+	if (part == consumer->layout[0] && part < MAX_OLD_PARTITIONS)
+		consumer->layout[++consumer->layout[0]] =
+			DatumGetInt64(old_value(scan, "acked_seq"));
+}
+
+/* The position before a consumer's oldest unacknowledged event. */
+static int64
+old_position(StateCopy *copy, const OldConsumer *consumer)
+{
+	const ArrayType *earlier = consumer->earlier_layouts;
+	int partitions = (int) consumer->layout[0];
+	int64 lowest = partitions > 0 ? PG_INT64_MAX : 0;
 	int64 position;
 	Reader reader;
+	bool found;
 
-	if (consumer->partitions == 0)
-		return consumer->acked_seq;
-	for (int part = 0; part < consumer->partitions; part++)
-		lowest = Min(lowest, consumer->partition_acked_seq[part]);
+	for (int part = 1; part <= partitions; part++)
+		lowest = Min(lowest, consumer->layout[part]);
+	lowest = Max(lowest, consumer->floor);
+	if (partitions == 0)
+		return lowest;
+
+	/* A partition that has had no events lately must hold nothing back. */
 	reader_begin(&reader, copy, NULL, lowest);
-	reader_want(&reader, consumer->partitions, consumer->partition_acked_seq);
-	position = reader_next_open(&reader, MAX_SEQ, false)
-				   ? state_position(&copy->state, reader.current.seq - 1)
-				   : reader_position(&reader);
+	do
+		found = reader_next(&reader);
+	while (
+		found &&
+		(convert_was_done(consumer->layout, partitions + 1, &reader.current) ||
+		 (earlier != NULL &&
+		  convert_was_done((const int64 *) ARR_DATA_PTR(earlier),
+						   ArrayGetNItems(ARR_NDIM(earlier), ARR_DIMS(earlier)),
+						   &reader.current))));
+	position = found ? state_position(&copy->state, reader.current.seq - 1)
+					 : reader_position(&reader);
 	reader_end(&reader);
 	return Max(position, lowest);
 }
 
-/*
- * Answers ack_horizon_find_lowest, from whichever table of consumers there is.
- * A stream under reject takes new events only in the room of acknowledged ones.
- */
-LowestAck
-upgrade_lowest_ack(StateCopy *copy, bool moved_here)
+/* Release 1.0.0 kept its consumers in one table, definitions and all. */
+static LowestAck
+lowest_ack_1_0(StateCopy *copy)
 {
 	LowestAck lowest = {.position = PG_INT64_MAX, .uncommitted = PG_INT64_MAX};
+	List *consumers = NIL;
+	OldScan scan;
 	ListCell *cell;
 
-	if (strcmp(extension_installed_version(), "1.0.0") != 0)
-		return lowest_ack(copy, moved_here);
-	foreach(cell, read_old_consumers(copy->stream->relid))
+	old_scan_begin(&scan, "_consumer", copy->stream->relid, NULL);
+	while (old_scan_next(&scan))
+	{
+		if (DatumGetInt32(old_value(&scan, "part")) == OLD_PART_HEAD)
+		{
+			OldConsumer *consumer = palloc0(sizeof(OldConsumer));
+
+			consumer->name = TextDatumGetCString(old_value(&scan, "consumer"));
+			consumer->floor = DatumGetInt64(old_value(&scan, "acked_seq"));
+			consumers = lappend(consumers, consumer);
+		}
+		else if (consumers != NIL)
+			add_old_partition(llast(consumers), &scan);
+	}
+	foreach(cell, consumers)
 	{
 		OldConsumer *consumer = lfirst(cell);
 		int64 position = old_position(copy, consumer);
@@ -195,6 +238,97 @@ upgrade_lowest_ack(StateCopy *copy, bool moved_here)
 		lowest.any_committed = true;
 	}
 	return lowest;
+}
+
+/* A consumer's position in the tables of 1.1.0; 0 if it has no rows. */
+static int64
+position_1_1(StateCopy *copy, const Definition *def)
+{
+	OldConsumer consumer = {0};
+	OldScan scan;
+
+	old_scan_begin(&scan, "_consumer", def->stream, def->name);
+	while (old_scan_next(&scan))
+	{
+		Datum layouts = old_value(&scan, "earlier_layouts");
+
+		consumer.floor = DatumGetInt64(old_value(&scan, "acked_seq"));
+		if (layouts != (Datum) 0)
+			consumer.earlier_layouts = DatumGetArrayTypePCopy(layouts);
+	}
+	if (def->partitions == 0)
+		return consumer.floor;
+
+	old_scan_begin(&scan, "_partition", def->stream, def->name);
+	while (old_scan_next(&scan))
+	{
+		add_old_partition(&consumer, &scan);
+		consumer.floor =
+			Max(consumer.floor, DatumGetInt64(old_value(&scan, "floor_seq")));
+	}
+	return old_position(copy, &consumer);
+}
+
+/* Release 1.1.0 had the definitions as they are now. */
+static LowestAck
+lowest_ack_1_1(StateCopy *copy)
+{
+	LowestAck lowest = {.position = PG_INT64_MAX, .uncommitted = PG_INT64_MAX};
+	ListCell *cell;
+
+	foreach(cell, definition_list(copy->stream->relid, NULL))
+	{
+		const Definition *def = lfirst(cell);
+		int64 position;
+
+		if (!lowest_holds_publishers(def))
+			continue;
+		position = position_1_1(copy, def);
+		if (position < lowest.position)
+			lowest.name = def->name;
+		lowest.position = Min(lowest.position, position);
+		lowest.any_committed = true;
+	}
+	return lowest;
+}
+
+/*
+ * Answers ack_horizon_find_lowest, from whichever tables of consumers there
+ * are.  A stream under reject takes new events only in the room of acknowledged
+ * ones.  No consumer can move until the update.
+ */
+LowestAck
+upgrade_lowest_ack(StateCopy *copy, bool moved_here)
+{
+	LowestAck lowest;
+	Oid table;
+
+	if (!extension_is_outdated())
+		return lowest_ack(copy, moved_here);
+
+	/* The update replaces the tables, so wait for one that is running. */
+	table = extension_relation("_consumer");
+	LockRelationOid(table, AccessShareLock);
+	if (!extension_is_outdated())
+		lowest = lowest_ack(copy, moved_here);
+	else if (strcmp(extension_installed_version(), "1.0.0") == 0)
+		lowest = lowest_ack_1_0(copy);
+	else
+		lowest = lowest_ack_1_1(copy);
+	UnlockRelationOid(table, AccessShareLock);
+	return lowest;
+}
+
+/* Until the update, a user's table may need this function for every write. */
+Datum
+sr_partition_of(PG_FUNCTION_ARGS)
+{
+	Label key = label_from_value(NULL, payload_argument(fcinfo, 0), "key");
+	int64 partitions =
+		arg_in_range(PG_GETARG_INT64(1), "partitions", 1, MAX_OLD_PARTITIONS);
+
+	PG_RETURN_INT32(
+		convert_partition_of(key.text, key.bytes, 0, (int) partitions));
 }
 
 /* Run a command as a role that it cannot leave, with a safe search path. */
@@ -248,5 +382,28 @@ sr_add_missing_columns(PG_FUNCTION_ARGS)
 {
 	if (superuser() && relid_is_stream(PG_GETARG_OID(0)))
 		shape_add_missing_columns(PG_GETARG_OID(0));
+	PG_RETURN_VOID();
+}
+
+/* For the update script, which has the consumers' tables to itself. */
+Datum
+sr_convert_consumer(PG_FUNCTION_ARGS)
+{
+	char *name = text_to_cstring(PG_GETARG_TEXT_PP(1));
+	Consumer consumer;
+	Definition def;
+	Stream stream;
+
+	if (!creating_extension || !superuser() ||
+		!definition_find(PG_GETARG_OID(0), name, &def) || def.partitions == 0)
+		PG_RETURN_VOID();
+	stream_open(&stream, get_rel_name(def.stream), STREAM_READ);
+	consumer_attach(&consumer, &stream, &def);
+	definition_lock(&def, LOCK_START, ExclusiveLock, true);
+	convert_consumer(&consumer);
+	board_forget(&def, consumer.row.run);
+	definition_unlock(&def, LOCK_START, ExclusiveLock);
+	consumer_close(&consumer);
+	stream_close(&stream);
 	PG_RETURN_VOID();
 }

@@ -34,6 +34,7 @@ static const struct config_enum_entry fault_actions[] = {
 	{"hold", FAULT_HOLD, false},
 	{NULL, 0, false}};
 
+static bool forget_boards;
 static char *fault_name;
 static int fault_countdown;
 static int fault_action;
@@ -61,6 +62,16 @@ fault_define_settings(void)
 							 "Sets how a fault point fails.", NULL,
 							 &fault_action, FAULT_ERROR, fault_actions,
 							 PGC_SUSET, GUC_NOT_IN_SAMPLE, NULL, NULL, NULL);
+	DefineCustomBoolVariable("stream_ring.forget_boards",
+							 "Makes each call load its consumer's board anew.",
+							 NULL, &forget_boards, false, PGC_USERSET,
+							 GUC_NOT_IN_SAMPLE, NULL, NULL, NULL);
+}
+
+bool
+fault_forgets_boards(void)
+{
+	return forget_boards;
 }
 
 void

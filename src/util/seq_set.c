@@ -58,6 +58,15 @@ seq_set_add(SeqSetBuilder *builder, int64 seq)
 	builder->last = seq;
 }
 
+/* Add the numbers first to last, which are above all that were added before. */
+void
+seq_set_add_run(SeqSetBuilder *builder, int64 first, int64 last)
+{
+	Assert(first <= last);
+	seq_set_add(builder, first);
+	builder->last = last;
+}
+
 /* Returns the set.  Nothing more can be added. */
 Datum
 seq_set_finish(SeqSetBuilder *builder)
@@ -99,8 +108,8 @@ read_number(SeqSetCursor *cursor)
 }
 
 /* Move to the next run.  Returns false at the end. */
-static bool
-next_run(SeqSetCursor *cursor)
+bool
+seq_set_next_run(SeqSetCursor *cursor)
 {
 	int64 distance = read_number(cursor);
 	int64 more = read_number(cursor);
@@ -117,7 +126,7 @@ bool
 seq_set_reach(SeqSetCursor *cursor, int64 seq)
 {
 	while (cursor->last < seq)
-		if (!next_run(cursor))
+		if (!seq_set_next_run(cursor))
 			return false;
 	return seq >= cursor->first;
 }
@@ -129,7 +138,7 @@ seq_set_count(Datum set, int64 first, int64 last)
 	SeqSetCursor cursor = seq_set_open(set);
 	int64 count = 0;
 
-	while (cursor.last < last && next_run(&cursor))
+	while (cursor.last < last && seq_set_next_run(&cursor))
 		count += Max(0, Min(last, cursor.last) - Max(first, cursor.first) + 1);
 	return count;
 }

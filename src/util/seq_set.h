@@ -25,9 +25,11 @@ typedef struct SeqSetCursor
 
 extern void seq_set_begin(SeqSetBuilder *builder);
 extern void seq_set_add(SeqSetBuilder *builder, int64 seq);
+extern void seq_set_add_run(SeqSetBuilder *builder, int64 first, int64 last);
 extern Datum seq_set_finish(SeqSetBuilder *builder);
 
 extern SeqSetCursor seq_set_open(Datum set);
+extern bool seq_set_next_run(SeqSetCursor *cursor);
 extern bool seq_set_reach(SeqSetCursor *cursor, int64 seq);
 extern int64 seq_set_count(Datum set, int64 first, int64 last);
 

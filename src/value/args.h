@@ -9,7 +9,7 @@
 #include "fmgr.h"
 #include "utils/tuplestore.h"
 
-#define MAX_RESULT_COLUMNS 40
+#define MAX_RESULT_COLUMNS 64
 
 /* Rows being returned, each built from left to right. */
 typedef struct Output

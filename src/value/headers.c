@@ -188,6 +188,20 @@ headers_from_argument(const char *stream, FunctionCallInfo fcinfo, int arg,
 	}
 }
 
+/* A filter's argument headers, or NULL. */
+Jsonb *
+headers_wanted(const char *stream, FunctionCallInfo fcinfo, int arg)
+{
+	text *json;
+
+	if (PG_ARGISNULL(arg))
+		return NULL;
+	json = PG_GETARG_TEXT_PP(arg);
+	return require_object(stream,
+						  DatumGetJsonbP(parse(stream, VARDATA_ANY(json),
+											   VARSIZE_ANY_EXHDR(json))));
+}
+
 /*
  * From the arguments keys and headers.  NULL if they let every event through.
  */
@@ -197,7 +211,6 @@ headers_filter_from_arguments(const char *stream, FunctionCallInfo fcinfo,
 {
 	FilterKey *keys = NULL;
 	int key_count = -1;
-	Jsonb *headers = NULL;
 
 	if (!PG_ARGISNULL(keys_arg))
 	{
@@ -214,13 +227,6 @@ headers_filter_from_arguments(const char *stream, FunctionCallInfo fcinfo,
 				keys[key_count++] = (FilterKey){.bytes = labels[i].bytes,
 												.text = labels[i].text};
 	}
-	if (!PG_ARGISNULL(keys_arg + 1))
-	{
-		text *json = PG_GETARG_TEXT_PP(keys_arg + 1);
-
-		headers = require_object(
-			stream, DatumGetJsonbP(parse(stream, VARDATA_ANY(json),
-										 VARSIZE_ANY_EXHDR(json))));
-	}
-	return filter_create(keys, key_count, headers);
+	return filter_create(keys, key_count,
+						 headers_wanted(stream, fcinfo, keys_arg + 1));
 }

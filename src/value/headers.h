@@ -13,6 +13,8 @@ extern void headers_from_dump(const char *stream, Datum jsonb, Event *event);
 extern void headers_from_argument(const char *stream, FunctionCallInfo fcinfo,
 								  int arg, Event *events, int count,
 								  bool batch);
+extern Jsonb *headers_wanted(const char *stream, FunctionCallInfo fcinfo,
+							 int arg);
 extern Filter *headers_filter_from_arguments(const char *stream,
 											 FunctionCallInfo fcinfo,
 											 int keys_arg);

@@ -147,3 +147,20 @@ label_batch(const char *stream, Value array, const char *name, Label **labels)
 	MemoryContextDelete(scratch);
 	return values.count;
 }
+
+/* The strings of an array of names, which must have some, and no null. */
+List *
+label_names(const char *stream, Value array, const char *name)
+{
+	Label *labels;
+	int count = label_batch(stream, array, name, &labels);
+	List *names = NIL;
+
+	for (int i = 0; i < count && labels[i].text != NULL; i++)
+		names = lappend(names, pnstrdup(labels[i].text, labels[i].bytes));
+	if (count == 0 || list_length(names) < count)
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("%s must not be empty or contain null", name),
+						errhint("Give an array of one or more names.")));
+	return names;
+}

@@ -15,6 +15,7 @@ typedef struct Label
 
 extern Label label_from_value(const char *stream, Value value,
 							  const char *name);
+extern List *label_names(const char *stream, Value array, const char *name);
 extern int label_batch(const char *stream, Value array, const char *name,
 					   Label **labels);
 

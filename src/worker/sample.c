@@ -36,12 +36,15 @@ note_if_slowest(StateCopy *copy, Consumer *consumer, const Progress *progress,
 				void *arg)
 {
 	Slowest *slowest = arg;
+	int64 awake_events = progress->lag.events - progress->snoozed_events;
 
 	slowest->lost_events += progress->lost_events;
 	if (slowest->id == 0 || progress->lag.events > slowest->lag.events)
+		slowest->lag = progress->lag;
+	if (slowest->id == 0 || awake_events > slowest->awake_events)
 	{
 		slowest->id = consumer->def.id;
-		slowest->lag = progress->lag;
+		slowest->awake_events = awake_events;
 	}
 }
 
@@ -65,7 +68,7 @@ sample_stream(Stream *stream, void *is_tidy)
 	copy_take_for_reading(&copy, stream);
 	sample_slowest(&copy, &slowest);
 
-	measure_close_period(stream, slowest.id, slowest.lag.events,
+	measure_close_period(stream, slowest.id, slowest.awake_events,
 						 slowest.lost_events + counters[COUNT_DROPPED] +
 							 counters[COUNT_REJECTED]);
 	*(bool *) is_tidy = tidy_stream(stream, TIDY_WITHOUT_WAITING);

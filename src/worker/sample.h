@@ -10,8 +10,12 @@
 /* The slowest of a stream's consumers. */
 typedef struct Slowest
 {
-	uint32 id; /* 0 if there are none */
 	Lag lag;
+
+	/* The slowest if snoozed events are left out, as for depth_history. */
+	uint32 id; /* 0 if there are none */
+	int64 awake_events;
+
 	int64 lost_events; /* of all consumers together */
 } Slowest;
 

@@ -51,7 +51,7 @@ for my $copy ([ 'crash', $node, 'postgres' ], [ 'failover', $standby, 'postgres'
 		'24|7', "$how: a consumer resumes at its committed position");
 	like(error_of($server, "SELECT consume('lossy', 'idle')", $database), qr/^SR001 /, "$how: an unread gap is raised");
 
-	is(ask($server, "SELECT count(*) FROM claim('jobs', 'workers')", $database), 0, "$how: a lease still holds its partition");
+	is(ask($server, "SELECT count(*) FROM claim('jobs', 'workers')", $database), 0, "$how: a lease still keeps other workers out");
 	is( ask($server,
 			"SELECT nack('jobs', 'workers', $lease, 0, 'second try');
 			SELECT min(seq), count(*) FROM claim('jobs', 'workers', 1); SELECT count(*) FROM streams.dead", $database),

@@ -110,7 +110,7 @@ sub rules_fire
 }
 
 rules_fire('each alert has a rule',
-	\%series, qw(BacklogNotRecovering DeliveryAge ConsumerStalled Gap PartitionParked WorkerHung BoundsDisagree));
+	\%series, qw(BacklogNotRecovering DeliveryAge ConsumerStalled Gap EventParked WorkerHung BoundsDisagree));
 
 my $owner = session($node);
 $owner->query('BEGIN; DROP TABLE streams.orders');

@@ -28,7 +28,7 @@ END
 my %as = map { $_ => session($node, user => $_) } qw(tenant stranger monitor);
 $as{$_}->query("SET statement_timeout = '60s'") for qw(stranger monitor);
 my $all_views = join ';', map { "SELECT count(*) FROM stream_ring.$_" }
-  qw(streams depth depth_history delivery_age consumers partitions eviction_gaps alerts audit memory);
+  qw(streams depth depth_history delivery_age consumers leases held_keys eviction_gaps alerts audit memory);
 my $unobserved = "SELECT stream FROM stream_ring.alerts WHERE alert = 'unobserved'";
 
 # Whether the sampler closes two more periods of a database's stream "calm".

@@ -75,7 +75,13 @@ my %cases = (
 	nearly_full => [ stream("on_full => 'reject', max_events => 10", $plain) . events(9), shows => qr/billing[|]9/ ],
 	StreamPoolNearlyReserved => [ stream("durable => false, max_bytes => '1MB'", $plain), quiet => 1, shows => qr/orders[|]f/ ],
 	stalled => [ stream($usual, $plain) . events(1) ],
-	hung => [ stream($usual, $plain) . events(1) . "BEGIN; $consumes", cured => $consumes ],
+	hung => [
+		stream($usual, 'partitions => 1') . events(1) . "BEGIN; $claims",
+		shows => qr/[|]t[|]k$/,
+		then => "SELECT 'SELECT ' || substring(hint FROM 'pg_terminate_backend[(][0-9]+') || ', 60000)' FROM alerts \\gexec",
+		cured => $claims
+	],
+	slow => [ stream($usual, 'partitions => 1') . events(1) . "SELECT FROM claim('orders', 'billing', 1, 3600)", quiet => 1, shows => qr/[|]k[|]1[|]/ ],
 	paused => [ stream($usual, 'paused => true') . events(1), cured => $consumes ],
 	crashed => [ stream($usual, 'paused => true') . events(1), quiet => 1, cured => $consumes ],
 	StreamCommitStuck => [
@@ -104,8 +110,9 @@ my %cases = (
 		  . events(80)
 		  . "SELECT publish('orders', '1', 'healthy');"
 		  . sprintf($fail, 3600)
-		  . $claims,
-		cured => "SELECT bool_and(key = 'healthy') FROM claim('orders', 'billing')"
+		  . "SELECT ack_lease('orders', 'billing', lease) FROM claim('orders', 'billing') WHERE key = 'healthy'",
+		then => $claims,
+		cured => "SELECT held_events = 80 AND acked_seq = 0 FROM consumers"
 	],
 	dead_letters => [
 		"SELECT create_stream('failed_orders');"

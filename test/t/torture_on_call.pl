@@ -1,5 +1,5 @@
 # Workers that fail, roll back and vanish, and a handler that fails for some keys,
-# beside someone on call who pauses, repartitions, redrives and erases, and who
+# beside someone on call who pauses, snoozes, redrives and erases, and who
 # undoes seeks, resets and drops.  In the midst of that the server crashes, fails
 # over, or is dumped and carries on from the dump.
 #
@@ -131,9 +131,11 @@ my @on_call = map { "$_; SELECT pg_sleep(0.01)" } (
 	'SELECT alter_consumer(S, C, max_attempts => N)',
 	'SELECT retry_now(S, C)',
 	'SELECT redrive(S, C)',
+	"SELECT snooze_key(S, C, 'k' || N, 0.05)",
 	'SELECT skip_gap(S, C)',
 	"SELECT erase(S, 'nobody' || N)",
-	'SELECT count(*) FROM consumers, held_keys',
+	'SELECT count(*) FROM consumers, held_keys, leases',
+	'SELECT count(*) FROM alerts',
 	"UPDATE outage SET key = 'k' || N",
 	map { "BEGIN; SELECT $_; $work; ROLLBACK" } "seek(S, C, start_at => 'latest')",
 	'reset_stream(S)',
@@ -219,8 +221,8 @@ for my $kind (shuffle((sort keys %upheavals) x $repeats))
 	my $name = $kind . ++$round;
 	my $clients = $upheavals{$kind}->($name);
 
-	# A lost lease, a full stream, a conflict and what follows it, too many changes of partitions, being cut off.
-	is_deeply([ $clients->errors_except(qw(SR005 SR003 40001 25P02 3B001 54000 57P01)) ], [], "$name: no other errors");
+	# A lost lease, a full stream, a conflict and what follows it, being cut off.
+	is_deeply([ $clients->errors_except(qw(SR005 SR003 40001 25P02 3B001 57P01)) ], [], "$name: no other errors");
 	resume();
 }
 

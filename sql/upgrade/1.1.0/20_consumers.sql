@@ -1,11 +1,89 @@
 
--- Consumers; see sql/install/15_consumer_tables.sql.
+-- Consumers; see sql/install/15_consumer_tables.sql.  50_consumers.sql brings their rows.
 
-ALTER TABLE _partition
-  ADD COLUMN missed bigint NOT NULL DEFAULT 0,
-  ADD COLUMN stored_at timestamptz NOT NULL DEFAULT '2000-01-01 UTC';
-UPDATE _partition SET stored_at = greatest(leased_at, failed_at);
-ALTER TABLE _held ADD COLUMN missed bigint NOT NULL DEFAULT 0;
+CREATE TABLE _consumer (
+  stream oid NOT NULL,
+  consumer text COLLATE "C" NOT NULL,
+  run bigint NOT NULL,
+  acked_seq bigint NOT NULL,
+  lost_events bigint NOT NULL,
+  counted_through bigint NOT NULL,
+  created_at timestamptz NOT NULL,
+  unread_since timestamptz NOT NULL,
+  last_ack_at timestamptz NOT NULL,
+  drain_rate double precision NOT NULL,
+  buried_events bigint NOT NULL,
+  redriven_events bigint NOT NULL,
+  redriven_seq bigint NOT NULL
+) USING heap;
+CREATE INDEX _consumer_index ON _consumer (stream, consumer);
+
+CREATE TABLE _step (
+  stream oid NOT NULL,
+  consumer text COLLATE "C" NOT NULL,
+  slot integer NOT NULL,
+  run bigint NOT NULL,
+  number bigint NOT NULL,
+  kind integer NOT NULL,
+  folded boolean NOT NULL,
+  at timestamptz NOT NULL,
+  pid integer NOT NULL,
+  lease bigint NOT NULL,
+  until timestamptz NOT NULL,
+  missed bigint NOT NULL,
+  lost_events bigint NOT NULL,
+  buried_events bigint NOT NULL,
+  untold_events bigint NOT NULL,
+  last_ack_at timestamptz NOT NULL,
+  drain_rate double precision NOT NULL,
+  failed_at timestamptz NOT NULL,
+  error text,
+  worker text,
+  seqs bigint[],
+  lines bigint[],
+  tables bigint[],
+  passed bytea
+) USING heap WITH (fillfactor = 25, toast_tuple_target = 8160);
+CREATE INDEX _step_index ON _step (stream, consumer, slot);
+
+CREATE TABLE _gap (
+  stream oid NOT NULL,
+  consumer text COLLATE "C" NOT NULL,
+  first_seq bigint NOT NULL,
+  last_seq bigint NOT NULL,
+  events bigint NOT NULL,
+  reason bigint NOT NULL,
+  first_published_at timestamptz NOT NULL,
+  last_published_at timestamptz NOT NULL,
+  detected_at timestamptz NOT NULL
+) USING heap;
+CREATE INDEX _gap_index ON _gap (stream, consumer, last_seq);
+
+CREATE TABLE _held (
+  stream oid NOT NULL,
+  consumer text COLLATE "C" NOT NULL,
+  line bigint NOT NULL,
+  seq bigint NOT NULL,
+  tables bigint NOT NULL,
+  verdict integer NOT NULL,
+  attempts integer NOT NULL,
+  retry_at timestamptz NOT NULL,
+  stored_at timestamptz NOT NULL,
+  letter_bytes bigint NOT NULL,
+  missed bigint NOT NULL,
+  bytes bigint NOT NULL,
+  published_at timestamptz NOT NULL,
+  txn bigint NOT NULL,
+  last_in_txn boolean NOT NULL,
+  redriven boolean NOT NULL,
+  copied boolean NOT NULL,
+  error text,
+  key text,
+  headers jsonb,
+  text_payload text,
+  bytea_payload bytea
+) USING heap;
+CREATE INDEX _held_by_key ON _held (stream, consumer, line, seq);
 
 CREATE TABLE _letter (
   stream oid NOT NULL,
@@ -14,18 +92,27 @@ CREATE TABLE _letter (
   seq bigint NOT NULL,
   sent_at timestamptz NOT NULL,
   key_hash bigint NOT NULL,
-  digest bytea
+  digest bytea,
+  returned boolean NOT NULL
 ) USING heap;
-COMMENT ON TABLE _letter IS 'internal: the dead letters that redrive may give back';
 CREATE INDEX _letter_by_seq ON _letter (stream, consumer, seq);
 CREATE INDEX _letter_by_number ON _letter (stream, consumer, number);
-ALTER TABLE _letter REPLICA IDENTITY FULL;
-CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _letter
-  FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
-ALTER TABLE _letter ENABLE REPLICA TRIGGER skip_replicated;
 
--- Nothing tells which of the letters so far are real, so all count.
-INSERT INTO _letter SELECT stream, consumer, 0, 0, clock_timestamp(), 0 FROM _consumer WHERE partitions > 0;
+DO $$
+DECLARE
+  name text;
+BEGIN
+  FOREACH name IN ARRAY '{_consumer, _step, _gap, _held, _letter}'::text[] LOOP
+    EXECUTE format($sql$
+      ALTER TABLE stream_ring.%1$s REPLICA IDENTITY FULL;
+      CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON stream_ring.%1$s
+        FOR EACH ROW EXECUTE FUNCTION stream_ring_internal.skip_row();
+      ALTER TABLE stream_ring.%1$s ENABLE REPLICA TRIGGER skip_replicated;
+    $sql$, name);
+  END LOOP;
+END
+$$;
+
 
 CREATE TABLE streams._saved_state (stream text, state text) USING stream_ring_saved_state WITH (parallel_workers = 0);
 SELECT pg_catalog.pg_extension_config_dump('streams._saved_state', '');

@@ -1,0 +1,46 @@
+/*
+ * change.h
+ *	  Changing a board in a way that a rollback undoes.
+ */
+#ifndef SR_BOARD_CHANGE_H
+#define SR_BOARD_CHANGE_H
+
+#include "board/board.h"
+#include "util/runs.h"
+
+/* A transaction that has made more changes gets the consumer to itself. */
+#define MaxChanges() ((int64) arena_pool_kb)
+
+extern bool change_settle(Board *board);
+extern Writer *change_own_writer(Board *board);
+extern Writer *change_writer(Board *board);
+extern Writer *change_monopolist(Board *board);
+extern Writer *change_rival(Board *board, const Line *line);
+extern TransactionId change_awaitable(const Writer *writer);
+extern uint64 change_widen_xid(TransactionId xid);
+extern bool change_is_seen(uint64 xid, bool and_earlier);
+
+extern void change_entry(Board *board, Entry *entry, EntryState state);
+extern void change_lease(Board *board, Lease *lease, int closers,
+						 TimestampTz until, bool own);
+extern void change_held_bytes(Board *board, Line *line, int64 bytes);
+extern void change_untold(Board *board, int64 events);
+extern void change_take_skipped(Board *board, Runs *numbers);
+extern Writer *change_mark(Board *board);
+
+extern Writer *change_adopt(Board *board, TransactionId subxid);
+extern void change_adopt_line(Board *board, Writer *writer, Line *line,
+							  int64 seq, int64 tables);
+extern void change_adopt_lease(Board *board, Writer *writer, Lease *lease);
+
+extern int64 change_hold_room(Board *board);
+extern int64 change_tellable(Board *board);
+
+/* Must this transaction leave the line alone for now? */
+static inline bool
+line_is_foreign(const Line *line, const Writer *own)
+{
+	return line->pins > 0 && (own == NULL || line->writer != own);
+}
+
+#endif

@@ -1,0 +1,16 @@
+/*
+ * work.h
+ *	  Having a shared consumer's board for one call.
+ */
+#ifndef SR_CONSUMER_WORK_H
+#define SR_CONSUMER_WORK_H
+
+#include "consumer/steps.h"
+
+extern bool work_begin(Work *work, Consumer *consumer, WorkMode mode);
+extern void work_end(Work *work);
+extern void work_wait(Work *work, TransactionId xid);
+extern bool work_wait_for(Work *work, const Writer *rival);
+extern void board_forget(const Definition *def, int64 run);
+
+#endif
