@@ -166,7 +166,7 @@ sub discrepancies
 =item inventory($node, $database)
 
 Lines that describe every durable stream's events, and all that a user has set
-up around streams.
+up around streams.  Release 1.1.0 has no lines that begin with C<leased>.
 
 =cut
 
@@ -187,9 +187,12 @@ sub inventory
 		SELECT 'consumer', stream, consumer, owner, acked_seq, on_gap, last_ack_at, partitions, max_attempts, dead_letter,
 			last_error, held_events, dead_letters, paused, backoff_seconds, max_backoff_seconds, hold_bytes, handler,
 			handler_timeout_seconds, holds_publishers FROM consumers ORDER BY 2, 3;
-		SELECT 'partition', stream, consumer, partition, acked_seq, leased_until, attempts, last_error, parked,
-			held_events, failed_seq FROM partitions ORDER BY 2, 3, 4;
-		SELECT 'held', h.* FROM held_keys h ORDER BY stream, consumer, seq;
+		SELECT format('SELECT ''lease'', stream, consumer, leased_until FROM %s WHERE leased_until > now() ORDER BY 2, 3, 4',
+			coalesce(to_regclass('leases'), to_regclass('partitions'))) \gexec
+		SELECT format('SELECT ''leased'', stream, consumer, lease, worker, events, leased_at, leased_until, oldest_seq, oldest_key FROM %s ORDER BY 2, 3, 4', v)
+			FROM to_regclass('leases') v WHERE v IS NOT NULL \gexec
+		SELECT 'held', stream, consumer, key, events, seq, published_at, attempts, retry_at, parked, last_error
+			FROM held_keys ORDER BY stream, consumer, seq;
 		SELECT 'lag', stream, consumer, lag_events, lost_events FROM delivery_age JOIN streams USING (stream)
 			WHERE durable AND consumer IS NOT NULL ORDER BY 2, 3;
 		SELECT 'gap', stream, consumer, first_seq, last_seq, events, reason FROM eviction_gaps JOIN streams USING (stream)
