@@ -7,7 +7,7 @@ RETURNS TABLE (
   lag_events bigint, lag_bytes bigint, delivery_age interval, drain_rate double precision,
   time_to_loss interval, lost_events bigint,
   paused boolean, backoff_seconds double precision, max_backoff_seconds double precision, hold_bytes bigint,
-  handler text, handler_timeout_seconds double precision, holds_publishers boolean,
+  handler text, handler_timeout_seconds double precision, holds_publishers boolean, filter text,
   state text, unattended_since timestamptz, worker_pid integer, working_since timestamptz,
   -- See ConsumerState in consumer_state.h.
   transaction_pid integer, transaction_since timestamptz, oldest_lease bigint, leased_since timestamptz,
@@ -34,7 +34,7 @@ SELECT s.stream, f.consumer, f.owner, f.acked_seq, f.on_gap, f.last_ack_at,
             ELSE f.state END AS state,
        f.worker_pid, f.working_since, f.last_error, f.held_events, f.dead_letters,
        f.paused, f.backoff_seconds, f.max_backoff_seconds, f.hold_bytes, f.handler, f.handler_timeout_seconds,
-       f.holds_publishers
+       f.holds_publishers, f.filter::jsonb AS filter
 FROM _stream s, stream_ring_internal.consumer_status(s.relid) f
 WHERE f.consumer IS NOT NULL;
 COMMENT ON VIEW consumers IS 'each consumer''s settings and position, and what it is doing';

@@ -13,12 +13,17 @@
 #include "consumer/consumer.h"
 #include "consumer/hold.h"
 #include "consumer/progress.h"
+#include "consumer/selection.h"
 #include "util/pause.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #define MAX_LOCK_TRIES 50
 #define LOCK_RETRY_USECS 200
+
+/* Past these, events count as lag whether or not they match the filter. */
+#define FILTER_EVENTS 100000
+#define FILTER_HOLES 1000
 
 /*
  * One who only looks must not hang on a claim that has stalled.  Without the
@@ -56,44 +61,92 @@ load_ledger(StateCopy *copy, Consumer *consumer, Progress *progress,
 	return snapshot;
 }
 
-/* The position before the first event from seq on that is not in the set. */
+/* The position before the first event that is not passed, even if lost. */
 static int64
-position_outside(const Runs *set, const StateCopy *copy, int64 seq,
-				 int64 last_seq)
+position_of(const Runs *passed, const StateCopy *copy, int64 last_seq)
 {
-	Run hole = {.last = seq - 1};
+	Run hole = {0};
 
-	while (runs_next_hole(set, hole.last, last_seq, &hole))
+	while (runs_next_hole(passed, hole.last, last_seq, &hole))
 		if (copy_used(copy, hole.first, hole.last) > 0)
 			return state_position(&copy->state, hole.first - 1);
 	return last_seq;
 }
 
-/* Measure the events that a shared consumer has neither passed nor lost. */
+/* Make a lag one of so many events, of the size that its own have. */
 static void
-measure_in_stream(StateCopy *copy, Progress *progress, const Shortfall *loss)
+set_events(Lag *lag, int64 events)
 {
-	int64 tail_seq = copy->state.hot.tail.seq;
-	int64 last_seq = progress->last_seq;
-	Lag *lag = &progress->in_stream;
-	int64 events = 0;
-	Runs gone = {0};
-	Run hole = {0};
-	ListCell *cell;
-
-	runs_add_all(&gone, &progress->ledger.passed);
-	runs_add_all(&gone, &loss->holes);
-	runs_sort(&gone);
-	while (runs_next_hole(&gone, hole.last, last_seq, &hole))
-		events += copy_used(copy, hole.first, hole.last);
-
-	copy_measure(copy, position_outside(&gone, copy, tail_seq, last_seq), lag);
 	lag->bytes =
 		(int64) ((double) lag->bytes * (double) Min(events, lag->events) /
 				 (double) Max(1, lag->events));
+	lag->events = events;
+}
+
+/* Measure from the first retained event that is not passed. */
+static void
+find_first(StateCopy *copy, const Runs *passed, Lag *lag)
+{
+	Run hole = {0};
+
+	lag->first_seq = 0;
+	while (runs_next_hole(passed, lag->first_seq, MAX_SEQ, &hole))
+	{
+		copy_measure(copy, hole.first - 1, lag);
+		if (lag->events == 0 || !runs_contain(passed, lag->first_seq))
+			return;
+	}
+}
+
+/*
+ * How many retained events are not passed, but do not match the filter.  The
+ * lag gets the time of the first that does.
+ */
+static int64
+count_unwanted(StateCopy *copy, Filter *filter, const Runs *passed,
+			   int64 last_seq, Lag *lag)
+{
+	Run hole = {.last = lag->first_seq - 1};
+	int64 budget = FILTER_EVENTS;
+	TimestampTz first_time = 0;
+	int64 unwanted = 0;
+	int holes = 0;
+
+	if (filter == NULL || lag->events == 0)
+		return 0;
+	while (budget > 0 && runs_next_hole(passed, hole.last, last_seq, &hole))
+		if (++holes <= FILTER_HOLES || hole.last == last_seq)
+			unwanted += copy_used(copy, hole.first, hole.last) -
+						copy_missing(copy, hole.first - 1, hole.last) -
+						selection_count(copy, filter, hole.first, hole.last,
+										&budget, &first_time);
+	if (first_time != 0)
+		lag->first_time = first_time;
+	else if (budget > 0 && holes <= FILTER_HOLES)
+		lag->first_time = copy->now;
+	return Max(0, unwanted);
+}
+
+/* Measure the events that a shared consumer has neither passed nor lost. */
+static void
+measure_in_stream(StateCopy *copy, const Consumer *consumer, Progress *progress,
+				  const Shortfall *loss)
+{
+	const Runs *passed = &progress->ledger.passed;
+	int64 tail_seq = copy->state.hot.tail.seq;
+	Lag *lag = &progress->in_stream;
+	int64 events = -loss->range.count;
+	Run hole = {0};
+	ListCell *cell;
+
+	while (runs_next_hole(passed, hole.last, progress->last_seq, &hole))
+		events += copy_used(copy, hole.first, hole.last);
+	find_first(copy, passed, lag);
 	if (lag->events == 0)
 		lag->first_time = copy->now;
-	lag->events = events;
+	events -= count_unwanted(copy, selection_filter(&consumer->def), passed,
+							 progress->last_seq, lag);
+	set_events(lag, Max(0, events));
 
 	/* Of an evicted event that a worker has, only the lease has a time. */
 	foreach(cell, progress->ledger.events)
@@ -102,7 +155,7 @@ measure_in_stream(StateCopy *copy, Progress *progress, const Shortfall *loss)
 
 		if (leased->event.seq >= tail_seq)
 			break;
-		if (!runs_contain(&gone, leased->event.seq))
+		if (progress_lease_is_live(leased->lease, copy->now))
 			lag->first_time = Min(lag->first_time, leased->grant->at);
 	}
 }
@@ -245,8 +298,8 @@ measure_shared(StateCopy *copy, Consumer *consumer, Progress *progress)
 			definition_unlock(&consumer->def, LOCK_BOARD, ShareLock);
 	}
 	progress->stream_seq =
-		position_outside(&progress->ledger.passed, copy, 1, progress->last_seq);
-	measure_in_stream(copy, progress, &loss);
+		position_of(&progress->ledger.passed, copy, progress->last_seq);
+	measure_in_stream(copy, consumer, progress, &loss);
 	progress->lag = progress->in_stream;
 	progress->lag.lost = loss.range.count;
 	progress->gap_seq = loss.range.count > 0 ? loss.range.first - 1 : MAX_SEQ;
@@ -266,19 +319,25 @@ measure_plain(StateCopy *copy, const Consumer *consumer, Progress *progress)
 {
 	const ConsumerRow *row = &consumer->row;
 	int64 counted_through = Max(row->acked_seq, row->counted_through);
+	Lag *lag = &progress->lag;
+	int64 unwanted;
 	Lag uncounted;
 
 	copy_refresh(copy);
 	progress->acked_seq = progress->stream_seq = row->acked_seq;
 	progress->gap_seq = row->acked_seq;
-	copy_measure(copy, row->acked_seq, &progress->lag);
-	uncounted = progress->lag;
+	copy_measure(copy, row->acked_seq, lag);
+	progress->last_seq = copy->last_seq;
+	uncounted = *lag;
 	if (counted_through > row->acked_seq)
 		copy_measure(copy, counted_through, &uncounted);
-	progress->lag.lost = uncounted.lost;
+	lag->lost = uncounted.lost;
 	gaps_explain(consumer, copy,
 				 (Range){counted_through + 1, copy->last_seq, uncounted.lost},
 				 &progress->unrecorded);
+	unwanted = count_unwanted(copy, selection_filter(&consumer->def),
+							  &(Runs){0}, progress->last_seq, lag);
+	set_events(lag, Max(0, lag->events - unwanted));
 }
 
 /* Add some acknowledgements. */

@@ -37,12 +37,12 @@ typedef struct Progress
 	int64 lost_events;
 	TimestampTz last_ack_at;
 	double drain_rate;
+	int64 last_seq; /* the stream's end when all this was measured */
 
 	/* Of a shared consumer. */
 	Ledger ledger;
-	int64 last_seq; /* the stream's end when the ledger was read */
-	Lag in_stream;	/* the part of the lag that has no copy in the hold */
-	List *keys;		/* of HeldKey, by line */
+	Lag in_stream; /* the part of the lag that has no copy in the hold */
+	List *keys;	   /* of HeldKey, by line */
 	int64 buried_events;
 	int64 held_events; /* these three count only copies */
 	int64 held_bytes;

@@ -9,12 +9,16 @@
 #include "postgres.h"
 
 #include "consumer/hold.h"
+#include "consumer/selection.h"
 #include "monitor/consumer_keys.h"
 #include "read/reader.h"
 
 /* How much of the stream one look reads. */
 #define LOOK_EVENTS 10000
 #define LOOK_BYTES (16 * 1024 * 1024)
+
+/* A look ends after so many numbers in a row that the filter leaves out. */
+#define LOOK_UNWANTED 100000
 
 /* Reading on is cheaper than seeking, over so many events that are done. */
 #define MAX_READ_PAST 256
@@ -220,7 +224,7 @@ note_event(Look *look, const StoredEvent *stored)
  * false, with the first that it left out in *next.
  */
 static bool
-look_from(Look *look, int64 after_seq, StoredEvent *next)
+look_from(Look *look, int64 after_seq, int64 max_events, StoredEvent *next)
 {
 	const Progress *progress = look->progress;
 	int64 events = 0;
@@ -230,18 +234,21 @@ look_from(Look *look, int64 after_seq, StoredEvent *next)
 
 	next->seq = 0;
 	reader_begin(&reader, look->copy, NULL, after_seq);
+	reader.filter = selection_filter(&look->consumer->def);
 	while (next->seq == 0 && runs_next_hole(&progress->ledger.passed, after_seq,
 											progress->last_seq, &hole))
 	{
 		if (hole.first - after_seq > MAX_READ_PAST)
 			reader_move(&reader, hole.first - 1);
+		if (reader.filter != NULL)
+			reader.end_seq = hole.first + LOOK_UNWANTED;
 		if (!reader_next(&reader) || reader.current.seq > progress->last_seq)
 			break;
 		after_seq = reader.current.seq;
 		bytes += (int64) EventContentBytes(&reader.current.event);
 		if (runs_contain(&progress->ledger.passed, after_seq))
 			continue;
-		if (++events > LOOK_EVENTS || (events > 1 && bytes > LOOK_BYTES))
+		if (++events > max_events || (events > 1 && bytes > LOOK_BYTES))
 			*next = reader.current;
 		else
 			note_event(look, &reader.current);
@@ -263,9 +270,9 @@ look_at_stream(Look *look)
 	int64 furthest = passed->count ? passed->runs[passed->count - 1].last : 0;
 	StoredEvent next;
 
-	if (look_from(look, progress->stream_seq, &next))
+	if (look_from(look, progress->stream_seq, LOOK_EVENTS, &next))
 		return;
-	if (!look_from(look, Max(furthest, next.seq - 1), &next))
+	if (!look_from(look, Max(furthest, next.seq - 1), LOOK_EVENTS, &next))
 		note_ready(look->waits, next.published_at, next.published_at);
 	look->snoozed_events =
 		(int64) ((double) progress->in_stream.events *
@@ -333,15 +340,15 @@ look_at_lag(Look *look)
 {
 	const Lag *lag = &look->progress->lag;
 	double limit = look->copy->stream->settings.max_delivery_seconds;
-	StepEvent first = {.seq = lag->first_seq};
+	StoredEvent next;
 
 	if (lag->events == 0)
 		return;
-	note_ready(look->waits, lag->first_time, lag->first_time);
-	if (look->consumer->def.partitions > 0 && first.seq > 0 && limit > 0 &&
+	if (look->consumer->def.partitions > 0 && limit > 0 &&
 		(double) (look->copy->now - lag->first_time) > limit * USECS_PER_SEC)
-		look->waits->awake_key =
-			key_of_event(look->copy, look->progress, &first);
+		look_from(look, look->progress->stream_seq, 1, &next);
+	if (note_ready(look->waits, lag->first_time, lag->first_time))
+		look->waits->awake_key = NULL;
 }
 
 /* progress is the consumer's, measured against the copy. */

@@ -16,6 +16,14 @@ typedef struct Leases
 	List *list;
 } Leases;
 
+/* Is a step in flight the work of a transaction that has still not ended? */
+bool
+leases_step_is_open(const StepRow *step)
+{
+	return step->kind != STEP_FREE && !step->folded &&
+		   TransactionIdIsInProgress(step->head.xmin);
+}
+
 /*
  * The process whose open transaction wrote a step.  It is 0 if the transaction
  * has been prepared, since that process may now be doing anything.
@@ -132,7 +140,7 @@ leases_list(const Ledger *ledger, TimestampTz now)
 	{
 		const StepRow *step = lfirst(cell);
 
-		if (step->lease != 0 && step->kind != STEP_FREE && !step->folded)
+		if (step->lease != 0 && leases_step_is_open(step))
 			add_in_flight(&leases, step);
 	}
 	return leases.list;

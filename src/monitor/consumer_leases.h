@@ -23,6 +23,7 @@ typedef struct LeaseState
 	TimestampTz oldest_since;
 } LeaseState;
 
+extern bool leases_step_is_open(const StepRow *step);
 extern int leases_step_pid(const StepRow *step);
 extern List *leases_list(const Ledger *ledger, TimestampTz now);
 

@@ -74,9 +74,8 @@ look_at_shared(ConsumerState *state, const Ledger *ledger, TimestampTz now)
 	{
 		const StepRow *step = lfirst(cell);
 
-		if (step->kind != STEP_FREE && !step->folded &&
-			(!state->transaction.present ||
-			 step->at < state->transaction.since))
+		if (leases_step_is_open(step) && (!state->transaction.present ||
+										  step->at < state->transaction.since))
 			state->transaction =
 				(Holder){true, leases_step_pid(step), step->at};
 	}

@@ -10,6 +10,7 @@
 #include "access/detoast.h"
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
+#include "consumer/selection.h"
 #include "miscadmin.h"
 #include "monitor/consumer_leases.h"
 #include "monitor/consumer_state.h"
@@ -71,6 +72,7 @@ add_settings(Output *result, const Consumer *consumer)
 	const Definition *def = &consumer->def;
 	bool shared = def->partitions > 0;
 	char *handler = get_func_name(def->handler);
+	char *filter = selection_describe(def);
 
 	if (handler != NULL)
 		handler = quote_qualified_identifier(
@@ -83,6 +85,7 @@ add_settings(Output *result, const Consumer *consumer)
 	result_add(result, Float8GetDatum(def->handler_timeout_seconds),
 			   handler != NULL);
 	result_add(result, BoolGetDatum(lowest_holds_publishers(def)), true);
+	result_text(result, filter);
 }
 
 /* The time since then, or zero if that is 0. */
