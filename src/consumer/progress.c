@@ -215,7 +215,9 @@ add_held_row(const StateCopy *copy, const Consumer *consumer,
 			rows_deadline(held->stored_at, held->retry.at, copy->now);
 	else if (expired || held->retry.verdict == VERDICT_LOST)
 	{
-		key->waits_for_skip_gap = !consumer->def.skip_gaps;
+		/* An event with no key has no later ones to stop. */
+		key->waits_for_skip_gap =
+			!consumer->def.skip_gaps && held->order.line >= 0;
 		if (expired || key->waits_for_skip_gap)
 			progress->gap_seq = Min(progress->gap_seq, held->seq - 1);
 	}

@@ -27,10 +27,9 @@ my $monitor = session($node, user => 'monitor');
 # Each case has a stream of its own, with the consumer "w".
 sub create
 {
-	my ($stream, $settings, $of_consumer) = @_;
-	$db->query(
-		"SELECT create_stream('$stream'@{[ $settings ? ", $settings" : '' ]});
-		SELECT create_consumer('$stream', 'w', partitions => 4@{[ $of_consumer ? ", $of_consumer" : '' ]})");
+	my ($stream, @settings) = @_;
+	my ($of_stream, $of_consumer) = map { $_ ? ", $_" : '' } @settings[ 0, 1 ];
+	$db->query("SELECT create_stream('$stream'$of_stream); SELECT create_consumer('$stream', 'w', partitions => 4$of_consumer)");
 	return;
 }
 
