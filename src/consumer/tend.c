@@ -265,6 +265,9 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 		if (!retry_is_exhausted(&retry, consumer->def.max_attempts) ||
 			!tend_bury(work, entry, &loaded, error))
 		{
+			/* If max_attempts is raised, a parked event comes at once. */
+			if (retry_is_exhausted(&retry, consumer->def.max_attempts))
+				row->retry.at = failed_at;
 			if (!row->copied && hold_event_bytes(&loaded.stored.event) <=
 									change_hold_room(work->board))
 				hold_copy(consumer, row, &loaded.stored.event);
