@@ -45,4 +45,4 @@ SELECT count(*) > 50 AS found, array_agg(pg_describe_object(classid, objid, 0)) 
 FROM pg_depend d LEFT JOIN pg_description ON (classoid, objoid, pg_description.objsubid) = (classid, objid, 0)
 WHERE refobjid = (SELECT oid FROM pg_extension WHERE extname = 'stream_ring') AND deptype = 'e' AND classid <> 'pg_type'::regclass;
 SELECT name, boot_val, unit, context, length(short_desc) > 20 AS described
-FROM pg_settings WHERE name ^@ 'stream_ring.' AND NOT name ^@ 'stream_ring.fault_' ORDER BY 1;
+FROM pg_settings WHERE name ^@ 'stream_ring.' AND name !~ '[.](fault_|forget_boards)' ORDER BY 1;

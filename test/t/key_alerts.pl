@@ -98,7 +98,7 @@ $db->query("SELECT extend_lease('beating', 'w', $lease{beating}, 3600)");
 my $slow = alert('beating', 'slow');
 like($slow, qr/"sender".* event 1 .*The key is "secret job"/, 'slow names the worker and the key');
 unlike($slow, qr/stop|release|terminate/i, 'and does not say to stop the worker');
-like(alert('silent', 'hung'), qr/The key is "secret job".*release[(]'silent', 'w', $lease{silent}[)]/, 'hung names the key and the lease');
+like(alert('silent', 'hung'), qr/The key is "secret job".*release[(]'silent', 'w', $lease{silent}\)/, 'hung names the key and the lease');
 is(alerts_of('silent'), 'hung', 'a hung worker is not also slow or stalled');
 is( $db->query("SELECT stream, events, age > '20 s', leased_at < now() - '20 s'::interval, extended_at IS NOT NULL, oldest_seq
 		FROM leases WHERE worker = 'sender' ORDER BY 1"),
@@ -192,7 +192,7 @@ $worker->query("BEGIN; SAVEPOINT s; SELECT FROM claim('open', 'w', worker => 'un
 is( $db->query("SELECT worker, worker_pid, events, age IS NULL, in_transaction, oldest_seq, oldest_key FROM leases WHERE stream = 'open' ORDER BY 1"),
 	'empty|' . $db->pid . "|0|t|f||\nuncommitted|" . $worker->pid . '|2|f|t|2|secret open',
 	'leases has empty leases, and those of open transactions');
-like(alert('open', 'hung'), qr/The key is "secret open".*pg_terminate_backend[(]${\ $worker->pid}[)]/, 'an open transaction hangs');
+like(alert('open', 'hung'), qr/The key is "secret open".*pg_terminate_backend[(]${\ $worker->pid}\)/, 'an open transaction hangs');
 $worker->query("PREPARE TRANSACTION 'p'");
 like(alert('open', 'hung'), qr/^A worker has kept.*pg_prepared_xacts/, 'once it is prepared, its process is not to blame');
 $worker->query("ROLLBACK PREPARED 'p'");
