@@ -142,6 +142,28 @@ public class Calls {
         check("SR001", rows("SELECT * FROM stream_ring.read_text(?, ?)", "text", 0L), "SR001");
     }
 
+    static void leasing() {
+        rows("SELECT stream_ring.create_stream('hooks'), stream_ring.create_stream('dead')");
+        rows("SELECT stream_ring.create_consumer('hooks', 'w', partitions => 1, dead_letter => 'dead')");
+        rows("SELECT stream_ring.publish_batch('hooks', ?, ?)", "[1, 2, 3, 4, 5, 6]", new int[] {1, 2, 3, 4, 5, 5});
+        long lease = Long.parseLong(rows("SELECT lease FROM stream_ring.claim('hooks', 'w', 1, worker => ?)", "me"));
+        check("claim with a lease",
+              rows("SELECT seq FROM stream_ring.claim('hooks', 'w', lease => ?, max_per_key => ?)", lease, 1), "2;3;4;5");
+
+        String ack = "SELECT stream_ring.ack_events('hooks', 'w', ?, ?)";
+        check("ack_events with a long[]", rows(ack, lease, new long[] {1}), "1");
+        check("ack_events with an Integer[]", rows(ack, lease, new Integer[] {1, 2}), "1");
+        check("nack_event", rows("SELECT stream_ring.nack_event('hooks', 'w', ?, ?, ?, ?, ?)", lease, 3L, "failed", 0.5, true), "");
+        check("snooze_event", rows("SELECT stream_ring.snooze_event('hooks', 'w', ?, ?, ?)", lease, 4L, 3600), "");
+        check("leased", rows("SELECT seq, key, payload FROM stream_ring.leased('hooks', 'w', ?)", lease), "5|5|5");
+        check("snooze_key", rows("SELECT stream_ring.snooze_key('hooks', 'w', ?, ?)", "6", "1 hour"), "");
+        check("held by a String", rows("SELECT seq, payload FROM stream_ring.held('hooks', 'w', ?)", "4"), "4|4");
+        check("held by a long", rows("SELECT seq, payload FROM stream_ring.held('hooks', 'w', ?)", 4L), "4|4");
+        check("skip_key", rows("SELECT stream_ring.skip_key('hooks', 'w', ?)", 4L), "1");
+        check("redrive by a String", rows("SELECT stream_ring.redrive('hooks', 'w', key => ?)", "3"), "1");
+        check("redrive by a long", rows("SELECT stream_ring.redrive('hooks', 'w', key => ?)", 4L), "1");
+    }
+
     static void tags(String name, String function, Object payload, Object key, Object headers, String expected) {
         long position = Long.parseLong(rows("SELECT stream_ring.last_seq('tagged')"));
         rows("SELECT stream_ring." + function + "('tagged', ?, ?, headers => ?)", payload, key, headers);
@@ -191,6 +213,7 @@ public class Calls {
         conn = DriverManager.getConnection(args[0]);
         publishing();
         reading();
+        leasing();
         tagging();
         quantities("Strings", "90 minutes", "64MB", "1e6");
         quantities("a PGInterval and doubles", new PGInterval("90 minutes"), 67108864.0, 1e6);

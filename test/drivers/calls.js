@@ -103,6 +103,23 @@ async function reading() {
   check('SR001', await rows('SELECT * FROM stream_ring.read_text($1, $2)', 'text', 0), 'SR001');
 }
 
+async function leasing() {
+  await rows("SELECT stream_ring.create_stream('hooks'), stream_ring.create_stream('dead')");
+  await rows("SELECT stream_ring.create_consumer('hooks', 'w', partitions => 1, dead_letter => 'dead')");
+  await rows("SELECT stream_ring.publish_batch('hooks', $1, $2)", [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 5]);
+  const [[lease]] = await rows("SELECT lease FROM stream_ring.claim('hooks', 'w', 1, worker => $1)", 'me');
+  check('claim with a lease', await rows("SELECT seq FROM stream_ring.claim('hooks', 'w', lease => $1, max_per_key => $2)", lease, 1),
+    [['2'], ['3'], ['4'], ['5']]);
+  check('ack_events', await rows("SELECT stream_ring.ack_events('hooks', 'w', $1, $2)", lease, [1, '2']), [['2']]);
+  check('nack_event', await rows("SELECT stream_ring.nack_event('hooks', 'w', $1, $2, $3, $4, $5)", lease, 3, 'failed', 0.5, true), [['']]);
+  check('snooze_event', await rows("SELECT stream_ring.snooze_event('hooks', 'w', $1, $2, $3)", lease, 4, 3600), [['']]);
+  check('leased', await rows("SELECT seq, key, payload FROM stream_ring.leased('hooks', 'w', $1)", lease), [['5', '5', 5]]);
+  check('snooze_key', await rows("SELECT stream_ring.snooze_key('hooks', 'w', $1, $2)", 6, '1 hour'), [['']]);
+  check('held', await rows("SELECT seq, payload FROM stream_ring.held('hooks', 'w', $1)", 4), [['4', 4]]);
+  check('skip_key', await rows("SELECT stream_ring.skip_key('hooks', 'w', $1)", 4), [['1']]);
+  check('redrive by key', await rows("SELECT stream_ring.redrive('hooks', 'w', key => $1)", 3), [['1']]);
+}
+
 async function tagging() {
   await rows("SELECT stream_ring.create_stream('tagged', compression => $1)", 'none');
   const [A, B] = [{ tenant: '7' }, { tenant: 'é "8"' }];
@@ -151,4 +168,4 @@ async function quantities() {
   }
 }
 
-client.connect().then(publishing).then(reading).then(tagging).then(quantities).finally(() => client.end());
+client.connect().then(publishing).then(reading).then(leasing).then(tagging).then(quantities).finally(() => client.end());

@@ -95,6 +95,24 @@ check("claim after nack", (attempt, seq), (2, 1))
 rows("SELECT stream_ring.ack_lease('jobs', 'team', %s, %s)", lease, seq)
 check("ack_lease", [seq for _, _, seq in rows(claim, 10, 600)], [2, 3])
 
+rows("SELECT stream_ring.create_stream('hooks'), stream_ring.create_stream('dead')")
+rows("SELECT stream_ring.create_consumer('hooks', 'w', partitions => 1, dead_letter => 'dead')")
+rows("SELECT stream_ring.publish_batch('hooks', %s, %s)", Json([1, 2, 3, 4, 5, 6]), [1, 2, 3, 4, 5, 5])
+[(lease,)] = rows("SELECT lease FROM stream_ring.claim('hooks', 'w', 1, worker => %s)", "me")
+check("claim with a lease", rows("SELECT seq FROM stream_ring.claim('hooks', 'w', lease => %s, max_per_key => %s)", lease, 1),
+      [(2,), (3,), (4,), (5,)])
+check("ack_events", rows("SELECT stream_ring.ack_events('hooks', 'w', %s, %s)", lease, [1, 2]), [(2,)])
+check("ack_events of none", rows("SELECT stream_ring.ack_events('hooks', 'w', %s, %s)", lease, []), [(0,)])
+check("nack_event", rows("SELECT stream_ring.nack_event('hooks', 'w', %s, %s, %s, %s, %s)", lease, 3, "failed", 0.5, True), [("",)])
+check("snooze_event", rows("SELECT stream_ring.snooze_event('hooks', 'w', %s, %s, %s)", lease, 4, timedelta(hours=1)), [("",)])
+check("leased", rows("SELECT seq, key, payload FROM stream_ring.leased('hooks', 'w', %s)", lease), [(5, "5", 5)])
+check("snooze_key", rows("SELECT stream_ring.snooze_key('hooks', 'w', %s, %s)", 6, 3600), [("",)])
+for key in "4", 4:
+    check(f"held by the key {key!r}", rows("SELECT seq, payload FROM stream_ring.held('hooks', 'w', %s)", key), [(4, 4)])
+check("skip_key", rows("SELECT stream_ring.skip_key('hooks', 'w', %s)", 4), [(1,)])
+for key in "3", 4:
+    check(f"redrive by the key {key!r}", rows("SELECT stream_ring.redrive('hooks', 'w', key => %s)", key), [(1,)])
+
 rows("SELECT stream_ring.trim_stream(%s, %s)", "text", 1)
 check("SR001", rows("SELECT * FROM stream_ring.read_text(%s, %s)", "text", 0), "SR001")
 

@@ -55,6 +55,21 @@ async def main():
     check("SR005", await rows("SELECT stream_ring.ack_lease('jobs', 'team', $1)", lease), "SR005")
     check("claim after nack", [row[1:] for row in await rows(claim, 1, 600)], [(2, 1)])
 
+    await rows("SELECT stream_ring.create_stream('hooks'), stream_ring.create_stream('dead')")
+    await rows("SELECT stream_ring.create_consumer('hooks', 'w', partitions => 1, dead_letter => 'dead')")
+    await rows("SELECT stream_ring.publish_batch('hooks', $1, $2)", "[1, 2, 3, 4, 5, 6]", "[1, 2, 3, 4, 5, 5]")
+    [(lease,)] = await rows("SELECT lease FROM stream_ring.claim('hooks', 'w', 1, worker => $1)", "me")
+    check("claim with a lease", await rows("SELECT seq FROM stream_ring.claim('hooks', 'w', lease => $1, max_per_key => $2)", lease, 1),
+          [(2,), (3,), (4,), (5,)])
+    check("ack_events", await rows("SELECT stream_ring.ack_events('hooks', 'w', $1, $2)", lease, [1, 2]), [(2,)])
+    check("nack_event", await rows("SELECT stream_ring.nack_event('hooks', 'w', $1, $2, $3, $4, $5)", lease, 3, "failed", 0.5, True), [(None,)])
+    check("snooze_event", await rows("SELECT stream_ring.snooze_event('hooks', 'w', $1, $2, $3)", lease, 4, 3600), [(None,)])
+    check("leased", await rows("SELECT seq, key, payload FROM stream_ring.leased('hooks', 'w', $1)", lease), [(5, "5", "5")])
+    check("snooze_key", await rows("SELECT stream_ring.snooze_key('hooks', 'w', $1, $2)", "6", 3600), [(None,)])
+    check("held", await rows("SELECT seq, payload FROM stream_ring.held('hooks', 'w', $1)", "4"), [(4, "4")])
+    check("skip_key", await rows("SELECT stream_ring.skip_key('hooks', 'w', $1)", "4"), [(1,)])
+    check("redrive by key", await rows("SELECT stream_ring.redrive('hooks', 'w', key => $1)", "3"), [(1,)])
+
     await conn.executemany("SELECT stream_ring.publish('jobs', $1)", [("4",), ("5",)])
     await conn.copy_records_to_table("jobs", schema_name="streams", columns=["payload"], records=[("6",)])
     check("executemany and COPY", await rows("SELECT payloads FROM stream_ring.read_batch($1, $2, $3)", "jobs", 3, 10), [("[4,5,6]",)])

@@ -47,9 +47,9 @@ permutation a_serializable b_serializable a_roll_up b_roll_up a_commit b_commit 
 permutation b_repeatable_read counted a_roll_up b_roll_up b_commit counted
 permutation a_read_committed a_roll_up b_seek a_commit a_roll_up counted
 
-# Workers of a shared consumer do not wait for each other.
-permutation a_read_committed b_read_committed a_claim b_claim b_claim a_commit b_commit counted
-permutation a_read_committed a_claim b_claim a_rollback b_claim counted
-permutation a_repeatable_read b_repeatable_read a_claim b_claim a_commit b_commit counted
-permutation a_serializable b_serializable a_claim b_claim a_commit b_commit counted
-permutation b_repeatable_read counted a_claim b_claim b_commit counted
+# Workers of a shared consumer do not wait for each other.  A claim takes half of what is left.
+permutation a_read_committed b_read_committed a_claim b_claim b_claim b_claim a_commit b_commit counted
+permutation a_read_committed a_claim b_claim b_claim a_rollback b_claim b_claim counted
+permutation a_repeatable_read b_repeatable_read a_claim b_claim b_claim a_commit b_commit counted
+permutation a_serializable b_serializable a_claim b_claim b_claim a_commit b_commit counted
+permutation b_repeatable_read counted a_claim b_claim b_claim b_commit counted

@@ -41,21 +41,18 @@ for my $removal ("SELECT trim_stream('S', 10)", 'TRUNCATE streams.S')
 	}
 }
 
-# Event 1 and the barrier, 202, are the first partition's.  The second has done
-# so much in between that a search would leap to where its hint says it is.
+# Event 1 is left undone behind 200 others, so the barrier, 202, has to wait for it.
 $main->query(
 	q{SELECT create_stream('barred'), create_consumer('barred', 'w', partitions => 2);
-	SELECT min(i::text) FILTER (WHERE partition_of(i::text, 2) = 0) AS first,
-		min(i::text) FILTER (WHERE partition_of(i::text, 2) = 1) AS second FROM generate_series(1, 9) i \gset
-	SELECT count(publish('barred', '0', CASE i WHEN 1 THEN :'first' ELSE :'second' END)) FROM generate_series(1, 201) i;
-	CREATE TABLE emptied ();
-	CREATE TRIGGER t AFTER TRUNCATE ON emptied EXECUTE FUNCTION capture('barred');
+	CREATE TABLE emptied (id int PRIMARY KEY);
+	SELECT capture_table('emptied', 'barred');
+	INSERT INTO emptied SELECT generate_series(1, 201);
 	TRUNCATE emptied;
-	SELECT publish('barred', '0', :'second');
-	SELECT lease FROM claim('barred', 'w') \gset
+	INSERT INTO emptied VALUES (2);
+	SELECT lease FROM claim('barred', 'w', 1) \gset
 	SELECT count(*) FROM drain('barred');
-	SELECT release('barred', 'w', :lease);
-	BEGIN; SELECT count(*) FROM drain('barred'); ROLLBACK});
+	SELECT release('barred', 'w', :lease)});
+is($main->query("BEGIN; SELECT drain('barred'); ROLLBACK"), "1\n202\n203", 'a transaction gets past a barrier that it has done');
 is($main->query("SELECT seq FROM claim('barred', 'w'); SELECT seq FROM claim('barred', 'w')"),
 	1, 'a barrier that was done and undone holds later events back');
 

@@ -140,7 +140,7 @@ for my $durable (qw(true false))
 		"$stream: every repeat is counted");
 }
 
-# A claim moves its partition over the dropped event 3, which must not keep
+# A claim moves its consumer over the dropped event 3, which must not keep
 # publishers from noticing the ack that follows.
 is( $sql->query(<<'END'), "5\n7", 'room that a worker frees is there for the next publisher');
 SELECT FROM create_stream('tight', max_events => 2, on_full => 'drop_newest');
@@ -155,8 +155,8 @@ SELECT FROM publish('tight', '7');
 SELECT payload FROM streams.tight
 END
 
-# An open transaction that has moved an idle partition holds the floor there,
-# but no longer than it lasts.
+# An open transaction whose claim has found nothing holds the floor back
+# for no longer than it lasts.
 my $idler = session($node);
 my $send = "SELECT FROM publish_batch('idle', array_fill(0, '{1500}')::text[], array_fill('a'::text, '{1500}'));";
 my $claim = "SELECT max(lease) AS lease FROM claim('idle', 'pool', 1500) \\gset\n";
@@ -166,18 +166,18 @@ $sql->query("SELECT create_stream('idle', max_events => 3000, on_full => 'reject
 $idler->query("BEGIN; SELECT FROM claim('idle', 'pool')");
 $sql->sqlstate("$ack $send $claim $ack $send $claim $send");
 $idler->query('COMMIT');
-is($sql->sqlstate("$ack $send"), '00000', 'an idle partition holds no room back once its move has committed');
+is($sql->sqlstate("$ack $send"), '00000', 'an idle worker holds no room back once it has committed');
 
 # Events that are evicted in the hands of an uncommitted claim are not lost,
 # and do not make up for others that are.
-my $claim_held = "SELECT sum(missed) FROM claim('held', 'pool')";
+my $claim_held = "SELECT sum(missed) FROM claim('held', 'pool', 1)";
 $sql->query("SELECT create_stream('held'); SELECT create_consumer('held', 'pool', on_gap => 'skip', partitions => 2);"
 	  . "SELECT publish_batch('held', '[1, 2, 3, 4]')");
 $idler->query("BEGIN; SELECT max(lease) AS lease FROM claim('held', 'pool') \\gset\n");
 $sql->query("SELECT trim_stream('held', 4); SELECT publish_batch('held', '[5, 6]')");
-is($sql->query($claim_held), 2, "only the other partition's events are missed");
+is($sql->query($claim_held), 2, 'only the events that it left are missed');
 $idler->query("SELECT ack_lease('held', 'pool', :lease); COMMIT");
-$sql->query("SELECT trim_stream('held', 5); SELECT publish('held', '7')");
+$sql->query("SELECT trim_stream('held', 6); SELECT publish('held', '7')");
 is($sql->query($claim_held), 1, 'and a later loss is reported in full');
 
 done_testing();

@@ -1,5 +1,5 @@
-# Later events wait for a barrier that a worker has in an open transaction, even
-# once the stream has evicted it.
+# A table's later events wait for a barrier that a worker has in an open
+# transaction, even once the stream has evicted it.  Other events do not.
 
 use strict;
 use warnings;
@@ -25,15 +25,17 @@ for my $case (sort keys %cases)
 			$node, q{
 			SELECT create_stream('s', max_events => 20);
 			SELECT create_consumer('s', 'c', on_gap => 'skip', partitions => 4);
-			CREATE TABLE t ();
-			CREATE TRIGGER t AFTER TRUNCATE ON t EXECUTE FUNCTION capture('s');
+			CREATE TABLE t (id int PRIMARY KEY);
+			SELECT capture_table('t', 's');
 			TRUNCATE t;
-			SELECT count(publish('s', '1', 'k' || n)) FROM generate_series(1, 2) n});
+			INSERT INTO t VALUES (1), (2)});
 		$worker->query("BEGIN; $cases{$case}");
-		ask($node, "SELECT count(publish('s', '1', 'k' || n)) FROM generate_series(1, 30) n");
+		ask($node, 'INSERT INTO t SELECT generate_series(3, 32)');
 
 		my $gets_events = "SELECT count(*) > 0 FROM claim('s', 'c')";
 		is(ask($node, $gets_events), 'f', "$case: nothing overtakes the barrier");
+		is( ask($node, "SELECT publish('s', '1', 'other'); SELECT key FROM claim('s', 'c') c, ack_lease('s', 'c', c.lease)"),
+			'other', "$case: but for an event that is not the table's");
 		$worker->query($end);
 		is(ask($node, $gets_events), "$case $end" eq 'claimed COMMIT' ? 'f' : 't', "$case: after $end, only a lease holds others up");
 		ask($node, "DROP TABLE t; SELECT drop_stream('s')");

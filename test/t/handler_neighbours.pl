@@ -67,7 +67,7 @@ CREATE FUNCTION relay(events event[]) RETURNS void LANGUAGE sql
 END
 my $drops = 0;
 for my $command ('DROP EXTENSION stream_ring CASCADE', 'DROP SCHEMA stream_ring CASCADE', 'DROP TABLE streams.echo, streams.jobs',
-	'TRUNCATE _partition, _consumer, done')
+	'TRUNCATE _step, _consumer, done')
 {
 	my $database = 'drop' . ++$drops;
 	ask($node, "CREATE DATABASE $database TEMPLATE postgres", 'template1');

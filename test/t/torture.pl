@@ -120,9 +120,15 @@ sub following
 	my ($calm) = @_;
 	my $stream = pick(@streams);
 	my $events = pick(1, 7, 20, 51, 200);
+
+	# What shared memory knows of a consumer can be rebuilt, whatever transactions are open.
+	return "BEGIN; SET LOCAL stream_ring.forget_boards = on; SELECT FROM wait_for('$stream->{name}', 'shared', 0); COMMIT;"
+	  if $has_faults && chance(0.05);
 	return sprintf "CALL take_leased('%s', %d, '%s');", $stream->{name}, $events,
 	  pick(qw(ack ack part name name nack release abandon))
 	  if !$calm && !$stream->{recreated} && chance(0.3);
+	return sprintf "CALL take_singly('%s', %d, %d);", $stream->{name}, pick(1, 3, 7), int rand 1000
+	  if !$calm && !$stream->{recreated} && chance(0.15);
 	return sprintf "BEGIN ISOLATION LEVEL %s; SELECT FROM take('%s', '%s', %d); %s;",
 	  $stream->{recreated} || chance(0.7) ? 'READ COMMITTED' : pick('REPEATABLE READ', 'SERIALIZABLE'),
 	  $stream->{name}, pick(qw(reader plain shared)), $events, chance(0.1) ? 'ROLLBACK' : 'COMMIT';
@@ -137,6 +143,7 @@ sub managing
 		"toggle_grant('$stream->{name}')",
 		sprintf("repartition('%s', %d, %s)", pick(@lasting)->{name}, 1 + int rand 6, pick(qw(true false))),
 		"FROM retry_now('$stream->{name}', 'shared')",
+		sprintf("FROM snooze_key('%s', 'shared', 'k%d', 0.05)", pick(@lasting)->{name}, int rand 7),
 		sprintf("trim_half('%s')", pick(@lossy)->{name}),
 		sprintf("recreate('%s')",  pick(grep { $_->{recreated} } @streams)->{name}));
 	my $sql = "SELECT pg_sleep(0.01); BEGIN; SELECT $change;" . (chance(0.2) ? 'ROLLBACK;' : 'COMMIT;');

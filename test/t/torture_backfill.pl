@@ -1,6 +1,7 @@
 # A seeded model of backfills, among writers, migrations, cancels and crashes.
 # The mirror must end equal to the table, meet no gap in a stream much smaller
 # than the table, and never get a row older than one that it has seen.
+# So must a second, which a shared consumer feeds while some of its keys fail.
 
 use strict;
 use warnings;
@@ -11,7 +12,7 @@ use Test::More;
 
 seed();
 my $node = new_node('main', conf => [ 'log_statement = none', 'client_min_messages = warning' ]);
-my ($reader, $filler, @writers, $mirror, $filling, $columns, @failures);
+my ($reader, $filler, @writers, $mirror, $shared, $filling, $columns, @failures);
 
 sub connect_all
 {
@@ -37,8 +38,9 @@ sub set_up
 		qq{
 		INSERT INTO t SELECT generate_series(1, 2500), 0;
 		SELECT stream_ring.create_stream('s', max_events => 1000), stream_ring.create_consumer('s', 'mirror');
+		SELECT stream_ring.create_consumer('s', 'shared', partitions => 3, max_attempts => 1000000);
 		SELECT stream_ring.capture_table('t', 's', $options)});
-	$mirror = StreamRing::Mirror->new(partial => 1);
+	($mirror, $shared) = map { StreamRing::Mirror->new(partial => 1) } 1 .. 2;
 	$columns = 0;
 	return;
 }
@@ -52,6 +54,8 @@ sub migrate
 		"ALTER TABLE t ADD $column int DEFAULT 1; ALTER TABLE t RENAME $column TO ${column}r",
 		"ALTER TABLE t ADD $column int; ALTER TABLE t DROP $column",
 		'ALTER TABLE t ALTER n TYPE bigint USING n + 1',
+		"BEGIN; LOCK t; ALTER TABLE t DISABLE TRIGGER USER; DELETE FROM t WHERE id % 50 = $columns;"
+		  . 'ALTER TABLE t ENABLE TRIGGER USER; COMMIT',
 		'VACUUM FULL t');
 
 	push @failures, $reader->stderr if $reader->sqlstate($migrations[ rand @migrations ]) ne '00000';
@@ -64,6 +68,56 @@ sub drain
 	  $reader->query(q{SELECT payload FROM stream_ring.consume('s', 'mirror', 10000, auto_ack => true)});
 	$mirror->apply($_) for @payloads;
 	return scalar @payloads;
+}
+
+# Takes all that the shared consumer will give, in leases that end in any order.
+# An event fails with that probability, and its key is then held until retry_now.
+sub work_off
+{
+	my ($failing) = @_;
+	my @leases;
+
+	while (1)
+	{
+		my @claimed = map { [ split /\|/, $_, 3 ] }
+		  split /\n/, $reader->query(q{SELECT lease, seq, payload FROM stream_ring.claim('s', 'shared', 200, 3600)});
+		push @leases, \@claimed if @claimed;
+		last unless @leases;
+		next if @claimed && rand() < 0.7;
+
+		my $lease = splice @leases, rand @leases, 1;
+		my $end = "ack_lease('s', 'shared', $lease->[0][0])";
+		for my $event (@{$lease})
+		{
+			my ($id, $seq, $payload) = @{$event};
+			if (rand() < $failing)
+			{
+				$end = "nack('s', 'shared', $id, 3600, seq => $seq)";
+				last;
+			}
+			$shared->apply($payload, $seq);
+		}
+		$reader->query("SELECT stream_ring.$end");
+	}
+	return;
+}
+
+sub mend_keys
+{
+	$reader->query(q{SELECT stream_ring.retry_now('s', 'shared')});
+	return work_off(0);
+}
+
+# Keys stay held for many steps, unless they keep a migration, and so all later events, in the stream.
+sub work_with_failures
+{
+	work_off(0.01);
+	mend_keys()
+	  if rand() < 0.05
+	  || $reader->query(
+		q{SELECT lag_events - held_events > 100 FROM stream_ring.delivery_age
+		JOIN stream_ring.consumers USING (stream, consumer) WHERE consumer = 'shared'}) eq 't';
+	return;
 }
 
 sub stop_filling
@@ -91,6 +145,7 @@ sub step
 		$filling = 1;
 	}
 	drain();
+	work_with_failures();
 	$_->start('CALL churn(' . rand() . ', ' . $mirror->last_read . ')') for @writers;
 	push @failures, $_->stderr for grep { $_->finish ne '00000' } @writers;
 	return unless $disturb;
@@ -148,9 +203,12 @@ for my $round (1 .. (is_long_run() ? 150 : 2))
 	step(1) for 1 .. 25;
 	step(0) while $filling || wants_backfill();
 	1 while drain();
+	mend_keys();
 
 	is($mirror->difference($reader, 't'), '', "round $round: the mirror equals the table");
-	ok(!$mirror->is_stale, "round $round: a backfill has followed each rewrite");
+	is($shared->difference($reader, 't'), '', "round $round: and so does the one with failing keys");
+	note $shared->late_events, ' held events were passed by a migration or a start mark';
+	ok(!$mirror->is_stale && !$shared->is_stale, "round $round: a backfill has followed each rewrite");
 	is("@failures", '', "round $round: no writer, migration or backfill failed");
 	is($reader->query(q{SELECT count(*) FROM stream_ring.alerts WHERE alert ~ 'backfill|capture|gap'}),
 		0, "round $round: no alert is left");

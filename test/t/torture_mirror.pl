@@ -182,7 +182,7 @@ sub set_up
 	@script = ();
 	run("CREATE SCHEMA model; SET search_path = model; SET work_mem = '" . pick(qw(64kB 4MB)) . "'");
 	run(q{SELECT stream_ring.create_stream('s'), stream_ring.create_consumer('s', 'ordered'),
-		stream_ring.create_consumer('s', 'shared', partitions => 8)});
+		stream_ring.create_consumer('s', 'shared', partitions => 8, max_attempts => 1000000)});
 	run(q{CREATE SEQUENCE fuel; CREATE PROCEDURE try(command text) LANGUAGE plpgsql AS
 		$$ BEGIN EXECUTE command; EXCEPTION WHEN OTHERS THEN IF SQLSTATE LIKE 'XX%' THEN RAISE; END IF; END $$});
 	create_table($_) for @tables;
@@ -221,7 +221,8 @@ sub transaction
 	return;
 }
 
-# Workers hold several leases at once, and finish them in any order.
+# Workers hold several leases at once, and finish them in any order.  Some
+# events fail, and their keys are then held, perhaps until nothing else is left.
 sub work_off
 {
 	my ($mirror) = @_;
@@ -230,16 +231,26 @@ sub work_off
 	while (1)
 	{
 		my $most = 1 + int rand 20;
-		my @claimed = map { [ split /\|/, $_, 2 ] }
-		  split /\n/, $session->query("SELECT lease, payload FROM stream_ring.claim('s', 'shared', $most, 3600)");
+		my @claimed = map { [ split /\|/, $_, 3 ] }
+		  split /\n/, $session->query("SELECT lease, seq, payload FROM stream_ring.claim('s', 'shared', $most, 3600)");
 		push @leases, \@claimed if @claimed;
-		last unless @leases;
+		if (!@leases)
+		{
+			next if $session->query("SELECT stream_ring.retry_now('s', 'shared')");
+			last;
+		}
 		next if @claimed && chance(0.8);
 
 		@leases = shuffle @leases;
 		my $lease = shift @leases;
-		$mirror->apply($_->[1]) for @{$lease};
-		$session->query("SELECT stream_ring.ack_lease('s', 'shared', $lease->[0][0])");
+		my $id = $lease->[0][0];
+		my $done = chance(0.15) ? int rand @{$lease} : @{$lease};
+		my $failed = $lease->[$done];
+		$mirror->apply($_->[2], $_->[1]) for @{$lease}[ 0 .. $done - 1 ];
+		$session->query(
+			$failed
+			? "SELECT stream_ring.nack('s', 'shared', $id, " . pick(0, 3600) . ", seq => $failed->[1])"
+			: "SELECT stream_ring.ack_lease('s', 'shared', $id)");
 	}
 	return;
 }

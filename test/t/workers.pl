@@ -120,7 +120,7 @@ is( $sql->query("SELECT payload->>'payload', payload->>'attempts' FROM read('dea
 	"$poison|$max_attempts",
 	'only the poison is dead-lettered, at max_attempts');
 is( $sql->query(
-		"SELECT lost_events, (SELECT count(*) FROM partitions WHERE parked) FROM delivery_age WHERE consumer = 'pool'"),
+		"SELECT lost_events, (SELECT count(*) FROM held_keys WHERE parked) FROM delivery_age WHERE consumer = 'pool'"),
 	'0|0',
 	'nothing is lost or parked');
 

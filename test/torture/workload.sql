@@ -173,6 +173,35 @@ BEGIN
   END IF;
 END $$;
 
+-- A worker that adds to its lease, and ends the events one by one, in no order.
+-- Their keys all differ.  Those that it leaves are released, or expire.
+CREATE PROCEDURE take_singly(target text, events integer, luck integer) LANGUAGE plpgsql AS $$
+DECLARE
+  held bigint;
+  got delivery[];
+  d delivery;
+BEGIN
+  FOR turn IN 1..2 LOOP
+    SELECT coalesce(max(lease), held),
+           got || array_agg((0, target, 'shared', seq, published_at, accept(target, seq, key, payload), missed)::delivery)
+    INTO held, got FROM claim_text(target, 'shared', events, 0.05, held, max_per_key => 1);
+    COMMIT;
+  END LOOP;
+  FOREACH d IN ARRAY ARRAY(SELECT g FROM unnest(got) g ORDER BY hashint8(g.seq + luck)) LOOP
+    CASE (d.seq + luck) % 7
+      WHEN 0 THEN PERFORM nack_event(target, 'shared', held, d.seq, 'failed');
+      WHEN 1 THEN PERFORM snooze_event(target, 'shared', held, d.seq, 0.02);
+      WHEN 2 THEN NULL;
+      ELSE
+        PERFORM require(ack_events(target, 'shared', held, ARRAY[d.seq]) = 1, format('duplicated: %s at %s', target, d.seq));
+        INSERT INTO delivery (stream, follower, seq, published_at, id, missed)
+        VALUES (d.stream, d.follower, d.seq, d.published_at, d.id, d.missed);
+    END CASE;
+    IF luck % 5 = 0 THEN ROLLBACK; ELSE COMMIT; END IF;
+  END LOOP;
+  PERFORM release(target, 'shared', held) WHERE held IS NOT NULL AND luck % 3 > 0;
+END $$;
+
 -- Changes the number of partitions, and perhaps passes the consumer through a dump.
 CREATE FUNCTION repartition(target text, partitions integer, through_dump boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -182,8 +211,6 @@ BEGIN
   PERFORM alter_consumer(target, 'shared', partitions => partitions);
   items := ARRAY(SELECT i FROM stream_ring_internal.save_consumers(relid) i WHERE through_dump AND i->>'consumer' = 'shared');
   PERFORM stream_ring_internal.restore_consumer(relid, item) FROM unnest(items) item;
-EXCEPTION WHEN program_limit_exceeded THEN
-  NULL;  -- changed too often within one backlog
 END $$;
 
 -- Gives a publisher a moment to stop at its fault point, behind advisory lock 0.

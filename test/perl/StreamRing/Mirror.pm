@@ -16,6 +16,9 @@ StreamRing::Mirror - a copy of some tables, built from captured events alone
 A row is known by the number in its column C<id>, and not by its event's key.
 A partition whose name ends in C<_low> has the rows with C<id> under 3.
 
+Events may come in any order that a shared consumer allows, if each is given with
+its C<seq>.  An event about a whole table that is out of its place is a fault.
+
 =over
 
 =cut
@@ -26,6 +29,7 @@ use strict;
 use warnings;
 
 use JSON::PP;
+use List::Util qw(max);
 
 my $json = JSON::PP->new->canonical;
 
@@ -98,7 +102,7 @@ sub _change_keyed
 		$self->{deleted}{$id} = !$new;
 	}
 
-	delete $self->{unheard}{ $event->{table} }{$id};
+	$self->{written}{ $event->{table} }{$id} = $event->{seq};
 	if (!$new) { delete $rows->{$id} }
 	else       { $rows->{$id} = $event->{op} eq 'UPDATE' ? { %{ $row // {} }, %{$new} } : $new }
 	return;
@@ -123,6 +127,7 @@ sub _alter
 	{
 		%{$row} = map { $_ => $row->{ $old_name{$_} // $_ } } @names;
 	}
+	$self->{altered}{ $event->{table} } = { seq => $event->{seq}, names => \@names };
 	$self->{stale} = 1 if $event->{rows_changed};
 	return;
 }
@@ -130,15 +135,20 @@ sub _alter
 sub _begin_backfill
 {
 	my ($self, $rows, $event) = @_;
-	$self->{unheard}{ $event->{table} } = { map { $_ => 1 } keys %{$rows} };
+	push @{ $self->{starts}{ $event->{table} } }, $event->{seq};
 	$self->{stale} = 0;
 	return;
 }
 
+# Later events may have come already, even the start of another backfill.
 sub _end_backfill
 {
 	my ($self, $rows, $event) = @_;
-	delete @{$rows}{ keys %{ delete $self->{unheard}{ $event->{table} } } };
+	my $start = max grep { $_ < $event->{seq} } @{ $self->{starts}{ $event->{table} } };
+	my $written = $self->{written}{ $event->{table} };
+
+	return $self->_fault('no start mark', $event) unless defined $start;
+	delete @{$rows}{ grep { $written->{$_} < $start } keys %{$rows} };
 	return;
 }
 
@@ -148,21 +158,59 @@ my %handlers = (
 	BACKFILL_START => \&_begin_backfill,
 	BACKFILL_END   => \&_end_backfill);
 
-=item $mirror->apply($payload)
+sub _check_order
+{
+	my ($self, $event) = @_;
+	my ($op, $seq) = @{$event}{qw(op seq)};
+	my $order = $self->{order}{ $event->{table} } //= { highest => 0, whole => 0, complete => 0 };
+	my $passes_keys = $op eq 'BACKFILL_START' || $event->{only_adds_columns};
+
+	$self->_fault('overtaken by an event that must wait for it', $event) if $seq < $order->{complete};
+	$self->_fault('overtaken by an event that it must hold back', $event)
+	  if $handlers{$op} && $op ne 'BACKFILL_END' && $seq < $order->{highest};
+
+	$self->{late}++ if $seq < $order->{whole};
+	$order->{highest} = max($order->{highest}, $seq);
+	$order->{whole} = max($order->{whole}, $seq) if $handlers{$op};
+	$order->{complete} = $seq if $handlers{$op} && !$passes_keys;
+	return;
+}
+
+=item $mirror->apply($payload, $seq)
+
+Without C<$seq>, events must come in the stream's order.
 
 =cut
 
 sub apply
 {
-	my ($self, $payload) = @_;
-	my $event = $json->decode($payload);
+	my ($self, $payload, $seq) = @_;
+	my $event = { %{ $json->decode($payload) }, seq => $seq // ++$self->{applied} };
 	my $rows = $self->{tables}{ $event->{table} } //= {};
 	my $handler = $handlers{ $event->{op} }
 	  // ($self->{keyless}{ $event->{table} } ? \&_change_keyless : \&_change_keyed);
 
 	$self->{last_read} = $event->{new}{id} if $event->{op} eq 'READ';
+	$self->_check_order($event);
+
+	# A held row may be from before some columns were added.  An UPDATE leaves them as they are.
+	my $altered = $self->{altered}{ $event->{table} };
+	$event->{new} = { (map { $_ => undef } @{ $altered->{names} }), %{ $event->{new} } }
+	  if $altered && $event->{seq} < $altered->{seq} && $event->{op} =~ /^(?:INSERT|READ)$/;
 	$self->$handler($rows, $event);
 	return;
+}
+
+=item $mirror->late_events
+
+How many events came after a later one about their whole table.
+
+=cut
+
+sub late_events
+{
+	my ($self) = @_;
+	return $self->{late} // 0;
 }
 
 =item $mirror->is_stale, $mirror->last_read
