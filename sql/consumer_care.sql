@@ -15,19 +15,20 @@ SELECT seq, ack_lease('cc_old', 'w', lease) FROM claim('cc_old', 'w');
 SELECT key, events, seq, parked, last_error FROM held_keys WHERE stream = 'cc_old';
 SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'cc_old';
 
--- So does one that did not fit, once it does.  Until then nobody is woken for it.
+-- So does one that did not fit, once it does.  Until then other keys go on, and nobody is woken for it.
 SELECT create_stream('cc_big'), create_consumer('cc_big', 'w', partitions => 1, max_attempts => 1, hold_bytes => '64kB');
 SELECT publish('cc_big', to_json(repeat('x', 100000)), 7), publish('cc_big', '2', 8);
 SELECT nack('cc_big', 'w', lease) FROM claim('cc_big', 'w', 1);
 SELECT alert FROM alerts WHERE stream = 'cc_big' ORDER BY 1;
+SELECT seq, ack_lease('cc_big', 'w', lease) FROM claim('cc_big', 'w');
 SELECT wait_for('cc_big', 'w', 0);
 SELECT alter_consumer('cc_big', 'w', hold_bytes => '1MB');
-SELECT seq, ack_lease('cc_big', 'w', lease) FROM claim('cc_big', 'w');
+SELECT wait_for('cc_big', 'w', 0), (SELECT count(*) FROM claim('cc_big', 'w'));
+SELECT held_events FROM consumers WHERE stream = 'cc_big';
 
 -- A key may be a number here too.
 SELECT retry_now('cc_big', 'w', 7), retry_now('cc_big', 'w', 8), retry_now('cc_big', 'w', NULL);
-SELECT partition_of(7, 256) = partition_of('7', 256), partition_of('7'::varchar, 256) = partition_of(7::numeric, 256);
-SELECT partition_of(true, 4);
+SELECT retry_now('cc_big', 'w', true);
 
 -- A long backoff raises the cap, and the hold is shown as it was set.
 SELECT create_stream('cc'), create_consumer('cc', 'slow', partitions => 7, backoff_seconds => '1 hour', hold_bytes => '256MB');

@@ -52,7 +52,7 @@ BEGIN
   WHILE pg_temp.take() <> 'nothing' LOOP
     PERFORM nack('rt', 'w', pg_temp.lease());
     INSERT INTO delays
-    SELECT h.attempts, extract(epoch FROM h.retry_at - p.failed_at) FROM held_keys h, _partition p
+    SELECT h.attempts, extract(epoch FROM h.retry_at - p.stored_at) FROM held_keys h, _held p
     WHERE h.stream = 'rt' AND p.stream = 'streams.rt'::regclass AND NOT h.parked;
     EXIT WHEN NOT FOUND;
     PERFORM retry_now('rt', 'w');
@@ -103,16 +103,16 @@ SELECT seq, payload IS NULL, nack('rt', 'w', lease) FROM claim('rt', 'w');
 SELECT payload->'erased', payload->'payload', redrive('rt', 'w') FROM read('rt_dead');
 SELECT seq, payload IS NULL FROM claim('rt', 'w');
 
--- A full hold makes its partition wait, and an event that fits no hold keeps its place.
+-- With no dead letters, what does not fit the hold stays in the stream, and other keys go on.
 CALL pg_temp.start('', ', hold_bytes => 65536');
 SELECT count(publish('rt', to_json(repeat('x', 30000)), k)) FROM unnest('{a,a,a,b}'::text[]) k;
-SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.take(), wait_for('rt', 'w', 0);
+SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.work(), wait_for('rt', 'w', 0);
 TABLE status;
 SELECT in_use <= bound FROM audit WHERE stream = 'rt' AND point = 'held events';
 SELECT 'SELECT ' || substring(hint FROM 'stream_ring.alter_consumer.*\)') FROM alerts WHERE stream = 'rt' AND alert = 'hold_full' \gexec
 SELECT pg_temp.work(), retry_now('rt', 'w'), pg_temp.work(), pg_temp.work();
 SELECT publish('rt', to_json(repeat('x', 200000)), 'c'), publish('rt', '0', 'd');
-SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.take(), retry_now('rt', 'w');
+SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.work(), retry_now('rt', 'w');
 SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease(), 3600), skip_event('rt', 'w', 5), pg_temp.work();
 TABLE status;
 
@@ -123,7 +123,7 @@ SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease(), 3600), pg_temp.work();
 SELECT trim_stream('rt', 1);
 TABLE status;
 SELECT pg_temp.put('c');
-SELECT pg_temp.sqlstate('SELECT pg_temp.take()'), skip_gap('rt', 'w'), pg_temp.take(), nack('rt', 'w', pg_temp.lease(), 3600);
+SELECT pg_temp.work(), pg_temp.take(), skip_gap('rt', 'w'), pg_temp.take(), nack('rt', 'w', pg_temp.lease(), 3600);
 SELECT pg_temp.work(), alter_consumer('rt', 'w', on_gap => 'skip'), alter_stream('rt', retention_seconds => 0.01), pg_sleep(0.02);
 TABLE status;
 TABLE keys;
@@ -151,22 +151,23 @@ SELECT pg_temp.held('rt_dead'), (SELECT array_agg(alert ORDER BY alert) FROM ale
 SELECT headers FROM read('rt_dead');
 SELECT drop_stream('rt_dead');
 SELECT redrive('rt', 'other'), redrive('rt', 'w', 1), redrive('rt', 'w'), redrive('rt', 'w'), skip_event('rt', 'w', 3);
-SELECT seq, key, payload, headers, attempt, ack_lease('rt', 'w', lease) FROM claim_bytea('rt', 'w');
-SELECT seq, key, payload, headers, attempt, ack_lease('rt', 'w', lease) FROM claim_bytea('rt', 'w');
+SELECT seq, key, payload, headers, attempt, ack_events('rt', 'w', lease, ARRAY[seq]) FROM claim_bytea('rt', 'w');
 SELECT consumer, lag_events, dead_letters FROM consumers JOIN delivery_age USING (stream, consumer) WHERE stream = 'rt' ORDER BY 1;
 SELECT count(*) FROM alerts WHERE stream = 'rt' AND alert IN ('parked', 'dead_letters');
 
--- An event whose letter no value could hold parks, and stops no other partition.
+-- An event whose letter no value could hold parks, and stops no other event.
 CALL pg_temp.start(', payload_type => ''text''', ', max_attempts => 1, dead_letter => ''rt_dead''');
 SELECT alter_consumer('rt', 'w', partitions => 2), publish('rt', repeat(chr(1), 50000000)), publish('rt', 'small');
 SELECT pg_temp.take(1), nack('rt', 'w', pg_temp.lease()), pg_temp.work(), pg_temp.work();
-SELECT partition, parked, failed_seq FROM partitions WHERE stream = 'rt' ORDER BY 1;
+TABLE keys;
 
--- A barrier waits for all earlier events, held ones too, and all later ones wait for it.
+-- A barrier waits for its table's earlier events, held ones too, and all later ones wait for it.
 CALL pg_temp.start();
-SELECT alter_consumer('rt', 'w', partitions => 2), partition_of('a', 2) <> partition_of('c', 2);
-SELECT pg_temp.put('ac'), pg_temp.barrier('rt'), pg_temp.put('ac'),
-       publish('rt', '{"op":"INSERT","schema":"public"}'), publish('rt', '{"op":"X"}');
+CREATE TABLE rt_rows (id text PRIMARY KEY, body text);
+SELECT alter_consumer('rt', 'w', partitions => 2), capture_table('rt_rows', 'rt');
+INSERT INTO rt_rows VALUES ('a'), ('c');
+TRUNCATE rt_rows;
+INSERT INTO rt_rows VALUES ('a'), ('c');
 SELECT pg_temp.take(), pg_temp.lease() AS first \gset
 SELECT :'take', pg_temp.work(), pg_temp.take(), wait_for('rt', 'w', 0), nack('rt', 'w', :first, 3600), pg_temp.take();
 SELECT retry_now('rt', 'w'), pg_temp.work(), pg_temp.take(), pg_temp.lease() AS barrier \gset
@@ -177,14 +178,15 @@ ROLLBACK;
 SELECT pg_temp.work(), pg_temp.work(), pg_temp.work();
 
 -- It also waits for a failed event that fits no hold.
-CALL pg_temp.start('', ', hold_bytes => ''64kB'', backoff_seconds => ''1 hour''');
-SELECT alter_consumer('rt', 'w', partitions => 2), publish('rt', to_json(repeat('x', 70000))),
-       pg_temp.barrier('rt');
-SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease()), pg_temp.take(), skip_event('rt', 'w', 1), pg_temp.work();
+SELECT alter_consumer('rt', 'w', hold_bytes => '64kB', backoff_seconds => '1 hour');
+INSERT INTO rt_rows VALUES ('x', repeat('x', 70000));
+TRUNCATE rt_rows;
+SELECT pg_temp.take(), nack('rt', 'w', pg_temp.lease()), pg_temp.take(), skip_event('rt', 'w', 6), pg_temp.work();
+DROP TABLE rt_rows;
 
 -- Pausing hands out nothing, whether the consumer is shared or not.
 CALL pg_temp.start('', ', paused => true');
-SELECT pg_temp.put('ab'), create_consumer('rt', 'plain', paused => true);
+SELECT pg_temp.put('aa'), create_consumer('rt', 'plain', paused => true);
 SELECT pg_temp.take(), wait_for('rt', 'w', 0), wait_for('rt', 'plain', 0), (SELECT count(*) FROM consume('rt', 'plain', auto_ack => true));
 TABLE status;
 SELECT alter_consumer('rt', 'w', paused => false), alter_consumer('rt', 'plain', paused => false);

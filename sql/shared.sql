@@ -2,24 +2,18 @@
 \getenv srcdir PG_ABS_SRCDIR
 \i :srcdir/sql/include/setup.sql
 
--- The hash is CRC-32C, whose check value is 0xE3069283.
-SELECT partition_of('123456789', 256) = x'83'::int AND partition_of('123456789', 7) = x'E3069283'::bigint % 7 AS crc;
-SELECT min(k) FILTER (WHERE partition_of(k, 2) = 0) AS even, min(k) FILTER (WHERE partition_of(k, 2) = 1) AS odd
-FROM unnest('{a,b,c,d,e,f}'::text[]) k \gset
-
 SELECT create_stream('sh'), create_stream('sh_dead', max_events => 1, on_full => 'drop_newest');
 SELECT create_consumer('sh', 'w', partitions => 2, max_attempts => 3, dead_letter => 'sh_dead', backoff_seconds => 0);
-CREATE TEMP VIEW parts AS
-SELECT partition, leased_until > clock_timestamp() AS busy, attempts, last_error, parked FROM partitions WHERE stream = 'sh' ORDER BY 1;
+CREATE TEMP VIEW keys AS SELECT key, events, attempts, last_error, parked FROM held_keys WHERE stream = 'sh' ORDER BY 1;
 CREATE TEMP VIEW lag AS SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'sh' AND consumer = 'w';
 \set claim 'SELECT min(lease) AS lease, format(''%s attempt %s'', array_agg(seq), min(attempt)) AS got FROM claim'
 
--- The oldest work goes first, and a leased partition is given to nobody else.
-SELECT publish_batch('sh', '[1, 2, 3, 4, 5, 6]', ARRAY[:'odd', :'even', :'odd', :'even', :'odd', :'odd']);
+-- The oldest work goes first, and a leased key is given to nobody else.
+SELECT publish_batch('sh', '[1, 2, 3, 4, 5, 6]', ARRAY['odd', 'even', 'odd', 'even', 'odd', 'odd']);
 :claim('sh', 'w', 3) \gset first_
 :claim('sh', 'w') \gset second_
 SELECT :'first_got' AS first, :'second_got' AS second, wait_for('sh', 'w', 0.01), (SELECT count(*) FROM claim('sh', 'w'));
-TABLE parts;
+SELECT oldest_key, events, leased_until > clock_timestamp() AS live FROM leases WHERE stream = 'sh' ORDER BY 1;
 SELECT pg_temp.sqlstate(format('SELECT ack_lease(''sh'', ''w'', %s, 6)', :first_lease)) AS beyond_lease;
 SELECT ack_lease('sh', 'w', :first_lease, 1), ack_lease('sh', 'w', :second_lease), wait_for('sh', 'w');
 TABLE lag;
@@ -29,7 +23,7 @@ FROM unnest('{ack_lease,nack,extend_lease}'::text[]) f;
 -- A failed batch comes back an event at a time, and only the poison is set aside.
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, nack('sh', 'w', :lease, error => 'batch failed');
-TABLE parts;
+TABLE keys;
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, ack_lease('sh', 'w', :lease);
 :claim('sh', 'w') \gset
@@ -39,17 +33,17 @@ BEGIN;
 SELECT :'got' AS got, nack('sh', 'w', :lease, error => 'rolled back');
 ROLLBACK;
 SELECT nack('sh', 'w', :lease, error => 'bad "five"');
-SELECT key = :'odd' AS same_key, jsonb_pretty(payload::jsonb - 'key') FROM read('sh_dead');
+SELECT key = 'odd' AS same_key, jsonb_pretty(payload::jsonb - 'key') FROM read('sh_dead');
 
 -- The dead-letter stream is now full, so the next poison parks its key alone.
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, nack('sh', 'w', :lease);
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, nack('sh', 'w', :lease, error => 'bad six');
-SELECT publish_batch('sh', '[7, 8]', ARRAY[:'odd', :'even']);
+SELECT publish_batch('sh', '[7, 8]', ARRAY['odd', 'even']);
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, ack_lease('sh', 'w', :lease), wait_for('sh', 'w', 0.01);
-TABLE parts;
+TABLE keys;
 SELECT consumer, alert FROM alerts WHERE stream = 'sh' AND alert = 'parked';
 TRUNCATE streams.sh_dead;
 SELECT wait_for('sh', 'w');
@@ -58,7 +52,7 @@ SELECT :'got' AS got, ack_lease('sh', 'w', :lease), (SELECT array_agg(payload->>
 TABLE lag;
 
 -- A lease that expires is superseded, and its late ack takes the worker's writes with it.
-SELECT alter_consumer('sh', 'w', max_attempts => 2, dead_letter => ''), publish('sh', '9', :'even');
+SELECT alter_consumer('sh', 'w', max_attempts => 2, dead_letter => ''), publish('sh', '9', 'even');
 :claim('sh', 'w', lease_seconds => 0.01) \gset late_
 SELECT wait_for('sh', 'w', 60);
 :claim('sh', 'w', lease_seconds => 0.01) \gset
@@ -71,7 +65,7 @@ TABLE effects;
 
 -- With no dead-letter stream it parks.  More attempts release it, and a retry can be put off.
 SELECT nack('sh', 'w', :lease, error => 'bad nine');
-TABLE parts;
+TABLE keys;
 SELECT alter_consumer('sh', 'w', max_attempts => 9);
 :claim('sh', 'w') \gset
 SELECT :'got' AS got, nack('sh', 'w', :lease, retry_seconds => 3600), wait_for('sh', 'w', 0.01), (SELECT count(*) FROM claim('sh', 'w'));
@@ -82,9 +76,9 @@ SELECT seek('sh', 'w', 7);
 SELECT :'got' AS got, seek('sh', 'w', start_at => 'latest'), pg_temp.sqlstate(format('SELECT ack_lease(''sh'', ''w'', %s)', :lease));
 
 -- Of evicted events, only those not yet done are lost.
-SELECT publish_batch('sh', '[10, 11, 12, 13, 14]', ARRAY[:'odd', :'even', :'odd', :'even', :'odd']);
+SELECT publish_batch('sh', '[10, 11, 12, 13, 14]', ARRAY['odd', 'even', 'odd', 'even', 'odd']);
 :claim('sh', 'w') \gset
-SELECT :'got' AS got, ack_lease('sh', 'w', :lease), trim_stream('sh', 14), publish('sh', '15', :'odd');
+SELECT :'got' AS got, ack_lease('sh', 'w', :lease), trim_stream('sh', 14), publish('sh', '15', 'odd');
 TABLE lag;
 SELECT pg_temp.sqlstate($$SELECT claim('sh', 'w')$$), alter_consumer('sh', 'w', on_gap => 'skip');
 SELECT seq, missed, ack_lease('sh', 'w', lease) FROM claim('sh', 'w');
@@ -141,7 +135,7 @@ FROM (SELECT count(*) AS events FROM generate_series(1000, 1009) size, claim('sh
 SELECT drop_stream('sh');
 DELETE FROM _dropped_stream;  -- so that its numbers start at 1 again
 
--- Idle partitions hold nothing back, and lose nothing.
+-- Workers that are not needed hold nothing back, and lose nothing.
 SELECT create_stream('sh', max_events => 10, on_full => 'reject'), create_consumer('sh', 'w', partitions => 16);
 DO $$
 BEGIN
