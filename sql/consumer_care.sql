@@ -10,8 +10,8 @@ SELECT stream_ring_internal.restore_consumers_1('streams.cc_old'::regclass, json
   jsonb_build_object('consumer', 'w', 'part', -1, 'acked_seq', 0, 'partitions', 1, 'max_attempts', 1, 'owner', current_user),
   '{"consumer": "w", "part": 0, "acked_seq": 0, "done_events": 0, "lease": 0, "lease_last_seq": 1, "retry_through": 1,
     "lease_events": 1, "attempts": 1, "last_error": "no route"}'::jsonb));
-SELECT alert FROM alerts WHERE stream = 'cc_old';
 SELECT seq, ack_lease('cc_old', 'w', lease) FROM claim('cc_old', 'w');
+SELECT alert FROM alerts WHERE stream = 'cc_old';
 SELECT key, events, seq, parked, last_error FROM held_keys WHERE stream = 'cc_old';
 SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'cc_old';
 

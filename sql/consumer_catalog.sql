@@ -17,7 +17,7 @@ CREATE TEMP VIEW list AS SELECT consumer, owner, holds_publishers FROM consumers
 -- What a reader can create is bounded.
 SET ROLE regress_guest;
 SELECT pg_temp.sqlstate(format('SELECT create_consumer(''cat'', ''c'' || n, partitions => %s) FROM generate_series(1, %s) n', p, n))
-FROM (VALUES ('256', 16), ('256', 17), ('NULL', 1000), ('NULL', 1001)) v (p, n);
+FROM (VALUES ('10000', 20), ('NULL', 1000), ('NULL', 1001)) v (p, n);
 SELECT pg_temp.sqlstate($$SELECT create_consumer('cat', 'c', partitions => 1, hold_bytes => 1e12::bigint)$$);
 SELECT create_consumer('cat', 'guest');
 RESET ROLE;
@@ -55,12 +55,12 @@ SELECT create_consumer('cat', 'policy', partitions => 2);
 ALTER POLICY policy ON streams.cat TO regress_heir;
 ALTER POLICY policy ON streams.cat RENAME TO other;
 DROP POLICY policy ON streams.cat;
-SELECT count(*) FROM _partition WHERE stream = 'streams.cat'::regclass AND consumer = 'policy';
+SELECT count(*) FROM _step WHERE stream = 'streams.cat'::regclass AND consumer = 'policy';
 
 -- Emptying every table leaves the consumers, and they start afresh.
 SELECT alter_stream('cat', on_full => 'drop_oldest'), create_consumer('cat', 'pool', partitions => 2, max_attempts => 7);
 SELECT count(nack('cat', 'pool', lease)) FROM claim('cat', 'pool');
-TRUNCATE streams.cat, _consumer, _partition, _gap, _held;
+TRUNCATE streams.cat, _consumer, _step, _gap, _held;
 SELECT consumer, max_attempts, lag_events, lost_events FROM consumers JOIN delivery_age USING (stream, consumer) WHERE stream = 'cat';
 SELECT pg_temp.fill('cat', 1);
 SELECT seq, missed, ack_lease('cat', 'pool', lease) FROM claim('cat', 'pool');
@@ -85,7 +85,7 @@ BEGIN
     RETURN 'refused';
   END;
   PERFORM pg_temp.try($c$SELECT nack('cat', 'pool', min(lease)) FROM claim('cat', 'pool')$c$);
-  PERFORM FROM consumers, delivery_age, (SELECT count(*) FROM partitions) p, (SELECT count(*) FROM held_keys) h,
+  PERFORM FROM consumers, delivery_age, (SELECT count(*) FROM leases) p, (SELECT count(*) FROM held_keys) h,
                (SELECT count(*) FROM eviction_gaps) g, (SELECT count(*) FROM stream_ring_internal.save_consumers('streams.cat'::regclass)) s;
   ASSERT NOT EXISTS (SELECT FROM alerts WHERE stream = 'cat' AND alert = 'unobserved'), format('%s = %s', path, value);
   PERFORM drop_consumer('cat', 'pool');
@@ -97,7 +97,7 @@ FROM items,
               UNION ALL SELECT ARRAY['position', k], v FROM jsonb_each(item->'position') e (k, v)) f (path, old),
      jsonb_array_elements(CASE jsonb_typeof(old)
        WHEN 'number' THEN '[-4611686018427387904, 0, 1, 255, 2147483647, 9007199254740992, 9223372036854775807]'
-       ELSE '[null, "infinity", "-infinity", "294276-01-01", "\\xffffffff", "{1,-1}", true]' END::jsonb) value
+       ELSE '[null, "infinity", "-infinity", "294276-01-01", "\\xffffffff", "{1,-1}", [1, -1], true]' END::jsonb) value
 GROUP BY 1 ORDER BY 1;
 
 -- A dump gives no role a handler that runs as another.
@@ -115,9 +115,9 @@ SELECT count(publish('cat_vacuum', to_json(i))) FROM generate_series(1, 50) i;
 BEGIN;
 SELECT count(*) FROM generate_series(1, 400) g, LATERAL (SELECT release('cat_vacuum', 'w', lease) FROM claim('cat_vacuum', 'w', 1 + g * 0)) r;
 ROLLBACK;
-VACUUM _consumer, _partition;
+VACUUM _consumer, _step;
 SELECT count(publish('cat_vacuum', to_json(i))) FROM generate_series(1, 80) i;
-SELECT seq, missed FROM claim('cat_vacuum', 'w');
+SELECT seq, missed FROM claim('cat_vacuum', 'w', 1);
 
 -- However many consumers there are, none loses what it was handed.
 SELECT count(create_consumer('cat_vacuum', 'c' || n)) FROM generate_series(1, 500) n;

@@ -45,7 +45,8 @@ SELECT seq, ack_lease('lt', 'w', lease) FROM claim('lt', 'w');
 SELECT publish('lt', '"old"', 'e');
 SELECT pg_temp.fail('lt');
 SELECT count(stream_ring_internal.restore_consumer_2('streams.lt'::regclass, item))
-FROM unnest(ARRAY(SELECT stream_ring_internal.save_consumers('streams.lt'::regclass))) item WHERE item->>'kind' <> 'letter';
+FROM unnest(ARRAY(SELECT jsonb_set(jsonb_set(i, '{position,partitions}', '1'), '{position,acked_seq}', '4')
+                  FROM stream_ring_internal.save_consumers('streams.lt'::regclass) i WHERE i->>'kind' = 'consumer')) item;
 SELECT publish('lt_dead', replace(payload, '"seq": 4', '"seq": 2'), key) FROM streams.lt_dead WHERE key = 'e';
 SELECT redrive('lt', 'w');
 SELECT seq, payload, ack_lease('lt', 'w', lease) FROM claim('lt', 'w');

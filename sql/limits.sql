@@ -32,7 +32,7 @@ SELECT * FROM pg_temp.around($$SELECT create_stream('lim_new', max_bytes => %s)$
 SELECT * FROM pg_temp.around($$SELECT create_stream('lim_new', max_events => %s)$$, 1);
 SELECT * FROM pg_temp.around($$SELECT create_stream('lim_new', dedupe_ids => %s)$$, 2000000);
 SELECT * FROM pg_temp.around($$SELECT create_consumer('lim', 'c', partitions => %s)$$, 1);
-SELECT * FROM pg_temp.around($$SELECT create_consumer('lim', 'c', partitions => %s)$$, 256);
+SELECT * FROM pg_temp.around($$SELECT create_consumer('lim', 'c', partitions => %s)$$, 10000);
 
 -- The limits that the manual states, as it spells them.
 SELECT pg_temp.try(command) FROM unnest(ARRAY[

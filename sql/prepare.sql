@@ -66,7 +66,9 @@ CREATE FUNCTION pg_temp.resolves(call text) RETURNS text LANGUAGE sql
 RETURN pg_temp.try('PREPARE call AS SELECT ' || call || '; DEALLOCATE call');
 SELECT call, pg_temp.resolves(call) FROM unnest(ARRAY['consume_bytea($1, $2)', 'claim($1, $2, $3, $4)', 'claim_text($1, $2)',
   'ack_lease($1, $2, $3, $4)', 'nack($1, $2, $3, $4, $5, $6)', 'release($1, $2, $3)',
-  'retry_now($1, $2, $3)', 'skip_event($1, $2, $3)', 'redrive($1, $2, $3)', 'extend_lease($1, $2, $3, $4)', 'partition_of($1, $2)', 'verify_stream($1)',
+  'retry_now($1, $2, $3)', 'skip_event($1, $2, $3)', 'redrive($1, $2, $3)', 'extend_lease($1, $2, $3, $4)',
+  'redrive($1, $2, $3, $4)', 'claim($1, $2, $3, $4, $5, $6, $7)', 'leased($1, $2, $3)', 'ack_events($1, $2, $3, $4)', 'held($1, $2, $3)',
+  'nack_event($1, $2, $3, $4, $5, $6, $7)', 'snooze_event($1, $2, $3, $4, $5)', 'snooze_key($1, $2, $3, $4)', 'skip_key($1, $2, $3)', 'verify_stream($1)',
   'size_retention($1, $2, $3, $4, $5, $6)', 'size_capacity($1, $2, $3, $4)', 'advise($1, $2)']) call;
 
 SELECT pg_temp.run('drop_stream($1, $2)', ARRAY[stream, 't']) FROM unnest('{prep_bytea,prep}'::text[]) stream;

@@ -168,7 +168,7 @@ SELECT alter_consumer('rt', 'w', partitions => 2), capture_table('rt_rows', 'rt'
 INSERT INTO rt_rows VALUES ('a'), ('c');
 TRUNCATE rt_rows;
 INSERT INTO rt_rows VALUES ('a'), ('c');
-SELECT pg_temp.take(), pg_temp.lease() AS first \gset
+SELECT pg_temp.take(1), pg_temp.lease() AS first \gset
 SELECT :'take', pg_temp.work(), pg_temp.take(), wait_for('rt', 'w', 0), nack('rt', 'w', :first, 3600), pg_temp.take();
 SELECT retry_now('rt', 'w'), pg_temp.work(), pg_temp.take(), pg_temp.lease() AS barrier \gset
 SELECT :'work', :'take', pg_temp.take(), nack('rt', 'w', :barrier, 3600), pg_temp.take(), retry_now('rt', 'w');

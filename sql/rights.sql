@@ -128,7 +128,7 @@ SET ROLE regress_owner;
 SELECT publish('acl_reject', '1');
 SELECT nack('acl_reject', 'w', lease) FROM claim('acl_reject', 'w');
 RESET ROLE;
-SELECT parked, last_seq('acl_target') FROM partitions WHERE stream = 'acl_reject';
+SELECT parked, last_seq('acl_target') FROM held_keys WHERE stream = 'acl_reject';
 DROP TABLE streams.acl_target CASCADE;
 
 -- A REVOKE reaches prepared statements and whatever the session has cached.
