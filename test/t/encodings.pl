@@ -43,17 +43,19 @@ for my $encoding (qw(latin1 sql_ascii))
 	is(ask($node, $events, "${encoding}_copy"), $expected, "$encoding: after a restore");
 }
 
-# One of two partitions is done before the dump.
-my $work = q{SELECT ack_lease('jobs', 'pool', lease), array_agg(seq) FROM claim('jobs', 'pool') GROUP BY lease};
-my $done = ask(
-	$node, qq{
+# The first event of each of ten keys is leased at the dump.
+my $lease = ask(
+	$node, q{
 	SELECT create_stream('jobs'), create_consumer('jobs', 'pool', partitions => 2);
-	SELECT count(publish('jobs', '1', 'clé' || n || repeat('é', n % 3))) FROM generate_series(1, 20) n \\gset
-	$work}, 'latin1');
+	SELECT count(publish('jobs', '1', 'clé' || n % 20 || repeat('é', n % 2))) FROM generate_series(1, 40) n \gset
+	SELECT max(lease) FROM claim('jobs', 'pool', 10, 3600, max_per_key => 1)}, 'latin1');
+my $work = q{SELECT ack_lease('jobs', 'pool', lease), string_agg(seq::text, ' ') FROM claim('jobs', 'pool') GROUP BY lease;};
+my $drain = sub { join ' ', sort { $a <=> $b } ask($node, $work x 20, 'converted') =~ /(\d+)/g };
 
 dump_and_restore($node, 'converted', from => 'latin1');
-is(join(' ', sort { $a <=> $b } map { /[{,](\d+)/g } $done, map { ask($node, $work, 'converted') } 1, 2),
-	join(' ', 1 .. 20), 'keys keep their partitions in another encoding');
+is($drain->(), join(' ', 11 .. 20, 31 .. 40), 'in another encoding, a lease still holds its keys back');
+ask($node, "SELECT ack_lease('jobs', 'pool', $lease)", 'converted');
+is($drain->(), join(' ', 21 .. 30), 'until it ends');
 ask($node, "SELECT drop_stream('jobs')", 'converted');
 is(ask($node, $events, 'converted'), $expected, 'a restore converts LATIN1 to UTF8');
 is(ask($node, "SELECT octet_length(payload) FROM read_text('thé')", 'latin1'), 5, 'events are stored in the encoding of their database');

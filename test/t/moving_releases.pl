@@ -48,7 +48,7 @@ is(ask($current, "SELECT follow('orders', 'earlier')"), 10, 'a stream of 1.1.0 c
 ask($earlier, "SELECT publish('orders', '11')");
 ask($current, "SELECT take_over(stream, 'earlier') FROM streams");
 is(sqlstate($earlier, "SELECT publish('orders', '12')"), '55000', 'and taken over');
-my @state = map { [ grep { /^\w+[|](orders|jobs|dead|changes)[|]/ && !/^(settings|capture)/ } @{ inventory($_) } ] } $current, $earlier;
+my @state = map { [ grep { /^\w+[|](orders|jobs|dead|changes)[|]/ && !/^(settings|capture|leased)/ } @{ inventory($_) } ] } $current, $earlier;
 same_inventory(@state, 'with its events, numbers and consumers');
 ask($current, "SELECT ack_lease('jobs', 'workers', $lease)");
 is(ask($current, "SELECT retry_now('jobs', 'workers'), redrive('jobs', 'workers')"), '1|1', 'its lease, held event and dead letter are good');
@@ -77,7 +77,7 @@ is(ask($current, 'TABLE seen', 'shop'), 'INSERT', 'after a move with the schema 
 is( join(' ',
 		map { ask($current, "SELECT string_agg(payload->>'op', ','), ack_lease('changes', 'workers', max(lease)) FROM claim('changes', 'workers')", 'shop') }
 		  1 .. 2),
-	'INSERT| TRUNCATE|', 'and a captured TRUNCATE still keeps its place among the partitions');
+	'INSERT| TRUNCATE|', 'and a captured TRUNCATE still keeps its place among the workers');
 
 ask($_, "SELECT create_stream('back')") for $earlier, $current;
 ask($earlier, "SELECT start_following('back')");

@@ -67,7 +67,6 @@ ask(
 	CREATE VIEW all_orders AS SELECT * FROM streams.orders;
 	CREATE FUNCTION announce(n integer) RETURNS void BEGIN ATOMIC SELECT publish('orders', to_json(n)); END;
 	CREATE TABLE marks (key text, seq bigint DEFAULT last_seq('orders'));
-	CREATE INDEX ON marks (partition_of(key, 4));
 	CREATE POLICY past ON marks USING (seq <= last_seq('orders'))});
 my ($lease, $leased) = split /[|]/, ask($node, "SELECT max(lease), count(*) FROM claim('jobs', 'workers', 3, 3600)");
 fail_in_commit($node, "SELECT post('orders', 10)");
@@ -84,18 +83,21 @@ my $state = qq{
 		FROM streams WHERE $still ORDER BY stream \\gexec
 	SELECT stream, consumer, owner, acked_seq, on_gap, last_ack_at, partitions, max_attempts, dead_letter
 		FROM consumers WHERE $still OR stream = 'orders' ORDER BY 1, 2;
-	SELECT stream, consumer, partition, acked_seq, leased_until, attempts, last_error, parked
-		FROM partitions WHERE stream = 'jobs' ORDER BY 1, 2, 3;
 	SELECT stream, consumer, lag_events, lost_events FROM backlog WHERE $still ORDER BY 1, 2;
 	SELECT stream, consumer, first_seq, last_seq, events, reason FROM eviction_gaps WHERE $still ORDER BY 1, 2, 3;
 	SELECT stream, point FROM audit WHERE kind = 'stage';
 	SELECT * FROM first_orders};
 my @before = split /\n/, ask($node, $state);
+my $delays = ask($node, "SELECT leased_until, attempts, last_error FROM partitions WHERE stream = 'jobs' AND leased_until > now() ORDER BY 1");
+my $new_delays = q{
+	SELECT retry_at, attempts, last_error FROM held_keys WHERE stream = 'jobs'
+	UNION SELECT leased_until, 1, NULL FROM leases WHERE stream = 'jobs' ORDER BY 1};
 
 my $rights = dumped_rights($node);
 
 my $old_dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
 $node->command_ok([ 'pg_dump', '--format=custom', "--file=$old_dump", $node->connstr('postgres') ], 'release 1.0.0 makes a dump');
+ask($node, 'CREATE INDEX by_partition ON marks (partition_of(key, 4))');
 
 # What that release allowed while its library was not preloaded.
 ask($node, "SELECT create_stream('spoilt'), create_consumer('spoilt', 'c'), declare_stage('spoilt', 'queue'), publish('spoilt', '1')");
@@ -131,6 +133,7 @@ is( sqlstate(
 		CREATE TRIGGER again AFTER INSERT ON things FOR EACH ROW EXECUTE FUNCTION capture('words');
 		DROP TRIGGER again ON things; DROP TABLE things; ROLLBACK}),
 	'00000', 'and so do commands on a captured table');
+is(sqlstate($node, "INSERT INTO marks VALUES ('k', 0)"), '00000', 'a table with an index on partition_of takes rows');
 is(sqlstate($node, "SELECT publish_batch('strict', '[11, 12, 13]')"), '00000', 'a full stream gives up what was acknowledged');
 is(sqlstate($node, "SELECT publish('strict', '14')"), 'SR003', 'and nothing else');
 
@@ -146,6 +149,9 @@ for my $sql (
 like(error_of($standby, "SELECT * FROM read('orders')"), $names_update, 'as does the standby');
 is(sqlstate($node, 'TABLE streams.spoilt'), 'XX001', 'a stream whose columns were changed is refused');
 is(sqlstate($node, 'DROP TABLE streams.spoilt'), '00000', 'and can be dropped');
+
+like(error_of($node, 'ALTER EXTENSION stream_ring UPDATE'), qr/^2BP01 .*index (public[.])?by_partition/s, 'an index on a function that has gone is named');
+ask($node, 'DROP INDEX by_partition');
 
 like(
 	error_of($node, "BEGIN; CREATE MATERIALIZED VIEW stuck AS SELECT * FROM read('orders') WITH NO DATA;
@@ -181,6 +187,7 @@ for my $server ($node, $standby)
 {
 	my $name = $server->name;
 	same_inventory([ split /\n/, ask($server, $state) ], \@before, "$name: streams, consumers, gaps and stages are as they were");
+	is(ask($server, $new_delays), $delays, "$name: and so are leases and retries");
 	is(discrepancies($server, 'orders'), '', "$name: events from before, between and during are there");
 	is(discrepancies($server, 'wrapped', evicts => 1), '', "$name: a wrapped stream is whole");
 }

@@ -69,7 +69,7 @@ like($progress, qr/^interrupted[|]\d\d?$/, 'release 1.1.0 leaves a backfill unfi
 sub still
 {
 	my ($server, $database) = @_;
-	return [ grep { /^(settings|rights)/ || /^\w+[|](orders|jobs|dead|people)[|]/ } @{ inventory($server, $database) } ];
+	return [ grep { /^(settings|rights)/ || /^(?!leased)\w+[|](orders|jobs|dead|people)[|]/ } @{ inventory($server, $database) } ];
 }
 my $before = still($node);
 my $rights = dumped_rights($node);
