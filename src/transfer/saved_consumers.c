@@ -416,16 +416,13 @@ read_array(const Consumer *consumer, Datum value, int most, const char *what,
 	return (const int64 *) ARR_DATA_PTR(array);
 }
 
-/* Read a step's seqs, none of which may be beyond all numbers of events. */
-static const int64 *
-read_seqs(const Consumer *consumer, const StepRow *step, int most, int *count)
+/* Check that each of a step's seqs is from 0 to last. */
+static void
+check_seqs(const Consumer *consumer, const int64 *seqs, int count, int64 last)
 {
-	const int64 *seqs = read_array(consumer, step->seqs, most, "seqs", count);
-
-	for (int i = 0; i < *count; i++)
-		if (seqs[i] < 0 || seqs[i] > MAX_COUNT)
+	for (int i = 0; i < count; i++)
+		if (seqs[i] < 0 || seqs[i] > last)
 			report_malformed(consumer, "seqs");
-	return seqs;
 }
 
 /* Could an event with that number have that place in the order? */
@@ -436,14 +433,15 @@ order_is_possible(EventOrder order, int64 seq)
 		   (order.line < 0 && (seq == 0 || order.line == -seq));
 }
 
-/* Check the events that a step names. */
+/* Check a step's events.  The ledger takes only one mention of each. */
 static void
 check_events(const Consumer *consumer, const StepRow *step)
 {
 	int count;
 	int lines_count;
 	int tables_count;
-	const int64 *seqs = read_seqs(consumer, step, MAX_STEP_EVENTS, &count);
+	const int64 *seqs =
+		read_array(consumer, step->seqs, MAX_STEP_EVENTS, "seqs", &count);
 	const int64 *lines =
 		read_array(consumer, step->lines, count, "lines", &lines_count);
 	const int64 *tables =
@@ -451,29 +449,24 @@ check_events(const Consumer *consumer, const StepRow *step)
 
 	if (lines_count != count || (tables != NULL && tables_count != count))
 		report_malformed(consumer, "number of events");
+	check_seqs(consumer, seqs, count, MAX_SEQ - 1);
 	for (int i = 0; i < count; i++)
-	{
 		if (!order_is_possible((EventOrder){lines[i], tables ? tables[i] : 0},
 							   seqs[i]))
 			report_malformed(consumer, "lines");
-		for (int j = 0; j < i; j++)
-			if (seqs[i] != 0 && seqs[i] == seqs[j])
-				report_malformed(consumer, "seqs");
-	}
 }
 
-/* Check that a step's set has nothing but numbers up to the last. */
+/* Check that a step's set has numbers of events, and nothing else. */
 static void
-check_passed(const Consumer *consumer, const StepRow *step, int64 last)
+check_passed(const Consumer *consumer, const StepRow *step)
 {
 	Runs set = {0};
 
 	if (value_bytes(step->passed) > MAX_HELD_EVENT_BYTES)
 		report_malformed(consumer, "passed");
 	runs_add_stored(&set, step->passed);
-	runs_sort(&set);
-	if ((set.count > 0 && set.runs[set.count - 1].last > last) ||
-		value_bytes(step->passed) > 16 * (int64) set.count)
+	if ((set.count > 0 && set.runs[set.count - 1].last >= MAX_SEQ) ||
+		value_bytes(step->passed) != value_bytes(runs_store(set.runs, set.count)))
 		report_malformed(consumer, "passed");
 }
 
@@ -485,7 +478,7 @@ restore_delivery(Consumer *consumer, const StepRow *saved)
 
 	if (saved->kind != STEP_DELIVERY && saved->kind != STEP_OLD)
 		report_malformed(consumer, "step");
-	check_passed(consumer, saved, saved->number);
+	check_passed(consumer, saved);
 	if (saved->number == 0)
 		return;
 	row_fetch(&consumer->tables, &step_table, &step);
@@ -500,6 +493,7 @@ restore_delivery(Consumer *consumer, const StepRow *saved)
 static void
 check_step(const Consumer *consumer, const StepRow *step)
 {
+	const int64 *words;
 	int count;
 
 	if (step->kind == STEP_FREE || step->kind == STEP_DELIVERY ||
@@ -514,8 +508,9 @@ check_step(const Consumer *consumer, const StepRow *step)
 		check_events(consumer, step);
 		return;
 	}
-	read_seqs(consumer, step, 2 + MAX_OLD_LAYOUTS * (MAX_OLD_PARTITIONS + 1),
-			  &count);
+	words = read_array(consumer, step->seqs,
+					   2 + MAX_OLD_LAYOUTS * (MAX_OLD_PARTITIONS + 1), "seqs", &count);
+	check_seqs(consumer, words, count, MAX_COUNT);
 	if (count == 0 || step->lines != (Datum) 0 || step->tables != (Datum) 0 ||
 		!convert_is_valid(step))
 		report_malformed(consumer, "partition");
@@ -529,7 +524,7 @@ restore_step(Consumer *consumer, StepRow *saved)
 		&consumer->tables, (RowQuery){&step_table, NULL, saved, 2, true});
 
 	check_step(consumer, saved);
-	check_passed(consumer, saved, MAX_COUNT);
+	check_passed(consumer, saved);
 	if (saved->tally.untold_events < -MAX_COUNT ||
 		saved->tally.untold_events > MAX_COUNT)
 		report_malformed(consumer, "untold_events");
