@@ -507,6 +507,19 @@ add_grants(const Conversion *c, List **steps, Part *part)
 	}
 }
 
+/* As tally_add, which takes a later step, for one that may be earlier. */
+static void
+add_tally(Tally *sum, Tally part)
+{
+	Pace *pace = &part.pace;
+
+	if (part.failed_at < sum->failed_at)
+		part.failed_at = 0;
+	pace->drain_rate *= pace_decay(pace->last_ack_at, sum->pace.last_ack_at);
+	pace->last_ack_at = Max(pace->last_ack_at, sum->pace.last_ack_at);
+	tally_add(sum, &part);
+}
+
 /* The steps that mean the same as the old ones.  Fills in c->retries too. */
 static List *
 convert(Conversion *c, List *old_steps)
@@ -526,7 +539,7 @@ convert(Conversion *c, List *old_steps)
 	summary->passed = runs_store(c->passed.runs, c->passed.count);
 	for (Part *part = c->parts; part < c->parts + c->partitions; part++)
 	{
-		tally_add(&summary->tally, &part->step.tally);
+		add_tally(&summary->tally, part->step.tally);
 		add_grants(c, &steps, part);
 	}
 	return steps;
@@ -558,6 +571,30 @@ require_events(const Conversion *c)
 				 errmsg("consumer \"%s\" of stream \"%s\" is being restored",
 						consumer->def.name, consumer->stream->name),
 				 errhint("Try again when the restore has finished.")));
+}
+
+/*
+ * Events that failed together all got the delay, but a key waited only for that
+ * of its first.  Now every delay counts, so end the others.
+ */
+static void
+end_later_delays(Consumer *consumer, TimestampTz now)
+{
+	int64 line = 0;
+	RowScan scan;
+	HeldRow held;
+
+	hold_scan(&scan, consumer, NULL, NULL);
+	while (row_scan_next(&scan, &held))
+	{
+		if (held.order.line == line && held.retry.at > now)
+		{
+			held.retry.at = held.stored_at = now;
+			row_write(&consumer->tables, &held_table, &held);
+		}
+		line = held.order.line;
+	}
+	row_scan_end(&scan);
 }
 
 /*
@@ -602,5 +639,6 @@ convert_consumer(Consumer *consumer)
 		if (hold_find(consumer, held->order.line, held->seq) == NULL)
 			row_write(&consumer->tables, &held_table, held);
 	}
+	end_later_delays(consumer, c->copy.now);
 	pfree(c);
 }

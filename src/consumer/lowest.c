@@ -98,25 +98,36 @@ note_consumer(StateCopy *copy, const Definition *def, bool moved_here,
 /*
  * Answers ack_horizon_find_lowest.  A stream with no consumer keeps its events
  * until they expire.  Consumers that may not hold publishers back only ever
- * improve on that, and only if there are no others.
+ * improve on that, and only if there are no others.  old_position is NULL
+ * unless the tables are an earlier release's, in which no consumer can move.
  */
 LowestAck
-lowest_ack(StateCopy *copy, bool moved_here)
+lowest_ack(StateCopy *copy, bool moved_here, OldPosition old_position)
 {
 	const Stream *stream = copy->stream;
-	LowestAck lowest = {.position = PG_INT64_MAX};
+	LowestAck lowest = {PG_INT64_MAX, PG_INT64_MAX};
 	LowestAck guests = lowest;
 	List *definitions;
 	ListCell *cell;
 
 	/* In this order, so that a row which commits in between is still seen. */
-	note_uncommitted(stream->relid, &lowest);
+	if (old_position == NULL)
+		note_uncommitted(stream->relid, &lowest);
 	definitions = definition_list(stream->relid, NULL);
 	copy_refresh(copy);
 	foreach(cell, definitions)
-		note_consumer(copy, lfirst(cell), moved_here,
-					  lowest_holds_publishers(lfirst(cell)) ? &lowest
-															: &guests);
+	{
+		const Definition *def = lfirst(cell);
+		LowestAck *group = lowest_holds_publishers(def) ? &lowest : &guests;
+
+		if (old_position == NULL)
+			note_consumer(copy, def, moved_here, group);
+		else
+		{
+			note_position(group, old_position(copy, def), def->name);
+			group->any_committed = true;
+		}
+	}
 	if (lowest.position != PG_INT64_MAX || guests.position == PG_INT64_MAX)
 		return lowest;
 

@@ -8,7 +8,11 @@
 #include "consumer/definition.h"
 #include "stream/ack_horizon.h"
 
+/* Finds a consumer's position in the tables of an earlier release. */
+typedef int64 (*OldPosition)(StateCopy *copy, const Definition *def);
+
 extern bool lowest_holds_publishers(const Definition *def);
-extern LowestAck lowest_ack(StateCopy *copy, bool moved_here);
+extern LowestAck lowest_ack(StateCopy *copy, bool moved_here,
+							OldPosition old_position);
 
 #endif

@@ -34,9 +34,6 @@
 #define MAX_TIME (INT64CONST(1000) * 366 * USECS_PER_DAY)
 #define MAX_RATE 1e12
 
-/* Above any real number, and the sum of a few does not overflow. */
-#define MAX_COUNT (MAX_SEQ / 4 - 1)
-
 #define REMEMBERED_ROWS 4096
 #define MAX_HOPS 10000
 
@@ -57,8 +54,8 @@ table_relid(const Table *table)
 }
 
 /*
- * DROP EXTENSION may take the tables before it takes the streams.  Release
- * 1.0.0 had others, whose rows of a dropped stream the update leaves behind.
+ * DROP EXTENSION may take the tables before it takes the streams.  Earlier
+ * releases had others, whose rows of a dropped stream the update leaves behind.
  */
 bool
 tables_exist(void)

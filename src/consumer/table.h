@@ -12,6 +12,9 @@
 #define TABLE_COUNT 5
 #define MAX_COLUMNS 24
 
+/* Above any real number, and the sum of a few does not overflow. */
+#define MAX_COUNT (MAX_SEQ / 4 - 1)
+
 /* The C type of a column's field, and the values that a dump may bring. */
 typedef enum ColumnKind
 {

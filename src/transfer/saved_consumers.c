@@ -17,10 +17,9 @@
 #include "consumer/convert.h"
 #include "consumer/hold.h"
 #include "consumer/manage.h"
+#include "consumer/selection.h"
 #include "consumer/work.h"
 #include "funcapi.h"
-#include "mb/pg_wchar.h"
-#include "consumer/selection.h"
 #include "miscadmin.h"
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
@@ -42,9 +41,6 @@ PG_FUNCTION_INFO_V1(sr_saved_definitions);
 PG_FUNCTION_INFO_V1(sr_saved_rows);
 PG_FUNCTION_INFO_V1(sr_restore_definition);
 PG_FUNCTION_INFO_V1(sr_restore_row);
-
-#define MAX_COUNT (MAX_SEQ / 4 - 1)
-#define MAX_WORKER_BYTES 200
 
 /* Room for a row of any of the tables. */
 typedef union AnyRow
@@ -466,7 +462,8 @@ check_passed(const Consumer *consumer, const StepRow *step)
 		report_malformed(consumer, "passed");
 	runs_add_stored(&set, step->passed);
 	if ((set.count > 0 && set.runs[set.count - 1].last >= MAX_SEQ) ||
-		value_bytes(step->passed) != value_bytes(runs_store(set.runs, set.count)))
+		value_bytes(step->passed) !=
+			value_bytes(runs_store(set.runs, set.count)))
 		report_malformed(consumer, "passed");
 }
 
@@ -509,7 +506,8 @@ check_step(const Consumer *consumer, const StepRow *step)
 		return;
 	}
 	words = read_array(consumer, step->seqs,
-					   2 + MAX_OLD_LAYOUTS * (MAX_OLD_PARTITIONS + 1), "seqs", &count);
+					   2 + MAX_OLD_LAYOUTS * (MAX_OLD_PARTITIONS + 1), "seqs",
+					   &count);
 	check_seqs(consumer, words, count, MAX_COUNT);
 	if (count == 0 || step->lines != (Datum) 0 || step->tables != (Datum) 0 ||
 		!convert_is_valid(step))
@@ -528,10 +526,8 @@ restore_step(Consumer *consumer, StepRow *saved)
 	if (saved->tally.untold_events < -MAX_COUNT ||
 		saved->tally.untold_events > MAX_COUNT)
 		report_malformed(consumer, "untold_events");
-	if (saved->worker != NULL && strlen(saved->worker) > MAX_WORKER_BYTES)
-		saved->worker = pnstrdup(
-			saved->worker, pg_mbcliplen(saved->worker, MAX_WORKER_BYTES + 1,
-										MAX_WORKER_BYTES));
+	if (saved->worker != NULL && strlen(saved->worker) >= NAMEDATALEN)
+		report_malformed(consumer, "worker");
 	saved->tally.error = rows_clip_error(saved->tally.error);
 	saved->run = consumer->row.run;
 	saved->slot = last ? last->slot + 1 : 0;

@@ -269,29 +269,6 @@ position_1_1(StateCopy *copy, const Definition *def)
 	return old_position(copy, &consumer);
 }
 
-/* Release 1.1.0 had the definitions as they are now. */
-static LowestAck
-lowest_ack_1_1(StateCopy *copy)
-{
-	LowestAck lowest = {.position = PG_INT64_MAX, .uncommitted = PG_INT64_MAX};
-	ListCell *cell;
-
-	foreach(cell, definition_list(copy->stream->relid, NULL))
-	{
-		const Definition *def = lfirst(cell);
-		int64 position;
-
-		if (!lowest_holds_publishers(def))
-			continue;
-		position = position_1_1(copy, def);
-		if (position < lowest.position)
-			lowest.name = def->name;
-		lowest.position = Min(lowest.position, position);
-		lowest.any_committed = true;
-	}
-	return lowest;
-}
-
 /*
  * Answers ack_horizon_find_lowest, from whichever tables of consumers there
  * are.  A stream under reject takes new events only in the room of acknowledged
@@ -304,17 +281,17 @@ upgrade_lowest_ack(StateCopy *copy, bool moved_here)
 	Oid table;
 
 	if (!extension_is_outdated())
-		return lowest_ack(copy, moved_here);
+		return lowest_ack(copy, moved_here, NULL);
 
 	/* The update replaces the tables, so wait for one that is running. */
 	table = extension_relation("_consumer");
 	LockRelationOid(table, AccessShareLock);
 	if (!extension_is_outdated())
-		lowest = lowest_ack(copy, moved_here);
+		lowest = lowest_ack(copy, moved_here, NULL);
 	else if (strcmp(extension_installed_version(), "1.0.0") == 0)
 		lowest = lowest_ack_1_0(copy);
 	else
-		lowest = lowest_ack_1_1(copy);
+		lowest = lowest_ack(copy, moved_here, position_1_1);
 	UnlockRelationOid(table, AccessShareLock);
 	return lowest;
 }

@@ -32,7 +32,8 @@ ask(
 		WITH ended AS (DELETE FROM in_hand WHERE (stream, lease) = (s, l) RETURNING *)
 		INSERT INTO done (stream, seq, key, attempt) SELECT s, seq, key, attempt FROM ended WHERE seq <= through ORDER BY seq $$;
 	CREATE FUNCTION finish(s text, l bigint, through bigint = 9223372036854775807) RETURNS void LANGUAGE sql STRICT AS $$
-		SELECT ack_lease(s, 'c', l, through); SELECT settle(s, l, through) $$;
+		SELECT ack_lease(s, 'c', l, least(through, max(seq))) FROM in_hand WHERE (stream, lease) = (s, l);
+		SELECT settle(s, l, through) $$;
 	CREATE FUNCTION fail(s text, l bigint, seconds integer, failed bigint = NULL) RETURNS void LANGUAGE sql AS $$
 		SELECT nack(s, 'c', l, seconds, 'no good', failed); SELECT settle(s, l, failed - 1) $$;
 	CREATE FUNCTION drain(s text) RETURNS void LANGUAGE plpgsql AS $$
