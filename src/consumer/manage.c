@@ -25,6 +25,7 @@
 #include "tcop/utility.h"
 #include "util/catalog_rows.h"
 #include "util/compat.h"
+#include "util/extension.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -434,7 +435,9 @@ manage_drop_rows(const Definition *def)
 	Tables tables = {0};
 
 	ack_horizon_removing(def->stream, 0);
-	if (tables_exist())
+
+	/* An update leaves behind the rows that have no definition. */
+	if (tables_exist() && !extension_is_outdated())
 		rows_delete(&tables, def);
 	tables_close(&tables);
 }

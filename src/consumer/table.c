@@ -54,14 +54,14 @@ table_relid(const Table *table)
 }
 
 /*
- * DROP EXTENSION may take the tables before it takes the streams.  Earlier
- * releases had others, whose rows of a dropped stream the update leaves behind.
+ * DROP EXTENSION may take the tables before it takes the streams.  Release
+ * 1.0.0 had others, whose rows of a dropped stream the update leaves behind.
  */
 bool
 tables_exist(void)
 {
-	static const char *const indexes[] = {"_consumer_index", "_step_index",
-										  "_gap_index", "_held_by_key"};
+	static const char *const indexes[] = {"_consumer_index", "_gap_index",
+										  "_held_by_key"};
 
 	for (int i = 0; i < lengthof(indexes); i++)
 		if (!OidIsValid(extension_relation(indexes[i])))
@@ -69,20 +69,19 @@ tables_exist(void)
 	return true;
 }
 
-/*
- * Does the relation have the table's columns?  Until the extension is updated
- * it may lack the last ones, and publishers must still read positions.
- */
+/* Does the relation have the table's columns? */
 static bool
 has_columns(Relation rel, const Table *table)
 {
 	TupleDesc desc = RelationGetDescr(rel);
 
-	for (int i = 0; i < Min(desc->natts, table->column_count); i++)
+	if (desc->natts != table->column_count)
+		return false;
+	for (int i = 0; i < desc->natts; i++)
 		if (namestrcmp(&TupleDescAttr(desc, i)->attname,
 					   table->columns[i].name) != 0)
 			return false;
-	return desc->natts <= table->column_count;
+	return true;
 }
 
 /* A table is opened at its first use. */
@@ -624,8 +623,8 @@ row_delete(Tables *tables, const Table *table, ItemPointer tid)
 }
 
 /*
- * Delete a consumer's rows, whatever they hold.  A stream can be dropped before
- * the update that creates the table.
+ * Delete a consumer's rows, whatever they hold.  DROP EXTENSION may have taken
+ * the table already.
  */
 void
 row_delete_all(Tables *tables, const Table *table, Oid stream,

@@ -139,6 +139,14 @@ ask($node, 'CREATE DATABASE full_stream TEMPLATE postgres', 'template1');
 is(sqlstate($node, "SELECT publish_batch('spread', (SELECT json_agg(i) FROM generate_series(1, $first_to_do) i))", dbname => 'full_stream'),
 	'SR003', 'before the update, a full stream keeps the oldest event to do');
 
+# The update replaces the tables from which a publisher learns what is acknowledged.
+my ($updater, $publisher) = map { session($node, dbname => 'full_stream') } 1, 2;
+$updater->query('BEGIN; ALTER EXTENSION stream_ring UPDATE');
+$publisher->start("SELECT publish_batch('spread', (SELECT json_agg(i) FROM generate_series(2, $first_to_do) i))");
+await($node, 'SELECT count(*) > 0 FROM pg_locks WHERE NOT granted');
+$updater->query('COMMIT');
+is($publisher->finish, '00000', 'and during it, gives up all before that event') or diag $publisher->stderr;
+
 ask($node, 'ALTER EXTENSION stream_ring UPDATE; CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--jobs=2', '--dbname=' . $node->connstr('restored'), $dump ], 'the dump restores');
 dump_and_restore($node, 'again', from => 'restored');
@@ -166,7 +174,7 @@ for my $database (qw(postgres restored again))
 		0, "$database: a plain consumer's last delivery is no loss");
 
 	# One more event brings the news of any loss.
-	$ask->("SELECT format('SELECT drain(%L); SELECT fill(%1\$L, ''{last}''); SELECT drain(%1\$L)', stream) FROM consumers WHERE partitions > 0 \\gexec");
+	$ask->("SELECT $_ FROM consumers WHERE partitions > 0") for 'drain(stream)', "fill(stream, '{last}')", 'drain(stream)';
 	is($ask->('SELECT stream, seq FROM done GROUP BY 1, 2 HAVING count(*) > 1'), '', "$database: no event is done twice");
 	is($ask->('SELECT stream, seq FROM (SELECT *, lag(seq) OVER (PARTITION BY stream, key ORDER BY id) FROM done) d WHERE key > $$$$ AND lag > seq'),
 		'', "$database: each key's are done in order");
