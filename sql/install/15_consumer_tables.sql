@@ -53,7 +53,7 @@ CREATE TABLE _step (
   lines bigint[],
   tables bigint[],
   passed bytea
-) USING heap WITH (fillfactor = 25, toast_tuple_target = 8160);
+) USING heap WITH (fillfactor = 50, toast_tuple_target = 8160);
 COMMENT ON TABLE _step IS 'internal: what has been leased and done; see the view leases';
 CREATE INDEX _step_index ON _step (stream, consumer, slot);
 

@@ -69,9 +69,10 @@ typedef struct Lease
 	dlist_head entries;
 	int64 events;
 	TimestampTz until;
-	int closers;	/* it is open while this is 0 */
-	Writer *writer; /* that is granting, extending or ending it */
-	int changes;	/* that refer to it */
+	int closers;		/* it is open while this is 0 */
+	Writer *writer;		/* that is granting, extending or ending it */
+	int changes;		/* that refer to it */
+	int events_leaving; /* those of them that are changes of its events */
 	char worker[NAMEDATALEN];
 
 	/* Once it has expired. */

@@ -247,7 +247,10 @@ change_entry(Board *board, Entry *entry, EntryState state)
 		change->old_state = entry->state;
 		change->old_writer = entry->writer;
 		if ((change->lease = entry->state.lease) != NULL)
+		{
 			change->lease->changes++;
+			change->lease->events_leaving++;
+		}
 		pin(writer, change, entry->line, EntrySeq(entry), entry->tables);
 		entry->writer = writer;
 		entry->subxid = subxid;
@@ -496,6 +499,7 @@ release(Board *board, Change *change)
 	if (change->lease != NULL)
 	{
 		change->lease->changes--;
+		change->lease->events_leaving -= change->kind == CHANGE_ENTRY;
 		lease_tidy(board, change->lease);
 	}
 	arena_free(&board->arena, change, sizeof(Change));

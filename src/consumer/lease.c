@@ -101,6 +101,10 @@ begin_ending(Work *work, Consumer *consumer, int64 id)
 		lease = lease_open(work, id, true);
 	while (lease_waited_for_events(work, lease));
 	work->draft.lease = id;
+
+	/* Otherwise a rollback elsewhere could give it an event back. */
+	if (lease->events_leaving == 0)
+		work->draft.emptied = lease;
 	return lease;
 }
 

@@ -150,7 +150,8 @@ note_lease(Ledger *ledger, known_hash *leases, const StepRow *step,
 
 	known->value = lease;
 	lease->id = step->lease;
-	if (step->kind == STEP_CLOSE)
+	if (step->kind == STEP_END ||
+		(step->kind == STEP_CLOSE && lease->closing == NULL))
 	{
 		lease->closed = true;
 		lease->closing = step;
@@ -196,9 +197,24 @@ note_events(Ledger *ledger, known_hash *named, const StepRow *step,
 		pfree(events);
 }
 
+/* A STEP_END with no sums, which names the events of one of its lease's grants.
+ */
+static StepRow *
+spell_out(const StepRow *end, const StepRow *grant)
+{
+	StepRow *step = palloc(sizeof(StepRow));
+
+	*step = *grant;
+	step->head = end->head;
+	step->kind = STEP_END;
+	step->folded = false;
+	step->tally = (Tally){0};
+	return step;
+}
+
 /* Work out the leases, from the last step back. */
 static void
-add_leases(Ledger *ledger, List *steps)
+add_leases(Ledger *ledger, List *steps, bool list_ended)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	known_hash *leases = known_create(CurrentMemoryContext, 32, NULL);
@@ -209,14 +225,21 @@ add_leases(Ledger *ledger, List *steps)
 	for (int i = list_length(steps) - 1; i >= 0; i--)
 	{
 		const StepRow *step = list_nth(steps, i);
+		LedgerLease *lease;
 
 		CHECK_FOR_INTERRUPTS();
 		if (step->kind == STEP_GRANT || step->kind == STEP_EXTEND ||
 			(step->kind == STEP_SUMMARY && step->folded))
 			ledger->leased_at = Max(ledger->leased_at, step->at);
-		if (step->kind != STEP_SUMMARY)
-			note_events(ledger, named, step,
-						note_lease(ledger, leases, step, now));
+		if (step->kind == STEP_SUMMARY)
+			continue;
+		lease = note_lease(ledger, leases, step, now);
+		if (step->kind != STEP_GRANT || lease->closing == NULL ||
+			lease->closing->kind != STEP_END)
+			note_events(ledger, named, step, lease);
+		else if (list_ended)
+			ledger->ended =
+				lappend(ledger->ended, spell_out(lease->closing, step));
 	}
 	known_destroy(named);
 	known_destroy(leases);
@@ -264,7 +287,7 @@ ledger_load_parts(Consumer *consumer, Snapshot snapshot, int parts,
 	}
 	runs_sort(&ledger->passed);
 	if (parts & LEDGER_LEASES)
-		add_leases(ledger, steps);
+		add_leases(ledger, steps, parts & LEDGER_OPEN_STEPS);
 }
 
 /* Add up a consumer's steps.  snapshot is a new one, or NULL to take that. */

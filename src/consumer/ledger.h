@@ -40,6 +40,8 @@ typedef struct Ledger
 
 	List *slots;	 /* a StepRow for each slot, from 0; some are STEP_FREE */
 	List *in_flight; /* the StepRows of other open transactions, by number */
+	List *ended; /* for each grant that a STEP_END has ended: that step, naming
+				  * the grant's events; only with LEDGER_OPEN_STEPS */
 	int64 last_number;
 
 	/* The rows are an earlier release's, and the above is what they mean. */

@@ -54,7 +54,8 @@ typedef enum StepKind
 	STEP_SUMMARY,  /* what a fold has kept of other steps' sums */
 	STEP_DELIVERY, /* a plain consumer was handed passed, which ends at number
 					*/
-	STEP_OLD	   /* a partition of an earlier release; see convert.c */
+	STEP_OLD,	   /* a partition of an earlier release; see convert.c */
+	STEP_END /* as STEP_CLOSE, and all the lease's events have left it too */
 } StepKind;
 
 /* What steps add up to. */

@@ -70,7 +70,10 @@ steps_set_entry(Work *work, Entry *entry, EntryState state)
 	if (state.lease != NULL)
 		add_event(&draft->granted, event);
 	else if (entry->state.lease != NULL)
-		add_event(returned, event);
+	{
+		if (entry->state.lease != draft->emptied)
+			add_event(returned, event);
+	}
 	else
 	{
 		event.seq = 0;
@@ -216,7 +219,9 @@ steps_write(Work *work)
 	/* An event that is returned may be granted again, so this comes first. */
 	foreach(cell, draft->closed)
 		write_steps(work,
-					(StepRow){.kind = STEP_CLOSE,
+					(StepRow){.kind = lfirst(cell) == draft->emptied
+										  ? STEP_END
+										  : STEP_CLOSE,
 							  .lease = ((Lease *) lfirst(cell))->indexed.id},
 					&draft->returned);
 	if (draft->returned.count > 0 ||

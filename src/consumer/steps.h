@@ -28,7 +28,8 @@ typedef struct StepEvents
 typedef struct Draft
 {
 	StepEvents returned;
-	List *closed; /* of Lease */
+	List *closed;	/* of Lease */
+	Lease *emptied; /* one of those, whose events need not be listed; or NULL */
 	Runs passed;
 	Tally tally;
 	LossList losses;

@@ -142,7 +142,7 @@ load_open_step(Board *board, const StepRow *step)
 	board->may_have_loss |= ledger_step_skips_gap(step);
 	if (step->lease != 0 && count > 0)
 		writer->last_lease = step->lease;
-	if (step->kind == STEP_CLOSE && lease == NULL)
+	if ((step->kind == STEP_CLOSE || step->kind == STEP_END) && lease == NULL)
 		lease = board_create_lease(board, step->lease);
 	if (lease != NULL && step->kind != STEP_RETURN)
 		change_adopt_lease(board, writer, lease);
@@ -223,6 +223,15 @@ load(Work *work, Snapshot snapshot)
 	}
 	foreach(cell, ledger.in_flight)
 		load_open_step(board, lfirst(cell));
+	foreach(cell, ledger.ended)
+	{
+		const StepRow *step = lfirst(cell);
+
+		if (step->head.mine || XidInMVCCSnapshot(step->head.xmin, snapshot))
+			load_open_step(board, step);
+		else
+			load_committed_step(board, step);
+	}
 
 	/* It has made the rows, and nobody else may build on them yet. */
 	if (work->mode != WORK_LOOK && compat_holds_lock(&starting, ExclusiveLock))

@@ -43,7 +43,7 @@ CREATE TABLE _step (
   lines bigint[],
   tables bigint[],
   passed bytea
-) USING heap WITH (fillfactor = 25, toast_tuple_target = 8160);
+) USING heap WITH (fillfactor = 50, toast_tuple_target = 8160);
 CREATE INDEX _step_index ON _step (stream, consumer, slot);
 
 CREATE TABLE _gap (

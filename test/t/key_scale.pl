@@ -1,0 +1,128 @@
+# A shared consumer's work follows its events: not its backlog, the keys in hand,
+# a straggler's age or an old snapshot.  It stays right when its memory runs out.
+
+use strict;
+use warnings;
+
+use StreamRing::Test;
+use Test::More;
+
+my $node = new_node('main',
+	conf => [ "search_path = 'public, stream_ring'", 'autovacuum = off', 'synchronous_commit = off', 'full_page_writes = off' ]);
+my $main = session($node);
+$main->query(
+	q{CREATE TABLE done (turn serial, seq bigint, key text);
+	CREATE FUNCTION work(s text, events integer DEFAULT 100) RETURNS bigint LANGUAGE sql AS $$
+		WITH got AS (SELECT * FROM claim(s, 'w', events)), noted AS (INSERT INTO done (seq, key) SELECT seq, key FROM got)
+		SELECT count(*) FROM got HAVING ack_lease(s, 'w', min(lease)) IS NOT NULL $$;
+	CREATE PROCEDURE turns(s text, turns integer) LANGUAGE plpgsql AS $$
+	DECLARE
+		got bigint;
+	BEGIN
+		FOR i IN 1 .. turns LOOP
+			SELECT min(lease) INTO got FROM claim(s, 'w');
+			EXIT WHEN got IS NULL;
+			PERFORM ack_lease(s, 'w', got);
+			COMMIT;
+		END LOOP;
+	END $$;
+	CREATE FUNCTION drain(s text) RETURNS void LANGUAGE plpgsql AS $$
+	BEGIN
+		WHILE work(s) > 0 LOOP END LOOP;
+	END $$;
+	CREATE VIEW verdict AS
+	SELECT count(*) AS events, count(DISTINCT seq) AS once, count(*) FILTER (WHERE seq < previous) AS overtaken
+	FROM (SELECT seq, lag(seq) OVER (PARTITION BY key ORDER BY turn) AS previous FROM done) d});
+
+sub wal_of
+{
+	my ($sql) = @_;
+	my $before = $main->query('SELECT pg_current_wal_insert_lsn()');
+	$main->query($sql);
+	return $main->query("SELECT pg_current_wal_insert_lsn() - '$before'");
+}
+
+# Every other event is of one key, whose worker never finishes.
+$main->query(
+	q{SELECT create_stream('hot'), create_consumer('hot', 'w', partitions => 4);
+	SELECT count(publish('hot', '0', CASE WHEN i % 2 = 1 THEN 'hot' ELSE 'k' || i % 1000 END)) FROM generate_series(1, 80000) i});
+my $stuck = $main->query("SELECT lease FROM claim('hot', 'w', 1, 3600)");
+my $early = wal_of("CALL turns('hot', 100)");
+$main->query("CALL turns('hot', 180)");
+cmp_ok(wal_of("CALL turns('hot', 100)"), '<', 1.5 * $early, 'what an acknowledgement writes does not grow behind a straggler');
+$main->query("CALL turns('hot', 1000)");
+is($main->query("SELECT lag_events FROM delivery_age WHERE stream = 'hot'"), 40_000, 'the other keys are all done');
+cmp_ok($main->query("SELECT pg_relation_size('_step')"), '<', 2 * 1024 * 1024, 'and their steps need no vacuum');
+$node->restart;
+$main = session($node);
+is($main->query("SELECT count(*) FROM claim('hot', 'w')"), 0, 'after a restart the key is still in hand');
+$main->query("SELECT ack_lease('hot', 'w', $stuck)");
+$main->query("CALL turns('hot', 2000)");
+is($main->query("SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'hot'"), '0|0', 'and then it is done too');
+cmp_ok($main->query("SELECT sum(length(passed)) FROM _step"), '<', 10_000, 'which leaves little of the steps');
+
+$main->query(
+	q{SELECT create_stream('wide'), create_consumer('wide', 'w', partitions => 10000);
+	SELECT count(publish('wide', '0', i % 10000)) FROM generate_series(1, 20000) i});
+my $lease = $main->query("SELECT lease FROM claim('wide', 'w', 1, 3600)");
+is($main->query("SELECT count(DISTINCT key), count(*) FROM claim('wide', 'w', 20000, 3600, $lease, max_per_key => 1)"),
+	'9999|9999', 'one lease takes 10,000 keys');
+cmp_ok(wal_of("SELECT ack_events('wide', 'w', $lease, '{77}')"), '<', 1000, 'ending one of them writes little');
+is($main->query("SELECT seq FROM claim('wide', 'w')"), 10_077, 'and frees its key');
+
+# The pages of the hold that are read to drain it, while a snapshot keeps every dead row.
+sub pages_to_drain
+{
+	my ($events, $keys) = @_;
+	my $stream = "held_${events}_$keys";
+	my $dump = session($node);
+	my $pages = "SELECT pg_stat_get_xact_blocks_fetched('_held'::regclass) + pg_stat_get_xact_blocks_fetched('_held_by_key'::regclass)";
+
+	$main->query("SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 1)");
+	$main->query("SELECT count(snooze_key('$stream', 'w', i, 3600)) FROM generate_series(0, $keys - 1) i");
+	$main->query("SELECT count(publish('$stream', '0', i % $keys)) FROM generate_series(1, $events) i");
+	$main->query("SELECT count(*) FROM claim('$stream', 'w')");
+	is($main->query("SELECT held_events FROM consumers WHERE stream = '$stream'"), $events, "$events events of $keys keys are held");
+	$dump->query('BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+	$main->query("SELECT count(retry_now('$stream', 'w', i)) FROM generate_series(0, $keys - 1) i");
+	my $before = $main->query("BEGIN; $pages");
+	my $after = $main->query("SELECT FROM drain('$stream'); $pages");
+	$main->query('COMMIT');
+	$dump->query('COMMIT');
+	return $after - $before;
+}
+cmp_ok(pages_to_drain(5000, 1),    '<', 20 * pages_to_drain(500, 1),   'ten times the line costs about ten times as much');
+cmp_ok(pages_to_drain(5000, 5000), '<', 20 * pages_to_drain(500, 500), 'and so do ten times the keys');
+
+$node->append_conf('postgresql.conf', 'stream_ring.consumer_memory = 1MB');
+$node->restart;
+$main = session($node);
+my $other = session($node);
+
+is($main->query("SELECT count(*) FROM leased('wide', 'w', $lease)"), 9999, 'a consumer that no longer fits the memory keeps its lease');
+$main->query("SELECT ack_lease('wide', 'w', $lease)");
+is($main->query("SELECT lag_events FROM delivery_age WHERE stream = 'wide'"), 10_000, 'and can end it');
+
+$main->query(
+	q{SELECT create_stream('long'), create_consumer('long', 'w', partitions => 4);
+	SELECT count(publish('long', '0', i % 4000)) FROM generate_series(1, 8000) i; TRUNCATE done});
+$main->query("BEGIN; SELECT drain('long')");
+is($other->query("SELECT work('long')"), 0, 'a transaction that drains a backlog shares none of it');
+$main->query("ROLLBACK; BEGIN; SELECT work('long'); SAVEPOINT s; SELECT drain('long'); ROLLBACK TO s");
+cmp_ok($other->query("SELECT work('long')"), '>', 0, 'until it rolls back');
+$main->query("SELECT drain('long'); COMMIT");
+$other->query("SELECT drain('long')");
+is($main->query('TABLE verdict'), '8000|8000|0', 'each event is done once, in order');
+
+# These take each other's memory at every turn.
+$main->query('TRUNCATE done');
+for my $stream (map { "crowd_$_" } 1 .. 4)
+{
+	$main->query(
+		"SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 64);
+		SELECT count(publish('$stream', '0', '$stream' || i % 1500)) FROM generate_series(1, 3000) i");
+}
+1 while $main->query("SELECT sum(work('crowd_' || i, 500)) FROM generate_series(1, 4) i") > 0;
+is($main->query('TABLE verdict'), '12000|3000|0', 'so it is for consumers that do not fit together');
+
+done_testing();
