@@ -166,7 +166,7 @@ note_lease(Ledger *ledger, known_hash *leases, const StepRow *step,
 	}
 	if (lease->heartbeat == NULL && step->kind == STEP_EXTEND)
 		lease->heartbeat = step;
-	lease->since = step->at;
+	lease->first = step;
 	return lease;
 }
 

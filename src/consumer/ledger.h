@@ -13,8 +13,8 @@ typedef struct LedgerLease
 	int64 id;
 	bool closed; /* any events that it still has count as failed */
 	int64 events;
-	TimestampTz since;
 	TimestampTz until;		  /* corrected, if the clock has been set back */
+	const StepRow *first;	  /* the grant that began it */
 	const StepRow *latest;	  /* its last grant or extension: worker and pid */
 	const StepRow *heartbeat; /* its last STEP_EXTEND, or NULL */
 	const StepRow *closing;

@@ -277,6 +277,7 @@ keep_leases(Fold *fold)
 			change_lease(board, lease, 1, lease->until, true);
 			continue;
 		}
+		fold->needed[stored->first->slot] = true;
 		fold->needed[stored->latest->slot] = true;
 		if (stored->heartbeat != NULL)
 			fold->needed[stored->heartbeat->slot] = true;

@@ -71,13 +71,10 @@ add_committed(Leases *leases, const LedgerLease *committed)
 {
 	LeaseState *lease = find_lease(leases, committed->id);
 
-	lease->leased_at = committed->since;
+	lease->leased_at = committed->first->at;
 	lease->until = committed->until;
-	if (committed->latest != NULL)
-	{
-		lease->worker = committed->latest->worker;
-		lease->pid = committed->latest->pid;
-	}
+	lease->worker = committed->latest->worker;
+	lease->pid = committed->latest->pid;
 	if (committed->heartbeat != NULL)
 		lease->extended_at = committed->heartbeat->at;
 }
