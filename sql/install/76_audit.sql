@@ -94,9 +94,9 @@ BEGIN
   IF s.shared > 0 THEN
     -- An event takes at least 2 bytes of the stream, unless it is compressed.
     RETURN NEXT ROW('steps', 'hold',
-      least(s.shared * (2::numeric * coalesce(s.max_events, greatest(s.events, s.max_bytes / 2)) + 300 * 10000) +
-            300 * (s.partitions + s.leased_events), 1e18), s.step_bytes, 'bytes', 'ends the empty leases that expire first', NULL, 'pass',
-      'For each shared consumer, about 2 bytes for each retained event, and 300 for each event in hand and each of 10000 empty leases.'
+      least(s.shared * (2::numeric * coalesce(s.max_events, greatest(s.events, s.max_bytes / 2)) + 600 * 10000) +
+            600 * (s.partitions + s.leased_events), 1e18), s.step_bytes, 'bytes', 'ends the empty leases that expire first', NULL, 'pass',
+      'For each shared consumer, about 2 bytes for each retained event, and 600 for each event in hand and each of 10000 empty leases.'
       )::stream_ring._audit_row;
     RETURN NEXT ROW('consumer memory', 'hold', pg_size_bytes(current_setting('stream_ring.consumer_memory')), NULL, 'bytes',
       'a consumer looks no further ahead', NULL, 'pass',

@@ -122,8 +122,11 @@ for my $name (sort keys %endings)
 		"$name: a second's wait ends once the clock is right");
 	is(ask($node, "SELECT count(*) FROM claim('jobs_3600', '$name')"), 0, "$name: an hour's wait goes on");
 }
-is(ask($node, "SELECT count(*) FROM _partition WHERE greatest(leased_until, retry_at, held_due_at, leased_at, failed_at) > now() + '1 hour'"),
-	0, 'but for no longer than that');
+is( ask($node, "SELECT count(*), count(*) FILTER (WHERE until > clock_timestamp() + '1 hour')
+		FROM (SELECT stream, leased_until FROM leases UNION ALL SELECT stream, retry_at FROM held_keys) w (stream, until) WHERE stream = 'jobs_3600'"),
+	'4|0', 'but the views show it for no longer than that');
+set_clock('+50h');
+is(ask($node, "SELECT count(release('jobs_3600', '$_', lease)) FROM claim('jobs_3600', '$_')"), 1, "$_: and then it ends") for sort keys %endings;
 ask($node, "SELECT publish('jobs_3600', '0')");
 set_clock('+4d');
 is(ask($node, "SELECT held_events FROM consumers WHERE (stream, consumer) = ('jobs_3600', 'held')"), 0, 'the age bound takes a held event from the wrong clock');
