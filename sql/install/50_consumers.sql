@@ -185,6 +185,6 @@ CREATE FUNCTION skip_key(stream text, consumer text, key "any")
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_skip_key' LANGUAGE C;
 COMMENT ON FUNCTION skip_key(text, text, "any") IS 'give up a key''s events, to the dead letters if there are any; returns how many';
 
-CREATE FUNCTION redrive(stream text, consumer text, max_events count_arg DEFAULT NULL, key text DEFAULT NULL)
+CREATE FUNCTION redrive(stream text, consumer text, max_events count_arg DEFAULT NULL, key anycompatible DEFAULT NULL::text)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_redrive' LANGUAGE C;
 COMMENT ON FUNCTION redrive IS 'give a consumer its dead letters back, or those of one key; returns how many';
