@@ -293,10 +293,12 @@ needs_chore(const Board *board, Line *line)
 		   line->expires_at <= board->now;
 }
 
-/* Can a ready line's first event be taken?  If not, the line leaves its queue.
+/*
+ * Can a ready line's first event be taken?  If not, the line leaves its queue.
+ * has_taken is whether the call has events already, which rules chores out.
  */
 static bool
-is_available(Work *work, Line *line)
+is_available(Work *work, Line *line, bool has_taken)
 {
 	Board *board = work->board;
 
@@ -312,7 +314,11 @@ is_available(Work *work, Line *line)
 	if (!change_is_seen(line->last_xid, false))
 		queue_put(&board->aside, &line->turn, 0, 0);
 	else if (barrier_stops(board, line_first(line)))
+	{
 		barrier_put_off(board, line);
+		if (!has_taken)
+			tend_waiting_barrier(work, line);
+	}
 	else
 		return true;
 	return false;
@@ -336,7 +342,8 @@ take_line(Claim *claim, Line *line)
 		queue_put(&work->board->aside, &line->turn, 0, 0);
 		claim->is_over = work->consumer->def.partitions == 1;
 	}
-	else if (is_available(work, line) && (entry = take_event(claim, entry)))
+	else if (is_available(work, line, claim->events != NIL) &&
+			 (entry = take_event(claim, entry)))
 	{
 		note_taken(claim, entry, NULL);
 		return true;
@@ -519,7 +526,7 @@ claim_find_ready(Work *work)
 	{
 		Line *line = first_ready(work->board);
 
-		if (line == NULL ? !intake_read(work) : is_available(work, line))
+		if (line == NULL ? !intake_read(work) : is_available(work, line, false))
 			return line != NULL;
 	}
 }

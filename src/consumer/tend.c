@@ -602,6 +602,26 @@ hold_line(Work *work, Line *line)
 	return true;
 }
 
+/*
+ * A line's first event has been found to wait.  A backfill's end mark may do so
+ * for as long as a key is held, while later events go on.  So it joins that key
+ * in the hold, where it is not evicted and keeps no publisher back.
+ */
+void
+tend_waiting_barrier(Work *work, Line *line)
+{
+	Entry *first = line_first(line);
+	MemoryContext outer;
+
+	if (order_barrier(first->tables) != BARRIER_TRAILING ||
+		first->state.copied || work->board->held_bytes == 0)
+		return;
+	work->chores_left = FEW_CHORES;
+	outer = begin_scratch();
+	hold_entry(work, first);
+	end_scratch(outer);
+}
+
 /* Remove a line's first entry if that is a mark which is over, or is parked. */
 static bool
 clear_first(Work *work, Line *line, bool *stuck)

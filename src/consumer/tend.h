@@ -39,6 +39,7 @@ extern void tend_fail(Work *work, Entry *entry, Verdict verdict,
 extern void tend_expire_leases(Work *work);
 extern void tend_expire_copies(Work *work, Line *line);
 extern void tend_line(Work *work, Line *line);
+extern void tend_waiting_barrier(Work *work, Line *line);
 extern bool tend_chores(Work *work, int budget);
 
 extern void tend_prune(Work *work);
