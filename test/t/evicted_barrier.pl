@@ -30,7 +30,7 @@ for my $case (sort keys %cases)
 			TRUNCATE t;
 			INSERT INTO t VALUES (1), (2)});
 		$worker->query("BEGIN; $cases{$case}");
-		ask($node, 'INSERT INTO t SELECT generate_series(3, 32)');
+		ask($node, join '', map { "INSERT INTO t VALUES ($_);" } 3 .. 32);
 
 		my $gets_events = "SELECT count(*) > 0 FROM claim('s', 'c')";
 		is(ask($node, $gets_events), 'f', "$case: nothing overtakes the barrier");

@@ -110,6 +110,11 @@ BEGIN
   RETURN e.id;
 END $$;
 
+-- A worker's transaction begins with this, so that none ends between a dump of its consumer and the restore.
+CREATE FUNCTION keep_dumps_out(target text) RETURNS void LANGUAGE sql AS $$
+  SELECT pg_advisory_xact_lock_shared(2, hashtext(target));
+$$;
+
 -- One step of a follower.  Returns how many events it got.
 CREATE FUNCTION take(target text, who text, events integer) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
@@ -135,6 +140,7 @@ BEGIN
     SELECT count(*), max(seq) INTO taken, reached FROM got;
     PERFORM ack(target, who, reached) WHERE events % 2 = 0;
   ELSE
+    PERFORM keep_dumps_out(target);
     WITH claimed AS (SELECT * FROM claim_text(target, who, events)),
     got AS (
       INSERT INTO delivery (stream, follower, seq, published_at, id, missed)
@@ -152,6 +158,7 @@ DECLARE
   got delivery[];
   done integer;
 BEGIN
+  PERFORM keep_dumps_out(target);
   SELECT max(lease),
          array_agg((0, target, 'shared', seq, published_at, accept(target, seq, key, payload), missed)::delivery)
   INTO held, got FROM claim_text(target, 'shared', events, 0.01);
@@ -159,6 +166,7 @@ BEGIN
   IF held IS NULL OR outcome = 'abandon' THEN
     RETURN;
   END IF;
+  PERFORM keep_dumps_out(target);
   done := CASE WHEN outcome = 'ack' THEN cardinality(got) WHEN outcome IN ('part', 'name') THEN cardinality(got) / 2 ELSE 0 END;
   INSERT INTO delivery (stream, follower, seq, published_at, id, missed)
   SELECT stream, follower, seq, published_at, id, missed FROM unnest(got[:done]);
@@ -182,12 +190,14 @@ DECLARE
   d delivery;
 BEGIN
   FOR turn IN 1..2 LOOP
+    PERFORM keep_dumps_out(target);
     SELECT coalesce(max(lease), held),
            got || array_agg((0, target, 'shared', seq, published_at, accept(target, seq, key, payload), missed)::delivery)
     INTO held, got FROM claim_text(target, 'shared', events, 0.05, held, max_per_key => 1);
     COMMIT;
   END LOOP;
   FOREACH d IN ARRAY ARRAY(SELECT g FROM unnest(got) g ORDER BY hashint8(g.seq + luck)) LOOP
+    PERFORM keep_dumps_out(target);
     CASE (d.seq + luck) % 7
       WHEN 0 THEN PERFORM nack_event(target, 'shared', held, d.seq, 'failed');
       WHEN 1 THEN PERFORM snooze_event(target, 'shared', held, d.seq, 0.02);
@@ -208,6 +218,7 @@ DECLARE
   relid CONSTANT oid := format('streams.%I', target)::regclass;
   items jsonb[];
 BEGIN
+  PERFORM pg_advisory_xact_lock(2, hashtext(target)) WHERE through_dump;
   PERFORM alter_consumer(target, 'shared', partitions => partitions);
   items := ARRAY(SELECT i FROM stream_ring_internal.save_consumers(relid) i WHERE through_dump AND i->>'consumer' = 'shared');
   PERFORM stream_ring_internal.restore_consumer(relid, item) FROM unnest(items) item;
