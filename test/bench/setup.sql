@@ -224,6 +224,221 @@ BEGIN
   END IF;
 END $$;
 
+CREATE FUNCTION bench.lag() RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT lag_events FROM stream_ring.delivery_age WHERE stream = 's0' AND consumer = 'c0');
+END $$;
+
+-- Claims until it reaches the event behind the hot key's backlog, and acknowledges
+-- that.  The hot key stays leased.  A claim that comes back empty is an error.
+CREATE PROCEDURE bench.pass_backlog()
+LANGUAGE plpgsql AS $$
+DECLARE
+  got record;
+BEGIN
+  LOOP
+    SELECT min(lease) AS lease, array_agg(seq) FILTER (WHERE key = 'other') AS seqs
+    INTO got FROM stream_ring.claim('s0', 'c0', lease_seconds => 3600);
+    COMMIT;
+    EXIT WHEN got.seqs IS NOT NULL OR got.lease IS NULL;
+  END LOOP;
+  PERFORM bench.expect(cardinality(got.seqs), 1);
+  PERFORM bench.expect(stream_ring.ack_events('s0', 'c0', got.lease, got.seqs), 1);
+END $$;
+
+-- One lease with an event of each of so many keys, in groups that end together.
+CREATE PROCEDURE bench.take_in_hand(keys integer, batch integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE UNLOGGED TABLE work.in_hand (slot integer PRIMARY KEY, lease bigint, seqs bigint[]) WITH (fillfactor = 50);
+  INSERT INTO work.in_hand SELECT 0, min(lease), array_agg(seq)
+  FROM stream_ring.claim('s0', 'c0', batch, 3600, max_per_key => 1);
+  FOR n IN 1 .. keys / batch - 1 LOOP
+    COMMIT;
+    INSERT INTO work.in_hand SELECT n, min(lease), array_agg(seq)
+    FROM stream_ring.claim('s0', 'c0', batch, 3600, (SELECT lease FROM work.in_hand WHERE slot = 0), max_per_key => 1);
+  END LOOP;
+  PERFORM bench.expect(count(DISTINCT key), keys)
+  FROM stream_ring.leased('s0', 'c0', (SELECT lease FROM work.in_hand WHERE slot = 0));
+END $$;
+
+-- Acknowledges a group, chosen at random so that events end out of order, and
+-- returns the events that it claims in their place.
+CREATE FUNCTION bench.swap_in_hand(keys integer, batch integer)
+RETURNS TABLE (seq bigint, payload json)
+LANGUAGE plpgsql AS $$
+DECLARE
+  chosen CONSTANT integer := floor(random() * (keys / batch));
+  ended record;
+  got record;
+BEGIN
+  SELECT * INTO ended FROM work.in_hand WHERE slot = chosen;
+  PERFORM bench.expect(stream_ring.ack_events('s0', 'c0', ended.lease, ended.seqs), batch);
+  SELECT array_agg(e.seq) AS seqs, array_agg(e.payload) AS payloads
+  INTO got FROM stream_ring.claim('s0', 'c0', batch, 3600, ended.lease, max_per_key => 1) e;
+  PERFORM bench.expect(cardinality(got.seqs), batch);
+  UPDATE work.in_hand SET seqs = got.seqs WHERE slot = chosen;
+  RETURN QUERY SELECT * FROM unnest(got.seqs, got.payloads);
+END $$;
+
+-- A shared consumer, and events for it that take the keys in turn.
+CREATE PROCEDURE bench.create_jobs(events integer, keys integer, partitions integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE UNLOGGED TABLE work.done (turn bigint GENERATED ALWAYS AS IDENTITY, seq bigint PRIMARY KEY, key text);
+  PERFORM stream_ring.create_consumer('s0', 'c0', partitions => partitions);
+  PERFORM stream_ring.publish('s0', to_json(repeat(md5(n::text), 7)), (n % keys)::text) FROM generate_series(1, events) n;
+END $$;
+
+-- A worker that runs until no event is left.  It must keep to the calls of 1.1.0.
+CREATE PROCEDURE bench.work_slowly(event_seconds double precision)
+LANGUAGE plpgsql AS $$
+DECLARE
+  got record;
+BEGIN
+  LOOP
+    SELECT min(lease) AS lease, array_agg(seq) AS seqs, array_agg(key) AS keys INTO got FROM stream_ring.claim('s0', 'c0');
+    COMMIT;
+    IF got.lease IS NULL THEN
+      EXIT WHEN bench.lag() = 0;
+      PERFORM stream_ring.wait_for('s0', 'c0', 0.05);
+    ELSE
+      PERFORM pg_sleep(event_seconds * cardinality(got.seqs));
+      INSERT INTO work.done (seq, key) SELECT * FROM unnest(got.seqs, got.keys);
+      PERFORM stream_ring.ack_lease('s0', 'c0', got.lease);
+    END IF;
+    COMMIT;
+  END LOOP;
+END $$;
+
+-- How many events those workers did.  Fails unless each key's came in order.
+CREATE FUNCTION bench.jobs_done() RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM bench.expect(count(*), 0)
+  FROM (SELECT seq < lag(seq) OVER (PARTITION BY key ORDER BY turn) AS late FROM work.done) d WHERE late;
+  RETURN (SELECT count(*) FROM work.done);
+END $$;
+
+-- Fails the first event of every key.  Later claims move the rest to the hold, some at a time.
+CREATE PROCEDURE bench.hold_all()
+LANGUAGE plpgsql AS $$
+BEGIN
+  LOOP
+    PERFORM stream_ring.nack('s0', 'c0', lease, 3600, 'the endpoint is down', seq) FROM stream_ring.claim('s0', 'c0', 1);
+    EXIT WHEN NOT FOUND;
+    SET LOCAL synchronous_commit = off;
+    COMMIT;
+  END LOOP;
+  FOR tries IN 1 .. 1000 LOOP
+    COMMIT;
+    EXIT WHEN (SELECT held_events FROM stream_ring.consumers) = stream_ring.last_seq('s0');
+    PERFORM bench.expect(count(*), 0) FROM stream_ring.claim('s0', 'c0');
+  END LOOP;
+  PERFORM bench.expect(held_events, stream_ring.last_seq('s0')) FROM stream_ring.consumers;
+END $$;
+
+-- Claims and acknowledges, with a commit after each, until a claim is empty.
+CREATE PROCEDURE bench.drain()
+LANGUAGE plpgsql AS $$
+DECLARE
+  taken bigint;
+BEGIN
+  LOOP
+    SELECT min(lease) INTO taken FROM stream_ring.claim('s0', 'c0');
+    EXIT WHEN taken IS NULL;
+    COMMIT;
+    PERFORM stream_ring.ack_lease('s0', 'c0', taken);
+    COMMIT;
+  END LOOP;
+END $$;
+
+-- How the endpoint of each of 2,000 webhook tenants answers, and after how long.
+CREATE FUNCTION bench.endpoint(tenant integer, OUT kind text, OUT takes interval)
+LANGUAGE sql IMMUTABLE AS $$
+  SELECT kind, takes FROM (VALUES
+    (20, 'fails', interval '20 ms'),
+    (30, 'hangs', '15 s'),
+    (50, 'slow', '10 s'),
+    (70, 'busy', '20 ms'),
+    (71, 'hot', '20 ms'),
+    (2000, 'healthy', '20 ms')) e (below, kind, takes)
+  WHERE tenant < below ORDER BY below LIMIT 1
+$$;
+
+-- The hot tenant has a fifth of the events.
+CREATE FUNCTION bench.pick_tenant() RETURNS text
+LANGUAGE sql RETURN (CASE WHEN random() < 0.2 THEN 70 ELSE floor(random() * 2000) END)::text;
+
+-- So that a short trial meets every trouble, each tenant that has one starts with
+-- an event, and the hot one with 2,000.  work.requests has a row for each attempt.
+CREATE PROCEDURE bench.create_webhooks(partitions integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE UNLOGGED TABLE work.requests (lease bigint, seq bigint, key text, kind text,
+    published_at timestamptz, sent_at timestamptz, answer_at timestamptz, open boolean);
+  CREATE UNIQUE INDEX one_for_each_key ON work.requests (key) WHERE open;
+  PERFORM stream_ring.create_consumer('s0', 'c0', partitions => partitions);
+  PERFORM stream_ring.publish('s0', '{}', least(n, 70)::text) FROM generate_series(0, 2069) n;
+END $$;
+
+-- One turn of a worker with 256 slots and one lease: it ends the events whose
+-- answers are due, fills its slots, and sleeps until there is more to do.
+CREATE PROCEDURE bench.send_webhooks()
+LANGUAGE plpgsql AS $$
+DECLARE
+  mine bigint := nullif(current_setting('bench.lease', true), '');
+  got record;
+BEGIN
+  WITH answered AS (UPDATE work.requests SET open = false WHERE open AND answer_at <= clock_timestamp() RETURNING *)
+  SELECT array_agg(seq) FILTER (WHERE kind IN ('healthy', 'hot', 'slow')) AS done,
+    array_agg(seq) FILTER (WHERE kind IN ('fails', 'hangs')) AS failed,
+    array_agg(seq) FILTER (WHERE kind = 'busy') AS put_off
+  INTO got FROM answered;
+  PERFORM stream_ring.ack_events('s0', 'c0', mine, got.done) WHERE got.done IS NOT NULL;
+  PERFORM stream_ring.nack_event('s0', 'c0', mine, seq, 'the endpoint is down') FROM unnest(got.failed) seq;
+  PERFORM stream_ring.snooze_event('s0', 'c0', mine, seq, 5) FROM unnest(got.put_off) seq;
+
+  SELECT min(lease) AS lease, array_agg(seq) AS seqs, array_agg(key) AS keys, array_agg(published_at) AS stamps
+  INTO got FROM stream_ring.claim('s0', 'c0', (SELECT greatest(1, 256 - count(*))::integer FROM work.requests WHERE open),
+    lease => mine, max_per_key => 1);
+  COMMIT;
+
+  IF got.lease IS NOT NULL THEN
+    PERFORM set_config('bench.lease', got.lease::text, false);
+    INSERT INTO work.requests
+    SELECT got.lease, seq, key, kind, stamp, clock_timestamp(), clock_timestamp() + takes, true
+    FROM unnest(got.seqs, got.keys, got.stamps) e (seq, key, stamp), bench.endpoint(key::integer);
+  END IF;
+  SELECT greatest(0, least(0.1, extract(epoch FROM min(answer_at) - clock_timestamp()))) AS seconds
+  INTO got FROM work.requests WHERE open;
+  COMMIT;
+  PERFORM stream_ring.wait_for('s0', 'c0', got.seconds::double precision);
+END $$;
+
+-- A percentile of the microseconds from publishing a healthy tenant's event until
+-- its claim had committed.  Fails unless each was sent once and in order, there was
+-- one lease, and the lag is the events that have not had a good answer.
+CREATE FUNCTION bench.healthy_wait(fraction double precision) RETURNS double precision
+LANGUAGE plpgsql AS $$
+DECLARE
+  healthy CONSTANT bigint := (SELECT count(*) FROM streams.s0, bench.endpoint(key::integer) WHERE kind = 'healthy');
+BEGIN
+  FOR tries IN 1 .. 1200 LOOP
+    EXIT WHEN (SELECT count(*) FROM work.requests WHERE kind = 'healthy' AND NOT open) >= healthy;
+    PERFORM pg_sleep(0.05);
+  END LOOP;
+  LOCK work.requests;
+  PERFORM bench.expect(count(*) FILTER (WHERE kind = 'healthy'), healthy),
+    bench.expect(count(*) FILTER (WHERE late), 0),
+    bench.expect(count(DISTINCT lease), 1),
+    bench.expect(bench.lag(), stream_ring.last_seq('s0') - count(*) FILTER (WHERE kind IN ('healthy', 'hot', 'slow') AND NOT open))
+  FROM (SELECT *, seq < lag(seq) OVER (PARTITION BY key ORDER BY sent_at) AS late FROM work.requests) r;
+  RETURN (SELECT 1e6 * percentile_cont(fraction) WITHIN GROUP (ORDER BY extract(epoch FROM sent_at - published_at))
+    FROM work.requests WHERE kind = 'healthy');
+END $$;
+
 -- The rollup counts events by key.
 CREATE PROCEDURE bench.create_rollup()
 LANGUAGE plpgsql AS $$

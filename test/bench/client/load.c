@@ -7,6 +7,7 @@
  * the call returns.  One publisher's events arrive in order, so the nth event
  * that a follower receives is the nth sent, and payloads need carry no time.
  * Where followers share the events, one at a time, its number says which.
+ * Followers whose call returns no events are not timed.
  *
  * Followers never stop; they end with the process.
  */
@@ -241,13 +242,14 @@ collect_latencies(Load *load, int64_t calls)
 	int64_t expected = all_calls * load->shape->batch;
 	double deadline = now() + DELIVERY_WAIT_SECONDS;
 	double *latencies = allocate((size_t) calls, sizeof(double));
+	bool followed = load->followers != NULL &&
+					load->followers->client.call->kind != CALL_ASKS;
 
-	for (int64_t i = 0; load->followers == NULL && i < calls; i++)
+	for (int64_t i = 0; !followed && i < calls; i++)
 		latencies[i] = load->returned[first + i] - load->sent[first + i];
 
-	for (int64_t f = 0; load->followers != NULL &&
-						f < (load->team != NULL ? 1 : load->shape->followers);
-		 f++)
+	for (int64_t f = 0;
+		 followed && f < (load->team != NULL ? 1 : load->shape->followers); f++)
 	{
 		Worker *follower = &load->followers[f];
 

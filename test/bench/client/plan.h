@@ -48,6 +48,12 @@ typedef struct Entry
 	const Call *call;
 	const Call *follow; /* what the shape's followers repeat */
 	const char *gauge;	/* a number read before and after the timing */
+
+	/* where the server notes the latencies: their p50 and p99 in microseconds
+	 */
+	const char *p50;
+	const char *p99;
+
 	Shape shape;
 } Entry;
 

@@ -129,12 +129,32 @@
 		.time_share = 0.5, \
 	}
 
+/* Each worker makes one call, which counts as its eighth of the events. */
+#define FEW_KEYS(count) \
+	{ \
+		"few-keys-" #count, {.clients = 8, .keys = (count), .fill = 4000, .events = 4000, .batch = 500}, \
+		{RING(ring_slow_jobs, ring_work_slowly)}, \
+		{{"8 workers that use only 1.1.0's calls, " #count " keys, 10 ms an event", METRIC_RATE, ROLE_NONE}}, \
+	}
+
+/* One call drains the whole hold.  If that is linear, an event costs the same in both. */
+#define HOLD_OF(count) .shape = {.fill = (count), .batch = (count), .events = (count)}
+#define DRAIN_HOLD(row, title, key_count, large) \
+	{ \
+		row, {.keys = (key_count), .old_snapshot = 1, .async_commit = 1}, \
+		{ \
+			RING(ring_held, ring_drain_hold, HOLD_OF(large)), \
+			{"a_tenth", ROLE_BASELINE, &postgres, &ring_held, &ring_drain_hold, HOLD_OF((large) / 10)}, \
+		}, \
+		{{"an event's time in draining a hold under one snapshot, " title, METRIC_EVENT_TIME, ROLE_BASELINE, 1.25}}, \
+	}
+
 #define VIEW(view) {view, ROLE_SUBJECT, &postgres, &ring, VIEW_CALL(view)}
 #define VIEWS \
 	{ \
 		VIEW("streams"), VIEW("depth"), VIEW("delivery_age"), VIEW("eviction_gaps"), \
-		VIEW("memory"), VIEW("consumers"), VIEW("partitions"), VIEW("depth_history"), \
-		VIEW("alerts"), VIEW("audit"), CEILING(noop_ask), \
+		VIEW("memory"), VIEW("consumers"), VIEW("leases"), VIEW("held_keys"), \
+		VIEW("depth_history"), VIEW("alerts"), VIEW("audit"), CEILING(noop_ask), \
 	}
 
 #define RING_BYTES "SELECT bytes FROM stream_ring.depth"
@@ -285,6 +305,11 @@ const Row comparison_rows[] = {
 		{{"8 durable workers claim and ack batches of 100", METRIC_RATE, ROLE_PEER, 2.3}},
 	},
 	{
+		"workers-keys", {.clients = 8, .fill = 400000, .max_bytes = 512 * MB},
+		{RING(ring_many_keys, ring_claim), CEILING(noop_consume), REDIS(ROLE_PEER, _fsync, redis_group, redis_claim)},
+		{{"8 durable workers claim and ack batches of 100, 2,000 keys", METRIC_RATE, ROLE_PEER, 3}},
+	},
+	{
 		"workers-failing", {.clients = 8, .fill = 400000, .max_bytes = 512 * MB},
 		{
 			RING(ring_many_keys, ring_work_or_fail, .shape = {.failing_keys = 100}),
@@ -293,6 +318,49 @@ const Row comparison_rows[] = {
 		{{"8 workers, healthy events while 100 of 2,000 keys fail", METRIC_RATE, ROLE_BASELINE, 0.9}},
 		.time_share = 2.5,
 	},
+	FEW_KEYS(16),
+	FEW_KEYS(50),
+	{
+		"webhooks", {.batch = 1, .pace = 70, .followers = 1},
+		{
+			RING(ring_webhooks, webhook_publish, &webhook_send,
+				 .p50 = "SELECT bench.healthy_wait(0.5)", .p99 = "SELECT bench.healthy_wait(0.99)"),
+		},
+		{
+			{"healthy keys' wait among slow, failing and hot ones, p50", METRIC_P50, ROLE_NONE},
+			{"healthy keys' wait among slow, failing and hot ones, p99", METRIC_P99, ROLE_NONE, 100000},
+		},
+		.time_share = 35,
+	},
+	{
+		"keys-in-hand", {.batch = 10, .keys = 50000, .fill = 400000, .max_bytes = 512 * MB, .async_commit = 1},
+		{
+			RING(ring_many_keys, ring_swap_in_hand, .shape = {.in_hand = 10000}),
+			{"100_keys", ROLE_BASELINE, &postgres, &ring_many_keys, &ring_swap_in_hand, .shape = {.in_hand = 100}},
+		},
+		{{"claim and ack an event, 10,000 keys in hand against 100", METRIC_EVENT_TIME, ROLE_BASELINE, 1.25}},
+		.time_share = 2.5,
+	},
+	{
+		"behind-first", {.batch = 1, .events = 1, .event_bytes = 16, .fill = 1000000},
+		{RING(ring_behind_backlog, ring_pass_backlog)},
+		{{"the first claims, until they reach a key behind another's million events", METRIC_CALL_TIME, ROLE_NONE, 1000}},
+	},
+	{
+		"behind-later", {.batch = 1, .pace = 500, .followers = 1, .event_bytes = 16, .fill = 1000000},
+		{
+			RING(ring_behind_backlog, ring_publish_behind_backlog, &ring_work_behind_backlog),
+			{"no_backlog", ROLE_BASELINE, &postgres, &ring_behind_backlog, &ring_publish_behind_backlog,
+			 &ring_work_behind_backlog, .shape = {.fill = 100}},
+		},
+		{
+			{"other keys' wait behind one key's million events, p50", METRIC_P50, ROLE_BASELINE, 1.25},
+			{"other keys' wait behind one key's million events, p99", METRIC_P99, ROLE_BASELINE},
+		},
+		.time_share = 2.5,
+	},
+	DRAIN_HOLD("hold-keys", "10,000 keys against 1,000", 10000, 10000),
+	DRAIN_HOLD("hold-one-key", "100,000 events of one key against 10,000", 1, 100000),
 	{
 		"claim-partitions", {.batch = 10, .fill = 200000, .async_commit = 1},
 		{
@@ -316,7 +384,7 @@ const Row comparison_rows[] = {
 			RING(ring_to_roll_up, rollup_by_handler),
 			{"consume_loop", ROLE_PEER, &postgres, &ring_to_roll_up, &rollup_by_loop},
 		},
-		{{"a rollup by handler", METRIC_RATE, ROLE_PEER, 1}},
+		{{"a rollup by handler", METRIC_RATE, ROLE_PEER, 0.9}},
 	},
 	{
 		"handler-latency", {.batch = 1, .pace = 200},

@@ -22,14 +22,16 @@
 	X(codec, 0, "compression; 0: the default, 1: none, 2: lz4, 3: zstd") \
 	X(streams, 1, "streams, used in turn") \
 	X(consumers, 0, "consumers of each stream") \
-	X(partitions, 16, "partitions of a shared consumer") \
+	X(partitions, 16, "leases that a shared consumer has out at once") \
+	X(keys, 2000, "keys, where events have many") \
+	X(in_hand, 0, "keys that a worker keeps under its one lease") \
 	X(max_bytes, 64 * MB, "size bound of each stream") \
 	X(memory_only, 0, "1: memory-only streams and unlogged tables") \
 	X(text, 0, "1: text streams; 0: JSON streams") \
 	X(dedupe_ids, 0, "size of the dedupe window") \
 	X(columns, 10, "columns of a captured table") \
 	X(rich_types, 0, "1: they include uuid, array and jsonb") \
-	X(failing_keys, 0, "keys, of 2,000, whose events a worker fails") \
+	X(failing_keys, 0, "keys whose events a worker fails") \
 	X(fill, 0, "events put in each stream beforehand; 0: until it wraps") \
 	X(warm_events, 0, \
 	  "events moved before timing starts; 0: a short time's worth") \

@@ -48,12 +48,12 @@
 	PAIR(create_consumer, "'s0', 'new'", drop_consumer, "'s0', 'new'"), \
 	PAIR(create_stream, "'new'", drop_stream, "'new'"), \
 	PAIR(declare_stage, "'s0', 'new'", drop_stage, "'s0', 'new'"), \
-	FUNCTION(partition_of, "@stream, 16"), FUNCTION(advise, "'s0'"), \
+	FUNCTION(advise, "'s0'"), \
 	FUNCTION(size_retention, "@seq, 100, 8"), FUNCTION(size_capacity, "240, @seq, 100, 60"), \
 	FUNCTION(verify_stream, "'s0'"), FUNCTION(alter_stream, "'s0', 3600"), \
 	FUNCTION(trim_stream, "'s0', 1"), \
-	VIEW("streams"), VIEW("consumers"), VIEW("partitions"), MAIN_VIEWS, VIEW("depth_history"), \
-	VIEW("alerts"), VIEW("audit"), VIEW("memory"), \
+	VIEW("streams"), VIEW("consumers"), VIEW("leases"), VIEW("held_keys"), MAIN_VIEWS, \
+	VIEW("depth_history"), VIEW("alerts"), VIEW("audit"), VIEW("memory"), \
 	ASK("depth of one stream", "SELECT * FROM stream_ring.depth WHERE stream = 's0'")
 
 #define SWEEP(field, ...) .shared = true, .axis = #field, .values = {__VA_ARGS__}
@@ -130,8 +130,8 @@ const Row sweep_rows[] = {
 	},
 	{
 		"partitions", {.consumers = 1, .async_commit = 1},
-		{SHARED_CALLS, VIEW("partitions"), VIEW("delivery_age")},
-		SWEEP(partitions, 1, 16, 256),
+		{SHARED_CALLS, VIEW("leases"), VIEW("delivery_age")},
+		SWEEP(partitions, 1, 16, 256, 10000),
 	},
 	{
 		"calls-size", {.consumers = 1, .noise = 1, .async_commit = 1}, {OTHER_CALLS},

@@ -47,6 +47,10 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 #define RING_RETAINED "SELECT events FROM stream_ring.depth WHERE stream = 's0'"
 #define RING_DRAINED \
 	"SELECT -sum(lag_events) FROM stream_ring.delivery_age WHERE consumer IS NOT NULL"
+#define WORK_ONE(consumer) \
+	"SELECT stream_ring.wait_for('s0', '" consumer "', 1);" \
+	"SELECT seq, payload, stream_ring.ack_lease('s0', '" consumer "', lease) " \
+	"FROM stream_ring.claim('s0', '" consumer "', 1)"
 
 const Call ring_publish = {CALL_WRITES, .request = PUBLISH("stream_ring")};
 const Call ring_publish_text = {
@@ -138,9 +142,7 @@ const Call ring_work = {
 	CALL_WORKS,
 	.before =
 		"SELECT stream_ring.drop_consumer('s0', 'pool', true), stream_ring.create_consumer('s0', 'pool', 'latest', partitions => {partitions})",
-	.request =
-		"SELECT stream_ring.wait_for('s0', 'pool', 1);"
-		"SELECT seq, payload, stream_ring.ack_lease('s0', 'pool', lease) FROM stream_ring.claim('s0', 'pool', 1)",
+	.request = WORK_ONE("pool"),
 };
 const Call ring_wait_elsewhere = {
 	CALL_ASKS,
@@ -212,7 +214,7 @@ static const Call ring_fill_one_key = {
 static const Call ring_fill_many_keys = {
 	CALL_WRITES,
 	.request = PUBLISH_WITH_KEYS(
-		"ARRAY(SELECT floor(random() * 2000)::integer FROM generate_series(1, {batch}))"),
+		"ARRAY(SELECT floor(random() * {keys})::integer FROM generate_series(1, {batch}))"),
 };
 const Call ring_read_filtered = {
 	CALL_READS,
@@ -282,6 +284,57 @@ const Fixture ring_timed_by_handler = {
 	CREATE_STREAMS "CALL bench.create_timing_handler()",
 	.published = RING_PUBLISHED,
 };
+
+/* Keys that must not wait for each other */
+
+#define CREATE_JOBS \
+	CREATE_STREAMS "CALL bench.create_jobs({fill}, {keys}, {partitions})"
+#define PASS_BACKLOG "CALL bench.pass_backlog()"
+
+const Call webhook_publish = {
+	CALL_WRITES,
+	.request =
+		"SELECT stream_ring.publish('s0', @payload, bench.pick_tenant())",
+};
+const Call webhook_send = {CALL_ASKS, .request = "CALL bench.send_webhooks()"};
+const Call ring_swap_in_hand = {
+	CALL_DRAINS,
+	.before = "CALL bench.take_in_hand({in_hand}, {batch})",
+	.request =
+		"SELECT seq, payload FROM bench.swap_in_hand({in_hand}, {batch})",
+	.drained = RING_DRAINED,
+};
+const Call ring_pass_backlog = {CALL_ASKS, .request = PASS_BACKLOG};
+const Call ring_publish_behind_backlog = {
+	CALL_WRITES,
+	.before = PASS_BACKLOG,
+	.request = PUBLISH_TO_KEY_BELOW("{keys}"),
+};
+const Call ring_work_behind_backlog = {CALL_WORKS, .request = WORK_ONE("c0")};
+const Call ring_work_slowly = {CALL_WRITES,
+							   .request = "CALL bench.work_slowly(0.01)"};
+const Call ring_drain_hold = {
+	CALL_WRITES,
+	.before =
+		"SELECT bench.expect(stream_ring.retry_now('s0', 'c0'), least({keys}, {fill}))",
+	.request = "CALL bench.drain()",
+};
+
+const Fixture ring_webhooks = {
+	CREATE_STREAMS "CALL bench.create_webhooks({partitions})",
+	.published = RING_PUBLISHED,
+};
+const Fixture ring_behind_backlog = {
+	CREATE_STREAMS,
+	&ring_fill_one_key,
+	"SELECT stream_ring.create_consumer('s0', 'c0', partitions => {partitions}), stream_ring.publish('s0', '0', 'other')",
+	RING_PUBLISHED,
+	RING_RETAINED,
+};
+const Fixture ring_slow_jobs = {CREATE_JOBS,
+								.published = "SELECT bench.jobs_done()"};
+const Fixture ring_held = {CREATE_JOBS, .ready = "CALL bench.hold_all()",
+						   .published = RING_DRAINED};
 
 /* The ceiling: noop/noop.c */
 

@@ -31,6 +31,12 @@ extern const Fixture ring_many_keys, ring_hot_key, ring_hot_key_after_gap,
 extern const Call ring_work_or_fail, ring_claim_nothing, rollup_by_handler,
 	rollup_by_loop;
 
+extern const Fixture ring_webhooks, ring_behind_backlog, ring_slow_jobs,
+	ring_held;
+extern const Call webhook_publish, webhook_send, ring_swap_in_hand,
+	ring_pass_backlog, ring_publish_behind_backlog, ring_work_behind_backlog,
+	ring_work_slowly, ring_drain_hold;
+
 extern const Fixture nothing;
 extern const Call noop_publish, noop_publish_text, noop_publish_json,
 	noop_publish_deduped;

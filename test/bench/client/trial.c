@@ -262,6 +262,11 @@ measure(void *state)
 			 events, counted);
 	trial->sample =
 		make_sample(&trial->shape, tally, gauge, ask(&control, entry->gauge));
+	if (entry->p50 != NULL)
+	{
+		trial->sample.metrics[METRIC_P50] = ask(&control, entry->p50);
+		trial->sample.metrics[METRIC_P99] = ask(&control, entry->p99);
+	}
 }
 
 static void
