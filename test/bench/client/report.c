@@ -225,8 +225,10 @@ report_figure(const Result *result, const Figure *figure, FILE *ratios)
 	print_entries(result, 1U << ROLE_CEILING, false, metric, &base);
 	if (!isnan(ratio))
 	{
-		printf(relative ? " %.3g%s %s" : " %.4g%s%s", ratio, unit,
-			   relative ? divisor.label : "");
+		if (relative)
+			printf(" %.3g%s %s", ratio, unit, divisor.label);
+		else
+			printf(ratio >= 1000 ? " %.0f%s" : " %.4g%s", ratio, unit);
 		print_spread(measured);
 	}
 	if (relative && judged && !isnan(ceiling) &&
