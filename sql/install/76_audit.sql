@@ -137,7 +137,7 @@ BEGIN
   ELSE
     RETURN NEXT stream_ring_internal.audit_delivery(
       least(s.max_events, s.max_bytes / coalesce(s.measured_bytes::double precision / nullif(s.measured_events, 0),
-                                                 nullif(s.stored_bytes, 0) / nullif(s.published_events, 0)))::bigint,
+                                                 nullif(s.stored_bytes / nullif(s.published_events, 0), 0)))::bigint,
       s.drain_rate, CASE WHEN s.on_full <> 'reject' THEN s.retention_seconds END, s.max_delivery_seconds);
   END IF;
   RETURN NEXT ROW('soak', 'check', NULL, NULL, NULL, NULL, NULL,
