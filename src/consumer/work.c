@@ -82,7 +82,9 @@ load_hold(Work *work, Runs *known)
 			continue;
 		}
 		load_held(work, &held);
-		if (!held.copied && held.seq != 0)
+
+		/* A copy is passed as well, unless a dump was tampered with. */
+		if (held.seq != 0)
 			runs_add(known, held.seq, held.seq);
 	}
 	row_scan_end(&scan);
