@@ -63,7 +63,7 @@ static const Column step_columns[] = {
 	COLUMN(COUNT, missed),
 	NAMED("lost_events", COUNT, tally.lost_events),
 	NAMED("buried_events", COUNT, tally.buried_events),
-	NAMED("untold_events", WORD, tally.untold_events),
+	NAMED("untold_events", SIGNED, tally.untold_events),
 	PACE_COLUMNS(tally.pace),
 	NAMED("failed_at", TIME, tally.failed_at),
 	NAMED("error", STRING, tally.error),
@@ -246,7 +246,7 @@ step_set_events(StepRow *step, const StepEvent *events, int count)
 static int64
 add_bounded(int64 sum, int64 part)
 {
-	int64 bound = MAX_SEQ / 4 - 1;
+	int64 bound = MAX_COUNT;
 
 	return Max(-bound, Min(bound, sum + Max(-bound, Min(bound, part))));
 }

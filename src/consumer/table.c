@@ -220,6 +220,8 @@ clamp_field(void *row, const Column *column)
 			return Clamp(int32, row, column, 0, PG_INT32_MAX);
 		case COLUMN_COUNT:
 			return Clamp(int64, row, column, 0, MAX_COUNT);
+		case COLUMN_SIGNED:
+			return Clamp(int64, row, column, -MAX_COUNT, MAX_COUNT);
 		case COLUMN_SINCE:
 			return !TIMESTAMP_IS_NOBEGIN(Field(int64, row, column)) &&
 				   Clamp(int64, row, column, -MAX_TIME, MAX_TIME);

@@ -22,6 +22,7 @@ typedef enum ColumnKind
 	COLUMN_BOOL,
 	COLUMN_INT,	   /* int32, not negative */
 	COLUMN_COUNT,  /* int64, a number of events or of an event */
+	COLUMN_SIGNED, /* the same, or its negative */
 	COLUMN_WORD,   /* int64, any */
 	COLUMN_TIME,   /* TimestampTz, finite */
 	COLUMN_SINCE,  /* the same, or -infinity */

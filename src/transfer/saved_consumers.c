@@ -523,9 +523,6 @@ restore_step(Consumer *consumer, StepRow *saved)
 
 	check_step(consumer, saved);
 	check_passed(consumer, saved);
-	if (saved->tally.untold_events < -MAX_COUNT ||
-		saved->tally.untold_events > MAX_COUNT)
-		report_malformed(consumer, "untold_events");
 	if (saved->worker != NULL && strlen(saved->worker) >= NAMEDATALEN)
 		report_malformed(consumer, "worker");
 	saved->tally.error = rows_clip_error(saved->tally.error);

@@ -79,7 +79,7 @@ ask(
 	$node, q{
 	-- Partitions at different places, two layouts behind them, and two leases.
 	SELECT create_stream('spread', max_events => 600, on_full => 'reject'), create_consumer('spread', 'c', partitions => 3);
-	SELECT fill('spread', ARRAY(SELECT 'k' || nullif(i % 17, 0) FROM generate_series(1, 600) i));
+	SELECT format('SELECT fill(''spread'', ARRAY[%L])', 'k' || nullif(i % 17, 0)) FROM generate_series(1, 600) i \gexec
 	SELECT finish('spread', take('spread', 50)), alter_consumer('spread', 'c', partitions => 5);
 	SELECT finish('spread', take('spread', 30)), alter_consumer('spread', 'c', partitions => 2);
 	SELECT take('spread', 210), take('spread', 5);
@@ -124,6 +124,8 @@ for my $n (1 .. (is_long_run() ? 100 : 12))
 		SELECT 'SELECT act(''random$n'')' FROM generate_series(1, 150) \\gexec});
 }
 
+# Each stream gets one more event at the end.
+ask($node, 'CREATE TABLE published AS SELECT stream, last_seq(stream) + 1 AS events FROM streams');
 my $progress = q{
 	SELECT stream, lag_events, lost_events, held_events, last_error FROM delivery_age JOIN consumers USING (stream, consumer)
 	WHERE stream <> 'in_place' ORDER BY 1};
@@ -135,17 +137,19 @@ $node->command_ok([ 'pg_dump', '--format=custom', "--file=$dump", $node->connstr
 $node->stop;
 use_install($node, undef);
 $node->start;
-ask($node, 'CREATE DATABASE full_stream TEMPLATE postgres', 'template1');
-is(sqlstate($node, "SELECT publish_batch('spread', (SELECT json_agg(i) FROM generate_series(1, $first_to_do) i))", dbname => 'full_stream'),
-	'SR003', 'before the update, a full stream keeps the oldest event to do');
+ask($node, "CREATE DATABASE $_ TEMPLATE postgres", 'template1') for qw(before during);
+my $overfill = "SELECT publish_batch('spread', (SELECT json_agg(i) FROM generate_series(1, $first_to_do) i))";
+my $fill = $overfill =~ s/series[(]1/series(2/r;
+is(join(' ', map { sqlstate($node, $_, dbname => 'before') } $overfill, $fill),
+	'SR003 00000', 'before the update, a full stream gives up all before the oldest event to do');
 
 # The update replaces the tables from which a publisher learns what is acknowledged.
-my ($updater, $publisher) = map { session($node, dbname => 'full_stream') } 1, 2;
+my ($updater, $publisher) = map { session($node, dbname => 'during') } 1, 2;
 $updater->query('BEGIN; ALTER EXTENSION stream_ring UPDATE');
-$publisher->start("SELECT publish_batch('spread', (SELECT json_agg(i) FROM generate_series(2, $first_to_do) i))");
+$publisher->start($fill);
 await($node, 'SELECT count(*) > 0 FROM pg_locks WHERE NOT granted');
 $updater->query('COMMIT');
-is($publisher->finish, '00000', 'and during it, gives up all before that event') or diag $publisher->stderr;
+is($publisher->finish, '00000', 'and so it does during the update') or diag $publisher->stderr;
 
 ask($node, 'ALTER EXTENSION stream_ring UPDATE; CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--jobs=2', '--dbname=' . $node->connstr('restored'), $dump ], 'the dump restores');
@@ -179,9 +183,9 @@ for my $database (qw(postgres restored again))
 	is($ask->('SELECT stream, seq FROM (SELECT *, lag(seq) OVER (PARTITION BY stream, key ORDER BY id) FROM done) d WHERE key > $$$$ AND lag > seq'),
 		'', "$database: each key's are done in order");
 	is( $ask->(q{
-			SELECT stream, lag_events, lost_events, last_seq(stream), d.events
-			FROM delivery_age a, LATERAL (SELECT count(*) FROM done WHERE stream = a.stream) d (events)
-			WHERE stream <> 'plain' AND (lag_events > 0 OR lost_events <> last_seq(stream) - d.events)}),
+			SELECT stream, lag_events, lost_events, p.events, d.events
+			FROM delivery_age a JOIN published p USING (stream), LATERAL (SELECT count(*) FROM done WHERE stream = a.stream) d (events)
+			WHERE stream <> 'plain' AND (lag_events > 0 OR lost_events <> p.events - d.events)}),
 		'', "$database: every other event is counted as lost");
 	is($ask->("SELECT string_agg(stream || ' ' || lost_events, ', ' ORDER BY stream) FROM delivery_age WHERE lost_events > 0 AND stream !~ 'random'"),
 		$ask->("SELECT string_agg(stream || ' ' || sum, ', ' ORDER BY stream) FROM (SELECT stream, sum(missed) FROM told GROUP BY 1) t WHERE stream !~ 'random'"),
