@@ -181,6 +181,17 @@ is(work('table'), '', 'a failing row holds a TRUNCATE back');
 await($node, "SELECT held_age > '3 s' FROM delivery_age WHERE stream = 'table'");
 is(alerts_of('table') . $db->query("SELECT ready_age FROM delivery_age WHERE stream = 'table'"), 'failing00:00:00', 'which is not blamed on the workers');
 
+# Only what matches a filter is lag.
+create('filtered', '', q{headers => '{"tenant": "a"}'});
+$db->query(
+	q{SELECT create_consumer('filtered', 'plain', headers => '{"tenant": "a"}');
+	SELECT publish('filtered', '0', 'other', headers => '{"tenant": "b"}')});
+my $lag = "SELECT lag_events, delivery_age > '0', state = 'idle', filter FROM consumers JOIN delivery_age USING (stream, consumer)
+	WHERE stream = 'filtered'";
+is($db->query($lag), join("\n", ('0|f|t|{"headers": {"tenant": "a"}}') x 2), 'an event that does not match is not lag');
+$db->query(q{SELECT publish('filtered', '0', 'k', headers => jsonb_build_object('tenant', t)) FROM unnest('{a,b,a,b}'::text[]) t});
+is($db->query($lag), join("\n", ('2|t|f|{"headers": {"tenant": "a"}}') x 2), 'one that matches is');
+
 # Leases that are empty, or have not committed.
 create('open');
 send_events('open', 'first', 1);

@@ -4,7 +4,7 @@
 # over, or is dumped and carries on from the dump.
 #
 # Each event must be done once or counted lost, in the order of its key and of
-# the barriers.  Only a dead letter may come out of order.  The tables that say
+# its table's barriers.  Only a dead letter may come out of order.  The tables that say
 # what was sent and done commit with the work, so they share its fate.
 
 use strict;
@@ -57,15 +57,26 @@ ask(
 		backoff_seconds => 0.002, hold_bytes => 65536, handler => CASE c WHEN 'h' THEN 'handle_' || s END)
 	FROM unnest('{safe,lossy}'::text[]) s, unnest('{w,h}'::text[]) c;
 
-	CREATE TABLE keyless (stream text);
-	CREATE TRIGGER safe AFTER DELETE ON keyless FOR EACH ROW WHEN (old.stream = 'safe') EXECUTE FUNCTION capture('safe');
-	CREATE TRIGGER lossy AFTER DELETE ON keyless FOR EACH ROW WHEN (old.stream = 'lossy') EXECUTE FUNCTION capture('lossy');
-	CREATE FUNCTION send_barrier(s text) RETURNS void LANGUAGE sql AS $$ INSERT INTO keyless VALUES (s); DELETE FROM keyless $$;
+	-- Odd keys are rows of one table, whose deletions have no key and so are barriers.  Even keys are published.
+	CREATE TABLE things (stream text, key text, body text);
+	SELECT format('CREATE TRIGGER %1$s_%2$s AFTER %2$s ON things FOR EACH ROW WHEN (%3$s.stream = %1$L AND %3$s.key %4$s)
+		EXECUTE FUNCTION capture(%1$L, %5$L)', s, op, version, test, key)
+	FROM unnest('{safe,lossy}'::text[]) s,
+		(VALUES ('INSERT', 'new', 'IS NOT NULL', 'key=key'), ('DELETE', 'old', 'IS NULL', 'key=')) t (op, version, test, key) \gexec
+	CREATE FUNCTION send_one(s text, n integer, body text) RETURNS void LANGUAGE plpgsql AS $$
+	BEGIN
+		IF n % 2 = 0 THEN
+			PERFORM publish(s, to_json(body), 'k' || n);
+		ELSE
+			INSERT INTO things VALUES (s, 'k' || n, body);
+			DELETE FROM things WHERE stream = s;
+		END IF;
+	END $$;
 
-	-- Events with no key are barriers.  A few others are too large for the hold.
+	-- A few events are too large for the hold.
 	CREATE FUNCTION send(s text, events integer) RETURNS void LANGUAGE sql AS $$
-		SELECT CASE WHEN random() < 0.02 THEN send_barrier(s)
-			ELSE publish(s, to_json(repeat('x', CASE WHEN random() < 0.02 THEN 70000 ELSE 1 END)), 'k' || (random() * 8)::integer) END
+		SELECT send_one(s, CASE WHEN random() >= 0.02 THEN (random() * 8)::integer END,
+			repeat('x', CASE WHEN random() < 0.02 THEN 70000 ELSE 1 END))
 		FROM generate_series(1, events);
 		INSERT INTO sent VALUES (s, events) $$;
 
@@ -238,22 +249,26 @@ for my $stream (qw(safe lossy))
 			FROM done WHERE $its", $database);
 		note "$stream, $consumer: $done done, $lost lost";
 
+		ok(ask($node, "SELECT count(*) FROM done WHERE $its AND key IS NULL", $database), "$stream, $consumer: there were barriers")
+		  if $stream eq 'safe';
 		is($twice, 0, "$stream, $consumer: nothing is done twice");
 		is($done + $lost, ask($node, "SELECT sum(events) FROM sent WHERE stream = '$stream'", $database),
 			"$stream, $consumer: each event is done or lost");
 		is($lost, 0, "$stream, $consumer: a stream that rejects loses nothing") if $stream eq 'safe';
-		is( ask(
+		my $early = ask(
 				$node, "WITH never_dead AS (
-					SELECT * FROM done WHERE $its
+					SELECT *, coalesce(key ~ '[1357]', true) AS of_table FROM done WHERE $its
 					AND seq NOT IN (SELECT seq FROM (SELECT payload FROM streams.dead) d,
 						json_to_record(payload) l (stream text, consumer text, seq bigint) WHERE $its))
 				SELECT string_agg(seq::text, ',') FROM (
 					SELECT seq, turn < max(turn) OVER (PARTITION BY key ORDER BY seq)
-						OR turn < max(turn) FILTER (WHERE key IS NULL) OVER (ORDER BY seq)
-						OR key IS NULL AND turn < max(turn) OVER (ORDER BY seq) AS early
-					FROM never_dead) e WHERE early", $database),
-			'',
-			"$stream, $consumer: keys and barriers keep their order");
+						OR of_table AND turn < max(turn) FILTER (WHERE key IS NULL) OVER (ORDER BY seq)
+						OR key IS NULL AND turn < max(turn) FILTER (WHERE of_table) OVER (ORDER BY seq) AS early
+					FROM never_dead) e WHERE early", $database);
+		next if is($early, '', "$stream, $consumer: keys and barriers keep their order");
+		diag ask(
+			$node, "SELECT * FROM done WHERE $its
+			AND abs(seq - split_part('$early', ',', 1)::bigint) < 15 ORDER BY turn", $database);
 	}
 }
 
