@@ -21,6 +21,7 @@
 #include "stream/ack_horizon.h"
 #include "util/compat.h"
 #include "util/fault.h"
+#include "util/seq_set.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -183,6 +184,19 @@ load_committed_step(Board *board, const StepRow *step)
 	}
 }
 
+/*
+ * A transaction that has trimmed the stream counts events as lost that others
+ * still see.  A rollback brings those back, and the step does not name their
+ * keys, so no other transaction may take any event until it has ended.
+ */
+static bool
+loses_retained_events(const Work *work, const StepRow *step)
+{
+	return ledger_step_skips_gap(step) && step->passed != (Datum) 0 &&
+		   seq_set_count(step->passed, work->copy.state.hot.tail.seq, MAX_SEQ) >
+			   0;
+}
+
 /* Fill a new board from the rows and the stream. */
 static void
 load(Work *work, Snapshot snapshot)
@@ -224,7 +238,13 @@ load(Work *work, Snapshot snapshot)
 			load_committed_step(board, step);
 	}
 	foreach(cell, ledger.in_flight)
-		load_open_step(board, lfirst(cell));
+	{
+		const StepRow *step = lfirst(cell);
+
+		load_open_step(board, step);
+		if (loses_retained_events(work, step))
+			change_adopt(board, step->head.xmin)->owns_all = true;
+	}
 	foreach(cell, ledger.ended)
 	{
 		const StepRow *step = lfirst(cell);

@@ -208,6 +208,16 @@ $worker->query("PREPARE TRANSACTION 'p'");
 like(alert('open', 'hung'), qr/^A worker has kept.*pg_prepared_xacts/, 'once it is prepared, its process is not to blame');
 $worker->query("ROLLBACK PREPARED 'p'");
 
+# The events that an open transaction has trimmed, and counted as lost, may yet come back.
+create('trimmed', '', "on_gap => 'skip'");
+send_events('trimmed', 'k', 1) for 1 .. 2;
+send_events('trimmed', 'other', 1);
+$worker->query("BEGIN; SELECT trim_stream('trimmed', 3); SELECT FROM claim('trimmed', 'w')");
+send_events('trimmed', 'k', 1);
+is(work('trimmed'), '', "a key's later event does not overtake them");
+$worker->query('ROLLBACK');
+is(work('trimmed'), '1,2,4', 'and comes after them once the trim is undone');
+
 # Who learns of keys.
 is( $monitor->query(
 		"SELECT count(*) > 5, count(*) FILTER (WHERE detail || hint ~ 'secret|The key') FROM alerts;
