@@ -67,7 +67,7 @@ for my $durable (qw(true false))
 }
 
 fail_after("SELECT claim('s', 'many')");
-is($rival->sqlstate("SELECT count(*) FROM claim('s', 'many')") . ' ' . $rival->stdout, '00000 0', 'a claimed partition is passed over');
+is($rival->sqlstate("SELECT count(*) FROM claim('s', 'many')") . ' ' . $rival->stdout, '00000 0', 'claimed events are passed over');
 $holder->query('ROLLBACK');
 
 new_stream();

@@ -27,7 +27,7 @@ my @uses = (
 	"SELECT count(*) FROM read('s')", 'SELECT count(*) FROM streams.s', "SELECT wait('s', NULL, 0)",
 	"SELECT count(*) FROM consume('s', 'solo', auto_ack => true)",
 	"SELECT ack_lease('s', 'pool', min(lease)) FROM claim('s', 'pool') HAVING count(*) > 0",
-	map { "TABLE $_" } qw(streams depth delivery_age eviction_gaps consumers partitions depth_history alerts audit memory));
+	map { "TABLE $_" } qw(streams depth delivery_age eviction_gaps consumers leases held_keys depth_history alerts audit memory));
 
 sub failures
 {

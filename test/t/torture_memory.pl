@@ -90,7 +90,12 @@ my %writes = (
 	'claim, extend_lease, nack and ack_lease' => "PERFORM publish('work', '1');"
 	  . " PERFORM extend_lease('work', 'pool', lease),"
 	  . " CASE WHEN i % 5 = 0 THEN nack('work', 'pool', lease) ELSE ack_lease('work', 'pool', lease) END"
-	  . " FROM claim('work', 'pool', 1)");
+	  . " FROM claim('work', 'pool', 1)",
+	'ack_events, nack_event, snooze_event, leased and held' => "PERFORM publish('work', '1', i % 3) WHERE i % 2 = 0;"
+	  . " PERFORM (SELECT count(*) FROM leased('work', 'pool', c.lease)), CASE i % 5"
+	  . " WHEN 0 THEN nack_event('work', 'pool', lease, seq)::text WHEN 1 THEN snooze_event('work', 'pool', lease, seq, 0)::text"
+	  . " ELSE ack_events('work', 'pool', lease, ARRAY[seq])::text END, release('work', 'pool', lease)"
+	  . " FROM claim('work', 'pool', 1) c; PERFORM FROM held('work', 'pool', '0')");
 
 # The smallest leak, 16 bytes a call, would exceed this even in the quick form.
 my $slack = 64 * 1024;
