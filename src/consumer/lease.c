@@ -14,19 +14,6 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
-/* Has another transaction changed one of the lease's events?  Then wait. */
-bool
-lease_waited_for_events(Work *work, Lease *lease)
-{
-	dlist_iter iter;
-
-	dlist_foreach(iter, &lease->entries)
-		if (work_wait_for(work,
-						  dlist_container(Entry, in_lease, iter.cur)->writer))
-			return true;
-	return false;
-}
-
 /*
  * Find a lease that is open, or raise SR005.  With to_own, wait until no other
  * transaction is changing the lease itself.
@@ -97,9 +84,7 @@ begin_ending(Work *work, Consumer *consumer, int64 id)
 	Lease *lease;
 
 	work_begin(work, consumer, WORK_WRITE);
-	do
-		lease = lease_open(work, id, true);
-	while (lease_waited_for_events(work, lease));
+	lease = lease_open(work, id, true);
 	work->draft.lease = id;
 
 	/* Otherwise a rollback elsewhere could give it an event back. */

@@ -16,7 +16,6 @@ typedef struct Grant
 } Grant;
 
 extern Lease *lease_open(Work *work, int64 id, bool to_own);
-extern bool lease_waited_for_events(Work *work, Lease *lease);
 extern void lease_return_all(Work *work, Lease *lease);
 
 /* These end a lease. */

@@ -233,8 +233,7 @@ await_event(Work *work, int64 seq)
 		lease = entry ? entry->state.lease : NULL;
 		if (!work_wait_for(
 				work, change_rival(work->board, entry ? entry->line : NULL)) &&
-			(lease == NULL || (!work_wait_for(work, lease->writer) &&
-							   !lease_waited_for_events(work, lease))))
+			(lease == NULL || !work_wait_for(work, lease->writer)))
 			return entry;
 	}
 }

@@ -36,9 +36,9 @@
 
 /*
  * Of events in one call.  They are copied several times on their way through
- * unnest, which is quick while they fit the CPU's cache and work_mem.
+ * unnest, which is quick while they fit the default work_mem.
  */
-#define CALL_BYTES (512 * 1024L)
+#define CALL_BYTES (2560 * 1024L)
 
 /* While the function runs, no other transaction can end its lease. */
 #define LEASE_USECS USECS_PER_SEC
