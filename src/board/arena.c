@@ -136,11 +136,12 @@ remove_arena(Arena *arena)
 }
 
 /*
- * The arena that has been idle for longest.  If none is idle, and the pages are
- * needed, it is the largest: that is the likeliest to have caused the shortage.
+ * The arena that has been idle for longest.  If none is idle it is the largest,
+ * which is the likeliest to have caused the shortage, if that has more pages
+ * than the given number.
  */
 static Arena *
-choose_victim(const Arena *needy, TimestampTz now, bool needed)
+choose_victim(const Arena *needy, int more_than)
 {
 	Arena *largest = NULL;
 	dlist_iter iter;
@@ -151,26 +152,27 @@ choose_victim(const Arena *needy, TimestampTz now, bool needed)
 
 		if (arena == needy)
 			continue;
-		if (arena->used_at < now - IDLE_USECS ||
-			arena->used_at > now + IDLE_USECS)
+		if (arena->used_at < needy->used_at - IDLE_USECS ||
+			arena->used_at > needy->used_at + IDLE_USECS)
 			return arena;
-		if (!needed)
-			break;
-		if (largest == NULL || arena->pages > largest->pages)
+		if (arena->pages > more_than)
+		{
 			largest = arena;
+			more_than = arena->pages;
+		}
 	}
 	return largest;
 }
 
 /* Try to drop another arena.  Returns false if there is none to try. */
 static bool
-drop_another(const Arena *needy, bool needed)
+drop_another(const Arena *needy, int more_than)
 {
 	Arena *victim;
 	Arena chosen;
 
 	LWLockAcquire(pool->lock, LW_SHARED);
-	if ((victim = choose_victim(needy, needy->used_at, needed)) != NULL)
+	if ((victim = choose_victim(needy, more_than)) != NULL)
 		chosen = (Arena){victim->key, victim->lock};
 	LWLockRelease(pool->lock);
 	if (victim == NULL)
@@ -221,7 +223,7 @@ arena_alloc_page(Arena *arena)
 		LWLockRelease(pool->lock);
 		if (page != NULL)
 			return page;
-		if (tries < MAX_VICTIMS && drop_another(arena, true))
+		if (tries < MAX_VICTIMS && drop_another(arena, 0))
 			continue;
 		arena->is_private = true;
 	}
@@ -333,7 +335,7 @@ arena_free(Arena *arena, void *object, Size bytes)
 
 /*
  * May the arena take on work that it could put off?  An eighth of the pool is
- * kept for what cannot wait, and for small arenas.
+ * kept for what cannot wait, and an arena of twice the size makes way.
  */
 bool
 arena_may_grow(Arena *arena)
@@ -350,7 +352,7 @@ arena_may_grow(Arena *arena)
 
 	/* A stale count of free pages does no harm. */
 	for (int tries = 0; pool->free_pages < pool->pages / 8; tries++)
-		if (tries == MAX_VICTIMS || !drop_another(arena, false))
+		if (tries == MAX_VICTIMS || !drop_another(arena, 2 * arena->pages))
 			return false;
 	return true;
 }

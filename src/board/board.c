@@ -214,6 +214,28 @@ board_line(Board *board, int64 id)
 	return line;
 }
 
+/* Free a line that is in no list. */
+static void
+free_line(Board *board, Line *line)
+{
+	index_remove(board, &line->indexed);
+	arena_free(&board->arena, line, sizeof(Line));
+}
+
+/* Free the idle lines, but for that many of the latest. */
+static void
+forget_idle_lines(Board *board, int kept)
+{
+	for (; board->idle_count > kept; board->idle_count--)
+	{
+		Line *line = dlist_container(Line, in_board,
+									 dlist_pop_head_node(&board->idle_lines));
+
+		board->forgotten_xid = Max(board->forgotten_xid, line->last_xid);
+		free_line(board, line);
+	}
+}
+
 /*
  * A line has become empty.  A key's is kept for a while: a REPEATABLE READ
  * transaction that does not see its last event done must not get the next.
@@ -222,19 +244,25 @@ static void
 retire_line(Board *board, Line *line)
 {
 	dlist_delete(&line->in_board);
-	if (line->indexed.id > 0)
+	if (line->indexed.id <= 0)
 	{
-		line->is_idle = true;
-		dlist_push_tail(&board->idle_lines, &line->in_board);
-		if (++board->idle_count <= MAX_IDLE_LINES)
-			return;
-		line = dlist_container(Line, in_board,
-							   dlist_pop_head_node(&board->idle_lines));
-		board->idle_count--;
-		board->forgotten_xid = Max(board->forgotten_xid, line->last_xid);
+		free_line(board, line);
+		return;
 	}
-	index_remove(board, &line->indexed);
-	arena_free(&board->arena, line, sizeof(Line));
+	line->is_idle = true;
+	dlist_push_tail(&board->idle_lines, &line->in_board);
+	board->idle_count++;
+	forget_idle_lines(board, MAX_IDLE_LINES);
+}
+
+/* May the board take on more than it must?  Idle lines make way for that. */
+bool
+board_may_grow(Board *board)
+{
+	if (arena_may_grow(&board->arena))
+		return true;
+	forget_idle_lines(board, 0);
+	return arena_may_grow(&board->arena);
 }
 
 /* When a claim can have something of a line, perhaps after its chore. */
@@ -298,7 +326,7 @@ line_place(Board *board, Line *line)
 				  chore, 0);
 
 	board->barrier_moved |= line_has_barriers(line);
-	if (first == NULL)
+	if (first == NULL && line->pins == 0)
 		line->expires_at = DT_NOEND;
 	if (first == NULL && line->pins == 0 && !line->is_idle)
 		retire_line(board, line);
@@ -444,6 +472,19 @@ entry_seq_at(const Entry *entry, int place, int64 previous)
 	return previous + entry->steps[entry->first_step + place - 1];
 }
 
+/* Add an entry's events to a set. */
+void
+entry_add_members(const Entry *entry, Runs *set)
+{
+	int64 seq = 0;
+
+	for (int i = 0; i < entry->events; i++)
+	{
+		seq = entry_seq_at(entry, i, seq);
+		runs_add(set, seq, seq);
+	}
+}
+
 /* An entry that has the first of this one's events, and no other. */
 Entry *
 entry_split(Board *board, Entry *entry)
@@ -548,8 +589,7 @@ entry_apply(Board *board, Entry *entry, const EntryState *state)
 	if (!entry->state.gone && state->gone)
 		dlist_delete(&entry->in_line);
 
-	/* A copy does not expire while it is leased, so it has been left out. */
-	if (entry->state.lease != NULL && state->copied && !state->gone)
+	if (line->skipped_leased && entry->state.lease != NULL && !state->gone)
 		line->expires_at = DT_NOBEGIN;
 	entry->state = *state;
 	if (!state->gone)

@@ -8,6 +8,7 @@
 #include "board/arena.h"
 #include "board/order.h"
 #include "lib/pairingheap.h"
+#include "util/runs.h"
 
 #define MAX_INDEX_PAGES 256
 
@@ -47,7 +48,7 @@ typedef struct Writer
 	dlist_node in_board;
 	uint64 xid;
 	struct Change *changes; /* the latest first */
-	int64 change_count;
+	int64 ended_events;		/* that it has finished, or taken from a lease */
 
 	/* Of what it has changed, which no other transaction may use yet. */
 	Queue ready;
@@ -59,7 +60,8 @@ typedef struct Writer
 	int64 steps;
 	bool has_barrier;
 	bool has_folded;
-	bool owns_all; /* it has changed too much to keep track of */
+	bool skips_gap; /* it is recording a loss; see tend_find_loss */
+	bool owns_all;	/* it has changed too much to keep track of */
 } Writer;
 
 typedef struct Lease
@@ -102,9 +104,11 @@ typedef struct Line
 	int64 pinned_seq;	 /* they have changed no earlier event */
 	int64 pinned_tables; /* and none of another table */
 
-	uint64 last_xid; /* of the last that has committed */
-	bool is_stuck;	 /* its chore needs room that is not there */
-	bool is_idle;	 /* it is kept only for last_xid */
+	uint64 last_xid;	 /* of the last that has committed */
+	bool skipped_leased; /* expires_at leaves out a copy that is leased */
+	bool skipped_pinned; /* or one that a rollback may bring back */
+	bool is_stuck;		 /* its chore needs room that is not there */
+	bool is_idle;		 /* it is kept only for last_xid */
 } Line;
 
 /* The part of an entry that a rollback restores. */
@@ -229,6 +233,7 @@ extern Queued *queue_first(Queue *queue);
 extern void board_init(Board *board, Rules rules, TimestampTz now);
 extern void board_advance(Board *board, Rules rules, TimestampTz now);
 extern void board_place_again(Board *board, Queue *queue);
+extern bool board_may_grow(Board *board);
 extern void board_unstick(Board *board);
 
 extern Line *board_find_line(Board *board, int64 id);
@@ -242,6 +247,7 @@ extern Entry *board_find_leased(Board *board, int64 seq);
 extern Entry *entry_create(Board *board, Line *line, int64 seq, int64 tables);
 extern Entry *entry_split(Board *board, Entry *entry);
 extern int64 entry_seq_at(const Entry *entry, int place, int64 previous);
+extern void entry_add_members(const Entry *entry, Runs *set);
 extern void entry_apply(Board *board, Entry *entry, const EntryState *state);
 extern void entry_tidy(Board *board, Entry *entry);
 

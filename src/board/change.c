@@ -26,7 +26,8 @@ typedef enum ChangeKind
 	CHANGE_LEASE,
 	CHANGE_SUMS,
 	CHANGE_SKIPPED,
-	CHANGE_IRREVERSIBLE /* after its rollback, the board is loaded again */
+	CHANGE_GAP,
+	CHANGE_IRREVERSIBLE
 } ChangeKind;
 
 /* Its pointers are NULL unless its kind needs them. */
@@ -35,7 +36,8 @@ typedef struct Change
 	struct Change *next;
 	TransactionId subxid;
 	ChangeKind kind;
-	Line *line; /* that it pins */
+	bool is_irreversible; /* after its rollback, the board is loaded again */
+	Line *line;			  /* that it pins */
 	Lease *lease;
 	Writer *old_writer;
 	union
@@ -79,7 +81,8 @@ change_is_seen(uint64 xid, bool and_earlier)
 {
 	Snapshot snapshot;
 
-	if (!IsolationUsesXactSnapshot())
+	if (!IsolationUsesXactSnapshot() ||
+		xid == U64FromFullTransactionId(GetTopFullTransactionIdIfAny()))
 		return true;
 	snapshot = GetTransactionSnapshot();
 	if (xid < change_widen_xid(snapshot->xmin))
@@ -205,9 +208,9 @@ push(Board *board, Writer *writer, ChangeKind kind, TransactionId subxid)
 {
 	Change *change = arena_alloc(&board->arena, sizeof(Change));
 
-	*change = (Change){writer->changes, subxid, kind};
+	*change =
+		(Change){writer->changes, subxid, kind, kind == CHANGE_IRREVERSIBLE};
 	writer->changes = change;
-	writer->change_count++;
 	return change;
 }
 
@@ -255,6 +258,7 @@ change_entry(Board *board, Entry *entry, EntryState state)
 		entry->writer = writer;
 		entry->subxid = subxid;
 	}
+	writer->ended_events += state.gone || entry->state.lease != NULL;
 	entry_apply(board, entry, &state);
 	entry->line->is_stuck = false;
 	line_place(board, entry->line);
@@ -374,6 +378,34 @@ change_take_skipped(Board *board, Runs *numbers)
 	board->skipped = NULL;
 }
 
+/* This transaction records a loss, which is there again if it fails. */
+void
+change_skip_gap(Board *board)
+{
+	TransactionId subxid = GetCurrentTransactionId();
+	Writer *writer = change_writer(board);
+
+	push(board, writer, CHANGE_GAP, subxid);
+	writer->skips_gap = true;
+}
+
+/* Is another transaction recording a loss? */
+bool
+change_gap_is_in_flight(Board *board)
+{
+	const Writer *own = change_own_writer(board);
+	dlist_iter iter;
+
+	dlist_foreach(iter, &board->writers)
+	{
+		const Writer *writer = dlist_container(Writer, in_board, iter.cur);
+
+		if (writer != own && writer->skips_gap)
+			return true;
+	}
+	return false;
+}
+
 /* A change of nothing, which keeps this transaction's writer until it ends. */
 Writer *
 change_mark(Board *board)
@@ -413,6 +445,19 @@ change_adopt_line(Board *board, Writer *writer, Line *line, int64 seq,
 	line_place(board, line);
 }
 
+/* Give the writer an event that such a row has leased. */
+void
+change_adopt_entry(Board *board, Writer *writer, Entry *entry)
+{
+	Change *change = push(board, writer, CHANGE_ENTRY, writer->changes->subxid);
+
+	change->entry = entry;
+	change->is_irreversible = true;
+	pin(writer, change, entry->line, EntrySeq(entry), entry->tables);
+	entry->writer = writer;
+	line_place(board, entry->line);
+}
+
 /* Give the writer a lease that such a row has changed, unless another has it.
  */
 void
@@ -443,7 +488,7 @@ undo(Board *board, Writer *writer, Change *change)
 		change->entry->writer = change->old_writer;
 		change->entry->subxid = InvalidTransactionId;
 		change->line->is_stuck = false;
-		if (change->old_state.copied)
+		if (change->line->skipped_pinned)
 			change->line->expires_at = DT_NOBEGIN;
 	}
 	else if (change->kind == CHANGE_LEASE)
@@ -452,6 +497,7 @@ undo(Board *board, Writer *writer, Change *change)
 					change->owns_lease ? change->old_writer : lease->writer);
 	else if (change->kind == CHANGE_SUMS)
 		add_sums(board, writer, change, -1);
+	board->may_have_loss |= change->kind == CHANGE_GAP;
 
 	while (change->kind == CHANGE_SKIPPED && change->skipped != NULL)
 	{
@@ -493,7 +539,10 @@ release(Board *board, Change *change)
 	if (change->kind == CHANGE_ENTRY && change->old_writer == NULL)
 		entry_tidy(board, change->entry);
 	if (change->line != NULL && --change->line->pins == 0)
+	{
 		change->line->writer = NULL;
+		change->line->skipped_pinned = false;
+	}
 	if (change->line != NULL)
 		line_place(board, change->line);
 	if (change->lease != NULL)
@@ -511,10 +560,9 @@ undo_latest(Board *board, Writer *writer)
 {
 	Change *change = writer->changes;
 
-	if (change->kind == CHANGE_IRREVERSIBLE)
+	if (change->is_irreversible)
 		return false;
 	writer->changes = change->next;
-	writer->change_count--;
 	undo(board, writer, change);
 	release(board, change);
 	return true;
@@ -553,7 +601,7 @@ keep_all(Board *board, Writer *writer)
 		keep(board, writer, change);
 		release(board, change);
 	}
-	writer->change_count = 0;
+	writer->ended_events = 0;
 }
 
 /* Has the commit log forgotten the transaction?  Hold XactTruncationLock. */
@@ -627,7 +675,6 @@ monopolize(Board *board, Writer *writer)
 	keep_all(board, writer);
 	push(board, writer, CHANGE_IRREVERSIBLE, subxid);
 	writer->owns_all = true;
-	board->forgotten_xid = Max(board->forgotten_xid, writer->xid);
 }
 
 /*
@@ -649,10 +696,10 @@ change_settle(Board *board)
 		if (is_open ? !undo_failed(board, writer, false)
 					: !end_writer(board, writer))
 			return false;
-		if (writer == own && writer->change_count > 1 &&
-			(writer->change_count > MaxChanges() ||
-			 (writer->change_count > MaxChanges() / 16 &&
-			  !arena_may_grow(&board->arena))))
+		if (writer == own && writer->changes != NULL &&
+			writer->ended_events > MaxChanges() / 16 &&
+			(writer->ended_events > MaxChanges() || !board_may_grow(board)) &&
+			change_monopolist(board) == NULL)
 			monopolize(board, writer);
 		if (writer->changes != NULL)
 			continue;

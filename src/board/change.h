@@ -8,7 +8,7 @@
 #include "board/board.h"
 #include "util/runs.h"
 
-/* A transaction that has made more changes gets the consumer to itself. */
+/* A transaction that has ended more events gets the consumer to itself. */
 #define MaxChanges() ((int64) arena_pool_kb)
 
 extern bool change_settle(Board *board);
@@ -26,11 +26,14 @@ extern void change_lease(Board *board, Lease *lease, int closers,
 extern void change_held_bytes(Board *board, Line *line, int64 bytes);
 extern void change_untold(Board *board, int64 events);
 extern void change_take_skipped(Board *board, Runs *numbers);
+extern void change_skip_gap(Board *board);
+extern bool change_gap_is_in_flight(Board *board);
 extern Writer *change_mark(Board *board);
 
 extern Writer *change_adopt(Board *board, TransactionId subxid);
 extern void change_adopt_line(Board *board, Writer *writer, Line *line,
 							  int64 seq, int64 tables);
+extern void change_adopt_entry(Board *board, Writer *writer, Entry *entry);
 extern void change_adopt_lease(Board *board, Writer *writer, Lease *lease);
 
 extern int64 change_hold_room(Board *board);

@@ -6,8 +6,8 @@
  * takes the oldest events of its share of the ready lines.  It never waits for
  * another worker's transaction, but passes over the lines that one has pinned.
  *
- * Chores pin lines too.  So a claim whose transaction may stay open does only
- * those that stand between it and an event.
+ * Chores pin lines too, and the transaction may stay open for long.  So a claim
+ * does only those that stand between it and an event; see chores.c.
  */
 #include "postgres.h"
 
@@ -379,8 +379,7 @@ take_events(Claim *claim)
 			break;
 
 		/* Each leased event takes far more of the board than one that waits. */
-		if (list_length(claim->events) % 1024 == 1023 &&
-			!arena_may_grow(&board->arena))
+		if (list_length(claim->events) % 1024 == 1023 && !board_may_grow(board))
 			break;
 	}
 }
@@ -430,8 +429,6 @@ find_events(Claim *claim)
 		CHECK_FOR_INTERRUPTS();
 		if (has_place)
 			look_ahead(claim);
-		if (!has_tended && !claim->request->stays_open)
-			tend_chores(work, FEW_CHORES);
 		settle_loss(work, false);
 		tail = work->copy.state.hot.tail.seq;
 		barrier_review(board);

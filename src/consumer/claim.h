@@ -13,7 +13,6 @@ typedef struct ClaimRequest
 	const int64 *lease; /* to add to; NULL: a new one */
 	const char *worker; /* may be NULL */
 	int64 max_per_key;	/* 0: any number */
-	bool stays_open;	/* the transaction may go on for as long as the work */
 } ClaimRequest;
 
 extern void claim_events(Consumer *consumer, const ClaimRequest *request,

@@ -69,7 +69,7 @@ intake_read(Work *work)
 	if (board->gap_through > board->read_through || work->is_behind ||
 		board->read_through + 1 >= work->copy.state.hot.head.seq)
 		return false;
-	if ((work->is_full = !arena_may_grow(&board->arena)))
+	if ((work->is_full = !board_may_grow(board)))
 		return false;
 
 	reader_begin(&reader, &work->copy, NULL, board->read_through);

@@ -11,6 +11,7 @@
 #include "consumer/hold.h"
 #include "consumer/lease.h"
 #include "consumer/work.h"
+#include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -77,6 +78,18 @@ entries_of(Lease *lease)
 	return entries;
 }
 
+/* The highest seq that a lease has. */
+static int64
+last_seq_of(Lease *lease)
+{
+	int64 last = 0;
+	dlist_iter iter;
+
+	dlist_foreach(iter, &lease->entries)
+		last = Max(last, EntrySeq(dlist_container(Entry, in_lease, iter.cur)));
+	return last;
+}
+
 /* Get the board and a lease that this call is to end. */
 static Lease *
 begin_ending(Work *work, Consumer *consumer, int64 id)
@@ -102,15 +115,16 @@ lease_return_all(Work *work, Lease *lease)
 	steps_close_lease(work, lease, true);
 }
 
-/*
- * Finish ending a lease.  The transaction is likely to end soon, so this is a
- * good time for chores, whose lines it keeps until then.
- */
+/* Finish ending a lease.  failed has the lines whose events have failed. */
 static void
-finish_ending(Work *work, Lease *lease)
+finish_ending(Work *work, Lease *lease, List *failed)
 {
+	ListCell *cell;
+
 	lease_return_all(work, lease);
-	tend_chores(work, FEW_CHORES);
+	work->chores_left = FEW_CHORES;
+	foreach(cell, failed)
+		tend_line(work, lfirst(cell));
 	work_end(work);
 }
 
@@ -134,11 +148,13 @@ acknowledge_through(Work *work, Lease *lease, int64 seq)
 	return before - lease->events;
 }
 
-/* Fail all of a lease's events.  Only the first of each key has the delay. */
-static void
+/* Fail all of a lease's events.  Only the first of each key has the delay.
+ * Returns their lines. */
+static List *
 fail_all(Work *work, Lease *lease, int64 delay, const char *error)
 {
 	Verdict verdict = lease->events == 1 ? VERDICT_FAILED : VERDICT_SUSPECT;
+	List *lines = NIL;
 	ListCell *cell;
 
 	foreach(cell, entries_of(lease))
@@ -146,12 +162,15 @@ fail_all(Work *work, Lease *lease, int64 delay, const char *error)
 		Entry *entry = lfirst(cell);
 		const Entry *first = line_first(entry->line);
 
+		if (entry->line->leased == 1)
+			lines = lappend(lines, entry->line);
 		tend_fail(work, entry, verdict, work->board->now,
 				  entry == first || !retry_is_failing(&first->state.retry)
 					  ? delay
 					  : 0,
 				  error);
 	}
+	return lines;
 }
 
 /* With seq NULL, acknowledge all of the lease's events.  None is a failure. */
@@ -160,13 +179,13 @@ lease_ack(Consumer *consumer, int64 id, const int64 *seq)
 {
 	Work work;
 	Lease *lease = begin_ending(&work, consumer, id);
+	List *failed = NIL;
 
-	if (seq != NULL && lease->events > 0 &&
-		*seq > EntrySeq((Entry *) llast(entries_of(lease))))
+	if (seq != NULL && lease->events > 0 && *seq > last_seq_of(lease))
 		report_not_leased(consumer, id, *seq);
 	if (acknowledge_through(&work, lease, seq ? *seq : PG_INT64_MAX) == 0)
-		fail_all(&work, lease, LEASE_BACK_OFF, NULL);
-	finish_ending(&work, lease);
+		failed = fail_all(&work, lease, LEASE_BACK_OFF, NULL);
+	finish_ending(&work, lease, failed);
 }
 
 /* End a lease as failed.  With seq, the events before that one are done. */
@@ -177,18 +196,20 @@ lease_fail(Consumer *consumer, int64 id, const int64 *seq, int64 delay,
 	Work work;
 	Lease *lease = begin_ending(&work, consumer, id);
 	Entry *entry = seq ? board_find_leased(work.board, *seq) : NULL;
+	List *failed = NIL;
 
 	error = rows_clip_error(error);
 	if (seq == NULL)
-		fail_all(&work, lease, delay, error);
+		failed = fail_all(&work, lease, delay, error);
 	else if (entry == NULL || entry->state.lease != lease)
 		report_not_leased(consumer, id, *seq);
 	else
 	{
 		acknowledge_through(&work, lease, *seq - 1);
 		tend_fail(&work, entry, VERDICT_FAILED, work.board->now, delay, error);
+		failed = list_make1(entry->line);
 	}
-	finish_ending(&work, lease);
+	finish_ending(&work, lease, failed);
 }
 
 /* End a lease as if it had never been taken. */
@@ -233,30 +254,47 @@ find_ender(const Ledger *ledger, int64 seq)
 	return InvalidTransactionId;
 }
 
+/* The numbers of the events that have a row in the hold. */
+static Runs
+held_numbers(Board *board)
+{
+	Runs numbers = {0};
+	dlist_iter iter;
+
+	dlist_foreach(iter, &board->lines)
+	{
+		Line *line = dlist_container(Line, in_board, iter.cur);
+
+		CHECK_FOR_INTERRUPTS();
+		for (Entry *entry = line_first(line); entry; entry = entry_next(entry))
+			if (entry->state.has_row && !entry_is_mark(entry))
+				entry_add_members(entry, &numbers);
+	}
+	runs_sort(&numbers);
+	return numbers;
+}
+
 /*
  * An event is not under the lease.  That is harmless if the worker is repeating
- * a call, so that the event is done, or with may_be_held has been set aside.
- * Returns false if it had to wait for a transaction to find out.
+ * a call, so that the event is done, or with may_be_held has been set aside or
+ * found to be gone.  Returns false if it had to wait for a transaction to know.
  */
 static bool
-check_repeat(Work *work, const Ledger *ledger, int64 id, int64 seq,
-			 bool may_be_held)
+check_repeat(Work *work, const Ledger *ledger, const Runs *held, int64 id,
+			 int64 seq, bool may_be_held)
 {
 	const LedgerEvent *stored = ledger_find_event(ledger, seq);
-	const Entry *entry = NULL;
+	bool is_repeat = runs_contain(&ledger->passed, seq);
 
 	if (stored != NULL && stored->lease->id == id)
 	{
 		work_wait(work, find_ender(ledger, seq));
 		return false;
 	}
-	if (may_be_held || work->board->held_bytes > 0)
-		entry = tend_find(work->board, seq);
-	if (entry != NULL
-			? !may_be_held || entry->state.retry.verdict == VERDICT_NONE
-			: !runs_contain(&ledger->passed, seq) &&
-				  !(may_be_held && seq > 0 &&
-					seq < work->copy.state.hot.tail.seq))
+	if (runs_contain(held, seq) ||
+		(!is_repeat && seq > 0 && seq < work->copy.state.hot.tail.seq))
+		is_repeat = may_be_held;
+	if (!is_repeat)
 		report_not_leased(work->consumer, id, seq);
 	return true;
 }
@@ -272,6 +310,7 @@ open_for_events(Work *work, int64 id, const int64 *seqs, int count,
 		bool has_ledger = false;
 		bool waited = false;
 		Ledger ledger;
+		Runs held;
 
 		for (int i = 0; i < count && !waited; i++)
 		{
@@ -283,9 +322,13 @@ open_for_events(Work *work, int64 id, const int64 *seqs, int count,
 				continue;
 			}
 			if (!has_ledger)
+			{
 				ledger_load(work->consumer, NULL, &ledger);
+				held = held_numbers(work->board);
+			}
 			has_ledger = true;
-			waited = !check_repeat(work, &ledger, id, seqs[i], may_be_held);
+			waited =
+				!check_repeat(work, &ledger, &held, id, seqs[i], may_be_held);
 		}
 		if (waited)
 			continue;

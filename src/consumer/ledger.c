@@ -107,6 +107,7 @@ read_slot(Consumer *consumer, Snapshot snapshot, bool with_own, int slot,
 	}
 	if (step == NULL || step->run != consumer->row.run)
 		step = memcpy(palloc(sizeof(StepRow)), &pattern, sizeof(StepRow));
+	ledger->last_number = Max(ledger->last_number, step->number);
 	ledger->slots = lappend(ledger->slots, step);
 }
 

@@ -8,8 +8,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/restoring.h"
-#include "common/pg_prng.h"
 #include "consumer/claim.h"
 #include "consumer/hold.h"
 #include "consumer/letter.h"
@@ -24,12 +22,6 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-
-/* One upkeep must not fill the lock table; the next goes on. */
-#define MAX_UPKEEP_CONSUMERS 256
-
-/* A consumer with more slots may have steps that nobody has come to fold. */
-#define MANY_SLOTS 256
 
 /* A redrive lets workers have the board after so many letters. */
 #define LETTERS_AT_ONCE 256
@@ -118,7 +110,7 @@ repair_snooze_key(Consumer *consumer, const char *key, int64 usecs)
 	work_begin(&work, consumer, WORK_WRITE);
 	line = await_line(&work, row.order.line);
 	mark = line ? line_first(line) : NULL;
-	if (mark == NULL && !arena_may_grow(&work.board->arena))
+	if (mark == NULL && !board_may_grow(work.board))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
@@ -517,101 +509,6 @@ repair_redrive(Consumer *consumer, int64 max_events, const char *key)
 		row->redriven_events = progress.buried_events;
 	rows_store_consumer(consumer);
 	return redrive.events;
-}
-
-/* Might a shared consumer need anything while its workers are away? */
-static bool
-needs_upkeep(Consumer *consumer)
-{
-	HeldRow pattern = {rows_head(consumer)};
-	const StreamSettings *settings = &consumer->stream->settings;
-
-	return consumer->row.run != 0 && !settings->following && !settings->moved &&
-		   (consumer->def.filter != NULL ||
-			ledger_slot_count(consumer) > MANY_SLOTS ||
-			row_first(&consumer->tables,
-					  (RowQuery){&held_table, NULL, &pattern, 2, true}));
-}
-
-/* Expire copies, pass unwanted events and fold.  Returns whether it has
- * written. */
-static bool
-keep_up(Consumer *consumer)
-{
-	dlist_mutable_iter iter;
-	Definition def;
-	Work work;
-	bool wrote;
-
-	/* The consumer may have been moved or replaced before the lock. */
-	if (!definition_find(consumer->def.stream, consumer->def.name, &def) ||
-		def.id != consumer->def.id ||
-		!row_fetch(&consumer->tables, &consumer_table, &consumer->row) ||
-		!work_begin(&work, consumer, WORK_UPKEEP))
-		return false;
-	if (change_monopolist(work.board) == NULL && !work.is_behind)
-	{
-		while (work.filter != NULL && work.board->ready.members == 0 &&
-			   intake_read(&work))
-			;
-		tend_prune(&work);
-		work.chores_left = PG_INT32_MAX;
-		dlist_foreach_modify(iter, &work.board->lines)
-		{
-			Line *line = dlist_container(Line, in_board, iter.cur);
-
-			if (!line_is_foreign(line, change_own_writer(work.board)))
-				tend_expire_copies(&work, line);
-		}
-		steps_write(&work);
-		steps_fold_if_due(&work);
-	}
-	wrote = change_own_writer(work.board) != NULL;
-	work_end(&work);
-	return wrote;
-}
-
-/*
- * Keep the bounds of consumers whose workers are away.  Waits for nobody, and
- * keeps the lock only of a consumer that it has changed.
- */
-void
-consumers_upkeep(Stream *stream)
-{
-	int left = MAX_UPKEEP_CONSUMERS;
-	List *definitions;
-	uint64 start = pg_prng_uint32(&pg_global_prng_state);
-
-	if (!consumer_may_write())
-		return;
-	definitions = definition_list(stream->relid, NULL);
-
-	/* There may be too many for one transaction, so it starts at any. */
-	for (int i = 0; i < list_length(definitions) && left > 0; i++)
-	{
-		const Definition *def = list_nth(
-			definitions, (int) ((start + i) % list_length(definitions)));
-		Consumer consumer;
-		bool wrote = false;
-
-		if ((def->partitions == 0 && def->filter == NULL) ||
-			(def->filter != NULL &&
-			 restoring_state(stream->relid) == RESTORE_RUNNING))
-			continue;
-		consumer_attach(&consumer, stream, def);
-		if (def->partitions == 0)
-			wrote = plain_pass_unwanted(&consumer);
-		else if (needs_upkeep(&consumer) &&
-				 definition_lock(def, LOCK_USE, ShareLock, false) &&
-				 !(wrote = keep_up(&consumer)))
-			definition_unlock(def, LOCK_USE, ShareLock);
-		consumer_close(&consumer);
-
-		/* An erase or a reset must wait for the commit, as for a worker's. */
-		if (wrote)
-			stream_keep_lock(stream->relid, AccessShareLock);
-		left -= wrote;
-	}
 }
 
 /* Put every consumer at a position, as if it had just been created there. */

@@ -16,8 +16,6 @@ extern void repair_skip_event(Consumer *consumer, int64 seq);
 extern int64 repair_redrive(Consumer *consumer, int64 max_events,
 							const char *key);
 
-extern void consumers_upkeep(Stream *stream);
-
 /* For a caller that has the stream exclusively. */
 extern void consumers_reset(Stream *stream, int64 position);
 extern int64 consumers_erase_key(Stream *stream, const char *key, int bytes);

@@ -7,7 +7,7 @@
 
 #include "board/order.h"
 #include "consumer/definition.h"
-#include "consumer/table.h"
+#include "catalog/table.h"
 #include "stream/state_copy.h"
 
 /* A step that names more events is stored as several. */

@@ -479,27 +479,34 @@ fold_steps(Work *work)
 	work->board->kept_steps = fold.kept;
 }
 
-/* Fold if enough steps have committed, unless an open transaction has. */
-void
-steps_fold_if_due(Work *work)
+/* Have enough steps committed, with no open transaction that has folded? */
+bool
+steps_fold_is_due(Board *board)
 {
-	Board *board = work->board;
 	int64 due = FOLD_STEPS + board->kept_steps;
-	MemoryContext context;
-	MemoryContext old;
 	dlist_iter iter;
 
 	if (board->new_steps < due)
-		return;
+		return false;
 	dlist_foreach(iter, &board->writers)
 	{
 		const Writer *writer = dlist_container(Writer, in_board, iter.cur);
 
 		if (writer->has_folded)
-			return;
+			return false;
 		due += writer->steps;
 	}
-	if (board->new_steps < due)
+	return board->new_steps >= due;
+}
+
+/* Nobody else folds until this transaction ends, so it should do so soon. */
+void
+steps_fold_if_due(Work *work)
+{
+	MemoryContext context;
+	MemoryContext old;
+
+	if (!steps_fold_is_due(work->board))
 		return;
 	context = AllocSetContextCreate(CurrentMemoryContext, "stream_ring fold",
 									ALLOCSET_DEFAULT_SIZES);

@@ -84,6 +84,7 @@ extern void steps_set_entry(Work *work, Entry *entry, EntryState state);
 extern void steps_close_lease(Work *work, Lease *lease, bool own);
 extern void steps_add_untold(Work *work, int64 events);
 extern void steps_write(Work *work);
+extern bool steps_fold_is_due(Board *board);
 extern void steps_fold_if_due(Work *work);
 
 #endif

@@ -333,7 +333,7 @@ fail_expired(Work *work, Line *line)
 			continue;
 		tend_fail(work, entry,
 				  lease->expired_alone ? VERDICT_FAILED : VERDICT_SUSPECT,
-				  lease->until, delay, "lease expired");
+				  Min(lease->until, work->board->now), delay, "lease expired");
 		delay = 0;
 	}
 }
@@ -400,6 +400,7 @@ tend_expire_copies(Work *work, Line *line)
 
 	if (line->expires_at > board->now)
 		return;
+	line->skipped_leased = false;
 	for (Entry *entry = line->held_bytes > 0 ? line_first(line) : NULL; entry;
 		 entry = next)
 	{
@@ -410,6 +411,8 @@ tend_expire_copies(Work *work, Line *line)
 		Loss loss;
 
 		next = entry_next(entry);
+		line->skipped_leased |=
+			entry->state.copied && entry->state.lease != NULL;
 		if (!entry->state.copied || entry->state.lease != NULL)
 			continue;
 		outer = begin_scratch();
@@ -432,6 +435,7 @@ tend_expire_copies(Work *work, Line *line)
 	}
 	report_key_loss(work, line, &lost);
 	line->expires_at = earliest;
+	line->skipped_pinned = line->pins > 0;
 	line_place(board, line);
 }
 
@@ -766,7 +770,7 @@ prune_line(Work *work, Line *line, int64 tail, Runs *kept)
 			lose_evicted(work, entry, &lost);
 		else
 		{
-			runs_add(kept, EntrySeq(entry), entry->last_seq);
+			entry_add_members(entry, kept);
 			board->lowest_waiting = Min(board->lowest_waiting, EntrySeq(entry));
 		}
 	}
@@ -808,22 +812,6 @@ tend_prune(Work *work)
 	prune(work, work->copy.state.hot.tail.seq);
 }
 
-/* Is there a step that records a gap, and has yet to commit? */
-static bool
-is_skipping_gap(const Ledger *ledger)
-{
-	ListCell *cell;
-
-	foreach(cell, ledger->in_flight)
-		if (ledger_step_skips_gap(lfirst(cell)))
-			return true;
-	foreach(cell, ledger->slots)
-		if (((StepRow *) lfirst(cell))->head.mine &&
-			ledger_step_skips_gap(lfirst(cell)))
-			return true;
-	return false;
-}
-
 /* Write a step for a loss, and for nothing else; see ledger_step_skips_gap. */
 static void
 record_loss(Work *work, const Shortfall *loss)
@@ -836,6 +824,7 @@ record_loss(Work *work, const Shortfall *loss)
 	draft->tally.lost_events = loss->range.count;
 	draft->losses = loss->parts;
 	steps_add_untold(work, loss->range.count);
+	change_skip_gap(work->board);
 	steps_write(work);
 }
 
@@ -859,7 +848,8 @@ tend_find_loss(Work *work, bool with_gap, bool to_record)
 	{
 		Runs kept = prune(work, pruned_before = *tail);
 
-		if (!board->may_have_loss && !with_gap)
+		if (!board->may_have_loss && !with_gap &&
+			(excuses.losses_in_flight || !change_gap_is_in_flight(board)))
 			return (Range){0};
 		if (work->mode != WORK_LOOK)
 			steps_write(work);
@@ -876,7 +866,7 @@ tend_find_loss(Work *work, bool with_gap, bool to_record)
 
 	if (loss.range.count > 0 && !to_record)
 		return loss.range;
-	board->may_have_loss = loss.range.count > 0 || is_skipping_gap(&ledger);
+	board->may_have_loss = false;
 	if (loss.range.count > 0)
 		record_loss(work, &loss);
 	for (int i = 0; loss.range.count == 0 && i < loss.holes.count; i++)

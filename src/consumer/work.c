@@ -25,6 +25,8 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+static List *leftovers; /* in TopTransactionContext */
+
 /* The settings as this call sees them. */
 static Rules
 rules_of(const Consumer *consumer)
@@ -101,7 +103,6 @@ load_leases(Board *board, const Ledger *ledger)
 		const LedgerLease *stored = lfirst(cell);
 		Lease *lease = board_create_lease(board, stored->id);
 
-		lease->expired_alone = stored->events == 1;
 		steps_name_worker(lease, stored->latest->worker);
 		lease_apply(board, lease, stored->closed, stored->until, NULL);
 	}
@@ -127,6 +128,15 @@ load_leases(Board *board, const Ledger *ledger)
 	}
 }
 
+/* Has any transaction the whole consumer? */
+static bool
+has_monopolist(Board *board)
+{
+	const Writer *own = change_own_writer(board);
+
+	return (own != NULL && own->owns_all) || change_monopolist(board) != NULL;
+}
+
 /* Keep what an open transaction's step has changed for that transaction. */
 static void
 load_open_step(Board *board, const StepRow *step)
@@ -141,7 +151,7 @@ load_open_step(Board *board, const StepRow *step)
 		return;
 	writer->steps++;
 	writer->added_untold += step->tally.untold_events;
-	board->may_have_loss |= ledger_step_skips_gap(step);
+	writer->skips_gap |= ledger_step_skips_gap(step);
 	if (step->lease != 0 && count > 0)
 		writer->last_lease = step->lease;
 	if ((step->kind == STEP_CLOSE || step->kind == STEP_END) && lease == NULL)
@@ -149,11 +159,21 @@ load_open_step(Board *board, const StepRow *step)
 	if (lease != NULL && step->kind != STEP_RETURN)
 		change_adopt_lease(board, writer, lease);
 
-	writer->owns_all |= writer->change_count > MaxChanges();
+	writer->ended_events += step->kind == STEP_GRANT ? 0 : count;
+	if (writer->ended_events > MaxChanges() && !has_monopolist(board))
+		writer->owns_all = true;
 	for (int i = 0; i < count && !writer->owns_all; i++)
-		change_adopt_line(board, writer,
-						  board_line(board, events[i].order.line),
-						  events[i].seq, events[i].order.tables);
+	{
+		Entry *entry = board_find_leased(board, events[i].seq);
+
+		if (step->kind == STEP_GRANT && entry != NULL &&
+			entry->writer == NULL && entry->state.lease == lease)
+			change_adopt_entry(board, writer, entry);
+		else
+			change_adopt_line(board, writer,
+							  board_line(board, events[i].order.line),
+							  events[i].seq, events[i].order.tables);
+	}
 }
 
 /* Note which lines a committed step has changed, for REPEATABLE READ. */
@@ -348,15 +368,51 @@ work_begin(Work *work, Consumer *consumer, WorkMode mode)
 	return work_begin(work, consumer, mode);
 }
 
+/* Has the board chores, or might it have by now, or steps to fold? */
+static bool
+has_leftovers(Board *board)
+{
+	const Queued *chore = queue_first(&board->chores);
+
+	return (chore != NULL && chore->rank <= board->now) ||
+		   board->stuck_letter_bytes > 0 ||
+		   (board->stuck_hold_bytes > 0 &&
+			board->stuck_hold_bytes <= change_hold_room(board)) ||
+		   steps_fold_is_due(board);
+}
+
+/* Remember a consumer until the transaction commits. */
+static void
+note_leftovers(const Consumer *consumer)
+{
+	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+
+	leftovers = list_append_unique_oid(leftovers, consumer->def.id);
+	MemoryContextSwitchTo(old);
+}
+
+/* The consumers for which this transaction has left something, by their ids. */
+List *
+work_take_leftovers(void)
+{
+	List *ids = leftovers;
+
+	leftovers = NIL;
+	return ids;
+}
+
 /* Write what the call has done, and let go of the board. */
 void
 work_end(Work *work)
 {
-	if (work->mode != WORK_LOOK && change_monopolist(work->board) == NULL)
+	Board *board = work->board;
+
+	if (work->mode != WORK_LOOK && change_monopolist(board) == NULL)
 	{
 		steps_write(work);
-		if (work->mode == WORK_UPKEEP || change_own_writer(work->board) != NULL)
-			steps_fold_if_due(work);
+		if (work->mode == WORK_WRITE && change_own_writer(board) != NULL &&
+			has_leftovers(board))
+			note_leftovers(work->consumer);
 	}
 	close_board(work);
 }

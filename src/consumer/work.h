@@ -11,6 +11,7 @@ extern bool work_begin(Work *work, Consumer *consumer, WorkMode mode);
 extern void work_end(Work *work);
 extern void work_wait(Work *work, TransactionId xid);
 extern bool work_wait_for(Work *work, const Writer *rival);
+extern List *work_take_leftovers(void);
 extern void board_forget(const Definition *def, int64 run);
 
 #endif

@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "consumer/claim.h"
 #include "functions/consumer_call.h"
@@ -88,8 +87,7 @@ sr_claim(PG_FUNCTION_ARGS)
 		.max_bytes = DEFAULT_READ_BYTES};
 	ClaimRequest request = {
 		lease_usecs(fcinfo), PG_ARGISNULL(4) ? NULL : &lease,
-		arg_text_or_null(fcinfo, 5), arg_limit(fcinfo, 6, "max_per_key", 0),
-		IsTransactionBlock()};
+		arg_text_or_null(fcinfo, 5), arg_limit(fcinfo, 6, "max_per_key", 0)};
 
 	delivery.max_events = Min(delivery.max_events, limit);
 	begin_call(&call, fcinfo, USE_LEASE);

@@ -191,10 +191,8 @@ claim_portion(Consumer *consumer)
 						 .emit = take_event};
 
 	call_begin_events(&handling.events, consumer->stream, handling_context);
-	claim_events(
-		consumer,
-		&(ClaimRequest){LEASE_USECS, .worker = "handler", .stays_open = true},
-		&handling.grant, &delivery);
+	claim_events(consumer, &(ClaimRequest){LEASE_USECS, .worker = "handler"},
+				 &handling.grant, &delivery);
 }
 
 /* There is nothing to claim.  Find out when time alone may change that. */

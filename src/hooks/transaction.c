@@ -13,6 +13,7 @@
 #include "capture/statement.h"
 #include "capture/truncate.h"
 #include "catalog/lifecycle.h"
+#include "consumer/chores.h"
 #include "consumer/plain.h"
 #include "ddl/unloaded.h"
 #include "functions/early_stop.h"
@@ -27,6 +28,7 @@ static void
 pre_commit(void)
 {
 	early_stop_pre_commit();
+	chores_before_commit();
 
 	/*
 	 * Captured changes are sorted, and wait for backfills, before being stored.
@@ -75,6 +77,7 @@ end_transaction(bool commit)
 	gate_end_transaction();
 	order_end_transaction();
 	plain_end_transaction();
+	chores_end_transaction();
 	statement_end_transaction();
 	truncate_end_transaction();
 	unloaded_end_transaction();

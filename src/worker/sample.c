@@ -16,7 +16,7 @@
 #include "catalog/tidy.h"
 #include "catalog/visit.h"
 #include "commands/defrem.h"
-#include "consumer/repair.h"
+#include "consumer/chores.h"
 #include "executor/spi.h"
 #include "handler/roster.h"
 #include "miscadmin.h"

@@ -2,8 +2,8 @@
  * table.h
  *	  Reading and writing the consumers' tables, a column to a field.
  */
-#ifndef SR_CONSUMER_TABLE_H
-#define SR_CONSUMER_TABLE_H
+#ifndef SR_CATALOG_TABLE_H
+#define SR_CATALOG_TABLE_H
 
 #include "access/genam.h"
 #include "executor/tuptable.h"

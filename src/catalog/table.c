@@ -17,7 +17,7 @@
 #include "catalog/open.h"
 #include "catalog/pg_am.h"
 #include "common/hashfn.h"
-#include "consumer/table.h"
+#include "catalog/table.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/procarray.h"
@@ -493,27 +493,34 @@ row_fetch(Tables *tables, const Table *table, void *row)
 	return true;
 }
 
-/* As row_fetch, but with what open transactions have made of the row. */
+/*
+ * As row_fetch, but with what open transactions have made of the row.  One that
+ * is deleting it may also have inserted it again, which only the index tells.
+ */
 bool
 row_fetch_dirty(Tables *tables, const Table *table, void *row)
 {
 	ItemPointer tid = remembered_tid(table, row);
+	const RowHead *head = row;
+	int64 version[MAX_ROW_BYTES / sizeof(int64)];
 	SnapshotData dirty;
+	RowScan scan;
+	bool found;
 
 	InitDirtySnapshot(dirty);
-	if (!follow(tables, table, *tid, &dirty, row))
+	found = follow(tables, table, *tid, &dirty, row);
+	if (!found || head->contended)
 	{
-		void *found = row_first(tables, (RowQuery){table, NULL, row,
-												   table->identity_columns,
-												   true, &dirty});
-
-		if (found == NULL)
-			return false;
-		memcpy(row, found, table->row_bytes);
-		row_peek(tables, table, row);
+		row_scan_begin(&scan, tables,
+					   (RowQuery){table, NULL, row, table->identity_columns,
+								  true, &dirty});
+		while ((!found || head->contended) && row_scan_next(&scan, version))
+			found |= follow(tables, table, scan.slot->tts_tid, &dirty, row);
+		row_scan_end(&scan);
 	}
-	*tid = ((RowHead *) row)->tid;
-	return true;
+	if (found)
+		*tid = head->tid;
+	return found;
 }
 
 /* Is a row free of other transactions that are still open? */
