@@ -67,7 +67,8 @@ TABLE status;
 CALL pg_temp.start('', ', backoff_seconds => 600');
 SELECT pg_temp.put('ab');
 SELECT pg_temp.take(1), release('rt', 'w', pg_temp.lease()), pg_temp.take(1, 0.001), pg_sleep(0.002);
-SELECT pg_temp.work(), wait_for('rt', 'w', 0);
+SELECT pg_temp.work();
+SELECT wait_for('rt', 'w', 0);
 TABLE keys;
 SELECT retry_now('rt', 'w'), pg_temp.take(), release('rt', 'w', pg_temp.lease()), pg_temp.work();
 

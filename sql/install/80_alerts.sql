@@ -141,7 +141,7 @@ BEGIN
     idle_since := greatest(c.last_ack_at, moment - c.awake_age);
     resting := c.awake_events > 0 AND moment - idle_since > rest;
     hung := coalesce(least(c.transaction_since, c.silent_since) < moment - rest, false);
-    may_stall := NOT c.paused AND NOT hung AND c.transaction_since IS NULL AND c.transaction_pid IS NULL AND
+    may_stall := NOT c.paused AND c.silent_since IS NULL AND c.transaction_since IS NULL AND c.transaction_pid IS NULL AND
                  coalesce(c.extended_at < moment - rest, true) AND
                  (c.failing_keys + c.parked_keys + c.lost_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN

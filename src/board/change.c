@@ -667,11 +667,17 @@ end_writer(Board *board, Writer *writer)
  * A transaction that works through a long backlog would fill the memory with
  * what a rollback needs.  So it forgets that, and keeps the others out instead.
  */
-static void
-monopolize(Board *board, Writer *writer)
+void
+change_limit_own(Board *board)
 {
-	TransactionId subxid = writer->changes->subxid;
+	Writer *writer = change_own_writer(board);
+	TransactionId subxid;
 
+	if (writer == NULL || writer->ended_events <= MaxChanges() / 16 ||
+		(writer->ended_events <= MaxChanges() && board_may_grow(board)) ||
+		change_monopolist(board) != NULL)
+		return;
+	subxid = writer->changes->subxid;
 	keep_all(board, writer);
 	push(board, writer, CHANGE_IRREVERSIBLE, subxid);
 	writer->owns_all = true;
@@ -696,11 +702,6 @@ change_settle(Board *board)
 		if (is_open ? !undo_failed(board, writer, false)
 					: !end_writer(board, writer))
 			return false;
-		if (writer == own && writer->changes != NULL &&
-			writer->ended_events > MaxChanges() / 16 &&
-			(writer->ended_events > MaxChanges() || !board_may_grow(board)) &&
-			change_monopolist(board) == NULL)
-			monopolize(board, writer);
 		if (writer->changes != NULL)
 			continue;
 		if (writer->has_folded)

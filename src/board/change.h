@@ -12,6 +12,7 @@
 #define MaxChanges() ((int64) arena_pool_kb)
 
 extern bool change_settle(Board *board);
+extern void change_limit_own(Board *board);
 extern Writer *change_own_writer(Board *board);
 extern Writer *change_writer(Board *board);
 extern Writer *change_monopolist(Board *board);

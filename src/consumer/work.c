@@ -202,6 +202,9 @@ load_committed_step(Board *board, const StepRow *step)
 		line->last_xid = Max(line->last_xid, xid);
 		line_place(board, line);
 	}
+
+	/* This frees those lines again if memory is short. */
+	board_may_grow(board);
 }
 
 /*
@@ -343,6 +346,7 @@ open_board(Work *work)
 	board_advance(work->board, rules_of(consumer),
 				  Max(work->copy.now, work->board->now));
 	work->board->gap_through = 0;
+	change_limit_own(work->board);
 }
 
 /* Let go of the board. */

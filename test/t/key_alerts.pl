@@ -233,4 +233,15 @@ my $everything = "SELECT stream, lease, worker, events, oldest_key FROM leases O
 catch_up($node, $standby);
 is(ask($standby, $everything), ask($node, $everything), 'a standby shows the same');
 
+# A held key's events and another's are evicted together, and a waiter is the first to look.
+create('mixed', 'max_events => 6', "on_gap => 'skip', hold_bytes => '64kB'");
+send_events('mixed', 'held', 1);
+$db->query($_)
+  for "SELECT nack('mixed', 'w', lease, 3600) FROM claim('mixed', 'w')",
+  "SELECT count(publish('mixed', to_json(repeat('x', 70000)), k)) FROM unnest('{held,held,held,other,held}'::text[]) k",
+  "SELECT wait_for('mixed', 'w', 0)";
+send_events('mixed', 'later', 6);
+$db->query("SELECT wait_for('mixed', 'w', 0)");
+is($db->query("SELECT sum(missed) FROM claim('mixed', 'w')"), 5, 'a claim reports the loss of both keys');
+
 done_testing();

@@ -70,6 +70,17 @@ is($main->query("SELECT count(DISTINCT key), count(*) FROM claim('wide', 'w', 20
 cmp_ok(wal_of("SELECT ack_events('wide', 'w', $lease, '{77}')"), '<', 1000, 'ending one of them writes little');
 is($main->query("SELECT seq FROM claim('wide', 'w')"), 10_077, 'and frees its key');
 
+# One worker's transaction stays open, whichever step it takes.
+$main->query(
+	q{SELECT create_stream('open'), create_consumer('open', 'w', partitions => 1000);
+	SELECT count(publish('open', '0', i)) FROM generate_series(1, 1000) i});
+my $second = session($node);
+$main->query("SELECT count(work('open', i % 1 + 1)) FROM generate_series(1, 200) i");
+$main->query("BEGIN; SELECT work('open', 1)");
+$second->query("CALL turns('open', 300)");
+cmp_ok($second->query("SELECT count(*) FROM _step WHERE stream = 'streams.open'::regclass"), '<', 150, 'an open transaction does not keep steps from being folded');
+$main->query('COMMIT');
+
 # The pages of the hold that are read to drain it, while a snapshot keeps every dead row.
 sub pages_to_drain
 {
@@ -113,6 +124,14 @@ cmp_ok($other->query("SELECT work('long')"), '>', 0, 'until it rolls back');
 $main->query("SELECT drain('long'); COMMIT");
 $other->query("SELECT drain('long')");
 is($main->query('TABLE verdict'), '8000|8000|0', 'each event is done once, in order');
+
+$main->query(
+	q{SELECT create_stream('steady'), create_consumer('steady', 'w', partitions => 1), create_stream('unique'), create_consumer('unique', 'w', partitions => 1);
+	SELECT count(publish('steady', '0', i % 10)), count(publish('unique', '0', i)) FROM generate_series(1, 5000) i});
+$main->query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT drain('steady'); COMMIT");
+$main->query("CALL turns('unique', 1000)");
+is($main->query("SELECT sum(lag_events) FROM delivery_age WHERE stream IN ('steady', 'unique')"),
+	0, 'neither one snapshot nor keys that are done stop a consumer that is short of memory');
 
 # These take each other's memory at every turn.
 $main->query('TRUNCATE done');
