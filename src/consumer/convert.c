@@ -166,6 +166,8 @@ read_old_steps(Conversion *c, List *old_steps)
 	ListCell *cell;
 
 	c->partitions = 1;
+	for (int i = 0; i < MAX_OLD_PARTITIONS; i++)
+		c->parts[i].old.counted_seq = c->consumer->row.acked_seq;
 	foreach(cell, old_steps)
 	{
 		const StepRow *step = lfirst(cell);
@@ -379,7 +381,7 @@ complete_leases(Conversion *c)
 static int64
 count_lost(const Conversion *c, int64 *lost_through)
 {
-	int64 counted_seq = c->consumer->row.acked_seq;
+	int64 counted_seq = 0;
 	int64 counted_events = 0;
 	int64 accounted = c->waiting;
 

@@ -48,7 +48,7 @@ for my $database (qw(jobs latin))
 			$node, "SET client_min_messages = error; SET client_encoding = UTF8; SELECT redrive('orders', 'crew'), retry_now('orders', 'crew');
 			SELECT seq, key, length(payload::text), headers FROM generate_series(1, 2) i, claim('orders', 'crew', i), ack_lease('orders', 'crew', lease) ORDER BY 1",
 			$database),
-		qq{1|2\n1|secret key 1|15|{"secret": 1.0}\n2|secret key 2|16|{"secret": 2}},
+		qq{1|1\n1|secret key 1|15|{"secret": 1.0}\n2|secret key 2|16|{"secret": 2}},
 		"$database: the held event and the real letter come back, and the forged one does not");
 }
 

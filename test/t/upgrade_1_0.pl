@@ -47,6 +47,10 @@ ask(
 	SELECT publish('mail', '{"to": "nobody"}', 'k');
 	SELECT nack('mail', 'c', lease, 0, 'no such address') FROM claim('mail', 'c', 1);
 	SELECT count(*) FROM claim('mail', 'c');
+	SELECT create_stream('fleeting', max_events => 8), create_consumer('fleeting', 'c', on_gap => 'skip', partitions => 3);
+	SELECT format('SELECT publish(%L, %L)', 'fleeting', i) FROM generate_series(1, 8) i \gexec
+	CREATE TABLE in_hand AS SELECT lease, max(seq) FROM generate_series(2, 3) n, claim('fleeting', 'c', n, 3600) GROUP BY lease;
+	SELECT format('SELECT publish(%L, %L)', 'fleeting', i) FROM generate_series(9, 14) i \gexec
 	SELECT declare_stage('orders', 'kafka', 1000, when_full => 'blocks');
 	CREATE TABLE items (id integer PRIMARY KEY, secret text);
 	CREATE TRIGGER to_stream AFTER INSERT OR UPDATE OR DELETE ON items
@@ -73,7 +77,7 @@ fail_in_commit($node, "SELECT post('orders', 10)");
 ask($node, "SELECT post('orders', 5)");
 
 # What 1.0.0 shows of the streams that take no events before the update.
-my $still = "stream NOT IN ('orders', 'changes', 'strict', 'volatile', 'ids')";
+my $still = "stream NOT IN ('orders', 'changes', 'strict', 'volatile', 'ids', 'fleeting')";
 my $state = qq{
 	SELECT stream, owner, retention_seconds, max_bytes, max_events, on_full, payload_type, durable, dedupe_ids, declared
 		FROM streams ORDER BY 1;
@@ -198,6 +202,11 @@ is( ask($node, q{SELECT proargtypes[1]::regtype, proargtypes[2]::regtype FROM pg
 
 is(sqlstate($node, "SELECT ack_lease('jobs', 'workers', $lease)"), '00000', 'a lease from before is still good');
 is(ask($node, "SELECT lag_events FROM delivery_age WHERE consumer = 'workers'"), 40 - $leased, 'for its own events');
+is( ask(
+		$node, q{
+		SELECT ack_lease('fleeting', 'c', lease, max) FROM in_hand;
+		SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'fleeting'}),
+	'7|2', 'evicted events are not lost if they were under a lease');
 is(ask($node, "SELECT min(seq), count(*), sum(missed) FROM consume('orders', 'billing')"), '41|71|0', 'a consumer carries on');
 is( ask($node, "SELECT key FROM claim('stuck', 'c'); SELECT key, parked, last_error FROM held_keys WHERE stream = 'stuck';
 		SELECT count(*) FROM alerts WHERE alert = 'hold_full'"),

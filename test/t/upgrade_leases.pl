@@ -104,6 +104,13 @@ ask(
 	SELECT finish('evicting', take('evicting', 20)), take('evicting', 18);
 	SELECT trim_stream('evicting', 60);
 
+	-- The same after a change of partitions, which began a run at event 11.
+	SELECT create_stream('changed'), create_consumer('changed', 'c', partitions => 1, on_gap => 'skip');
+	SELECT fill('changed', array_fill(NULL::text, '{30}'));
+	SELECT finish('changed', take('changed', 10)), alter_consumer('changed', 'c', partitions => 2);
+	SELECT finish('changed', take('changed', 8));
+	SELECT trim_stream('changed', 20);
+
 	-- A loss is on record, and no worker has been told of it.
 	SELECT create_stream('untold'), create_consumer('untold', 'c', partitions => 1, on_gap => 'skip'), fill('untold', '{a,b,c}');
 	SELECT trim_stream('untold', 3);
@@ -129,7 +136,7 @@ ask($node, 'CREATE TABLE published AS SELECT stream, last_seq(stream) + 1 AS eve
 my $progress = q{
 	SELECT stream, lag_events, lost_events, held_events, last_error FROM delivery_age JOIN consumers USING (stream, consumer)
 	WHERE stream <> 'in_place' ORDER BY 1};
-my $before = ask($node, $progress);
+my @before = split /\n/, ask($node, $progress);
 my $first_to_do = ask($node, "SELECT min(seq) FROM streams.spread WHERE seq NOT IN (SELECT seq FROM done WHERE stream = 'spread')");
 my $dump = PostgreSQL::Test::Utils::tempdir() . '/dump';
 $node->command_ok([ 'pg_dump', '--format=custom', "--file=$dump", $node->connstr('postgres') ], 'release 1.1.0 makes a dump');
@@ -161,9 +168,9 @@ is(join(' ', map { ask($node, $old_steps, $_) } qw(postgres restored again)), 'f
 for my $database (qw(postgres restored again))
 {
 	my $ask = sub { ask($node, shift, $database) };
-	is($ask->($progress), $before, "$database: lag, loss and holds are as they were");
+	same_inventory([ split /\n/, $ask->($progress) ], \@before, "$database: lag, loss and holds are as they were");
 	$ask->("BEGIN; SELECT drain(stream) FROM consumers WHERE partitions > 0; ROLLBACK");
-	is($ask->($progress), $before, "$database: a rollback changes nothing");
+	same_inventory([ split /\n/, $ask->($progress) ], \@before, "$database: a rollback changes nothing");
 
 	is($ask->("SELECT count(*) FROM claim('holding', 'c')"), 0, "$database: nothing passes a lease or a held key");
 	is($ask->("SELECT take('in_place', 10) > 0; SELECT seq FROM in_hand WHERE stream = 'in_place'"),
@@ -194,5 +201,17 @@ for my $database (qw(postgres restored again))
 		'2 3 3', "$database: attempts go on counting");
 	is($ask->($old_steps), 'f', "$database: no partition is left");
 }
+
+# A dump may bring the consumer first.  Its first partition has done event 2.
+my $restorer = session($node);
+$restorer->query(
+	q{SELECT create_stream('late');
+	INSERT INTO _saved_state VALUES
+		('late', '{"format": 2, "numbering": {"last_seq": 3, "counters": [0, 0, 0, 0, 0, 0, 0, 0, 0], "unused": [], "forks": [], "evictions": [], "drops": []}}'),
+		('late', '{"format": 2, "consumer": {"kind": "consumer", "consumer": "c", "settings": "partitions=2 skip_gaps=1", "position": {"partitions": 2}}}'),
+		('late', '{"format": 2, "consumer": {"kind": "partition", "consumer": "c", "part": 0, "acked_seq": 2, "passed_events": 1}}')});
+is(sqlstate($node, "SELECT claim('late', 'c')"), '55000', 'a claim does not convert a consumer whose events are yet to come');
+$restorer->query("INSERT INTO streams.late (seq, published_at, payload) SELECT i, now(), '1' FROM generate_series(1, 3) i");
+is(ask($node, "SELECT drain('late'); SELECT seq FROM done WHERE stream = 'late' ORDER BY 1"), "1\n3", 'but does once they have');
 
 done_testing();
