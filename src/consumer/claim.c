@@ -67,7 +67,7 @@ has_free_place(Work *work, const Lease *own)
 {
 	Board *board = work->board;
 	const Writer *self = change_own_writer(board);
-	int64 workers = board->busy_leases;
+	int64 workers = board->busy_leases - work->expired_leases;
 	dlist_iter iter;
 
 	if (own != NULL && own->events > 0)
@@ -601,6 +601,8 @@ claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
 	retry_by_first(retry_at, &board->leases, board->now);
 	if ((own = change_own_writer(board)) != NULL)
 		retry_by_first(retry_at, &own->leases, board->now);
+	if (work.expired_leases > 0)
+		*retry_at = Min(*retry_at, work.expired_retry_at);
 	if (!dlist_is_empty(&board->writers))
 		*retry_at = Min(*retry_at, board->now + BUSY_RETRY_USECS);
 	if (board->stuck_letter_bytes > 0)

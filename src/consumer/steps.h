@@ -69,7 +69,9 @@ typedef struct Work
 
 	/* For tend.c. */
 	int chores_left;
-	bool wants_to_write; /* a call that only looks has found a chore */
+	bool wants_to_write;  /* a call that only looks has found a chore */
+	int64 expired_leases; /* that it has left open, and their first retry */
+	TimestampTz expired_retry_at;
 	bool has_no_victim;
 	Line *victim;
 	int64 runner_up_bytes;

@@ -283,25 +283,51 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 		note_need(&work->board->stuck_letter_bytes, 1);
 }
 
-/* Close the leases of a queue that have run out.  Their lines get a chore. */
+/* When the events of a lease that has run out are next to be dealt with. */
+static TimestampTz
+retry_after_expiry(const Consumer *consumer, Lease *lease)
+{
+	const Entry *entry = dlist_head_element(Entry, in_lease, &lease->entries);
+
+	if (lease->events == 1 &&
+		entry->state.retry.attempts + 1 >= consumer->def.max_attempts)
+		return lease->until;
+	return lease->until + backoff_usecs(consumer, entry);
+}
+
+/*
+ * Close the leases of a queue that have run out.  Their lines get a chore.  A
+ * waiter need not wake for one whose events would only move to the hold, and
+ * its worker may yet finish.
+ */
 static void
 expire_leases(Work *work, Queue *queue)
 {
 	Queued *first;
+	Queue seen;
 
+	queue_init(&seen);
 	while ((first = queue_first(queue)) && first->rank <= work->board->now)
 	{
 		Lease *lease = LeaseOfExpiry(first);
-		const Entry *entry =
-			dlist_head_element(Entry, in_lease, &lease->entries);
 
-		work->wants_to_write = true;
-		if (work->mode == WORK_LOOK)
-			return;
 		lease->expired_alone = lease->events == 1;
-		lease->retry_at = lease->until + backoff_usecs(work->consumer, entry);
-		steps_close_lease(work, lease, false);
+		lease->retry_at = retry_after_expiry(work->consumer, lease);
+		if (work->mode != WORK_LOOK)
+		{
+			steps_close_lease(work, lease, false);
+			continue;
+		}
+		work->wants_to_write |= lease->retry_at <= work->board->now;
+		if (work->expired_leases++ == 0 ||
+			lease->retry_at < work->expired_retry_at)
+			work->expired_retry_at = lease->retry_at;
+		queue_put(&seen, first, first->rank, 0);
 	}
+	if (first != NULL && seen.members > 0)
+		work->expired_retry_at = Min(work->expired_retry_at, first->rank);
+	while ((first = queue_first(&seen)) != NULL)
+		queue_put(queue, first, first->rank, 0);
 }
 
 /* A lease stays good past its time, until a claim comes here. */
