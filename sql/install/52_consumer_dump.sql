@@ -30,7 +30,7 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._gap)) i
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
-          SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, letter_bytes, missed, error, redriven,
+          SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, missed, error, redriven,
                  CASE WHEN NOT copied THEN line END AS line, CASE WHEN NOT copied THEN tables END AS tables,
                  copied, published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held)) i
@@ -94,11 +94,11 @@ BEGIN
         first_published_at timestamptz, last_published_at timestamptz, detected_at timestamptz);
     WHEN 'held' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(
-        NULL, consumer, line, seq, tables, verdict, attempts, retry_at, stored_at, letter_bytes, missed, NULL,
+        NULL, consumer, line, seq, tables, verdict, attempts, retry_at, stored_at, missed, NULL,
         published_at, txn, last_in_txn, redriven, copied, error, key, headers, text_payload, bytea_payload)::stream_ring._held)
       FROM jsonb_to_record(item) AS (
         consumer text, line bigint, seq bigint, tables bigint, verdict integer, attempts integer, retry_at timestamptz,
-        stored_at timestamptz, letter_bytes bigint, missed bigint, published_at timestamptz, txn bigint, last_in_txn boolean,
+        stored_at timestamptz, missed bigint, published_at timestamptz, txn bigint, last_in_txn boolean,
         redriven boolean, copied boolean, error text, key text, headers jsonb, text_payload text, bytea_payload bytea);
     WHEN 'letter' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(NULL, i.*)::stream_ring._letter)
@@ -138,7 +138,7 @@ END $$;
 COMMENT ON FUNCTION stream_ring_internal.restore_partition_2 IS 'internal: applies a partition of release 1.1.0';
 
 -- There, letter_bytes was at least 1 for an event that had failed alone, which is
--- now verdict 3; see Verdict in src/board/order.h.  Format 2 has no record of
+-- now verdict 3; see Verdict in src/board/event_order.h.  Format 2 has no record of
 -- letters, so all that were sent until now count as real.
 CREATE FUNCTION stream_ring_internal.restore_consumer_2(relid oid, item jsonb) RETURNS void
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
@@ -149,7 +149,7 @@ BEGIN
     WHEN 'held' THEN
       PERFORM stream_ring_internal.restore_consumer(relid, item || jsonb_build_object(
         'copied', true, 'verdict', CASE WHEN h.letter_bytes > 0 THEN 3 WHEN h.attempts > 0 THEN 2 ELSE 0 END,
-        'letter_bytes', nullif(h.letter_bytes, 1), 'stored_at', least(h.retry_at, now())))
+        'stored_at', least(h.retry_at, now())))
       FROM jsonb_to_record(item) AS h (attempts integer, letter_bytes bigint, retry_at timestamptz);
     ELSE
       PERFORM stream_ring_internal.restore_consumer(relid, item);

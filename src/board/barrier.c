@@ -27,7 +27,7 @@ barrier_review(Board *board)
 void
 barrier_put_off(Board *board, Line *line)
 {
-	bool is_barrier = order_barrier(line_first(line)->tables) != BARRIER_NONE;
+	bool is_barrier = tables_barrier(line_first(line)->tables) != BARRIER_NONE;
 
 	queue_put(is_barrier ? &board->barriers : &board->gated, &line->turn, 0, 0);
 }
@@ -43,12 +43,12 @@ has_earlier(Board *board, Line *line, const Entry *later)
 		return false;
 	if (line->pins > 0 && line->pinned_seq < EntrySeq(later) &&
 		line_is_foreign(line, change_own_writer(board)) &&
-		order_shares_table(line->pinned_tables, later->tables))
+		tables_overlap(line->pinned_tables, later->tables))
 		return true;
 	for (Entry *entry = line_first(line);
 		 entry != NULL && EntrySeq(entry) < EntrySeq(later);
 		 entry = entry_next(entry))
-		if (order_shares_table(entry->tables, later->tables))
+		if (tables_overlap(entry->tables, later->tables))
 			return true;
 	return false;
 }
@@ -61,14 +61,14 @@ may_overtake(Line *line)
 
 	return first != NULL && !line_has_barriers(line) &&
 		   (line_is_held(line) || first->state.copied ||
-			order_barrier(first->tables) == BARRIER_TRAILING);
+			tables_barrier(first->tables) == BARRIER_TRAILING);
 }
 
 /* Must a barrier wait for an earlier event? */
 static bool
 barrier_waits(Board *board, const Entry *barrier)
 {
-	bool lenient = order_barrier(barrier->tables) == BARRIER_LENIENT;
+	bool lenient = tables_barrier(barrier->tables) == BARRIER_LENIENT;
 	dlist_iter iter;
 
 	dlist_foreach(iter, &board->lines)
@@ -110,8 +110,8 @@ barrier_stops(Board *board, Entry *entry)
 {
 	if (entry->tables == 0)
 		return false;
-	if (order_barrier(entry->tables) != BARRIER_NONE)
+	if (tables_barrier(entry->tables) != BARRIER_NONE)
 		return barrier_waits(board, entry);
-	return waits_behind(board, entry, order_barrier_line(entry->tables)) ||
+	return waits_behind(board, entry, line_of_barriers(entry->tables)) ||
 		   waits_behind(board, entry, SHARED_BARRIER_LINE);
 }

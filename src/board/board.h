@@ -6,7 +6,7 @@
 #define SR_BOARD_BOARD_H
 
 #include "board/arena.h"
-#include "board/order.h"
+#include "board/event_order.h"
 #include "lib/pairingheap.h"
 #include "util/runs.h"
 
@@ -168,13 +168,12 @@ typedef struct Rules
 typedef struct Board
 {
 	Arena arena;
-	bool is_loaded;
 	TimestampTz now;
 	Rules rules;
 
 	dlist_head lines;
 	dlist_head idle_lines; /* the oldest first */
-	int idle_count;
+	int64 idle_count;
 	int64 leased_lines;
 
 	Queue ready;	/* lines by their first seq */
@@ -184,7 +183,6 @@ typedef struct Board
 	Queue aside;	/* lines that the current call has passed over */
 	Queue chores;	/* lines by the time of their chore */
 	Queue leases;	/* open leases that have events, by their end */
-	bool barrier_moved;
 
 	/* The least that a stuck line needs; 0 if none needs that. */
 	int64 stuck_hold_bytes;
@@ -216,6 +214,8 @@ typedef struct Board
 
 	int64 indexed_count;
 	int index_pages;
+	bool is_loaded;
+	bool barrier_moved; /* since the gated lines were put off */
 	Indexed **index[MAX_INDEX_PAGES];
 } Board;
 

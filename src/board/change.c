@@ -229,7 +229,7 @@ pin(Writer *writer, Change *change, Line *line, int64 seq, int64 tables)
 		line->writer = NULL;
 	line->pinned_seq = Min(line->pinned_seq, seq);
 	if (tables != line->pinned_tables)
-		line->pinned_tables = order_join_tables(line->pinned_tables, tables);
+		line->pinned_tables = tables_join(line->pinned_tables, tables);
 	writer->has_barrier |= line_has_barriers(line);
 }
 

@@ -260,7 +260,7 @@ comes_alone(const Entry *entry)
 {
 	return entry->state.retry.attempts > 0 ||
 		   retry_is_failing(&entry->state.retry) ||
-		   order_barrier(entry->tables) != BARRIER_NONE;
+		   tables_barrier(entry->tables) != BARRIER_NONE;
 }
 
 /* An event has been taken, as the last of that many of its line. */

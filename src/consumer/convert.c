@@ -101,7 +101,7 @@ convert_partition_of(const char *key, uint32 bytes, int64 seq, int partitions)
 
 	if (key == NULL)
 		return (int) (seq % partitions);
-	utf8 = order_key_in_utf8(key, &bytes);
+	utf8 = key_in_utf8(key, &bytes);
 	crc = crc_of(utf8, bytes);
 	return (int) (crc % (uint32) partitions);
 }
@@ -315,7 +315,7 @@ read_stream(Conversion *c)
 			continue;
 		}
 		if (leased)
-			add_leased(part, seq, order_of_event(&stored->event, seq));
+			add_leased(part, seq, event_order(&stored->event, seq));
 		c->waiting += !leased;
 		add_retry(c, part, stored);
 	}
@@ -344,11 +344,11 @@ add_evicted(Conversion *c, Part *part, Run run, int *budget)
 			seq--;
 			continue;
 		}
-		add_leased(part, seq,
-				   part->old.lease_is_barrier
-					   ? (EventOrder){SHARED_BARRIER_LINE,
-									  order_any_table() | BARRIER_FULL}
-					   : (EventOrder){-seq});
+		add_leased(
+			part, seq,
+			part->old.lease_is_barrier
+				? (EventOrder){SHARED_BARRIER_LINE, tables_any() | BARRIER_FULL}
+				: (EventOrder){-seq});
 		runs_add(&found, seq, seq);
 		(*budget)--;
 	}

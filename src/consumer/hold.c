@@ -47,7 +47,7 @@ hold_describe(const Consumer *consumer, const StoredEvent *stored)
 	const Event *event = &stored->event;
 
 	return (HeldRow){.head = rows_head(consumer),
-					 .order = order_of_event(event, stored->seq),
+					 .order = event_order(event, stored->seq),
 					 .seq = stored->seq,
 					 .published_at = stored->published_at,
 					 .txn = stored->txn,
@@ -199,7 +199,6 @@ hold_erase_line(Consumer *consumer, int64 line)
 		if (held.copied)
 			hold_copy(consumer, &held, &stored.event);
 		held.error = NULL;
-		held.letter_bytes = 0;
 		row_write(&consumer->tables, &held_table, &held);
 		MemoryContextSwitchTo(old);
 	}

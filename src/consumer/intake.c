@@ -48,7 +48,7 @@ skip_through(Board *board, int64 seq)
 static void
 add_event(Board *board, const StoredEvent *stored)
 {
-	EventOrder order = order_of_event(&stored->event, stored->seq);
+	EventOrder order = event_order(&stored->event, stored->seq);
 	Line *line = board_line(board, order.line);
 
 	skip_through(board, stored->seq - 1);

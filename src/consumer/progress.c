@@ -196,7 +196,7 @@ add_held_event(HeldKey *key, const HeldRow *held, bool leased, TimestampTz now)
 	if (key->tables == 0)
 		key->tables = held->order.tables;
 	else if (held->order.tables != 0)
-		key->tables = order_join_tables(key->tables, held->order.tables);
+		key->tables = tables_join(key->tables, held->order.tables);
 }
 
 /* Add a row of the hold.  Returns false for a copy that has expired. */

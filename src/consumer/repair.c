@@ -42,7 +42,7 @@ await_line(Work *work, int64 id)
 static int64
 line_of(const char *key)
 {
-	return order_key_line(key, (uint32) strlen(key));
+	return line_of_key(key, (uint32) strlen(key));
 }
 
 /*
@@ -566,7 +566,7 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 		consumer_attach(&consumer, stream, lfirst(cell));
 		if (consumer.def.partitions > 0 && consumer.row.run != 0)
 		{
-			events += hold_erase_line(&consumer, order_key_line(key, bytes));
+			events += hold_erase_line(&consumer, line_of_key(key, bytes));
 			letter_erase_records(&consumer, key, bytes);
 			erase_errors(&consumer);
 			board_forget(&consumer.def, consumer.row.run);
@@ -580,7 +580,7 @@ consumers_erase_key(Stream *stream, const char *key, int bytes)
 bool
 consumers_hold_match(Stream *stream, const Erasure *erasure)
 {
-	int64 line = order_key_line(erasure->key, erasure->key_bytes);
+	int64 line = line_of_key(erasure->key, erasure->key_bytes);
 	HeldRow held = {.head.stream = stream->relid};
 	Tables tables = {0};
 	bool found = false;

@@ -5,7 +5,7 @@
 #ifndef SR_CONSUMER_ROWS_H
 #define SR_CONSUMER_ROWS_H
 
-#include "board/order.h"
+#include "board/event_order.h"
 #include "consumer/definition.h"
 #include "catalog/table.h"
 #include "stream/state_copy.h"
@@ -129,7 +129,6 @@ typedef struct HeldRow
 	int64 seq;
 	Retry retry;
 	TimestampTz stored_at; /* when retry.at was chosen */
-	int64 letter_bytes;	   /* of its letter, if that is known */
 	const char *error;
 	bool redriven;
 	int64 missed; /* the loss that it comes with, until it is acknowledged */

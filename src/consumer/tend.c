@@ -643,7 +643,7 @@ tend_waiting_barrier(Work *work, Line *line)
 	Entry *first = line_first(line);
 	MemoryContext outer;
 
-	if (order_barrier(first->tables) != BARRIER_TRAILING ||
+	if (tables_barrier(first->tables) != BARRIER_TRAILING ||
 		first->state.copied || work->board->held_bytes == 0)
 		return;
 	work->chores_left = FEW_CHORES;

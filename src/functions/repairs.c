@@ -74,7 +74,7 @@ sr_held(PG_FUNCTION_ARGS)
 
 	begin_call(&call, fcinfo, USE_READ);
 	key = key_argument(fcinfo, 2, &call.stream);
-	line = key ? order_key_line(key, (uint32) strlen(key)) : 0;
+	line = key ? line_of_key(key, (uint32) strlen(key)) : 0;
 	rows_begin(&rows, fcinfo, &call.stream, HELD_COLUMNS, &delivery);
 	copy_take_for_reading(&copy, &call.stream);
 	hold_scan(&scan, &call.consumer, key ? &line : NULL, NULL);

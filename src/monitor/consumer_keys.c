@@ -120,7 +120,7 @@ note_time(TimestampTz *earliest, TimestampTz time)
 static void
 add_obstacle(Look *look, int64 seq, int64 tables, const HeldKey *key)
 {
-	Barrier barrier = order_barrier(tables);
+	Barrier barrier = tables_barrier(tables);
 
 	if (barrier != BARRIER_FULL && barrier != BARRIER_LENIENT)
 		return;
@@ -140,7 +140,7 @@ behind_obstacle(const Look *look, int64 seq, int64 tables)
 	{
 		const Obstacle *obstacle = lfirst(cell);
 
-		if (obstacle->seq < seq && order_shares_table(obstacle->tables, tables))
+		if (obstacle->seq < seq && tables_overlap(obstacle->tables, tables))
 			return obstacle->key;
 	}
 	return NULL;
@@ -151,7 +151,7 @@ static const HeldKey *
 held_by_table(Look *look, int64 seq, int64 tables)
 {
 	const HeldKey *key = behind_obstacle(look, seq, tables);
-	Barrier barrier = order_barrier(tables);
+	Barrier barrier = tables_barrier(tables);
 	ListCell *cell;
 
 	if (key != NULL || barrier == BARRIER_NONE || barrier == BARRIER_LENIENT)
@@ -160,7 +160,7 @@ held_by_table(Look *look, int64 seq, int64 tables)
 	{
 		key = lfirst(cell);
 		if (key->tables != 0 && key->seq < seq &&
-			order_shares_table(key->tables, tables))
+			tables_overlap(key->tables, tables))
 		{
 			add_obstacle(look, seq, tables, key);
 			return key;
@@ -196,7 +196,7 @@ note_event(Look *look, const StoredEvent *stored)
 {
 	TimestampTz now = look->copy->now;
 	TimestampTz at = Min(stored->published_at, now);
-	EventOrder order = order_of_event(&stored->event, stored->seq);
+	EventOrder order = event_order(&stored->event, stored->seq);
 	const HeldKey *own = find_key(look->progress, order.line);
 	const HeldKey *key = own;
 	Waits *waits = look->waits;

@@ -566,7 +566,7 @@ accept_copy(const Consumer *consumer, HeldRow *saved)
 	if (event->headers != NULL)
 		headers_from_dump(consumer->stream->name, saved->headers, event);
 	pending_check_limits(consumer->stream, event);
-	saved->order = order_of_event(event, saved->seq);
+	saved->order = event_order(event, saved->seq);
 	hold_copy(consumer, saved, event);
 }
 
@@ -579,7 +579,7 @@ accept_reference(const Consumer *consumer, HeldRow *saved)
 
 	pending_check_limits(consumer->stream, &event);
 	if (saved->key != NULL)
-		saved->order.line = order_key_line(event.key, event.key_bytes);
+		saved->order.line = line_of_key(event.key, event.key_bytes);
 	if (saved->headers != (Datum) 0 || saved->text != (Datum) 0 ||
 		saved->binary != (Datum) 0 ||
 		!order_is_possible(saved->order, saved->seq) ||

@@ -69,7 +69,6 @@ CREATE TABLE _held (
   attempts integer NOT NULL,
   retry_at timestamptz NOT NULL,
   stored_at timestamptz NOT NULL,
-  letter_bytes bigint NOT NULL,
   missed bigint NOT NULL,
   bytes bigint NOT NULL,
   published_at timestamptz NOT NULL,

@@ -1,5 +1,5 @@
 /*
- * order.c
+ * event_order.c
  *	  What an event must wait for.
  *
  * Keys and tables are known by hashes.  Two keys with the same hash share a
@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "board/order.h"
+#include "board/event_order.h"
 #include "catalog/pg_conversion.h"
 #include "catalog/pg_namespace.h"
 #include "common/hashfn.h"
@@ -27,7 +27,7 @@
  * must stay right through a restore into another encoding.
  */
 const char *
-order_key_in_utf8(const char *key, uint32 *bytes)
+key_in_utf8(const char *key, uint32 *bytes)
 {
 	int encoding = GetDatabaseEncoding();
 	uint32 same = encoding == PG_UTF8 ? *bytes : 0;
@@ -57,9 +57,9 @@ order_key_in_utf8(const char *key, uint32 *bytes)
 
 /* The line of a key.  It is positive and odd, which no other line is. */
 int64
-order_key_line(const char *key, uint32 bytes)
+line_of_key(const char *key, uint32 bytes)
 {
-	const char *utf8 = order_key_in_utf8(key, &bytes);
+	const char *utf8 = key_in_utf8(key, &bytes);
 	uint64 hash =
 		hash_bytes_extended((const unsigned char *) utf8, (int) bytes, 0);
 
@@ -72,7 +72,7 @@ order_key_line(const char *key, uint32 bytes)
 static int64
 hash_name(const char *name, uint32 bytes)
 {
-	return 1 + order_key_line(name, bytes) / 2 % (ANY_NAME - 1);
+	return 1 + line_of_key(name, bytes) / 2 % (ANY_NAME - 1);
 }
 
 /* How a captured event keeps its place among those of its table. */
@@ -97,7 +97,7 @@ tables_of(const Event *event)
 	int64 tables;
 
 	if (event->op == OP_UNKNOWN)
-		return order_any_table() | BARRIER_FULL;
+		return tables_any() | BARRIER_FULL;
 	name = origin_table(event, &bytes);
 	tables = hash_name(name, bytes) << NAME_SHIFT | barrier_of(event);
 	if (event->op == OP_ALTER && (name = origin_old_table(event, &bytes)))
@@ -107,21 +107,21 @@ tables_of(const Event *event)
 
 /* Where an event stands among the others. */
 EventOrder
-order_of_event(const Event *event, int64 seq)
+event_order(const Event *event, int64 seq)
 {
 	EventOrder order = {-seq, event->op == OP_PUBLISHED ? 0 : tables_of(event)};
-	Barrier barrier = order_barrier(order.tables);
+	Barrier barrier = tables_barrier(order.tables);
 
 	if (event->key != NULL)
-		order.line = order_key_line(event->key, event->key_bytes);
+		order.line = line_of_key(event->key, event->key_bytes);
 	else if (barrier == BARRIER_FULL || barrier == BARRIER_LENIENT)
-		order.line = order_barrier_line(order.tables);
+		order.line = line_of_barriers(order.tables);
 	return order;
 }
 
 /* The line of the barriers that name the same tables.  It is even. */
 int64
-order_barrier_line(int64 tables)
+line_of_barriers(int64 tables)
 {
 	if (OldName(tables) != 0 || Name(tables) == ANY_NAME)
 		return SHARED_BARRIER_LINE;
@@ -139,23 +139,23 @@ names(int64 tables, int64 name)
 
 /* Do two events concern one table? */
 bool
-order_shares_table(int64 tables, int64 others)
+tables_overlap(int64 tables, int64 others)
 {
 	return names(tables, Name(others)) || names(tables, OldName(others));
 }
 
 /* A value that shares a table with whatever either of these does. */
 int64
-order_join_tables(int64 tables, int64 others)
+tables_join(int64 tables, int64 others)
 {
 	if (tables == 0 || others == 0 || (tables ^ others) >> NAME_SHIFT == 0)
 		return Max(tables, others);
-	return order_any_table();
+	return tables_any();
 }
 
 /* A value that shares a table with every captured event. */
 int64
-order_any_table(void)
+tables_any(void)
 {
 	return ANY_NAME << NAME_SHIFT;
 }

@@ -1,9 +1,9 @@
 /*
- * order.h
+ * event_order.h
  *	  What an event must wait for, and what has become of its attempts.
  */
-#ifndef SR_BOARD_ORDER_H
-#define SR_BOARD_ORDER_H
+#ifndef SR_BOARD_EVENT_ORDER_H
+#define SR_BOARD_EVENT_ORDER_H
 
 #include "datatype/timestamp.h"
 #include "format/event.h"
@@ -55,16 +55,16 @@ typedef struct Retry
 /* The line of the barriers that concern more than one table's name. */
 #define SHARED_BARRIER_LINE 2
 
-extern int64 order_key_line(const char *key, uint32 bytes);
-extern const char *order_key_in_utf8(const char *key, uint32 *bytes);
-extern EventOrder order_of_event(const Event *event, int64 seq);
-extern int64 order_barrier_line(int64 tables);
-extern bool order_shares_table(int64 tables, int64 others);
-extern int64 order_join_tables(int64 tables, int64 others);
-extern int64 order_any_table(void);
+extern int64 line_of_key(const char *key, uint32 bytes);
+extern const char *key_in_utf8(const char *key, uint32 *bytes);
+extern EventOrder event_order(const Event *event, int64 seq);
+extern int64 line_of_barriers(int64 tables);
+extern bool tables_overlap(int64 tables, int64 others);
+extern int64 tables_join(int64 tables, int64 others);
+extern int64 tables_any(void);
 
 static inline Barrier
-order_barrier(int64 tables)
+tables_barrier(int64 tables)
 {
 	return (Barrier) (tables & 3);
 }
