@@ -6,8 +6,8 @@
  * takes the oldest events of its share of the ready lines.  It never waits for
  * another worker's transaction, but passes over the lines that one has pinned.
  *
- * Chores pin lines too.  So a claim whose transaction may stay open does only
- * those that stand between it and an event.
+ * Chores pin lines too, and the transaction may stay open for long.  So a claim
+ * does only those that stand between it and an event; see chores.c.
  */
 #include "postgres.h"
 
@@ -67,7 +67,7 @@ has_free_place(Work *work, const Lease *own)
 {
 	Board *board = work->board;
 	const Writer *self = change_own_writer(board);
-	int64 workers = board->busy_leases;
+	int64 workers = board->busy_leases - work->expired_leases;
 	dlist_iter iter;
 
 	if (own != NULL && own->events > 0)
@@ -260,7 +260,7 @@ comes_alone(const Entry *entry)
 {
 	return entry->state.retry.attempts > 0 ||
 		   retry_is_failing(&entry->state.retry) ||
-		   order_barrier(entry->tables) != BARRIER_NONE;
+		   tables_barrier(entry->tables) != BARRIER_NONE;
 }
 
 /* An event has been taken, as the last of that many of its line. */
@@ -379,8 +379,7 @@ take_events(Claim *claim)
 			break;
 
 		/* Each leased event takes far more of the board than one that waits. */
-		if (list_length(claim->events) % 1024 == 1023 &&
-			!arena_may_grow(&board->arena))
+		if (list_length(claim->events) % 1024 == 1023 && !board_may_grow(board))
 			break;
 	}
 }
@@ -430,8 +429,6 @@ find_events(Claim *claim)
 		CHECK_FOR_INTERRUPTS();
 		if (has_place)
 			look_ahead(claim);
-		if (!has_tended && !claim->request->stays_open)
-			tend_chores(work, FEW_CHORES);
 		settle_loss(work, false);
 		tail = work->copy.state.hot.tail.seq;
 		barrier_review(board);
@@ -604,6 +601,8 @@ claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
 	retry_by_first(retry_at, &board->leases, board->now);
 	if ((own = change_own_writer(board)) != NULL)
 		retry_by_first(retry_at, &own->leases, board->now);
+	if (work.expired_leases > 0)
+		*retry_at = Min(*retry_at, work.expired_retry_at);
 	if (!dlist_is_empty(&board->writers))
 		*retry_at = Min(*retry_at, board->now + BUSY_RETRY_USECS);
 	if (board->stuck_letter_bytes > 0)

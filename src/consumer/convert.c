@@ -101,7 +101,7 @@ convert_partition_of(const char *key, uint32 bytes, int64 seq, int partitions)
 
 	if (key == NULL)
 		return (int) (seq % partitions);
-	utf8 = order_key_in_utf8(key, &bytes);
+	utf8 = key_in_utf8(key, &bytes);
 	crc = crc_of(utf8, bytes);
 	return (int) (crc % (uint32) partitions);
 }
@@ -166,6 +166,8 @@ read_old_steps(Conversion *c, List *old_steps)
 	ListCell *cell;
 
 	c->partitions = 1;
+	for (int i = 0; i < MAX_OLD_PARTITIONS; i++)
+		c->parts[i].old.counted_seq = c->consumer->row.acked_seq;
 	foreach(cell, old_steps)
 	{
 		const StepRow *step = lfirst(cell);
@@ -313,7 +315,7 @@ read_stream(Conversion *c)
 			continue;
 		}
 		if (leased)
-			add_leased(part, seq, order_of_event(&stored->event, seq));
+			add_leased(part, seq, event_order(&stored->event, seq));
 		c->waiting += !leased;
 		add_retry(c, part, stored);
 	}
@@ -342,11 +344,11 @@ add_evicted(Conversion *c, Part *part, Run run, int *budget)
 			seq--;
 			continue;
 		}
-		add_leased(part, seq,
-				   part->old.lease_is_barrier
-					   ? (EventOrder){SHARED_BARRIER_LINE,
-									  order_any_table() | BARRIER_FULL}
-					   : (EventOrder){-seq});
+		add_leased(
+			part, seq,
+			part->old.lease_is_barrier
+				? (EventOrder){SHARED_BARRIER_LINE, tables_any() | BARRIER_FULL}
+				: (EventOrder){-seq});
 		runs_add(&found, seq, seq);
 		(*budget)--;
 	}
@@ -379,7 +381,7 @@ complete_leases(Conversion *c)
 static int64
 count_lost(const Conversion *c, int64 *lost_through)
 {
-	int64 counted_seq = c->consumer->row.acked_seq;
+	int64 counted_seq = 0;
 	int64 counted_events = 0;
 	int64 accounted = c->waiting;
 

@@ -69,7 +69,9 @@ typedef struct Work
 
 	/* For tend.c. */
 	int chores_left;
-	bool wants_to_write; /* a call that only looks has found a chore */
+	bool wants_to_write;  /* a call that only looks has found a chore */
+	int64 expired_leases; /* that it has left open, and their first retry */
+	TimestampTz expired_retry_at;
 	bool has_no_victim;
 	Line *victim;
 	int64 runner_up_bytes;
@@ -84,6 +86,7 @@ extern void steps_set_entry(Work *work, Entry *entry, EntryState state);
 extern void steps_close_lease(Work *work, Lease *lease, bool own);
 extern void steps_add_untold(Work *work, int64 events);
 extern void steps_write(Work *work);
+extern bool steps_fold_is_due(Board *board);
 extern void steps_fold_if_due(Work *work);
 
 #endif

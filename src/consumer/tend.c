@@ -283,25 +283,51 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 		note_need(&work->board->stuck_letter_bytes, 1);
 }
 
-/* Close the leases of a queue that have run out.  Their lines get a chore. */
+/* When the events of a lease that has run out are next to be dealt with. */
+static TimestampTz
+retry_after_expiry(const Consumer *consumer, Lease *lease)
+{
+	const Entry *entry = dlist_head_element(Entry, in_lease, &lease->entries);
+
+	if (lease->events == 1 &&
+		entry->state.retry.attempts + 1 >= consumer->def.max_attempts)
+		return lease->until;
+	return lease->until + backoff_usecs(consumer, entry);
+}
+
+/*
+ * Close the leases of a queue that have run out.  Their lines get a chore.  A
+ * waiter need not wake for one whose events would only move to the hold, and
+ * its worker may yet finish.
+ */
 static void
 expire_leases(Work *work, Queue *queue)
 {
 	Queued *first;
+	Queue seen;
 
+	queue_init(&seen);
 	while ((first = queue_first(queue)) && first->rank <= work->board->now)
 	{
 		Lease *lease = LeaseOfExpiry(first);
-		const Entry *entry =
-			dlist_head_element(Entry, in_lease, &lease->entries);
 
-		work->wants_to_write = true;
-		if (work->mode == WORK_LOOK)
-			return;
 		lease->expired_alone = lease->events == 1;
-		lease->retry_at = lease->until + backoff_usecs(work->consumer, entry);
-		steps_close_lease(work, lease, false);
+		lease->retry_at = retry_after_expiry(work->consumer, lease);
+		if (work->mode != WORK_LOOK)
+		{
+			steps_close_lease(work, lease, false);
+			continue;
+		}
+		work->wants_to_write |= lease->retry_at <= work->board->now;
+		if (work->expired_leases++ == 0 ||
+			lease->retry_at < work->expired_retry_at)
+			work->expired_retry_at = lease->retry_at;
+		queue_put(&seen, first, first->rank, 0);
 	}
+	if (first != NULL && seen.members > 0)
+		work->expired_retry_at = Min(work->expired_retry_at, first->rank);
+	while ((first = queue_first(&seen)) != NULL)
+		queue_put(queue, first, first->rank, 0);
 }
 
 /* A lease stays good past its time, until a claim comes here. */
@@ -333,7 +359,7 @@ fail_expired(Work *work, Line *line)
 			continue;
 		tend_fail(work, entry,
 				  lease->expired_alone ? VERDICT_FAILED : VERDICT_SUSPECT,
-				  lease->until, delay, "lease expired");
+				  Min(lease->until, work->board->now), delay, "lease expired");
 		delay = 0;
 	}
 }
@@ -400,6 +426,7 @@ tend_expire_copies(Work *work, Line *line)
 
 	if (line->expires_at > board->now)
 		return;
+	line->skipped_leased = false;
 	for (Entry *entry = line->held_bytes > 0 ? line_first(line) : NULL; entry;
 		 entry = next)
 	{
@@ -410,6 +437,8 @@ tend_expire_copies(Work *work, Line *line)
 		Loss loss;
 
 		next = entry_next(entry);
+		line->skipped_leased |=
+			entry->state.copied && entry->state.lease != NULL;
 		if (!entry->state.copied || entry->state.lease != NULL)
 			continue;
 		outer = begin_scratch();
@@ -432,6 +461,7 @@ tend_expire_copies(Work *work, Line *line)
 	}
 	report_key_loss(work, line, &lost);
 	line->expires_at = earliest;
+	line->skipped_pinned = line->pins > 0;
 	line_place(board, line);
 }
 
@@ -613,7 +643,7 @@ tend_waiting_barrier(Work *work, Line *line)
 	Entry *first = line_first(line);
 	MemoryContext outer;
 
-	if (order_barrier(first->tables) != BARRIER_TRAILING ||
+	if (tables_barrier(first->tables) != BARRIER_TRAILING ||
 		first->state.copied || work->board->held_bytes == 0)
 		return;
 	work->chores_left = FEW_CHORES;
@@ -766,7 +796,7 @@ prune_line(Work *work, Line *line, int64 tail, Runs *kept)
 			lose_evicted(work, entry, &lost);
 		else
 		{
-			runs_add(kept, EntrySeq(entry), entry->last_seq);
+			entry_add_members(entry, kept);
 			board->lowest_waiting = Min(board->lowest_waiting, EntrySeq(entry));
 		}
 	}
@@ -808,22 +838,6 @@ tend_prune(Work *work)
 	prune(work, work->copy.state.hot.tail.seq);
 }
 
-/* Is there a step that records a gap, and has yet to commit? */
-static bool
-is_skipping_gap(const Ledger *ledger)
-{
-	ListCell *cell;
-
-	foreach(cell, ledger->in_flight)
-		if (ledger_step_skips_gap(lfirst(cell)))
-			return true;
-	foreach(cell, ledger->slots)
-		if (((StepRow *) lfirst(cell))->head.mine &&
-			ledger_step_skips_gap(lfirst(cell)))
-			return true;
-	return false;
-}
-
 /* Write a step for a loss, and for nothing else; see ledger_step_skips_gap. */
 static void
 record_loss(Work *work, const Shortfall *loss)
@@ -836,6 +850,7 @@ record_loss(Work *work, const Shortfall *loss)
 	draft->tally.lost_events = loss->range.count;
 	draft->losses = loss->parts;
 	steps_add_untold(work, loss->range.count);
+	change_skip_gap(work->board);
 	steps_write(work);
 }
 
@@ -859,7 +874,8 @@ tend_find_loss(Work *work, bool with_gap, bool to_record)
 	{
 		Runs kept = prune(work, pruned_before = *tail);
 
-		if (!board->may_have_loss && !with_gap)
+		if (!board->may_have_loss && !with_gap &&
+			(excuses.losses_in_flight || !change_gap_is_in_flight(board)))
 			return (Range){0};
 		if (work->mode != WORK_LOOK)
 			steps_write(work);
@@ -876,7 +892,7 @@ tend_find_loss(Work *work, bool with_gap, bool to_record)
 
 	if (loss.range.count > 0 && !to_record)
 		return loss.range;
-	board->may_have_loss = loss.range.count > 0 || is_skipping_gap(&ledger);
+	board->may_have_loss = false;
 	if (loss.range.count > 0)
 		record_loss(work, &loss);
 	for (int i = 0; loss.range.count == 0 && i < loss.holes.count; i++)

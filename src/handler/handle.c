@@ -36,9 +36,9 @@
 
 /*
  * Of events in one call.  They are copied several times on their way through
- * unnest, which is quick while they fit the CPU's cache and work_mem.
+ * unnest, which is quick while they fit the default work_mem.
  */
-#define CALL_BYTES (512 * 1024L)
+#define CALL_BYTES (2560 * 1024L)
 
 /* While the function runs, no other transaction can end its lease. */
 #define LEASE_USECS USECS_PER_SEC
@@ -191,10 +191,8 @@ claim_portion(Consumer *consumer)
 						 .emit = take_event};
 
 	call_begin_events(&handling.events, consumer->stream, handling_context);
-	claim_events(
-		consumer,
-		&(ClaimRequest){LEASE_USECS, .worker = "handler", .stays_open = true},
-		&handling.grant, &delivery);
+	claim_events(consumer, &(ClaimRequest){LEASE_USECS, .worker = "handler"},
+				 &handling.grant, &delivery);
 }
 
 /* There is nothing to claim.  Find out when time alone may change that. */
