@@ -42,7 +42,8 @@ typedef enum Verdict
 	VERDICT_SUSPECT, /* it or its key has failed, perhaps by another's fault */
 	VERDICT_FAILED,	 /* it has failed alone, so it can run out of attempts */
 	VERDICT_FINAL,	 /* its worker has given it up */
-	VERDICT_LOST
+	VERDICT_LOST,
+	VERDICT_EXPIRED /* as VERDICT_SUSPECT, and its worker may have died */
 } Verdict;
 
 typedef struct Retry
@@ -73,7 +74,7 @@ tables_barrier(int64 tables)
 static inline bool
 retry_is_failing(const Retry *retry)
 {
-	return retry->verdict >= VERDICT_SUSPECT && retry->verdict <= VERDICT_FINAL;
+	return retry->verdict >= VERDICT_SUSPECT && retry->verdict != VERDICT_LOST;
 }
 
 /* Is the event never to be tried again, unless someone asks for that? */
@@ -83,6 +84,18 @@ retry_is_exhausted(const Retry *retry, int64 max_attempts)
 	return retry->verdict == VERDICT_FINAL ||
 		   (retry->verdict == VERDICT_FAILED &&
 			retry->attempts >= max_attempts);
+}
+
+/*
+ * Is the event's next attempt its last, after a lease has run out on it and on
+ * others?  A worker that always has many events would never have it alone.  So
+ * a lease takes one such event at a time, which gets the blame if it runs out.
+ */
+static inline bool
+retry_is_on_trial(const Retry *retry, int64 max_attempts)
+{
+	return retry->verdict == VERDICT_EXPIRED &&
+		   retry->attempts + 1 >= max_attempts;
 }
 
 #endif

@@ -57,7 +57,8 @@ typedef struct Claim
 	Queue taken;
 	List *events; /* of Claimed */
 	int64 bytes;
-	bool is_over; /* it is to take nothing more */
+	bool has_trial; /* its lease is known to have an event that is on trial */
+	bool is_over;	/* it is to take nothing more */
 	Work work;
 } Claim;
 
@@ -70,7 +71,7 @@ has_free_place(Work *work, const Lease *own)
 	int64 workers = board->busy_leases - work->expired_leases;
 	dlist_iter iter;
 
-	if (own != NULL && own->events > 0)
+	if (own != NULL && own->expiry.queue != NULL)
 		return true;
 
 	/* A worker whose acknowledgement has yet to commit is still at work. */
@@ -324,6 +325,27 @@ is_available(Work *work, Line *line, bool has_taken)
 	return false;
 }
 
+/* Is an event on trial, while the claim's lease has one that is? */
+static bool
+awaits_its_trial(Claim *claim, const Entry *entry)
+{
+	int64 max_attempts = claim->work.consumer->def.max_attempts;
+	dlist_iter iter;
+
+	if (claim->lease == NULL ||
+		!retry_is_on_trial(&entry->state.retry, max_attempts))
+		return false;
+	dlist_reverse_foreach(iter, &claim->lease->entries)
+	{
+		if (claim->has_trial)
+			break;
+		claim->has_trial = retry_is_on_trial(
+			&dlist_container(Entry, in_lease, iter.cur)->state.retry,
+			max_attempts);
+	}
+	return claim->has_trial;
+}
+
 /* Try to take the first event of a ready line.  Returns whether it did. */
 static bool
 take_line(Claim *claim, Line *line)
@@ -335,6 +357,9 @@ take_line(Claim *claim, Line *line)
 	if (claim->events != NIL && claim->request->lease == NULL &&
 		(comes_alone(entry) || line->leased > 0))
 		claim->is_over = true;
+
+	else if (line->leased == 0 && awaits_its_trial(claim, entry))
+		queue_put(&work->board->aside, &line->turn, 0, 0);
 
 	/* A chore can give up the events of another line, which may be taken. */
 	else if (claim->events != NIL && needs_chore(work->board, line))
@@ -545,7 +570,7 @@ has_much_to_skip(Work *work)
 
 /* Would a claim return events or an error, or have a chore to do? */
 static bool
-has_work(Work *work)
+has_work(Work *work, int64 lease)
 {
 	Board *board = work->board;
 	bool skip_gaps = work->consumer->def.skip_gaps;
@@ -553,7 +578,8 @@ has_work(Work *work)
 	tend_expire_leases(work);
 	if (tend_find_loss(work, false, false).count > 0 && !skip_gaps)
 		return true;
-	while (!work->wants_to_write && has_free_place(work, NULL))
+	while (!work->wants_to_write &&
+		   has_free_place(work, board_find_lease(board, lease)))
 	{
 		Lag lag;
 
@@ -582,9 +608,12 @@ retry_by_first(TimestampTz *retry_at, Queue *queue, TimestampTz now)
 		*retry_at = Min(*retry_at, first->rank);
 }
 
-/* Is a claim worth making?  If not, lower *retry_at to when that may change. */
+/*
+ * Is a claim worth making, which adds to that lease unless it is 0?  If not,
+ * lower *retry_at to when that may change.
+ */
 bool
-claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
+claim_is_possible(Consumer *consumer, int64 lease, TimestampTz *retry_at)
 {
 	Work work;
 	Board *board;
@@ -595,7 +624,7 @@ claim_is_possible(Consumer *consumer, TimestampTz *retry_at)
 		return false;
 	work_begin(&work, consumer, WORK_LOOK);
 	board = work.board;
-	possible = change_monopolist(board) == NULL && has_work(&work);
+	possible = change_monopolist(board) == NULL && has_work(&work, lease);
 	retry_by_first(retry_at, &board->delayed, board->now);
 	retry_by_first(retry_at, &board->chores, board->now);
 	retry_by_first(retry_at, &board->leases, board->now);

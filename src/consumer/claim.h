@@ -17,7 +17,8 @@ typedef struct ClaimRequest
 
 extern void claim_events(Consumer *consumer, const ClaimRequest *request,
 						 Grant *grant, Delivery *delivery);
-extern bool claim_is_possible(Consumer *consumer, TimestampTz *retry_at);
+extern bool claim_is_possible(Consumer *consumer, int64 lease,
+							  TimestampTz *retry_at);
 extern bool claim_find_ready(Work *work);
 
 #endif

@@ -358,7 +358,11 @@ fail_expired(Work *work, Line *line)
 		if (entry->state.lease == NULL)
 			continue;
 		tend_fail(work, entry,
-				  lease->expired_alone ? VERDICT_FAILED : VERDICT_SUSPECT,
+				  lease->expired_alone ||
+						  retry_is_on_trial(&entry->state.retry,
+											work->consumer->def.max_attempts)
+					  ? VERDICT_FAILED
+					  : VERDICT_EXPIRED,
 				  Min(lease->until, work->board->now), delay, "lease expired");
 		delay = 0;
 	}

@@ -49,7 +49,7 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		consumer_open(&consumer, &stream, watch->consumer, USE_WATCH, false);
 		watch->shared = consumer.def.partitions > 0;
 		if (watch->shared)
-			ready = claim_is_possible(&consumer, retry_at);
+			ready = claim_is_possible(&consumer, watch->lease, retry_at);
 		else if (consumer.def.filter != NULL)
 			ready =
 				!consumer.def.paused &&
@@ -102,6 +102,8 @@ await_turn(const Watch *watch, TimestampTz deadline)
 {
 	uint64 queue = (uint64) MyDatabaseId << 32 | GetUserId();
 
+	/* There may be work for one lease when there is none for another. */
+	queue ^= (uint64) watch->lease;
 	queue = hash_bytes_extended((const unsigned char *) watch->stream,
 								(int) strlen(watch->stream), queue);
 	wake_join_queue(hash_bytes_extended((const unsigned char *) watch->consumer,

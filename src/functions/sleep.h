@@ -11,6 +11,7 @@ typedef struct Watch
 {
 	const char *stream;
 	const char *consumer; /* NULL: start is the position */
+	int64 lease;		  /* that the waiter would add to, or 0 */
 	ReadStart start;
 	Filter *filter;	  /* may be NULL; the same for every watch of a wait */
 	bool gap_is_news; /* a read from start would raise SR001 */

@@ -204,7 +204,7 @@ note_next_retry(void)
 	TimestampTz retry_at = DT_NOEND;
 
 	open_consumer(&stream, &consumer, USE_WATCH);
-	if (claim_is_possible(&consumer, &retry_at))
+	if (claim_is_possible(&consumer, 0, &retry_at))
 		handling.outcome->again_ms = MIN_AGAIN_MS;
 	else if (retry_at != DT_NOEND)
 		handling.outcome->again_ms =

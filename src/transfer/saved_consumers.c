@@ -594,7 +594,7 @@ restore_held(Consumer *consumer, HeldRow *saved)
 {
 	if (consumer->def.partitions == 0)
 		report_malformed(consumer, "held event");
-	if (saved->retry.verdict > VERDICT_LOST)
+	if (saved->retry.verdict > VERDICT_EXPIRED)
 		report_malformed(consumer, "verdict");
 	if (saved->copied)
 		accept_copy(consumer, saved);

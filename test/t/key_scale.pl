@@ -81,6 +81,24 @@ $second->query("CALL turns('open', 300)");
 cmp_ok($second->query("SELECT count(*) FROM _step WHERE stream = 'streams.open'::regclass"), '<', 150, 'an open transaction does not keep steps from being folded');
 $main->query('COMMIT');
 
+# A worker with one lease dies whenever that has the poison.
+$main->query(
+	q{SELECT create_stream('deadly'), create_stream('deadly_letters'),
+		create_consumer('deadly', 'w', partitions => 1, max_attempts => 3, backoff_seconds => 0, dead_letter => 'deadly_letters');
+	SELECT publish_batch('deadly', '[0, 0, 0]', '{first,poison,last}')});
+for my $life (1 .. 6)
+{
+	my $own = $main->query("SELECT min(lease) FROM claim('deadly', 'w', 1, 3600)") or last;
+	is($main->query("SELECT wait_for('deadly', 'w', 0), wait_for('deadly', 'w', 0, $own)"), 'f|t', 'only a waiter with the lease has work')
+	  if $life == 1;
+	$main->query("SELECT count(*) FROM claim('deadly', 'w', 10, 3600, $own)");
+	$main->query(
+		"SELECT CASE WHEN bool_or(key = 'poison') THEN extend_lease('deadly', 'w', $own, 0.001) ELSE ack_lease('deadly', 'w', $own) END
+		FROM leased('deadly', 'w', $own); SELECT pg_sleep(0.002)");
+}
+is($main->query("SELECT key, (SELECT lag_events FROM delivery_age WHERE stream = 'deadly') FROM read('deadly_letters')"),
+	'poison|0', 'it alone becomes a dead letter');
+
 # The pages of the hold that are read to drain it, while a snapshot keeps every dead row.
 sub pages_to_drain
 {
