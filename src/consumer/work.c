@@ -21,10 +21,14 @@
 #include "stream/ack_horizon.h"
 #include "util/compat.h"
 #include "util/fault.h"
+#include "util/pause.h"
 #include "util/seq_set.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+
+#define LOCK_TRIES 50
+#define LOCK_RETRY_USECS 50
 
 static List *leftovers; /* in TopTransactionContext */
 
@@ -349,6 +353,23 @@ open_board(Work *work)
 	change_limit_own(work->board);
 }
 
+/*
+ * The server hands a lock to the next in its queue, who is asleep, and nobody
+ * can use it until that one runs.  A board is wanted so often that a queue, once
+ * formed, would last.  So a call first tries a few times without queueing.
+ */
+static bool
+lock_board(const Definition *def, bool wait)
+{
+	for (int tries = 0; wait && tries < LOCK_TRIES; tries++)
+	{
+		if (definition_lock(def, LOCK_BOARD, ExclusiveLock, false))
+			return true;
+		pause_usecs(LOCK_RETRY_USECS);
+	}
+	return definition_lock(def, LOCK_BOARD, ExclusiveLock, wait);
+}
+
 /* Let go of the board. */
 static void
 close_board(Work *work)
@@ -380,7 +401,7 @@ work_begin(Work *work, Consumer *consumer, WorkMode mode)
 	draft->granted.events = palloc(sizeof(StepEvent));
 	draft->passed = (Runs){palloc(sizeof(Run)), .space = 1};
 
-	if (!definition_lock(def, LOCK_BOARD, ExclusiveLock, mode != WORK_UPKEEP))
+	if (!lock_board(def, mode != WORK_UPKEEP))
 		return false;
 	open_board(work);
 	if (!work->needs_conversion || mode == WORK_LOOK)
