@@ -91,6 +91,14 @@ groups:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has keys that keep failing.
           action: Mend the error in stream_ring.held_keys, then run stream_ring.retry_now.
 
+      - alert: StreamTableBlocked
+        expr: sql_stream_ring_alert{alert="blocked"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has a table whose events all wait for one held key.
+          action: Find the key in stream_ring.alerts, and get it going with stream_ring.retry_now.
+
       - alert: StreamConsumerPaused
         expr: sql_stream_ring_alert{alert="paused"}
         for: 15m
@@ -119,7 +127,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Consumer {{ $labels.consumer }} of stream {{ $labels.stream }} has dead letters that nobody reads.
-          action: Mend their error and run stream_ring.redrive, or give their stream a consumer.
+          action: Mend their error and run stream_ring.redrive (for a mirror, stream_ring.backfill), or give their stream a consumer.
 
       - alert: StreamNearlyFull
         expr: sql_stream_ring_alert{alert="nearly_full"}

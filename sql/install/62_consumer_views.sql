@@ -14,8 +14,9 @@ RETURNS TABLE (
   silent_lease bigint, silent_since timestamptz, extended_at timestamptz,
   -- See Waits in consumer_keys.h.  Keys are null unless the caller may read the stream.
   ready_age interval, held_age interval, awake_events bigint, awake_age interval, awake_key text,
-  failing_keys bigint, failing_key text, failing_since timestamptz, parked_keys bigint, parked_key text,
+  failing_keys bigint, failing_key text, failing_since timestamptz, failing_events bigint, parked_keys bigint, parked_key text,
   lost_keys bigint, lost_key text, overflow_since timestamptz, overflow_key text,
+  blocked_seq bigint, blocked_op text, blocked_since timestamptz, blocked_by text, blocked_key text, snoozed_key text,
   last_error text, held_events bigint, held_bytes bigint, dead_letters bigint, gap_seq bigint,
   share_needed double precision, leased_events bigint, step_bytes bigint)
 AS 'MODULE_PATHNAME', 'sr_consumer_status' LANGUAGE C STRICT ROWS 2;

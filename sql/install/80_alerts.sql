@@ -26,6 +26,11 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN round(extract(epoch FROM span), 1);
 COMMENT ON FUNCTION stream_ring_internal.seconds IS 'internal: an interval in seconds, for messages';
 
+CREATE FUNCTION stream_ring_internal.counted(number numeric, one text, many text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN number::text || ' ' || CASE number WHEN 1 THEN one ELSE many END;
+COMMENT ON FUNCTION stream_ring_internal.counted IS 'internal: a number with its singular or plural, for messages';
+
 -- The server log has other readers than the stream, and no retention or erase
 -- reaches it.  So a key is only ever the last sentence of an alert's detail,
 -- which log_alerts leaves out.
@@ -39,7 +44,8 @@ CREATE FUNCTION stream_ring_internal.stalled_alert(
   idle_since timestamptz, rest interval, moment timestamptz)
 RETURNS _alert_row LANGUAGE sql STABLE PARALLEL SAFE
 RETURN ROW(consumer, 'stalled', idle_since + rest,
-  format('%s events are waiting, and none has been acknowledged for %s s.', lag_events, stream_ring_internal.seconds(moment - idle_since)),
+  format('%s waiting, and none has been acknowledged for %s s.', stream_ring_internal.counted(lag_events, 'event is', 'events are'),
+         stream_ring_internal.seconds(moment - idle_since)),
   CASE WHEN has_handler
     THEN 'Look in the server log for why the handler cannot run.  If it says nothing, '
          'raise stream_ring.max_handler_workers, or disconnect the session that restored the consumer.'
@@ -48,6 +54,22 @@ RETURN ROW(consumer, 'stalled', idle_since + rest,
   )::_alert_row;
 COMMENT ON FUNCTION stream_ring_internal.stalled_alert IS 'internal: the alert for a consumer that has rested too long';
 
+CREATE FUNCTION stream_ring_internal.blocked_alert(
+  stream text, consumer text, op text, seq bigint, cause text, key text, waited interval, since timestamptz)
+RETURNS _alert_row LANGUAGE sql STABLE PARALLEL SAFE
+RETURN ROW(consumer, 'blocked', since,
+  format('%s (seq %s) has waited %s s for %s, and holds back the later events of its table.%s',
+         coalesce(op, 'An event about a whole table'), seq, stream_ring_internal.seconds(waited),
+         CASE cause WHEN 'lost' THEN 'a key that has lost events' ELSE 'a ' || cause || ' key' END,
+         stream_ring_internal.key_sentence(key)),
+  format(CASE cause
+           WHEN 'lost' THEN 'Let the key go on with stream_ring.skip_gap(%L, %L)'
+           WHEN 'snoozed' THEN 'End the snooze with stream_ring.retry_now(%L, %L, key)'
+           ELSE 'Mend the key''s last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L)'
+         END, stream, consumer) || '.  To give its events up, use skip_key.'
+  )::_alert_row;
+COMMENT ON FUNCTION stream_ring_internal.blocked_alert IS 'internal: the alert for a table whose events wait for one key';
+
 -- No row if the lease has ended meanwhile.
 CREATE FUNCTION stream_ring_internal.lease_alert(
   relid oid, stream text, consumer text, lease bigint, alert text, since timestamptz)
@@ -55,7 +77,7 @@ RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_te
   SELECT l.consumer, alert, since,
          format('Worker %s(process %s) has had event %s for %s s, and %s.%s', to_json(l.worker)::text || ' ', l.worker_pid,
                 l.oldest_seq, stream_ring_internal.seconds(l.age),
-                CASE alert WHEN 'hung' THEN 'has kept its lease without extending it' ELSE 'is still extending its lease' END,
+                CASE alert WHEN 'hung' THEN 'has kept its lease without calling extend_lease' ELSE 'still calls extend_lease' END,
                 stream_ring_internal.key_sentence(l.oldest_key)),
          CASE alert
            WHEN 'hung' THEN format('Stop the worker, and hand its events on with stream_ring.release(%L, %L, %s).',
@@ -71,9 +93,12 @@ COMMENT ON FUNCTION stream_ring_internal.lease_alert IS 'internal: the alert hun
 CREATE FUNCTION stream_ring_internal.dead_letter_alert(stream text, consumer text, target text, letters bigint)
 RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
   SELECT consumer, 'dead_letters', NULL::timestamptz,
-         format('%s dead letters have gone to stream %s, which has no consumer.%s', letters, to_json(target),
-                '  It has evicted ' || nullif(t.evicted_by_age + t.evicted_by_size, 0) || ' events unread.'),
-         format('Mend their error and run stream_ring.redrive(%L, %L), or give that stream a consumer.',
+         format('%s gone to stream %s, which has no consumer.%s',
+                stream_ring_internal.counted(letters, 'dead letter has', 'dead letters have'), to_json(target),
+                '  It has evicted ' || stream_ring_internal.counted(nullif(t.evicted_by_age + t.evicted_by_size, 0), 'event', 'events') ||
+                ' unread.'),
+         format('Mend their error and run stream_ring.redrive(%L, %L), or give that stream a consumer.  '
+                'Redriven events come out of order, so for a mirror call stream_ring.backfill instead.',
                 dead_letter_alert.stream, consumer)
   FROM stream_ring._stream s
        LEFT JOIN stream_ring_internal.stream_status(s.relid) t ON true
@@ -110,6 +135,8 @@ DECLARE
   hung boolean;
   may_stall boolean;
   fullest double precision;
+  fullest_consumer text;
+  snoozed_key text;
   with_loss stream_ring._position[];
   any_loss boolean;
   lost_keys jsonb := '{}';
@@ -143,7 +170,8 @@ BEGIN
     hung := coalesce(least(c.transaction_since, c.silent_since) < moment - rest, false);
     may_stall := NOT c.paused AND c.silent_since IS NULL AND c.transaction_since IS NULL AND c.transaction_pid IS NULL AND
                  coalesce(c.extended_at < moment - rest, true) AND
-                 (c.failing_keys + c.parked_keys + c.lost_keys = 0 OR coalesce(c.unattended_since < moment - rest, false));
+                 ((c.failing_keys + c.parked_keys + c.lost_keys = 0 AND c.blocked_seq IS NULL) OR
+                  coalesce(c.unattended_since < moment - rest, false));
     IF c.lost_events > 0 THEN
       with_loss := array_append(with_loss, ROW(c.consumer, c.gap_seq, c.last_ack_at, c.awake_events,
                                          c.on_gap = 'error', may_stall AND NOT resting AND c.lost_keys = 0,
@@ -152,8 +180,10 @@ BEGIN
     IF c.lost_key IS NOT NULL THEN
       lost_keys := lost_keys || jsonb_build_object(c.consumer, c.lost_key);
     END IF;
-    IF c.holds_publishers THEN
-      fullest := greatest(fullest, c.share_needed);
+    IF c.holds_publishers AND (fullest IS NULL OR c.share_needed > fullest) THEN
+      fullest := c.share_needed;
+      fullest_consumer := c.consumer;
+      snoozed_key := c.snoozed_key;
     END IF;
     IF c.lag_events > backlog THEN
       backlog := c.lag_events;
@@ -177,12 +207,13 @@ BEGIN
                                                      idle_since, rest, moment);
     ELSIF c.state = 'crashed' THEN
       RETURN NEXT ROW(c.consumer, 'crashed', NULL,
-        format('Its handler was running in two crashes of the server, and is stopped.  %s events are waiting.', c.lag_events),
+        format('Its handler was running in two crashes of the server, and is stopped.  %s waiting.',
+               stream_ring_internal.counted(c.lag_events, 'event is', 'events are')),
         format('Find the cause in the server log, and mend it.  Then run stream_ring.alter_consumer(%L, %L, paused => false).',
                stream, c.consumer))::stream_ring._alert_row;
     ELSIF resting AND c.paused THEN
       RETURN NEXT ROW(c.consumer, 'paused', idle_since + rest,
-        format('%s events are waiting while the consumer is paused.', c.lag_events),
+        format('%s waiting while the consumer is paused.', stream_ring_internal.counted(c.lag_events, 'event is', 'events are')),
         format('Resume it with stream_ring.alter_consumer(%L, %L, paused => false).', stream, c.consumer)
         )::stream_ring._alert_row;
     END IF;
@@ -208,10 +239,15 @@ BEGIN
     END IF;
     IF c.failing_since < moment - rest THEN
       RETURN NEXT ROW(c.consumer, 'failing', c.failing_since + rest,
-        format('%s keys wait for another attempt, with %s events held.%s', c.failing_keys, c.held_events,
+        format('%s for another attempt, with %s held.%s', stream_ring_internal.counted(c.failing_keys, 'key waits', 'keys wait'),
+               stream_ring_internal.counted(c.failing_events, 'event', 'events'),
                stream_ring_internal.key_sentence(c.failing_key)),
         format('Mend the last_error in stream_ring.held_keys, then run stream_ring.retry_now(%L, %L).', stream, c.consumer)
         )::stream_ring._alert_row;
+    END IF;
+    IF c.blocked_since < moment - rest THEN
+      RETURN NEXT stream_ring_internal.blocked_alert(stream, c.consumer, c.blocked_op, c.blocked_seq, c.blocked_by, c.blocked_key,
+                                                     moment - c.blocked_since, c.blocked_since + rest);
     END IF;
     IF c.parked_keys > 0 THEN
       RETURN NEXT ROW(c.consumer, 'parked', NULL,
@@ -243,9 +279,12 @@ BEGIN
     END IF;
     IF fullest >= 0.8 THEN
       RETURN NEXT ROW(NULL, 'nearly_full', NULL,
-        format('Unacknowledged events take %s%% of the stream%s.  At 100%% publishers get SR003.',
-               floor(100 * fullest), ' (consumer "' || slowest || '")'),
-        format('Get its consumers going, or gain time with stream_ring.alter_stream(%L, max_bytes => %s%s).',
+        format('Unacknowledged events take %s%% of the stream%s.  At 100%% publishers get SR003.%s',
+               floor(100 * fullest), ' (consumer "' || coalesce(fullest_consumer, slowest) || '")',
+               CASE WHEN snoozed_key IS NOT NULL
+                 THEN '  The oldest waits for a snoozed key.' || stream_ring_internal.key_sentence(snoozed_key) END),
+        format('%s, or gain time with stream_ring.alter_stream(%L, max_bytes => %s%s).',
+               CASE WHEN snoozed_key IS NULL THEN 'Get its consumers going' ELSE 'End the snooze with retry_now' END,
                stream, least(2 * s.max_bytes, 1::bigint << 40), ', max_events => ' || 2 * s.max_events)
         )::stream_ring._alert_row;
     END IF;

@@ -5,6 +5,10 @@
  * The later events of a held key stay in the stream until a claim copies them,
  * and for good if the hold is full.  So while a consumer has held keys, telling
  * their delay from that of the others takes reading some of the stream.
+ *
+ * A key is stopped while it fails, is snoozed or waits for skip_gap.  An event
+ * is stuck if its key is stopped, or if it must follow an event that is stuck.
+ * So the look takes held keys and the stream's events together, oldest first.
  */
 #include "postgres.h"
 
@@ -12,6 +16,7 @@
 #include "consumer/selection.h"
 #include "monitor/consumer_keys.h"
 #include "read/reader.h"
+#include "utils/hsearch.h"
 
 /* How much of the stream one look reads. */
 #define LOOK_EVENTS 10000
@@ -23,12 +28,26 @@
 /* Reading on is cheaper than seeking, over so many events that are done. */
 #define MAX_READ_PAST 256
 
-/* An event about a whole table that holds others back because of a held key. */
+/* Why an event is stuck. */
+typedef struct Cause
+{
+	const HeldKey *key; /* the stopped key; NULL if the event is not stuck */
+	bool blocked;		/* by way of a barrier that waits for that key */
+} Cause;
+
+/* A line that has a stuck event. */
+typedef struct StuckLine
+{
+	int64 line;
+	Cause cause;
+} StuckLine;
+
+/* The first stuck event of its kind in a table. */
 typedef struct Obstacle
 {
-	int64 seq;
 	int64 tables;
-	const HeldKey *key;
+	bool held; /* its own key is held */
+	Cause cause;
 } Obstacle;
 
 typedef struct Look
@@ -37,6 +56,9 @@ typedef struct Look
 	const Consumer *consumer;
 	const Progress *progress;
 	Waits *waits;
+	List *keys_by_seq;
+	int keys_seen; /* of those */
+	HTAB *stuck_lines;
 	List *obstacles;
 	int64 events;		  /* undone ones that it has seen in the stream */
 	int64 snoozed_events; /* of those */
@@ -47,6 +69,14 @@ bool
 key_is_held(const HeldKey *key, TimestampTz now)
 {
 	return key->events > 0 || key->waits_for_skip_gap ||
+		   key->snoozed_until > now;
+}
+
+/* Does the key wait for a reason of its own? */
+static bool
+key_is_stopped(const HeldKey *key, TimestampTz now)
+{
+	return retry_is_failing(&key->retry) || key->waits_for_skip_gap ||
 		   key->snoozed_until > now;
 }
 
@@ -116,57 +146,84 @@ note_time(TimestampTz *earliest, TimestampTz time)
 	return true;
 }
 
-/* Remember an event that waits for a key, if it holds later ones back. */
-static void
-add_obstacle(Look *look, int64 seq, int64 tables, const HeldKey *key)
+/* Do the later events of its table wait for such an event? */
+static bool
+holds_table_back(int64 tables)
 {
-	Barrier barrier = tables_barrier(tables);
-
-	if (barrier != BARRIER_FULL && barrier != BARRIER_LENIENT)
-		return;
-	look->obstacles = lappend(look->obstacles, palloc(sizeof(Obstacle)));
-	*(Obstacle *) llast(look->obstacles) = (Obstacle){seq, tables, key};
+	return tables_barrier(tables) == BARRIER_FULL ||
+		   tables_barrier(tables) == BARRIER_LENIENT;
 }
 
-/* The held key that an event waits for by way of an obstacle, or NULL. */
-static const HeldKey *
-behind_obstacle(const Look *look, int64 seq, int64 tables)
+/* Remember a stuck event, for those that must follow it. */
+static void
+add_stuck(Look *look, EventOrder order, bool held, Cause cause)
 {
+	bool found;
+	StuckLine *stuck =
+		hash_search(look->stuck_lines, &order.line, HASH_ENTER, &found);
 	ListCell *cell;
 
-	if (tables == 0)
-		return NULL;
+	if (!found)
+		stuck->cause = cause;
+	if (order.tables == 0)
+		return;
 	foreach(cell, look->obstacles)
 	{
 		const Obstacle *obstacle = lfirst(cell);
 
-		if (obstacle->seq < seq && tables_overlap(obstacle->tables, tables))
-			return obstacle->key;
+		if (obstacle->tables == order.tables && obstacle->held == held)
+			return;
 	}
-	return NULL;
+	look->obstacles = lappend(look->obstacles, palloc(sizeof(Obstacle)));
+	*(Obstacle *) llast(look->obstacles) =
+		(Obstacle){order.tables, held, cause};
 }
 
-/* The held key that an event waits for because of its table, or NULL. */
-static const HeldKey *
-held_by_table(Look *look, int64 seq, int64 tables)
+/* Must an event follow an earlier one because of their tables? */
+static bool
+must_follow(int64 tables, const Obstacle *obstacle)
 {
-	const HeldKey *key = behind_obstacle(look, seq, tables);
 	Barrier barrier = tables_barrier(tables);
+
+	if (!tables_overlap(obstacle->tables, tables))
+		return false;
+	if (holds_table_back(obstacle->tables))
+		return true;
+	if (barrier == BARRIER_LENIENT)
+		return !obstacle->held;
+	return barrier != BARRIER_NONE;
+}
+
+/* What an event is stuck behind, of all that the look has seen. */
+static Cause
+find_cause(const Look *look, EventOrder order)
+{
+	const StuckLine *stuck = NULL;
+	Cause cause = {0};
 	ListCell *cell;
 
-	if (key != NULL || barrier == BARRIER_NONE || barrier == BARRIER_LENIENT)
-		return key;
-	foreach(cell, look->progress->keys)
+	if (look->stuck_lines != NULL)
+		stuck = hash_search(look->stuck_lines, &order.line, HASH_FIND, NULL);
+	if (stuck != NULL)
+		return stuck->cause;
+	foreach(cell, look->obstacles)
 	{
-		key = lfirst(cell);
-		if (key->tables != 0 && key->seq < seq &&
-			tables_overlap(key->tables, tables))
-		{
-			add_obstacle(look, seq, tables, key);
-			return key;
-		}
+		const Obstacle *obstacle = lfirst(cell);
+
+		if (must_follow(order.tables, obstacle) &&
+			(cause.key == NULL || (obstacle->cause.blocked && !cause.blocked)))
+			cause = obstacle->cause;
 	}
-	return NULL;
+	return cause;
+}
+
+/* Note a stuck barrier, which is not its stopped key's own event. */
+static void
+note_blockage(Waits *waits, Cause *cause, Blockage blockage)
+{
+	cause->blocked = true;
+	if (waits->blocked.seq == 0)
+		waits->blocked = blockage;
 }
 
 /* Note an event that waits for no held key.  Returns note_time's answer. */
@@ -190,6 +247,120 @@ note_held(Look *look, const HeldKey *key, TimestampTz published_at)
 		waits->awake_key = key->key;
 }
 
+/* Note a stuck event.  A blocked one is late even if the cause is a snooze. */
+static void
+note_stuck(Look *look, Cause cause, TimestampTz published_at)
+{
+	Waits *waits = look->waits;
+
+	note_held(look, cause.key, published_at);
+	if (!cause.blocked)
+		return;
+	note_time(&waits->ready_since, published_at);
+	if (note_time(&waits->awake_since, published_at))
+		waits->awake_key = cause.key->key;
+}
+
+/* Count a key as having a trouble. */
+static void
+add_trouble(Trouble *trouble, const HeldKey *key)
+{
+	trouble->keys++;
+	trouble->events += key->events;
+	if (key->events > 0)
+		note_time(&trouble->since, key->published_at);
+	if (trouble->worst == NULL || key->bytes > trouble->worst->bytes)
+		trouble->worst = key;
+}
+
+/* Note the events that the hold has of a key. */
+static void
+note_held_events(Look *look, const HeldKey *key)
+{
+	TimestampTz now = look->copy->now;
+	TimestampTz due_at = Max(key->retry.at, key->snoozed_until);
+	Cause cause = find_cause(look, key->order);
+	EventOrder order = key->order;
+
+	if (cause.key == NULL && due_at <= now && !key->waits_for_skip_gap &&
+		!key_is_parked(look->consumer, key))
+		note_time(&look->waits->due_since, Max(due_at, key->published_at));
+	if (key_is_stopped(key, now))
+		cause = (Cause){key};
+	else if (cause.key == NULL)
+	{
+		note_held(look, key, key->published_at);
+		return;
+	}
+	else if (holds_table_back(order.tables))
+		note_blockage(
+			look->waits, &cause,
+			(Blockage){key->seq, OP_UNKNOWN, key->published_at, cause.key});
+	note_stuck(look, cause, key->published_at);
+	if (!holds_table_back(order.tables))
+		order.tables = key->tables;
+	add_stuck(look, order, true, cause);
+}
+
+/* Note what the hold has of a key. */
+static void
+look_at_key(Look *look, const HeldKey *key)
+{
+	TimestampTz now = look->copy->now;
+	Waits *waits = look->waits;
+
+	if (key->waits_for_skip_gap)
+		add_trouble(&waits->lost, key);
+	else if (key_is_parked(look->consumer, key))
+		add_trouble(&waits->parked, key);
+	else if (retry_is_failing(&key->retry) && key->snoozed_until <= now)
+		add_trouble(&waits->failing, key);
+	if (key->events > 0)
+		note_held_events(look, key);
+	else if (key_is_stopped(key, now))
+		add_stuck(look, key->order, true, (Cause){key});
+}
+
+/* Go on through the held keys, as far as those whose first event is seq. */
+static void
+look_at_keys(Look *look, int64 seq)
+{
+	for (; look->keys_seen < list_length(look->keys_by_seq); look->keys_seen++)
+	{
+		const HeldKey *key = list_nth(look->keys_by_seq, look->keys_seen);
+
+		if (key->seq > seq)
+			break;
+		look_at_key(look, key);
+	}
+}
+
+/* Note a stuck event that is in the stream.  own is its key, if that is held.
+ */
+static void
+note_stuck_event(Look *look, const StoredEvent *stored, EventOrder order,
+				 const HeldKey *own, Cause cause)
+{
+	TimestampTz at = Min(stored->published_at, look->copy->now);
+	const HeldKey *key = cause.key;
+	bool snoozed = key->snoozed_until > look->copy->now;
+	Waits *waits = look->waits;
+
+	if (key != own && holds_table_back(order.tables))
+		note_blockage(waits, &cause,
+					  (Blockage){stored->seq, stored->event.op, at, key});
+	note_stuck(look, cause, at);
+	add_stuck(look, order, own != NULL, cause);
+	look->snoozed_events += snoozed && !cause.blocked;
+	if (snoozed && look->events == 1)
+		waits->snoozed_key = key->key;
+	if (key == own && retry_is_failing(&key->retry) &&
+		look->progress->held_bytes + hold_event_bytes(&stored->event) >
+			hold_limit(look->consumer) &&
+		note_time(&waits->overflow_since, at))
+		waits->overflow_key = key->key;
+}
+
 /* Note an undone event that is in the stream. */
 static void
 note_event(Look *look, const StoredEvent *stored)
@@ -198,25 +369,18 @@ note_event(Look *look, const StoredEvent *stored)
 	TimestampTz at = Min(stored->published_at, now);
 	EventOrder order = event_order(&stored->event, stored->seq);
 	const HeldKey *own = find_key(look->progress, order.line);
-	const HeldKey *key = own;
-	Waits *waits = look->waits;
+	bool held = own != NULL && key_is_held(own, now);
+	Cause cause;
 
 	look->events++;
-	if (own == NULL || !key_is_held(own, now))
-		key = held_by_table(look, stored->seq, order.tables);
-	if (key == NULL)
-	{
-		if (note_ready(waits, at, Max(at, own ? own->snoozed_until : 0)))
-			waits->awake_key = copy_key(&stored->event);
-		return;
-	}
-	note_held(look, key, at);
-	look->snoozed_events += key->snoozed_until > now;
-	if (key == own && retry_is_failing(&key->retry) &&
-		look->progress->held_bytes + hold_event_bytes(&stored->event) >
-			hold_limit(look->consumer) &&
-		note_time(&waits->overflow_since, at))
-		waits->overflow_key = key->key;
+	look_at_keys(look, stored->seq);
+	cause = find_cause(look, order);
+	if (cause.key != NULL)
+		note_stuck_event(look, stored, order, held ? own : NULL, cause);
+	else if (held)
+		note_held(look, own, at);
+	else if (note_ready(look->waits, at, Max(at, own ? own->snoozed_until : 0)))
+		look->waits->awake_key = copy_key(&stored->event);
 }
 
 /*
@@ -260,7 +424,8 @@ look_from(Look *look, int64 after_seq, int64 max_events, StoredEvent *next)
 /*
  * Note the events in the stream.  If the oldest are too many, the rest of those
  * that workers have gone by are taken to be like them, and the look goes on
- * where the workers are.  Whatever is beyond that counts as ready.
+ * where the workers are.  Whatever is beyond that counts as ready, unless a
+ * table is blocked.
  */
 static void
 look_at_stream(Look *look)
@@ -272,7 +437,8 @@ look_at_stream(Look *look)
 
 	if (look_from(look, progress->stream_seq, LOOK_EVENTS, &next))
 		return;
-	if (!look_from(look, Max(furthest, next.seq - 1), LOOK_EVENTS, &next))
+	if (!look_from(look, Max(furthest, next.seq - 1), LOOK_EVENTS, &next) &&
+		look->waits->blocked.seq == 0)
 		note_ready(look->waits, next.published_at, next.published_at);
 	look->snoozed_events =
 		(int64) ((double) progress->in_stream.events *
@@ -298,42 +464,6 @@ look_at_leases(Look *look)
 	}
 }
 
-/* Count a key as having a trouble. */
-static void
-add_trouble(Trouble *trouble, const HeldKey *key)
-{
-	trouble->keys++;
-	if (key->events > 0)
-		note_time(&trouble->since, key->published_at);
-	if (trouble->worst == NULL || key->bytes > trouble->worst->bytes)
-		trouble->worst = key;
-}
-
-/* Note what the hold has of a key. */
-static void
-look_at_key(Look *look, const HeldKey *key)
-{
-	TimestampTz now = look->copy->now;
-	TimestampTz due_at = Max(key->retry.at, key->snoozed_until);
-	const HeldKey *ahead = behind_obstacle(look, key->seq, key->order.tables);
-	bool parked = key_is_parked(look->consumer, key);
-	Waits *waits = look->waits;
-
-	if (key->waits_for_skip_gap)
-		add_trouble(&waits->lost, key);
-	else if (parked)
-		add_trouble(&waits->parked, key);
-	else if (retry_is_failing(&key->retry) && key->snoozed_until <= now)
-		add_trouble(&waits->failing, key);
-	if (key->events == 0)
-		return;
-
-	note_held(look, ahead && key->snoozed_until <= now ? ahead : key,
-			  key->published_at);
-	if (!key->waits_for_skip_gap && !parked && ahead == NULL && due_at <= now)
-		note_time(&waits->due_since, Max(due_at, key->published_at));
-}
-
 /* With no key held, the lag says it all, but for the key of a late event. */
 static void
 look_at_lag(Look *look)
@@ -351,13 +481,25 @@ look_at_lag(Look *look)
 		look->waits->awake_key = NULL;
 }
 
+/* Orders held keys by their first events. */
+static int
+compare_seqs(const ListCell *a, const ListCell *b)
+{
+	int64 left = ((const HeldKey *) lfirst(a))->seq;
+	int64 right = ((const HeldKey *) lfirst(b))->seq;
+
+	return (left > right) - (left < right);
+}
+
 /* progress is the consumer's, measured against the copy. */
 void
 keys_find_waits(StateCopy *copy, const Consumer *consumer,
 				const Progress *progress, Waits *waits)
 {
 	Look look = {copy, consumer, progress, waits};
-	ListCell *cell;
+	HASHCTL control = {.keysize = sizeof(int64),
+					   .entrysize = sizeof(StuckLine),
+					   .hcxt = CurrentMemoryContext};
 
 	*waits = (Waits){.awake_events = progress->lag.events};
 	if (progress->keys == NIL)
@@ -365,17 +507,14 @@ keys_find_waits(StateCopy *copy, const Consumer *consumer,
 		look_at_lag(&look);
 		return;
 	}
-	foreach(cell, progress->keys)
-	{
-		const HeldKey *key = lfirst(cell);
-
-		add_obstacle(&look, key->seq, key->order.tables, key);
-	}
+	look.stuck_lines = hash_create("stream_ring stuck lines", 16, &control,
+								   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	look.keys_by_seq = list_copy(progress->keys);
+	list_sort(look.keys_by_seq, compare_seqs);
 	if (progress->in_stream.events > 0)
 		look_at_stream(&look);
 	look_at_leases(&look);
-	foreach(cell, progress->keys)
-		look_at_key(&look, lfirst(cell));
+	look_at_keys(&look, MAX_SEQ);
 	waits->awake_events = Max(0, progress->lag.events - look.snoozed_events -
 									 progress->snoozed_events);
 }

@@ -11,9 +11,19 @@
 typedef struct Trouble
 {
 	int64 keys;
+	int64 events;		  /* that the hold has of them */
 	TimestampTz since;	  /* their oldest event was published; 0: no event */
 	const HeldKey *worst; /* the one that holds most */
 } Trouble;
+
+/* A barrier that waits for a stopped key, and so stops its table. */
+typedef struct Blockage
+{
+	int64 seq;	/* 0: there is none */
+	EventOp op; /* OP_UNKNOWN if the barrier is in the hold */
+	TimestampTz since;
+	const HeldKey *key;
+} Blockage;
 
 /* Each time is that of the oldest event of its kind, or 0 if there is none. */
 typedef struct Waits
@@ -30,7 +40,11 @@ typedef struct Waits
 
 	Trouble failing; /* to be tried again */
 	Trouble parked;
-	Trouble lost; /* waiting for skip_gap */
+	Trouble lost;	  /* waiting for skip_gap */
+	Blockage blocked; /* the oldest */
+
+	/* The snoozed key for which the oldest event left in the stream waits. */
+	const char *snoozed_key;
 
 	/* A failing key's event that stays in the stream for lack of room. */
 	TimestampTz overflow_since;

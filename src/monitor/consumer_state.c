@@ -131,6 +131,8 @@ name_state(const ConsumerState *state, const Consumer *consumer)
 		return "paused";
 	if (state->holder.present)
 		return "working";
+	if (waits->blocked.seq != 0)
+		return "blocked";
 	if (waits->parked.keys > 0 || waits->lost.keys > 0)
 		return "parked";
 	if (waits->failing.keys > 0)

@@ -11,6 +11,7 @@
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
 #include "consumer/selection.h"
+#include "format/origin.h"
 #include "miscadmin.h"
 #include "monitor/consumer_leases.h"
 #include "monitor/consumer_state.h"
@@ -120,6 +121,33 @@ add_trouble(Output *result, const Trouble *trouble, bool readable)
 				readable && trouble->worst ? trouble->worst->key : NULL);
 }
 
+/* Why a stopped key is so, for the alert blocked. */
+static const char *
+name_stop(const HeldKey *key, TimestampTz now)
+{
+	if (key->waits_for_skip_gap)
+		return "lost";
+	if (key->snoozed_until > now)
+		return "snoozed";
+	return "failing";
+}
+
+/* The barrier that waits for a stopped key, or nulls. */
+static void
+add_blockage(Output *result, const Blockage *blocked, TimestampTz now,
+			 bool readable)
+{
+	bool any = blocked->seq != 0;
+
+	result_nonzero(result, blocked->seq);
+	result_text(result, any && readable && blocked->op != OP_UNKNOWN
+							? origin_op_name(blocked->op)
+							: NULL);
+	result_nonzero(result, blocked->since);
+	result_text(result, any ? name_stop(blocked->key, now) : NULL);
+	result_text(result, any && readable ? blocked->key->key : NULL);
+}
+
 /* What its events are waiting for. */
 static void
 add_waits(Output *result, const StateCopy *copy, const Waits *waits,
@@ -132,10 +160,13 @@ add_waits(Output *result, const StateCopy *copy, const Waits *waits,
 	result_text(result, readable ? waits->awake_key : NULL);
 	add_trouble(result, &waits->failing, readable);
 	result_nonzero(result, waits->failing.since);
+	result_int64(result, waits->failing.events);
 	add_trouble(result, &waits->parked, readable);
 	add_trouble(result, &waits->lost, readable);
 	result_nonzero(result, waits->overflow_since);
 	result_text(result, readable ? waits->overflow_key : NULL);
+	add_blockage(result, &waits->blocked, copy->now, readable);
+	result_text(result, readable ? waits->snoozed_key : NULL);
 }
 
 /* What the consumer is doing. */

@@ -81,7 +81,13 @@ my %cases = (
 		then => "SELECT 'SELECT ' || substring(hint FROM 'pg_terminate_backend[(][0-9]+') || ', 60000)' FROM alerts \\gexec",
 		cured => $claims
 	],
-	slow => [ stream($usual, 'partitions => 1') . events(1) . "SELECT FROM claim('orders', 'billing', 1, 3600)", quiet => 1, shows => qr/[|]k[|]1[|]/ ],
+	slow => [
+		stream($usual, 'partitions => 1') . events(1) . "SELECT FROM claim('orders', 'billing', 1, 3600)",
+		quiet => 1,
+		shows => qr/^\d+[|][|]k[|]1[|]/,
+		then => "SELECT nack_event(stream, consumer, lease, oldest_seq, retry_seconds => 0) FROM leases",
+		cured => $claims
+	],
 	paused => [ stream($usual, 'paused => true') . events(1), cured => $consumes ],
 	crashed => [ stream($usual, 'paused => true') . events(1), quiet => 1, cured => $consumes ],
 	StreamCommitStuck => [
@@ -93,9 +99,15 @@ my %cases = (
 	delivery_age => [ stream('max_delivery_seconds => 0.1', $plain) . events(1), stays => 1, shows => qr/billing[|]1[|]/ ],
 	backlog_not_recovering => [ stream($usual, $plain) . events(1), quiet => 1, shows => qr/\d[|]\d[|]\d/ ],
 	failing => [
-		stream($usual, 'partitions => 1') . events(1) . sprintf($fail, 3600),
-		shows => qr/k[|]1[|]1[|]no route/,
+		stream($usual, 'partitions => 1') . events(1) . sprintf($fail, 3600) . "SELECT snooze_key('orders', 'billing', 'away', 3600)",
+		shows => qr/\Ak[|]1[|]1[|]no route\n1\s*\z/,
 		cured => "SELECT count(ack_lease('orders', 'billing', lease)) = 1 FROM claim('orders', 'billing')"
+	],
+	blocked => [
+		stream($usual, 'partitions => 1')
+		  . "CREATE TABLE orders (id int PRIMARY KEY); SELECT capture_table('orders', 'orders'), snooze_key('orders', 'billing', '42', 3600);"
+		  . 'INSERT INTO orders VALUES (42); TRUNCATE orders',
+		cured => $claims
 	],
 	parked => [
 		stream($usual, 'partitions => 1, max_attempts => 1, hold_bytes => 65536')
