@@ -272,7 +272,8 @@ turn_time(const Board *board, const Line *line, const Entry *first)
 	const Retry *retry = &first->state.retry;
 
 	if (line->leased > 0)
-		return line->lease->closers > 0 ? line->lease->retry_at : DT_NOEND;
+		return line_has_lost_lease(board, line) ? line->lease->retry_at
+												: DT_NOEND;
 	if (retry->verdict == VERDICT_NONE)
 		return DT_NOBEGIN;
 	if (retry->verdict == VERDICT_LOST)
@@ -287,7 +288,7 @@ chore_time(const Board *board, const Line *line, const Entry *first)
 {
 	const EntryState *state = &first->state;
 
-	if (line->leased > 0 && line->lease->closers > 0)
+	if (line_has_lost_lease(board, line))
 		return DT_NOBEGIN;
 	if (state->retry.verdict == VERDICT_NONE)
 		return line->expires_at;
@@ -416,6 +417,7 @@ lease_apply(Board *board, Lease *lease, int closers, TimestampTz until,
 			Writer *writer)
 {
 	int opened = (closers == 0) - (lease->closers == 0);
+	bool changes_hands = closers > 0 && writer != lease->writer;
 	dlist_iter iter;
 
 	board->open_leases += opened;
@@ -423,7 +425,7 @@ lease_apply(Board *board, Lease *lease, int closers, TimestampTz until,
 	lease->until = until;
 	lease->writer = writer;
 	lease_place(board, lease);
-	if (opened == 0)
+	if (opened == 0 && !changes_hands)
 		return;
 	dlist_foreach(iter, &lease->entries)
 		line_place(board, dlist_container(Entry, in_lease, iter.cur)->line);

@@ -290,6 +290,18 @@ entry_waits_in_stream(const Entry *entry)
 		   !entry_is_mark(entry);
 }
 
+/*
+ * Have the line's leased events failed with their lease?  A rollback can give
+ * an event back to a lease that another transaction is ending before its time,
+ * and that may fail too.
+ */
+static inline bool
+line_has_lost_lease(const Board *board, const Line *line)
+{
+	return line->leased > 0 && line->lease->closers > 0 &&
+		   (line->lease->writer == NULL || line->lease->until <= board->now);
+}
+
 /* Do the line's events belong in the hold? */
 static inline bool
 line_is_held(Line *line)

@@ -696,7 +696,7 @@ tend_line(Work *work, Line *line)
 
 	if (line_is_foreign(line, change_own_writer(work->board)))
 		return;
-	if (line->leased > 0 && line->lease->closers > 0)
+	if (line_has_lost_lease(work->board, line))
 		fail_expired(work, line);
 	tend_expire_copies(work, line);
 	while (clear_first(work, line, &stuck))
