@@ -420,6 +420,18 @@ settle_loss(Work *work, bool with_gap)
 		deliver_report_gap(&work->copy, &loss, def->name, true);
 }
 
+/* Read more of the stream, and settle a gap.  False if there is no more. */
+bool
+claim_read_on(Work *work)
+{
+	if (intake_read(work))
+		return true;
+	if (work->board->gap_through <= work->board->read_through)
+		return false;
+	settle_loss(work, true);
+	return true;
+}
+
 /* Say once that a consumer cannot look for work beyond its backlog. */
 static void
 warn_if_full(Work *work)

@@ -20,5 +20,6 @@ extern void claim_events(Consumer *consumer, const ClaimRequest *request,
 extern bool claim_is_possible(Consumer *consumer, int64 lease,
 							  TimestampTz *retry_at);
 extern bool claim_find_ready(Work *work);
+extern bool claim_read_on(Work *work);
 
 #endif

@@ -163,7 +163,7 @@ repair_skip_key(Consumer *consumer, const char *key)
 
 	work_begin(&work, consumer, WORK_WRITE);
 	await_line(&work, line_of(key));
-	while (intake_read(&work))
+	while (claim_read_on(&work))
 		;
 	line = board_find_line(work.board, line_of(key));
 	for (Entry *entry = line ? line_first(line) : NULL; entry && has_room;
@@ -219,7 +219,7 @@ await_event(Work *work, int64 seq)
 		Entry *entry;
 		Lease *lease;
 
-		while (work->board->read_through < seq && intake_read(work))
+		while (work->board->read_through < seq && claim_read_on(work))
 			;
 		entry = tend_find(work->board, seq);
 		lease = entry ? entry->state.lease : NULL;
