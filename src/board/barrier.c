@@ -96,7 +96,7 @@ waits_behind(Board *board, const Entry *entry, int64 id)
 		return false;
 	if (has_earlier(board, line, entry))
 		return true;
-	if (change_is_seen(line->last_xid, false))
+	if (change_is_seen(line->last_xid, line->has_rivals))
 		return false;
 
 	/* Other transactions need not wait, so they must look again. */

@@ -105,6 +105,7 @@ typedef struct Line
 	int64 pinned_tables; /* and none of another table */
 
 	uint64 last_xid;	 /* of the last that has committed */
+	bool has_rivals;	 /* or one with a lower xid may have been the last */
 	bool skipped_leased; /* expires_at leaves out a copy that is leased */
 	bool skipped_pinned; /* or one that a rollback may bring back */
 	bool is_stuck;		 /* its chore needs room that is not there */

@@ -509,14 +509,27 @@ undo(Board *board, Writer *writer, Change *change)
 	}
 }
 
+/* One of several transactions has changed a line; any may have been last. */
+void
+change_note_commit(Line *line, uint64 xid)
+{
+	line->has_rivals |= line->last_xid != 0 && line->last_xid != xid;
+	line->last_xid = Max(line->last_xid, xid);
+}
+
 /* Let a change stand. */
 static void
 keep(Board *board, Writer *writer, Change *change)
 {
 	Lease *lease = change->lease;
 
-	if (change->line != NULL)
+	if (change->line != NULL && change->line->writer != writer)
+		change_note_commit(change->line, writer->xid);
+	else if (change->line != NULL)
+	{
 		change->line->last_xid = writer->xid;
+		change->line->has_rivals = false;
+	}
 	if (change->kind == CHANGE_ENTRY)
 		change->entry->writer = change->old_writer;
 	else if (change->kind == CHANGE_LEASE && change->owns_lease)

@@ -20,6 +20,7 @@ extern Writer *change_rival(Board *board, const Line *line);
 extern TransactionId change_awaitable(const Writer *writer);
 extern uint64 change_widen_xid(TransactionId xid);
 extern bool change_is_seen(uint64 xid, bool and_earlier);
+extern void change_note_commit(Line *line, uint64 xid);
 
 extern void change_entry(Board *board, Entry *entry, EntryState state);
 extern void change_lease(Board *board, Lease *lease, int closers,

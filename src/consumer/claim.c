@@ -312,7 +312,7 @@ is_available(Work *work, Line *line, bool has_taken)
 			queue_put(&board->aside, &line->turn, 0, 0);
 		return false;
 	}
-	if (!change_is_seen(line->last_xid, false))
+	if (!change_is_seen(line->last_xid, line->has_rivals))
 		queue_put(&board->aside, &line->turn, 0, 0);
 	else if (barrier_stops(board, line_first(line)))
 	{

@@ -199,7 +199,7 @@ load_committed_step(Board *board, const StepRow *step)
 	{
 		Line *line = board_line(board, events[i].order.line);
 
-		line->last_xid = Max(line->last_xid, xid);
+		change_note_commit(line, xid);
 		line_place(board, line);
 	}
 
