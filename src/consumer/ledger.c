@@ -198,14 +198,23 @@ note_events(Ledger *ledger, known_hash *named, const StepRow *step,
 		pfree(events);
 }
 
-/* A STEP_END with no sums, which names the events of one of its lease's grants.
+/*
+ * A STEP_END with no sums, which names the events of one of its lease's grants.
+ * Those that a later step has named had left the lease, or have moved on.
  */
 static StepRow *
-spell_out(const StepRow *end, const StepRow *grant)
+spell_out(const StepRow *end, const StepRow *grant, known_hash *named)
 {
 	StepRow *step = palloc(sizeof(StepRow));
+	int count;
+	StepEvent *events = step_events(grant, &count);
+	int kept = 0;
 
+	for (int i = 0; i < count; i++)
+		if (known_lookup(named, events[i].seq) == NULL)
+			events[kept++] = events[i];
 	*step = *grant;
+	step_set_events(step, events, kept);
 	step->head = end->head;
 	step->kind = STEP_END;
 	step->folded = false;
@@ -240,7 +249,7 @@ add_leases(Ledger *ledger, List *steps, bool list_ended)
 			note_events(ledger, named, step, lease);
 		else if (list_ended)
 			ledger->ended =
-				lappend(ledger->ended, spell_out(lease->closing, step));
+				lappend(ledger->ended, spell_out(lease->closing, step, named));
 	}
 	known_destroy(named);
 	known_destroy(leases);
