@@ -476,6 +476,16 @@ change_adopt_lease(Board *board, Writer *writer, Lease *lease)
 	lease_apply(board, lease, lease->closers, lease->until, writer);
 }
 
+/* Such a row has taken events from a lease, and a rollback gives them back. */
+void
+change_adopt_leaving(Board *board, Writer *writer, Lease *lease)
+{
+	push(board, writer, CHANGE_IRREVERSIBLE, writer->changes->subxid)->lease =
+		lease;
+	lease->changes++;
+	lease->events_leaving++;
+}
+
 /* Put back what a change has replaced. */
 static void
 undo(Board *board, Writer *writer, Change *change)
@@ -561,7 +571,7 @@ release(Board *board, Change *change)
 	if (change->lease != NULL)
 	{
 		change->lease->changes--;
-		change->lease->events_leaving -= change->kind == CHANGE_ENTRY;
+		change->lease->events_leaving -= change->kind != CHANGE_LEASE;
 		lease_tidy(board, change->lease);
 	}
 	arena_free(&board->arena, change, sizeof(Change));

@@ -37,6 +37,7 @@ extern void change_adopt_line(Board *board, Writer *writer, Line *line,
 							  int64 seq, int64 tables);
 extern void change_adopt_entry(Board *board, Writer *writer, Entry *entry);
 extern void change_adopt_lease(Board *board, Writer *writer, Lease *lease);
+extern void change_adopt_leaving(Board *board, Writer *writer, Lease *lease);
 
 extern int64 change_hold_room(Board *board);
 extern int64 change_tellable(Board *board);

@@ -159,6 +159,8 @@ load_open_step(Board *board, const StepRow *step)
 		lease = board_create_lease(board, step->lease);
 	if (lease != NULL && step->kind != STEP_RETURN)
 		change_adopt_lease(board, writer, lease);
+	else if (lease != NULL && count > 0)
+		change_adopt_leaving(board, writer, lease);
 
 	writer->ended_events += step->kind == STEP_GRANT ? 0 : count;
 	if (writer->ended_events > MaxChanges() && !has_monopolist(board))
