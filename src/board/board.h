@@ -56,7 +56,8 @@ typedef struct Writer
 	int64 freed_bytes;
 	int64 added_untold;
 
-	int64 last_lease; /* the last that it has worked on, or 0 */
+	int64 last_lease;	   /* the last that it has worked on, or 0 */
+	int64 last_lease_step; /* the step that says so, while loading */
 	int64 steps;
 	bool has_barrier;
 	bool has_folded;

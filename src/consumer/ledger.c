@@ -216,6 +216,7 @@ spell_out(const StepRow *end, const StepRow *grant, known_hash *named)
 	*step = *grant;
 	step_set_events(step, events, kept);
 	step->head = end->head;
+	step->number = end->number;
 	step->kind = STEP_END;
 	step->folded = false;
 	step->tally = (Tally){0};

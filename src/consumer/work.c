@@ -153,8 +153,14 @@ load_open_step(Board *board, const StepRow *step)
 	writer->steps++;
 	writer->added_untold += step->tally.untold_events;
 	writer->skips_gap |= ledger_step_skips_gap(step);
-	if (step->lease != 0 && count > 0)
+
+	/* The steps come in any order, and a takeover makes nobody a worker. */
+	if (step->lease != 0 && count > 0 && step->kind != STEP_CLOSE &&
+		step->number > writer->last_lease_step)
+	{
 		writer->last_lease = step->lease;
+		writer->last_lease_step = step->number;
+	}
 	if ((step->kind == STEP_CLOSE || step->kind == STEP_END) && lease == NULL)
 		lease = board_create_lease(board, step->lease);
 	if (lease != NULL && step->kind != STEP_RETURN)
