@@ -110,6 +110,7 @@ typedef struct Line
 	bool skipped_leased; /* expires_at leaves out a copy that is leased */
 	bool skipped_pinned; /* or one that a rollback may bring back */
 	bool is_stuck;		 /* its chore needs room that is not there */
+	bool lacks_hold;	 /* in the hold, and not only for a letter */
 	bool is_idle;		 /* it is kept only for last_xid */
 } Line;
 

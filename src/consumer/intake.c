@@ -53,6 +53,7 @@ add_event(Board *board, const StoredEvent *stored)
 
 	skip_through(board, stored->seq - 1);
 	line_add(board, line, stored->seq, order.tables, false);
+	line->is_stuck &= line->lacks_hold;
 	if (line->turn.queue != &board->gated)
 		line_place(board, line);
 	board->read_through = stored->seq;

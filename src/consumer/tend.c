@@ -701,8 +701,8 @@ tend_line(Work *work, Line *line)
 	tend_expire_copies(work, line);
 	while (clear_first(work, line, &stuck))
 		;
-	if (line_is_held(line) && !hold_line(work, line))
-		stuck = true;
+	line->lacks_hold = line_is_held(line) && !hold_line(work, line);
+	stuck |= line->lacks_hold;
 	line->is_stuck = stuck && work->chores_left > 0 &&
 					 !(work->mode == WORK_LOOK && work->wants_to_write);
 	line_place(work->board, line);
