@@ -353,6 +353,13 @@ take_line(Claim *claim, Line *line)
 	Work *work = &claim->work;
 	Entry *entry = line_first(line);
 
+	/* Its copies may only need another look, which writes nothing. */
+	if (claim->events != NIL)
+	{
+		work->chores_left = 0;
+		tend_expire_copies(work, line);
+	}
+
 	/* It is left for the next claim, of which it will be the first. */
 	if (claim->events != NIL && claim->request->lease == NULL &&
 		(comes_alone(entry) || line->leased > 0))
