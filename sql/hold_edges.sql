@@ -4,17 +4,18 @@ SET search_path = public, stream_ring;
 \pset tuples_only on
 \pset format unaligned
 
--- A partition waits for room only while the key of its next event is held.
+-- An event that the hold has no room for stays in the stream, and keeps no other key waiting.
 SELECT create_stream('he_room'), create_consumer('he_room', 'w', partitions => 1, hold_bytes => 65536);
 SELECT publish_batch('he_room', '[1, 2]', keys => '{down,big}');
 SELECT nack('he_room', 'w', lease, 3600) FROM claim('he_room', 'w', 1);
 SELECT nack('he_room', 'w', lease, 3600) FROM claim('he_room', 'w', 1);
 SELECT publish('he_room', to_json(repeat('x', 100000)), 'big');
 SELECT publish('he_room', '4', 'other');
+SELECT seq AS four, ack_lease('he_room', 'w', lease) FROM claim('he_room', 'w');
 SELECT count(*) AS waiting FROM claim('he_room', 'w');
 SELECT retry_now('he_room', 'w', 'big');
 SELECT seq, ack_lease('he_room', 'w', lease) FROM claim('he_room', 'w');
-SELECT string_agg(seq::text, ',') AS three_and_four FROM claim('he_room', 'w');
+SELECT string_agg(seq::text, ',') AS three FROM claim('he_room', 'w');
 
 -- After a seek back, an event may have two letters, or be on its way already.  It is held once.
 SELECT create_stream('he_twice'), create_stream('he_dead');
@@ -27,10 +28,10 @@ SELECT nack('he_twice', 'w', lease) FROM claim('he_twice', 'w', 1);
 SELECT count(*) AS three_letters FROM streams.he_dead;
 SELECT alter_consumer('he_twice', 'w', max_attempts => 5);
 SELECT redrive('he_twice', 'w');
-SELECT seq, nack('he_twice', 'w', lease, 0) FROM claim('he_twice', 'w');
-SELECT seq, nack('he_twice', 'w', lease, 0) FROM claim('he_twice', 'w');
-SELECT seq, attempt, ack_lease('he_twice', 'w', lease) FROM claim('he_twice', 'w');
-SELECT seq, attempt, ack_lease('he_twice', 'w', lease) FROM claim('he_twice', 'w');
+SELECT seq, nack('he_twice', 'w', lease, 0) FROM claim('he_twice', 'w', 1);
+SELECT seq, nack('he_twice', 'w', lease, 0) FROM claim('he_twice', 'w', 1);
+SELECT seq, attempt, ack_lease('he_twice', 'w', lease) FROM claim('he_twice', 'w', 1);
+SELECT seq, attempt, ack_lease('he_twice', 'w', lease) FROM claim('he_twice', 'w', 1);
 SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'he_twice';
 
 -- A held event that is counted lost can no longer be acknowledged by a late worker.
@@ -39,7 +40,7 @@ SELECT publish('he_late', '1', 'k');
 SELECT nack('he_late', 'w', lease, 0) FROM claim('he_late', 'w');
 SELECT lease FROM claim('he_late', 'w', 1, 0.001) \gset
 SELECT pg_sleep(0.01), trim_stream('he_late', 1);
-SELECT alter_stream('he_late', retention_seconds => 1000);
+SELECT count(*) AS taken_over FROM claim('he_late', 'w');
 \set VERBOSITY sqlstate
 SELECT ack_lease('he_late', 'w', :lease);
 \set VERBOSITY terse
