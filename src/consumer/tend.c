@@ -358,7 +358,11 @@ fail_expired(Work *work, Line *line)
 		if (entry->state.lease == NULL)
 			continue;
 		tend_fail(work, entry,
-				  lease->expired_alone ? VERDICT_FAILED : VERDICT_SUSPECT,
+				  lease->expired_alone ||
+						  retry_is_on_trial(&entry->state.retry,
+											work->consumer->def.max_attempts)
+					  ? VERDICT_FAILED
+					  : VERDICT_EXPIRED,
 				  Min(lease->until, work->board->now), delay, "lease expired");
 		delay = 0;
 	}
@@ -692,13 +696,13 @@ tend_line(Work *work, Line *line)
 
 	if (line_is_foreign(line, change_own_writer(work->board)))
 		return;
-	if (line->leased > 0 && line->lease->closers > 0)
+	if (line_has_lost_lease(work->board, line))
 		fail_expired(work, line);
 	tend_expire_copies(work, line);
 	while (clear_first(work, line, &stuck))
 		;
-	if (line_is_held(line) && !hold_line(work, line))
-		stuck = true;
+	line->lacks_hold = line_is_held(line) && !hold_line(work, line);
+	stuck |= line->lacks_hold;
 	line->is_stuck = stuck && work->chores_left > 0 &&
 					 !(work->mode == WORK_LOOK && work->wants_to_write);
 	line_place(work->board, line);
