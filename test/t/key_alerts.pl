@@ -169,17 +169,6 @@ unlike(alert('filling', 'nearly_full'), qr/snooze/, 'nearly_full blames no snooz
 $db->query("SELECT snooze_key('filling', 'w', 'secret away', 3600)");
 like(alert('filling', 'nearly_full'), qr/snoozed key[.]  The key is "secret away".*retry_now/, 'and names the key that holds the stream');
 
-# Only what matches a filter is lag.
-create('filtered', '', q{headers => '{"tenant": "a"}'});
-$db->query(
-	q{SELECT create_consumer('filtered', 'plain', headers => '{"tenant": "a"}');
-	SELECT publish('filtered', '0', 'other', headers => '{"tenant": "b"}')});
-my $lag = "SELECT lag_events, delivery_age > '0', state = 'idle', filter FROM consumers JOIN delivery_age USING (stream, consumer)
-	WHERE stream = 'filtered'";
-is($db->query($lag), join("\n", ('0|f|t|{"headers": {"tenant": "a"}}') x 2), 'an event that does not match is not lag');
-$db->query(q{SELECT publish('filtered', '0', 'k', headers => jsonb_build_object('tenant', t)) FROM unnest('{a,b,a,b}'::text[]) t});
-is($db->query($lag), join("\n", ('2|t|f|{"headers": {"tenant": "a"}}') x 2), 'one that matches is');
-
 # A long job with heartbeats, a worker that has gone silent, and one that keeps an old lease busy.
 create($_) for qw(beating silent busy);
 send_events($_, 'secret job', 1) for qw(beating silent busy);
@@ -258,6 +247,17 @@ is(alerts_of('marked') . $db->query("SELECT state FROM consumers WHERE stream = 
 $db->query("SELECT retry_now('chain_snoozed', 'w', '1')");
 work('chain_snoozed') for 1 .. 8;
 is(alerts_of('chain_snoozed') . $db->query("SELECT lag_events FROM delivery_age WHERE stream = 'chain_snoozed'"), '0', 'the hint gets the tables going');
+
+# Only what matches a filter is lag.
+create('filtered', '', q{headers => '{"tenant": "a"}'});
+$db->query(
+	q{SELECT create_consumer('filtered', 'plain', headers => '{"tenant": "a"}');
+	SELECT publish('filtered', '0', 'other', headers => '{"tenant": "b"}')});
+my $lag = "SELECT lag_events, delivery_age > '0', state = 'idle', filter FROM consumers JOIN delivery_age USING (stream, consumer)
+	WHERE stream = 'filtered'";
+is($db->query($lag), join("\n", ('0|f|t|{"headers": {"tenant": "a"}}') x 2), 'an event that does not match is not lag');
+$db->query(q{SELECT publish('filtered', '0', 'k', headers => jsonb_build_object('tenant', t)) FROM unnest('{a,b,a,b}'::text[]) t});
+is($db->query($lag), join("\n", ('2|t|f|{"headers": {"tenant": "a"}}') x 2), 'one that matches is');
 
 # Leases that are empty, or have not committed.
 create('open');
