@@ -223,9 +223,9 @@ sub observation
 {
 	my ($tx) = @_;
 	my $rows = $its_rows . (defined $tx->{snapshot} ? ' AND age(xmin) <= 0' : '');
-	return "SELECT 'row', seq, (ARRAY['', 'snoozed', 'failed', 'failed', 'failed', 'lost'])[verdict + 1], attempts,
+	return "SELECT 'row', seq, (ARRAY['', 'snoozed', 'failed', 'failed', 'failed', 'lost', 'failed'])[verdict + 1], attempts,
 			(retry_at > now() + '10 minutes')::int, (verdict = 4 OR verdict = 3 AND attempts >= $model->{max_attempts})::int,
-			copied::int, bytes FROM _held WHERE $rows AND seq > 0 \\;
+			(verdict = 6)::int, copied::int, bytes FROM _held WHERE $rows AND seq > 0 \\;
 		SELECT 'letter', seq, sent_at FROM _letter WHERE $rows AND NOT returned \\;
 		SELECT 'closed', lease FROM _step WHERE $rows AND kind = 4";
 }
@@ -240,7 +240,7 @@ sub digest
 	{
 		my ($kind, @values) = @{$_};
 		my %row;
-		@row{qw(seq verdict attempts delayed parked copied bytes)} = @values;
+		@row{qw(seq verdict attempts delayed parked expired copied bytes)} = @values;
 		$bytes += $row{bytes} // 0;
 		push @{ $seen{rows} }, \%row if $kind eq 'row';
 		push @{ $seen{letters} }, $values[0] if $kind eq 'letter' && !$known_letters{"@values"}++;
@@ -369,9 +369,11 @@ sub wait_and_claim
 {
 	my ($worker) = @_;
 	return if $worker->{tx};
-	my $wait = sub { run($worker, "SELECT wait_for($consumer, 0)")->[0][0] eq 't' };
+	my $number = chance(0.3) ? pick_lease(undef) : undef;
+	$number = undef if $number && (grep { $_ } @{ $model->lease(undef, $number) }{qw(closed expired)}, $model->is_changed_by_other(undef, "lease $number"));
+	my $wait = sub { run($worker, "SELECT wait_for($consumer, 0" . ($number ? ", $lease_ids[$number])" : ')'))->[0][0] eq 't' };
 	my $has_work = $wait->();
-	my $rows = claim($worker, max_events => pick(1, 5));
+	my $rows = claim($worker, max_events => pick(1, 5), lease => $number);
 	my $is_empty = ref $rows && !@{$rows};
 	croak 'wait_for has said that there is no work' unless $has_work || $is_empty;
 	croak 'wait_for says that there is work' if $is_empty && $wait->();

@@ -137,13 +137,13 @@ sub _see_row
 	$changes{untended} = undef if $event->{untended};
 	%changes = (%changes, verdict => 'failed', delayed => $row->{delayed})
 	  if $allowed->{gave_up}{ $event->{line} } && !$event->{verdict} && $row->{verdict} eq 'failed';
-	for my $name (qw(delayed parked))
+	for my $name (qw(delayed parked expired))
 	{
 		$changes{$name} = $row->{$name}
 		  if $event->{$name} == 0.5 || $allowed->{hastened}{ $row->{seq} } && $row->{$name} < $event->{$name};
 	}
 	$event = $self->change_event($tx, $event, %changes) if %changes;
-	for my $name (qw(attempts verdict delayed parked))
+	for my $name (qw(attempts verdict delayed parked expired))
 	{
 		croak "event $row->{seq} has $name '$row->{$name}' in the hold, not '", $event->{$name} // '', "'"
 		  if $row->{$name} ne ($event->{$name} // '');
@@ -235,6 +235,11 @@ sub _check_limits
 	croak 'the claim has too many events of a key' if max(values %taken) > ($request->{max_per_key} // @got);
 	croak 'a failed event did not come alone' if !$request->{lease} && @got > 1 && any { _is_failing($_) } @events;
 
+	croak 'the lease has two events on trial'
+	  if (any { $self->is_on_trial($_) } @events)
+	  && 1 < grep { $self->is_on_trial($_) && !$self->is_changed_by_other($tx, $_->{seq}) } @events,
+	  $request->{lease} ? $self->leased($tx, $request->{lease}) : ();
+
 	my $sharers = $self->{partitions};
 	if ($request->{lease})
 	{
@@ -293,7 +298,8 @@ sub _check_empty
 		next if $first->{lease} || @{ $line->{gone} } || $self->is_snoozed($tx, $line->{name});
 		croak "event $first->{seq} is still parked" if $first->{parked} && $self->{dead_letter};
 
-		# The server finds a key's later events only as it looks for work.
+		# The server finds a key's later events only as it looks for work, and moves them only for a key that nobody keeps.
+		next if $tx->{keeps}{ $line->{name} };
 		my $left_out = first { !$_->{copied} && !$_->{lease} } @{ $line->{events} };
 		croak "event $left_out->{seq} has not followed its key into the hold"
 		  if $left_out && $first->{verdict} && $has_place && !defined $tx->{snapshot} && !$self->_is_hold_short($tx);
@@ -317,10 +323,17 @@ sub claim
 		croak "lease $other has expired, and the claim has left it"
 		  unless $self->is_changed_by_other($tx, "lease $other", map { $_->{seq} } $self->leased($tx, $other));
 	}
+
+	# With one event on trial, the lease is owed no other.
+	my $owed = { %{$lines} };
+	if (any { $self->is_on_trial($_) } @own, map { $self->event($tx, $_->{seq}) } $number ? @got : ())
+	{
+		delete $owed->{ $_->{name} } for grep { $self->is_on_trial($_->{events}[0] // {}) } values %{$lines};
+	}
 	if (!@got)
 	{
 		push @{ $tx->{last_leases} }, $number if $number;
-		$self->_check_empty($tx, $lines, $has_place) unless $self->is_stale($tx);
+		$self->_check_empty($tx, $owed, $has_place) unless $self->is_stale($tx);
 		$self->{counts}{'empty claims with a free place'}++ if $has_place;
 		$self->_settle_losses($tx) if $self->{skips_gaps} && $has_place && !$self->rivals($tx) && !defined $tx->{snapshot};
 		return $number;
@@ -332,7 +345,7 @@ sub claim
 	unless ($self->is_stale($tx))
 	{
 		$self->_check_gap($tx, $lines, @got);
-		$self->_check_oldest_first($tx, $lines, $request, @got);
+		$self->_check_oldest_first($tx, $owed, $request, @got);
 	}
 
 	$number //= ++$self->{leases};
@@ -460,7 +473,7 @@ sub end_event
 	  $self->leased($tx, $number);
 	$self->_set_aside($tx, $event,
 		$how{snooze}
-		? (verdict => 'snoozed', delayed => $how{delayed})
+		? (verdict => 'snoozed', expired => 0, delayed => $how{delayed})
 		: ($self->failure($event, 1, $how{delayed}), $how{final} ? (parked => 1, delayed => 0) : ()));
 	return;
 }
@@ -501,7 +514,7 @@ sub retry_now
 			$tx->{may_keep}{$name} = 1;
 			next;
 		}
-		$self->change_event($tx, $waiting[0], delayed => 0, parked => 0);
+		$self->change_event($tx, $waiting[0], delayed => 0, parked => 0, expired => 0);
 		$least{$name} = 1;
 	}
 	croak "retry_now has counted $count keys" if $count < keys %least || $count > keys %most;
@@ -580,7 +593,7 @@ sub redrive
 	$self->change_event(
 		$tx, $_,
 		(map { $_ => undef } qw(fate verdict ended_by)),
-		(map { $_ => 0 } qw(attempts delayed parked)),
+		(map { $_ => 0 } qw(attempts delayed parked expired)),
 		copied => 1,
 		redriven => ($_->{redriven} // 0) + 1) for @back;
 	$self->{counts}{redriven} += $count;

@@ -21,11 +21,12 @@ An event's fact is named by its seq, and has:
   verdict     failed or snoozed, once it has been set aside
   delayed     it waits for an hour
   parked      it is out of attempts
+  expired     its last lease expired with other events
   copied      the hold has it
   missed      what it last came with
 
-Where the manual leaves it open, C<delayed> and C<parked> are 0.5 until the server
-has shown its choice.
+Where the manual leaves it open, C<delayed>, C<parked> and C<expired> are 0.5 until
+the server has shown its choice.
 
 =cut
 
@@ -163,7 +164,7 @@ sub add_event
 {
 	my ($self, $seq, $event) = @_;
 	$self->{facts}{$seq} =
-	  { %{$event}, seq => $seq, line => $event->{key} // "-$seq", attempts => 0, delayed => 0, parked => 0, missed => 0 };
+	  { %{$event}, seq => $seq, line => $event->{key} // "-$seq", attempts => 0, delayed => 0, parked => 0, expired => 0, missed => 0 };
 	$self->{undone}{$seq} = 1;
 	$self->{last_seq} = $seq;
 	$self->{published}++;
@@ -183,11 +184,17 @@ sub event
 	my $event = $self->fact($tx, $seq);
 	my $lease = $event->{lease} && $self->lease($tx, $event->{lease});
 	return $event unless $lease && $lease->{closed};
-	return {
-		%{$event},
-		$self->failure($event, $lease->{alone}, $lease->{firsts} ? $self->{backoff} * ($lease->{firsts}{$seq} // 0.5) : 0.5),
-		untended => $event->{lease}
-	};
+
+	my $alone = $self->is_on_trial($event) ? 1 : $lease->{alone};
+	my $delayed = $lease->{firsts} ? $self->{backoff} * ($lease->{firsts}{$seq} // 0.5) : 0.5;
+	return { %{$event}, $self->failure($event, $alone, $delayed), expired => 1 - $alone, untended => $event->{lease} };
+}
+
+# A lease takes one such event at a time, which has the blame if it expires.
+sub is_on_trial
+{
+	my ($self, $event) = @_;
+	return $event->{expired} && $event->{attempts} + 1 >= $self->{max_attempts};
 }
 
 # The changes to an event that fails, alone or not.
@@ -201,7 +208,8 @@ sub failure
 		verdict => 'failed',
 		attempts => $attempts,
 		delayed => min($delayed, 1 - $parked),
-		parked => $parked);
+		parked => $parked,
+		expired => 0);
 }
 
 # The events that have no fate yet, in order.
