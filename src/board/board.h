@@ -56,7 +56,8 @@ typedef struct Writer
 	int64 freed_bytes;
 	int64 added_untold;
 
-	int64 last_lease; /* the last that it has worked on, or 0 */
+	int64 last_lease;	   /* the last that it has worked on, or 0 */
+	int64 last_lease_step; /* the step that says so, while loading */
 	int64 steps;
 	bool has_barrier;
 	bool has_folded;
@@ -105,9 +106,11 @@ typedef struct Line
 	int64 pinned_tables; /* and none of another table */
 
 	uint64 last_xid;	 /* of the last that has committed */
+	bool has_rivals;	 /* or one with a lower xid may have been the last */
 	bool skipped_leased; /* expires_at leaves out a copy that is leased */
 	bool skipped_pinned; /* or one that a rollback may bring back */
 	bool is_stuck;		 /* its chore needs room that is not there */
+	bool lacks_hold;	 /* in the hold, and not only for a letter */
 	bool is_idle;		 /* it is kept only for last_xid */
 } Line;
 
@@ -288,6 +291,18 @@ entry_waits_in_stream(const Entry *entry)
 {
 	return entry->state.lease == NULL && !entry->state.copied &&
 		   !entry_is_mark(entry);
+}
+
+/*
+ * Have the line's leased events failed with their lease?  A rollback can give
+ * an event back to a lease that another transaction is ending before its time,
+ * and that may fail too.
+ */
+static inline bool
+line_has_lost_lease(const Board *board, const Line *line)
+{
+	return line->leased > 0 && line->lease->closers > 0 &&
+		   (line->lease->writer == NULL || line->lease->until <= board->now);
 }
 
 /* Do the line's events belong in the hold? */

@@ -476,6 +476,16 @@ change_adopt_lease(Board *board, Writer *writer, Lease *lease)
 	lease_apply(board, lease, lease->closers, lease->until, writer);
 }
 
+/* Such a row has taken events from a lease, and a rollback gives them back. */
+void
+change_adopt_leaving(Board *board, Writer *writer, Lease *lease)
+{
+	push(board, writer, CHANGE_IRREVERSIBLE, writer->changes->subxid)->lease =
+		lease;
+	lease->changes++;
+	lease->events_leaving++;
+}
+
 /* Put back what a change has replaced. */
 static void
 undo(Board *board, Writer *writer, Change *change)
@@ -509,14 +519,27 @@ undo(Board *board, Writer *writer, Change *change)
 	}
 }
 
+/* One of several transactions has changed a line; any may have been last. */
+void
+change_note_commit(Line *line, uint64 xid)
+{
+	line->has_rivals |= line->last_xid != 0 && line->last_xid != xid;
+	line->last_xid = Max(line->last_xid, xid);
+}
+
 /* Let a change stand. */
 static void
 keep(Board *board, Writer *writer, Change *change)
 {
 	Lease *lease = change->lease;
 
-	if (change->line != NULL)
+	if (change->line != NULL && change->line->writer != writer)
+		change_note_commit(change->line, writer->xid);
+	else if (change->line != NULL)
+	{
 		change->line->last_xid = writer->xid;
+		change->line->has_rivals = false;
+	}
 	if (change->kind == CHANGE_ENTRY)
 		change->entry->writer = change->old_writer;
 	else if (change->kind == CHANGE_LEASE && change->owns_lease)
@@ -548,7 +571,7 @@ release(Board *board, Change *change)
 	if (change->lease != NULL)
 	{
 		change->lease->changes--;
-		change->lease->events_leaving -= change->kind == CHANGE_ENTRY;
+		change->lease->events_leaving -= change->kind != CHANGE_LEASE;
 		lease_tidy(board, change->lease);
 	}
 	arena_free(&board->arena, change, sizeof(Change));

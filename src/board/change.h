@@ -20,6 +20,7 @@ extern Writer *change_rival(Board *board, const Line *line);
 extern TransactionId change_awaitable(const Writer *writer);
 extern uint64 change_widen_xid(TransactionId xid);
 extern bool change_is_seen(uint64 xid, bool and_earlier);
+extern void change_note_commit(Line *line, uint64 xid);
 
 extern void change_entry(Board *board, Entry *entry, EntryState state);
 extern void change_lease(Board *board, Lease *lease, int closers,
@@ -36,6 +37,7 @@ extern void change_adopt_line(Board *board, Writer *writer, Line *line,
 							  int64 seq, int64 tables);
 extern void change_adopt_entry(Board *board, Writer *writer, Entry *entry);
 extern void change_adopt_lease(Board *board, Writer *writer, Lease *lease);
+extern void change_adopt_leaving(Board *board, Writer *writer, Lease *lease);
 
 extern int64 change_hold_room(Board *board);
 extern int64 change_tellable(Board *board);

@@ -312,7 +312,7 @@ is_available(Work *work, Line *line, bool has_taken)
 			queue_put(&board->aside, &line->turn, 0, 0);
 		return false;
 	}
-	if (!change_is_seen(line->last_xid, false))
+	if (!change_is_seen(line->last_xid, line->has_rivals))
 		queue_put(&board->aside, &line->turn, 0, 0);
 	else if (barrier_stops(board, line_first(line)))
 	{
@@ -352,6 +352,13 @@ take_line(Claim *claim, Line *line)
 {
 	Work *work = &claim->work;
 	Entry *entry = line_first(line);
+
+	/* Its copies may only need another look, which writes nothing. */
+	if (claim->events != NIL)
+	{
+		work->chores_left = 0;
+		tend_expire_copies(work, line);
+	}
 
 	/* It is left for the next claim, of which it will be the first. */
 	if (claim->events != NIL && claim->request->lease == NULL &&
@@ -418,6 +425,18 @@ settle_loss(Work *work, bool with_gap)
 
 	if (loss.count > 0 && !def->skip_gaps)
 		deliver_report_gap(&work->copy, &loss, def->name, true);
+}
+
+/* Read more of the stream, and settle a gap.  False if there is no more. */
+bool
+claim_read_on(Work *work)
+{
+	if (intake_read(work))
+		return true;
+	if (work->board->gap_through <= work->board->read_through)
+		return false;
+	settle_loss(work, true);
+	return true;
 }
 
 /* Say once that a consumer cannot look for work beyond its backlog. */
