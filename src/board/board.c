@@ -326,6 +326,7 @@ line_place(Board *board, Line *line)
 		queue_put(chore == DT_NOEND ? NULL : &board->chores, &line->chore,
 				  chore, 0);
 
+	line->is_calm = first != NULL && first->state.retry.verdict == VERDICT_NONE;
 	board->barrier_moved |= line_has_barriers(line);
 	if (first == NULL && line->pins == 0)
 		line->expires_at = DT_NOEND;
@@ -640,6 +641,28 @@ void
 line_add(Board *board, Line *line, int64 seq, int64 tables, bool copied)
 {
 	add_after(board, line, find_place(board, line, seq), seq, tables, copied);
+}
+
+/*
+ * Add the event that comes next in the stream.  That seldom changes the line's
+ * place, and finding out would take its first entry from another CPU's cache.
+ */
+void
+line_append(Board *board, Line *line, int64 seq, int64 tables)
+{
+	Queued *turn = &line->turn;
+	dlist_node *last = line->entries.head.prev;
+
+	if (!line->is_calm || dlist_container(Entry, in_line, last)->last_seq > seq)
+	{
+		line_add(board, line, seq, tables, false);
+		line->is_stuck &= line->lacks_hold;
+		line_place(board, line);
+		return;
+	}
+	add_after(board, line, last, seq, tables, false);
+	if (turn->events > 0)
+		queue_put(turn->queue, turn, turn->rank, line->events);
 }
 
 /*

@@ -109,6 +109,7 @@ typedef struct Line
 	bool has_rivals;	 /* or one with a lower xid may have been the last */
 	bool skipped_leased; /* expires_at leaves out a copy that is leased */
 	bool skipped_pinned; /* or one that a rollback may bring back */
+	bool is_calm;		 /* it has events, and its first is not held */
 	bool is_stuck;		 /* its chore needs room that is not there */
 	bool lacks_hold;	 /* in the hold, and not only for a letter */
 	bool is_idle;		 /* it is kept only for last_xid */
@@ -244,6 +245,7 @@ extern Line *board_line(Board *board, int64 id);
 extern void line_place(Board *board, Line *line);
 extern void line_add(Board *board, Line *line, int64 seq, int64 tables,
 					 bool copied);
+extern void line_append(Board *board, Line *line, int64 seq, int64 tables);
 extern Entry *line_find(Board *board, Line *line, int64 seq);
 
 extern Entry *board_find_leased(Board *board, int64 seq);

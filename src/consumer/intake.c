@@ -52,10 +52,7 @@ add_event(Board *board, const StoredEvent *stored)
 	Line *line = board_line(board, order.line);
 
 	skip_through(board, stored->seq - 1);
-	line_add(board, line, stored->seq, order.tables, false);
-	line->is_stuck &= line->lacks_hold;
-	if (line->turn.queue != &board->gated)
-		line_place(board, line);
+	line_append(board, line, stored->seq, order.tables);
 	board->read_through = stored->seq;
 }
 

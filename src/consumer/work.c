@@ -363,8 +363,8 @@ open_board(Work *work)
 
 /*
  * The server hands a lock to the next in its queue, who is asleep, and nobody
- * can use it until that one runs.  A board is wanted so often that a queue, once
- * formed, would last.  So a call first tries a few times without queueing.
+ * can use it until that one runs.  A board is wanted so often that a queue,
+ * once formed, would last.  So a call first tries a few times without queueing.
  */
 static bool
 lock_board(const Definition *def, bool wait)
