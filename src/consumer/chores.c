@@ -17,6 +17,7 @@
 #include "consumer/plain.h"
 #include "consumer/tend.h"
 #include "consumer/work.h"
+#include "miscadmin.h"
 #include "util/compat.h"
 #include "utils/snapmgr.h"
 
@@ -66,14 +67,24 @@ finish_consumer(Oid id)
 void
 chores_before_commit(void)
 {
-	List *ids = work_take_leftovers();
+	List *leftovers = work_take_leftovers();
+	Oid user;
+	int security;
 	ListCell *cell;
 
-	if (ids == NIL || !consumer_may_write())
+	if (leftovers == NIL || !consumer_may_write())
 		return;
 	PushActiveSnapshot(GetTransactionSnapshot());
-	foreach(cell, ids)
-		finish_consumer(lfirst_oid(cell));
+	GetUserIdAndSecContext(&user, &security);
+	foreach(cell, leftovers)
+	{
+		const Leftover *leftover = lfirst(cell);
+
+		SetUserIdAndSecContext(leftover->user,
+							   security | SECURITY_LOCAL_USERID_CHANGE);
+		finish_consumer(leftover->consumer);
+	}
+	SetUserIdAndSecContext(user, security);
 	PopActiveSnapshot();
 }
 

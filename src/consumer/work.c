@@ -438,20 +438,28 @@ has_leftovers(Board *board)
 static void
 note_leftovers(const Consumer *consumer)
 {
-	MemoryContext old = MemoryContextSwitchTo(TopTransactionContext);
+	MemoryContext old;
+	Leftover *leftover;
+	ListCell *cell;
 
-	leftovers = list_append_unique_oid(leftovers, consumer->def.id);
+	foreach(cell, leftovers)
+		if (((const Leftover *) lfirst(cell))->consumer == consumer->def.id)
+			return;
+	old = MemoryContextSwitchTo(TopTransactionContext);
+	leftover = palloc(sizeof(Leftover));
+	*leftover = (Leftover){consumer->def.id, GetUserId()};
+	leftovers = lappend(leftovers, leftover);
 	MemoryContextSwitchTo(old);
 }
 
-/* The consumers for which this transaction has left something, by their ids. */
+/* The list of this transaction's Leftovers, which it then forgets. */
 List *
 work_take_leftovers(void)
 {
-	List *ids = leftovers;
+	List *taken = leftovers;
 
 	leftovers = NIL;
-	return ids;
+	return taken;
 }
 
 /* Write what the call has done, and let go of the board. */

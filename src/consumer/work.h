@@ -7,6 +7,13 @@
 
 #include "consumer/steps.h"
 
+/* A consumer for which a call has left chores or a fold; see chores.c. */
+typedef struct Leftover
+{
+	Oid consumer;
+	Oid user; /* whose rights the call had */
+} Leftover;
+
 extern bool work_begin(Work *work, Consumer *consumer, WorkMode mode);
 extern void work_end(Work *work);
 extern void work_wait(Work *work, TransactionId xid);
