@@ -218,12 +218,16 @@ steps_write(Work *work)
 
 	/* An event that is returned may be granted again, so this comes first. */
 	foreach(cell, draft->closed)
+	{
+		const Lease *lease = lfirst(cell);
+		StepKind kind = lease == draft->emptied ? STEP_END : STEP_CLOSE;
+
 		write_steps(work,
-					(StepRow){.kind = lfirst(cell) == draft->emptied
-										  ? STEP_END
-										  : STEP_CLOSE,
-							  .lease = ((Lease *) lfirst(cell))->indexed.id},
+					(StepRow){.kind = kind,
+							  .lease = lease->indexed.id,
+							  .until = lease->until},
 					&draft->returned);
+	}
 	if (draft->returned.count > 0 ||
 		(draft->closed == NIL && draft->grant == STEP_FREE))
 		write_steps(work, (StepRow){.kind = STEP_RETURN, .lease = draft->lease},

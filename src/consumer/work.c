@@ -159,7 +159,8 @@ load_open_step(Board *board, const StepRow *step)
 	writer->skips_gap |= ledger_step_skips_gap(step);
 
 	/* The steps come in any order, and a takeover makes nobody a worker. */
-	if (step->lease != 0 && count > 0 && step->kind != STEP_CLOSE &&
+	if (step->lease != 0 && count > 0 &&
+		(step->kind != STEP_CLOSE || step->until > step->at) &&
 		step->number > writer->last_lease_step)
 	{
 		writer->last_lease = step->lease;
