@@ -248,6 +248,8 @@ sub digest
 	}
 	$seen{bytes} = $bytes;
 	push @trace, "-- letters for @{ $seen{letters} }" if @{ $seen{letters} };
+	my @taken_over = grep { !$model->lease(undef, $_)->{closed} } @{ $seen{closed} };
+	push @trace, "-- these leases are closed: @taken_over" if @taken_over;
 	return \%seen;
 }
 

@@ -111,6 +111,7 @@ sub _see_letters
 			$gave_up{ $line->{name} } = 1;
 			$self->{counts}{'given up for room'}++;
 		}
+		$gave_up{ $event->{line} } = 1 if $is_short && $event->{parked} == 0.5;
 		$self->change_event($tx, $event, fate => 'dead', untended => undef, given_up => undef);
 		$tx->{letters}++;
 	}
@@ -292,14 +293,19 @@ sub _check_empty
 	for my $line (grep { !$self->is_kept($tx, $_->{name}) } values %{$lines})
 	{
 		my ($first) = @{ $line->{events} } or next;
+
+		# The chores of a key that this transaction keeps may be put off until it ends.
+		my $is_own = $tx->{keeps}{ $line->{name} };
+		next if $is_own && $self->needs_chore($tx, $line);
+
+		# So is an event that a rollback has given back to a lease which this transaction has ended.
 		next if $first->{untended} && $tx->{facts}{"lease $first->{untended}"} && !$self->lease($tx, $first->{untended})->{firsts};
 		croak "the claim is empty, but event $first->{seq} is ready" if $has_place && $self->readiness($tx, $line) == 1;
 		croak "nothing has come of the expiry of event $first->{seq}" if $first->{untended};
-		next if $first->{lease} || @{ $line->{gone} } || $self->is_snoozed($tx, $line->{name});
+		next if $is_own || $first->{lease} || @{ $line->{gone} } || $self->is_snoozed($tx, $line->{name});
 		croak "event $first->{seq} is still parked" if $first->{parked} && $self->{dead_letter};
 
-		# The server finds a key's later events only as it looks for work, and moves them only for a key that nobody keeps.
-		next if $tx->{keeps}{ $line->{name} };
+		# The server finds a key's later events only as it looks for work.
 		my $left_out = first { !$_->{copied} && !$_->{lease} } @{ $line->{events} };
 		croak "event $left_out->{seq} has not followed its key into the hold"
 		  if $left_out && $first->{verdict} && $has_place && !defined $tx->{snapshot} && !$self->_is_hold_short($tx);
