@@ -722,7 +722,8 @@ my @actions = map { ($_->[1]) x $_->[0] } (
 	[ 4, \&extend_lease ],
 	[ 2, \&list_lease ],
 	[ 1, \&list_hold ],
-	[ 11, \&random_publish ],
+	[ 10, \&random_publish ],
+	[ 1, sub { random_publish($observer) for 1 .. 5 } ],
 	[ 16, \&steer ],
 	[ 3, \&end_prepared ],
 	[ 4, sub { retry_now($_[0], chance(0.5) ? pick_key() : undef) } ],
@@ -745,7 +746,7 @@ sub begin_episode
 		max_events => $episode % 3 == 1 ? 100_000 : pick(30, 30, 60),
 		on_full => $episode % 3 == 0 && chance(0.6) ? 'reject' : 'drop_oldest',
 		trims => $episode % 3 != 1 && chance(0.7),
-		skips_gaps => chance(0.5),
+		skips_gaps => $episode % 4 < 2,
 		has_small_hold => $has_small_hold,
 		hold_bytes => $has_small_hold ? 65_536 : 100_000_000,
 		dead_letter => $episode % 5 != 4,
@@ -761,7 +762,9 @@ sub begin_episode
 			{ keys => 4, hot => 0, none => 0.7 }),
 		counts => \%counts);
 	($stream, $consumer) = ("s$episode", "'s$episode', 'w'");
-	$its_rows = "stream = 'streams.$stream'::regclass";
+
+	# Under an old snapshot an index finds one version of a row, which need not be the transaction's own.
+	$its_rows = "stream::bigint = 'streams.$stream'::regclass::bigint";
 	@trace = @lease_ids = %lease_numbers = %known_letters = ();
 
 	if (has_fault_points()) { look($_, 'RESET stream_ring.forget_boards') for @workers }
@@ -827,7 +830,7 @@ sub end_episode
 	my $letters = $row->[0] - sum0(map { $_->{redriven} // 0 } values %{ $model->{facts} });
 	croak "$letters letters, " . @done . " done, $lost lost and $lag to do do not add up to $model->{published}"
 	  if $letters + @done + @{ $fates{skipped} } + $lost + $lag != $model->{published};
-	run($observer, "SELECT drop_stream('$stream'), drop_stream('dead_$stream')");
+	run($observer, "SELECT drop_stream('$stream'), drop_stream('dead_$stream'); VACUUM _step, _held, _letter");
 	return;
 }
 
