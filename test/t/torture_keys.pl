@@ -372,7 +372,8 @@ sub wait_and_claim
 	my ($worker) = @_;
 	return if $worker->{tx};
 	my $number = chance(0.3) ? pick_lease(undef) : undef;
-	$number = undef if $number && (grep { $_ } @{ $model->lease(undef, $number) }{qw(closed expired)}, $model->is_changed_by_other(undef, "lease $number"));
+	my $lease = $model->lease(undef, $number // 0);
+	$number = undef if $lease->{closed} || $lease->{expired} || $number && $model->is_changed_by_other(undef, "lease $number");
 	my $wait = sub { run($worker, "SELECT wait_for($consumer, 0" . ($number ? ", $lease_ids[$number])" : ')'))->[0][0] eq 't' };
 	my $has_work = $wait->();
 	my $rows = claim($worker, max_events => pick(1, 5), lease => $number);
@@ -551,10 +552,10 @@ sub skip_key
 
 sub skip_event
 {
-	my ($worker) = @_;
+	my ($worker, $event) = @_;
 	my $tx = $worker->{tx};
 	my @events = grep { !$model->is_gone($_) } $model->undone($tx) or return;
-	my $event = $events[ rand() * rand @events ];
+	$event //= $events[ rand() * rand @events ];
 	my $number = $event->{lease} // $event->{untended};
 	return call(
 		$worker, "SELECT skip_event($consumer, $event->{seq})",
@@ -802,12 +803,12 @@ sub drain
 			}
 			skip_gap($observer) unless $model->{skips_gaps};
 			retry_now($observer);
-			for my $event (grep { $_->{delayed} && $_->{verdict} eq 'snoozed' } $model->undone(undef))
+
+			# That leaves a snooze, and only skip_event can end one that has no key.
+			for my $event (grep { $_->{delayed} && $_->{verdict} eq 'snoozed' && !$model->is_gone($_) } $model->undone(undef))
 			{
-				defined $event->{key}
-				  ? retry_now($observer, $event->{key})
-				  : call($observer, "SELECT skip_event($consumer, $event->{seq})", change => sub { $model->skip_event($_[0], $event->{seq}) })
-				  unless $model->is_gone($event);
+				if (defined $event->{key}) { retry_now($observer, $event->{key}) }
+				else                       { skip_event($observer, $event) }
 			}
 		}
 	}
