@@ -248,6 +248,8 @@ sub digest
 	}
 	$seen{bytes} = $bytes;
 	push @trace, "-- letters for @{ $seen{letters} }" if @{ $seen{letters} };
+	my @taken_over = grep { !$model->lease(undef, $_)->{closed} } @{ $seen{closed} };
+	push @trace, "-- these leases are closed: @taken_over" if @taken_over;
 	return \%seen;
 }
 
@@ -370,7 +372,8 @@ sub wait_and_claim
 	my ($worker) = @_;
 	return if $worker->{tx};
 	my $number = chance(0.3) ? pick_lease(undef) : undef;
-	$number = undef if $number && (grep { $_ } @{ $model->lease(undef, $number) }{qw(closed expired)}, $model->is_changed_by_other(undef, "lease $number"));
+	my $lease = $model->lease(undef, $number // 0);
+	$number = undef if $lease->{closed} || $lease->{expired} || $number && $model->is_changed_by_other(undef, "lease $number");
 	my $wait = sub { run($worker, "SELECT wait_for($consumer, 0" . ($number ? ", $lease_ids[$number])" : ')'))->[0][0] eq 't' };
 	my $has_work = $wait->();
 	my $rows = claim($worker, max_events => pick(1, 5), lease => $number);
@@ -549,10 +552,10 @@ sub skip_key
 
 sub skip_event
 {
-	my ($worker) = @_;
+	my ($worker, $event) = @_;
 	my $tx = $worker->{tx};
 	my @events = grep { !$model->is_gone($_) } $model->undone($tx) or return;
-	my $event = $events[ rand() * rand @events ];
+	$event //= $events[ rand() * rand @events ];
 	my $number = $event->{lease} // $event->{untended};
 	return call(
 		$worker, "SELECT skip_event($consumer, $event->{seq})",
@@ -720,7 +723,8 @@ my @actions = map { ($_->[1]) x $_->[0] } (
 	[ 4, \&extend_lease ],
 	[ 2, \&list_lease ],
 	[ 1, \&list_hold ],
-	[ 11, \&random_publish ],
+	[ 10, \&random_publish ],
+	[ 1, sub { random_publish($observer) for 1 .. 5 } ],
 	[ 16, \&steer ],
 	[ 3, \&end_prepared ],
 	[ 4, sub { retry_now($_[0], chance(0.5) ? pick_key() : undef) } ],
@@ -743,7 +747,7 @@ sub begin_episode
 		max_events => $episode % 3 == 1 ? 100_000 : pick(30, 30, 60),
 		on_full => $episode % 3 == 0 && chance(0.6) ? 'reject' : 'drop_oldest',
 		trims => $episode % 3 != 1 && chance(0.7),
-		skips_gaps => chance(0.5),
+		skips_gaps => $episode % 4 < 2,
 		has_small_hold => $has_small_hold,
 		hold_bytes => $has_small_hold ? 65_536 : 100_000_000,
 		dead_letter => $episode % 5 != 4,
@@ -759,7 +763,9 @@ sub begin_episode
 			{ keys => 4, hot => 0, none => 0.7 }),
 		counts => \%counts);
 	($stream, $consumer) = ("s$episode", "'s$episode', 'w'");
-	$its_rows = "stream = 'streams.$stream'::regclass";
+
+	# Under an old snapshot an index finds one version of a row, which need not be the transaction's own.
+	$its_rows = "stream::bigint = 'streams.$stream'::regclass::bigint";
 	@trace = @lease_ids = %lease_numbers = %known_letters = ();
 
 	if (has_fault_points()) { look($_, 'RESET stream_ring.forget_boards') for @workers }
@@ -797,12 +803,12 @@ sub drain
 			}
 			skip_gap($observer) unless $model->{skips_gaps};
 			retry_now($observer);
-			for my $event (grep { $_->{delayed} && $_->{verdict} eq 'snoozed' } $model->undone(undef))
+
+			# That leaves a snooze, and only skip_event can end one that has no key.
+			for my $event (grep { $_->{delayed} && $_->{verdict} eq 'snoozed' && !$model->is_gone($_) } $model->undone(undef))
 			{
-				defined $event->{key}
-				  ? retry_now($observer, $event->{key})
-				  : call($observer, "SELECT skip_event($consumer, $event->{seq})", change => sub { $model->skip_event($_[0], $event->{seq}) })
-				  unless $model->is_gone($event);
+				if (defined $event->{key}) { retry_now($observer, $event->{key}) }
+				else                       { skip_event($observer, $event) }
 			}
 		}
 	}
@@ -825,7 +831,7 @@ sub end_episode
 	my $letters = $row->[0] - sum0(map { $_->{redriven} // 0 } values %{ $model->{facts} });
 	croak "$letters letters, " . @done . " done, $lost lost and $lag to do do not add up to $model->{published}"
 	  if $letters + @done + @{ $fates{skipped} } + $lost + $lag != $model->{published};
-	run($observer, "SELECT drop_stream('$stream'), drop_stream('dead_$stream')");
+	run($observer, "SELECT drop_stream('$stream'), drop_stream('dead_$stream'); VACUUM _step, _held, _letter");
 	return;
 }
 
