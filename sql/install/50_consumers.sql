@@ -123,12 +123,12 @@ COMMENT ON FUNCTION wait_for(text, text, seconds_arg) IS
 CREATE FUNCTION wait_for(stream text, consumer text, timeout_seconds seconds_arg, lease bigint)
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for' LANGUAGE C;
 COMMENT ON FUNCTION wait_for(text, text, seconds_arg, bigint) IS 'sleep until a claim could add to that lease; returns whether it could';
-CREATE FUNCTION wait_for(stream text, consumers text[], timeout_seconds seconds_arg DEFAULT 10, leases bigint[] DEFAULT NULL)
+CREATE FUNCTION wait_for(stream text, consumers text[], timeout_seconds seconds_arg DEFAULT 10)
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for_consumers' LANGUAGE C;
-COMMENT ON FUNCTION wait_for(text, text[], seconds_arg, bigint[]) IS 'wait on several consumers of a stream; returns whether any has work';
-CREATE FUNCTION wait_for(streams text[], consumers text[], timeout_seconds seconds_arg DEFAULT 10, leases bigint[] DEFAULT NULL)
+COMMENT ON FUNCTION wait_for(text, text[], seconds_arg) IS 'wait on several consumers of a stream; returns whether any has work';
+CREATE FUNCTION wait_for(streams text[], consumers text[], timeout_seconds seconds_arg DEFAULT 10)
 RETURNS boolean AS 'MODULE_PATHNAME', 'sr_wait_for_streams' LANGUAGE C;
-COMMENT ON FUNCTION wait_for(text[], text[], seconds_arg, bigint[]) IS
+COMMENT ON FUNCTION wait_for(text[], text[], seconds_arg) IS
   'wait on several consumers, each of the stream at its place; returns whether any has work';
 
 -- A NULL seq is the last of no events, so the default must be something else.

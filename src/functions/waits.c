@@ -189,26 +189,14 @@ wait_for_pairs(FunctionCallInfo fcinfo, List *streams, List *consumers)
 {
 	int count = list_length(consumers);
 	Watch *watches = palloc(count * sizeof(Watch));
-	Values leases = {0};
 
-	if (!PG_ARGISNULL(3))
-		deconstruct_array(PG_GETARG_ARRAYTYPE_P(3), INT8OID, sizeof(int64),
-						  FLOAT8PASSBYVAL, TYPALIGN_DOUBLE, &leases.datums,
-						  &leases.nulls, &leases.count);
-	if (!PG_ARGISNULL(3) && leases.count != count)
-		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-						errmsg("leases and consumers differ in length"),
-						errhint("Give a lease or a null for each consumer.")));
 	if (list_length(streams) != count)
 		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 						errmsg("streams and consumers differ in length"),
 						errhint("Give one stream for each consumer.")));
 	for (int i = 0; i < count; i++)
 		watches[i] = (Watch){.stream = list_nth(streams, i),
-							 .consumer = list_nth(consumers, i),
-							 .lease = i < leases.count && !leases.nulls[i]
-										  ? DatumGetInt64(leases.datums[i])
-										  : 0};
+							 .consumer = list_nth(consumers, i)};
 	return wait_as_asked(fcinfo, watches, count);
 }
 

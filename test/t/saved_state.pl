@@ -129,7 +129,7 @@ is($tenant->sqlstate(q{INSERT INTO streams.checked (seq, published_at, payload, 
 is($restore_item->($held, "jsonb_build_object('error', repeat('x', 100000))"), '00000', 'a long error is taken');
 is($tenant->query("SELECT length(last_error) FROM held_keys WHERE stream = 'checked'"), 1000, 'and cut short');
 is($restore_item->($held, "'{}'"), 'XX001', 'an event is held once');
-is($restore_item->($held, "'{\"seq\": 99, $_}'"), 'XX001', "a held event with $_ is refused") for '"verdict": 6', '"verdict": 5', '"copied": false';
+is($restore_item->($held, "'{\"seq\": 99, $_}'"), 'XX001', "a held event with $_ is refused") for '"verdict": 7', '"verdict": 5', '"copied": false';
 
 my ($grant) = grep { /"step": 1,/ && /"worker": "w"/ } @rows;
 is($restore_item->($grant, "'{}'"), '00000', 'a grant is taken');
