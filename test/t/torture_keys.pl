@@ -134,14 +134,14 @@ sub committed
 	return;
 }
 
-# A stream that rejects may be full only while the consumer needs an event in its oldest batches.
+# A stream that rejects may be full only while the consumer has yet to pass an event in its oldest batches.
 # Until a redrive commits, the consumer's position stands still.
 sub errors_of_publishing
 {
 	my ($events) = @_;
 	return () unless $events && $model->{on_full} eq 'reject';
 	return 'SR003' if any { $_->{redrives} } $model->others(undef);
-	my $oldest = first { !$_->{copied} && !$model->is_evicted($_) } $model->undone(undef);
+	my $oldest = first { !$_->{copied} } $model->undone(undef);
 	return $oldest && $model->{published} - $oldest->{place} + $events + 22 >= $model->{max_events} ? 'SR003' : ();
 }
 

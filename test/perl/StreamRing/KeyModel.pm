@@ -341,7 +341,8 @@ sub claim
 		push @{ $tx->{last_leases} }, $number if $number;
 		$self->_check_empty($tx, $owed, $has_place) unless $self->is_stale($tx);
 		$self->{counts}{'empty claims with a free place'}++ if $has_place;
-		$self->_settle_losses($tx) if $self->{skips_gaps} && $has_place && !$self->rivals($tx) && !defined $tx->{snapshot};
+		$self->_settle_losses($tx, $tx->{keeps})
+		  if $self->{skips_gaps} && $has_place && !$self->rivals($tx) && !defined $tx->{snapshot};
 		return $number;
 	}
 
@@ -370,10 +371,12 @@ sub has_gap
 	return !$self->{skips_gaps} && any { $self->is_gone($_) && !$_->{copied} && !$_->{marked} } $self->undone($tx);
 }
 
+# The consumer has counted all that is gone, but for the lines in a hash.
 sub _settle_losses
 {
-	my ($self, $tx) = @_;
-	$tx->{facts}{ $_->{seq} } = { %{$_}, fate => 'lost', untended => undef } for grep { $self->is_gone($_) } $self->undone($tx);
+	my ($self, $tx, $except) = @_;
+	$tx->{facts}{ $_->{seq} } = { %{$_}, fate => 'lost', untended => undef }
+	  for grep { $self->is_gone($_) && !$except->{ $_->{line} } } $self->undone($tx);
 	return;
 }
 
@@ -573,7 +576,7 @@ sub skip_gap
 {
 	my ($self, $tx, $count) = @_;
 	$tx->{told} += $count;
-	return $self->_settle_losses($tx) unless $self->rivals($tx);
+	return $self->_settle_losses($tx, {}) unless $self->rivals($tx);
 	$self->change($tx, "excuse $_->{seq}", given => 1) for grep { $self->is_gone($_) } $self->undone($tx);
 	return;
 }
@@ -591,10 +594,13 @@ sub redrive
 	my ($self, $tx, $request, $count, $rows) = @_;
 	my %held = map { $_->{seq} => 1 } @{$rows};
 	my @letters = $self->letters($tx, $request->{key});
-	my @back = grep { $held{ $_->{seq} } } @letters;
+
+	# A letter that has yet to commit can come back in the name of an earlier one that is just like it.
+	my @twins = grep { ($_->{fate} // '') eq 'dead' && $_->{redriven} } values %{ $tx->{facts} };
+	my @back = grep { $held{ $_->{seq} } } @letters, @twins;
 	my $wanted = min(scalar @letters, $request->{max_events});
 
-	croak "redrive has counted $count events, but these are back: ", _seqs(@back) if $count != @back || $count > $wanted;
+	croak "redrive has counted $count events, but these are back: ", _seqs(@back) if $count != @back || $count > $request->{max_events};
 	$tx->{redrives} = 1;
 	$self->change_event(
 		$tx, $_,
