@@ -377,7 +377,9 @@ board_advance(Board *board, Rules rules, TimestampTz now)
 			Line *line = dlist_container(Line, in_board, iter.cur);
 
 			line->is_stuck = false;
-			if (line->held_bytes > 0)
+
+			/* A rollback can give a pinned line its copies back. */
+			if (line->held_bytes > 0 || line->pins > 0)
 				line->expires_at = DT_NOBEGIN;
 			line_place(board, line);
 		}
