@@ -319,7 +319,9 @@ sub busy_workers
 	my %most = (%merged, $self->busy_leases($tx));
 	for my $other ($self->others($tx))
 	{
-		$least{ $other->{lease} } = 1 if $committed{ $other->{lease} // 0 } && $other->{lease} != ($own // 0);
+		# A transaction counts for the last lease that it has worked on, even if a savepoint has undone that.
+		my $latest = $other->{lease} // 0;
+		$least{$latest} = 1 if $committed{$latest} && $latest != ($own // 0) && "@{ $other->{last_leases} }" eq $latest;
 		$most{$other} = 1 if any { $_ && (!$merged{$_} || $_ == ($own // 0)) } $other->{lease}, @{ $other->{last_leases} // [] };
 	}
 	my @unexpired = grep { !$self->lease($merged, $_)->{expired} && !$self->lease($tx, $_)->{expired} } keys %least;
