@@ -64,6 +64,7 @@ sub _see_takeover
 	$self->change(
 		$tx, "lease $number",
 		closed => 1,
+		expired => 1,
 		alone => $unsure ? 0.5 : @events == 1 ? 1 : 0,
 		firsts => { map { $_ => 1 } values %firsts });
 	return;
@@ -576,7 +577,8 @@ sub skip_gap
 {
 	my ($self, $tx, $count) = @_;
 	$tx->{told} += $count;
-	return $self->_settle_losses($tx, {}) unless $self->rivals($tx);
+	my %put_off = map { $_->{line} => 1 } grep { $_->{untended} && $tx->{keeps}{ $_->{line} } } $self->undone($tx);
+	$self->_settle_losses($tx, \%put_off) unless $self->rivals($tx);
 	$self->change($tx, "excuse $_->{seq}", given => 1) for grep { $self->is_gone($_) } $self->undone($tx);
 	return;
 }
