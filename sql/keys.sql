@@ -415,6 +415,35 @@ SELECT pg_temp.take('k_tables', 'one');
 SELECT publish('k_tables', '{"op":"INSERT","schema":"public","table":"k_a"}', 'own');
 SELECT pg_temp.work();
 
+--
+-- Held copies
+--
+
+-- An event that its transaction has erased reaches neither the hold nor the dead letters whole.
+SELECT create_stream('k_erased'), create_stream('k_erased_dead');
+SELECT create_consumer('k_erased', 'w', partitions => 2, max_attempts => 1, dead_letter => 'k_erased_dead');
+SELECT publish_batch('k_erased', '{1111,2222,3333}', keys => '{a,a,a}');
+SELECT pg_temp.take('k_erased', 'one', 2);
+BEGIN;
+SELECT erase('k_erased', 'a');
+SELECT nack_event('k_erased', 'w', pg_temp.lease('one'), 1);
+SELECT pg_temp.take('k_erased', 'two', 1);
+SELECT snooze_event('k_erased', 'w', pg_temp.lease('two'), 2, 0);
+COMMIT;
+SELECT payload->'seq', payload->'erased', payload->'payload' FROM read('k_erased_dead');
+SELECT seq, payload IS NULL FROM claim('k_erased', 'w');
+
+-- A key's redriven events keep their order behind another key's, also when the hold is looked at afresh.
+SELECT create_stream('k_again'), create_stream('k_again_dead');
+SELECT create_consumer('k_again', 'w', partitions => 1, max_attempts => 1, dead_letter => 'k_again_dead');
+SELECT pg_temp.put('k_again', '{b,a,a,a,a}');
+SELECT count(nack('k_again', 'w', (SELECT lease FROM claim('k_again', 'w', 1 + 0 * n)))) FROM generate_series(1, 5) n;
+SELECT redrive('k_again', 'w');
+SELECT pg_temp.take('k_again', 'one', 2);
+SELECT ack_events('k_again', 'w', pg_temp.lease('one'), '{2}'), release('k_again', 'w', pg_temp.lease('one'));
+SELECT alter_consumer('k_again', 'w', max_attempts => 2);
+SELECT pg_temp.take('k_again', 'one');
+
 DROP TABLE k_a, k_b;
 SELECT count(drop_consumer(stream, consumer)) FROM consumers WHERE stream LIKE 'k\_%';
 SELECT count(drop_stream(stream)) FROM streams WHERE stream LIKE 'k\_%';

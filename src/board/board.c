@@ -294,7 +294,7 @@ chore_time(const Board *board, const Line *line, const Entry *first)
 		return line->expires_at;
 	if (!line->is_stuck &&
 		(line->waiting_in_stream > 0 ||
-		 (state->lease == NULL &&
+		 (state->lease == NULL && !entry_is_mark(first) &&
 		  retry_is_exhausted(&state->retry, board->rules.max_attempts))))
 		return DT_NOBEGIN;
 	if (entry_is_mark(first))

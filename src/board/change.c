@@ -683,6 +683,8 @@ end_writer(Board *board, Writer *writer)
 	board->highest_xid = Max(board->highest_xid, writer->xid);
 	if (writer->last_lease != 0)
 		board->last_xid = writer->xid;
+	if (writer->owns_all)
+		board->forgotten_xid = Max(board->forgotten_xid, writer->xid);
 	return true;
 }
 

@@ -241,6 +241,23 @@ lifecycle_erased(Stream *stream, const Erasure *erasure)
 			MemoryContextStrdup(TopTransactionContext, erasure->containing);
 }
 
+/* Will this transaction's commit erase that event of a stream? */
+bool
+lifecycle_is_erasing(Oid relid, const Event *event)
+{
+	ListCell *cell;
+
+	foreach(cell, kinds_noted & (1 << CHANGE_ERASED) ? changes : NIL)
+	{
+		const LifecycleChange *change = lfirst(cell);
+
+		if (change->kind == CHANGE_ERASED && change->oid == relid &&
+			erase_applies(&change->erasure, event))
+			return true;
+	}
+	return false;
+}
+
 /*
  * Likewise, the stream is to forget its dedupe ids and the gaps that readers
  * met.

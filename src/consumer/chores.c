@@ -2,10 +2,10 @@
  * chores.c
  *	  What consumers need that no caller has asked for.
  *
- * A chore keeps other transactions from its line, and a fold from folding,
- *until its own has ended.  A worker's transaction may stay open for as long as
- *the work takes, so it leaves both until it is about to commit.  If the workers
- *are away, the sampler does what keeps the bounds.
+ * A chore keeps other transactions from its line until its own has ended, and a
+ * fold keeps them from folding.  A worker's transaction may stay open for as
+ * long as the work takes, so it leaves both until it is about to commit.  If
+ * the workers are away, the sampler does what keeps the bounds.
  */
 #include "postgres.h"
 
@@ -131,6 +131,7 @@ keep_up(Consumer *consumer)
 			   intake_read(&work))
 			;
 		tend_prune(&work);
+		tend_chores(&work, MANY_CHORES);
 		work.chores_left = PG_INT32_MAX;
 		dlist_foreach_modify(iter, &work.board->lines)
 		{

@@ -351,7 +351,7 @@ static bool
 take_line(Claim *claim, Line *line)
 {
 	Work *work = &claim->work;
-	Entry *entry = line_first(line);
+	Entry *entry;
 
 	/* Its copies may only need another look, which writes nothing. */
 	if (claim->events != NIL)
@@ -359,6 +359,7 @@ take_line(Claim *claim, Line *line)
 		work->chores_left = 0;
 		tend_expire_copies(work, line);
 	}
+	entry = line_first(line);
 
 	/* It is left for the next claim, of which it will be the first. */
 	if (claim->events != NIL && claim->request->lease == NULL &&

@@ -329,15 +329,23 @@ read_stream(Conversion *c)
  * lacks any.  Their keys are unknown, so each has a line to itself.
  */
 static void
-add_evicted(Conversion *c, Part *part, Run run, int *budget)
+add_evicted(Conversion *c, Part *part, const Run *runs, int count, int *budget)
 {
-	int64 seq = Max(run.first - 1, c->floor);
+	int64 seq = c->floor;
 	Runs found = {0};
 	Run hole;
 
 	while (list_length(part->events) < part->old.lease_events && *budget > 0 &&
-		   runs_next_hole(&c->known, seq, Min(run.last, part->through), &hole))
+		   count > 0)
 	{
+		CHECK_FOR_INTERRUPTS();
+		if (!runs_next_hole(&c->known, Max(seq, runs->first - 1),
+							Min(runs->last, part->through), &hole))
+		{
+			runs++;
+			count--;
+			continue;
+		}
 		seq = state_next_used(&c->copy.state, hole.first);
 		if (seq > hole.last)
 		{
@@ -365,13 +373,12 @@ complete_leases(Conversion *c)
 
 	for (Part *part = c->parts; part < end; part++)
 		if (leases_from_stream(part))
-			add_evicted(c, part, (Run){part->through, part->through}, &budget);
+			add_evicted(c, part, &(Run){part->through, part->through}, 1,
+						&budget);
 	for (Part *part = c->parts; part < end; part++)
-		for (int i = 0; leases_from_stream(part) && i < part->leased.count; i++)
-		{
-			CHECK_FOR_INTERRUPTS();
-			add_evicted(c, part, part->leased.runs[i], &budget);
-		}
+		if (leases_from_stream(part))
+			add_evicted(c, part, part->leased.runs, part->leased.count,
+						&budget);
 }
 
 /*

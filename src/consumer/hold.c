@@ -112,10 +112,27 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 	origin_unpack(event);
 }
 
+/* A trim does not name an event that came back from the dead letters. */
+static bool
+is_trimmed(const Stream *stream, const HeldRow *held)
+{
+	return !held->redriven && held->seq <= stream->settings.trimmed_through;
+}
+
+/* A restore knows of no trim, so a dump has no copy of a trimmed event. */
+void
+hold_drop_if_trimmed(const Stream *stream, HeldRow *held)
+{
+	if (!is_trimmed(stream, held))
+		return;
+	held->copied = false;
+	held->bytes = 0;
+	held->headers = held->text = held->binary = (Datum) 0;
+}
+
 /*
  * When a copy is lost.  That is when the stream would let go of its event, even
- * with room to spare; under reject only a trim does that.  A trim does not name
- * an event that came back from the dead letters.
+ * with room to spare; under reject only a trim does that.
  */
 TimestampTz
 hold_expiry(const Consumer *consumer, const HeldRow *held)
@@ -125,7 +142,7 @@ hold_expiry(const Consumer *consumer, const HeldRow *held)
 
 	if (!held->copied)
 		return DT_NOEND;
-	if (!held->redriven && held->seq <= settings->trimmed_through)
+	if (is_trimmed(consumer->stream, held))
 		return DT_NOBEGIN;
 	if (settings->on_full == ON_FULL_REJECT)
 		return DT_NOEND;

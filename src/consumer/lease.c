@@ -278,17 +278,26 @@ held_numbers(Board *board)
  * An event is not under the lease.  That is harmless if the worker is repeating
  * a call, so that the event is done, or with may_be_held has been set aside or
  * found to be gone.  Returns false if it had to wait for a transaction to know.
+ * That one may just have ended, so once it is enough to look again.
  */
 static bool
 check_repeat(Work *work, const Ledger *ledger, const Runs *held, int64 id,
-			 int64 seq, bool may_be_held)
+			 int64 seq, bool may_be_held, int64 *looked_again)
 {
 	const LedgerEvent *stored = ledger_find_event(ledger, seq);
 	bool is_repeat = runs_contain(&ledger->passed, seq);
 
 	if (stored != NULL && stored->lease->id == id)
 	{
-		work_wait(work, find_ender(ledger, seq));
+		TransactionId ender = find_ender(ledger, seq);
+
+		if (!TransactionIdIsValid(ender))
+		{
+			if (*looked_again == seq)
+				report_not_leased(work->consumer, id, seq);
+			*looked_again = seq;
+		}
+		work_wait(work, ender);
 		return false;
 	}
 	if (runs_contain(held, seq) ||
@@ -304,6 +313,8 @@ static Lease *
 open_for_events(Work *work, int64 id, const int64 *seqs, int count,
 				bool may_be_held)
 {
+	int64 looked_again = 0;
+
 	for (;;)
 	{
 		Lease *lease = lease_open(work, id, false);
@@ -327,8 +338,8 @@ open_for_events(Work *work, int64 id, const int64 *seqs, int count,
 				held = held_numbers(work->board);
 			}
 			has_ledger = true;
-			waited =
-				!check_repeat(work, &ledger, &held, id, seqs[i], may_be_held);
+			waited = !check_repeat(work, &ledger, &held, id, seqs[i],
+								   may_be_held, &looked_again);
 		}
 		if (waited)
 			continue;

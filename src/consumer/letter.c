@@ -79,6 +79,7 @@ letter_may_fit(const Consumer *consumer, int64 bytes)
 	{
 		stream_open_locked(&target, relid);
 		fits = letter_suits(consumer->def.stream, &target) &&
+			   !target.settings.moved && !target.settings.following &&
 			   pending_has_room_for(&target,
 									&(Event){.payload_bytes = (uint32) bytes});
 		stream_close(&target);

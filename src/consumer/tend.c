@@ -3,8 +3,8 @@
  *	  What becomes of events that are not simply done.
  *
  * Leases and copies expire, a held key's later events follow it into the hold,
- * and parked events get a way on when the letters have room.  Nothing happens
- *at that moment.  The line is queued for a chore, which a later call does.
+ * and parked events get a way on when the letters have room.  None of this is
+ * done when it falls due.  The line is queued for a chore, for a later call.
  *
  * A call that only looks goes through the same code, and stops where it would
  * first have to write.
@@ -13,6 +13,7 @@
 
 #include <math.h>
 
+#include "catalog/lifecycle.h"
 #include "common/hashfn.h"
 #include "consumer/hold.h"
 #include "consumer/letter.h"
@@ -91,6 +92,10 @@ tend_load(Work *work, Fetcher *fetcher, const Entry *entry, Loaded *loaded)
 	if ((fetched = intake_fetch(work, fetcher, EntrySeq(entry))) != FETCH_FOUND)
 		return fetched;
 	loaded->stored = fetcher->reader.current;
+
+	/* The stream still has what this transaction has erased. */
+	if (lifecycle_is_erasing(work->consumer->def.stream, &loaded->stored.event))
+		loaded->stored.event = erase_event(&loaded->stored.event);
 	if (!entry->state.has_row)
 	{
 		loaded->row = hold_describe(work->consumer, &loaded->stored);
@@ -183,7 +188,10 @@ note_need(int64 *least, int64 bytes)
 	*least = *least == 0 ? bytes : Min(*least, bytes);
 }
 
-/* Would the event's letter be sent?  If not, the board notes what it takes. */
+/*
+ * Would the event's letter be sent?  If not, the board notes what it takes.
+ * Letters need a worker's rights, so the sampler sends none.
+ */
 static bool
 letter_fits(Work *work, const Loaded *loaded, const char *error)
 {
@@ -194,7 +202,7 @@ letter_fits(Work *work, const Loaded *loaded, const char *error)
 		return false;
 	bytes = letter_bytes(consumer, &loaded->stored, loaded->row.retry.attempts,
 						 error);
-	if (letter_may_fit(consumer, bytes))
+	if (work->mode != WORK_UPKEEP && letter_may_fit(consumer, bytes))
 		return true;
 	note_need(&work->board->stuck_letter_bytes, bytes);
 	return false;
@@ -718,7 +726,7 @@ tend_chores(Work *work, int budget)
 
 	if ((board->stuck_hold_bytes > 0 &&
 		 board->stuck_hold_bytes <= change_hold_room(board)) ||
-		(board->stuck_letter_bytes > 0 &&
+		(board->stuck_letter_bytes > 0 && work->mode != WORK_UPKEEP &&
 		 letter_may_fit(work->consumer, board->stuck_letter_bytes)))
 		board_unstick(board);
 

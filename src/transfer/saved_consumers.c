@@ -131,6 +131,8 @@ sr_saved_rows(PG_FUNCTION_ARGS)
 		Datum values[MAX_COLUMNS];
 		bool nulls[MAX_COLUMNS];
 
+		if (table == &held_table)
+			hold_drop_if_trimmed(&stream, &row.held);
 		row_clamp(table, &row);
 		row_to_values(table, &row, values, nulls);
 		tuplestore_putvalues(result.store, result.desc, values, nulls);
@@ -583,7 +585,8 @@ accept_reference(const Consumer *consumer, HeldRow *saved)
 	if (saved->headers != (Datum) 0 || saved->text != (Datum) 0 ||
 		saved->binary != (Datum) 0 ||
 		!order_is_possible(saved->order, saved->seq) ||
-		(saved->seq == 0 && saved->key == NULL))
+		(saved->seq == 0 &&
+		 (saved->key == NULL || saved->retry.verdict != VERDICT_SNOOZED)))
 		report_malformed(consumer, "held event");
 	saved->bytes = 0;
 }

@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "util/runs.h"
 #include "util/seq_set.h"
 #include "utils/memutils.h"
@@ -19,8 +20,14 @@
 static void
 grow(Runs *set)
 {
+	if (!AllocSizeIsValid(2 * set->space * sizeof(Run)))
+		ereport(ERROR,
+				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				 errmsg("consumer has more than %d separate runs of events",
+						set->space),
+				 errhint("Move it with stream_ring.seek, or drop it.")));
 	set->space = Max(16, 2 * set->space);
-	set->runs = set->runs ? repalloc_huge(set->runs, set->space * sizeof(Run))
+	set->runs = set->runs ? repalloc(set->runs, set->space * sizeof(Run))
 						  : palloc(set->space * sizeof(Run));
 }
 
@@ -59,7 +66,10 @@ runs_add_stored(Runs *set, Datum seq_set)
 	SeqSetCursor cursor = seq_set_open(seq_set);
 
 	while (seq_set_next_run(&cursor))
+	{
+		CHECK_FOR_INTERRUPTS();
 		runs_add(set, cursor.first, cursor.last);
+	}
 }
 
 /* Sort the runs that were added out of order, and merge them with the rest. */

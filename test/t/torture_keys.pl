@@ -633,7 +633,7 @@ sub random_publish
 sub trim
 {
 	my @events = grep { $_->{seq} > $model->{trimmed} } $model->undone(undef);
-	return if !$model->{trims} || !@events || $model->{awaits_dump};
+	return if !$model->{trims} || !@events;
 	$model->{trimmed} = $events[ rand min(6, scalar @events) ]{seq};
 	run($observer, "SELECT trim_stream('$stream', $model->{trimmed})");
 	see_tail();
@@ -701,7 +701,6 @@ sub move_by_dump
 {
 	push @trace, '-- dump and restore';
 	my $target = "after_$stream";
-	$model->{awaits_dump} = 0;
 	dump_and_restore($node, $target, from => $database);
 	for my $tx (splice @prepared)
 	{
@@ -841,9 +840,6 @@ sub episode
 	my $upheaval = { 2 => \&crash, 3 => \&move_by_dump, 5 => \&fail_over }->{ $episode % 7 };
 	begin_episode($episode);
 	$model->{standby} = new_standby($node, "standby$episode") if ($upheaval // 0) == \&fail_over;
-
-	# A restore forgets trims, and so revives a trimmed event of the hold that has yet to be counted as lost.
-	$model->{awaits_dump} = ($upheaval // 0) == \&move_by_dump;
 	for my $step (1 .. $steps)
 	{
 		# The first worker does without transactions.
