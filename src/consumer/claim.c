@@ -496,7 +496,10 @@ find_events(Claim *claim)
 				break;
 		}
 		else if (board->gap_through > board->read_through)
+		{
 			settle_loss(work, true);
+			has_tended = false;
+		}
 		else
 			break;
 	}

@@ -291,16 +291,29 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 		note_need(&work->board->stuck_letter_bytes, 1);
 }
 
-/* When the events of a lease that has run out are next to be dealt with. */
+/* When the keys of a lease that has run out may next have an event to give. */
 static TimestampTz
-retry_after_expiry(const Consumer *consumer, Lease *lease)
+retry_after_expiry(const Work *work, Lease *lease)
 {
-	const Entry *entry = dlist_head_element(Entry, in_lease, &lease->entries);
+	const Consumer *consumer = work->consumer;
+	const Entry *first = dlist_head_element(Entry, in_lease, &lease->entries);
+	dlist_iter iter;
 
 	if (lease->events == 1 &&
-		entry->state.retry.attempts + 1 >= consumer->def.max_attempts)
+		first->state.retry.attempts + 1 >= consumer->def.max_attempts)
 		return lease->until;
-	return lease->until + backoff_usecs(consumer, entry);
+
+	/* No delay is served for an evicted event, or by a redriven one ahead. */
+	dlist_foreach(iter, &lease->entries)
+	{
+		const Entry *entry = dlist_container(Entry, in_lease, iter.cur);
+
+		if (line_first(entry->line)->state.lease != lease ||
+			(!entry->state.copied &&
+			 EntrySeq(entry) < work->copy.state.hot.tail.seq))
+			return lease->until;
+	}
+	return lease->until + backoff_usecs(consumer, first);
 }
 
 /*
@@ -320,7 +333,7 @@ expire_leases(Work *work, Queue *queue)
 		Lease *lease = LeaseOfExpiry(first);
 
 		lease->expired_alone = lease->events == 1;
-		lease->retry_at = retry_after_expiry(work->consumer, lease);
+		lease->retry_at = retry_after_expiry(work, lease);
 		if (work->mode != WORK_LOOK)
 		{
 			steps_close_lease(work, lease, false);
