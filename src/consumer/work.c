@@ -82,10 +82,12 @@ load_hold(Work *work, Runs *known)
 	while (row_scan_next(&scan, &held))
 	{
 		if (held.head.mine || TransactionIdIsValid(dirty.xmin))
-			change_adopt(work->board, held.head.xmin);
+			change_adopt(work->board, held.head.xmin)->freed_bytes -=
+				held.bytes;
 		if (held.head.contended && !TransactionIdDidAbort(held.head.xmax))
 		{
-			change_adopt(work->board, held.head.xmax);
+			change_adopt(work->board, held.head.xmax)->freed_bytes +=
+				held.bytes;
 			continue;
 		}
 		load_held(work, &held);
@@ -94,6 +96,24 @@ load_hold(Work *work, Runs *known)
 		if (held.seq != 0)
 			runs_add(known, held.seq, held.seq);
 	}
+	row_scan_end(&scan);
+}
+
+/* Count the rows that this transaction has removed, and no longer sees. */
+static void
+load_own_removals(Work *work, Writer *own, Snapshot snapshot)
+{
+	SnapshotData at_start = *snapshot;
+	RowScan scan;
+	HeldRow held;
+
+	at_start.curcid = FirstCommandId;
+	at_start.copied = false;
+	hold_scan(&scan, work->consumer, NULL, &at_start);
+	while (row_scan_next(&scan, &held))
+		if (held.head.contended &&
+			TransactionIdIsCurrentTransactionId(held.head.xmax))
+			own->freed_bytes += held.bytes;
 	row_scan_end(&scan);
 }
 
@@ -290,6 +310,8 @@ load(Work *work, Snapshot snapshot)
 		else
 			load_committed_step(board, step);
 	}
+	if (change_own_writer(board) != NULL)
+		load_own_removals(work, change_own_writer(board), snapshot);
 
 	/* It has made the rows, and nobody else may build on them yet. */
 	if (work->mode != WORK_LOOK && compat_holds_lock(&starting, ExclusiveLock))

@@ -652,7 +652,6 @@ sub toggle_cache
 {
 	my ($worker) = @_;
 	return unless has_fault_points() && $model->{forgets};
-	$model->{has_reloaded} = 1;
 	return run($worker, 'SET stream_ring.forget_boards = ' . pick('on', 'off'));
 }
 
@@ -673,7 +672,6 @@ sub reconnect
 {
 	$model->roll_back($_->{tx}) for grep { $_->{tx} } @workers;
 	connect_all();
-	$model->{has_reloaded} = 1;
 	$counts{upheavals}++;
 	return;
 }

@@ -618,20 +618,16 @@ sub redrive
 	return;
 }
 
-# The room that an open transaction frees may be used before that commits, if the cache is loaded meanwhile.
+# The hold keeps its bound, whichever open transactions fail.
 sub check_hold
 {
 	my ($self, $bytes) = @_;
-	my @freed = grep { $_->{copied} && $_->{fate} } map { values %{ $_->{facts} } } $self->others(undef);
-	my $overdraft = $self->{overdraft} //= {};
-	$overdraft->{ $_->{seq} } = $_->{bytes} + $ROW_BYTES for @freed;
-	my $limit = $self->{hold_bytes} + ($self->{has_reloaded} ? sum0(values %{$overdraft}) : 0);
+	my $limit = $self->{hold_bytes};
 
 	# redrive gives an empty hold an event of any size.
 	$limit += max(0, map { $_->{bytes} + $ROW_BYTES } grep { $_->{redriven} && $_->{bytes} > $self->{hold_bytes} }
 		  map { $self->undone($_) } undef, $self->others(undef));
 	croak "the hold has $bytes bytes" if $bytes > $limit;
-	delete $self->{overdraft} if $bytes <= $self->{hold_bytes} && !$self->rivals(undef);
 	return;
 }
 
