@@ -53,7 +53,7 @@ typedef struct Writer
 	/* Of what it has changed, which no other transaction may use yet. */
 	Queue ready;
 	Queue leases;
-	int64 freed_bytes;
+	int64 freed_bytes; /* the most that any rollback puts back in the hold */
 	int64 added_untold;
 
 	int64 last_lease;	   /* the last that it has worked on, or 0 */

@@ -57,6 +57,7 @@ typedef struct Change
 		{
 			int64 held_bytes; /* that it added */
 			int64 untold;
+			int64 old_freed_bytes;
 		};
 		Skipped *skipped;
 	};
@@ -290,13 +291,16 @@ change_lease(Board *board, Lease *lease, int closers, TimestampTz until,
 
 /* Add to the board's sums, or with sign -1 take that back. */
 static void
-add_sums(Board *board, Writer *writer, const Change *change, int sign)
+add_sums(Board *board, Writer *writer, Change *change, int sign)
 {
+	if (sign > 0)
+		change->old_freed_bytes = writer->freed_bytes;
 	if (change->line != NULL)
 		change->line->held_bytes += sign * change->held_bytes;
 	board->held_bytes += sign * change->held_bytes;
 	board->untold_events += sign * change->untold;
-	writer->freed_bytes -= sign * change->held_bytes;
+	writer->freed_bytes = sign < 0 ? change->old_freed_bytes
+		: Max(0, writer->freed_bytes - change->held_bytes);
 	writer->added_untold += sign * change->untold;
 }
 

@@ -82,8 +82,7 @@ load_hold(Work *work, Runs *known)
 	while (row_scan_next(&scan, &held))
 	{
 		if (held.head.mine || TransactionIdIsValid(dirty.xmin))
-			change_adopt(work->board, held.head.xmin)->freed_bytes -=
-				held.bytes;
+			change_adopt(work->board, held.head.xmin);
 		if (held.head.contended && !TransactionIdDidAbort(held.head.xmax))
 		{
 			change_adopt(work->board, held.head.xmax)->freed_bytes +=
