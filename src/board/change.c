@@ -299,8 +299,9 @@ add_sums(Board *board, Writer *writer, Change *change, int sign)
 		change->line->held_bytes += sign * change->held_bytes;
 	board->held_bytes += sign * change->held_bytes;
 	board->untold_events += sign * change->untold;
-	writer->freed_bytes = sign < 0 ? change->old_freed_bytes
-		: Max(0, writer->freed_bytes - change->held_bytes);
+	writer->freed_bytes =
+		sign < 0 ? change->old_freed_bytes
+				 : Max(0, writer->freed_bytes - change->held_bytes);
 	writer->added_untold += sign * change->untold;
 }
 

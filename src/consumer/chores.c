@@ -131,7 +131,6 @@ keep_up(Consumer *consumer)
 			   intake_read(&work))
 			;
 		tend_prune(&work);
-		tend_chores(&work, MANY_CHORES);
 		work.chores_left = PG_INT32_MAX;
 		dlist_foreach_modify(iter, &work.board->lines)
 		{

@@ -188,10 +188,7 @@ note_need(int64 *least, int64 bytes)
 	*least = *least == 0 ? bytes : Min(*least, bytes);
 }
 
-/*
- * Would the event's letter be sent?  If not, the board notes what it takes.
- * Letters need a worker's rights, so the sampler sends none.
- */
+/* Would the event's letter be sent?  If not, the board notes what it takes. */
 static bool
 letter_fits(Work *work, const Loaded *loaded, const char *error)
 {
@@ -202,7 +199,7 @@ letter_fits(Work *work, const Loaded *loaded, const char *error)
 		return false;
 	bytes = letter_bytes(consumer, &loaded->stored, loaded->row.retry.attempts,
 						 error);
-	if (work->mode != WORK_UPKEEP && letter_may_fit(consumer, bytes))
+	if (letter_may_fit(consumer, bytes))
 		return true;
 	note_need(&work->board->stuck_letter_bytes, bytes);
 	return false;
@@ -739,7 +736,7 @@ tend_chores(Work *work, int budget)
 
 	if ((board->stuck_hold_bytes > 0 &&
 		 board->stuck_hold_bytes <= change_hold_room(board)) ||
-		(board->stuck_letter_bytes > 0 && work->mode != WORK_UPKEEP &&
+		(board->stuck_letter_bytes > 0 &&
 		 letter_may_fit(work->consumer, board->stuck_letter_bytes)))
 		board_unstick(board);
 
