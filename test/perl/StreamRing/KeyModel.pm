@@ -300,8 +300,8 @@ sub _check_empty
 		next if $is_own && $self->needs_chore($tx, $line);
 
 		# So is an event that a rollback has given back to a lease which this transaction has ended.
-		next if any { $tx->{facts}{"lease $_"} && !$self->lease($tx, $_)->{firsts} }
-		  grep { $_ } $first->{untended}, map { @{$_}{qw(untended lease)} } @{ $line->{gone} };
+		my @leases = ($first->{untended}, map { $_->{lease} } grep { $_->{line} eq $line->{name} && $self->is_evicted($_) } $self->undone(undef));
+		next if any { $tx->{facts}{"lease $_"}{closed} && !$self->lease($tx, $_)->{firsts} } grep { $_ && $tx->{facts}{"lease $_"} } @leases;
 		croak "the claim is empty, but event $first->{seq} is ready" if $has_place && $self->readiness($tx, $line) == 1;
 		croak "nothing has come of the expiry of event $first->{seq}" if $first->{untended};
 		next if $is_own || $first->{lease} || @{ $line->{gone} } || $self->is_snoozed($tx, $line->{name});
