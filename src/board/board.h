@@ -54,6 +54,7 @@ typedef struct Writer
 	Queue ready;
 	Queue leases;
 	int64 freed_bytes; /* the most that any rollback puts back in the hold */
+	TransactionId freed_subxid; /* that changed freed_bytes last */
 	int64 added_untold;
 
 	int64 last_lease;	   /* the last that it has worked on, or 0 */
@@ -165,7 +166,7 @@ typedef struct Rules
 	int64 hold_limit;
 	int64 on_full;
 	int64 trimmed_through;
-	double retention_seconds;
+	int64 retention_usecs;
 } Rules;
 
 /* Only the holder of the consumer's LOCK_BOARD reads or writes any of this. */

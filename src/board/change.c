@@ -163,7 +163,7 @@ change_monopolist(Board *board)
 	{
 		Writer *writer = dlist_container(Writer, in_board, iter.cur);
 
-		if (writer != own && writer->owns_all)
+		if (writer->owns_all && writer != own)
 			return writer;
 	}
 	return NULL;
@@ -293,15 +293,21 @@ change_lease(Board *board, Lease *lease, int closers, TimestampTz until,
 static void
 add_sums(Board *board, Writer *writer, Change *change, int sign)
 {
-	if (sign > 0)
-		change->old_freed_bytes = writer->freed_bytes;
 	if (change->line != NULL)
 		change->line->held_bytes += sign * change->held_bytes;
 	board->held_bytes += sign * change->held_bytes;
 	board->untold_events += sign * change->untold;
-	writer->freed_bytes =
-		sign < 0 ? change->old_freed_bytes
-				 : Max(0, writer->freed_bytes - change->held_bytes);
+	if (sign < 0)
+		writer->freed_bytes = change->old_freed_bytes;
+	else
+	{
+		/* A savepoint may lie in between, to which a rollback can return. */
+		change->old_freed_bytes = writer->freed_bytes;
+		if (change->subxid != writer->freed_subxid)
+			writer->freed_bytes = Max(0, writer->freed_bytes);
+		writer->freed_subxid = change->subxid;
+		writer->freed_bytes -= change->held_bytes;
+	}
 	writer->added_untold += sign * change->untold;
 }
 
@@ -344,9 +350,10 @@ sum_of_others(Board *board, size_t offset)
 	dlist_foreach(iter, &board->writers)
 	{
 		const Writer *writer = dlist_container(Writer, in_board, iter.cur);
+		int64 value = *(const int64 *) ((const char *) writer + offset);
 
-		if (writer != own)
-			sum += Max(0, *(const int64 *) ((const char *) writer + offset));
+		if (value > 0 && writer != own)
+			sum += value;
 	}
 	return sum;
 }
@@ -405,7 +412,7 @@ change_gap_is_in_flight(Board *board)
 	{
 		const Writer *writer = dlist_container(Writer, in_board, iter.cur);
 
-		if (writer != own && writer->skips_gap)
+		if (writer->skips_gap && writer != own)
 			return true;
 	}
 	return false;

@@ -29,23 +29,22 @@
 #define COLUMN(kind, field) NAMED(#field, kind, field)
 #define HEAD_COLUMNS \
 	NAMED("stream", OID, head.stream), NAMED("consumer", STRING, head.consumer)
-#define PACE_COLUMNS(pace) \
-	NAMED("last_ack_at", TIME, pace.last_ack_at), \
-		NAMED("drain_rate", RATE, pace.drain_rate)
 #define TABLE_OF(row, columns) sizeof(row), columns, lengthof(columns)
 
 #define ROW ConsumerRow
-static const Column consumer_columns[] = {HEAD_COLUMNS,
-										  COLUMN(WORD, run),
-										  COLUMN(COUNT, acked_seq),
-										  COLUMN(COUNT, lost_events),
-										  COLUMN(COUNT, counted_through),
-										  COLUMN(TIME, created_at),
-										  COLUMN(SINCE, unread_since),
-										  PACE_COLUMNS(pace),
-										  COLUMN(COUNT, buried_events),
-										  COLUMN(COUNT, redriven_events),
-										  COLUMN(COUNT, redriven_seq)};
+static const Column consumer_columns[] = {
+	HEAD_COLUMNS,
+	COLUMN(WORD, run),
+	COLUMN(COUNT, acked_seq),
+	COLUMN(COUNT, lost_events),
+	COLUMN(COUNT, counted_through),
+	COLUMN(TIME, created_at),
+	COLUMN(SINCE, unread_since),
+	NAMED("last_ack_at", TIME, pace.last_ack_at),
+	NAMED("drain_rate", RATE, pace.drain_rate),
+	COLUMN(COUNT, buried_events),
+	COLUMN(COUNT, redriven_events),
+	COLUMN(COUNT, redriven_seq)};
 #undef ROW
 
 #define ROW StepRow
@@ -64,7 +63,8 @@ static const Column step_columns[] = {
 	NAMED("lost_events", COUNT, tally.lost_events),
 	NAMED("buried_events", COUNT, tally.buried_events),
 	NAMED("untold_events", SIGNED, tally.untold_events),
-	PACE_COLUMNS(tally.pace),
+	NAMED("last_ack_at", TIME, tally.pace.last_ack_at),
+	NAMED("drain_rate", RATE, tally.pace.drain_rate),
 	NAMED("failed_at", TIME, tally.failed_at),
 	NAMED("error", STRING, tally.error),
 	COLUMN(STRING, worker),
@@ -272,6 +272,15 @@ tally_add(Tally *sum, const Tally *part)
 		sum->failed_at = part->failed_at;
 		sum->error = part->error;
 	}
+}
+
+/* Would adding the tally change nothing? */
+bool
+tally_is_empty(const Tally *tally)
+{
+	return tally->lost_events == 0 && tally->buried_events == 0 &&
+		   tally->untold_events == 0 && tally->pace.last_ack_at == 0 &&
+		   tally->failed_at == 0 && tally->error == NULL;
 }
 
 /* Append a loss to a list, with the reasons and times that the stream knows. */

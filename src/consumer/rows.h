@@ -187,6 +187,7 @@ extern StepRow step_blank(const Consumer *consumer, int slot);
 extern StepEvent *step_events(const StepRow *step, int *count);
 extern void step_set_events(StepRow *step, const StepEvent *events, int count);
 extern void tally_add(Tally *sum, const Tally *part);
+extern bool tally_is_empty(const Tally *tally);
 
 extern void gaps_explain(const Consumer *consumer, const StateCopy *copy,
 						 Range lost, LossList *losses);

@@ -320,7 +320,7 @@ reduce(Fold *fold, const StepRow *step)
 	}
 	reduced.tally = (Tally){0};
 	if (kept == count && step->passed == (Datum) 0 &&
-		memcmp(&step->tally, &reduced.tally, sizeof(Tally)) == 0)
+		tally_is_empty(&step->tally))
 		return;
 	step_set_events(&reduced, events, kept);
 	reduced.passed = (Datum) 0;
@@ -382,7 +382,7 @@ cut_pieces(Fold *fold)
 		StepRow *step = lfirst(cell);
 
 		if (step->kind == STEP_SUMMARY && step->passed != (Datum) 0 &&
-			memcmp(&step->tally, &(Tally){0}, sizeof(Tally)) == 0)
+			tally_is_empty(&step->tally))
 			stored = lappend(stored, step);
 	}
 	list_sort(stored, compare_pieces);

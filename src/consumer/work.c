@@ -38,10 +38,13 @@ rules_of(const Consumer *consumer)
 {
 	const StreamSettings *settings = &consumer->stream->settings;
 
-	return (Rules){consumer->def.max_attempts, consumer->def.skip_gaps,
-				   consumer->def.dead_letter,  hold_limit(consumer),
-				   settings->on_full,		   settings->trimmed_through,
-				   settings->retention_seconds};
+	return (Rules){consumer->def.max_attempts,
+				   consumer->def.skip_gaps,
+				   consumer->def.dead_letter,
+				   hold_limit(consumer),
+				   settings->on_full,
+				   settings->trimmed_through,
+				   (int64) (settings->retention_seconds * USECS_PER_SEC)};
 }
 
 /* Put a held row on the board. */

@@ -81,9 +81,10 @@ runs_sort(Runs *set)
 	int early = 0;
 	int late = set->sorted;
 
-	if (set->sorted == set->count)
+	if (late >= set->count)
 		return;
 	sort_runs(set->runs + late, set->count - late);
+	grow(&merged);
 	while (early < set->sorted || late < set->count)
 	{
 		bool is_early =

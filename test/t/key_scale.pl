@@ -9,8 +9,8 @@ use Test::More;
 
 my $node = new_node('main',
 	conf => [ "search_path = 'public, stream_ring'", 'autovacuum = off', 'synchronous_commit = off', 'full_page_writes = off' ]);
-my $main = session($node);
-$main->query(
+my $db = session($node);
+$db->query(
 	q{CREATE TABLE done (turn serial, seq bigint, key text);
 	CREATE FUNCTION work(s text, events integer DEFAULT 100) RETURNS bigint LANGUAGE sql AS $$
 		WITH got AS (SELECT * FROM claim(s, 'w', events)), noted AS (INSERT INTO done (seq, key) SELECT seq, key FROM got)
@@ -37,66 +37,66 @@ $main->query(
 sub wal_of
 {
 	my ($sql) = @_;
-	my $before = $main->query('SELECT pg_current_wal_insert_lsn()');
-	$main->query($sql);
-	return $main->query("SELECT pg_current_wal_insert_lsn() - '$before'");
+	my $before = $db->query('SELECT pg_current_wal_insert_lsn()');
+	$db->query($sql);
+	return $db->query("SELECT pg_current_wal_insert_lsn() - '$before'");
 }
 
 # Every other event is of one key, whose worker never finishes.
-$main->query(
+$db->query(
 	q{SELECT create_stream('hot'), create_consumer('hot', 'w', partitions => 4);
 	SELECT count(publish('hot', '0', CASE WHEN i % 2 = 1 THEN 'hot' ELSE 'k' || i % 1000 END)) FROM generate_series(1, 80000) i});
-my $stuck = $main->query("SELECT lease FROM claim('hot', 'w', 1, 3600)");
+my $stuck = $db->query("SELECT lease FROM claim('hot', 'w', 1, 3600)");
 my $early = wal_of("CALL turns('hot', 100)");
-$main->query("CALL turns('hot', 180)");
+$db->query("CALL turns('hot', 180)");
 cmp_ok(wal_of("CALL turns('hot', 100)"), '<', 1.5 * $early, 'what an acknowledgement writes does not grow behind a straggler');
-$main->query("CALL turns('hot', 1000)");
-is($main->query("SELECT lag_events FROM delivery_age WHERE stream = 'hot'"), 40_000, 'the other keys are all done');
-cmp_ok($main->query("SELECT pg_relation_size('_step')"), '<', 2 * 1024 * 1024, 'and their steps need no vacuum');
+$db->query("CALL turns('hot', 1000)");
+is($db->query("SELECT lag_events FROM delivery_age WHERE stream = 'hot'"), 40_000, 'the other keys are all done');
+cmp_ok($db->query("SELECT pg_relation_size('_step')"), '<', 2 * 1024 * 1024, 'and their steps need no vacuum');
 $node->restart;
-$main = session($node);
-is($main->query("SELECT count(*) FROM claim('hot', 'w')"), 0, 'after a restart the key is still in hand');
-$main->query("SELECT ack_lease('hot', 'w', $stuck)");
-$main->query("CALL turns('hot', 2000)");
-is($main->query("SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'hot'"), '0|0', 'and then it is done too');
-cmp_ok($main->query("SELECT sum(length(passed)) FROM _step"), '<', 10_000, 'which leaves little of the steps');
+$db = session($node);
+is($db->query("SELECT count(*) FROM claim('hot', 'w')"), 0, 'after a restart the key is still in hand');
+$db->query("SELECT ack_lease('hot', 'w', $stuck)");
+$db->query("CALL turns('hot', 2000)");
+is($db->query("SELECT lag_events, lost_events FROM delivery_age WHERE stream = 'hot'"), '0|0', 'and then it is done too');
+cmp_ok($db->query("SELECT sum(length(passed)) FROM _step"), '<', 10_000, 'which leaves little of the steps');
 
-$main->query(
+$db->query(
 	q{SELECT create_stream('wide'), create_consumer('wide', 'w', partitions => 10000);
 	SELECT count(publish('wide', '0', i % 10000)) FROM generate_series(1, 20000) i});
-my $lease = $main->query("SELECT lease FROM claim('wide', 'w', 1, 3600)");
-is($main->query("SELECT count(DISTINCT key), count(*) FROM claim('wide', 'w', 20000, 3600, $lease, max_per_key => 1)"),
+my $lease = $db->query("SELECT lease FROM claim('wide', 'w', 1, 3600)");
+is($db->query("SELECT count(DISTINCT key), count(*) FROM claim('wide', 'w', 20000, 3600, $lease, max_per_key => 1)"),
 	'9999|9999', 'one lease takes 10,000 keys');
 cmp_ok(wal_of("SELECT ack_events('wide', 'w', $lease, '{77}')"), '<', 1000, 'ending one of them writes little');
-is($main->query("SELECT seq FROM claim('wide', 'w')"), 10_077, 'and frees its key');
+is($db->query("SELECT seq FROM claim('wide', 'w')"), 10_077, 'and frees its key');
 
 # One worker's transaction stays open, whichever step it takes.
-$main->query(
+$db->query(
 	q{SELECT create_stream('open'), create_consumer('open', 'w', partitions => 1000);
 	SELECT count(publish('open', '0', i)) FROM generate_series(1, 1000) i});
 my $second = session($node);
-$main->query("SELECT count(work('open', i % 1 + 1)) FROM generate_series(1, 200) i");
-$main->query("BEGIN; SELECT work('open', 1)");
+$db->query("SELECT count(work('open', i % 1 + 1)) FROM generate_series(1, 200) i");
+$db->query("BEGIN; SELECT work('open', 1)");
 $second->query("CALL turns('open', 300)");
 cmp_ok($second->query("SELECT count(*) FROM _step WHERE stream = 'streams.open'::regclass"), '<', 150, 'an open transaction does not keep steps from being folded');
-$main->query('COMMIT');
+$db->query('COMMIT');
 
 # A worker with one lease dies whenever that has the poison.
-$main->query(
+$db->query(
 	q{SELECT create_stream('deadly'), create_stream('deadly_letters'),
 		create_consumer('deadly', 'w', partitions => 1, max_attempts => 3, backoff_seconds => 0, dead_letter => 'deadly_letters');
 	SELECT publish_batch('deadly', '[0, 0, 0]', '{first,poison,last}')});
 for my $life (1 .. 6)
 {
-	my $own = $main->query("SELECT min(lease) FROM claim('deadly', 'w', 1, 3600)") or last;
-	is($main->query("SELECT wait_for('deadly', 'w', 0), wait_for('deadly', 'w', 0, $own)"), 'f|t', 'only a waiter with the lease has work')
+	my $own = $db->query("SELECT min(lease) FROM claim('deadly', 'w', 1, 3600)") or last;
+	is($db->query("SELECT wait_for('deadly', 'w', 0), wait_for('deadly', 'w', 0, $own)"), 'f|t', 'only a waiter with the lease has work')
 	  if $life == 1;
-	$main->query("SELECT count(*) FROM claim('deadly', 'w', 10, 3600, $own)");
-	$main->query(
+	$db->query("SELECT count(*) FROM claim('deadly', 'w', 10, 3600, $own)");
+	$db->query(
 		"SELECT CASE WHEN bool_or(key = 'poison') THEN extend_lease('deadly', 'w', $own, 0.001) ELSE ack_lease('deadly', 'w', $own) END
 		FROM leased('deadly', 'w', $own); SELECT pg_sleep(0.002)");
 }
-is($main->query("SELECT key, (SELECT lag_events FROM delivery_age WHERE stream = 'deadly') FROM read('deadly_letters')"),
+is($db->query("SELECT key, (SELECT lag_events FROM delivery_age WHERE stream = 'deadly') FROM read('deadly_letters')"),
 	'poison|0', 'it alone becomes a dead letter');
 
 # The pages of the hold that are read to drain it, while a snapshot keeps every dead row.
@@ -107,16 +107,16 @@ sub pages_to_drain
 	my $dump = session($node);
 	my $pages = "SELECT pg_stat_get_xact_blocks_fetched('_held'::regclass) + pg_stat_get_xact_blocks_fetched('_held_by_key'::regclass)";
 
-	$main->query("SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 1)");
-	$main->query("SELECT count(snooze_key('$stream', 'w', i, 3600)) FROM generate_series(0, $keys - 1) i");
-	$main->query("SELECT count(publish('$stream', '0', i % $keys)) FROM generate_series(1, $events) i");
-	$main->query("SELECT count(*) FROM claim('$stream', 'w')");
-	is($main->query("SELECT held_events FROM consumers WHERE stream = '$stream'"), $events, "$events events of $keys keys are held");
+	$db->query("SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 1)");
+	$db->query("SELECT count(snooze_key('$stream', 'w', i, 3600)) FROM generate_series(0, $keys - 1) i");
+	$db->query("SELECT count(publish('$stream', '0', i % $keys)) FROM generate_series(1, $events) i");
+	$db->query("SELECT count(*) FROM claim('$stream', 'w')");
+	is($db->query("SELECT held_events FROM consumers WHERE stream = '$stream'"), $events, "$events events of $keys keys are held");
 	$dump->query('BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1');
-	$main->query("SELECT count(retry_now('$stream', 'w', i)) FROM generate_series(0, $keys - 1) i");
-	my $before = $main->query("BEGIN; $pages");
-	my $after = $main->query("SELECT FROM drain('$stream'); $pages");
-	$main->query('COMMIT');
+	$db->query("SELECT count(retry_now('$stream', 'w', i)) FROM generate_series(0, $keys - 1) i");
+	my $before = $db->query("BEGIN; $pages");
+	my $after = $db->query("SELECT FROM drain('$stream'); $pages");
+	$db->query('COMMIT');
 	$dump->query('COMMIT');
 	return $after - $before;
 }
@@ -125,41 +125,41 @@ cmp_ok(pages_to_drain(5000, 5000), '<', 20 * pages_to_drain(500, 500), 'and so d
 
 $node->append_conf('postgresql.conf', 'stream_ring.consumer_memory = 1MB');
 $node->restart;
-$main = session($node);
+$db = session($node);
 my $other = session($node);
 
-is($main->query("SELECT count(*) FROM leased('wide', 'w', $lease)"), 9999, 'a consumer that no longer fits the memory keeps its lease');
-$main->query("SELECT ack_lease('wide', 'w', $lease)");
-is($main->query("SELECT lag_events FROM delivery_age WHERE stream = 'wide'"), 10_000, 'and can end it');
+is($db->query("SELECT count(*) FROM leased('wide', 'w', $lease)"), 9999, 'a consumer that no longer fits the memory keeps its lease');
+$db->query("SELECT ack_lease('wide', 'w', $lease)");
+is($db->query("SELECT lag_events FROM delivery_age WHERE stream = 'wide'"), 10_000, 'and can end it');
 
-$main->query(
+$db->query(
 	q{SELECT create_stream('long'), create_consumer('long', 'w', partitions => 4);
 	SELECT count(publish('long', '0', i % 4000)) FROM generate_series(1, 8000) i; TRUNCATE done});
-$main->query("BEGIN; SELECT drain('long')");
+$db->query("BEGIN; SELECT drain('long')");
 is($other->query("SELECT work('long')"), 0, 'a transaction that drains a backlog shares none of it');
-$main->query("ROLLBACK; BEGIN; SELECT work('long'); SAVEPOINT s; SELECT drain('long'); ROLLBACK TO s");
+$db->query("ROLLBACK; BEGIN; SELECT work('long'); SAVEPOINT s; SELECT drain('long'); ROLLBACK TO s");
 cmp_ok($other->query("SELECT work('long')"), '>', 0, 'until it rolls back');
-$main->query("SELECT drain('long'); COMMIT");
+$db->query("SELECT drain('long'); COMMIT");
 $other->query("SELECT drain('long')");
-is($main->query('TABLE verdict'), '8000|8000|0', 'each event is done once, in order');
+is($db->query('TABLE verdict'), '8000|8000|0', 'each event is done once, in order');
 
-$main->query(
+$db->query(
 	q{SELECT create_stream('steady'), create_consumer('steady', 'w', partitions => 1), create_stream('unique'), create_consumer('unique', 'w', partitions => 1);
 	SELECT count(publish('steady', '0', i % 10)), count(publish('unique', '0', i)) FROM generate_series(1, 5000) i});
-$main->query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT drain('steady'); COMMIT");
-$main->query("CALL turns('unique', 1000)");
-is($main->query("SELECT sum(lag_events) FROM delivery_age WHERE stream IN ('steady', 'unique')"),
+$db->query("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT drain('steady'); COMMIT");
+$db->query("CALL turns('unique', 1000)");
+is($db->query("SELECT sum(lag_events) FROM delivery_age WHERE stream IN ('steady', 'unique')"),
 	0, 'neither one snapshot nor keys that are done stop a consumer that is short of memory');
 
 # These take each other's memory at every turn.
-$main->query('TRUNCATE done');
+$db->query('TRUNCATE done');
 for my $stream (map { "crowd_$_" } 1 .. 4)
 {
-	$main->query(
+	$db->query(
 		"SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 64);
 		SELECT count(publish('$stream', '0', '$stream' || i % 1500)) FROM generate_series(1, 3000) i");
 }
-1 while $main->query("SELECT sum(work('crowd_' || i, 500)) FROM generate_series(1, 4) i") > 0;
-is($main->query('TABLE verdict'), '12000|3000|0', 'so it is for consumers that do not fit together');
+1 while $db->query("SELECT sum(work('crowd_' || i, 500)) FROM generate_series(1, 4) i") > 0;
+is($db->query('TABLE verdict'), '12000|3000|0', 'so it is for consumers that do not fit together');
 
 done_testing();

@@ -84,7 +84,10 @@ sub _is_hold_short
 			$held{ $_->{seq} } = $_->{bytes} + $ROW_BYTES for grep { $is_held || $_->{copied} } @all;
 		}
 	}
-	return sum0(values %held) > $self->{hold_bytes};
+
+	# Room is kept for what a rollback to a savepoint could bring back.
+	my @changed = grep { $_->{bytes} } map { values %{ $_->{facts} } } $self->others($tx);
+	return sum0(values %held, map { $_->{bytes} + $ROW_BYTES } @changed) > $self->{hold_bytes};
 }
 
 # Returns the lines that have given events up for lack of room.
