@@ -87,6 +87,7 @@ CREATE TABLE _held (
   txn bigint NOT NULL,
   last_in_txn boolean NOT NULL,
   redriven boolean NOT NULL,
+  trimmed boolean NOT NULL,
   copied boolean NOT NULL,
   error text,
   key text,

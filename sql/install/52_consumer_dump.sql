@@ -30,7 +30,7 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._gap)) i
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
-          SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, missed, error, redriven,
+          SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, missed, error, redriven, trimmed,
                  CASE WHEN NOT copied THEN line END AS line, CASE WHEN NOT copied THEN tables END AS tables,
                  copied, published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload
           FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held)) i
@@ -95,11 +95,12 @@ BEGIN
     WHEN 'held' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(
         NULL, consumer, line, seq, tables, verdict, attempts, retry_at, stored_at, missed, NULL,
-        published_at, txn, last_in_txn, redriven, copied, error, key, headers, text_payload, bytea_payload)::stream_ring._held)
+        published_at, txn, last_in_txn, redriven, trimmed, copied, error, key, headers,
+        text_payload, bytea_payload)::stream_ring._held)
       FROM jsonb_to_record(item) AS (
         consumer text, line bigint, seq bigint, tables bigint, verdict integer, attempts integer, retry_at timestamptz,
         stored_at timestamptz, missed bigint, published_at timestamptz, txn bigint, last_in_txn boolean,
-        redriven boolean, copied boolean, error text, key text, headers jsonb, text_payload text, bytea_payload bytea);
+        redriven boolean, trimmed boolean, copied boolean, error text, key text, headers jsonb, text_payload text, bytea_payload bytea);
     WHEN 'letter' THEN
       PERFORM stream_ring_internal.restore_row(relid, ROW(NULL, i.*)::stream_ring._letter)
       FROM jsonb_to_record(item) AS i (

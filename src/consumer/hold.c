@@ -113,21 +113,11 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 }
 
 /* A trim does not name an event that came back from the dead letters. */
-static bool
-is_trimmed(const Stream *stream, const HeldRow *held)
+bool
+hold_is_trimmed(const Stream *stream, const HeldRow *held)
 {
-	return !held->redriven && held->seq <= stream->settings.trimmed_through;
-}
-
-/* A restore knows of no trim, so a dump has no copy of a trimmed event. */
-void
-hold_drop_if_trimmed(const Stream *stream, HeldRow *held)
-{
-	if (!is_trimmed(stream, held))
-		return;
-	held->copied = false;
-	held->bytes = 0;
-	held->headers = held->text = held->binary = (Datum) 0;
+	return held->trimmed ||
+		   (!held->redriven && held->seq <= stream->settings.trimmed_through);
 }
 
 /*
@@ -142,7 +132,7 @@ hold_expiry(const Consumer *consumer, const HeldRow *held)
 
 	if (!held->copied)
 		return DT_NOEND;
-	if (is_trimmed(consumer->stream, held))
+	if (hold_is_trimmed(consumer->stream, held))
 		return DT_NOBEGIN;
 	if (settings->on_full == ON_FULL_REJECT)
 		return DT_NOEND;

@@ -131,6 +131,7 @@ typedef struct HeldRow
 	TimestampTz stored_at; /* when retry.at was chosen */
 	const char *error;
 	bool redriven;
+	bool trimmed; /* before a dump, whose restore knows of no trim */
 	int64 missed; /* the loss that it comes with, until it is acknowledged */
 
 	/*

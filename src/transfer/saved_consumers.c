@@ -132,7 +132,8 @@ sr_saved_rows(PG_FUNCTION_ARGS)
 		bool nulls[MAX_COLUMNS];
 
 		if (table == &held_table)
-			hold_drop_if_trimmed(&stream, &row.held);
+			row.held.trimmed =
+				row.held.copied && hold_is_trimmed(&stream, &row.held);
 		row_clamp(table, &row);
 		row_to_values(table, &row, values, nulls);
 		tuplestore_putvalues(result.store, result.desc, values, nulls);

@@ -705,9 +705,6 @@ sub move_by_dump
 		run($observer, "ROLLBACK PREPARED '$tx->{name}'");
 		$model->roll_back($tx);
 	}
-
-	# A dump has no copy of a trimmed event.
-	$_->{copied} = 0 for grep { $_->{copied} && !$_->{redriven} && $_->{seq} <= $model->{trimmed} } values %{ $model->{facts} };
 	ask($node, "DROP DATABASE $database WITH (FORCE)");
 	$database = $target;
 	return reconnect();
