@@ -71,6 +71,8 @@ has_free_place(Work *work, const Lease *own)
 	int64 workers = board->busy_leases - work->expired_leases;
 	dlist_iter iter;
 
+	if (!change_is_seen(board->forgotten_xid, true))
+		return false;
 	if (own != NULL && own->expiry.queue != NULL)
 		return true;
 
@@ -87,7 +89,6 @@ has_free_place(Work *work, const Lease *own)
 			lease == NULL || (lease != own && lease->expiry.queue == NULL);
 	}
 	return workers < work->consumer->def.partitions &&
-		   change_is_seen(board->forgotten_xid, true) &&
 		   (work->consumer->def.partitions > 1 ||
 			change_is_seen(board->last_xid, false));
 }
