@@ -4,7 +4,7 @@
  *
  * The board is a cache.  It says what the consumer's rows and the stream say,
  * with the changes of open transactions applied.  Each line is in the queue
- *that suits its first event, so a claim touches only the lines that it takes.
+ * that suits its first event, so a claim touches only the lines that it takes.
  *
  * Nothing here is undone by a rollback; see change.c for that.  No function
  * checks for interrupts, so an error finds the board whole.
@@ -544,7 +544,8 @@ line_find(Board *board, Line *line, int64 seq)
 	return entry;
 }
 
-/* Add an entry to the sums of its line and its lease, or with -1 take it out.
+/*
+ * Add an entry to the sums of its line and its lease, or with -1 take it out.
  */
 static void
 count_entry(Board *board, Entry *entry, int sign)

@@ -470,7 +470,8 @@ change_adopt_entry(Board *board, Writer *writer, Entry *entry)
 	line_place(board, entry->line);
 }
 
-/* Give the writer a lease that such a row has changed, unless another has it.
+/*
+ * Give the writer a lease that such a row has changed, unless another has it.
  */
 void
 change_adopt_lease(Board *board, Writer *writer, Lease *lease)

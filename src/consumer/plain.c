@@ -22,7 +22,8 @@
 #include "util/seq_set.h"
 #include "utils/guc.h"
 
-/* A waiter has work once unwanted events take one part in so many of a bound.
+/*
+ * A waiter has work once unwanted events take one part in so many of a bound.
  */
 #define UNWANTED_SHARE 4
 
@@ -209,7 +210,8 @@ carry_missed(Consumer *consumer, int64 missed)
 	store_delivery(consumer, &row);
 }
 
-/* Store a new position, which is so many retained or handed events further on.
+/*
+ * Store a new position, which is so many retained or handed events further on.
  */
 static void
 store_position(Consumer *consumer, StateCopy *copy, int64 seq, int64 events)

@@ -230,7 +230,8 @@ await_event(Work *work, int64 seq)
 	}
 }
 
-/* Acknowledge an event of a shared consumer that is held, or next of its key.
+/*
+ * Acknowledge an event of a shared consumer that is held, or next of its key.
  */
 static void
 skip_shared(Consumer *consumer, int64 seq)
@@ -293,7 +294,8 @@ pass_marks(Work *work, Line *line)
 	}
 }
 
-/* Accept the loss that a shared consumer has met, and move past nothing else.
+/*
+ * Accept the loss that a shared consumer has met, and move past nothing else.
  */
 int64
 repair_skip_gap(Consumer *consumer)

@@ -433,7 +433,8 @@ write_piece(Fold *fold, StepRow *piece)
 	overwrite(fold->work, &old, piece);
 }
 
-/* Free the slots that are not needed, and delete those that will not be used.
+/*
+ * Free the slots that are not needed, and delete those that will not be used.
  */
 static void
 free_slots(Fold *fold)

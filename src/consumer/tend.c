@@ -538,19 +538,24 @@ choose_victim(Work *work)
 	return victim ? first_to_give_up(victim) : NULL;
 }
 
-/* The key has failed as a whole, so its next event waits as its last would
- * have. */
+/* The key has failed as a whole, so its next event inherits the delay. */
 static void
 pass_on_failure(Work *work, Line *line, const HeldRow *failed)
 {
 	Entry *next = line_first(line);
 	Loaded loaded;
 
-	if (next == NULL || next->state.lease != NULL || line_is_held(line) ||
+	if (next == NULL || next->state.lease != NULL || entry_is_mark(next) ||
+		(line_is_held(line) && (!retry_is_failing(&next->state.retry) ||
+								next->state.retry.at >= failed->retry.at)) ||
 		tend_load(work, &work->fetcher, next, &loaded) != FETCH_FOUND)
 		return;
-	loaded.row.retry = (Retry){VERDICT_SUSPECT, 0, failed->retry.at};
-	loaded.row.error = failed->error;
+	if (!line_is_held(line))
+	{
+		loaded.row.retry = (Retry){VERDICT_SUSPECT};
+		loaded.row.error = failed->error;
+	}
+	loaded.row.retry.at = failed->retry.at;
 	tend_store(work, entry_split(work->board, next), &loaded.row,
 			   loaded.row.bytes);
 }
@@ -726,7 +731,8 @@ tend_line(Work *work, Line *line)
 	line_place(work->board, line);
 }
 
-/* Do the chores that are due, within a budget.  Returns whether there was any.
+/*
+ * Do the chores that are due, within a budget.  Returns whether there was any.
  */
 bool
 tend_chores(Work *work, int budget)

@@ -7,7 +7,8 @@
 
 #include "consumer/intake.h"
 
-/* How many events a call's chores may move, if it has other work or has none.
+/*
+ * How many events a call's chores may move, if it has other work or has none.
  */
 #define FEW_CHORES 1000
 #define MANY_CHORES 10000

@@ -9,7 +9,7 @@
  *
  * One event is work for one worker, so those of a shared consumer queue.  A
  * waiter on several consumers does not, as it must look at the others
- *meanwhile.
+ * meanwhile.
  */
 #include "postgres.h"
 

@@ -8,7 +8,7 @@
  * and an UPDATE of which only one row matches is an INSERT or a DELETE.
  *
  * A consumer's filter may also list tables and operations.  Only captured
- *events match those, by their origin.
+ * events match those, by their origin.
  */
 #include "postgres.h"
 

@@ -142,6 +142,7 @@ sub _see_row
 	$changes{untended} = undef if $event->{untended};
 	%changes = (%changes, verdict => 'failed', delayed => $row->{delayed})
 	  if $allowed->{gave_up}{ $event->{line} } && !$event->{verdict} && $row->{verdict} eq 'failed';
+	$changes{delayed} = 1 if $allowed->{gave_up}{ $event->{line} } && $row->{verdict} eq 'failed' && $row->{delayed};
 	for my $name (qw(delayed parked expired))
 	{
 		$changes{$name} = $row->{$name}
