@@ -444,6 +444,16 @@ SELECT ack_events('k_again', 'w', pg_temp.lease('one'), '{2}'), release('k_again
 SELECT alter_consumer('k_again', 'w', max_attempts => 2);
 SELECT pg_temp.take('k_again', 'one');
 
+-- A key whose lease has expired serves its delay, even if the hold gives up the first of its events.
+SELECT create_stream('k_delay'), create_stream('k_delay_dead');
+SELECT create_consumer('k_delay', 'w', partitions => 1, hold_bytes => 65536, dead_letter => 'k_delay_dead',
+                       backoff_seconds => 3600, max_backoff_seconds => 3600);
+SELECT pg_temp.put('k_delay', array_fill('a'::text, '{7}'), 12000);
+SELECT pg_temp.take('k_delay', 'one', seconds => 0.001), pg_sleep(0.01);
+SELECT pg_temp.take('k_delay', 'two');
+SELECT pg_temp.take('k_delay', 'two');
+SELECT payload->'seq' FROM read('k_delay_dead');
+
 DROP TABLE k_a, k_b;
 SELECT count(drop_consumer(stream, consumer)) FROM consumers WHERE stream LIKE 'k\_%';
 SELECT count(drop_stream(stream)) FROM streams WHERE stream LIKE 'k\_%';

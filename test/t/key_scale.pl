@@ -42,6 +42,21 @@ sub wal_of
 	return $db->query("SELECT pg_current_wal_insert_lsn() - '$before'");
 }
 
+# The consumer forgets which transaction did the first event of "k" before it meets the second.
+$db->query(
+	q{SELECT create_stream('stale'), create_consumer('stale', 'w', partitions => 2);
+	SELECT publish('stale', '0', 'own'), publish('stale', '0', 'k');
+	SELECT count(publish('stale', '0', i)) FROM generate_series(1, 12000) i;
+	SELECT publish('stale', '0', 'k')});
+my $own = $db->query("SELECT lease FROM claim('stale', 'w', 1, 3600)");
+$db->query('BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+session($node)->query("CALL turns('stale', 100)");
+my $adding = "SELECT count(*) FILTER (WHERE key = 'k') FROM claim('stale', 'w', 20000, 3600, $own)";
+is($db->query($adding), 0, "an old snapshot adds no event to its lease whose key's last one it does not see done");
+$db->query('ROLLBACK');
+$db->query("SELECT ack_lease('stale', 'w', $own); CALL turns('stale', 1000)");
+is($db->query("SELECT lag_events FROM delivery_age WHERE stream = 'stale'"), 0, 'but a new one gets them all');
+
 # Every other event is of one key, whose worker never finishes.
 $db->query(
 	q{SELECT create_stream('hot'), create_consumer('hot', 'w', partitions => 4);
