@@ -19,6 +19,7 @@
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
 #include "util/subtransaction.h"
+#include "util/table_name.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/json.h"
@@ -82,20 +83,6 @@ create_cache(void)
 	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, catalog_changed, (Datum) 0);
 }
 
-/* The JSON members that name a table. */
-char *
-capture_table_members(const char *schema, const char *table)
-{
-	StringInfoData members;
-
-	initStringInfo(&members);
-	appendStringInfoString(&members, "\"schema\":");
-	escape_json(&members, schema);
-	appendStringInfoString(&members, ",\"table\":");
-	escape_json(&members, table);
-	return repalloc(members.data, members.len + 1);
-}
-
 static char *
 table_members(Oid relid)
 {
@@ -104,7 +91,7 @@ table_members(Oid relid)
 
 	if (schema == NULL || table == NULL)
 		elog(ERROR, "cache lookup failed for relation %u", relid);
-	return capture_table_members(schema, table);
+	return table_name_members(schema, table);
 }
 
 /* Notes what it takes to compare and to name each captured column. */

@@ -56,6 +56,5 @@ typedef struct CapturePlan
 
 extern CapturePlan *capture_plan_acquire(Relation rel, const Trigger *trigger);
 extern void capture_plan_release(void);
-extern char *capture_table_members(const char *schema, const char *table);
 
 #endif

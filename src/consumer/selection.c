@@ -20,8 +20,8 @@
 #include "mb/pg_wchar.h"
 #include "read/reader.h"
 #include "util/compat.h"
+#include "util/table_name.h"
 #include "utils/builtins.h"
-#include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/regproc.h"
 
@@ -53,20 +53,6 @@ find_op(const char *name)
 			 "The operations are INSERT, UPDATE, DELETE, READ, TRUNCATE, ALTER, DROP, BACKFILL_START and BACKFILL_END.")));
 }
 
-/* A table's name in the form that origin_table returns. */
-static char *
-table_members(const char *schema, const char *table)
-{
-	StringInfoData members;
-
-	initStringInfo(&members);
-	appendStringInfoString(&members, "\"schema\":");
-	escape_json(&members, schema);
-	appendStringInfoString(&members, ",\"table\":");
-	escape_json(&members, table);
-	return members.data;
-}
-
 /* The members that events will have for a table, given as SQL names it. */
 static char *
 find_table(const char *name)
@@ -88,7 +74,7 @@ find_table(const char *name)
 		ereport(ERROR, (errcode(ERRCODE_WRONG_OBJECT_TYPE),
 						errmsg("\"%s\" is not a table", name),
 						errhint("Name the tables that are captured.")));
-	return table_members(schema, table);
+	return table_name_members(schema, table);
 }
 
 /* Append a member whose value is an array of JSON texts, if there are any. */
@@ -176,8 +162,8 @@ read_tables(const Definition *def, const JsonbValue *value)
 		JsonbContainer *name = as_container(
 			def, getIthJsonbValueFromContainer(array, i), JB_FOBJECT);
 
-		tables = lappend(tables,
-						 table_members(as_string(def, member(name, "schema")),
+		tables = lappend(
+			tables, table_name_members(as_string(def, member(name, "schema")),
 									   as_string(def, member(name, "table"))));
 	}
 	return tables;
@@ -246,13 +232,6 @@ selection_check(const Definition *def)
 			 errhint(
 				 "Name fewer tables or headers, or divide them among several consumers.")));
 	(void) selection_filter(def);
-}
-
-/* The filter as JSON text, or NULL. */
-char *
-selection_describe(const Definition *def)
-{
-	return def->filter ? pstrdup(def->filter) : NULL;
 }
 
 /* How many events the stream still has with the numbers first to last. */

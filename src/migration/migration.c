@@ -39,6 +39,7 @@
 #include "miscadmin.h"
 #include "publish/pending.h"
 #include "storage/lmgr.h"
+#include "util/table_name.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
@@ -315,8 +316,8 @@ announce(const News *news, EventOp op, const TableShape *table,
 	if (!has_privs_of_role(GetUserId(), table->owner))
 		set_config_option("stream_ring.headers", "", PGC_USERSET, PGC_S_SESSION,
 						  GUC_ACTION_SAVE, true, 0, false);
-	event = event_of_table(
-		op, capture_table_members(table->schema, table->name), members);
+	event = event_of_table(op, table_name_members(table->schema, table->name),
+						   members);
 	stream_open(&stream, news->trigger->trigger.tgargs[0], STREAM_CAPTURE);
 	order_publish_barrier(&stream, &event, news->feed.table,
 						  MomentOfCommand(news->migration->command->last));

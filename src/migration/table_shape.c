@@ -23,6 +23,7 @@
 #include "row_json/row_json_settings.h"
 #include "storage/bufmgr.h"
 #include "util/compat.h"
+#include "util/table_name.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/json.h"
@@ -494,12 +495,12 @@ captured_shape_describe(const CapturedShape *before, const CapturedShape *after,
 						const Bitmapset *altered, bool rows_changed)
 {
 	char *old_name =
-		capture_table_members(before->table->schema, before->table->name);
+		table_name_members(before->table->schema, before->table->name);
 	StringInfoData json;
 
 	initStringInfo(&json);
-	if (strcmp(old_name, capture_table_members(after->table->schema,
-											   after->table->name)) != 0)
+	if (strcmp(old_name, table_name_members(after->table->schema,
+											after->table->name)) != 0)
 		appendStringInfo(&json, ALTER_RENAMED_FROM "%s}", old_name);
 	else if (only_adds_columns(before, after, altered))
 		appendStringInfoString(&json, ALTER_ONLY_ADDS_COLUMNS);

@@ -10,7 +10,6 @@
 #include "access/detoast.h"
 #include "consumer/hold.h"
 #include "consumer/lowest.h"
-#include "consumer/selection.h"
 #include "format/origin.h"
 #include "miscadmin.h"
 #include "monitor/consumer_leases.h"
@@ -73,7 +72,7 @@ add_settings(Output *result, const Consumer *consumer)
 	const Definition *def = &consumer->def;
 	bool shared = def->partitions > 0;
 	char *handler = get_func_name(def->handler);
-	char *filter = selection_describe(def);
+	const char *filter = def->filter;
 
 	if (handler != NULL)
 		handler = quote_qualified_identifier(
