@@ -272,8 +272,7 @@ turn_time(const Board *board, const Line *line, const Entry *first)
 	const Retry *retry = &first->state.retry;
 
 	if (line->leased > 0)
-		return line_has_lost_lease(board, line) ? line->lease->retry_at
-												: DT_NOEND;
+		return line_has_lost_lease(line) ? line->lease->retry_at : DT_NOEND;
 	if (retry->verdict == VERDICT_NONE)
 		return DT_NOBEGIN;
 	if (retry->verdict == VERDICT_LOST)
@@ -288,7 +287,7 @@ chore_time(const Board *board, const Line *line, const Entry *first)
 {
 	const EntryState *state = &first->state;
 
-	if (line_has_lost_lease(board, line))
+	if (line_has_lost_lease(line))
 		return DT_NOBEGIN;
 	if (state->retry.verdict == VERDICT_NONE)
 		return line->expires_at;

@@ -297,15 +297,14 @@ entry_waits_in_stream(const Entry *entry)
 }
 
 /*
- * Have the line's leased events failed with their lease?  A rollback can give
- * an event back to a lease that another transaction is ending before its time,
- * and that may fail too.
+ * Have the line's leased events failed with their lease?  Not while an open
+ * transaction has the lease itself, which a rollback may make good again.
  */
 static inline bool
-line_has_lost_lease(const Board *board, const Line *line)
+line_has_lost_lease(const Line *line)
 {
 	return line->leased > 0 && line->lease->closers > 0 &&
-		   (line->lease->writer == NULL || line->lease->until <= board->now);
+		   line->lease->writer == NULL;
 }
 
 /* Do the line's events belong in the hold? */

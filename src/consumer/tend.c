@@ -313,6 +313,54 @@ retry_after_expiry(const Work *work, Lease *lease)
 	return lease->until + backoff_usecs(consumer, first);
 }
 
+/* Fail the events that a line has under an expired lease. */
+static void
+fail_expired(Work *work, Line *line)
+{
+	Lease *lease = line->lease;
+	int64 delay = LEASE_BACK_OFF;
+	Entry *next;
+
+	steps_close_lease(work, lease, false);
+	for (Entry *entry = line_first(line); line->leased > 0; entry = next)
+	{
+		next = entry_next(entry);
+		if (entry->state.lease == NULL)
+			continue;
+		tend_fail(work, entry,
+				  lease->expired_alone ||
+						  retry_is_on_trial(&entry->state.retry,
+											work->consumer->def.max_attempts)
+					  ? VERDICT_FAILED
+					  : VERDICT_EXPIRED,
+				  Min(lease->until, work->board->now), delay, "lease expired");
+		delay = 0;
+	}
+}
+
+/*
+ * Close a lease that has run out.  If this transaction has set its end, others
+ * must not go by that, so its events fail at once, which pins their lines.
+ */
+static void
+take_over(Work *work, Lease *lease)
+{
+	List *lines = NIL;
+	ListCell *cell;
+	dlist_iter iter;
+
+	steps_close_lease(work, lease, false);
+	if (lease->writer == NULL)
+		return;
+	dlist_foreach(iter, &lease->entries)
+		lines =
+			lappend(lines, dlist_container(Entry, in_lease, iter.cur)->line);
+	foreach(cell, lines)
+		if (((Line *) lfirst(cell))->leased > 0 &&
+			!line_is_foreign(lfirst(cell), lease->writer))
+			fail_expired(work, lfirst(cell));
+}
+
 /*
  * Close the leases of a queue that have run out.  Their lines get a chore.  A
  * waiter need not wake for one whose events would only move to the hold, and
@@ -333,7 +381,7 @@ expire_leases(Work *work, Queue *queue)
 		lease->retry_at = retry_after_expiry(work, lease);
 		if (work->mode != WORK_LOOK)
 		{
-			steps_close_lease(work, lease, false);
+			take_over(work, lease);
 			continue;
 		}
 		work->wants_to_write |= lease->retry_at <= work->board->now;
@@ -357,33 +405,6 @@ tend_expire_leases(Work *work)
 	expire_leases(work, &work->board->leases);
 	if (own != NULL)
 		expire_leases(work, &own->leases);
-}
-
-/* Fail the events that a line has under an expired lease. */
-static void
-fail_expired(Work *work, Line *line)
-{
-	Lease *lease = line->lease;
-	int64 delay = LEASE_BACK_OFF;
-	Entry *next;
-
-	if (!may_write(work))
-		return;
-	steps_close_lease(work, lease, false);
-	for (Entry *entry = line_first(line); line->leased > 0; entry = next)
-	{
-		next = entry_next(entry);
-		if (entry->state.lease == NULL)
-			continue;
-		tend_fail(work, entry,
-				  lease->expired_alone ||
-						  retry_is_on_trial(&entry->state.retry,
-											work->consumer->def.max_attempts)
-					  ? VERDICT_FAILED
-					  : VERDICT_EXPIRED,
-				  Min(lease->until, work->board->now), delay, "lease expired");
-		delay = 0;
-	}
 }
 
 /* Remove an event that is lost, and count it. */
@@ -719,7 +740,7 @@ tend_line(Work *work, Line *line)
 
 	if (line_is_foreign(line, change_own_writer(work->board)))
 		return;
-	if (line_has_lost_lease(work->board, line))
+	if (line_has_lost_lease(line) && may_write(work))
 		fail_expired(work, line);
 	tend_expire_copies(work, line);
 	while (clear_first(work, line, &stuck))

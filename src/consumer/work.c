@@ -172,6 +172,7 @@ load_open_step(Board *board, const StepRow *step)
 	Lease *lease = board_find_lease(board, step->lease);
 	int count;
 	const StepEvent *events = step_events(step, &count);
+	bool is_takeover = step->kind == STEP_CLOSE && step->until <= step->at;
 
 	writer->has_folded |= step->folded;
 	if (step->folded)
@@ -181,17 +182,16 @@ load_open_step(Board *board, const StepRow *step)
 	writer->skips_gap |= ledger_step_skips_gap(step);
 
 	/* The steps come in any order, and a takeover makes nobody a worker. */
-	if (step->lease != 0 && count > 0 &&
-		(step->kind != STEP_CLOSE || step->until > step->at) &&
+	if (step->lease != 0 && count > 0 && !is_takeover &&
 		step->number > writer->last_lease_step)
 	{
 		writer->last_lease = step->lease;
 		writer->last_lease_step = step->number;
 	}
-	if ((step->kind == STEP_CLOSE || step->kind == STEP_END) && lease == NULL)
-		lease = board_create_lease(board, step->lease);
-	if (lease != NULL && step->kind != STEP_RETURN)
-		change_adopt_lease(board, writer, lease);
+	if (step->lease != 0 && step->kind != STEP_RETURN && !is_takeover)
+		change_adopt_lease(board, writer,
+						   lease ? lease
+								 : board_create_lease(board, step->lease));
 	else if (lease != NULL && count > 0)
 		change_adopt_leaving(board, writer, lease);
 

@@ -80,7 +80,7 @@ sub _is_hold_short
 		for my $line (values %{ $self->lines($view) })
 		{
 			my @all = (@{ $line->{events} }, @{ $line->{gone} });
-			my $is_held = $self->is_snoozed($view, $line->{name}) || any { $_->{verdict} } @all;
+			my $is_held = $self->is_snoozed($view, $line->{name}) || any { $_->{verdict} || $_->{marked} } @all;
 			$held{ $_->{seq} } = $_->{bytes} + $ROW_BYTES for grep { $is_held || $_->{copied} } @all;
 		}
 	}
@@ -279,7 +279,7 @@ sub _check_oldest_first
 		next if @{ $line->{gone} } && $self->needs_chore($tx, $line);
 		if ($count == 0)
 		{
-			my $bound = $next->{untended} ? $got[0]{seq} : $self->{partitions} == 1 ? $got[-1]{seq} : $last_start;
+			my $bound = $self->needs_chore($tx, $line) ? $got[0]{seq} : $self->{partitions} == 1 ? $got[-1]{seq} : $last_start;
 			croak "event $next->{seq} is ready, and older than event $bound" if $next->{seq} < $bound;
 		}
 		elsif ($next->{seq} < $got[-1]{seq} && $count != ($request->{max_per_key} // 0))
