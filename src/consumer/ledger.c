@@ -152,7 +152,7 @@ note_lease(Ledger *ledger, known_hash *leases, const StepRow *step,
 	known->value = lease;
 	lease->id = step->lease;
 	if (step->kind == STEP_END ||
-		(step->kind == STEP_CLOSE && lease->closing == NULL))
+		(StepEndsLease(step) && lease->closing == NULL))
 	{
 		lease->closed = true;
 		lease->closing = step;

@@ -55,8 +55,12 @@ typedef enum StepKind
 	STEP_DELIVERY, /* a plain consumer was handed passed, which ends at number
 					*/
 	STEP_OLD,	   /* a partition of an earlier release; see convert.c */
-	STEP_END /* as STEP_CLOSE, and all the lease's events have left it too */
+	STEP_END, /* as STEP_CLOSE, and all the lease's events have left it too */
+	STEP_TAKEOVER /* as STEP_CLOSE, by others than the lease's worker */
 } StepKind;
+
+#define StepEndsLease(step) \
+	((step)->kind == STEP_CLOSE || (step)->kind >= STEP_END)
 
 /* What steps add up to. */
 typedef struct Tally

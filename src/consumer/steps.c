@@ -221,15 +221,13 @@ steps_write(Work *work)
 	{
 		const Lease *lease = lfirst(cell);
 		StepKind kind = lease == draft->emptied ? STEP_END : STEP_CLOSE;
-		TimestampTz until = lease->until;
 
-		/* A chore for a lease that had ended reads as a takeover. */
-		if (lease->closers > 1 && lease->indexed.id != draft->lease)
-			until = Min(until, work->board->now);
-		write_steps(
-			work,
-			(StepRow){.kind = kind, .lease = lease->indexed.id, .until = until},
-			&draft->returned);
+		if (lease->writer != writer)
+			kind = STEP_TAKEOVER;
+		else if (draft->returned.count > 0 && draft->granted.count == 0)
+			writer->last_lease = lease->indexed.id;
+		write_steps(work, (StepRow){.kind = kind, .lease = lease->indexed.id},
+					&draft->returned);
 	}
 	if (draft->returned.count > 0 ||
 		(draft->closed == NIL && draft->grant == STEP_FREE))

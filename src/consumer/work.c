@@ -101,19 +101,16 @@ load_hold(Work *work, Runs *known)
 	row_scan_end(&scan);
 }
 
-/* Count the rows that this transaction has removed, and no longer sees. */
+/* Count the rows that this transaction has removed, and a rollback restores. */
 static void
-load_own_removals(Work *work, Writer *own, Snapshot snapshot)
+load_own_removals(Work *work, Writer *own)
 {
-	SnapshotData at_start = *snapshot;
 	RowScan scan;
 	HeldRow held;
 
-	at_start.curcid = FirstCommandId;
-	at_start.copied = false;
-	hold_scan(&scan, work->consumer, NULL, &at_start);
+	hold_scan(&scan, work->consumer, NULL, SnapshotAny);
 	while (row_scan_next(&scan, &held))
-		if (held.head.contended &&
+		if (held.head.contended && held.head.xmin != held.head.xmax &&
 			TransactionIdIsCurrentTransactionId(held.head.xmax))
 			own->freed_bytes += held.bytes;
 	row_scan_end(&scan);
@@ -172,7 +169,7 @@ load_open_step(Board *board, const StepRow *step)
 	Lease *lease = board_find_lease(board, step->lease);
 	int count;
 	const StepEvent *events = step_events(step, &count);
-	bool is_takeover = step->kind == STEP_CLOSE && step->until <= step->at;
+	bool is_takeover = step->kind == STEP_TAKEOVER;
 
 	writer->has_folded |= step->folded;
 	if (step->folded)
@@ -313,7 +310,7 @@ load(Work *work, Snapshot snapshot)
 			load_committed_step(board, step);
 	}
 	if (change_own_writer(board) != NULL)
-		load_own_removals(work, change_own_writer(board), snapshot);
+		load_own_removals(work, change_own_writer(board));
 
 	/* It has made the rows, and nobody else may build on them yet. */
 	if (work->mode != WORK_LOOK && compat_holds_lock(&starting, ExclusiveLock))

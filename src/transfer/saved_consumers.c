@@ -497,11 +497,10 @@ check_step(const Consumer *consumer, const StepRow *step)
 	int count;
 
 	if (step->kind == STEP_FREE || step->kind == STEP_DELIVERY ||
-		step->kind > STEP_END)
+		step->kind > STEP_TAKEOVER)
 		report_malformed(consumer, "step");
-	if (step->lease == 0 &&
-		(step->kind == STEP_GRANT || step->kind == STEP_EXTEND ||
-		 step->kind == STEP_CLOSE || step->kind == STEP_END))
+	if (step->lease == 0 && (step->kind == STEP_GRANT ||
+							 step->kind == STEP_EXTEND || StepEndsLease(step)))
 		report_malformed(consumer, "lease");
 	if (step->kind != STEP_OLD)
 	{

@@ -86,6 +86,24 @@ for my $change (
 
 is(sqlstate($node, "DROP OWNED BY full$count", dbname => 'template1'), '00000', 'DROP OWNED works without the extension');
 
+# With one partition, a worker keeps the others out for as long as a rollback could give it its lease back.
+my ($open, $rival) = map { session($node) } 1 .. 2;
+for my $forgets (has_fault_points() ? qw(off on) : 'off')
+{
+	$rival->query("SET stream_ring.forget_boards = $forgets") if has_fault_points();
+	for my $undone ("extend_lease('S', 'w', LEASE, 0.001); SELECT pg_sleep(0.01); SELECT claim('S', 'w', 1)", "skip_event('S', 'w', 1)")
+	{
+		my $stream = 'kept' . ++$count;
+		$main->query("SELECT create_stream('$stream'), create_consumer('$stream', 'w', partitions => 1), fill('$stream', 3)");
+		my $lease = $main->query("SELECT min(lease) FROM claim('$stream', 'w', 2, 3600)");
+		$open->query("BEGIN; SELECT $undone" =~ s/\bS\b/$stream/gr =~ s/LEASE/$lease/r);
+		is($rival->query("SELECT count(*) FROM claim('$stream', 'w')"), 0, "no second worker beside $undone, forget_boards $forgets");
+		$open->query('ROLLBACK');
+		is($main->query("SELECT ack_events('$stream', 'w', $lease, '{1, 2}')"), 2, 'and the first has its events again');
+	}
+}
+$_->quit for $open, $rival;
+
 # A waiter on the standby sees the consumer with nothing to do.
 $main->query("SELECT create_stream('moved'), create_consumer('moved', 'w', partitions => 2, backoff_seconds => 0)");
 my $standby = new_standby($node, 'standby');

@@ -134,7 +134,7 @@ is($restore_item->($held, "'{\"seq\": 99, $_}'"), 'XX001', "a held event with $_
 my ($grant) = grep { /"step": 1,/ && /"worker": "w"/ } @rows;
 is($restore_item->($grant, "'{}'"), '00000', 'a grant is taken');
 for my $members (
-	"'step', 0", "'step', 6", "'step', 7", "'step', 9", "'lease', 0", "'worker', repeat('x', 64)", "'untold_events', -1e18",
+	"'step', 0", "'step', 6", "'step', 7", "'step', 10", "'lease', 0", "'worker', repeat('x', 64)", "'untold_events', -1e18",
 	"'seqs', '{-1}'::bigint[]", "'seqs', '{NULL}'::bigint[]", "'seqs', '{{1}}'::bigint[]", "'seqs', '{1,2}'::bigint[]",
 	"'lines', NULL", "'lines', '{0}'::bigint[]", "'lines', '{-99}'::bigint[]", "'tables', '{4,4}'::bigint[]",
 	"'seqs', array_fill(1, '{201}'), 'lines', array_fill(1, '{201}')",

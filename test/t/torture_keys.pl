@@ -227,7 +227,7 @@ sub observation
 			(retry_at > now() + '10 minutes')::int, (verdict = 4 OR verdict = 3 AND attempts >= $model->{max_attempts})::int,
 			(verdict = 6)::int, copied::int, bytes FROM _held WHERE $rows AND seq > 0 \\;
 		SELECT 'letter', seq, sent_at FROM _letter WHERE $rows AND NOT returned \\;
-		SELECT 'closed', lease FROM _step WHERE $rows AND kind = 4";
+		SELECT 'closed', lease FROM _step WHERE $rows AND kind IN (4, 9)";
 }
 
 # Turns that query's rows into what the model is shown.
