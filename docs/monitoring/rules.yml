@@ -144,6 +144,13 @@ groups:
           summary: Stream {{ $labels.stream }} is locked or damaged, and its metrics are missing.
           action: Follow the hint in stream_ring.alerts.
 
+      - alert: StreamTimerOverdue
+        expr: sql_stream_ring_alert{alert="overdue"}
+        labels: {severity: warning}
+        annotations:
+          summary: Scheduled events of stream {{ $labels.stream }} are due, and have not been published.
+          action: Follow the hint in stream_ring.alerts.
+
       - alert: StreamScrubFailing
         expr: sql_stream_ring_alert{alert="scrub_failing"}
         labels: {severity: warning}

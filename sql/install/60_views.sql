@@ -17,7 +17,7 @@ RETURNS TABLE (
   published_events bigint, published_bytes bigint, published_batches bigint,
   evicted_by_age bigint, evicted_by_size bigint, trimmed_events bigint,
   dropped_events bigint, rejected_events bigint, duplicate_events bigint,
-  compression text, stored_bytes bigint, compression_ratio double precision)
+  compression text, stored_bytes bigint, compression_ratio double precision, max_scheduled_bytes bigint)
 AS 'MODULE_PATHNAME', 'sr_stream_status' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.stream_status IS 'internal: a row of the view streams';
 

@@ -44,7 +44,7 @@ DECLARE
   fault text;
 BEGIN
   SELECT t.retention_seconds, t.max_bytes, t.max_events, t.on_full, t.durable, t.max_delivery_seconds,
-         t.dedupe_ids, t.declared, t.compression, t.stored_bytes, t.published_events, m.measured_bytes, m.measured_events,
+         t.dedupe_ids, t.declared, t.compression, t.stored_bytes, t.published_events, t.max_scheduled_bytes, m.measured_bytes, m.measured_events,
          m.journal_bytes, m.journal_limit_bytes, m.dedupe_bytes, m.dedupe_in_use, m.gap_entries, m.history_entries,
          d.bytes, d.events, c.*
   INTO s
@@ -87,6 +87,9 @@ BEGIN
     CASE WHEN s.dedupe_ids > 0 THEN true END, 'pass',
     CASE WHEN s.dedupe_ids > 0 THEN format('Takes %s of the pool.', pg_size_pretty(s.dedupe_bytes))
          ELSE 'The stream keeps no ids.' END)::stream_ring._audit_row;
+  RETURN NEXT ROW('scheduled events', 'hold', s.max_scheduled_bytes, (SELECT bytes FROM stream_ring_internal.scheduled_bytes(relid)),
+    'bytes', 'raises an error', CASE WHEN 'max_scheduled_bytes' = ANY (s.declared) THEN true END, 'pass',
+    'Each counts for its content and 200 bytes, and leaves a dead row until the next vacuum.')::stream_ring._audit_row;
   RETURN NEXT ROW('consumer rows', 'hold', 10000, s.consumer_rows, 'rows', 'refuses a new consumer',
     NULL, 'pass',
     'One for each consumer.  Each ack also leaves a dead row of up to 400 bytes until the oldest snapshot ends.'

@@ -339,6 +339,25 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.stream_alerts IS 'internal: the alerts that are firing on a stream';
 
+-- An event waits for a moment whenever it is due, so only a full stream fires this at once.
+CREATE FUNCTION stream_ring_internal.overdue_alert(stream text, since timestamptz, cause text)
+RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+  SELECT NULL, 'overdue', since,
+         format('A scheduled event has been due for %s s%s.', stream_ring_internal.seconds(clock_timestamp() - since),
+                CASE cause WHEN 'full' THEN ', and the stream is full' WHEN 'locked' THEN ', and an open transaction has it locked'
+                           WHEN 'move' THEN ', and the stream is being moved' WHEN 'restore' THEN ', and the stream is being restored' END),
+         CASE cause
+           WHEN 'full' THEN format('Get its consumers going, or see stream_ring.advise(%L).', stream)
+           WHEN 'locked' THEN 'End that transaction; see pg_stat_activity and pg_prepared_xacts.'
+           WHEN 'move' THEN 'It is published on the server that takes the stream over.'
+           WHEN 'restore' THEN 'If the restore is over, run REFRESH MATERIALIZED VIEW stream_ring._end_of_dump.'
+           ELSE 'Look in the server log for the error.  If it has none, raise max_worker_processes.' END
+  WHERE cause = 'full' OR since < clock_timestamp() - least(stream_ring_internal.alert_patience(),
+    (SELECT o.max_delivery_seconds * interval '1 second' FROM pg_class c, stream_ring_internal.parse_settings(stream, c.reloptions) o
+     WHERE (c.relnamespace, c.relname) = ('streams'::regnamespace, stream::name)))
+$$;
+COMMENT ON FUNCTION stream_ring_internal.overdue_alert IS 'internal: the alert for a scheduled event that is late';
+
 -- A stream that the others could not look at has an alert for that, so left_out
 -- comes last.  This is STABLE so as to be inlined: setting up its queries anew
 -- for each stream would cost more than running them.
@@ -347,6 +366,7 @@ RETURNS SETOF _alert_row LANGUAGE sql STABLE ROWS 2 AS $$
   SELECT * FROM stream_ring_internal.stream_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.replication_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.capture_alerts(relid, stream)
+  UNION ALL SELECT a.* FROM stream_ring_internal.overdue(relid) o, stream_ring_internal.overdue_alert(stream, o.since, o.cause) a
   UNION ALL
   SELECT NULL, 'scrub_failing', NULL,
          pg_catalog.format('Expired or trimmed events are still in the file: wiping them failed with SQLSTATE %s.', e.code),

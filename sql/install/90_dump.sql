@@ -1,11 +1,11 @@
 
 -- What pg_dump must carry besides a stream's events: its numbering, counters,
--- dedupe ids, consumers and budget.  _saved_state stores nothing.  Scanning it
+-- dedupe ids, consumers, timers and budget.  _saved_state stores nothing.  Scanning it
 -- calls save, and inserting into it calls restore, so the rows name streams and
 -- roles instead of their OIDs, and a dump may leave any stream out.
 --
 -- Dedupe ids, held events and errors tell what events said, so a dump without
--- the data of the schema streams must not have them.  Ids and consumers
+-- the data of the schema streams must not have them.  Ids, consumers and timers
 -- therefore travel in a second such table, which lies in that schema.  Either
 -- table takes any row, and they may be restored in any order or at once.
 --
@@ -18,11 +18,12 @@
 --   budget      stages and the latest soak; see save_budget
 --   capture     see sr_saved_captures
 --   consumer    an item of save_consumers
+--   timer       an item of save_timers
 --   dropped     the last number of a dropped stream
 --
 -- Format 1, of release 1.0.0, had one row for each stream, with its table of
 -- consumers.  Format 2, of 1.1.0, had partitions in place of steps, and lacked
--- consumers' letters and capture's facts.
+-- consumers' letters, capture's facts and scheduled events.
 -- The number also stands for the form of the events' rows, and a follower checks
 -- it too.  sql/dump_format.sql has a sample of each row.  Once a format has been
 -- released, any change needs a new number, and restore goes on reading the old.
@@ -64,8 +65,10 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
   SELECT stream_ring_internal.saved_row('ids', to_jsonb(encode(ids, 'hex'))) FROM stream_ring_internal.save_ids(relid) ids
   UNION ALL
   SELECT stream_ring_internal.saved_row('consumer', item) FROM stream_ring_internal.save_consumers(relid) item
+  UNION ALL
+  SELECT stream_ring_internal.saved_row('timer', item) FROM stream_ring_internal.save_timers(relid) item
 $$;
-COMMENT ON FUNCTION stream_ring_internal.save_content IS 'internal: a stream''s dedupe ids and consumers, as saved state';
+COMMENT ON FUNCTION stream_ring_internal.save_content IS 'internal: a stream''s dedupe ids, consumers and timers, as saved state';
 
 CREATE FUNCTION stream_ring_internal.save_notes(relid oid) RETURNS SETOF text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 AS $$
@@ -157,6 +160,11 @@ BEGIN
   END IF;
   IF saved ? 'consumers' THEN
     PERFORM stream_ring_internal.restore_consumers_1(relid, saved->'consumers');
+  END IF;
+  IF saved ? 'timer' THEN
+    PERFORM stream_ring_internal.restore_timer(stream, t.payload, t.due_at, t.key, t.id, t.headers, t.scheduled_at, t.scheduled_by)
+    FROM jsonb_to_record(saved->'timer')
+      AS t (payload text, due_at timestamptz, key text, id text, headers jsonb, scheduled_at timestamptz, scheduled_by text);
   END IF;
   IF saved ? 'ids' THEN
     PERFORM stream_ring_internal.restore_ids(relid, decode(saved->>'ids', 'hex'));

@@ -139,8 +139,8 @@ stream_permits(Oid relid, StreamAccess access, Oid role)
 }
 
 /* Runs before the lock is taken, so that no stranger can queue for one. */
-static void
-check_access(const char *name, Oid relid, StreamAccess access)
+void
+stream_check_access(const char *name, Oid relid, StreamAccess access)
 {
 	if (stream_permits(relid, access, GetUserId()) ||
 		!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relid)))
@@ -204,7 +204,7 @@ lock_by_name(const char *name, StreamAccess access, bool missing_ok)
 					  : LookupExplicitNamespace(STREAM_SCHEMA, true));
 		if (OidIsValid(relid))
 		{
-			check_access(name, relid, access);
+			stream_check_access(name, relid, access);
 			LockRelationOid(relid, access_locks[access]);
 		}
 		else

@@ -29,6 +29,8 @@ extern bool relation_is_stream(Relation rel);
 extern bool relid_is_stream(Oid relid);
 extern Oid relid_owner(Oid relid);
 extern bool stream_permits(Oid relid, StreamAccess access, Oid role);
+extern void stream_check_access(const char *name, Oid relid,
+								StreamAccess access);
 extern Oid stream_lookup(const char *name, StreamAccess access,
 						 bool missing_ok);
 extern void stream_keep_lock(Oid relid, LOCKMODE mode);

@@ -167,6 +167,18 @@ restoring_awaits_data(Oid relid)
 		   (!has_search_path() && contents_of(relid) == CONTENTS_NONE);
 }
 
+/*
+ * For a background process: is a session restoring the stream, even if it has
+ * yet to bring the events?  until_end_of_dump also waits for later sections.
+ */
+bool
+restoring_may_go_on(Oid relid, bool until_end_of_dump)
+{
+	return contents_of(relid) != CONTENTS_PUBLISHED &&
+		   (has_restorer(relid_owner(relid)) ||
+			(until_end_of_dump && has_row(relid)));
+}
+
 /* A dump's CREATE TABLE has made the stream. */
 void
 restoring_note_created(Oid relid)
@@ -222,7 +234,7 @@ restoring_forget(Oid relid)
 	scan = systable_beginscan(rel, extension_relation(INDEX_NAME), true, NULL,
 							  1, &key);
 	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
-		compat_try_delete(rel, &tuple->t_self, &failure);
+		compat_try_delete(rel, &tuple->t_self, false, &failure);
 	systable_endscan(scan);
 	table_close(rel, NoLock);
 }

@@ -17,6 +17,7 @@ typedef enum RestoreState
 extern RestoreState restoring_state(Oid relid);
 extern bool restoring_by_this_command(Oid relid);
 extern bool restoring_awaits_data(Oid relid);
+extern bool restoring_may_go_on(Oid relid, bool until_end_of_dump);
 
 extern void restoring_note_created(Oid relid);
 extern void restoring_note_data(Oid relid);

@@ -1,6 +1,6 @@
 /*
  * table.c
- *	  Reading and writing the consumers' tables, a column to a field.
+ *	  The tables of consumers and timers, a column to a field.
  *
  * Positions are ordinary rows, so an ack commits, replicates and recovers with
  * the consumer's own writes.  Whoever writes a row holds one of the consumer's
@@ -201,6 +201,29 @@ row_to_values(const Table *table, const void *row, Datum *values, bool *nulls)
 	}
 }
 
+/* The field of a COLUMN_VALUE that has those bytes.  NULL gives 0. */
+Datum
+row_value(const char *bytes, uint32 length)
+{
+	if (bytes == NULL)
+		return (Datum) 0;
+	return PointerGetDatum(cstring_to_text_with_len(bytes, (int) length));
+}
+
+/* The opposite of row_value, for a field that may be toasted. */
+const char *
+row_value_bytes(Datum value, uint32 *length)
+{
+	struct varlena *whole;
+
+	*length = 0;
+	if (value == (Datum) 0)
+		return NULL;
+	whole = PG_DETOAST_DATUM(value);
+	*length = VARSIZE(whole) - VARHDRSZ;
+	return VARDATA(whole);
+}
+
 /*
  * Bring a field of that type within limits.  Evaluates to whether it was not.
  */
@@ -311,6 +334,9 @@ row_scan_begin(RowScan *scan, Tables *tables, RowQuery query)
 					equality(column), get_field(query.pattern, column));
 	}
 
+	if (query.further != NULL)
+		keys[query.columns++] = *query.further;
+
 	InitNonVacuumableSnapshot(scan->unvacuumed, GlobalVisTestFor(rel));
 	scan->slot = table_slot_create(rel, NULL);
 	scan->scan = compat_index_beginscan(rel, scan->index, &scan->unvacuumed,
@@ -344,6 +370,29 @@ row_scan_next(RowScan *scan, void *row)
 		}
 	}
 	return false;
+}
+
+/* The state of the row that a scan with SnapshotAny has just returned. */
+RowState
+row_scan_state(RowScan *scan, const RowHead *head)
+{
+	BufferHeapTupleTableSlot *slot = (BufferHeapTupleTableSlot *) scan->slot;
+	HeapTuple tuple = slot->base.tuple;
+	TM_Result result;
+
+	if (!head->mine && !HeapTupleHeaderXminCommitted(tuple->t_data) &&
+		TransactionIdIsInProgress(head->xmin))
+		return ROW_ADDING;
+	LockBuffer(slot->buffer, BUFFER_LOCK_SHARE);
+	result = HeapTupleSatisfiesUpdate(tuple, GetCurrentCommandId(false),
+									  slot->buffer);
+	LockBuffer(slot->buffer, BUFFER_LOCK_UNLOCK);
+	if (result == TM_Ok || result == TM_BeingModified)
+		return result == TM_Ok ? ROW_FREE : ROW_TAKEN;
+	if (result == TM_Invisible && !head->mine &&
+		!TransactionIdDidCommit(head->xmin))
+		return ROW_VOID;
+	return ROW_GONE;
 }
 
 /* End a scan, also before its last row. */
@@ -631,9 +680,37 @@ row_delete(Tables *tables, const Table *table, ItemPointer tid)
 	CommandCounterIncrement();
 }
 
+/* Delete a row, unless another has done so, or without wait may yet. */
+bool
+row_try_delete(Tables *tables, const Table *table, const RowHead *head,
+			   bool wait)
+{
+	ItemPointerData tid = head->tid;
+	TM_FailureData failure;
+
+	return compat_try_delete(writable(tables, table), &tid, wait, &failure) ==
+		   TM_Ok;
+}
+
+/* Keep others from deleting a row until this transaction ends, if it is left.
+ */
+bool
+row_try_share(Tables *tables, const Table *table, const RowHead *head)
+{
+	HeapTupleData tuple = {.t_self = head->tid};
+	TM_FailureData failure;
+	Buffer buffer;
+	TM_Result result = heap_lock_tuple(
+		writable(tables, table), &tuple, GetCurrentCommandId(true),
+		LockTupleKeyShare, LockWaitBlock, false, &buffer, &failure);
+
+	ReleaseBuffer(buffer);
+	return result == TM_Ok;
+}
+
 /*
- * Delete a consumer's rows, whatever they hold.  DROP EXTENSION may have taken
- * the table already.
+ * Delete a consumer's rows, or with NULL a stream's, whatever they hold.  DROP
+ * EXTENSION may have taken the table already.
  */
 void
 row_delete_all(Tables *tables, const Table *table, Oid stream,
@@ -645,7 +722,8 @@ row_delete_all(Tables *tables, const Table *table, Oid stream,
 
 	if (!OidIsValid(extension_relation(table->index)))
 		return;
-	row_scan_begin(&scan, tables, (RowQuery){table, NULL, &pattern, 2});
+	row_scan_begin(&scan, tables,
+				   (RowQuery){table, NULL, &pattern, consumer ? 2 : 1});
 	while (row_scan_next(&scan, row))
 		row_delete(tables, table, &scan.slot->tts_tid);
 	row_scan_end(&scan);

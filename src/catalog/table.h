@@ -1,6 +1,7 @@
 /*
  * table.h
- *	  Reading and writing the consumers' tables, a column to a field.
+ *	  Reading and writing the tables of consumers and timers, a column to a
+ *field.
  */
 #ifndef SR_CATALOG_TABLE_H
 #define SR_CATALOG_TABLE_H
@@ -9,7 +10,8 @@
 #include "executor/tuptable.h"
 #include "utils/snapshot.h"
 
-#define TABLE_COUNT 5
+#define CONSUMER_TABLES 5
+#define TABLE_COUNT (CONSUMER_TABLES + 1)
 #define MAX_COLUMNS 24
 
 /* Above any real number, and the sum of a few does not overflow. */
@@ -60,7 +62,7 @@ typedef struct RowHead
 
 	/* The first two columns. */
 	Oid stream;
-	const char *consumer;
+	const char *consumer; /* or a timer's id */
 } RowHead;
 
 /* The tables that a caller has open.  Zeroes are none. */
@@ -79,7 +81,18 @@ typedef struct RowQuery
 	int columns;
 	bool backward;
 	Snapshot snapshot; /* NULL: the latest */
+	ScanKey further;   /* a condition on the next columns, or NULL */
 } RowQuery;
+
+/* What transactions have made of a row by now.  Code relies on the order. */
+typedef enum RowState
+{
+	ROW_VOID,	/* the one that inserted it has failed */
+	ROW_GONE,	/* deleted, by this one or by one that has committed */
+	ROW_ADDING, /* another has inserted it, and is open */
+	ROW_TAKEN,	/* an open one has locked it, or another is deleting it */
+	ROW_FREE
+} RowState;
 
 typedef struct RowScan
 {
@@ -99,11 +112,14 @@ extern void row_from_tuple(const Table *table, TupleDesc desc, HeapTuple tuple,
 						   void *row);
 extern void row_to_values(const Table *table, const void *row, Datum *values,
 						  bool *nulls);
+extern Datum row_value(const char *bytes, uint32 length);
+extern const char *row_value_bytes(Datum value, uint32 *length);
 extern const char *row_clamp(const Table *table, void *row);
 extern bool row_is_after_snapshot(const RowHead *head);
 
 extern void row_scan_begin(RowScan *scan, Tables *tables, RowQuery query);
 extern bool row_scan_next(RowScan *scan, void *row);
+extern RowState row_scan_state(RowScan *scan, const RowHead *head);
 extern void row_scan_end(RowScan *scan);
 extern void *row_copy(const Table *table, const void *row);
 extern void *row_first(Tables *tables, RowQuery query);
@@ -115,6 +131,10 @@ extern void row_peek(Tables *tables, const Table *table, void *row);
 
 extern void row_write(Tables *tables, const Table *table, void *row);
 extern void row_delete(Tables *tables, const Table *table, ItemPointer tid);
+extern bool row_try_delete(Tables *tables, const Table *table,
+						   const RowHead *head, bool wait);
+extern bool row_try_share(Tables *tables, const Table *table,
+						  const RowHead *head);
 extern void row_delete_all(Tables *tables, const Table *table, Oid stream,
 						   const char *consumer);
 

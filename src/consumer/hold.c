@@ -68,27 +68,10 @@ hold_copy(const Consumer *consumer, HeldRow *held, const Event *event)
 	origin_pack(&packed);
 	held->copied = true;
 	held->bytes = hold_event_bytes(event);
-	held->headers = held->text = held->binary = (Datum) 0;
-	if (packed.headers != NULL)
-		held->headers = PointerGetDatum(cstring_to_text_with_len(
-			packed.headers, (int) packed.headers_bytes));
+	held->text = held->binary = (Datum) 0;
+	held->headers = row_value(packed.headers, packed.headers_bytes);
 	if (!event->erased)
-		*payload = PointerGetDatum(cstring_to_text_with_len(
-			event->payload, (int) event->payload_bytes));
-}
-
-/* The bytes of a value, which may be toasted or 0. */
-static const char *
-value_bytes(Datum value, uint32 *bytes)
-{
-	struct varlena *whole;
-
-	*bytes = 0;
-	if (value == (Datum) 0)
-		return NULL;
-	whole = PG_DETOAST_DATUM(value);
-	*bytes = VARSIZE(whole) - VARHDRSZ;
-	return VARDATA(whole);
+		*payload = row_value(event->payload, event->payload_bytes);
 }
 
 /* A held event as the stream had it.  One with no copy looks erased. */
@@ -103,9 +86,9 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 							.last_in_txn = held->last_in_txn};
 	event->key = held->key;
 	event->key_bytes = held->key ? strlen(held->key) : 0;
-	event->headers = value_bytes(held->headers, &event->headers_bytes);
-	event->payload = value_bytes(held->text ? held->text : held->binary,
-								 &event->payload_bytes);
+	event->headers = row_value_bytes(held->headers, &event->headers_bytes);
+	event->payload = row_value_bytes(held->text ? held->text : held->binary,
+									 &event->payload_bytes);
 	event->erased = event->payload == NULL;
 	if (event->erased)
 		event->payload = "";

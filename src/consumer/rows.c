@@ -169,7 +169,7 @@ rows_delete(Tables *tables, const Definition *def)
 	/* A rollback brings the position back, so its events must stay. */
 	if (row_fetch(tables, &consumer_table, &old))
 		ack_horizon_removing(def->stream, Max(0, old.acked_seq));
-	for (int i = 0; i < TABLE_COUNT; i++)
+	for (int i = 0; i < CONSUMER_TABLES; i++)
 		row_delete_all(tables, all_tables[i], def->stream, def->name);
 }
 

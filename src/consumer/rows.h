@@ -182,7 +182,7 @@ extern const Table step_table;
 extern const Table gap_table;
 extern const Table held_table;
 extern const Table letter_table;
-extern const Table *const all_tables[TABLE_COUNT];
+extern const Table *const all_tables[CONSUMER_TABLES];
 
 extern RowHead rows_head(const Consumer *consumer);
 extern void rows_store_consumer(Consumer *consumer);

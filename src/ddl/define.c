@@ -24,6 +24,7 @@
 #include "stream/reservation.h"
 #include "stream/restore.h"
 #include "stream/upkeep.h"
+#include "timer/timers.h"
 #include "util/compat.h"
 #include "util/subtransaction.h"
 #include "utils/builtins.h"
@@ -264,6 +265,7 @@ define_alter(const char *name, List *set, List *reset)
 		report_fixed_setting(&stream, "durable", "Create another stream.");
 	upkeep_evict(&stream);
 	consumers_upkeep(&stream);
+	timers_review(&stream, false);
 	store_options(&stream, options, &settings);
 }
 
@@ -305,6 +307,7 @@ define_reset(const char *name)
 	copy_take_for_reading(&copy, &stream);
 	copy_find_end(&copy);
 	consumers_reset(&stream, copy.last_seq);
+	timers_remove(&stream, NULL, 0);
 	lifecycle_reset(&stream);
 	options = changed_options(&stream, position_options(stream.own_trim), NIL,
 							  &settings);
@@ -325,6 +328,7 @@ define_dropped(Oid relid, const char *name)
 		return;
 	dropped_names_remember(relid, name);
 	restoring_forget(relid);
+	timers_forget(relid);
 
 	function = LookupFuncName(
 		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),

@@ -13,6 +13,7 @@
 #include "read/reader.h"
 #include "storage/pool.h"
 #include "stream/upkeep.h"
+#include "timer/timers.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "value/args.h"
@@ -154,7 +155,8 @@ sr_erase(PG_FUNCTION_ARGS)
 	arg_stream(fcinfo, &stream, STREAM_EXCLUSIVE);
 	key = label_from_value(stream.name, payload_argument(fcinfo, 1), "key");
 	erasure = (Erasure){.key = key.text, .key_bytes = key.bytes};
-	events = erase_in_stream(&stream, &erasure);
+	events = erase_in_stream(&stream, &erasure) +
+			 timers_remove(&stream, key.text, key.bytes);
 	events += erase_letters(&stream, erasure_of_letters(&stream, erasure),
 							consumers_dead_letter_streams(&stream));
 	stream_close(&stream);

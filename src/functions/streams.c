@@ -48,10 +48,12 @@ static const char *const create_options[] = {"retention_seconds",
 											 "max_delivery_seconds",
 											 "dedupe_ids",
 											 NULL,
-											 "compression"};
+											 "compression",
+											 "max_scheduled_bytes"};
 static const char *const alter_options[] = {
 	"retention_seconds",	"max_bytes",  "max_events", "on_full",
-	"max_delivery_seconds", "dedupe_ids", NULL,			"compression"};
+	"max_delivery_seconds", "dedupe_ids", NULL,			"compression",
+	"max_scheduled_bytes"};
 
 /* The arguments that were given, as options. */
 static List *
@@ -449,5 +451,6 @@ sr_parse_settings(PG_FUNCTION_ARGS)
 	result_text(&result, codec_names[settings.compression]);
 	result_add(&result, BoolGetDatum(settings.following), true);
 	result_add(&result, BoolGetDatum(settings.moved), true);
+	result_int64(&result, settings.max_scheduled_bytes);
 	return result_end_row(&result);
 }

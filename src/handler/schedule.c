@@ -45,8 +45,8 @@
 /* As long as the default of handler_timeout_seconds lets a call run. */
 #define SLOW_TURN_MS 60000
 
-/* The launcher, a sampler and the launcher of logical replication. */
-#define OTHER_WORKERS 3
+/* The launcher, a sampler, one for timers, and logical replication's. */
+#define OTHER_WORKERS 4
 
 /* One look at the roster. */
 typedef struct Pass

@@ -20,7 +20,6 @@
 #include "pgstat.h"
 #include "postmaster/interrupt.h"
 #include "storage/ipc.h"
-#include "storage/sinval.h"
 #include "util/background.h"
 #include "util/compat.h"
 #include "utils/guc.h"
@@ -180,14 +179,7 @@ idle(uint32 wait_event)
 
 	/* There is nothing to cancel. */
 	QueryCancelPending = false;
-	CHECK_FOR_INTERRUPTS();
-	if (catchupInterruptPending)
-		ProcessCatchupInterrupt();
-	if (ConfigReloadPending)
-	{
-		ConfigReloadPending = false;
-		ProcessConfigFile(PGC_SIGHUP);
-	}
+	background_take_signals();
 }
 
 /*

@@ -12,6 +12,7 @@
 #include "storage/pool.h"
 #include "stream/registry.h"
 #include "stream/wake.h"
+#include "timer/alarm.h"
 
 static shmem_request_hook_type next_shmem_request;
 static shmem_startup_hook_type next_shmem_startup;
@@ -26,6 +27,7 @@ request_shmem(void)
 	arena_request_shmem();
 	wake_request_shmem();
 	roster_request_shmem();
+	alarm_request_shmem();
 }
 
 static void
@@ -39,6 +41,7 @@ start_shmem(void)
 	arena_init_shmem();
 	wake_init_shmem();
 	roster_init_shmem();
+	alarm_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }
 

@@ -22,6 +22,7 @@
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/append.h"
+#include "timer/alarm.h"
 #include "utils/resowner.h"
 
 static void
@@ -64,13 +65,14 @@ pre_prepare(void)
 }
 
 static void
-end_transaction(bool commit)
+end_transaction(bool commit, bool prepared)
 {
 	/* Waiters are woken first.  A dropped stream's slot is freed last. */
 	append_end_transaction(commit);
 	pending_forget();
 	ack_horizon_end_transaction();
 	lifecycle_end_transaction(commit);
+	alarm_end_transaction(commit, prepared);
 
 	/* These only forget what they knew of the transaction. */
 	early_stop_end_transaction();
@@ -95,16 +97,16 @@ transaction_callback(XactEvent event, void *arg)
 			pre_prepare();
 			break;
 		case XACT_EVENT_COMMIT:
-			end_transaction(true);
+			end_transaction(true, false);
 			command_committed();
 			break;
 		case XACT_EVENT_PREPARE:
 		case XACT_EVENT_PARALLEL_COMMIT:
-			end_transaction(true);
+			end_transaction(true, event == XACT_EVENT_PREPARE);
 			break;
 		case XACT_EVENT_ABORT:
 		case XACT_EVENT_PARALLEL_ABORT:
-			end_transaction(false);
+			end_transaction(false, false);
 			break;
 		case XACT_EVENT_PARALLEL_PRE_COMMIT:
 			break;
@@ -123,6 +125,7 @@ subtransaction_callback(SubXactEvent event, SubTransactionId id,
 		order_roll_back(id);
 		pending_end_subtransaction(false);
 		lifecycle_roll_back(id);
+		alarm_roll_back(id);
 	}
 }
 

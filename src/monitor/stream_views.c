@@ -33,8 +33,10 @@ static Datum
 declared_settings(Oid relid)
 {
 	static const char *const chosen[] = {
-		"retention_seconds",	"max_bytes", "max_events", "on_full", "durable",
-		"max_delivery_seconds", "dedupe_ids"};
+		"retention_seconds", "max_bytes",
+		"max_events",		 "on_full",
+		"durable",			 "max_delivery_seconds",
+		"dedupe_ids",		 "max_scheduled_bytes"};
 	ArrayBuildState *names =
 		initArrayResult(TEXTOID, CurrentMemoryContext, false);
 	ListCell *cell;
@@ -81,6 +83,7 @@ status_row(Output *result, StateCopy *copy)
 	result_int64(result, copy->state.hot.stored_bytes);
 	result_add(result, Float8GetDatum(compression_ratio(&copy->state.hot)),
 			   true);
+	result_int64(result, settings->max_scheduled_bytes);
 	result_end_row(result);
 }
 

@@ -245,6 +245,14 @@ pending_check_limits(Stream *stream, const Event *event)
 		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
 }
 
+/* Raise the error that publishing the event would for its size. */
+void
+pending_check_size(Stream *stream, const Event *event)
+{
+	if (storable_bytes(event, policy_largest_event(&stream->settings)) == 0)
+		report_oversized(stream, event, ERRCODE_PROGRAM_LIMIT_EXCEEDED);
+}
+
 /*
  * Under reject, fail now if it is already certain that the events will not fit.
  */
@@ -346,28 +354,19 @@ pending_publish(Stream *stream, Event *events, const HashedId *ids, int count)
 }
 
 /*
- * As pending_publish, but an event that is too large follows the policy.  note
+ * Add an event just as it is.  One that is too large follows the policy.  note
  * may be NULL, and is for the stream's PendingArranger.
  */
 void
-pending_capture(Stream *stream, const Event *event, const void *note,
-				int note_bytes)
+pending_add(Stream *stream, const Event *event, const void *note,
+			int note_bytes)
 {
-	Pending *pending;
+	Pending *pending = open_to_add(stream, false);
 	PendingEvent added = {*event, false, note ? NOTE_CAPTURE : NOTE_NONE, note,
 						  note ? note_bytes : 0};
-	int64 bytes;
+	int64 bytes =
+		storable_bytes(event, policy_largest_event(&stream->settings));
 
-	/*
-	 * The event of a row that a subscription brings is copied from there too.
-	 */
-	if (stream->settings.following && IsLogicalWorker())
-		return;
-	pending = open_to_add(stream, false);
-	if (session_headers_are_set())
-		session_headers_add(&added.event, 1);
-	bytes =
-		storable_bytes(&added.event, policy_largest_event(&stream->settings));
 	added.oversized = bytes == 0;
 	if (added.oversized && stream->settings.on_full == ON_FULL_REJECT)
 	{
@@ -376,6 +375,21 @@ pending_capture(Stream *stream, const Event *event, const void *note,
 	}
 	require_room(stream, pending, bytes, 1);
 	pending_events_add(&pending->events, &added);
+}
+
+/* As pending_add, with the session's headers. */
+void
+pending_capture(Stream *stream, const Event *event, const void *note,
+				int note_bytes)
+{
+	Event added = *event;
+
+	/* The event of a row that a subscription brings is copied from there. */
+	if (stream->settings.following && IsLogicalWorker())
+		return;
+	if (session_headers_are_set())
+		session_headers_add(&added, 1);
+	pending_add(stream, &added, note, note_bytes);
 }
 
 /*
@@ -488,10 +502,7 @@ pending_restore(Stream *stream, const StoredEvent *stored)
 				 "seq must rise from 1 to at most 2^53, txn must not be above it, and published_at must lie between the years 1001 and 2998 and never fall."),
 			 errhint(
 				 "To publish new events, give only key, payload and headers.")));
-	if (storable_bytes(&stored->event,
-					   policy_largest_event(&stream->settings)) == 0)
-		report_oversized(stream, &stored->event,
-						 ERRCODE_PROGRAM_LIMIT_EXCEEDED);
+	pending_check_size(stream, &stored->event);
 
 	/* A follower is out of service already, until take_over. */
 	if (last->seq == 0 && !stream->settings.following)

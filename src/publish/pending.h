@@ -20,12 +20,15 @@ typedef void (*LossReporter)(Oid stream, Oid table);
 
 extern int pending_publish(Stream *stream, Event *events, const HashedId *ids,
 						   int count);
+extern void pending_add(Stream *stream, const Event *event, const void *note,
+						int note_bytes);
 extern void pending_capture(Stream *stream, const Event *event,
 							const void *note, int note_bytes);
 extern void pending_make_optional(Stream *stream, Oid table,
 								  LossReporter report);
 extern void pending_arrange_with(Stream *stream, PendingArranger arranger);
 extern void pending_check_limits(Stream *stream, const Event *event);
+extern void pending_check_size(Stream *stream, const Event *event);
 extern bool pending_has_room_for(Stream *stream, const Event *event);
 extern void pending_publish_undroppable(Stream *stream, const Event *event);
 extern void pending_restore(Stream *stream, const StoredEvent *stored);

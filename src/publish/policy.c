@@ -55,6 +55,8 @@ policy_most_needed(const StreamSettings *settings, int64 event_bytes,
 	int64 batches =
 		Min(events, 1 + 2 * event_bytes / limit.bytes + events / limit.events);
 
+	if (events == 1)
+		return (Space){SHORT_HEADER_BYTES + event_bytes, 1};
 	return (Space){
 		event_bytes + batches * LONG_HEADER_BYTES +
 			(events >= MIN_SUMMARISED_EVENTS ? batches * MAX_SUMMARY_BYTES : 0),

@@ -149,6 +149,25 @@ registry_find(Oid relid)
 	return shared;
 }
 
+/* A slot's number, which is below registry_max_streams. */
+int
+registry_number(const StreamShared *shared)
+{
+	return (int) (((const char *) shared - slots) / slot_bytes());
+}
+
+/* The number of a stream's slot, or -1 if it has none. */
+int
+registry_number_of(StreamKey key)
+{
+	const StreamShared *shared;
+
+	LWLockAcquire(registry_lock, LW_SHARED);
+	shared = slot_lookup(key);
+	LWLockRelease(registry_lock);
+	return shared ? registry_number(shared) : NO_SLOT;
+}
+
 static int
 slot_take(void)
 {

@@ -19,6 +19,8 @@ extern bool registry_available(void);
 extern void registry_require(void);
 
 extern struct StreamShared *registry_find(Oid relid);
+extern int registry_number(const struct StreamShared *shared);
+extern int registry_number_of(StreamKey key);
 extern struct StreamShared *registry_enter(Oid relid, Oid owner);
 extern struct StreamShared *registry_private(void);
 extern void registry_remove(StreamKey key);

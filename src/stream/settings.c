@@ -109,9 +109,11 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 	List *others = NIL;
 	ListCell *cell;
 
-	*settings = (StreamSettings){.retention_seconds = 86400,
-								 .max_bytes = (int64) 256 * 1024 * 1024,
-								 .durable = true};
+	*settings =
+		(StreamSettings){.retention_seconds = 86400,
+						 .max_bytes = (int64) 256 * 1024 * 1024,
+						 .max_scheduled_bytes = (int64) 1024 * 1024 * 1024,
+						 .durable = true};
 	foreach(cell, options)
 	{
 		DefElem *option = lfirst_node(DefElem, cell);
@@ -132,6 +134,9 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 		else if (strcmp(name, "dedupe_ids") == 0)
 			settings->dedupe_ids =
 				parse_count(option, stream, 0, MAX_DEDUPE_IDS);
+		else if (strcmp(name, "max_scheduled_bytes") == 0)
+			settings->max_scheduled_bytes =
+				parse_count(option, stream, 0, MAX_STREAM_BYTES);
 		else if (strcmp(name, OPTION_TRIMMED_THROUGH) == 0)
 			settings->trimmed_through = parse_count(option, stream, 0, MAX_SEQ);
 		else if (strcmp(name, OPTION_RESET_THROUGH) == 0)

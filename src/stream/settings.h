@@ -55,6 +55,7 @@ typedef struct StreamSettings
 	double max_delivery_seconds; /* 0: none */
 	int64 dedupe_ids;
 	Codec compression;
+	int64 max_scheduled_bytes;
 	int64 trimmed_through;
 	int64 reset_through;
 	bool was_compressed; /* it may hold batches that a dump's restore must

@@ -46,9 +46,9 @@ extern void stream_require_in_service(const Stream *stream);
 extern void stream_watch(Stream *stream);
 extern void stream_commit_settings(Oid relid, const StreamSettings *settings);
 extern void stream_count(Stream *stream, Counter counter, int64 events);
+extern void stream_refresh_settings(Stream *stream);
 
 /* For this folder alone. */
-extern void stream_refresh_settings(Stream *stream);
 extern void stream_lock(Stream *stream);
 extern bool stream_try_lock(Stream *stream);
 extern void stream_lock_to_save(Stream *stream);

@@ -17,6 +17,7 @@
 #include "storage/journal.h"
 #include "stream/dedupe.h"
 #include "stream/restore.h"
+#include "timer/timers.h"
 #include "stream/upkeep.h"
 #include "transfer/save_ids.h"
 #include "util/compat.h"
@@ -324,6 +325,7 @@ sr_restart_following(PG_FUNCTION_ARGS)
 
 	open_by_oid(fcinfo, &stream, STREAM_EXCLUSIVE);
 	restore_distrust_copy(&stream);
+	timers_remove(&stream, NULL, 0);
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }

@@ -71,7 +71,7 @@ table_of_argument(FunctionCallInfo fcinfo, int arg)
 {
 	Oid relid = get_typ_typrelid(get_fn_expr_argtype(fcinfo->flinfo, arg));
 
-	for (int i = 0; i < TABLE_COUNT; i++)
+	for (int i = 0; i < CONSUMER_TABLES; i++)
 		if (OidIsValid(relid) && relid == table_relid(all_tables[i]))
 			return all_tables[i];
 	ereport(ERROR, (errcode(ERRCODE_DATATYPE_MISMATCH),

@@ -17,7 +17,9 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "portability/instr_time.h"
+#include "postmaster/interrupt.h"
 #include "storage/lock.h"
+#include "storage/sinval.h"
 #include "tcop/tcopprot.h"
 #include "util/background.h"
 #include "util/compat.h"
@@ -141,6 +143,29 @@ void
 background_set(const char *name, const char *value)
 {
 	SetConfigOption(name, value, PGC_SUSET, PGC_S_OVERRIDE);
+}
+
+/* Whatever the server's defaults are, this process must write, and not wait. */
+void
+background_set_for_writing(void)
+{
+	background_set("default_transaction_isolation", "read committed");
+	background_set("default_transaction_read_only", "off");
+	background_set("lock_timeout", "200ms");
+}
+
+/* Do what an idle backend does when it is signalled. */
+void
+background_take_signals(void)
+{
+	CHECK_FOR_INTERRUPTS();
+	if (catchupInterruptPending)
+		ProcessCatchupInterrupt();
+	if (ConfigReloadPending)
+	{
+		ConfigReloadPending = false;
+		ProcessConfigFile(PGC_SIGHUP);
+	}
 }
 
 /* The present values, as DefElems, of the settings whose source is in range. */

@@ -21,5 +21,7 @@ extern bool background_can_connect(Oid database);
 extern bool background_hold_extension(void);
 extern void background_connect(Oid database);
 extern void background_set(const char *name, const char *value);
+extern void background_set_for_writing(void);
+extern void background_take_signals(void);
 
 #endif

@@ -250,15 +250,15 @@ typedef struct JsonbParseState *CompatJsonbState;
 #define compat_push_jsonb pushJsonbValue
 #endif
 
-/* Delete a row, unless another transaction has done so or is doing so. */
+/* Delete a row, unless another has done so, or without wait is doing so. */
 #if PG_VERSION_NUM >= 190000
-#define compat_try_delete(rel, tid, failure) \
+#define compat_try_delete(rel, tid, wait, failure) \
 	table_tuple_delete(rel, tid, GetCurrentCommandId(true), 0, SnapshotAny, \
-					   InvalidSnapshot, false, failure)
+					   InvalidSnapshot, wait, failure)
 #else
-#define compat_try_delete(rel, tid, failure) \
+#define compat_try_delete(rel, tid, wait, failure) \
 	table_tuple_delete(rel, tid, GetCurrentCommandId(true), SnapshotAny, \
-					   InvalidSnapshot, false, failure, false)
+					   InvalidSnapshot, wait, failure, false)
 #endif
 
 /* Whether a publication names a table only to leave it out, with EXCEPT. */

@@ -96,14 +96,16 @@ rows_check_type(const Stream *stream, TupleDesc desc, int leading)
 		TupleDescAttr(desc, leading + Anum_stream_payload - 1)->atttypid;
 
 	if (declared != stored && !(declared == TEXTOID && stored == JSONOID))
-		ereport(ERROR,
-				(errcode(ERRCODE_DATATYPE_MISMATCH),
-				 errmsg("stream \"%s\" has %s payloads, not %s", stream->name,
-						payload_type_name(stored), payload_type_name(declared)),
-				 stored == JSONOID
-					 ? errhint("Use read, consume or claim.")
-					 : errhint("Use read_%1$s, consume_%1$s or claim_%1$s.",
-							   payload_type_name(stored))));
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DATATYPE_MISMATCH),
+			 errmsg("stream \"%s\" has %s payloads, not %s", stream->name,
+					payload_type_name(stored), payload_type_name(declared)),
+			 stored == JSONOID
+				 ? errhint("Use the function with no suffix, such as read.")
+				 : errhint(
+					   "Use the function that ends in _%1$s, such as read_%1$s.",
+					   payload_type_name(stored))));
 }
 
 /* The caller sets the leading columns of rows->result before each event. */

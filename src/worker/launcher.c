@@ -8,8 +8,8 @@
  * dropped or copied.  Every database gets one visit to learn whether it has
  * streams.
  *
- * The launcher also gives handlers their turns (handler/schedule.c), so it must
- * never wait for anything but its latch.
+ * The launcher also gives handlers their turns (handler/schedule.c) and starts
+ * the workers for timers, so it must never wait for anything but its latch.
  */
 #include "postgres.h"
 
@@ -30,6 +30,7 @@
 #include "utils/timestamp.h"
 #include "worker/launcher.h"
 #include "worker/sample.h"
+#include "worker/timer_worker.h"
 
 /* Nothing signals a promotion, so on a standby the launcher polls for it. */
 #define PROMOTION_CHECK_USECS USECS_PER_SEC
@@ -57,12 +58,8 @@ void
 sr_sampler_main(Datum arg)
 {
 	background_connect(DatumGetObjectId(arg));
-
-	/* Whatever the server's defaults are, this must write, and not wait. */
-	background_set("default_transaction_isolation", "read committed");
-	background_set("default_transaction_read_only", "off");
+	background_set_for_writing();
 	background_set("synchronous_commit", "local");
-	background_set("lock_timeout", "200ms");
 	background_set("jit", "off");
 	sample_database();
 }
@@ -202,13 +199,10 @@ sr_launcher_main(Datum arg)
 		MemoryContextSwitchTo(context);
 		nap_ms = schedule_handlers(
 			TimestampDifferenceMilliseconds(now, advance_round(&round, now)));
+		nap_ms = timer_workers_start(nap_ms);
 		MemoryContextReset(context);
 
 		wake_nap(nap_ms);
-		if (ConfigReloadPending)
-		{
-			ConfigReloadPending = false;
-			ProcessConfigFile(PGC_SIGHUP);
-		}
+		background_take_signals();
 	}
 }

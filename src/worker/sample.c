@@ -23,6 +23,7 @@
 #include "storage/pool.h"
 #include "stream/measure.h"
 #include "stream/upkeep.h"
+#include "timer/timers.h"
 #include "util/background.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -63,6 +64,7 @@ sample_stream(Stream *stream, void *is_tidy)
 	Slowest slowest;
 	const int64 *counters = copy.state.hot.counters;
 
+	timers_review(stream, true);
 	upkeep_stream(stream, false);
 	consumers_upkeep(stream);
 	copy_take_for_reading(&copy, stream);

@@ -131,4 +131,15 @@ ask($node, "SELECT publish('jobs_3600', '0')");
 set_clock('+4d');
 is(ask($node, "SELECT held_events FROM consumers WHERE (stream, consumer) = ('jobs_3600', 'held')"), 0, 'the age bound takes a held event from the wrong clock');
 
+note 'scheduled events';
+set_clock('+0');
+ask($node, "SELECT create_stream('timers')");
+set_clock('+1y');
+ask($node, "SELECT schedule('timers', '\"soon\"', now() + '2 s'), schedule('timers', '\"later\"', now() + '1 hour')");
+set_clock('+0');
+ask($node, "SELECT schedule('timers', '\"tomorrow\"', now() + '1 day')");
+await($node, 'SELECT count(*) > 0 FROM streams.timers');
+is(ask($node, "SELECT string_agg(payload::text, ' ') FROM scheduled('timers')"),
+	'"tomorrow" "later"', 'an event that was scheduled by a clock that was ahead waits as long as was asked');
+
 done_testing();
