@@ -10,6 +10,7 @@
 #include "hooks/utility.h"
 #include "migration/command.h"
 #include "tcop/utility.h"
+#include "transfer/upgrade.h"
 #include "worker/make_way.h"
 
 /* The arguments of ProcessUtility. */
@@ -47,6 +48,7 @@ run_command(void *arg)
 
 		planned = consumer_ddl_before(&notes.consumers, planned);
 		planned = replication_before(&notes.replication, planned);
+		planned = upgrade_complete_grant(planned);
 		planned = guard_before(&notes.streams, planned);
 		next_utility(planned, u->sql, u->read_only_tree, u->context, u->params,
 					 u->environment, u->dest, u->completion);

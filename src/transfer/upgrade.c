@@ -24,12 +24,16 @@
 #include "consumer/work.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "parser/parse_func.h"
+#include "parser/parse_type.h"
 #include "read/reader.h"
 #include "storage/lmgr.h"
 #include "transfer/upgrade.h"
 #include "util/extension.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
+#include "utils/catcache.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
@@ -114,6 +118,64 @@ upgrade_check_function(Oid function)
 	ReleaseSysCache(tuple);
 	if (needs_update && is_ours(function))
 		extension_require_current();
+}
+
+/* Give one of our functions the arguments that it has gained at its end. */
+static void
+complete_arguments(ObjectWithArgs *function)
+{
+	CatCList *namesakes = SearchSysCacheList1(
+		PROCNAMEARGSNSP, CStringGetDatum(strVal(llast(function->objname))));
+
+	for (int i = 0; i < namesakes->n_members; i++)
+	{
+		Form_pg_proc proc =
+			(Form_pg_proc) GETSTRUCT(&namesakes->members[i]->tuple);
+		const Oid *types = proc->proargtypes.values;
+		int given = list_length(function->objargs);
+		int same = 0;
+
+		while (same < Min(given, proc->pronargs) &&
+			   LookupTypeNameOid(NULL, list_nth(function->objargs, same),
+								 true) == types[same])
+			same++;
+		if (same < given || !is_ours(proc->oid))
+			continue;
+		function->objfuncargs = NIL;
+		for (; same < proc->pronargs; same++)
+			function->objargs = lappend(function->objargs,
+										makeTypeNameFromOid(types[same], -1));
+		break;
+	}
+	ReleaseSysCacheList(namesakes);
+}
+
+/*
+ * A dump names a function with all its arguments, so an earlier release's GRANT
+ * or REVOKE would fail on one that has gained some.
+ */
+PlannedStmt *
+upgrade_complete_grant(PlannedStmt *planned)
+{
+	const GrantStmt *grant = (const GrantStmt *) planned->utilityStmt;
+	ListCell *cell;
+
+	if (!IsA(grant, GrantStmt) || grant->targtype != ACL_TARGET_OBJECT ||
+		(grant->objtype != OBJECT_FUNCTION &&
+		 grant->objtype != OBJECT_PROCEDURE))
+		return planned;
+	planned = copyObject(planned);
+	foreach(cell, castNode(GrantStmt, planned->utilityStmt)->objects)
+	{
+		ObjectWithArgs *function = lfirst_node(ObjectWithArgs, cell);
+
+		if (list_length(function->objname) == 2 && function->objargs != NIL &&
+			strcmp(strVal(linitial(function->objname)), EXTENSION_SCHEMA) ==
+				0 &&
+			!OidIsValid(LookupFuncWithArgs(OBJECT_ROUTINE, function, true)))
+			complete_arguments(function);
+	}
+	return planned;
 }
 
 /* Start on the rows of a stream, or of one consumer, in the index's order. */

@@ -117,6 +117,8 @@ is(ask($node, "BEGIN; DROP FUNCTION add_up CASCADE; SELECT consumer, handler FRO
 ask($node, 'CREATE DATABASE restored');
 $node->command_ok([ 'pg_restore', '--exit-on-error', '--dbname=' . $node->connstr('restored'), $old_dump ], 'the old dump restores');
 same_inventory(still($node, 'restored'), $before, 'with its streams, consumers and holds');
+is(ask($node, "SELECT has_function_privilege('team', 'create_stream'::regproc, 'EXECUTE WITH GRANT OPTION')", 'restored'),
+	't', 'and its grant on a function that has gained arguments');
 is(ask($node, "SELECT string_agg(stream, ' ') FROM captures WHERE needs_backfill", 'restored'), 'people', 'and the need for a backfill');
 is( ask($node, "INSERT INTO items VALUES (2, 8, 'y'); SELECT headers, payload::text ~ 'secret' FROM streams.changes WHERE key = '2'", 'restored'),
 	'{"tenant": 8}|f', 'its capture goes on, with its options');
