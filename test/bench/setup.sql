@@ -505,6 +505,27 @@ BEGIN
   RETURN (SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY milliseconds) FROM work.delays);
 END $$;
 
+-- The peer's table of timers, the ids of both sides, and the time of a burst.
+CREATE PROCEDURE bench.create_timers(delay_ms integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE TABLE work.timers (id bigint PRIMARY KEY, due_at timestamptz NOT NULL, payload text NOT NULL);
+  CREATE INDEX ON work.timers (due_at);
+  CREATE SEQUENCE work.ids;
+  CREATE TABLE work.burst AS SELECT clock_timestamp() + delay_ms * interval '1 ms' AS due_at;
+END $$;
+
+CREATE PROCEDURE bench.await_burst()
+LANGUAGE plpgsql AS $$
+DECLARE
+  due CONSTANT timestamptz := (SELECT due_at FROM work.burst);
+BEGIN
+  IF due < clock_timestamp() THEN
+    RAISE 'the timers were due % before the workers were ready: use --set delay_ms', clock_timestamp() - due;
+  END IF;
+  PERFORM pg_sleep_until(due);
+END $$;
+
 CREATE PROCEDURE bench.reset()
 LANGUAGE plpgsql SET client_min_messages = warning AS $$
 BEGIN
@@ -523,5 +544,9 @@ BEGIN
     FROM unnest(ARRAY(SELECT stream FROM stream_ring.streams)) name;
     -- The next trial reuses the names, and counts its events from 1.
     DELETE FROM stream_ring._dropped_stream;
+  END IF;
+  -- Dead timers would bring autovacuum into another system's trial.
+  IF to_regclass('stream_ring._timer') IS NOT NULL THEN
+    TRUNCATE stream_ring._timer;
   END IF;
 END $$;

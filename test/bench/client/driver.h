@@ -28,6 +28,9 @@ typedef struct Call
 	CallKind kind;
 	const char *before; /* run once, before any client connects */
 
+	/* returns when the timing is to start */
+	const char *gate;
+
 	/* run on a connection of its own, which stays open */
 	const char *beside;
 

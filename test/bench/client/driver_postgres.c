@@ -214,6 +214,12 @@ encode_lease(Buffer *buffer, const Client *client)
 				  ((const Prepared *) client->prepared)->lease);
 }
 
+static void
+encode_held(Buffer *buffer, const Client *client)
+{
+	buffer_printf(buffer, "%" PRId64, client->held);
+}
+
 static const ParameterKind parameter_kinds[] = {
 	{"payload", TEXT_FORMAT, true, encode_payload},
 	{"binary_payload", BINARY_FORMAT, true, encode_payload},
@@ -225,6 +231,7 @@ static const ParameterKind parameter_kinds[] = {
 	{"consumer", TEXT_FORMAT, false, encode_consumer},
 	{"seq", TEXT_FORMAT, false, encode_seq},
 	{"lease", TEXT_FORMAT, false, encode_lease},
+	{"held", TEXT_FORMAT, false, encode_held},
 };
 
 static PGresult *

@@ -8,6 +8,7 @@
  * that a follower receives is the nth sent, and payloads need carry no time.
  * Where followers share the events, one at a time, its number says which.
  * Followers whose call returns no events are not timed.
+ * A timer's latency starts when it is due, the shape's delay after its call.
  *
  * Followers never stop; they end with the process.
  */
@@ -211,19 +212,27 @@ work(void *argument)
 	Load *load = worker->load;
 	Limit limit = load->limit;
 
+	/* A drain of so many events goes on through short and empty batches. */
+	bool to_the_last =
+		worker->client.call->kind == CALL_DRAINS && load->shape->events > 0;
+	int64_t ahead = to_the_last ? 0 : load->shape->batch;
+
 	pthread_barrier_wait(&load->start);
 	worker->calls = worker->events = 0;
 	worker->started = worker->ended = now();
 	while (limit.seconds == 0 ||
 		   worker->ended - worker->started < limit.seconds)
 	{
+		int64_t events;
+
 		if (limit.events > 0 &&
-			atomic_fetch_add(&load->reserved, load->shape->batch) >=
-				limit.events)
+			atomic_fetch_add(&load->reserved, ahead) >= limit.events)
 			break;
-		worker->events += load->sent != NULL
-							  ? make_paced_call(worker)
-							  : make_call(&worker->client, load->window);
+		events = load->sent != NULL ? make_paced_call(worker)
+									: make_call(&worker->client, load->window);
+		if (to_the_last)
+			load->reserved += events;
+		worker->events += events;
 		worker->calls++;
 		worker->ended = now();
 	}
@@ -241,6 +250,7 @@ collect_latencies(Load *load, int64_t calls)
 	int64_t first = all_calls - calls;
 	int64_t expected = all_calls * load->shape->batch;
 	double deadline = now() + DELIVERY_WAIT_SECONDS;
+	double delay = (double) load->shape->delay_ms / 1000;
 	double *latencies = allocate((size_t) calls, sizeof(double));
 	bool followed = load->followers != NULL &&
 					load->followers->client.call->kind != CALL_ASKS;
@@ -261,7 +271,7 @@ collect_latencies(Load *load, int64_t calls)
 				 expected, (int64_t) follower->received);
 		for (int64_t i = 0; i < calls; i++)
 			latencies[i] = Max(latencies[i], follower->arrivals[first + i] -
-												 load->sent[first + i]);
+												 load->sent[first + i] - delay);
 	}
 	return latencies;
 }

@@ -149,6 +149,20 @@
 		{{"an event's time in draining a hold under one snapshot, " title, METRIC_EVENT_TIME, ROLE_BASELINE, 1.25}}, \
 	}
 
+/* Commits are asynchronous, lest the flush hide a slower call. */
+#define CANCEL_UNDER_SNAPSHOT(row, title, earlier, ring_call, table_call) \
+	{ \
+		row, {.batch = 1, .fill = 1000000, .warm_events = (earlier), .async_commit = 1}, \
+		{ \
+			RING(ring_timers_to_cancel, ring_call, .shape = {.old_snapshot = 1}), \
+			{"no_snapshot", ROLE_BASELINE, &postgres, &ring_timers_to_cancel, &(ring_call)}, \
+			{"table", ROLE_REPORTED, &postgres, &table_timers, &(table_call), .shape = {.old_snapshot = 1}}, \
+			{"table_no_snapshot", ROLE_REPORTED, &postgres, &table_timers, &(table_call)}, \
+		}, \
+		{{"schedule and cancel under one snapshot, " title, METRIC_RATE, ROLE_BASELINE, 0.9}}, \
+		.time_share = 5, \
+	}
+
 #define VIEW(view) {view, ROLE_SUBJECT, &postgres, &ring, VIEW_CALL(view)}
 #define VIEWS \
 	{ \
@@ -408,6 +422,35 @@ const Row comparison_rows[] = {
 		},
 		{{"4 consumers, each after 300,000 events under one snapshot", METRIC_RATE, ROLE_BASELINE, 0.95}},
 	},
+	{
+		"timers-lateness", {.batch = 1, .pace = 1000, .followers = 1, .fill = 1000000, .delay_ms = 250},
+		{
+			RING(ring_timers, ring_schedule, &ring_follow),
+			{"skip_locked", ROLE_PEER, &postgres, &table_timers, &table_schedule, &table_poll},
+		},
+		{
+			{"lateness of 1,000 timers a second, a million waiting, p99", METRIC_P99, ROLE_NONE, 20000},
+			{"the same, against a polled table", METRIC_P99, ROLE_PEER},
+		},
+		.time_share = 10,
+	},
+
+	/* The delay must outlast the fill, which ends at exactly the timed events. */
+	{
+		"timers-burst",
+		{.clients = 8, .event_bytes = 240, .fill = 1000000, .events = 1000000, .max_bytes = 512 * MB, .delay_ms = 40000},
+		{RING(ring_burst, ring_claim_burst), {"skip_locked", ROLE_PEER, &postgres, &table_burst, &table_take_burst}},
+		{{"a million timers due at once, 8 workers, batches of 100", METRIC_RATE, ROLE_PEER, 2}},
+	},
+	{
+		"timers-cancel", {.clients = 8, .batch = 1, .fill = 1000000},
+		{RING(ring_timers_to_cancel, ring_cancel), {"table", ROLE_PEER, &postgres, &table_timers, &table_cancel}},
+		{{"schedule and cancel, a million waiting, 8 clients", METRIC_RATE, ROLE_PEER, 1}},
+		.time_share = 5,
+	},
+	CANCEL_UNDER_SNAPSHOT("timers-cancel-old-snapshot", "after 50,000 fresh ids", 50000, ring_cancel, table_cancel),
+	CANCEL_UNDER_SNAPSHOT("timers-cancel-old-snapshot-one-id", "after 10,000 of one id", 10000,
+						  ring_cancel_one_id, table_cancel_one_id),
 	CAPTURE_ROW("capture-3", "3 columns", 0.25, .columns = 3),
 	CAPTURE_ROW("capture-10", "10 columns", 0.25, .columns = 10),
 	CAPTURE_ROW("capture-50", "50 columns", 0.25, .columns = 50),

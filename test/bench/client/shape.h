@@ -37,6 +37,7 @@
 	  "events moved before timing starts; 0: a short time's worth") \
 	X(events, 0, "events to time; 0: as many as the time allows") \
 	X(pace, 0, "calls a second; 0: as fast as possible") \
+	X(delay_ms, 0, "milliseconds until timers are due") \
 	X(scatter, 0, "1: read at random positions; 0: in order") \
 	X(tcp, 0, "1: loopback TCP, which NATS needs; 0: Unix sockets") \
 	X(restart, 0, "1: restart PostgreSQL before the first call") \

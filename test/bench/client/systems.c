@@ -435,6 +435,132 @@ const Fixture table_queue = {
 };
 const Fixture pgq = {"CALL bench.create_pgq()", .published = PGQ_ROWS};
 
+/*
+ * Timers, and a table of them.  Both take their ids from one sequence.  A row
+ * is deleted as it is taken, which spares the table a lease.
+ */
+
+#define CREATE_TIMERS "CALL bench.create_timers({delay_ms})"
+#define NEW_ID "nextval('work.ids')"
+#define LAST_ID "currval('work.ids')"
+#define IDS_USED "(SELECT last_value FROM work.ids)"
+#define SOON "clock_timestamp() + {delay_ms} * interval '1 ms'"
+#define TOMORROW "clock_timestamp() + interval '1 day'"
+#define AT_BURST "(SELECT due_at FROM work.burst)"
+#define AWAIT_BURST "CALL bench.await_burst()"
+
+#define RING_SCHEDULE(payload, due_at, id) \
+	"SELECT stream_ring.schedule('s0', " payload ", " due_at ", id => " id ")"
+#define TABLE_SCHEDULE(payload, due_at, id) \
+	"INSERT INTO work.timers SELECT " id ", " due_at ", " payload
+#define FILL_TIMERS(schedule, due_at) \
+	&(const Call) \
+	{ \
+		CALL_WRITES, \
+			.request = schedule("p", due_at, \
+								NEW_ID) " FROM unnest(@text_array::text[]) p" \
+	}
+#define RING_CANCEL(new_id, id) \
+	"BEGIN;" RING_SCHEDULE( \
+		"@payload", TOMORROW, \
+		new_id) "; COMMIT; SELECT stream_ring.unschedule('s0', " id ")"
+#define TABLE_CANCEL(new_id, id) \
+	"BEGIN;" TABLE_SCHEDULE( \
+		"@payload", TOMORROW, \
+		new_id) "; COMMIT; DELETE FROM work.timers WHERE id = " id
+#define TAKE_DUE(limit) \
+	"DELETE FROM work.timers WHERE ctid = ANY (ARRAY(" \
+	"SELECT ctid FROM work.timers WHERE due_at <= statement_timestamp() " \
+	"ORDER BY due_at LIMIT " limit \
+	" FOR UPDATE SKIP LOCKED)) RETURNING id AS seq, payload"
+#define TABLE_TIMERS_GONE "SELECT " IDS_USED " - count(*) FROM work.timers"
+#define VACUUM_RING_TIMERS "VACUUM ANALYZE stream_ring._timer"
+#define VACUUM_TABLE_TIMERS "VACUUM ANALYZE work.timers"
+
+const Call ring_schedule = {
+	CALL_WRITES,
+	.request = RING_SCHEDULE("@payload", SOON, NEW_ID),
+};
+const Call table_schedule = {
+	CALL_WRITES,
+	.request = TABLE_SCHEDULE("@payload", SOON, NEW_ID),
+};
+
+/* It sleeps only when nothing is due, and for as short a time as there is. */
+const Call table_poll = {
+	CALL_FOLLOWS,
+	.request =
+		"SELECT pg_sleep(0.001) WHERE (SELECT min(due_at) FROM work.timers) > statement_timestamp();" TAKE_DUE(
+			"1000"),
+};
+
+const Call ring_cancel = {
+	CALL_WRITES,
+	.request = RING_CANCEL(NEW_ID, LAST_ID),
+};
+const Call table_cancel = {
+	CALL_WRITES,
+	.request = TABLE_CANCEL(NEW_ID, "(SELECT " LAST_ID ")"),
+};
+
+/* The sequence still counts the calls. */
+const Call ring_cancel_one_id = {
+	CALL_WRITES,
+	.request = RING_CANCEL("0 * " NEW_ID, "0"),
+};
+const Call table_cancel_one_id = {
+	CALL_WRITES,
+	.request = TABLE_CANCEL("0 * " NEW_ID, "0"),
+};
+
+/* A worker waits only after an empty claim. */
+const Call ring_claim_burst = {
+	CALL_DRAINS,
+	.before =
+		"SELECT stream_ring.create_consumer('s0', 'c0', partitions => {partitions})",
+	.gate = AWAIT_BURST,
+	.ack = "SELECT stream_ring.ack_lease('s0', 'c0', @lease, @seq)",
+	.request =
+		"SELECT stream_ring.wait_for('s0', 'c0', 0.01) WHERE @held = 0;"
+		"SELECT lease, seq, payload FROM stream_ring.claim('s0', 'c0', {batch}, 60)",
+	.drained = "SELECT stream_ring.last_seq('s0') - bench.lag()",
+};
+const Call table_take_burst = {
+	CALL_DRAINS,
+	.gate = AWAIT_BURST,
+	.request = TAKE_DUE("{batch}"),
+	.drained = TABLE_TIMERS_GONE,
+};
+
+const Fixture ring_timers = {
+	CREATE_STREAMS CREATE_TIMERS,
+	FILL_TIMERS(RING_SCHEDULE, TOMORROW),
+	VACUUM_RING_TIMERS,
+	RING_PUBLISHED,
+};
+const Fixture ring_timers_to_cancel = {
+	CREATE_STREAMS CREATE_TIMERS,
+	FILL_TIMERS(RING_SCHEDULE, TOMORROW),
+	VACUUM_RING_TIMERS,
+	"SELECT " IDS_USED " - count(*) FROM stream_ring.scheduled('s0')",
+};
+const Fixture table_timers = {
+	CREATE_TIMERS,
+	FILL_TIMERS(TABLE_SCHEDULE, TOMORROW),
+	VACUUM_TABLE_TIMERS,
+	TABLE_TIMERS_GONE,
+};
+const Fixture ring_burst = {
+	CREATE_STREAMS CREATE_TIMERS,
+	FILL_TIMERS(RING_SCHEDULE, AT_BURST),
+	VACUUM_RING_TIMERS,
+};
+const Fixture table_burst = {
+	CREATE_TIMERS,
+	FILL_TIMERS(TABLE_SCHEDULE, AT_BURST),
+	VACUUM_TABLE_TIMERS,
+};
+
 /* Redis and Valkey */
 
 /* A script that turns a reply of names and values into a Lua table, t. */

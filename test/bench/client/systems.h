@@ -52,6 +52,13 @@ extern const Fixture redis_stream, redis_empty, redis_group, nats_stream;
 extern const Call redis_add_one, redis_add, redis_add_atomic;
 extern const Call redis_range, redis_follow, redis_claim, nats_publish;
 
+extern const Fixture ring_timers, ring_timers_to_cancel, ring_burst,
+	table_timers, table_burst;
+extern const Call ring_schedule, ring_cancel, ring_cancel_one_id,
+	ring_claim_burst;
+extern const Call table_schedule, table_poll, table_cancel, table_cancel_one_id,
+	table_take_burst;
+
 extern const Fixture uncaptured, captured_by_ring, captured_by_outbox,
 	captured_by_pgq, captured_by_noop, captured_by_ring_statement,
 	captured_by_outbox_statement;

@@ -166,6 +166,7 @@ run_clients(const Trial *trial, const Control *control, Window window,
 		*warm_events += load_run(load, warm).events;
 	if (backlog > 0)
 		timed.events = Max(1, backlog - *warm_events);
+	ask(control, entry->call->gate);
 	tally = load_run(load, timed);
 	load_acknowledge(load);
 	return tally;
