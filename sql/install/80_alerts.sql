@@ -345,14 +345,16 @@ RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_te
   SELECT NULL, 'overdue', since,
          format('A scheduled event has been due for %s s%s.', stream_ring_internal.seconds(clock_timestamp() - since),
                 CASE cause WHEN 'full' THEN ', and the stream is full' WHEN 'locked' THEN ', and an open transaction has it locked'
+                           WHEN 'too large' THEN ', and is larger than the stream'
                            WHEN 'move' THEN ', and the stream is being moved' WHEN 'restore' THEN ', and the stream is being restored' END),
          CASE cause
            WHEN 'full' THEN format('Get its consumers going, or see stream_ring.advise(%L).', stream)
+           WHEN 'too large' THEN format('Raise max_bytes with stream_ring.alter_stream(%L, ...).', stream)
            WHEN 'locked' THEN 'End that transaction; see pg_stat_activity and pg_prepared_xacts.'
            WHEN 'move' THEN 'It is published on the server that takes the stream over.'
            WHEN 'restore' THEN 'If the restore is over, run REFRESH MATERIALIZED VIEW stream_ring._end_of_dump.'
            ELSE 'Look in the server log for the error.  If it has none, raise max_worker_processes.' END
-  WHERE cause = 'full' OR since < clock_timestamp() - least(stream_ring_internal.alert_patience(),
+  WHERE cause IN ('full', 'too large') OR since < clock_timestamp() - least(stream_ring_internal.alert_patience(),
     (SELECT o.max_delivery_seconds * interval '1 second' FROM pg_class c, stream_ring_internal.parse_settings(stream, c.reloptions) o
      WHERE (c.relnamespace, c.relname) = ('streams'::regnamespace, stream::name)))
 $$;

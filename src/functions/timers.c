@@ -206,7 +206,7 @@ sr_publish_scheduled(PG_FUNCTION_ARGS)
 static void
 bytes_row(Output *result, StateCopy *copy)
 {
-	result_int64(result, timers_bytes(copy->stream, false));
+	result_int64(result, timers_bytes(copy->stream, SUM_EXACT));
 	result_end_row(result);
 }
 
@@ -222,6 +222,7 @@ overdue_row(Output *result, StateCopy *copy)
 	static const char *const names[] = {[HOLDUP_MOVE] = "move",
 										[HOLDUP_RESTORE] = "restore",
 										[HOLDUP_FULL] = "full",
+										[HOLDUP_TOO_LARGE] = "too large",
 										[HOLDUP_LOCKED] = "locked"};
 	Holdup holdup;
 	TimestampTz since = fire_overdue_since(copy->stream, &holdup);

@@ -13,6 +13,7 @@
 #include "stream/registry.h"
 #include "stream/wake.h"
 #include "timer/alarm.h"
+#include "worker/launcher.h"
 
 static shmem_request_hook_type next_shmem_request;
 static shmem_startup_hook_type next_shmem_startup;
@@ -28,6 +29,7 @@ request_shmem(void)
 	wake_request_shmem();
 	roster_request_shmem();
 	alarm_request_shmem();
+	launcher_request_shmem();
 }
 
 static void
@@ -42,6 +44,7 @@ start_shmem(void)
 	wake_init_shmem();
 	roster_init_shmem();
 	alarm_init_shmem();
+	launcher_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }
 

@@ -22,7 +22,7 @@
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/append.h"
-#include "timer/alarm.h"
+#include "timer/timers.h"
 #include "utils/resowner.h"
 
 static void
@@ -60,6 +60,7 @@ pre_prepare(void)
 			 errmsg(
 				 "cannot PREPARE a transaction that has published to or changed a stream"),
 			 errhint("Use COMMIT.")));
+	timers_pre_prepare();
 	if (!registry_available())
 		unloaded_pre_commit();
 }

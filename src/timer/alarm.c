@@ -102,7 +102,10 @@ alarm_lock(const Stream *stream)
 	if (!same_stream(alarm->key, key))
 	{
 		clear(alarm);
-		*alarm = (Alarm){key, .next = NO_REMINDER, .ahead_from = DT_NOBEGIN};
+
+		/* It may have timers, and prepared ones, from before the start. */
+		*alarm = (Alarm){key, .next = {FIRST_PLACE, DT_NOEND}, .in_doubt = true,
+						 .ahead_from = DT_NOBEGIN};
 	}
 	return alarm;
 }
@@ -167,6 +170,19 @@ alarm_has_changes(void)
 	return changes != NIL;
 }
 
+/* The OIDs of the streams for which it has. */
+List *
+alarm_changed_streams(void)
+{
+	List *streams = NIL;
+	ListCell *cell;
+
+	foreach(cell, changes)
+		streams = list_append_unique_oid(
+			streams, ((const AlarmChange *) lfirst(cell))->key.relid);
+	return streams;
+}
+
 /* Clear the alarm, unless this transaction fails.  Returns it as it was. */
 Alarm
 alarm_take(const Stream *stream)
@@ -222,6 +238,7 @@ settle(SubTransactionId since, bool commit, bool prepared)
 			if (commit && change->ends_rest)
 				alarm->rests_until = alarm->rest_ms = 0;
 			alarm->in_doubt |= prepared;
+			alarm->may_be_high |= prepared;
 			sooner |= commit && set(alarm, change->on_commit);
 			sooner |= (prepared || !commit) && set(alarm, change->on_abort);
 		}

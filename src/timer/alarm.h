@@ -44,6 +44,7 @@ typedef struct Alarm
 
 	/* A prepared transaction may have timers, and its end tells nobody. */
 	bool in_doubt;
+	bool may_be_high; /* bytes has not been counted since */
 
 	/* For a clock that has been set back; see fire.c. */
 	int64 clock_lead;
@@ -73,6 +74,7 @@ extern void reminder_add(Reminder *reminder, Place from, TimestampTz at);
 extern AlarmChange *alarm_change(const Stream *stream);
 extern int64 alarm_own_removals(const Stream *stream);
 extern bool alarm_has_changes(void);
+extern List *alarm_changed_streams(void);
 extern Alarm alarm_take(const Stream *stream);
 extern void alarm_roll_back(SubTransactionId id);
 extern void alarm_end_transaction(bool commit, bool prepared);

@@ -54,7 +54,10 @@ find_holdup(Stream *stream, const Timer *timer, const Event *event, bool first)
 		return HOLDUP_RESTORE;
 	if (stream->settings.on_full == ON_FULL_REJECT && !stream->standby &&
 		!pending_has_room_for(stream, event))
-		return HOLDUP_FULL;
+		return (int64) event_bytes(event) >
+					   policy_largest_event(&stream->settings)
+				   ? HOLDUP_TOO_LARGE
+				   : HOLDUP_FULL;
 	return HOLDUP_NONE;
 }
 
@@ -96,6 +99,7 @@ fire_from(Turn *turn, Place from, int64 ahead_usecs, bool rechecks,
 		  TimestampTz *first)
 {
 	Reminder next = NO_REMINDER;
+	Reminder locked = NO_REMINDER;
 	int cancelled = 0;
 	TimerScan scan;
 	const Place *place = &scan.timer.place;
@@ -119,9 +123,11 @@ fire_from(Turn *turn, Place from, int64 ahead_usecs, bool rechecks,
 			break;
 		}
 		if (scan.state != ROW_FREE && rechecks)
-			reminder_add(&next, *place, turn->now + RECHECK_USECS);
+			reminder_add(&locked, *place, turn->now);
 	}
 	timer_scan_end(&scan);
+	if (locked.at != DT_NOEND)
+		reminder_add(&next, locked.from, GetCurrentTimestamp() + RECHECK_USECS);
 	return next;
 }
 
@@ -160,7 +166,7 @@ fire_due(Stream *stream)
 	Reminder next;
 	Alarm taken;
 
-	timers_bytes(stream, false);
+	timers_bytes(stream, SUM_AT_MOST);
 	taken = alarm_take(stream);
 	stream_refresh_settings(stream);
 	turn.now = GetCurrentTimestamp();
@@ -168,7 +174,8 @@ fire_due(Stream *stream)
 	/* A change of its settings sets the alarm again. */
 	if (stream->settings.following || stream->settings.moved)
 		return;
-	next = fire_from(&turn, taken.next.from, 0, taken.in_doubt, &first);
+	next =
+		fire_from(&turn, taken.next.from, 0, timers_in_doubt(stream), &first);
 	next.at = Min(next.at, fire_ahead(&turn, &taken));
 
 	change = alarm_change(stream);

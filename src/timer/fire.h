@@ -14,6 +14,7 @@ typedef enum Holdup
 	HOLDUP_MOVE,
 	HOLDUP_RESTORE,
 	HOLDUP_FULL,
+	HOLDUP_TOO_LARGE,
 	HOLDUP_LOCKED
 } Holdup;
 

@@ -42,6 +42,7 @@
 /* Of an advisory lock.  The SQL functions cannot name this field. */
 #define TIMER_LOCK_FIELD 0x5355
 #define COUNT_LOCK 0
+#define PREPARED_LOCK 2 /* odd numbers are for ids */
 
 #define COLUMN(name, kind, field) \
 	{ \
@@ -117,16 +118,54 @@ timer_event(const Timer *timer)
 	return event;
 }
 
+static LOCKTAG
+lock_tag(Oid stream, uint32 what)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, stream, what, TIMER_LOCK_FIELD);
+	return tag;
+}
+
 /* Held for one step, which waits for no transaction. */
 static LOCKTAG
 lock_briefly(const Stream *stream, uint32 what)
 {
-	LOCKTAG tag;
+	LOCKTAG tag = lock_tag(stream->relid, what);
 
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, stream->relid, what,
-						 TIMER_LOCK_FIELD);
 	LockAcquire(&tag, ExclusiveLock, false, false);
 	return tag;
+}
+
+/* The end of a prepared transaction tells nobody, but it releases this lock. */
+void
+timers_pre_prepare(void)
+{
+	ListCell *cell;
+
+	foreach(cell, alarm_changed_streams())
+	{
+		LOCKTAG tag = lock_tag(lfirst_oid(cell), PREPARED_LOCK);
+
+		LockAcquire(&tag, ShareLock, false, false);
+	}
+}
+
+/* Might a prepared transaction still have some of the stream's timers? */
+bool
+timers_in_doubt(const Stream *stream)
+{
+	LOCKTAG tag = lock_tag(stream->relid, PREPARED_LOCK);
+	bool in_doubt = alarm_lock(stream)->in_doubt;
+
+	alarm_unlock();
+	if (!in_doubt ||
+		LockAcquire(&tag, ExclusiveLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+		return in_doubt;
+	alarm_lock(stream)->in_doubt = false;
+	alarm_unlock();
+	LockRelease(&tag, ExclusiveLock, false);
+	return false;
 }
 
 /* Note the time by which a timer was scheduled; see fire.c. */
@@ -150,7 +189,6 @@ count_rows(const Stream *stream)
 	while (timer_scan_next(&scan))
 	{
 		sum.last_number = Max(sum.last_number, scan.timer.place.number);
-		sum.in_doubt |= scan.state == ROW_ADDING || scan.state == ROW_TAKEN;
 		if (scan.state < ROW_ADDING)
 			continue;
 		sum.bytes += scan.timer.bytes;
@@ -163,13 +201,13 @@ count_rows(const Stream *stream)
 
 /* Does the alarm's sum need counting? */
 static bool
-needs_count(const Stream *stream, bool exactly)
+needs_count(const Stream *stream, Accuracy accuracy)
 {
 	const Alarm *alarm = alarm_lock(stream);
 	bool needs = alarm->counted_at == 0 ||
-				 (exactly && (alarm->in_doubt ||
-							  background_clock_ms() >
-								  alarm->counted_at + TRUSTED_COUNT_MS));
+				 (accuracy >= SUM_EXACT && alarm->may_be_high) ||
+				 (accuracy == SUM_RECENT &&
+				  background_clock_ms() > alarm->counted_at + TRUSTED_COUNT_MS);
 
 	alarm_unlock();
 	return needs;
@@ -182,6 +220,7 @@ needs_count(const Stream *stream, bool exactly)
 static void
 count(const Stream *stream)
 {
+	bool in_doubt = timers_in_doubt(stream);
 	Alarm *alarm = alarm_lock(stream);
 	Alarm before = *alarm;
 	Alarm sum;
@@ -194,30 +233,28 @@ count(const Stream *stream)
 	alarm = alarm_lock(stream);
 	alarm->bytes = sum.bytes + Max(0, alarm->bytes - before.bytes);
 	alarm->counted_at = background_clock_ms() + 1;
+	alarm->may_be_high = in_doubt || alarm->in_doubt;
 	if (before.counted_at == 0)
 	{
 		alarm->last_number = sum.last_number;
 		alarm->clock_lead = sum.clock_lead;
 	}
-	if (before.counted_at == 0 ||
-		(before.in_doubt && alarm->last_number == before.last_number))
-		alarm->in_doubt = sum.in_doubt;
 	alarm_unlock();
 }
 
-/* What counts against max_scheduled_bytes.  Unless exactly, it may be high. */
+/* What counts against max_scheduled_bytes. */
 int64
-timers_bytes(Stream *stream, bool exactly)
+timers_bytes(Stream *stream, Accuracy accuracy)
 {
 	int64 bytes;
 
 	if (stream->standby)
 		return count_rows(stream).bytes;
-	if (needs_count(stream, exactly))
+	if (needs_count(stream, accuracy))
 	{
 		LOCKTAG lock = lock_briefly(stream, COUNT_LOCK);
 
-		if (needs_count(stream, exactly))
+		if (needs_count(stream, accuracy))
 			count(stream);
 		LockRelease(&lock, ExclusiveLock, false);
 	}
@@ -231,7 +268,7 @@ static AlarmChange *
 begin_change(Stream *stream)
 {
 	stream_keep_lock(stream->relid, RowExclusiveLock);
-	timers_bytes(stream, false);
+	timers_bytes(stream, SUM_AT_MOST);
 	return alarm_change(stream);
 }
 
@@ -268,7 +305,7 @@ admit(Stream *stream, Timer *timer)
 	limit = settings_of_relation(stream->rel).max_scheduled_bytes;
 	if (try_to_admit(stream, timer, limit + alarm_own_removals(stream)))
 		return;
-	bytes = timers_bytes(stream, true) - alarm_own_removals(stream);
+	bytes = timers_bytes(stream, SUM_RECENT) - alarm_own_removals(stream);
 	if (!try_to_admit(stream, timer, limit + alarm_own_removals(stream)))
 		ereport(
 			ERROR,
@@ -297,9 +334,9 @@ timer_remove(Stream *stream, Tables *tables, const Timer *timer, bool wait)
 	return true;
 }
 
-/* An id's timer, which another transaction may be adding or have; or NULL. */
+/* An id's latest row that is not void, or NULL. */
 static Timer *
-timer_find(Tables *tables, Oid stream, const char *id, RowState *state)
+latest_row(Tables *tables, Oid stream, const char *id, RowState *state)
 {
 	Timer timer = {.head = {.stream = stream, .consumer = id}};
 	Timer *found = NULL;
@@ -311,10 +348,32 @@ timer_find(Tables *tables, Oid stream, const char *id, RowState *state)
 		(RowQuery){&timer_table, "_timer_by_id", &timer, 2, true, SnapshotAny});
 	while (*state == ROW_VOID && row_scan_next(&scan, &timer))
 		*state = row_scan_state(&scan, &timer.head);
-	if (*state >= ROW_ADDING)
+	if (*state == ROW_GONE)
+		timer = (Timer){.place = timer.place};
+	if (*state != ROW_VOID)
 		found = row_copy(&timer_table, &timer);
 	row_scan_end(&scan);
 	return found;
+}
+
+/*
+ * An id's timer, which another transaction may be adding or have; or NULL.
+ * Whoever deleted the latest row may have added another since the index was
+ * read, so only a second look can tell that there is none.
+ */
+static Timer *
+timer_find(Tables *tables, Oid stream, const char *id, RowState *state)
+{
+	for (int64 gone = -1;;)
+	{
+		Timer *timer = latest_row(tables, stream, id, state);
+
+		if (*state != ROW_GONE)
+			return timer;
+		if (timer->place.number == gone)
+			return NULL;
+		gone = timer->place.number;
+	}
 }
 
 /* Remove an id's timer, or wait for whoever is adding it and return false. */
@@ -334,7 +393,7 @@ take_away(Stream *stream, Tables *tables, const Timer *timer, RowState state)
 			 errmsg("another role has scheduled event \"%s\" of stream \"%s\"",
 					timer->head.consumer, stream->name),
 			 errhint(
-				 "Only that role and the stream's owner can cancel or replace it.")));
+				 "Only that role, its members and the stream's owner can cancel or replace it.")));
 	return timer_remove(stream, tables, timer, true);
 }
 

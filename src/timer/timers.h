@@ -32,6 +32,14 @@ typedef struct TimerScan
 	RowState state;
 } TimerScan;
 
+/* How far the sum of a stream's timers may be from the truth. */
+typedef enum Accuracy
+{
+	SUM_AT_MOST, /* it may include what prepared transactions have removed */
+	SUM_EXACT,	 /* unless someone has changed the table by hand */
+	SUM_RECENT	 /* and even then, the table was counted a moment ago */
+} Accuracy;
+
 extern const Table timer_table;
 
 extern void timer_scan_begin(TimerScan *scan, Oid stream, Place from,
@@ -46,7 +54,9 @@ extern bool timer_schedule(Stream *stream, Timer *timer, const Event *event,
 						   bool replace);
 extern bool timer_unschedule(Stream *stream, const char *id);
 
-extern int64 timers_bytes(Stream *stream, bool exactly);
+extern int64 timers_bytes(Stream *stream, Accuracy accuracy);
+extern bool timers_in_doubt(const Stream *stream);
+extern void timers_pre_prepare(void);
 extern int64 timers_remove(Stream *stream, const char *key, uint32 key_bytes);
 extern bool timers_exist(Oid stream);
 extern void timers_forget(Oid stream);

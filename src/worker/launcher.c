@@ -5,8 +5,8 @@
  * The launcher is connected to no database.  Each period it makes a round: it
  * starts a sampler in each database that has streams, one after another.  A
  * sampler lives for one visit, so it does not keep a database from being
- * dropped or copied.  Every database gets one visit to learn whether it has
- * streams.
+ * dropped or copied.  Every other database is visited until a sampler has
+ * reported that it has none.
  *
  * The launcher also gives handlers their turns (handler/schedule.c) and starts
  * the workers for timers, so it must never wait for anything but its latch.
@@ -21,6 +21,7 @@
 #include "handler/schedule.h"
 #include "miscadmin.h"
 #include "postmaster/interrupt.h"
+#include "storage/shmem.h"
 #include "tcop/tcopprot.h"
 #include "util/background.h"
 #include "util/catalog_rows.h"
@@ -42,11 +43,33 @@ typedef struct Round
 	bool on_standby;
 	List *to_visit;
 	BackgroundWorkerHandle *sampler; /* of the visit under way, or NULL */
-	List *known;					 /* have had their first visit */
+	List *known;					 /* are known to have had no streams */
 	bool starved;					 /* the last sampler could not start */
 } Round;
 
 int worker_sample_seconds;
+
+/* Where the last sampler found no stream, until the launcher has seen that. */
+static pg_atomic_uint32 *empty_database;
+
+/* For shmem_request_hook. */
+void
+launcher_request_shmem(void)
+{
+	RequestAddinShmemSpace(sizeof(*empty_database));
+}
+
+/* For shmem_startup_hook. */
+void
+launcher_init_shmem(void)
+{
+	bool found;
+
+	empty_database = ShmemInitStruct("stream_ring launcher",
+									 sizeof(*empty_database), &found);
+	if (!found)
+		pg_atomic_init_u32(empty_database, InvalidOid);
+}
 
 void
 worker_register(void)
@@ -61,7 +84,8 @@ sr_sampler_main(Datum arg)
 	background_set_for_writing();
 	background_set("synchronous_commit", "local");
 	background_set("jit", "off");
-	sample_database();
+	if (!sample_database())
+		pg_atomic_write_u32(empty_database, MyDatabaseId);
 }
 
 /* All databases, and those of them that take connections. */
@@ -140,10 +164,7 @@ begin_visit(Round *round, Oid database)
 		return;
 	round->sampler = background_start("sampler", "sr_sampler_main",
 									  ObjectIdGetDatum(database));
-	if (round->sampler != NULL)
-		keep_list(&round->known,
-				  list_append_unique_oid(list_copy(round->known), database));
-	else if (!round->starved)
+	if (round->sampler == NULL && !round->starved)
 		ereport(
 			WARNING,
 			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
@@ -159,10 +180,15 @@ static TimestampTz
 advance_round(Round *round, TimestampTz now)
 {
 	int64 period = worker_sample_seconds * USECS_PER_SEC;
+	Oid empty;
 
 	if (round->sampler != NULL && !background_has_ended(round->sampler))
 		return now + period;
 	round->sampler = NULL;
+	empty = pg_atomic_exchange_u32(empty_database, InvalidOid);
+	if (OidIsValid(empty))
+		keep_list(&round->known,
+				  list_append_unique_oid(list_copy(round->known), empty));
 
 	if (round->to_visit == NIL &&
 		(now >= round->began + period || now < round->began ||

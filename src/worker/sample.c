@@ -156,8 +156,11 @@ log_alerts(Oid after, Oid through)
 	commit_transaction();
 }
 
-/* Visit all of this database's streams.  Call outside any transaction. */
-void
+/*
+ * Visit all of this database's streams, and return whether it has any.  Call
+ * outside any transaction.
+ */
+bool
 sample_database(void)
 {
 	bool usable;
@@ -180,7 +183,7 @@ sample_database(void)
 		roster_discover();
 	commit_transaction();
 	if (!usable)
-		return;
+		return false;
 
 	list_sort(streams, list_oid_cmp);
 	foreach(cell, streams)
@@ -194,4 +197,5 @@ sample_database(void)
 	}
 	log_alerts(logged_through, OID_MAX);
 	pool_scrub();
+	return streams != NIL;
 }

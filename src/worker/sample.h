@@ -20,6 +20,6 @@ typedef struct Slowest
 } Slowest;
 
 extern void sample_slowest(StateCopy *copy, Slowest *slowest);
-extern void sample_database(void);
+extern bool sample_database(void);
 
 #endif

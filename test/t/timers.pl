@@ -8,7 +8,7 @@ use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
-# Only the first round of the sampler takes place, so nothing depends on a later one.
+# Only the first round of the sampler takes place, unless a test asks for more.
 my @conf = ("search_path = 'public, stream_ring'", 'stream_ring.sample_seconds = 3600', 'max_prepared_transactions = 2');
 my $node = new_node('main', allows_streaming => 1, conf => \@conf);
 my ($db, $first, $other) = map { session($node) } 1 .. 3;
@@ -137,13 +137,31 @@ ask($node, "CREATE EXTENSION dblink; SELECT take_over('moving', 'host=$host port
 is(published('moving', 1, $node, 'd1') . ask($node, "SELECT payload FROM scheduled('moving')", 'd1'), '12', 'brings them along');
 is(sqlstate($node, "SELECT unschedule('moving', 2)"), '55000', 'and the old stream cancels none');
 
+$db->query("SELECT create_stream('shrunk', on_full => 'reject'); SELECT create_stream('undone');
+	SELECT schedule('shrunk', to_json(repeat('x', 1000000)), now() + '0.2 s'), alter_stream('shrunk', max_bytes => '256kB')");
+await($node, "SELECT count(*) = 1 FROM alerts WHERE stream = 'shrunk' AND detail ~ 'larger than the stream'");
+ask($node, "SELECT alter_stream('shrunk', max_bytes => '4MB')");
+is(length published('shrunk', 1), 1000002, 'an event that its stream has become too small for waits until it fits');
+ask($node, "BEGIN; SELECT schedule('undone', '1', now()); PREPARE TRANSACTION 'p'; ROLLBACK PREPARED 'p'");
+is(ask($node, "SELECT in_use FROM audit WHERE (stream, point) = ('undone', 'scheduled events')"), 0, 'a prepared rollback gives back its room');
+
 note 'restarts';
 $db->query("SELECT create_stream('crash'); SELECT schedule('crash', '1', now() + '1 s'), schedule('crash', '2', now() + '1 day', id => 2)");
 $first->query("BEGIN; SELECT schedule('crash', '3', now()); PREPARE TRANSACTION 'p'");
+ask($node, 'CREATE DATABASE missed');
+ask($node, "CREATE EXTENSION stream_ring; SELECT stream_ring.create_stream('s'); SELECT stream_ring.schedule('s', '1', now() + '1 s')", 'missed');
+ask($node, "BEGIN; LOCK streams.s; PREPARE TRANSACTION 'lock'", 'missed');
 crash_and_restart($node);
 is(published('crash', 1), '1', 'an event survives a crash');
 ask($node, "COMMIT PREPARED 'p'");
 is(published('crash', 2), '1 3', 'and so does a prepared one');
+ask($node, "SELECT pg_sleep(1.5)");
+ask($node, "ROLLBACK PREPARED 'lock'", 'missed');
+ask($node, 'ALTER SYSTEM SET stream_ring.sample_seconds = 1');
+$node->reload;
+ok($node->poll_query_until('missed', 'SELECT count(*) = 0 FROM stream_ring._timer'), 'and one whose stream the first sampler could not open');
+ask($node, 'ALTER SYSTEM RESET stream_ring.sample_seconds');
+$node->reload;
 
 ask($node, "SELECT alter_stream('crash', max_events => 2, on_full => 'reject'); SELECT schedule('crash', '4', now())");
 my $standby = new_standby($node, 'standby');

@@ -203,10 +203,8 @@ for my $round (1 .. (is_long_run() ? 48 : 4))
 	is(ask($node, 'ANALYZE calls, ends, got; SELECT fault, count(*), min(token) FROM faults GROUP BY 1'), q{}, 'the events agree with the ledger');
 	note ask($node, "SELECT count(*) || ' events, ' || count(seq) || ' published' FROM timers");
 
-	# The end of a prepared transaction tells nobody, and may leave the sum high.
-	cmp_ok(
+	is(
 		ask($node, "SELECT sum(in_use) FROM audit WHERE point = 'scheduled events'"),
-		$prepares ? '>=' : '==',
 		ask($node, 'SELECT coalesce(sum(bytes), 0) FROM _timer'),
 		'the audit counts those that wait');
 	ask($node, "SELECT drop_stream('roomy'), drop_stream('tight'); TRUNCATE calls, ends, got");
