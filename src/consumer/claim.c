@@ -214,6 +214,22 @@ begin_granting(Claim *claim)
 	return work->draft.missed = missed;
 }
 
+/*
+ * Does the claim's snapshot see the transaction that published a held event?  It
+ * does if it sees another's copy.  Otherwise only the stream can tell.
+ */
+static bool
+sees_held_event(Claim *claim, const HeldRow *row)
+{
+	Fetched fetched;
+
+	if (!row->head.mine &&
+		!XidInMVCCSnapshot(row->head.xmin, claim->fetcher.snapshot))
+		return true;
+	fetched = intake_fetch(&claim->work, &claim->fetcher, row->seq);
+	return fetched == FETCH_EVICTED ? row->head.mine : fetched != FETCH_INVISIBLE;
+}
+
 /* Lease the first event of an entry.  Returns its own entry, or NULL. */
 static Entry *
 take_event(Claim *claim, Entry *entry)
@@ -228,6 +244,8 @@ take_event(Claim *claim, Entry *entry)
 	{
 		fetched = tend_load(work, &claim->fetcher, entry, &loaded);
 		stored = &loaded.stored;
+		if (!sees_held_event(claim, &loaded.row))
+			fetched = FETCH_INVISIBLE;
 	}
 	else
 		fetched = intake_fetch(work, &claim->fetcher, EntrySeq(entry));

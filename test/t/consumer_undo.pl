@@ -102,6 +102,15 @@ for my $forgets (has_fault_points() ? qw(off on) : 'off')
 		is($main->query("SELECT ack_events('$stream', 'w', $lease, '{1, 2}')"), 2, 'and the first has its events again');
 	}
 }
+
+# The claim's statement begins before the event commits, and waits until it is held.
+$main->query("SELECT create_stream('early'), create_consumer('early', 'w', partitions => 2, backoff_seconds => 0)");
+$main->query('SELECT pg_advisory_lock(1)');
+$rival->start("SELECT count(*) FROM (SELECT pg_advisory_xact_lock(1)::text AS t OFFSET 0) l, claim('early' || t, 'w')");
+$rival->await_blocked('Lock');
+$main->query($_) for "SELECT fill('early', 1)", "SELECT nack('early', 'w', lease, 0) FROM claim('early', 'w')", 'SELECT pg_advisory_unlock(1)';
+is($rival->result, 0, 'a statement gets no held event whose transaction it cannot see');
+is($rival->query("SELECT count(*) FROM claim('early', 'w')"), 1, 'and the next one does');
 $_->quit for $open, $rival;
 
 # A waiter on the standby sees the consumer with nothing to do.
