@@ -1,8 +1,8 @@
 -- The view captures, its alerts, and what a dump carries of it.
 
 CREATE FUNCTION stream_ring_internal.trigger_options(trigger oid, OUT managed boolean,
-  OUT key text[], OUT columns text[], OUT exclude text[], OUT headers text[],
-  OUT skip_unchanged boolean, OUT only_changed boolean, OUT exact_text boolean)
+  OUT key text[], OUT columns text[], OUT exclude text[], OUT headers text[], OUT old_columns text[],
+  OUT skip_unchanged boolean, OUT only_changed boolean, OUT exact_text boolean, OUT backfill_role text)
 AS 'MODULE_PATHNAME', 'sr_trigger_options' LANGUAGE C STABLE STRICT;
 COMMENT ON FUNCTION stream_ring_internal.trigger_options IS 'internal: the options of a capture trigger';
 
@@ -24,21 +24,28 @@ COMMENT ON FUNCTION stream_ring_internal.may_see_capture IS 'internal: who sees 
 CREATE VIEW _capture_state WITH (security_barrier) AS
 SELECT c.stream, c.relid, c.captured_name, c.last_name, c.ended,
        CASE WHEN b.lapses_cured < 0 THEN 'a backfill was left unfinished' ELSE c.cause END AS cause, c.since,
-       NOT c.ended AND c.lapses > coalesce(b.lapses_cured, 0) AS needs_backfill
-FROM (SELECT stream, relid, ended, sum(lapses) AS lapses,
+       NOT c.ended AND c.lapses > coalesce(b.lapses_cured, 0) AS needs_backfill, c.failure,
+       n.partitions, n.partitions_since, n.consumers, n.since AS needed_since
+FROM (SELECT stream, relid, ended, sum(lapses) AS lapses, max(failure) AS failure,
              (array_agg(captured_name ORDER BY captured_name = last_name, since))[1] AS captured_name,
              (array_agg(last_name ORDER BY since DESC))[1] AS last_name,
              (array_agg(cause ORDER BY cause IS NULL, since DESC))[1] AS cause,
              (array_agg(since ORDER BY cause IS NULL, since DESC))[1] AS since
       FROM _capture GROUP BY stream, relid, ended, CASE WHEN ended THEN ctid END) c
      LEFT JOIN _backfill b ON (b.stream, b.relid) = (c.stream, c.relid)
+     CROSS JOIN LATERAL (
+       SELECT array_agg(DISTINCT format('%I.%I', s.nspname, p.relname)) FILTER (WHERE p.oid IS NOT NULL), min(n.since) FILTER (WHERE p.oid IS NOT NULL),
+              array_agg(DISTINCT n.consumer) FILTER (WHERE n.consumer IS NOT NULL), min(n.since)
+       FROM _backfill_need n LEFT JOIN (pg_catalog.pg_class p JOIN pg_catalog.pg_namespace s ON s.oid = p.relnamespace) ON p.oid = n.partition
+       WHERE (n.stream, n.relid) = (c.stream, c.relid) AND NOT c.ended) n (partitions, partitions_since, consumers, since)
 WHERE stream_ring_internal.may_see_capture(c.stream, c.relid);
 COMMENT ON VIEW _capture_state IS 'internal: the rows of _capture that the user may see';
 
 CREATE VIEW _backfill_state WITH (security_barrier) AS
 SELECT stream, relid, rows, waiting_for, finished_at,
        CASE WHEN finished_at IS NOT NULL THEN 1
-            ELSE least(scanned::double precision / greatest(estimated_rows, 1), 0.99) END AS progress
+            ELSE least(scanned::double precision / greatest(estimated_rows, 1), 0.99) END AS progress,
+       consumer, by_server, moved_at, finished_at IS NULL AND condition IS NULL AND consumer IS NULL AS whole_underway
 FROM _backfill
 WHERE stream_ring_internal.may_see_capture(stream, relid);
 COMMENT ON VIEW _backfill_state IS 'internal: the rows of _backfill that the user may see';
@@ -101,7 +108,9 @@ RETURNS TABLE (
   key text[], columns text[], exclude text[], headers text[],
   skip_unchanged boolean, only_changed boolean, exact_text boolean,
   backfill_state text, backfill_rows bigint, backfill_progress double precision, backfill_waiting_for text,
-  backfill_pid integer, backfilled_at timestamptz)
+  backfill_pid integer, backfilled_at timestamptz,
+  old_columns text[], auto_backfill boolean, backfill_role text, backfill_consumer text, backfill_error text, backfill_stuck boolean,
+  needed_partitions text[], waiting_consumers text[])
 LANGUAGE plpgsql STABLE ROWS 2 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_variable
 BEGIN
@@ -120,15 +129,22 @@ BEGIN
   SELECT t.table_name, CASE WHEN o.managed THEN 'capture_table' ELSE 'trigger' END,
          CASE WHEN r.unseen IS NOT NULL THEN 'ended' WHEN t.disabled THEN 'disabled' ELSE 'capturing' END,
          CASE WHEN r.unseen IS NOT NULL THEN t.misses || '{rows that pass no trigger}' ELSE t.misses END,
-         s.needs_backfill IS TRUE OR r.vanished IS NOT NULL,
-         coalesce(r.unseen, r.vanished, CASE WHEN s.needs_backfill THEN s.cause END), CASE WHEN s.needs_backfill THEN s.since END,
+         d.whole OR s.partitions IS NOT NULL,
+         coalesce(r.unseen, r.vanished, CASE WHEN s.needs_backfill THEN s.cause WHEN s.partitions IS NOT NULL THEN 'a partition was attached' END),
+         CASE WHEN s.needs_backfill THEN s.since ELSE s.partitions_since END,
          coalesce(o.key, CASE WHEN o.managed AND pk.names && o.exclude THEN '{}' ELSE pk.names END),
          o.columns, o.exclude, o.headers, o.skip_unchanged, o.only_changed, o.exact_text,
-         CASE WHEN b.finished_at IS NOT NULL THEN 'done'
-              WHEN l.pid IS NOT NULL AND b.waiting_for IS NOT NULL THEN 'waiting'
-              WHEN l.pid IS NOT NULL THEN 'running'
-              WHEN b.relid IS NOT NULL THEN 'interrupted' END,
-         b.rows, b.progress, CASE WHEN l.pid IS NOT NULL THEN b.waiting_for END, l.pid, b.finished_at
+         CASE WHEN d.owed AND s.failure IS NOT NULL THEN 'failed'
+              WHEN a.active AND b.waiting_for IS NOT NULL THEN 'waiting'
+              WHEN a.active THEN 'running'
+              WHEN d.owed THEN 'queued'
+              WHEN b.finished_at IS NOT NULL THEN 'done'
+              WHEN NOT b.by_server OR b.whole_underway THEN 'interrupted' END,
+         b.rows, b.progress, CASE WHEN a.active THEN b.waiting_for END, l.pid, b.finished_at,
+         o.old_columns, o.backfill_role IS NOT NULL, o.backfill_role, b.consumer, CASE WHEN d.owed THEN s.failure END,
+         d.owed AND (s.failure IS NOT NULL OR greatest(b.moved_at, least(CASE WHEN s.needs_backfill THEN s.since END, s.needed_since))
+                                              < clock_timestamp() - stream_ring_internal.alert_patience()) IS TRUE,
+         CASE WHEN NOT d.whole THEN s.partitions END, s.consumers
   FROM tables t
        CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
        CROSS JOIN LATERAL (SELECT stream_ring_internal.unseen_rows(stream, t.relid),
@@ -145,6 +161,10 @@ BEGIN
          SELECT min(k.pid) FROM pg_locks k JOIN pg_database d ON d.oid = k.database
          WHERE k.locktype = 'object' AND d.datname = current_database() AND (k.classid, k.objid) = (stream, t.relid)) END
          OFFSET 0) l (pid)
+       CROSS JOIN LATERAL (SELECT s.needs_backfill IS TRUE OR r.vanished IS NOT NULL,
+         o.backfill_role IS NOT NULL AND (s.needs_backfill OR s.needed_since IS NOT NULL OR b.whole_underway) IS TRUE) d (whole, owed)
+       -- Between its turns, a backfill by the server has no process.
+       CROSS JOIN LATERAL (SELECT l.pid IS NOT NULL OR d.owed AND b.by_server AND b.finished_at IS NULL) a (active)
   UNION ALL
   SELECT CASE WHEN s.ended OR t.relid IS NULL THEN s.last_name ELSE s.captured_name END,
          'capture_table', 'ended', '{everything}', false,
@@ -152,7 +172,7 @@ BEGIN
               WHEN t.relid IS NULL THEN 'its trigger is missing'
               ELSE format('the captured table was renamed to %s', s.last_name) END,
          CASE WHEN s.ended THEN s.since END,
-         NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+         NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
   FROM states s LEFT JOIN tables t ON t.relid = s.relid
   WHERE s.ended OR t.relid IS NULL OR s.captured_name <> s.last_name AND EXISTS (
     SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
@@ -184,10 +204,15 @@ BEGIN ATOMIC
      format('Table %s is no longer captured: %s.', c.table_name, c.cause),
      format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
             c.table_name, stream)),
-    ('backfill_needed', c.needs_backfill OR c.backfill_state = 'interrupted',
+    ('backfill_needed', c.backfill_state = 'interrupted' OR c.needs_backfill AND NOT c.auto_backfill,
      CASE WHEN c.needs_backfill THEN format('Rows of table %s have changed without events: %s.', c.table_name, c.cause)
           ELSE format('The backfill of table %s was interrupted.', c.table_name) END,
-     format('Run CALL stream_ring.backfill(%L, %L).', c.table_name, stream))
+     format('Run CALL stream_ring.backfill(%L, %L%s).', coalesce(c.needed_partitions[1], c.table_name), stream,
+            CASE WHEN NOT c.needs_backfill THEN ', consumer => ' || quote_literal(c.backfill_consumer) END)),
+    ('backfill_needed', c.backfill_stuck,
+     format('The server''s backfill of table %s is stuck: %s.', c.table_name,
+            coalesce(c.backfill_error, 'it is waiting for ' || c.backfill_waiting_for, 'it has had no turn')),
+     'Mend the cause, and it goes on by itself.  If it has had no turn, see the server log, or raise max_worker_processes.')
   ) AS a (alert, fires, detail, hint)
   WHERE a.fires
   GROUP BY a.alert;

@@ -114,7 +114,8 @@ BEGIN
   END IF;
   RETURN QUERY
   SELECT 'ended captures', 'hold', 100::bigint, count(*) FILTER (WHERE c.ended), 'rows', 'forgets the oldest', NULL::boolean,
-         'pass', 'Besides these, each captured table has one row of state, one for its backfill, and one for each unlogged part.'
+         'pass', 'Besides these, each captured table has one row of state, one for its backfill, and one for each unlogged part.  '
+                 'Each partition and consumer that waits for a backfill has one more, or two while one runs.'
   FROM stream_ring._capture_state c WHERE c.stream = stream_audit.relid HAVING count(*) > 0;
   RETURN NEXT ROW('gap list', 'hold', 33 + 16 * s.readers, s.gap_entries, 'entries', 'merges the oldest entries',
     NULL, 'pass', '33 entries for the stream, and 16 per consumer.')::stream_ring._audit_row;

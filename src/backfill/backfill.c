@@ -1,6 +1,6 @@
 /*
  * backfill.c
- *	  The procedure that publishes a table's existing rows.
+ *	  Publishing a table's existing rows.
  *
  * It is a loop of short transactions.  Each reads from stream_ring._backfill
  * where the last one stopped, takes one step, and commits that with its events,
@@ -13,7 +13,15 @@
 
 #include "access/relation.h"
 #include "access/xact.h"
+#include "backfill/backfill.h"
 #include "backfill/chunk.h"
+#include "capture/partition.h"
+#include "format/origin.h"
+#include "migration/need.h"
+#include "nodes/makefuncs.h"
+#include "optimizer/optimizer.h"
+#include "util/background.h"
+#include "utils/partcache.h"
 #include "backfill/key_scan.h"
 #include "capture/event.h"
 #include "capture/gate.h"
@@ -23,7 +31,6 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
-#include "executor/spi.h"
 #include "migration/capture_table.h"
 #include "migration/coverage.h"
 #include "migration/table_shape.h"
@@ -42,11 +49,13 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
-#include "value/args.h"
 
 /* A wait is told to the caller once it has lasted this long. */
 #define NOTICE_AFTER_MS 2000
 #define LONGEST_SLEEP_MS 100
+
+/* The server turns to another table after a wait of this length. */
+#define TURN_PATIENCE_MS 150
 
 /* Room for a whole chunk, kept so that each need not fault in new pages. */
 #define STEP_MEMORY_BYTES (2 * 1024 * 1024)
@@ -64,9 +73,7 @@ typedef enum StepOutcome
 /* One call. */
 typedef struct Backfill
 {
-	Feed feed;
-	char *stream_name;
-	char *condition;
+	BackfillOrder order;
 	bool restart; /* the next step begins afresh */
 	bool settled; /* every commit ahead of the start mark is visible */
 	Pacing pace;
@@ -85,8 +92,6 @@ typedef struct Step
 	Relation table;
 	const Trigger *trigger;
 } Step;
-
-PG_FUNCTION_INFO_V1(sr_backfill);
 
 /*
  * Opens a relation, or returns NULL if that would mean waiting or it is gone.
@@ -109,7 +114,7 @@ held_up(Step *step, const char *by)
 {
 	Backfill *backfill = step->backfill;
 
-	bookmark_note_wait(backfill->feed, by);
+	bookmark_note_wait(backfill->order.feed, by);
 	if (!backfill->told && backfill->held_up_since != 0 &&
 		TimestampDifferenceExceeds(backfill->held_up_since,
 								   GetCurrentTimestamp(), NOTICE_AFTER_MS))
@@ -118,7 +123,7 @@ held_up(Step *step, const char *by)
 		ereport(
 			NOTICE,
 			(errmsg("backfill of table \"%s\" is waiting for %s",
-					get_rel_name(backfill->feed.table), by),
+					get_rel_name(backfill->order.feed.table), by),
 			 errhint(
 				 "It goes on by itself. If you cancel it, the same call resumes it.")));
 	}
@@ -197,20 +202,6 @@ list_partitions(Relation table)
 	return partitions;
 }
 
-/* The first of those with a higher OID, or InvalidOid. */
-static Oid
-next_partition(Relation table, Oid after)
-{
-	ListCell *cell;
-
-	foreach(cell, list_partitions(table))
-	{
-		if (lfirst_oid(cell) > after)
-			return lfirst_oid(cell);
-	}
-	return InvalidOid;
-}
-
 /* Whether the partition that was being read is still one of the table's. */
 static bool
 still_belongs(Oid partition, Relation table)
@@ -278,11 +269,59 @@ require_index(Step *step, Relation partition)
 static Node *
 parse_condition(Step *step, Relation rel)
 {
-	const char *condition = step->backfill->condition;
+	const char *condition = step->backfill->order.condition;
 
 	return condition ? chunk_parse_condition(
 						   rel, RelationGetRelationName(step->table), condition)
 					 : NULL;
+}
+
+/* What a table's events of this backfill have in their heads, after the op. */
+static const char *
+head_members(const Step *step, const CapturePlan *plan)
+{
+	StringInfoData members;
+
+	if (step->backfill->order.consumer == NULL)
+		return plan->table;
+	initStringInfo(&members);
+	appendStringInfo(&members, "%s" HEAD_ADDRESSEE, plan->table);
+	escape_json(&members, step->backfill->order.consumer);
+	return members.data;
+}
+
+/* The terms that a partition's rows meet, and those of the condition. */
+static void
+compare_terms(Step *step, Relation partition, List **own, List **asked)
+{
+	*own = make_ands_implicit(expression_planner(
+		make_ands_explicit(RelationGetPartitionQual(partition))));
+	*asked = make_ands_implicit((Expr *) parse_condition(step, partition));
+}
+
+/* Whether the condition is known to leave out all of a partition's rows. */
+static bool
+is_left_out(Step *step, Relation partition)
+{
+	List *own;
+	List *asked;
+
+	if (step->backfill->order.condition == NULL)
+		return false;
+	compare_terms(step, partition, &own, &asked);
+	return predicate_refuted_by(own, asked, false);
+}
+
+/* Or to take in all of them. */
+static bool
+is_covered(Step *step, Relation partition)
+{
+	List *own;
+	List *asked;
+
+	compare_terms(step, partition, &own, &asked);
+	return RelationGetRelid(partition) == step->backfill->order.partition ||
+		   predicate_implied_by(asked, own, false);
 }
 
 /* A mark names the table as its events do, and any partition of it. */
@@ -296,7 +335,7 @@ event_of_mark(Step *step, EventOp op, const char *members)
 	capture_plan_release();
 	if (plan->partition != NULL)
 		members = psprintf(",\"partition\":{%s}%s", plan->partition, members);
-	return event_of_some_rows(op, plan->table, members,
+	return event_of_some_rows(op, head_members(step, plan), members,
 							  scope_of_condition(plan, step->table, condition));
 }
 
@@ -308,10 +347,12 @@ publish_mark(Step *step, EventOp op, const char *more)
 	Event event;
 
 	initStringInfo(&members);
-	if (step->backfill->condition != NULL)
+	if (step->backfill->order.mark_members != NULL)
+		appendStringInfoString(&members, step->backfill->order.mark_members);
+	else if (step->backfill->order.condition != NULL)
 	{
 		appendStringInfoString(&members, ",\"condition\":");
-		escape_json(&members, step->backfill->condition);
+		escape_json(&members, step->backfill->order.condition);
 	}
 	appendStringInfoString(&members, more);
 	event = event_of_mark(step, op, members.data);
@@ -346,7 +387,7 @@ require_condition_for_when(Step *step)
 	{
 		if (triggers->triggers[i].tgoid == step->trigger->tgoid &&
 			triggers->triggers[i].tgqual != NULL &&
-			step->backfill->condition == NULL)
+			step->backfill->order.condition == NULL)
 			ereport(
 				ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -364,27 +405,40 @@ require_condition_for_when(Step *step)
 static StepOutcome
 begin(Step *step)
 {
+	const BackfillOrder *order = &step->backfill->order;
+	List *covered = NIL;
 	double rows = 0;
 	ListCell *cell;
 
 	require_condition_for_when(step);
 	parse_condition(step, step->table);
-	foreach(cell, list_partitions(step->table))
+	foreach(cell, table_with_partitions(order->feed.table, NoLock))
 	{
 		Relation partition = open_if_free(lfirst_oid(cell));
 		BlockNumber pages;
-		double tuples;
+		double tuples = 0;
 		double all_visible;
 
 		if (partition == NULL)
 			return held_up_by_lock(step);
-		require_index(step, partition);
-		estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
+		if (partition->rd_rel->relkind != RELKIND_PARTITIONED_TABLE &&
+			!is_left_out(step, partition))
+		{
+			require_index(step, partition);
+			estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
+		}
+		if (order->condition != NULL && is_covered(step, partition))
+			covered = lappend_oid(covered, lfirst_oid(cell));
 		rows += tuples;
 		relation_close(partition, RowExclusiveLock);
 	}
 	publish_mark(step, OP_BACKFILL_START, describe_table(step));
-	bookmark_begin(step->backfill->feed, step->backfill->condition, rows);
+	bookmark_begin(order->feed,
+				   &(Bookmark){.condition = order->condition,
+							   .consumer = order->consumer,
+							   .by_server = order->turn_ms > 0},
+				   rows);
+	need_take(order->feed, covered, order->condition == NULL, order->consumer);
 	step->backfill->restart = step->backfill->settled = false;
 	return STEP_TAKEN;
 }
@@ -432,7 +486,7 @@ go_on_in(Step *step, Relation partition, Allowance allowance)
 	ChunkSource source = {&step->stream,
 						  partition,
 						  open_if_free(require_index(step, partition)),
-						  .feed = step->backfill->feed,
+						  .feed = step->backfill->order.feed,
 						  .bookmark = &step->bookmark,
 						  .pace = &step->backfill->pace,
 						  .allowance = allowance};
@@ -443,6 +497,7 @@ go_on_in(Step *step, Relation partition, Allowance allowance)
 	source.plan = capture_plan_acquire(partition, step->trigger);
 	PG_TRY();
 	{
+		source.head_members = head_members(step, source.plan);
 		outcome = step->backfill->chunk ? publish_chunk(step, &source)
 										: read_chunk(step, &source);
 	}
@@ -455,27 +510,54 @@ go_on_in(Step *step, Relation partition, Allowance allowance)
 	return outcome;
 }
 
+/*
+ * Moves the bookmark to the next partition that may have rows to publish, or is
+ * locked.  Returns false if there is none.
+ */
+static bool
+find_next_partition(Step *step)
+{
+	Bookmark *bookmark = &step->bookmark;
+	ListCell *cell;
+
+	bookmark->position = NULL;
+	foreach(cell, list_partitions(step->table))
+	{
+		Relation partition;
+		bool left_out;
+
+		if (lfirst_oid(cell) <= bookmark->partition)
+			continue;
+		bookmark->partition = lfirst_oid(cell);
+		if ((partition = open_if_free(bookmark->partition)) == NULL)
+			return true;
+		left_out = is_left_out(step, partition);
+		relation_close(partition, RowExclusiveLock);
+		if (!left_out)
+			return true;
+	}
+	return false;
+}
+
 /* Publishes the next rows, or the end mark if there are none. */
 static StepOutcome
 go_on(Step *step, Allowance allowance)
 {
 	Bookmark *bookmark = &step->bookmark;
+	Feed feed = step->backfill->order.feed;
 	Relation partition;
 	StepOutcome outcome;
 
-	if (bookmark->position == NULL ||
-		!still_belongs(bookmark->partition, step->table))
-	{
-		bookmark->partition = next_partition(step->table, bookmark->partition);
-		bookmark->position = NULL;
-	}
-	if (!OidIsValid(bookmark->partition))
+	if ((bookmark->position == NULL ||
+		 !still_belongs(bookmark->partition, step->table)) &&
+		!find_next_partition(step))
 	{
 		/* The table may have changed since the call began. */
-		coverage_require(step->backfill->feed.table, step->stream.name);
+		coverage_require(feed.table, step->stream.name);
 		publish_mark(step, OP_BACKFILL_END,
 					 psprintf(",\"rows\":" INT64_FORMAT, bookmark->rows));
-		bookmark_end(step->backfill->feed);
+		bookmark_end(feed);
+		need_meet(feed);
 		return STEP_LAST;
 	}
 
@@ -487,16 +569,23 @@ go_on(Step *step, Allowance allowance)
 	return outcome;
 }
 
+/* Either may be NULL. */
+static bool
+texts_differ(const char *a, const char *b)
+{
+	return a && b ? strcmp(a, b) != 0 : a != b;
+}
+
 /* Rows that were sent before a migration changed them must be sent again. */
 static bool
 must_begin(const Step *step)
 {
-	const char *asked = step->backfill->condition;
-	const char *stored = step->bookmark.condition;
+	const BackfillOrder *order = &step->backfill->order;
 
 	return step->backfill->restart || !step->bookmark.underway ||
 		   step->bookmark.outdated ||
-		   (asked && stored ? strcmp(asked, stored) != 0 : asked != stored);
+		   texts_differ(order->condition, step->bookmark.condition) ||
+		   texts_differ(order->consumer, step->bookmark.consumer);
 }
 
 /* With the stream and the table open. */
@@ -506,7 +595,7 @@ choose_step(Step *step)
 	Allowance allowance;
 
 	step->trigger = find_trigger(step->table, step->stream.name);
-	step->bookmark = bookmark_load(step->backfill->feed);
+	step->bookmark = bookmark_load(step->backfill->order.feed);
 	if (must_begin(step))
 		return begin(step);
 	if (!step->backfill->settled)
@@ -525,10 +614,10 @@ take_step(Backfill *backfill)
 	Step step = {backfill};
 	StepOutcome outcome;
 
-	capture_table_check(backfill->feed.table);
-	stream_open(&step.stream, backfill->stream_name, STREAM_PUBLISH);
-	backfill->feed.stream = step.stream.relid;
-	step.table = open_if_free(backfill->feed.table);
+	capture_table_check(backfill->order.feed.table);
+	stream_open(&step.stream, backfill->order.stream_name, STREAM_PUBLISH);
+	backfill->order.feed.stream = step.stream.relid;
+	step.table = open_if_free(backfill->order.feed.table);
 	PushActiveSnapshot(GetTransactionSnapshot());
 	outcome = step.table ? choose_step(&step) : held_up_by_lock(&step);
 	PopActiveSnapshot();
@@ -556,7 +645,7 @@ rest(Backfill *backfill, StepOutcome outcome)
 			ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			 errmsg("canceling backfill of table \"%s\" due to lock timeout",
-					get_rel_name(backfill->feed.table)),
+					get_rel_name(backfill->order.feed.table)),
 			 errhint("The same call resumes it.")));
 	InvalidateCatalogSnapshot();
 	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
@@ -575,14 +664,16 @@ release_chunk(Backfill *backfill)
 	backfill->chunk = NULL;
 }
 
-/*
- * Whatever the session's default, each step must see what has been committed.
- */
-static void
-next_transaction(void)
+/* Should the server leave the backfill for another turn? */
+static bool
+turn_is_over(const Backfill *backfill, int64 began_ms)
 {
-	SPI_commit();
-	XactIsoLevel = XACT_READ_COMMITTED;
+	return backfill->order.turn_ms > 0 &&
+		   (background_clock_ms() - began_ms >= backfill->order.turn_ms ||
+			(backfill->held_up_since != 0 &&
+			 TimestampDifferenceExceeds(backfill->held_up_since,
+										GetCurrentTimestamp(),
+										TURN_PATIENCE_MS)));
 }
 
 /*
@@ -590,16 +681,18 @@ next_transaction(void)
  * row whose INSERT is ahead of the mark must be read, even if its commit was
  * still under way.
  */
-static void
+static BackfillOutcome
 run_steps(Backfill *backfill)
 {
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring backfill step", STEP_MEMORY_BYTES,
 		ALLOCSET_DEFAULT_INITSIZE, ALLOCSET_DEFAULT_MAXSIZE);
+	int64 began_ms = background_clock_ms();
 	StepOutcome outcome = STEP_TAKEN;
 	StepOutcome previous = STEP_TAKEN;
+	bool has_read = false;
 
-	next_transaction();
+	backfill->order.next_transaction();
 	while (outcome != STEP_LAST)
 	{
 		MemoryContext caller_context = MemoryContextSwitchTo(context);
@@ -607,82 +700,86 @@ run_steps(Backfill *backfill)
 		CHECK_FOR_INTERRUPTS();
 		outcome = take_step(backfill);
 		MemoryContextSwitchTo(caller_context);
-		if (outcome == STEP_LAST)
-			SPI_commit();
-		else
-			next_transaction();
+		backfill->order.next_transaction();
 		if (outcome == STEP_READ)
 			continue;
+		has_read |= backfill->chunk != NULL && outcome == STEP_TAKEN;
 		release_chunk(backfill);
 		MemoryContextReset(context);
 
 		if (!backfill->settled)
-			gate_await_passed(backfill->feed.stream);
+			gate_await_passed(backfill->order.feed.stream);
 		backfill->settled = true;
 		if (outcome != previous)
 		{
 			backfill->held_up_since = 0;
 			backfill->told = false;
 		}
+		if (turn_is_over(backfill, began_ms))
+			break;
 		if (outcome == STEP_HELD_UP || outcome == STEP_LOCKED_OUT)
 			rest(backfill, outcome);
 		previous = outcome;
 	}
 	MemoryContextDelete(context);
+	if (outcome == STEP_LAST)
+		return BACKFILL_DONE;
+	return has_read ? BACKFILL_PAUSED : BACKFILL_HELD_UP;
 }
 
 /*
- * The session holds this lock, which an error releases.  The view looks for it.
+ * Makes an order one for the rows of a partition of its table.  Returns false,
+ * and leaves it, if a mirror could not pick them out.
  */
-static LOCKTAG
-claim_backfill(const Backfill *backfill)
+bool
+backfill_narrow_to(BackfillOrder *order, Oid partition)
 {
-	LOCKTAG tag;
+	Relation table = relation_open(order->feed.table, AccessShareLock);
+	Relation rel = relation_open(partition, AccessShareLock);
+	CapturePlan *plan =
+		capture_plan_acquire(rel, find_trigger(table, order->stream_name));
 
-	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, backfill->feed.stream,
-					   backfill->feed.table, 0);
-	if (LockAcquire(&tag, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_OBJECT_IN_USE),
-			 errmsg(
-				 "table \"%s\" is being backfilled into stream \"%s\" already",
-				 get_rel_name(backfill->feed.table), backfill->stream_name),
-			 errhint(
-				 "The view stream_ring.captures shows its progress and its process.")));
-	return tag;
+	PG_TRY();
+	{
+		PartitionRows rows = partition_own_rows(plan, rel);
+
+		if (rows.sql != NULL && plan->managed)
+		{
+			order->partition = partition;
+			order->condition = rows.sql;
+			order->mark_members = partition_members(plan->partition, &rows);
+		}
+	}
+	PG_FINALLY();
+	{
+		capture_plan_release();
+	}
+	PG_END_TRY();
+	relation_close(rel, AccessShareLock);
+	relation_close(table, AccessShareLock);
+	return OidIsValid(order->partition);
 }
 
-/* Rights are checked before the lock that keeps other backfills out. */
-Datum
-sr_backfill(PG_FUNCTION_ARGS)
+/*
+ * Call in a transaction, with a memory context that outlasts it.  The session
+ * holds a lock that keeps other backfills out, which an error releases.  The
+ * view captures looks for it.
+ */
+BackfillOutcome
+backfill_run(const BackfillOrder *order)
 {
-	Backfill backfill = {.stream_name = arg_text(fcinfo, 1, "stream"),
-						 .condition = arg_text_or_null(fcinfo, 2),
-						 .restart = arg_flag(fcinfo, 3),
+	Backfill backfill = {*order, order->restart,
 						 .pace.began = GetCurrentTimestamp()};
+	BackfillOutcome outcome;
 	LOCKTAG claim;
 
-	arg_require(fcinfo, 0, "table");
-	backfill.feed.table = PG_GETARG_OID(0);
-	capture_table_check(backfill.feed.table);
-	backfill.feed.stream =
-		stream_lookup(backfill.stream_name, STREAM_PUBLISH, false);
-	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
-		((CallContext *) fcinfo->context)->atomic)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
-			 errmsg("backfill cannot run inside a transaction block"),
-			 errdetail("It commits as it goes."),
-			 errhint(
-				 "Call it as a statement of its own, with autocommit on.")));
-
-	SPI_connect_ext(SPI_OPT_NONATOMIC);
-	claim = claim_backfill(&backfill);
-	coverage_before_backfill(backfill.feed);
-	run_steps(&backfill);
+	SET_LOCKTAG_OBJECT(claim, MyDatabaseId, order->feed.stream,
+					   order->feed.table, 0);
+	if (LockAcquire(&claim, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
+		return BACKFILL_TAKEN;
+	coverage_require(order->feed.table, order->stream_name);
+	coverage_note_emptied(order->feed);
+	outcome = run_steps(&backfill);
 	LockRelease(&claim, ExclusiveLock, true);
-	SPI_finish();
-	PG_RETURN_VOID();
+	return outcome;
 }

@@ -167,7 +167,7 @@ read_event(const ChunkSource *source, TupleTableSlot *slot)
 
 	captured_row_read(&row, source->plan, source->table, slot);
 	captured_row_find_key(&row, source->plan);
-	return event_of_row(source->plan, OP_READ, &row, false);
+	return event_of_read(source->plan, source->head_members, &row);
 }
 
 /* Adds the row that the scan has found.  The caller resets scratch. */

@@ -7,7 +7,7 @@
 
 #include "backfill/pace.h"
 #include "capture/plan.h"
-#include "migration/feed.h"
+#include "migration/bookmark.h"
 
 /* What to read.  The caller has it all open and locked. */
 typedef struct ChunkSource
@@ -16,6 +16,7 @@ typedef struct ChunkSource
 	Relation table; /* one that stores rows */
 	Relation index;
 	CapturePlan *plan;
+	const char *head_members; /* those of its events that follow the op */
 	Feed feed;
 	Bookmark *bookmark;
 	Pacing *pace;

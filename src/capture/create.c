@@ -75,6 +75,26 @@ warn_of_excluded_key(Relation rel, const CaptureDefinition *definition)
 	}
 }
 
+/* The server will act as that role.  A superuser's restore may lack it. */
+static void
+check_backfill_role(const char *name)
+{
+	Oid role;
+
+	if (name == NULL || superuser())
+		return;
+	role = get_role_oid(name, true);
+	if (!OidIsValid(role) || !compat_can_set_role(GetUserId(), role))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			 errmsg(
+				 "must be able to SET ROLE \"%s\" to have backfills run as that role",
+				 name),
+			 errhint(
+				 "Call stream_ring.capture_table with auto_backfill, which names your own role.")));
+}
+
 /* Checks a trigger that a user has asked for, and that user's rights. */
 static void
 admit_trigger(Oid relid, const Trigger *trigger)
@@ -85,6 +105,7 @@ admit_trigger(Oid relid, const Trigger *trigger)
 
 	capture_check_readable(relid);
 	capture_definition_read(&definition, rel, trigger);
+	check_backfill_role(definition.options.backfill_role);
 	stream_relid =
 		stream_lookup(definition.options.stream, STREAM_PUBLISH, false);
 	capture_trigger_depend_on(trigger->tgoid, stream_relid);

@@ -123,6 +123,22 @@ expand_column(CapturedRow *row, TupleTableSlot *slot, int index,
 	return true;
 }
 
+/*
+ * Hashes a value as the heap has it.  Only capture_table's trigger can go by
+ * that, since it alone reports its table's rows, and gets each from the heap.
+ */
+static uint64
+hash_stored(uint64 hash, Pointer value)
+{
+	struct varatt_external pointer;
+
+	if (!VARATT_IS_EXTERNAL_ONDISK(value))
+		return hash_data(hash, VARDATA_ANY(value), VARSIZE_ANY_EXHDR(value));
+	VARATT_EXTERNAL_GET_POINTER(pointer, value);
+	return hash_word(hash,
+					 (uint64) pointer.va_rawsize << 32 | pointer.va_valueid);
+}
+
 /* The same for one row version, whether it comes from the heap or not. */
 static uint64
 image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
@@ -142,6 +158,8 @@ image_of(CapturedRow *row, const CapturePlan *plan, TupleTableSlot *slot)
 			hash = hash_word(hash, value);
 		else if (column->length > 0)
 			hash = hash_data(hash, DatumGetPointer(value), column->length);
+		else if (plan->fetches_late)
+			hash = hash_stored(hash, DatumGetPointer(value));
 		else if (!(VARATT_IS_EXTERNAL(DatumGetPointer(value)) ||
 				   VARATT_IS_COMPRESSED(DatumGetPointer(value))) ||
 				 expand_column(row, slot, column->index, &expanded_bytes))
@@ -207,6 +225,15 @@ captured_row_find_key(CapturedRow *row, const CapturePlan *plan)
 	}
 }
 
+/* An UPDATE leaves a TOASTed value that it does not set exactly as it was. */
+static inline bool
+is_stored_alike(Pointer a, Pointer b)
+{
+	return (VARATT_IS_EXTERNAL(a) || VARATT_IS_COMPRESSED(a)) &&
+		   VARSIZE_ANY(a) == VARSIZE_ANY(b) &&
+		   memcmp(a, b, VARSIZE_ANY(a)) == 0;
+}
+
 /* Compares bytes, so 1.0 differs from 1.00, as it does in an event. */
 static inline bool
 column_differs(const CapturedRow *a, const CapturedRow *b, int index,
@@ -214,6 +241,10 @@ column_differs(const CapturedRow *a, const CapturedRow *b, int index,
 {
 	if (a->values.nulls[index] || b->values.nulls[index])
 		return a->values.nulls[index] != b->values.nulls[index];
+	if (length == -1 &&
+		is_stored_alike(DatumGetPointer(a->values.values[index]),
+						DatumGetPointer(b->values.values[index])))
+		return false;
 	return !datum_image_eq(a->values.values[index], b->values.values[index],
 						   by_value, length);
 }
@@ -306,7 +337,42 @@ finish_event(Event *event, JsonWriter *out, const CapturePlan *plan,
 	}
 }
 
-/* An INSERT, a READ or a DELETE. */
+/*
+ * The columns that an old row is to have, of those that are wanted (NULL: all).
+ * Where there is no key, only the whole row says which row is meant.
+ */
+static const bool *
+columns_of_old(const CapturePlan *plan, const bool *wanted, bool has_key)
+{
+	bool *both;
+	int count = 0;
+
+	if (plan->old_columns == NULL || !has_key)
+		return wanted;
+	if (wanted == NULL)
+		return plan->old_columns;
+	for (int i = 0; i < plan->column_count; i++)
+		count = Max(count, plan->columns[i].index + 1);
+	both = palloc(count * sizeof(bool));
+	for (int i = 0; i < count; i++)
+		both[i] = wanted[i] && plan->old_columns[i];
+	return both;
+}
+
+/* A backfill's row.  table is plan->table, and then any addressee. */
+Event
+event_of_read(const CapturePlan *plan, const char *table,
+			  const CapturedRow *row)
+{
+	JsonWriter out;
+	Event event = begin_event(&out, OP_READ, table, plan->strict);
+
+	write_row_member(&out, plan, "new", row, NULL);
+	finish_event(&event, &out, plan, row);
+	return event;
+}
+
+/* An INSERT or a DELETE. */
 Event
 event_of_row(const CapturePlan *plan, EventOp op, const CapturedRow *row,
 			 bool key_changed)
@@ -314,7 +380,11 @@ event_of_row(const CapturePlan *plan, EventOp op, const CapturedRow *row,
 	JsonWriter out;
 	Event event = begin_event(&out, op, plan->table, plan->strict);
 
-	write_row_member(&out, plan, op == OP_DELETE ? "old" : "new", row, NULL);
+	if (op == OP_DELETE)
+		write_row_member(&out, plan, "old", row,
+						 columns_of_old(plan, NULL, row->key != NULL));
+	else
+		write_row_member(&out, plan, "new", row, NULL);
 	if (key_changed)
 		json_write_text(&out, ",\"key_changed\":true");
 	finish_event(&event, &out, plan, row);
@@ -438,13 +508,14 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 	*event = begin_event(&out, OP_UPDATE, plan->table, plan->strict);
 	write_row_member(&out, plan, "new", new_row, wanted);
 	if (old_row != NULL)
-		write_row_member(&out, plan, "old", old_row, wanted);
+		write_row_member(&out, plan, "old", old_row,
+						 columns_of_old(plan, wanted, new_row->key != NULL));
 	if (changed != NULL)
 		write_changed(&out, plan, changed);
 	if (moved_from != NULL && wanted != NULL)
 	{
 		write_row_member(&out, plan, "whole_new", new_row, NULL);
-		write_row_member(&out, plan, "whole_old", old_row, NULL);
+		write_row_member(&out, plan, "whole_old", old_row, plan->old_columns);
 	}
 	finish_event(event, &out, plan, new_row);
 	if (moved_from == NULL)

@@ -28,6 +28,8 @@ extern void captured_row_find_key(CapturedRow *row, const CapturePlan *plan);
 extern bool captured_rows_differ(Relation rel, List *attnums,
 								 const CapturedRow *a, const CapturedRow *b);
 
+extern Event event_of_read(const CapturePlan *plan, const char *table,
+						   const CapturedRow *row);
 extern Event event_of_row(const CapturePlan *plan, EventOp op,
 						  const CapturedRow *row, bool key_changed);
 extern bool event_of_update(Event *event, const CapturePlan *plan, Relation rel,

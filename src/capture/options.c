@@ -24,7 +24,7 @@
 #include "utils/varlena.h"
 
 static const char *const option_prefixes[LIST_OPTIONS] = {
-	"key=", "columns=", "exclude=", "headers=", "absent="};
+	"key=", "columns=", "exclude=", "headers=", "old_columns=", "absent="};
 
 static void
 require_transition_tables(const Trigger *trigger, bool present,
@@ -122,6 +122,10 @@ read_option(CaptureOptions *options, const Trigger *trigger,
 		options->only_changed = true;
 	else if (strcmp(argument, OPTION_EXACT_TEXT) == 0)
 		options->exact_text = true;
+	else if (strncmp(argument, OPTION_AUTO_BACKFILL,
+					 strlen(OPTION_AUTO_BACKFILL)) == 0)
+		options->backfill_role =
+			pstrdup(argument + strlen(OPTION_AUTO_BACKFILL));
 	else
 		ereport(
 			ERROR,
@@ -129,7 +133,7 @@ read_option(CaptureOptions *options, const Trigger *trigger,
 			 errmsg("unrecognized option \"%s\" of capture trigger \"%s\"",
 					argument, trigger->tgname),
 			 errhint(
-				 "The options are 'key=a,b', 'columns=a,b', 'exclude=a,b', 'headers=a,b', 'skip_unchanged', 'only_changed' and 'exact_text'.")));
+				 "The options are 'key=a,b', 'columns=a,b', 'exclude=a,b', 'headers=a,b', 'old_columns=a,b', 'skip_unchanged', 'only_changed' and 'exact_text'.")));
 }
 
 /* Takes a trigger's arguments apart, without looking at its table. */
@@ -180,6 +184,9 @@ capture_options_write(const CaptureOptions *options)
 		arguments = lappend(arguments, OPTION_ONLY_CHANGED);
 	if (options->exact_text)
 		arguments = lappend(arguments, OPTION_EXACT_TEXT);
+	if (options->backfill_role != NULL)
+		arguments = lappend(arguments, psprintf(OPTION_AUTO_BACKFILL "%s",
+												options->backfill_role));
 	return arguments;
 }
 
@@ -365,6 +372,8 @@ capture_definition_read(CaptureDefinition *definition, Relation rel,
 		look_up_columns(rel, trigger, options, OPTION_EXCLUDE);
 	definition->headers =
 		look_up_columns(rel, trigger, options, OPTION_HEADERS);
+	definition->old_columns =
+		look_up_columns(rel, trigger, options, OPTION_OLD_COLUMNS);
 	definition->key =
 		options->given[OPTION_KEY]
 			? look_up_columns(rel, trigger, options, OPTION_KEY)

@@ -15,9 +15,13 @@ typedef enum ListOption
 	OPTION_COLUMNS,
 	OPTION_EXCLUDE,
 	OPTION_HEADERS,
+	OPTION_OLD_COLUMNS,
 	OPTION_ABSENT, /* names in the others that a migration has left unused */
 	LIST_OPTIONS
 } ListOption;
+
+/* Followed by the name of the role as which the server runs backfills. */
+#define OPTION_AUTO_BACKFILL "auto_backfill="
 
 /* Options that take no value, besides OPTION_MANAGED. */
 #define OPTION_SKIP_UNCHANGED "skip_unchanged"
@@ -34,17 +38,19 @@ typedef struct CaptureOptions
 	bool skip_unchanged;
 	bool only_changed;
 	bool exact_text;
+	char *backfill_role; /* NULL without auto_backfill */
 } CaptureOptions;
 
 /* What those come to on one table. */
 typedef struct CaptureDefinition
 {
 	CaptureOptions options;
-	List *columns;	/* attribute numbers, in the order of events' members */
-	List *key;		/* attribute numbers, in the key's order */
-	List *headers;	/* attribute numbers */
-	List *excluded; /* attribute numbers that exclude= names */
-	List *lineage;	/* OIDs, from this table up to the one that events name */
+	List *columns;	   /* attribute numbers, in the order of events' members */
+	List *key;		   /* attribute numbers, in the key's order */
+	List *headers;	   /* attribute numbers */
+	List *old_columns; /* those that old_columns= names */
+	List *excluded;	   /* attribute numbers that exclude= names */
+	List *lineage; /* OIDs, from this table up to the one that events name */
 } CaptureDefinition;
 
 extern CaptureOptions capture_options_read(const Trigger *trigger);

@@ -187,6 +187,17 @@ plan_stream(CapturePlan *plan, const Trigger *trigger)
 	stream_close(&stream);
 }
 
+static bool *
+column_flags(TupleDesc desc, List *attnums)
+{
+	bool *flags = palloc0(desc->natts * sizeof(bool));
+	ListCell *cell;
+
+	foreach(cell, attnums)
+		flags[lfirst_int(cell) - 1] = true;
+	return flags;
+}
+
 /* Fills in what the plan needs to write rows, in the current memory context. */
 static void
 plan_formats(CapturePlan *plan, Relation rel,
@@ -198,6 +209,11 @@ plan_formats(CapturePlan *plan, Relation rel,
 	plan_columns(plan, desc, definition->columns);
 	plan->row =
 		row_format_create(desc, definition->columns, style, &plan->relids);
+	if (definition->options.given[OPTION_OLD_COLUMNS])
+		plan->old_columns = column_flags(
+			desc, list_union_int(definition->old_columns, definition->key));
+	plan->fetches_late =
+		plan->managed && (plan->only_changed || plan->old_columns != NULL);
 	plan->key_attnums = list_copy(definition->key);
 	plan->key =
 		row_format_create(desc, definition->key, ROW_AS_KEY, &plan->relids);

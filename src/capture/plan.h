@@ -34,6 +34,8 @@ typedef struct CapturePlan
 	bool managed; /* the options of these names */
 	bool skip_unchanged;
 	bool only_changed;
+	bool *old_columns; /* indexed as in RowValues, with the key; NULL: all */
+	bool fetches_late; /* a TOASTed value is fetched only to be written */
 
 	List *lineage;	 /* as in CaptureDefinition */
 	char *table;	 /* the members "schema" and "table" of every event */

@@ -9,24 +9,16 @@
  */
 #include "postgres.h"
 
-#include "access/sysattr.h"
 #include "access/xact.h"
 #include "capture/event.h"
 #include "capture/order.h"
-#include "capture/scope.h"
+#include "capture/partition.h"
 #include "capture/truncate.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_trigger.h"
 #include "nodes/makefuncs.h"
-#include "nodes/nodeFuncs.h"
-#include "optimizer/optimizer.h"
-#include "row_json/row_json_settings.h"
-#include "utils/fmgroids.h"
-#include "utils/json.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/partcache.h"
-#include "utils/ruleutils.h"
 
 /* A partitioned table whose TRUNCATE has been published. */
 typedef struct Truncated
@@ -122,60 +114,23 @@ is_covered(Stream *stream, const CapturePlan *plan, Relation rel)
 	return false;
 }
 
-/* A hash partition's condition names its table by OID.  A tree walker. */
-static bool
-hashes(Node *node, void *context)
-{
-	if (node != NULL && IsA(node, FuncExpr) &&
-		((FuncExpr *) node)->funcid == F_SATISFIES_HASH_PARTITION)
-		return true;
-	return node != NULL && expression_tree_walker(node, hashes, context);
-}
-
-/* Whether a mirror, which has only the captured columns, can test this. */
-static bool
-mirror_can_test(const CapturePlan *plan, Node *condition)
-{
-	Bitmapset *used = NULL;
-
-	pull_varattnos(condition, 1, &used);
-	for (int i = 0; i < plan->column_count; i++)
-		used = bms_del_member(used, plan->columns[i].index + 1 -
-										FirstLowInvalidHeapAttributeNumber);
-	return bms_is_empty(used) && !hashes(condition, NULL);
-}
-
 /*
- * Appends the condition, in SQL, that a partition's rows meet.  If a mirror
- * cannot pick them out, it is told to remove none, and needs a backfill.
+ * The members of a partition's TRUNCATE.  If a mirror cannot pick its rows out,
+ * it is told to remove none, and needs a backfill.
  */
-static void
-append_condition(StringInfo members, Stream *stream, const CapturePlan *plan,
-				 Relation rel)
+static char *
+members_for_partition(Stream *stream, const CapturePlan *plan,
+					  const PartitionRows *rows)
 {
-	Node *condition = (Node *) get_partition_qual_relid(RelationGetRelid(rel));
-	int level;
-
-	if (!mirror_can_test(plan, condition))
-	{
-		appendStringInfoString(
-			members, ",\"condition\":\"false\",\"rows_changed\":true");
-		order_report_lapse(stream->relid, llast_oid(plan->lineage),
-						   "a partition was truncated");
-		return;
-	}
-
-	level = pin_settings(SETTINGS_STYLES | SETTINGS_SEARCH_PATH);
-	appendStringInfoString(members, ",\"condition\":");
-	escape_json(members,
-				condition == NULL
-					? "true"
-					: deparse_expression(
-						  condition,
-						  deparse_context_for(RelationGetRelationName(rel),
-											  RelationGetRelid(rel)),
-						  false, false));
-	unpin_settings(level);
+	if (!plan->managed)
+		return psprintf(",\"partition\":{%s}", plan->partition);
+	if (rows->sql != NULL)
+		return partition_members(plan->partition, rows);
+	order_report_lapse(stream->relid, llast_oid(plan->lineage),
+					   "a partition was truncated");
+	return psprintf(
+		",\"partition\":{%s},\"condition\":\"false\",\"rows_changed\":true",
+		plan->partition);
 }
 
 /*
@@ -184,22 +139,18 @@ append_condition(StringInfo members, Stream *stream, const CapturePlan *plan,
 void
 capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 {
-	StringInfoData members;
-	Jsonb *scope = NULL;
+	PartitionRows rows = {0};
+	const char *members = "";
 	Event event;
 
 	if (plan->managed && is_covered(stream, plan, rel))
 		return;
-	initStringInfo(&members);
 	if (plan->partition != NULL)
-		appendStringInfo(&members, ",\"partition\":{%s}", plan->partition);
-	if (plan->partition != NULL && plan->managed)
-		append_condition(&members, stream, plan, rel);
-	if (plan->partition != NULL)
-		scope = scope_of_condition(
-			plan, rel,
-			(Node *) get_partition_qual_relid(RelationGetRelid(rel)));
-	event = event_of_some_rows(OP_TRUNCATE, plan->table, members.data, scope);
+	{
+		rows = partition_own_rows(plan, rel);
+		members = members_for_partition(stream, plan, &rows);
+	}
+	event = event_of_some_rows(OP_TRUNCATE, plan->table, members, rows.scope);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));
 }

@@ -15,6 +15,7 @@
 #include "consumer/chores.h"
 #include "consumer/hold.h"
 #include "consumer/plain.h"
+#include "consumer/selection.h"
 #include "consumer/tend.h"
 #include "consumer/work.h"
 #include "miscadmin.h"
@@ -103,7 +104,7 @@ needs_upkeep(Consumer *consumer)
 	const StreamSettings *settings = &consumer->stream->settings;
 
 	return consumer->row.run != 0 && !settings->following && !settings->moved &&
-		   (consumer->def.filter != NULL ||
+		   (selection_is_partial(consumer) ||
 			ledger_slot_count(consumer) > MANY_SLOTS ||
 			row_first(&consumer->tables,
 					  (RowQuery){&held_table, NULL, &pattern, 2, true}));
@@ -155,6 +156,7 @@ void
 consumers_upkeep(Stream *stream)
 {
 	int left = MAX_UPKEEP_CONSUMERS;
+	bool any_addressed = store_addressed_seq(stream, true) > 0;
 	List *definitions;
 	uint64 start = pg_prng_uint32(&pg_global_prng_state);
 
@@ -170,9 +172,9 @@ consumers_upkeep(Stream *stream)
 		Consumer consumer;
 		bool wrote = false;
 
-		if ((def->partitions == 0 && def->filter == NULL) ||
-			(def->filter != NULL &&
-			 restoring_state(stream->relid) == RESTORE_RUNNING))
+		if (def->filter != NULL || any_addressed
+				? restoring_state(stream->relid) == RESTORE_RUNNING
+				: def->partitions == 0)
 			continue;
 		consumer_attach(&consumer, stream, def);
 		if (def->partitions == 0)

@@ -163,6 +163,17 @@ start_afresh(Consumer *consumer)
 	}
 }
 
+void
+consumer_report_missing(const char *stream, const char *name)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_UNDEFINED_OBJECT),
+			 errmsg("consumer \"%s\" of stream \"%s\" does not exist", name,
+					stream),
+			 errhint("Create it with stream_ring.create_consumer(%s, %s).",
+					 quote_literal_cstr(stream), quote_literal_cstr(name))));
+}
+
 /*
  * Find a definition, and lock the consumer for a use.  Returns false if it is
  * missing and that is allowed.
@@ -186,13 +197,7 @@ consumer_find(const Stream *stream, const char *name, ConsumerUse use,
 		locked = def->id;
 	}
 	if (!missing_ok)
-		ereport(ERROR,
-				(errcode(ERRCODE_UNDEFINED_OBJECT),
-				 errmsg("consumer \"%s\" of stream \"%s\" does not exist", name,
-						stream->name),
-				 errhint("Create it with stream_ring.create_consumer(%s, %s).",
-						 quote_literal_cstr(stream->name),
-						 quote_literal_cstr(name))));
+		consumer_report_missing(stream->name, name);
 	return false;
 }
 

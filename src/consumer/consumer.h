@@ -24,6 +24,7 @@ typedef enum ConsumerUse
 
 extern void consumer_attach(Consumer *consumer, Stream *stream,
 							const Definition *def);
+extern void consumer_report_missing(const char *stream, const char *name);
 extern bool consumer_find(const Stream *stream, const char *name,
 						  ConsumerUse use, bool missing_ok, Definition *def);
 extern bool consumer_open(Consumer *consumer, Stream *stream, const char *name,

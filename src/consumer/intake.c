@@ -72,6 +72,7 @@ intake_read(Work *work)
 
 	reader_begin(&reader, &work->copy, NULL, board->read_through);
 	reader.filter = work->filter;
+	reader.name = work->consumer->def.name;
 	while (events < READ_EVENTS || reader.events_left > 0)
 	{
 		bool found = reader_next(&reader);
@@ -104,6 +105,7 @@ aim(Work *work, Fetcher *fetcher, int64 seq, int64 last)
 	{
 		reader_begin(reader, &work->copy, fetcher->snapshot, seq - 1);
 		reader->filter = work->filter;
+		reader->name = work->consumer->def.name;
 		reader->context = work->context;
 		fetcher->begun = true;
 	}

@@ -193,7 +193,8 @@ carried_missed(Consumer *consumer)
 {
 	StepRow row;
 
-	if (consumer->def.filter == NULL)
+	if (consumer->def.filter == NULL &&
+		store_addressed_seq(consumer->stream, false) == 0)
 		return 0;
 	row = last_delivery(consumer);
 	return row.missed;
@@ -253,13 +254,15 @@ acknowledge(Consumer *consumer, int64 seq, const StepRow *delivered)
  * before it, or to the end.  *gap is what was lost on the way.
  */
 static bool
-find_wanted(StateCopy *copy, Filter *filter, int64 *position, Range *gap)
+find_wanted(StateCopy *copy, const Consumer *consumer, Filter *filter,
+			int64 *position, Range *gap)
 {
 	Reader reader;
 	bool found;
 
 	reader_begin(&reader, copy, NULL, *position);
 	reader.filter = filter;
+	reader.name = consumer->def.name;
 	if ((found = reader_next(&reader)))
 		*position = Max(*position,
 						state_position(&copy->state, reader.current.seq - 1));
@@ -296,7 +299,7 @@ pass_unwanted(Consumer *consumer, Filter *filter, bool over_gaps)
 	/* After a failover, only a seek may take it out of a lost history. */
 	if (range_holding(&copy.state.cold.forks, position) != NULL)
 		return;
-	find_wanted(&copy, filter, &position, &gap);
+	find_wanted(&copy, consumer, filter, &position, &gap);
 	before_gap = position;
 	if (gap.count > 0)
 		before_gap =
@@ -327,7 +330,7 @@ void
 plain_pass_to_next(Consumer *consumer)
 {
 	if (consumer->def.partitions == 0)
-		pass_unwanted(consumer, selection_filter(&consumer->def), false);
+		pass_unwanted(consumer, selection_filter(consumer), false);
 }
 
 /*
@@ -344,8 +347,9 @@ plain_pass_unwanted(Consumer *consumer)
 	Definition latest;
 	bool moved = false;
 
-	if (def->filter == NULL || def->partitions > 0 || !consumer_may_write() ||
-		stream->settings.following || stream->settings.moved ||
+	if (def->partitions > 0 || !consumer_may_write() ||
+		!selection_is_partial(consumer) || stream->settings.following ||
+		stream->settings.moved ||
 		!definition_lock(def, LOCK_USE, ExclusiveLock, false))
 		return false;
 
@@ -359,7 +363,7 @@ plain_pass_unwanted(Consumer *consumer)
 
 		/* A gap may be of events that a worker has, and will acknowledge. */
 		noted = last_delivery(consumer);
-		pass_unwanted(consumer, selection_filter(def),
+		pass_unwanted(consumer, selection_filter(consumer),
 					  latest.skip_gaps && noted.number <= before);
 		moved = row->acked_seq != before;
 	}
@@ -413,7 +417,7 @@ plain_filter_has_work(Consumer *consumer, Unwanted *seen, TimestampTz *retry_at)
 	if (seen->consumer != consumer->def.id || acked_seq < seen->after_seq ||
 		acked_seq > seen->through_seq)
 		*seen = (Unwanted){consumer->def.id, acked_seq, acked_seq};
-	return find_wanted(&copy, selection_filter(&consumer->def),
+	return find_wanted(&copy, consumer, selection_filter(consumer),
 					   &seen->through_seq, &gap);
 }
 
@@ -424,7 +428,7 @@ plain_ack(Consumer *consumer, int64 seq)
 	if (seq <= consumer->row.acked_seq)
 		return;
 	acknowledge(consumer, seq, NULL);
-	pass_unwanted(consumer, selection_filter(&consumer->def), false);
+	pass_unwanted(consumer, selection_filter(consumer), false);
 }
 
 /* Add those of the numbers first to last that events have had. */
@@ -475,7 +479,7 @@ plain_consume(Consumer *consumer, Delivery *delivery, bool auto_ack)
 	delivery->events = 0;
 	if (consumer->def.paused)
 		return;
-	delivery->filter = selection_filter(&consumer->def);
+	delivery->filter = selection_filter(consumer);
 	if (consumer_may_write())
 		pass_unwanted(consumer, delivery->filter, consumer->def.skip_gaps);
 	copy_take_for_reading(&copy, consumer->stream);

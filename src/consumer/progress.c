@@ -103,9 +103,10 @@ find_first(StateCopy *copy, const Runs *passed, Lag *lag)
  * lag gets the time of the first that does.
  */
 static int64
-count_unwanted(StateCopy *copy, Filter *filter, const Runs *passed,
+count_unwanted(StateCopy *copy, const Consumer *consumer, const Runs *passed,
 			   int64 last_seq, Lag *lag)
 {
+	Filter *filter = selection_filter(consumer);
 	Run hole = {.last = lag->first_seq - 1};
 	int64 budget = FILTER_EVENTS;
 	TimestampTz first_time = 0;
@@ -118,8 +119,8 @@ count_unwanted(StateCopy *copy, Filter *filter, const Runs *passed,
 		if (++holes <= FILTER_HOLES || hole.last == last_seq)
 			unwanted += copy_used(copy, hole.first, hole.last) -
 						copy_missing(copy, hole.first - 1, hole.last) -
-						selection_count(copy, filter, hole.first, hole.last,
-										&budget, &first_time);
+						selection_count(copy, consumer, filter, hole.first,
+										hole.last, &budget, &first_time);
 	if (first_time != 0)
 		lag->first_time = first_time;
 	else if (budget > 0 && holes <= FILTER_HOLES)
@@ -144,8 +145,7 @@ measure_in_stream(StateCopy *copy, const Consumer *consumer, Progress *progress,
 	find_first(copy, passed, lag);
 	if (lag->events == 0)
 		lag->first_time = copy->now;
-	events -= count_unwanted(copy, selection_filter(&consumer->def), passed,
-							 progress->last_seq, lag);
+	events -= count_unwanted(copy, consumer, passed, progress->last_seq, lag);
 	set_events(lag, Max(0, events));
 
 	/* Of an evicted event that a worker has, only the lease has a time. */
@@ -337,8 +337,8 @@ measure_plain(StateCopy *copy, const Consumer *consumer, Progress *progress)
 	gaps_explain(consumer, copy,
 				 (Range){counted_through + 1, copy->last_seq, uncounted.lost},
 				 &progress->unrecorded);
-	unwanted = count_unwanted(copy, selection_filter(&consumer->def),
-							  &(Runs){0}, progress->last_seq, lag);
+	unwanted =
+		count_unwanted(copy, consumer, &(Runs){0}, progress->last_seq, lag);
 	set_events(lag, Max(0, lag->events - unwanted));
 }
 

@@ -182,12 +182,9 @@ read_ops(const Definition *def, const JsonbValue *value)
 	return ops;
 }
 
-/*
- * A consumer's filter, or NULL if it has none.  Each call parses the text, into
- * the current memory context.
- */
-Filter *
-selection_filter(const Definition *def)
+/* A definition's filter, in the current memory context, or NULL. */
+static Filter *
+parse_filter(const Definition *def)
 {
 	Jsonb *json;
 	JsonbValue *headers;
@@ -218,6 +215,27 @@ selection_filter(const Definition *def)
 							ops ? read_ops(def, ops) : 0);
 }
 
+/*
+ * Might the consumer have events to pass over?  One without a filter does while
+ * a backfill for another lies ahead of it.
+ */
+bool
+selection_is_partial(const Consumer *consumer)
+{
+	return consumer->def.filter != NULL ||
+		   store_addressed_seq(consumer->stream, true) >
+			   consumer->row.acked_seq;
+}
+
+/* A consumer's filter, or NULL if it is to get every event. */
+Filter *
+selection_filter(const Consumer *consumer)
+{
+	return selection_is_partial(consumer)
+			   ? filter_ensure(parse_filter(&consumer->def))
+			   : NULL;
+}
+
 /* Raise an error unless the definition's filter, if any, may be stored. */
 void
 selection_check(const Definition *def)
@@ -231,7 +249,7 @@ selection_check(const Definition *def)
 					   pg_mbstrlen(def->filter), MAX_FILTER_CHARACTERS),
 			 errhint(
 				 "Name fewer tables or headers, or divide them among several consumers.")));
-	(void) selection_filter(def);
+	(void) parse_filter(def);
 }
 
 /* How many events the stream still has with the numbers first to last. */
@@ -258,8 +276,8 @@ count_retained(StateCopy *copy, int64 first, int64 last)
  * the first event that counts.  filter may be NULL.
  */
 int64
-selection_count(StateCopy *copy, Filter *filter, int64 first, int64 last,
-				int64 *budget, TimestampTz *first_time)
+selection_count(StateCopy *copy, const Consumer *consumer, Filter *filter,
+				int64 first, int64 last, int64 *budget, TimestampTz *first_time)
 {
 	int64 matches = 0;
 	int64 rest;
@@ -279,6 +297,7 @@ selection_count(StateCopy *copy, Filter *filter, int64 first, int64 last,
 
 		reader_begin(&reader, copy, NULL, first - 1);
 		reader.filter = filter;
+		reader.name = consumer->def.name;
 		reader.end_seq = through;
 		while (reader_next(&reader) && reader.current.seq <= through)
 		{

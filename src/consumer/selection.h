@@ -5,14 +5,15 @@
 #ifndef SR_CONSUMER_SELECTION_H
 #define SR_CONSUMER_SELECTION_H
 
-#include "consumer/definition.h"
+#include "consumer/rows.h"
 #include "read/filter.h"
 #include "stream/state_copy.h"
 
-extern Filter *selection_filter(const Definition *def);
-extern int64 selection_count(StateCopy *copy, Filter *filter, int64 first,
-							 int64 last, int64 *budget,
-							 TimestampTz *first_time);
+extern bool selection_is_partial(const Consumer *consumer);
+extern Filter *selection_filter(const Consumer *consumer);
+extern int64 selection_count(StateCopy *copy, const Consumer *consumer,
+							 Filter *filter, int64 first, int64 last,
+							 int64 *budget, TimestampTz *first_time);
 
 /* For a definition that is being created or restored. */
 extern char *selection_compose(Jsonb *headers, List *tables, List *ops);

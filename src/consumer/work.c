@@ -426,7 +426,7 @@ work_begin(Work *work, Consumer *consumer, WorkMode mode)
 	work->consumer = consumer;
 	work->mode = mode;
 	work->context = CurrentMemoryContext;
-	work->filter = selection_filter(def);
+	work->filter = selection_filter(consumer);
 	draft->returned.events = palloc(sizeof(StepEvent));
 	draft->granted.events = palloc(sizeof(StepEvent));
 	draft->passed = (Runs){palloc(sizeof(Run)), .space = 1};

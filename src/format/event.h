@@ -33,8 +33,8 @@
 /* The origin has the operation in its low bits, and above them head_bytes. */
 #define ORIGIN_OP_BITS 4
 
-/* Enough for two names in which JSON escapes every character. */
-#define MAX_HEAD_BYTES (64 + 2 * 6 * NAMEDATALEN)
+/* Enough for three names in which JSON escapes every character. */
+#define MAX_HEAD_BYTES (80 + 3 * 6 * NAMEDATALEN)
 
 /* What capture made an event for.  The numbers before OP_UNKNOWN are stored. */
 typedef enum EventOp

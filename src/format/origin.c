@@ -10,6 +10,9 @@
  * table's name takes no room of its own, and erasing leaves the head.  A
  * publisher may write the same text, but cannot set those two fields, and they
  * alone say what an event is.
+ *
+ * The heads of a backfill for one consumer end with its name, as in
+ * ,"consumer":"search".  Such an event is addressed: no other reader gets it.
  */
 #include "c.h"
 
@@ -50,16 +53,6 @@ origin_opening(EventOp op)
 	return ops[op].opening;
 }
 
-/* The members "schema" and "table" of an event's head, or nothing. */
-const char *
-origin_table(const Event *event, uint32 *bytes)
-{
-	uint32 start = Min(strlen(ops[event->op].opening), event->head_bytes);
-
-	*bytes = event->head_bytes - start;
-	return event->payload + start;
-}
-
 /* If the bytes at *p begin with the text, move past it. */
 static bool
 skip_text(const char **p, const char *end, const char *text)
@@ -93,6 +86,43 @@ skip_table(const char **p, const char *end)
 {
 	return skip_text(p, end, "\"schema\":\"") && skip_rest_of_string(p, end) &&
 		   skip_text(p, end, ",\"table\":\"") && skip_rest_of_string(p, end);
+}
+
+/* Where the table's name ends in an event's head. */
+static const char *
+end_of_table(const Event *event)
+{
+	const char *end = event->payload + event->head_bytes;
+	const char *p = event->payload;
+
+	return op_is_of_backfill(event->op) &&
+				   skip_text(&p, end, ops[event->op].opening) &&
+				   skip_table(&p, end)
+			   ? p
+			   : end;
+}
+
+/* The members "schema" and "table" of an event's head, or nothing. */
+const char *
+origin_table(const Event *event, uint32 *bytes)
+{
+	uint32 start = Min(strlen(ops[event->op].opening), event->head_bytes);
+
+	*bytes = (uint32) (end_of_table(event) - event->payload) - start;
+	return event->payload + start;
+}
+
+/* The consumer that an event is addressed to, as a JSON string, or NULL. */
+const char *
+origin_addressee(const Event *event, uint32 *bytes)
+{
+	const char *end = event->payload + event->head_bytes;
+	const char *p = end_of_table(event);
+
+	if (event->guessed || !skip_text(&p, end, HEAD_ADDRESSEE))
+		return NULL;
+	*bytes = (uint32) (end - p);
+	return p;
 }
 
 /* If the event is an ALTER with that text after its head, where that ends. */
@@ -146,6 +176,8 @@ origin_read_head(Event *event)
 	while (op < OP_UNKNOWN && !skip_text(&p, end, ops[op].opening))
 		op++;
 	if (op == OP_UNKNOWN || !skip_table(&p, end) ||
+		(op_is_of_backfill(op) && skip_text(&p, end, HEAD_ADDRESSEE) &&
+		 !(skip_text(&p, end, "\"") && skip_rest_of_string(&p, end))) ||
 		event->erased != (p == event->payload + event->payload_bytes))
 		return false;
 	event->op = op;

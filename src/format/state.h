@@ -89,6 +89,7 @@ typedef struct StateHot
 	int64 tail_time;
 	Loss evicting; /* the latest run of evictions, if range.first > 0 */
 	IdWindow ids;
+	int64 addressed_seq; /* no later event is for one consumer alone */
 } StateHot;
 
 /* What changes rarely. */

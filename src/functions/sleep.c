@@ -18,6 +18,7 @@
 #include "access/xlogrecovery.h"
 #include "common/hashfn.h"
 #include "consumer/claim.h"
+#include "consumer/selection.h"
 #include "functions/sleep.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
@@ -50,7 +51,7 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 		watch->shared = consumer.def.partitions > 0;
 		if (watch->shared)
 			ready = claim_is_possible(&consumer, watch->lease, retry_at);
-		else if (consumer.def.filter != NULL)
+		else if (selection_is_partial(&consumer))
 			ready =
 				!consumer.def.paused &&
 				plain_filter_has_work(&consumer, &watch->unwanted, retry_at);
@@ -65,7 +66,8 @@ look(Watch *watch, bool last_look, TimestampTz *retry_at)
 	}
 
 	/* Pass unwanted events before they expire, or they would count as a gap. */
-	if (watch->filter != NULL)
+	if (watch->filter != NULL ||
+		(!ready && store_addressed_seq(&stream, true) > 0))
 		*retry_at =
 			Min(*retry_at, GetCurrentTimestamp() +
 							   Max(MIN_FILTERED_NAP_USECS,

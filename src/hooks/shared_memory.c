@@ -7,6 +7,7 @@
 #include "board/arena.h"
 #include "handler/roster.h"
 #include "hooks/hooks.h"
+#include "migration/errands.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/pool.h"
@@ -29,6 +30,7 @@ request_shmem(void)
 	wake_request_shmem();
 	roster_request_shmem();
 	alarm_request_shmem();
+	errands_request_shmem();
 	launcher_request_shmem();
 }
 
@@ -44,6 +46,7 @@ start_shmem(void)
 	wake_init_shmem();
 	roster_init_shmem();
 	alarm_init_shmem();
+	errands_init_shmem();
 	launcher_init_shmem();
 	LWLockRelease(AddinShmemInitLock);
 }

@@ -19,6 +19,7 @@
 #include "functions/early_stop.h"
 #include "hooks/hooks.h"
 #include "migration/command.h"
+#include "migration/errands.h"
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/append.h"
@@ -74,6 +75,7 @@ end_transaction(bool commit, bool prepared)
 	ack_horizon_end_transaction();
 	lifecycle_end_transaction(commit);
 	alarm_end_transaction(commit, prepared);
+	errands_end_transaction(commit && !prepared);
 
 	/* These only forget what they knew of the transaction. */
 	early_stop_end_transaction();

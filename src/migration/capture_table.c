@@ -26,7 +26,9 @@
 #include "migration/capture_table.h"
 #include "migration/command.h"
 #include "migration/coverage.h"
-#include "migration/feed.h"
+#include "migration/bookmark.h"
+#include "migration/errands.h"
+#include "migration/need.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
@@ -54,8 +56,11 @@ static const struct
 {
 	int position;
 	const char *name;
-} list_arguments[OPTION_ABSENT] = {
-	{4, "key"}, {2, "columns"}, {3, "exclude"}, {5, "headers"}};
+} list_arguments[OPTION_ABSENT] = {{4, "key"},
+								   {2, "columns"},
+								   {3, "exclude"},
+								   {5, "headers"},
+								   {9, "old_columns"}};
 
 PG_FUNCTION_INFO_V1(sr_capture_table);
 PG_FUNCTION_INFO_V1(sr_drop_capture);
@@ -136,6 +141,8 @@ options_from_arguments(FunctionCallInfo fcinfo)
 							  .only_changed = arg_flag(fcinfo, 7),
 							  .exact_text = arg_flag(fcinfo, 8)};
 
+	if (arg_flag(fcinfo, 10))
+		options.backfill_role = GetUserNameFromId(GetUserId(), false);
 	for (int option = 0; option < OPTION_ABSENT; option++)
 	{
 		int position = list_arguments[option].position;
@@ -359,6 +366,7 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	CaptureOptions options = options_from_arguments(fcinfo);
 	Wanted wanted;
 	Feed feed;
+	bool was_automatic;
 
 	arg_require(fcinfo, 0, "table");
 	PreventCommandIfReadOnly("capture_table()");
@@ -367,10 +375,16 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	feed.stream = stream_lookup(options.stream, STREAM_PUBLISH, false);
 	coverage_require(feed.table, options.stream);
 
+	was_automatic = feed_backfill_role(feed) != NULL;
 	if (needs_trigger(&wanted, options, AccessShareLock) &&
 		needs_trigger(&wanted, options, ShareRowExclusiveLock))
 		create_trigger(&wanted);
 	feed_confirm_name(feed);
+	if (options.backfill_role != NULL && !was_automatic &&
+		!bookmark_has_been_whole(feed))
+		feed_note_missed_rows(feed, "it has yet to be loaded");
+	else if (options.backfill_role != NULL && need_first(feed, &(Need){0}))
+		errands_add_at_commit(feed);
 	PG_RETURN_VOID();
 }
 
@@ -511,5 +525,6 @@ sr_trigger_options(PG_FUNCTION_ARGS)
 	result_add(&result, BoolGetDatum(options.skip_unchanged), true);
 	result_add(&result, BoolGetDatum(options.only_changed), true);
 	result_add(&result, BoolGetDatum(options.exact_text), true);
+	result_text(&result, options.backfill_role);
 	return result_end_row(&result);
 }

@@ -344,13 +344,12 @@ find_emptied(Feed feed, List *family)
  * row makes up for them.
  */
 void
-coverage_before_backfill(Feed feed)
+coverage_note_emptied(Feed feed)
 {
 	char *stream = get_rel_name(feed.stream);
 	bool managed = false;
 	ListCell *cell;
 
-	coverage_require(feed.table, stream);
 	foreach(cell, capture_triggers_of(feed.table, NULL))
 	{
 		CaptureTrigger *trigger = lfirst(cell);

@@ -15,6 +15,6 @@ extern void coverage_require(Oid relid, const char *stream);
 extern void coverage_admit_trigger(Oid trigger_oid);
 extern bool coverage_follow(Feed feed, const TableShape *before,
 							const TableShape *after);
-extern void coverage_before_backfill(Feed feed);
+extern void coverage_note_emptied(Feed feed);
 
 #endif

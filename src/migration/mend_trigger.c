@@ -64,6 +64,8 @@ follow_rename(CaptureOptions *options, char *old, char *new)
 		set_listed(options, OPTION_EXCLUDE, new, true);
 	if (capture_options_name(options, OPTION_COLUMNS, old))
 		set_listed(options, OPTION_COLUMNS, new, true);
+	if (capture_options_name(options, OPTION_OLD_COLUMNS, old))
+		set_listed(options, OPTION_OLD_COLUMNS, new, true);
 	if (was_header || was_excluded)
 		set_listed(options, OPTION_HEADERS, new,
 				   was_header && !becomes_excluded);

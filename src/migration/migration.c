@@ -6,7 +6,8 @@
  * triggers' options follow its columns, however they were made.  For those of
  * capture_table, what happened to a table and its partitions adds up to at most
  * one ALTER or DROP event, published with writers locked out, so that it
- * comes between the rows of the old shape and those of the new.
+ * comes between the rows of the old shape and those of the new.  A partition
+ * that has left is a TRUNCATE instead, if a mirror can pick out its rows.
  *
  * A command of a table's owner waits for the table and its stream, and fails
  * with them, as a write does.  So does anyone's command that alters an object
@@ -23,6 +24,7 @@
 #include "access/xact.h"
 #include "capture/event.h"
 #include "capture/order.h"
+#include "capture/partition.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_enum.h"
@@ -30,11 +32,13 @@
 #include "catalog/pg_type.h"
 #include "catalog/restoring.h"
 #include "commands/trigger.h"
+#include "migration/bookmark.h"
 #include "migration/coverage.h"
 #include "migration/feed.h"
 #include "migration/locks.h"
 #include "migration/mend_trigger.h"
 #include "migration/migration.h"
+#include "migration/need.h"
 #include "migration/table_shape.h"
 #include "miscadmin.h"
 #include "publish/pending.h"
@@ -50,6 +54,7 @@
 /* How long one command waits, in all, for other roles' tables and streams. */
 #define PATIENCE_MS 250
 
+#define CAUSE_ATTACHED "a partition was attached"
 #define UNANNOUNCED "a migration could not be announced"
 
 typedef struct Migration
@@ -66,6 +71,15 @@ typedef struct Migration
 	List *news;
 } Migration;
 
+/* A partition that has come or gone, with any partitions of its own. */
+typedef struct Moved
+{
+	Oid relid;
+	char *name;			/* as from table_name_members */
+	Oid parent_trigger; /* of which it has, or had, a copy */
+	PartitionBoundSpec *bound;
+} Moved;
+
 /* What there is to say about one trigger that capture_table has made. */
 typedef struct News
 {
@@ -76,7 +90,14 @@ typedef struct News
 	bool reshaped;			 /* the events of its rows now read differently */
 	const char *missed_rows; /* why rows changed without events, or NULL */
 	const char *if_any_rows; /* the same, unless the table is empty */
-	bool required;			 /* the command fails if it cannot be published */
+	bool altered;			 /* there is an ALTER to publish */
+
+	List *attached; /* Moved pointers */
+	List *removed;
+	bool attached_rows;
+	bool removed_rows;
+	bool any_created; /* a new partition may have rows of those removed */
+	bool required;	  /* the command fails if it cannot be published */
 } News;
 
 /* A table that the command has touched.  Either shape may be NULL. */
@@ -275,39 +296,47 @@ note_unannounced(Oid stream, Oid table)
 	feed_note_missed_rows((Feed){stream, table}, UNANNOUNCED);
 }
 
-/* Asks for an event about the table that the trigger's events name. */
+/* The News of the table that the trigger's events name. */
 static News *
-add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
-		 const char *missed_rows)
+news_of(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot)
 {
 	CaptureTrigger *top = capture_trigger_top(trigger, snapshot);
-	News *news = NULL;
+	News *news;
 	ListCell *cell;
 
 	foreach(cell, migration->news)
 	{
 		if (((News *) lfirst(cell))->trigger->trigger.tgoid ==
 			top->trigger.tgoid)
-			news = lfirst(cell);
+			return lfirst(cell);
 	}
-	if (news == NULL)
-	{
-		news = palloc(sizeof(News));
-		*news = (News){migration, top, feed_of(top)};
-		migration->news = lappend(migration->news, news);
-	}
+	news = palloc(sizeof(News));
+	*news = (News){migration, top, feed_of(top)};
+	migration->news = lappend(migration->news, news);
+	return news;
+}
+
+/* Asks for an ALTER of that table. */
+static News *
+add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
+		 const char *missed_rows)
+{
+	News *news = news_of(migration, trigger, snapshot);
+
+	news->altered = true;
 	if (missed_rows != NULL)
 		news->missed_rows = missed_rows;
 	return news;
 }
 
 /*
- * Publishes an ALTER or a DROP.  Whoever alters a type does not choose which
- * streams hear of that, so the session's headers stay out of strangers' events.
+ * Publishes an event about a table.  Whoever alters a type does not choose
+ * which streams hear of that, so the session's headers stay out of strangers'
+ * events. scope is as for event_of_some_rows.
  */
 static void
 announce(const News *news, EventOp op, const TableShape *table,
-		 const char *members)
+		 const char *members, Jsonb *scope)
 {
 	int level = NewGUCNestLevel();
 	Stream stream;
@@ -316,8 +345,8 @@ announce(const News *news, EventOp op, const TableShape *table,
 	if (!has_privs_of_role(GetUserId(), table->owner))
 		set_config_option("stream_ring.headers", "", PGC_USERSET, PGC_S_SESSION,
 						  GUC_ACTION_SAVE, true, 0, false);
-	event = event_of_table(op, table_name_members(table->schema, table->name),
-						   members);
+	event = event_of_some_rows(
+		op, table_name_members(table->schema, table->name), members, scope);
 	stream_open(&stream, news->trigger->trigger.tgargs[0], STREAM_CAPTURE);
 	order_publish_barrier(&stream, &event, news->feed.table,
 						  MomentOfCommand(news->migration->command->last));
@@ -327,25 +356,49 @@ announce(const News *news, EventOp op, const TableShape *table,
 	AtEOXact_GUC(true, level);
 }
 
+/*
+ * Adds a partition to a list, unless its parent has come or gone with it.  It
+ * is attached under one of the snapshots, and not under the other.
+ */
+static void
+note_moved(List **list, const TableShape *table, const CaptureTrigger *trigger,
+		   Snapshot attached, Snapshot other)
+{
+	if (capture_trigger_fetch(trigger->parent, other) == NULL)
+		return;
+	*list = lappend(*list, palloc(sizeof(Moved)));
+	*(Moved *) llast(*list) =
+		(Moved){trigger->relid, table_name_members(table->schema, table->name),
+				trigger->parent, partition_bound(trigger->relid, attached)};
+}
+
 /* A trigger of capture_table's, or a copy of one, is new. */
 static void
 trigger_added(Migration *migration, const Touched *table,
 			  CaptureTrigger *trigger)
 {
+	News *news;
+
 	coverage_follow(feed_of(trigger), NULL, table->after);
 	if (!OidIsValid(trigger->parent))
 	{
 		if (feed_begin(feed_of(trigger)))
 			add_news(migration, trigger, NULL, "capture was interrupted");
+		return;
 	}
-	else if (table->before != NULL &&
-			 capture_trigger_fetch(
-				 capture_trigger_top(trigger, NULL)->trigger.tgoid,
-				 migration->before) != NULL)
-		add_news(migration, trigger, NULL,
-				 list_member_oid(migration->command->filled, table->relid)
-					 ? "a partition was attached"
-					 : NULL);
+	if (capture_trigger_fetch(capture_trigger_top(trigger, NULL)->trigger.tgoid,
+							  migration->before) == NULL)
+		return;
+	if (table->before == NULL)
+	{
+		news_of(migration, trigger, NULL)->any_created = true;
+		return;
+	}
+	news = add_news(migration, trigger, NULL, NULL);
+	news->attached_rows |=
+		list_member_oid(migration->command->filled, table->relid);
+	note_moved(&news->attached, table->after, trigger, migration->after,
+			   migration->before);
 }
 
 /* Or it is gone, with its table or by itself. */
@@ -359,8 +412,12 @@ trigger_removed(Migration *migration, const Touched *table,
 
 	if (OidIsValid(trigger->parent))
 	{
-		add_news(migration, trigger, migration->before,
-				 had_rows ? "a partition was detached or dropped" : NULL);
+		News *news = news_of(migration, trigger, migration->before);
+
+		news->removed_rows |= had_rows;
+		note_moved(&news->removed, table->before, trigger, migration->before,
+				   migration->after);
+		need_forget(news->feed, (Need){table->relid});
 		return;
 	}
 	if (!OidIsValid(feed.stream))
@@ -495,7 +552,10 @@ compare_triggers(void *arg)
 			trigger_removed(migration, table, old);
 		if (!OidIsValid(old->parent) && !old->trigger.tgisinternal &&
 			!any_feeds(after, old->trigger.tgargs[0]))
+		{
 			bookmark_forget(feed_of(old));
+			need_forget_all(feed_of(old));
+		}
 	}
 	foreach(cell, after)
 	{
@@ -557,22 +617,119 @@ why_rows_changed(const News *news, Oid relid)
 	return NULL;
 }
 
+/* The plan is the parent's, which the command has locked. */
+static PartitionRows
+rows_of(const Moved *partition)
+{
+	CaptureTrigger *trigger =
+		capture_trigger_fetch(partition->parent_trigger, NULL);
+	Relation parent = table_open(trigger->relid, AccessShareLock);
+	CapturePlan *plan = capture_plan_acquire(parent, &trigger->trigger);
+	volatile PartitionRows rows;
+
+	PG_TRY();
+	{
+		rows = partition_rows(plan, parent, trigger->relid, partition->bound);
+	}
+	PG_FINALLY();
+	{
+		capture_plan_release();
+	}
+	PG_END_TRY();
+	table_close(parent, NoLock);
+	return rows;
+}
+
+/*
+ * Publishes a TRUNCATE for each partition that has left.  What that cannot say
+ * is left to an ALTER, as when a command splits or merges partitions.
+ */
+static void
+announce_removals(News *news, const TableShape *table)
+{
+	ListCell *cell;
+
+	foreach(cell, news->removed)
+	{
+		const Moved *partition = lfirst(cell);
+		PartitionRows rows = {0};
+
+		if (!news->any_created && news->attached == NIL)
+			rows = rows_of(partition);
+		if (rows.sql != NULL)
+			announce(news, OP_TRUNCATE, table,
+					 partition_members(partition->name, &rows), rows.scope);
+		else if (news->removed_rows)
+			news->missed_rows = "a partition was detached or dropped";
+		news->altered |= rows.sql == NULL;
+	}
+}
+
+/*
+ * If the rows that have changed are just those of an attached partition, and a
+ * mirror can pick them out, records that they need a backfill and returns them.
+ */
+static PartitionRows
+need_attached_rows(const News *news)
+{
+	PartitionRows rows = {0};
+
+	if (list_length(news->attached) == 1 && !news->reshaped)
+		rows = rows_of(linitial(news->attached));
+	if (rows.sql != NULL &&
+		need_add(news->feed,
+				 (Need){((Moved *) linitial(news->attached))->relid}))
+		return rows;
+	return (PartitionRows){0};
+}
+
+static void
+announce_alter(const News *news, const CapturedShape *after)
+{
+	Snapshot snapshot = catalogs_before(news->migration->command->first);
+	CaptureTrigger *old =
+		capture_trigger_fetch(news->trigger->trigger.tgoid, snapshot);
+	Oid relid = news->feed.table;
+	const char *cause = why_rows_changed(news, relid);
+	CapturedShape before = *after;
+	PartitionRows rows = {0};
+	char *members;
+
+	if (old != NULL)
+		before = (CapturedShape){table_shape_read(relid, snapshot),
+								 capture_options_read(&old->trigger)};
+	UnregisterSnapshot(snapshot);
+	members = captured_shape_describe(
+		&before, after, columns_in(news->migration->command->altered, relid),
+		cause != NULL || news->attached_rows);
+	if (cause == NULL && news->attached_rows)
+	{
+		rows = need_attached_rows(news);
+		if (rows.sql == NULL)
+			cause = CAUSE_ATTACHED;
+		else
+			members = psprintf(
+				"%s%s", members,
+				partition_members(((Moved *) linitial(news->attached))->name,
+								  &rows));
+	}
+	announce(news, OP_ALTER, after->table, members, rows.scope);
+	if (cause != NULL)
+		feed_note_missed_rows(news->feed, cause);
+}
+
 /*
  * Publishes a News of a table that is still there.  Two commands that alter a
  * table's types may hold no lock on it.  They take turns here, so that the
  * later event describes both changes.
  */
 static void
-announce_alter(void *arg)
+announce_changes(void *arg)
 {
-	const News *news = arg;
+	News *news = arg;
 	Oid oid = news->trigger->trigger.tgoid;
 	CaptureTrigger *trigger;
-	CaptureTrigger *old;
-	CapturedShape before;
-	CapturedShape after;
-	Snapshot snapshot;
-	const char *cause;
+	CapturedShape shape;
 
 	LockDatabaseObject(TriggerRelationId, oid, 0, ExclusiveLock);
 	trigger = capture_trigger_fetch(oid, NULL);
@@ -580,23 +737,11 @@ announce_alter(void *arg)
 	/* There is nothing to say of the partitions of a capture that has ended. */
 	if (trigger == NULL || !capture_trigger_is_managed(&trigger->trigger, NULL))
 		return;
-	snapshot = catalogs_before(news->migration->command->first);
-	old = capture_trigger_fetch(oid, snapshot);
-	before = after = (CapturedShape){table_shape_read(trigger->relid, NULL),
-									 capture_options_read(&trigger->trigger)};
-	if (old != NULL)
-		before = (CapturedShape){table_shape_read(trigger->relid, snapshot),
-								 capture_options_read(&old->trigger)};
-
-	cause = why_rows_changed(news, trigger->relid);
-	announce(news, OP_ALTER, after.table,
-			 captured_shape_describe(
-				 &before, &after,
-				 columns_in(news->migration->command->altered, trigger->relid),
-				 cause != NULL));
-	UnregisterSnapshot(snapshot);
-	if (cause != NULL)
-		feed_note_missed_rows(news->feed, cause);
+	shape = (CapturedShape){table_shape_read(trigger->relid, NULL),
+							capture_options_read(&trigger->trigger)};
+	announce_removals(news, shape.table);
+	if (news->altered)
+		announce_alter(news, &shape);
 }
 
 static void
@@ -604,7 +749,7 @@ announce_drop(void *arg)
 {
 	const News *news = arg;
 
-	announce(news, OP_DROP, news->dropped, "");
+	announce(news, OP_DROP, news->dropped, "", NULL);
 }
 
 /*
@@ -650,8 +795,10 @@ follow_tables(Migration *migration)
 	{
 		News *news = lfirst(cell);
 		void (*publish)(void *) =
-			news->dropped ? announce_drop : announce_alter;
+			news->dropped ? announce_drop : announce_changes;
 
+		if (!news->altered && news->removed == NIL)
+			continue;
 		news->required = is_required(news);
 		if (news->required)
 			publish(news);

@@ -398,7 +398,8 @@ look_from(Look *look, int64 after_seq, int64 max_events, StoredEvent *next)
 
 	next->seq = 0;
 	reader_begin(&reader, look->copy, NULL, after_seq);
-	reader.filter = selection_filter(&look->consumer->def);
+	reader.filter = selection_filter(look->consumer);
+	reader.name = look->consumer->def.name;
 	while (next->seq == 0 && runs_next_hole(&progress->ledger.passed, after_seq,
 											progress->last_seq, &hole))
 	{

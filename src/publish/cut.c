@@ -13,6 +13,7 @@
 #include "publish/cut.h"
 #include "publish/policy.h"
 #include "storage/facts.h"
+#include "format/origin.h"
 #include "util/compat.h"
 #include "utils/memutils.h"
 
@@ -83,7 +84,10 @@ static inline void
 add_labels(Cutter *cutter, const Event *event)
 {
 	Cut *cut = cutter->cut;
+	uint32 bytes;
 
+	if (unlikely(op_is_of_backfill(event->op)) && !cut->any_addressed)
+		cut->any_addressed = origin_addressee(event, &bytes) != NULL;
 	if (event->key != NULL)
 	{
 		reserve_labels(cutter, 1);

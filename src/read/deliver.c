@@ -142,6 +142,7 @@ deliver_begin_at(DeliveryCursor *cursor, StateCopy *copy, const char *consumer,
 	reader_begin(&cursor->reader, copy, GetActiveSnapshot(),
 				 delivery->after_seq);
 	cursor->reader.filter = delivery->filter;
+	cursor->reader.name = consumer != NULL ? consumer : PLAIN_READER;
 }
 
 /*
@@ -327,18 +328,29 @@ deliver_next(DeliveryCursor *cursor)
 	return true;
 }
 
-/* The position that a reader with no consumer looks from. */
+/*
+ * The position that a reader with no consumer looks from.  It gets a filter if
+ * it has addressed events to pass.
+ */
 static int64
-resolve_start(StateCopy *copy, ReadStart start, const Filter *filter)
+resolve_start(StateCopy *copy, ReadStart start, Filter **filter)
 {
+	int64 position = start.value;
+
 	if (start.kind == START_OLDEST)
-		return copy_earliest(copy);
-	if (start.kind == START_SINCE)
-		return copy_position_since(copy, start.value);
-	copy_check_position(copy, start.value);
-	if (start.value == 0)
-		start.value = copy->stream->settings.reset_through;
-	return quiet_skip(copy, filter, start.value);
+		position = copy_earliest(copy);
+	else if (start.kind == START_SINCE)
+		position = copy_position_since(copy, start.value);
+	else
+	{
+		copy_check_position(copy, position);
+		if (position == 0)
+			position = copy->stream->settings.reset_through;
+	}
+	if (position < copy->state.hot.addressed_seq && !facts_are_wanted)
+		*filter = filter_ensure(*filter);
+	return start.kind == START_AFTER_SEQ ? quiet_skip(copy, *filter, position)
+										 : position;
 }
 
 /* Start for a reader with no consumer.  This fills in the copy. */
@@ -349,7 +361,7 @@ deliver_begin(DeliveryCursor *cursor, StateCopy *copy, Stream *stream,
 	deliver_require_events(stream);
 	visibility_note_read(stream, GetActiveSnapshot());
 	copy_take_for_reading(copy, stream);
-	delivery->after_seq = resolve_start(copy, start, delivery->filter);
+	delivery->after_seq = resolve_start(copy, start, &delivery->filter);
 	deliver_begin_at(cursor, copy, NULL, skip_gaps, delivery);
 	cursor->from_oldest = start.kind == START_OLDEST;
 	cursor->reader.with_facts = facts_are_wanted;
@@ -368,6 +380,7 @@ has_wanted_event(StateCopy *copy, int64 after_seq, Filter *filter,
 
 	reader_begin(&reader, copy, NULL, after_seq);
 	reader.filter = filter;
+	reader.name = PLAIN_READER;
 	if (!(found = reader_next(&reader)))
 		reader_finish_gap(&reader);
 	quiet_note(copy, filter, after_seq,
@@ -401,7 +414,7 @@ deliver_has_news(Stream *stream, ReadStart start, Filter *filter,
 		start.value > copy.committed_seq &&
 		!range_holding(&copy.state.cold.forks, start.value))
 		return false;
-	after_seq = resolve_start(&copy, start, filter);
+	after_seq = resolve_start(&copy, start, &filter);
 	if (filter != NULL)
 		return has_wanted_event(&copy, after_seq, filter, gap_is_news,
 								held_back);

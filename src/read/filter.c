@@ -86,14 +86,24 @@ filter_create(FilterKey *keys, int key_count, Jsonb *headers)
 	return filter;
 }
 
+/*
+ * A reader passes over events that are addressed to others.  Where there are
+ * some, it must keep track of what it has passed, as one with a filter does.
+ * So it gets a filter, if it has none, which every event matches.
+ */
+Filter *
+filter_ensure(Filter *filter)
+{
+	return filter != NULL ? filter : allocate_filter(-1);
+}
+
 /* Narrow a filter, which may be NULL.  See Filter for the arguments. */
 Filter *
 filter_by_origin(Filter *filter, List *tables, uint32 ops)
 {
 	ListCell *cell;
 
-	if (filter == NULL)
-		filter = allocate_filter(-1);
+	filter = filter_ensure(filter);
 	filter->tables = tables;
 	filter->ops = ops;
 	filter->identity += hash_bytes_uint32_extended(ops, 2);
@@ -214,8 +224,9 @@ view_by_labels(Filter *filter, const Event *event)
 													 : VIEW_NOTHING;
 }
 
-static bool
-lists_table(const Filter *filter, const char *name, uint32 bytes)
+/* name is as from origin_table. */
+bool
+filter_lists_table(const Filter *filter, const char *name, uint32 bytes)
 {
 	ListCell *cell;
 
@@ -236,10 +247,10 @@ has_table(const Filter *filter, const Event *event)
 	uint32 bytes;
 	const char *name = origin_table(event, &bytes);
 
-	if (lists_table(filter, name, bytes))
+	if (filter_lists_table(filter, name, bytes))
 		return true;
 	name = origin_old_table(event, &bytes);
-	return name != NULL && lists_table(filter, name, bytes);
+	return name != NULL && filter_lists_table(filter, name, bytes);
 }
 
 /* The operation that the reader will find in the event. */

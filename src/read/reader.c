@@ -10,9 +10,11 @@
  */
 #include "postgres.h"
 
+#include "format/origin.h"
 #include "miscadmin.h"
 #include "read/reader.h"
 #include "storage/origin_mark.h"
+#include "utils/json.h"
 #include "utils/memutils.h"
 
 /* Small batches are copied several at a time. */
@@ -56,7 +58,9 @@ reader_end(Reader *reader)
 		pfree(reader->raw);
 	if (reader->shown != NULL)
 		MemoryContextDelete(reader->shown);
-	reader->buffer = reader->raw = NULL;
+	if (reader->quoted_name.data != NULL)
+		pfree(reader->quoted_name.data);
+	reader->buffer = reader->raw = reader->quoted_name.data = NULL;
 	reader->shown = NULL;
 }
 
@@ -349,6 +353,27 @@ show_event(Reader *reader, EventView view)
 	MemoryContextSwitchTo(old);
 }
 
+/* Is the current event for another reader alone?  A copy must have it too. */
+static pg_noinline bool
+is_for_another(Reader *reader)
+{
+	uint32 bytes;
+	const char *addressee = origin_addressee(&reader->current.event, &bytes);
+
+	if (addressee == NULL || reader->name == NULL || reader->with_facts)
+		return false;
+	if (reader->quoted_name.data == NULL)
+	{
+		MemoryContext old = MemoryContextSwitchTo(reader->context);
+
+		initStringInfo(&reader->quoted_name);
+		MemoryContextSwitchTo(old);
+		escape_json(&reader->quoted_name, reader->name);
+	}
+	return (uint32) reader->quoted_name.len != bytes ||
+		   memcmp(reader->quoted_name.data, addressee, bytes) != 0;
+}
+
 /* The caller clears reader->gap.count when it has dealt with a gap. */
 bool
 reader_next(Reader *reader)
@@ -363,7 +388,9 @@ reader_next(Reader *reader)
 		number_event(reader);
 		if (reader->filter != NULL)
 			view = filter_judge(reader->filter, &reader->current.event);
-	} while (view == VIEW_NOTHING);
+	} while (view == VIEW_NOTHING ||
+			 (unlikely(op_is_of_backfill(reader->current.event.op)) &&
+			  is_for_another(reader)));
 	if (unlikely(reader->with_facts || event_has_facts(&reader->current.event)))
 		show_event(reader, view);
 	return true;

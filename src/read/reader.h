@@ -8,15 +8,19 @@
 #include "read/filter.h"
 #include "read/visibility.h"
 
+/* The name of a reader that is no consumer. */
+#define PLAIN_READER ""
+
 typedef struct Reader
 {
 	StateCopy *copy;
 	Visibility visibility;
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
 	Filter *filter;		 /* if given, reader_next passes over other events */
-	bool with_facts;	 /* return events as they are stored, for a copy */
-	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
-	RangeSet *skipped;	 /* if given, gets the uncommitted numbers it passes */
+	const char *name; /* if given, it passes over what is addressed to others */
+	bool with_facts;  /* return events as they are stored, for a copy */
+	int64 end_seq;	  /* open no batch beyond it; 0: no limit */
+	RangeSet *skipped; /* if given, gets the uncommitted numbers it passes */
 
 	/* The event that reader_next returned, and what was lost before it. */
 	StoredEvent current;
@@ -40,6 +44,7 @@ typedef struct Reader
 	uint64 buffer_pos;
 	bool buffer_unchecked;
 	int copy_refreshes;
+	StringInfoData quoted_name; /* once it has been needed */
 } Reader;
 
 extern void reader_begin(Reader *reader, StateCopy *copy, Snapshot snapshot,

@@ -47,6 +47,7 @@ scan_begin(StreamScan *scan, Relation rel, Snapshot snapshot, ScanMode mode,
 	copy_take_for_reading(&scan->copy, &scan->stream);
 	reader_begin(&scan->reader, &scan->copy, snapshot, 0);
 	scan->reader.skip_invisible = mode == SCAN_ALL || mode == SCAN_COPY;
+	scan->reader.name = PLAIN_READER;
 	scan->reader.with_facts = facts_are_wanted || is_dump(mode);
 	scan->mode = mode;
 	rows_init_space(&scan->space);

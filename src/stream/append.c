@@ -303,6 +303,16 @@ store_batch(Writer *writer)
 						.stored = batch->stored};
 	bool starts_restore = writer->cut->restore && writer->index == 0;
 
+	if (writer->cut->any_addressed)
+	{
+		StreamShared *shared = writer->stream->shared;
+		int64 first = writer->cut->restore ? batch->header.first_seq
+										   : writer->state->hot.head.seq;
+
+		shared_begin_change(shared)->hot.addressed_seq =
+			first + batch->header.events - 1;
+		shared_end_change(shared);
+	}
 	if (starts_restore && writer->cut->replaces_last)
 		restore_replace_last(writer->stream, &image, writer->now);
 	else

@@ -34,7 +34,8 @@ typedef struct Cut
 {
 	uint32 settings_version; /* of the settings that it was cut for */
 	bool restore;
-	bool must_fit; /* judge room by the ack horizon, whatever the policy */
+	bool any_addressed; /* some event is for one consumer alone */
+	bool must_fit;		/* judge room by the ack horizon, whatever the policy */
 
 	/* Leading events that later ones would only evict. */
 	int64 skipped;

@@ -36,6 +36,27 @@ store_copy_state(Stream *stream, StreamState *state)
 	stream_refresh_settings(stream);
 }
 
+/* StateHot.addressed_seq.  With if_retained, 0 once that has been evicted. */
+int64
+store_addressed_seq(Stream *stream, bool if_retained)
+{
+	const StateHot *hot;
+	StreamState copy;
+	int64 seq;
+
+	if (stream->standby)
+		store_copy_state(stream, &copy);
+	else
+		LWLockAcquire(&stream->shared->state_lock, LW_SHARED);
+	hot = stream->standby ? &copy.hot : &stream->shared->state.hot;
+	seq = if_retained && hot->addressed_seq < hot->tail.seq
+			  ? 0
+			  : hot->addressed_seq;
+	if (!stream->standby)
+		LWLockRelease(&stream->shared->state_lock);
+	return seq;
+}
+
 void
 store_report_corruption(Stream *stream, uint64 pos, const char *problem)
 {

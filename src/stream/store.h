@@ -24,6 +24,7 @@ typedef struct Found
 } Found;
 
 extern void store_copy_state(Stream *stream, StreamState *state);
+extern int64 store_addressed_seq(Stream *stream, bool if_retained);
 extern bool store_read(Stream *stream, const StreamState *state, uint64 pos,
 					   size_t bytes, char *out, bool *from_journal);
 extern bool store_read_page_header(Stream *stream, const StreamState *state,

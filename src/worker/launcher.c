@@ -9,7 +9,8 @@
  * reported that it has none.
  *
  * The launcher also gives handlers their turns (handler/schedule.c) and starts
- * the workers for timers, so it must never wait for anything but its latch.
+ * the workers for timers and backfills, so it must never wait for anything but
+ * its latch.
  */
 #include "postgres.h"
 
@@ -29,6 +30,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+#include "worker/backfill_worker.h"
 #include "worker/launcher.h"
 #include "worker/sample.h"
 #include "worker/timer_worker.h"
@@ -44,7 +46,8 @@ typedef struct Round
 	List *to_visit;
 	BackgroundWorkerHandle *sampler; /* of the visit under way, or NULL */
 	List *known;					 /* are known to have had no streams */
-	bool starved;					 /* the last sampler could not start */
+	bool backfilling;
+	bool starved; /* the last sampler could not start */
 } Round;
 
 int worker_sample_seconds;
@@ -156,14 +159,19 @@ begin_round(Round *round, TimestampTz now)
 	round->began = now;
 }
 
-/* Start a sampler, unless the database or the server has no room for one. */
-static void
+/*
+ * Start a sampler, unless the database or the server has no room for one.
+ * Returns false if it is to wait for the place that a backfill has.
+ */
+static bool
 begin_visit(Round *round, Oid database)
 {
 	if (!background_can_connect(database))
-		return;
+		return true;
 	round->sampler = background_start("sampler", "sr_sampler_main",
 									  ObjectIdGetDatum(database));
+	if (round->sampler == NULL && round->backfilling)
+		return false;
 	if (round->sampler == NULL && !round->starved)
 		ereport(
 			WARNING,
@@ -173,6 +181,7 @@ begin_visit(Round *round, Oid database)
 				 "depth_history and the logging of alerts pause until one is."),
 			 errhint("Raise max_worker_processes.")));
 	round->starved = round->sampler == NULL;
+	return true;
 }
 
 /* Start the next round or sampler, if due.  Returns when to call again. */
@@ -196,7 +205,8 @@ advance_round(Round *round, TimestampTz now)
 		begin_round(round, now);
 	while (round->to_visit != NIL && round->sampler == NULL)
 	{
-		begin_visit(round, linitial_oid(round->to_visit));
+		if (!begin_visit(round, linitial_oid(round->to_visit)))
+			return now + period;
 		round->to_visit = list_delete_first(round->to_visit);
 	}
 	return Min(round->began + period,
@@ -223,9 +233,10 @@ sr_launcher_main(Datum arg)
 		long nap_ms;
 
 		MemoryContextSwitchTo(context);
+		round.backfilling = backfill_worker_is_running();
 		nap_ms = schedule_handlers(
 			TimestampDifferenceMilliseconds(now, advance_round(&round, now)));
-		nap_ms = timer_workers_start(nap_ms);
+		nap_ms = backfill_worker_start(timer_workers_start(nap_ms));
 		MemoryContextReset(context);
 
 		wake_nap(nap_ms);

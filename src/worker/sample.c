@@ -28,6 +28,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
+#include "worker/backfill_worker.h"
 #include "worker/sample.h"
 
 #define STREAMS_PER_GROUP 100
@@ -67,6 +68,8 @@ sample_stream(Stream *stream, void *is_tidy)
 	timers_review(stream, true);
 	upkeep_stream(stream, false);
 	consumers_upkeep(stream);
+	if (!stream->standby)
+		backfill_worker_review(stream->relid);
 	copy_take_for_reading(&copy, stream);
 	sample_slowest(&copy, &slowest);
 

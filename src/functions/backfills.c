@@ -1,0 +1,168 @@
+/*
+ * backfills.c
+ *	  The SQL routines that run a backfill, or ask the server for one.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "backfill/backfill.h"
+#include "capture/catalog.h"
+#include "consumer/consumer.h"
+#include "consumer/selection.h"
+#include "executor/spi.h"
+#include "migration/capture_table.h"
+#include "migration/need.h"
+#include "miscadmin.h"
+#include "util/table_name.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "value/args.h"
+
+PG_FUNCTION_INFO_V1(sr_backfill);
+PG_FUNCTION_INFO_V1(sr_request_backfill);
+
+/*
+ * Whatever the session's default, each step must see what has been committed.
+ */
+static void
+next_transaction(void)
+{
+	SPI_commit();
+	XactIsoLevel = XACT_READ_COMMITTED;
+}
+
+/* The table that capture_table has captured a partition as part of, or itself.
+ */
+static Oid
+captured_as(Oid relid, const char *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(relid, NULL))
+	{
+		CaptureTrigger *trigger = lfirst(cell);
+
+		if (capture_trigger_is_managed(&trigger->trigger, stream))
+			return capture_trigger_top(trigger, NULL)->relid;
+	}
+	return relid;
+}
+
+static void
+require_own_transactions(FunctionCallInfo fcinfo)
+{
+	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
+		((CallContext *) fcinfo->context)->atomic)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			 errmsg("backfill cannot run inside a transaction block"),
+			 errdetail("It commits as it goes."),
+			 errhint(
+				 "Call it as a statement of its own, with autocommit on.")));
+}
+
+static void
+require_consumer(const BackfillOrder *order)
+{
+	Definition def;
+
+	if (order->consumer != NULL &&
+		!definition_find(order->feed.stream, order->consumer, &def))
+		consumer_report_missing(order->stream_name, order->consumer);
+}
+
+/*
+ * Rights are checked before the lock that keeps other backfills out.  An order
+ * that still names a partition is refused at its first step.
+ */
+Datum
+sr_backfill(PG_FUNCTION_ARGS)
+{
+	BackfillOrder order = {.stream_name = arg_text(fcinfo, 1, "stream"),
+						   .condition = arg_text_or_null(fcinfo, 2),
+						   .restart = arg_flag(fcinfo, 3),
+						   .consumer = arg_text_or_null(fcinfo, 4),
+						   .next_transaction = next_transaction};
+	Oid named;
+
+	arg_require(fcinfo, 0, "table");
+	named = PG_GETARG_OID(0);
+	order.feed.table =
+		order.condition ? named : captured_as(named, order.stream_name);
+	capture_table_check(order.feed.table);
+	order.feed.stream = stream_lookup(order.stream_name, STREAM_PUBLISH, false);
+	require_own_transactions(fcinfo);
+	require_consumer(&order);
+	if (named != order.feed.table && !backfill_narrow_to(&order, named))
+		order.feed.table = named;
+
+	SPI_connect_ext(SPI_OPT_NONATOMIC);
+	if (backfill_run(&order) == BACKFILL_TAKEN)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_IN_USE),
+			 errmsg(
+				 "table \"%s\" is being backfilled into stream \"%s\" already",
+				 get_rel_name(order.feed.table), order.stream_name),
+			 errhint(
+				 "The view stream_ring.captures shows its progress and its process.")));
+
+	/* What follows the call runs under the session's own isolation level. */
+	SPI_commit();
+	SPI_finish();
+	PG_RETURN_VOID();
+}
+
+/* Does the consumer's filter, which may be NULL, take a table's events? */
+static bool
+wants_table(const Filter *filter, Oid relid)
+{
+	char *name = table_name_members(
+		get_namespace_name(get_rel_namespace(relid)), get_rel_name(relid));
+
+	return filter == NULL || filter->tables == NIL ||
+		   filter_lists_table(filter, name, strlen(name));
+}
+
+Datum
+sr_request_backfill(PG_FUNCTION_ARGS)
+{
+	char *name = arg_text(fcinfo, 1, "consumer");
+	Oid table = PG_ARGISNULL(2) ? InvalidOid : PG_GETARG_OID(2);
+	int tables = 0;
+	Stream stream;
+	Consumer consumer;
+	Filter *filter;
+	ListCell *cell;
+
+	PreventCommandIfReadOnly("request_backfill()");
+	arg_stream(fcinfo, &stream, STREAM_READ);
+	consumer_open(&consumer, &stream, name, USE_WATCH, false);
+	filter = selection_filter(&consumer);
+	foreach(cell, feed_list(stream.relid))
+	{
+		Feed feed = *(Feed *) lfirst(cell);
+
+		if ((!OidIsValid(table) || feed.table == table) &&
+			feed_backfill_role(feed) != NULL && wants_table(filter, feed.table))
+			tables += need_add(feed, (Need){.consumer = name});
+	}
+	if (tables == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 OidIsValid(table)
+				 ? errmsg(
+					   "the server does not backfill that table for consumer \"%s\" of stream \"%s\"",
+					   name, stream.name)
+				 : errmsg(
+					   "the server backfills no table for consumer \"%s\" of stream \"%s\"",
+					   name, stream.name),
+			 errhint(
+				 "Call stream_ring.capture_table with auto_backfill => true, or run stream_ring.backfill with consumer => %s.",
+				 quote_literal_cstr(name))));
+	consumer_close(&consumer);
+	stream_close(&stream);
+	PG_RETURN_INT32(tables);
+}
