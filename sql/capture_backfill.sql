@@ -73,8 +73,8 @@ SELECT create_stream('small', max_events => 100);
 SELECT capture_table('sales', 'small', key => '{region,day,n}');
 CALL backfill('sales', 'small');
 
--- The end mark of one partition would have a mirror remove the others' rows.
-CALL backfill('early', 'small');
+-- A partition is a condition, so it takes no other.
+CALL backfill('early', 'small', 'n > 1');
 
 DROP SCHEMA shop CASCADE;
 SELECT stream_ring.drop_stream('changes'), stream_ring.drop_stream('small');

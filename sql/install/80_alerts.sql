@@ -325,8 +325,8 @@ BEGIN
         format('%s events between seq %s and %s were lost (%s).%s', c.events, c.first_seq, c.last_seq, c.reasons,
                stream_ring_internal.key_sentence(lost_keys ->> c.consumer)),
         CASE WHEN c.stopped IS NOT TRUE
-          THEN format('Call stream_ring.backfill for any captured table, and see stream_ring.advise(%L).', stream)
-          ELSE format('Resume with stream_ring.skip_gap(%L, %L), then call stream_ring.backfill for any captured table.',
+          THEN format('Call stream_ring.backfill for any captured table, with consumer => %L, and see stream_ring.advise(%L).', c.consumer, stream)
+          ELSE format('Resume with stream_ring.skip_gap(%1$L, %2$L), then call stream_ring.backfill for any captured table, with consumer => %2$L.',
                       stream, c.consumer) END)::stream_ring._alert_row;
       -- Eviction keeps a dead consumer's oldest event young, so its lost events count too.
       IF c.may_stall AND c.lag_events > 0 AND isfinite(c.idle_since) AND c.idle_since < moment - rest THEN

@@ -215,7 +215,7 @@ begin_granting(Claim *claim)
 }
 
 /*
- * Does the claim's snapshot see the transaction that published a held event?  It
+ * Does the claim's snapshot see the transaction that published a held event? It
  * does if it sees another's copy.  Otherwise only the stream can tell.
  */
 static bool
@@ -227,7 +227,8 @@ sees_held_event(Claim *claim, const HeldRow *row)
 		!XidInMVCCSnapshot(row->head.xmin, claim->fetcher.snapshot))
 		return true;
 	fetched = intake_fetch(&claim->work, &claim->fetcher, row->seq);
-	return fetched == FETCH_EVICTED ? row->head.mine : fetched != FETCH_INVISIBLE;
+	return fetched == FETCH_EVICTED ? row->head.mine
+									: fetched != FETCH_INVISIBLE;
 }
 
 /* Lease the first event of an entry.  Returns its own entry, or NULL. */

@@ -78,8 +78,8 @@ need_first(Feed feed, Need *need)
 		" > coalesce((SELECT CASE WHEN finished_at IS NULL AND " IS_WHOLE
 		" THEN -1 ELSE lapses_cured END FROM stream_ring._backfill" THIS_FEED
 		"), 0)"
-		" UNION ALL SELECT partition, consumer, taken, since FROM stream_ring._backfill_need" THIS_FEED
-		" ORDER BY taken DESC, since LIMIT 1"};
+		" UNION ALL SELECT * FROM (SELECT partition, consumer, taken, since FROM stream_ring._backfill_need" THIS_FEED
+		" FOR SHARE SKIP LOCKED) n ORDER BY taken DESC, since LIMIT 1"};
 	char **row = feed_run(&statement, feed, NULL);
 
 	if (row != NULL)

@@ -118,6 +118,15 @@ BEGIN
   CREATE TABLE work.captured (LIKE work.source, id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY);
 END $$;
 
+-- Rows with a counter, and 20 kB that do not compress.
+CREATE PROCEDURE bench.create_wide(source_rows integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE TABLE work.captured (id integer PRIMARY KEY, hits bigint NOT NULL DEFAULT 0, body text);
+  INSERT INTO work.captured (id, body)
+  SELECT n, (SELECT string_agg(md5(n || ' ' || i), '') FROM generate_series(1, 640) i) FROM generate_series(1, source_rows) n;
+END $$;
+
 CREATE PROCEDURE bench.create_outbox()
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -209,6 +209,39 @@ subtest 'shared workers' => sub {
 	is(sql(q{SELECT count(*) FROM ledger WHERE account = 'late'}), 1, 'a worker that lost its lease posts nothing');
 };
 
+subtest 'a running total' => sub {
+	my $wrong = 'SELECT count(*) FROM totals FULL JOIN (SELECT customer, sum(amount) FROM invoices GROUP BY 1) s USING (customer)
+		WHERE coalesce(total, 0) <> coalesce(sum, 0)';
+	my $flood = q{SELECT stream_ring.alter_stream('invoices', max_events => 100); DELETE FROM invoices;
+		INSERT INTO invoices SELECT n, n % 7, n FROM generate_series(1, 300) n;
+		SELECT stream_ring.alter_stream('invoices', max_events => 100000)};
+	my @writers = map { session($node) } 1 .. 2;
+
+	sql($page->sql('totals_setup'));
+	$writers[$_]->start(
+		"DO \$\$ BEGIN FOR n IN 1..1000 LOOP
+			INSERT INTO invoices VALUES (n % 50 * 2 + $_, n % 7, n) ON CONFLICT (id) DO UPDATE SET customer = n % 5, amount = n;
+			COMMIT;
+		END LOOP; END \$\$") for 0, 1;
+	sql('CALL rebuild_totals(); CALL update_totals();' x 20);
+	$_->result for @writers;
+	is(sql("CALL update_totals(); $wrong"), 0, 'it starts at an exact position while the table is written');
+
+	my %upsets = (
+		'a backfill' => q{CALL stream_ring.backfill('invoices', 'invoices')},
+		'a TRUNCATE' => 'TRUNCATE invoices; INSERT INTO invoices VALUES (1, 1, 1)',
+		'a rewrite' => 'ALTER TABLE invoices ALTER amount TYPE numeric USING amount * 2',
+		'an erasure' => q{INSERT INTO invoices VALUES (999, 1, 1); SELECT stream_ring.erase('invoices', '999')},
+		'a gap' => $flood,
+		'the hint for a gap' => "$flood; SELECT stream_ring.skip_gap('invoices', 'totals');
+			CALL stream_ring.backfill('invoices', 'invoices', consumer => 'totals')");
+	for my $upset (sort keys %upsets)
+	{
+		sql($upsets{$upset});
+		is(sql("CALL update_totals(); $wrong"), 0, "it is right after $upset");
+	}
+};
+
 subtest 'idempotent publishing' => sub {
 	my $retry = $page->sql('dedupe_retry');
 	my $events = qq{1|{"paid": 1}\n2|{"paid": 2}};

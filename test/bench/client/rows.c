@@ -456,6 +456,17 @@ const Row comparison_rows[] = {
 	CAPTURE_ROW("capture-50", "50 columns", 0.25, .columns = 50),
 	CAPTURE_ROW("capture-types", "10 columns with uuid, numeric, arrays and jsonb", 0.2, .rich_types = 1),
 	{
+		"capture-wide", {.batch = 1000, .max_bytes = 512 * MB},
+		{
+			RING(wide_only_changed, wide_update),
+			{"no_trigger", ROLE_BASELINE, &postgres, &wide_uncaptured, &wide_update},
+			{"old_is_key", ROLE_REPORTED, &postgres, &wide_old_key, &wide_update},
+			{"whole_rows", ROLE_REPORTED, &postgres, &wide_whole, &wide_update},
+		},
+		{{"setting a counter beside 20 kB, with only_changed", METRIC_EVENT_TIME, ROLE_BASELINE}},
+		.time_share = 0.6,
+	},
+	{
 		"capture-statement", {.batch = 1000},
 		{
 			RING(captured_by_ring_statement, captured_insert),

@@ -671,6 +671,28 @@ const Fixture captured_by_noop = {
 	.published = CAPTURED_ROWS,
 };
 
+/* Wide rows: one statement sets a counter in each. */
+
+#define CREATE_WIDE "CALL bench.create_wide({batch});"
+#define WIDE_BY_RING(options) \
+	{ \
+		CREATE_WIDE CREATE_STREAMS \
+			"SELECT stream_ring.capture_table('work.captured', 's0'" options \
+			")", \
+			.published = RING_PUBLISHED \
+	}
+
+const Call wide_update = {
+	CALL_WRITES,
+	.request = "UPDATE work.captured SET hits = hits + 1",
+};
+
+const Fixture wide_uncaptured = {
+	CREATE_WIDE, .published = "SELECT sum(hits) FROM work.captured"};
+const Fixture wide_whole = WIDE_BY_RING("");
+const Fixture wide_old_key = WIDE_BY_RING(", old_columns => ARRAY[]::text[]");
+const Fixture wide_only_changed = WIDE_BY_RING(", only_changed => true");
+
 /* Backfill: one call copies a table that holds a batch of rows. */
 
 #define CREATE_FILLED \

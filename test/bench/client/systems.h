@@ -52,6 +52,10 @@ extern const Fixture redis_stream, redis_empty, redis_group, nats_stream;
 extern const Call redis_add_one, redis_add, redis_add_atomic;
 extern const Call redis_range, redis_follow, redis_claim, nats_publish;
 
+extern const Fixture wide_uncaptured, wide_whole, wide_old_key,
+	wide_only_changed;
+extern const Call wide_update;
+
 extern const Fixture ring_timers, ring_timers_to_cancel, ring_burst,
 	table_timers, table_burst;
 extern const Call ring_schedule, ring_cancel, ring_cancel_one_id,
