@@ -5,7 +5,7 @@
 #ifndef SR_MIGRATION_ERRANDS_H
 #define SR_MIGRATION_ERRANDS_H
 
-#include "migration/feed.h"
+#include "migration/feed_key.h"
 
 typedef struct Errand
 {

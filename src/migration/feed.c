@@ -17,6 +17,7 @@
 #include "capture/options.h"
 #include "capture/catalog.h"
 #include "migration/errands.h"
+#include "migration/feed.h"
 #include "migration/feed_sql.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"

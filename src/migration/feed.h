@@ -5,14 +5,8 @@
 #ifndef SR_MIGRATION_FEED_H
 #define SR_MIGRATION_FEED_H
 
+#include "migration/feed_key.h"
 #include "nodes/pg_list.h"
-
-/* A table and the stream that it feeds. */
-typedef struct Feed
-{
-	Oid stream;
-	Oid table;
-} Feed;
 
 extern char *qualified_table_name(Oid relid);
 

@@ -6,7 +6,7 @@
 #define SR_MIGRATION_FEED_SQL_H
 
 #include "executor/spi.h"
-#include "migration/feed.h"
+#include "migration/feed_key.h"
 
 #define TEXT_ARGUMENTS 4
 
