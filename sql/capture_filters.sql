@@ -77,10 +77,10 @@ SELECT count(*) AS letters, count(*) FILTER (WHERE ((d.payload->'payload')::text
 FROM read('dead') d JOIN plain p ON p.seq = (d.payload->>'seq')::bigint;
 SELECT count(*) FROM read('dead', headers => '{"tenant": 5}');
 
--- An erased event has no headers, old or new, and is found by its key.
+-- An erased event has none of its headers, old or new, and is found by its key.
 SELECT erase('s', '1');
 SELECT count(*) FROM read('s', headers => '{"tenant": 7}') WHERE key IS NOT NULL;
-SELECT count(*), count(payload) AS payloads, count(headers) AS headers FROM read('s', keys => '{1}') WHERE key IS NOT NULL;
+SELECT count(*), count(payload) AS payloads, count(nullif(headers - '{op,schema,table}'::text[], '{}')) AS headers FROM read('s', keys => '{1}') WHERE key IS NOT NULL;
 
 -- A publisher's event is never taken for a captured one.
 SELECT publish('s', '{"op":"TRUNCATE","schema":"public","table":"t"}', headers => '{"table": {}}') \gset

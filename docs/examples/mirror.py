@@ -9,6 +9,7 @@ stream_ring.backfill for each table.  It holds a transaction in memory, and
 takes those of up to 1 GB.
 """
 
+import json
 import sys
 import threading
 
@@ -45,7 +46,8 @@ def columns_of(table):
     return {name: (kind, in_key) for name, kind, in_key in target.execute(
         """SELECT attname, format_type(atttypid, atttypmod), attnum = ANY (conkey)
            FROM pg_attribute JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
-           WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'mirrored_seq'""",
+           WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped AND attname <> 'mirrored_seq'
+           ORDER BY array_position(conkey, attnum)""",
         [table.as_string(target)])}
 
 
@@ -56,8 +58,11 @@ def joined(parts):
 def change_row(table, key, seq, event):
     names = joined(map(Identifier, key))
     if event["op"] == "DELETE":
-        values = joined(Literal(event["old"][name]) for name in key)
-        target.execute(SQL("DELETE FROM {} WHERE ({}) = ({})").format(table, names, values))
+        if "old" in event:
+            values = [event["old"][name] for name in key]
+        else:  # it has been erased, and only its key is left
+            values = [event["key"]] if len(key) == 1 else json.loads(event["key"], parse_float=str)
+        target.execute(SQL("DELETE FROM {} WHERE ({}) = ({})").format(table, names, joined(map(Literal, values))))
         return
     row = {**event["new"], "mirrored_seq": seq}
     target.execute(SQL("INSERT INTO {} ({}) VALUES ({}) ON CONFLICT ({}) DO UPDATE SET {}").format(
@@ -137,6 +142,21 @@ def backfill(after_loss):
             start_backfill(table)
 
 
+def with_erased(rows):
+    """Each seq with its event.  An erased DELETE is as good as any, and stands for its row's earlier
+    erased events.  Any other erased event is a loss, and becomes None."""
+    events, deleted = [], set()
+    for seq, key, event, headers in reversed(rows):
+        if event is None and key is not None and headers is not None:
+            if headers["op"] == "DELETE":
+                event = {**headers, "key": key}
+                deleted.add((headers["table"], key))
+            elif (headers["table"], key) in deleted:
+                continue
+        events.append((seq, event))
+    return events[::-1]
+
+
 def apply_batch(events):
     """The position commits with the rows, so a batch that comes again is passed over."""
     keys = {}
@@ -164,11 +184,11 @@ backfill(after_loss=True)
 while True:
     source.execute("SELECT stream_ring.wait_for(%s, 'mirror')", [STREAM])
     try:
-        batch = source.execute(
-            """SELECT seq, payload
+        batch = with_erased(source.execute(
+            """SELECT seq, key, payload, headers
                FROM stream_ring.consume(%s, 'mirror', max_bytes => 1073741824, whole_transactions => true)""",
             [STREAM],
-        ).fetchall()
+        ).fetchall())
     except psycopg.Error as error:
         if error.sqlstate != "SR001":
             raise

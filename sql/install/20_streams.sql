@@ -39,12 +39,16 @@ CREATE FUNCTION reset_stream(stream text)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_reset_stream' LANGUAGE C;
 COMMENT ON FUNCTION reset_stream IS 'empty a stream, forget its ids, gaps, held and scheduled events, and leave its consumers caught up';
 
-CREATE FUNCTION erase(stream text, key text)
+CREATE FUNCTION erase(stream text, key text DEFAULT NULL, keys argument DEFAULT NULL, headers argument DEFAULT NULL,
+                      tables argument DEFAULT NULL, keep_key boolean DEFAULT true)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_erase' LANGUAGE C;
-COMMENT ON FUNCTION erase(text, text) IS 'remove the payloads and headers of a key''s events; returns how many';
-CREATE FUNCTION erase(stream text, key "any")
+COMMENT ON FUNCTION erase(text, text, argument, argument, argument, boolean)
+  IS 'remove the payloads and headers of the events with some keys or headers; returns how many';
+CREATE FUNCTION erase(stream text, key "any", keys argument DEFAULT NULL, headers argument DEFAULT NULL,
+                      tables argument DEFAULT NULL, keep_key boolean DEFAULT true)
 RETURNS bigint AS 'MODULE_PATHNAME', 'sr_erase' LANGUAGE C;
-COMMENT ON FUNCTION erase(text, "any") IS 'remove the payloads and headers of a key''s events; returns how many';
+COMMENT ON FUNCTION erase(text, "any", argument, argument, argument, boolean)
+  IS 'remove the payloads and headers of the events with some keys or headers; returns how many';
 
 CREATE FUNCTION scrub_stream(stream text)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_scrub_stream' LANGUAGE C;

@@ -14,6 +14,7 @@
 #include "catalog/tidy.h"
 #include "catalog/visit.h"
 #include "miscadmin.h"
+#include "storage/origin_mark.h"
 #include "storage/pool.h"
 #include "stream/ack_horizon.h"
 #include "stream/batch_rewrite.h"
@@ -223,27 +224,22 @@ is_final(int index)
 	return true;
 }
 
-/*
- * The caller has the stream to itself.  The erasure waits for the commit, since
- * nothing can undo it.
- */
+/* The erasure waits for the commit, since nothing can undo it. */
 void
 lifecycle_erased(Stream *stream, const Erasure *erasure)
 {
-	Erasure *kept = &note_change(CHANGE_ERASED, stream->relid)->erasure;
+	Size bytes = erasure->count * sizeof(int64);
+	Erasure kept = *erasure;
 
-	*kept = *erasure;
-	kept->key = memcpy(
-		MemoryContextAlloc(TopTransactionContext, erasure->key_bytes + 1),
-		erasure->key, erasure->key_bytes);
-	if (erasure->containing != NULL)
-		kept->containing =
-			MemoryContextStrdup(TopTransactionContext, erasure->containing);
+	if (bytes > 0)
+		kept.seqs = memcpy(MemoryContextAllocHuge(TopTransactionContext, bytes),
+						   erasure->seqs, bytes);
+	note_change(CHANGE_ERASED, stream->relid)->erasure = kept;
 }
 
-/* Will this transaction's commit erase that event of a stream? */
-bool
-lifecycle_is_erasing(Oid relid, const Event *event)
+/* Make an event of a stream what this transaction's commit will leave of it. */
+void
+lifecycle_apply_erasures(Oid relid, StoredEvent *stored)
 {
 	ListCell *cell;
 
@@ -252,10 +248,13 @@ lifecycle_is_erasing(Oid relid, const Event *event)
 		const LifecycleChange *change = lfirst(cell);
 
 		if (change->kind == CHANGE_ERASED && change->oid == relid &&
-			erase_applies(&change->erasure, event))
-			return true;
+			erase_names(&change->erasure, stored->seq))
+		{
+			stored->event =
+				erase_event(&stored->event, change->erasure.keep_key);
+			origin_show(&stored->event);
+		}
 	}
-	return false;
 }
 
 /*
@@ -316,11 +315,12 @@ apply_before_events(Stream *stream, const LifecycleChange *change)
 
 	/* Without an id, the commit would not flush what the erasure logs. */
 	GetTopTransactionId();
+	ForceSyncCommit();
 
-	/* The key's expired events are still in the file, too. */
+	/* Expired events are still in the file, too. */
 	upkeep_stream(stream, true);
 	batch_rewrite_erase(stream, &change->erasure);
-	tidy_stream(stream, TIDY_AT_ONCE);
+	tidy_stream(stream, TIDY_BLANKING);
 	pool_scrub();
 }
 

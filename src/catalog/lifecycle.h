@@ -18,7 +18,7 @@ extern void lifecycle_database_dropped(Oid database);
 
 extern bool lifecycle_has_changes(void);
 extern bool lifecycle_is_dropped(Oid relid);
-extern bool lifecycle_is_erasing(Oid relid, const Event *event);
+extern void lifecycle_apply_erasures(Oid relid, StoredEvent *stored);
 extern bool lifecycle_is_reset(Oid relid);
 extern void lifecycle_pre_commit(bool events_stored);
 extern void lifecycle_end_transaction(bool commit);

@@ -297,7 +297,8 @@ describe(Stream *stream, Relation rel)
 	stream->settings = cache.settings;
 	stream->shared = cache.shared;
 	stream->standby = RecoveryInProgress();
-	stream->skip_ring = stream->saves_at_unlock = false;
+	stream->skip_ring = stream->standby; /* it may be promoted meanwhile */
+	stream->saves_at_unlock = false;
 	stream->settings_version = 0;
 	stream->own_trim = cache.settings.trimmed_through;
 	return cache.intact;

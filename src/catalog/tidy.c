@@ -3,17 +3,16 @@
  *	  Giving back the disk, and blanking the bytes, that a stream no longer
  *	  uses.
  *
- * Most of that excludes nobody.  But changing the tail's batch, or cutting a
- * file short, takes the relation's exclusive lock, as it does when VACUUM
- * shortens a table.  VACUUM only tries for the lock, and would never get it on
- * a stream that is always being published to.  So the sampler queues for it,
- * but only behind transactions that have shown themselves to be short, and only
- * for a moment, since everyone else queues behind it in turn.
+ * Most of that excludes nobody.  But cutting a file short takes the relation's
+ * exclusive lock, as it does when VACUUM shortens a table.  VACUUM only tries
+ *for the lock, and would never get it on a stream that is always being
+ *published to.  So the sampler queues for it, but only behind transactions that
+ *have shown themselves to be short, and only for a moment, since everyone else
+ *queues behind it in turn.
  */
 #include "postgres.h"
 
 #include "catalog/tidy.h"
-#include "commands/tablecmds.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "storage/lock.h"
@@ -68,17 +67,6 @@ tidy_queue_for_lock(Oid relid)
 	return error == NULL;
 }
 
-/* Run a step with the relation to itself.  False if others are using it. */
-static bool
-run_alone(Stream *stream, void (*step)(Stream *stream))
-{
-	if (!ConditionalLockRelation(stream->rel, AccessExclusiveLock))
-		return false;
-	step(stream);
-	UnlockRelation(stream->rel, AccessExclusiveLock);
-	return true;
-}
-
 /* False if the end of the file is left, for want of the lock. */
 static bool
 shrink_file(Stream *stream)
@@ -87,8 +75,10 @@ shrink_file(Stream *stream)
 		CHECK_FOR_INTERRUPTS();
 	while (file_can_truncate(stream))
 	{
-		if (!run_alone(stream, file_truncate))
+		if (!ConditionalLockRelation(stream->rel, AccessExclusiveLock))
 			return false;
+		file_truncate(stream);
+		UnlockRelation(stream->rel, AccessExclusiveLock);
 
 		/* Views do not queue for the lock, so they need a time without it. */
 		pause_usecs(PATIENCE_MS * 1000L);
@@ -99,19 +89,12 @@ shrink_file(Stream *stream)
 static bool
 tidy(Stream *stream, TidyExtent extent)
 {
-	bool at_once = extent == TIDY_AT_ONCE;
-	bool done = !file_is_oversized(stream) || shrink_file(stream);
+	bool at_once = extent >= TIDY_AT_ONCE;
+	bool done = extent == TIDY_BLANKING || !file_is_oversized(stream) ||
+				shrink_file(stream);
 
 	if (scrub_trimmed_is_due(stream))
-	{
-		/* No lock keeps out the session's own scans, and batches may move. */
-		if (at_once)
-		{
-			CheckTableNotInUse(stream->rel, "scrub");
-			LockRelation(stream->rel, AccessExclusiveLock);
-		}
-		done &= run_alone(stream, scrub_trimmed);
-	}
+		scrub_trimmed(stream);
 	if (at_once)
 		scrub_unfinished(stream);
 	while (scrub_evicted(stream) && at_once)
@@ -123,8 +106,6 @@ tidy(Stream *stream, TidyExtent extent)
 static bool
 step_under_lock(Stream *stream)
 {
-	if (scrub_trimmed_is_due(stream))
-		scrub_trimmed(stream);
 	if (file_is_oversized(stream) && file_can_truncate(stream))
 		file_truncate(stream);
 	return !file_is_oversized(stream) || !file_can_truncate(stream);
@@ -132,7 +113,7 @@ step_under_lock(Stream *stream)
 
 /*
  * Does next to nothing if the stream is as it was last time.  Returns false if
- * work is left that takes the exclusive lock.  Only with TIDY_AT_ONCE does a
+ * work is left that takes the exclusive lock.  Only from TIDY_AT_ONCE on does a
  * user see an error, so otherwise that is kept for an alert.
  */
 bool
@@ -147,12 +128,11 @@ tidy_stream(Stream *stream, TidyExtent extent)
 	}
 	PG_CATCH();
 	{
-		if (extent != TIDY_AT_ONCE)
+		if (extent < TIDY_AT_ONCE)
 			scrub_note_outcome(stream, geterrcode());
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
-	if (done || !scrub_trimmed_is_due(stream))
-		scrub_note_outcome(stream, ERRCODE_SUCCESSFUL_COMPLETION);
+	scrub_note_outcome(stream, ERRCODE_SUCCESSFUL_COMPLETION);
 	return done;
 }

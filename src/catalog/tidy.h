@@ -12,7 +12,8 @@ typedef enum TidyExtent
 {
 	TIDY_WITHOUT_WAITING, /* as much as can be done now */
 	TIDY_LOCKED_STEP,	  /* one step of what takes the exclusive lock */
-	TIDY_AT_ONCE,		  /* all of the blanking, waiting if it must */
+	TIDY_AT_ONCE,		  /* the first, and all of the blanking */
+	TIDY_BLANKING		  /* only that blanking, which keeps nobody out */
 } TidyExtent;
 
 extern bool tidy_stream(Stream *stream, TidyExtent extent);

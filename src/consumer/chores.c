@@ -183,7 +183,7 @@ consumers_upkeep(Stream *stream)
 			definition_unlock(def, LOCK_USE, ShareLock);
 		consumer_close(&consumer);
 
-		/* An erase or a reset must wait for the commit, as for a worker's. */
+		/* A reset must wait for the commit, as for a worker's. */
 		if (wrote)
 			stream_keep_lock(stream->relid, AccessShareLock);
 		left -= wrote;

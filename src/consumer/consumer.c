@@ -255,6 +255,7 @@ consumer_begin_run(Consumer *consumer, int64 position)
 
 	Assert(definition_is_locked(&consumer->def, LOCK_USE, ExclusiveLock) ||
 		   definition_is_locked(&consumer->def, LOCK_START, ExclusiveLock));
+	rows_keep_copies(&consumer->def);
 	row_delete_all(&consumer->tables, &step_table, consumer->def.stream,
 				   consumer->def.name);
 	row->run = pg_prng_int64(&pg_global_prng_state) | 1;

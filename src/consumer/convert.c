@@ -621,6 +621,7 @@ convert_consumer(Consumer *consumer)
 	ListCell *cell;
 
 	Assert(definition_is_locked(&consumer->def, LOCK_START, ExclusiveLock));
+	rows_keep_copies(&consumer->def);
 	row_scan_begin(&scan, &consumer->tables,
 				   (RowQuery){&step_table, NULL, &row, 2});
 	while (row_scan_next(&scan, &row))

@@ -52,7 +52,8 @@ typedef enum ConsumerLock
 	LOCK_BOARD = -3,	  /* its board and its steps, for one call */
 	LOCK_GAPS = -4,		  /* merging its list of gaps */
 	LOCK_START = -5,	  /* giving it a position when it has none */
-	LOCK_REPAIR = -6	  /* a shared one's own row, and its letters' rows */
+	LOCK_REPAIR = -6,	  /* a shared one's own row, and its letters' rows */
+	LOCK_COPIES = -7	  /* a whole stream's; see rows_lock_copies */
 } ConsumerLock;
 
 /* Called in the transaction that creates, alters or restores a consumer. */

@@ -12,12 +12,10 @@
 #include "access/xact.h"
 #include "consumer/hold.h"
 #include "format/clock.h"
-#include "format/erasure.h"
 #include "storage/origin_mark.h"
 #include "stream/store.h"
 #include "util/compat.h"
 #include "utils/builtins.h"
-#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 /* The bytes that a shared consumer may hold. */
@@ -65,9 +63,15 @@ hold_copy(const Consumer *consumer, HeldRow *held, const Event *event)
 						 : &held->text;
 	Event packed = *event;
 
+	/* Those that an erased event shows are made from its origin. */
+	if (event->erased)
+	{
+		packed.headers = NULL;
+		packed.headers_bytes = 0;
+	}
+	held->bytes = hold_event_bytes(&packed);
 	origin_pack(&packed);
 	held->copied = true;
-	held->bytes = hold_event_bytes(event);
 	held->text = held->binary = (Datum) 0;
 	held->headers = row_value(packed.headers, packed.headers_bytes);
 	if (!event->erased)
@@ -93,6 +97,7 @@ hold_event(const HeldRow *held, StoredEvent *stored)
 	if (event->erased)
 		event->payload = "";
 	origin_unpack(event);
+	origin_show(event);
 }
 
 /* A trim does not name an event that came back from the dead letters. */
@@ -164,34 +169,4 @@ hold_scan(RowScan *scan, Consumer *consumer, const int64 *line,
 	row_scan_begin(scan, &consumer->tables,
 				   (RowQuery){&held_table, NULL, &pattern, line ? 3 : 2,
 							  .snapshot = snapshot});
-}
-
-/*
- * Take payload, headers and error from a line's events; their origins stay.
- * Returns how many copies were not erased already.
- */
-int64
-hold_erase_line(Consumer *consumer, int64 line)
-{
-	int64 events = 0;
-	RowScan scan;
-	HeldRow held;
-
-	hold_scan(&scan, consumer, &line, NULL);
-	while (row_scan_next(&scan, &held))
-	{
-		MemoryContext old = MemoryContextSwitchTo(scan.row_context);
-		StoredEvent stored;
-
-		events += held.text != (Datum) 0 || held.binary != (Datum) 0;
-		hold_event(&held, &stored);
-		stored.event = erase_event(&stored.event);
-		if (held.copied)
-			hold_copy(consumer, &held, &stored.event);
-		held.error = NULL;
-		row_write(&consumer->tables, &held_table, &held);
-		MemoryContextSwitchTo(old);
-	}
-	row_scan_end(&scan);
-	return events;
 }

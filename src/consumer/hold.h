@@ -30,7 +30,6 @@ extern HeldRow *hold_find(Consumer *consumer, int64 line, int64 seq);
 extern void hold_scan(RowScan *scan, Consumer *consumer, const int64 *line,
 					  Snapshot snapshot);
 extern bool hold_is_trimmed(const Stream *stream, const HeldRow *held);
-extern int64 hold_erase_line(Consumer *consumer, int64 line);
 
 /* Does the row stand for an event, and not for a key's snooze or loss? */
 static inline bool

@@ -311,6 +311,7 @@ letter_send(Consumer *consumer, const StoredEvent *stored, int attempts,
 	Oid type;
 
 	Assert(may_send(consumer));
+	rows_keep_copies(&consumer->def);
 	initStringInfo(&json);
 	type = begin_letter(&json, consumer, stored, attempts, error);
 	deliver_payload_as_json(&json, type, event);
@@ -370,34 +371,36 @@ original_payload(text *json, Oid type)
 	return DatumGetByteaPP(DirectFunctionCall1(byteain, CStringGetDatum(hex)));
 }
 
-/*
- * The event of a letter, if it names this consumer.  Whoever may publish
- * to the dead-letter stream may have put anything there.  The event counts as
- * published now, or the age bound would soon take it again.
- */
-bool
-letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
+/* A letter's payload as a JSON text, or NULL if it cannot be one. */
+static text *
+letter_json(const char *payload, uint32 bytes)
 {
-	text *json;
+	const char *word = "\"consumer\"";
+
+	if (memmem(payload, bytes, word, strlen(word)) == NULL ||
+		!json_accepts(payload, bytes, 0))
+		return NULL;
+	return cstring_to_text_with_len(payload, (int) bytes);
+}
+
+/*
+ * The event that a letter's json has of that stream.  False if it is malformed.
+ * It counts as published now, or the age bound would soon take it again.
+ */
+static bool
+read_event(const Stream *stream, const Event *letter, text *json,
+		   StoredEvent *stored)
+{
 	text *seq;
 	text *mark;
 	bool erased;
 	struct varlena *payload;
 
-	if (!json_accepts(letter->payload, letter->payload_bytes, 0))
-		return false;
-	json =
-		cstring_to_text_with_len(letter->payload, (int) letter->payload_bytes);
-	if (!member_is(json, "consumer", consumer->def.name) ||
-		!member_is(json, "stream", consumer->stream->name))
-		return false;
 	seq = member(json, "seq", true);
 	mark = member(json, "origin", true);
 	erased = member_is(json, "erased", "true");
-	payload =
-		erased
-			? cstring_to_text("")
-			: original_payload(json, consumer->stream->settings.payload_type);
+	payload = erased ? cstring_to_text("")
+					 : original_payload(json, stream->settings.payload_type);
 	if (seq == NULL || payload == NULL)
 		return false;
 
@@ -412,6 +415,42 @@ letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
 	return stored->seq > 0 && stored->seq < MAX_SEQ &&
 		   origin_from_mark(&stored->event,
 							mark ? text_to_cstring(mark) : NULL);
+}
+
+/*
+ * The event of a letter, if it names this consumer.  Whoever may publish
+ * to the dead-letter stream may have put anything there.
+ */
+bool
+letter_read(const Consumer *consumer, const Event *letter, StoredEvent *stored)
+{
+	text *json = letter_json(letter->payload, letter->payload_bytes);
+
+	return json != NULL && member_is(json, "consumer", consumer->def.name) &&
+		   member_is(json, "stream", consumer->stream->name) &&
+		   read_event(consumer->stream, letter, json, stored);
+}
+
+/*
+ * The event of the source that a letter has, whichever consumer sent it.  That
+ * may be within the letter of a letter.  If the event is malformed, it has only
+ * the letter's key and headers.
+ */
+bool
+letter_trace(const Stream *source, const Event *letter, StoredEvent *stored)
+{
+	text *json = letter_json(letter->payload, letter->payload_bytes);
+
+	while (json != NULL && !member_is(json, "stream", source->name))
+	{
+		text *inner = member(json, "payload", true);
+
+		json = inner ? letter_json(VARDATA_ANY(inner), VARSIZE_ANY_EXHDR(inner))
+					 : NULL;
+	}
+	if (json != NULL && !read_event(source, letter, json, stored))
+		*stored = (StoredEvent){*letter};
+	return json != NULL;
 }
 
 /*
@@ -470,18 +509,28 @@ letter_use_record(Consumer *consumer, LetterRow *record,
 	row_write(&consumer->tables, &letter_table, record);
 }
 
-/* A digest would confirm a guess at an erased payload, so it goes too. */
+/*
+ * A digest would confirm a guess at an erased payload, so it goes too.  Delete
+ * those of a filter's keys, if one is given, and of the events in either list.
+ */
 void
-letter_erase_records(Consumer *consumer, const char *key, int bytes)
+letter_erase_records(Consumer *consumer, const Filter *keys,
+					 const Erasure *events, const Erasure *more_events)
 {
-	int64 hash = hash_of_key(key, bytes);
+	int count = keys ? keys->key_count : 0;
+	int64 *hashes = palloc(count * sizeof(int64));
 	LetterRow row = {rows_head(consumer)};
 	RowScan scan;
 
+	for (int i = 0; i < count; i++)
+		hashes[i] = hash_of_key(keys->keys[i].text, keys->keys[i].bytes);
+	qsort(hashes, count, sizeof(int64), erase_compare);
 	row_scan_begin(&scan, &consumer->tables,
 				   (RowQuery){&letter_table, NULL, &row, 2});
 	while (row_scan_next(&scan, &row))
-		if (row.key_hash == hash)
+		if (erase_names(events, row.seq) || erase_names(more_events, row.seq) ||
+			bsearch(&row.key_hash, hashes, count, sizeof(int64), erase_compare))
 			row_delete(&consumer->tables, &letter_table, &row.head.tid);
 	row_scan_end(&scan);
+	pfree(hashes);
 }

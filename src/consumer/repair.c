@@ -484,6 +484,9 @@ repair_redrive(Consumer *consumer, int64 max_events, const char *key)
 	Redrive redrive = {key};
 	bool all;
 
+	/* A letter must not be erased between being read and being held. */
+	rows_keep_copies(&consumer->def);
+
 	/* Whoever had the lock may have changed the row, or the dead_letter. */
 	definition_lock(&consumer->def, LOCK_REPAIR, ExclusiveLock, true);
 	definition_find(consumer->def.stream, consumer->def.name, &consumer->def);
@@ -530,113 +533,4 @@ consumers_reset(Stream *stream, int64 position)
 		consumer_begin_run(&consumer, position);
 		consumer_close(&consumer);
 	}
-}
-
-/* Take the errors out of a consumer's steps. */
-static void
-erase_errors(Consumer *consumer)
-{
-	StepRow step = step_blank(consumer, 0);
-	RowScan scan;
-
-	row_scan_begin(&scan, &consumer->tables,
-				   (RowQuery){&step_table, NULL, &step, 2});
-	while (row_scan_next(&scan, &step))
-	{
-		if (step.tally.error == NULL)
-			continue;
-		step.tally.error = NULL;
-		row_write(&consumer->tables, &step_table, &step);
-	}
-	row_scan_end(&scan);
-}
-
-/*
- * Erase what the held events of a key say, and the errors that may quote them.
- * Returns how many events that was.
- */
-int64
-consumers_erase_key(Stream *stream, const char *key, int bytes)
-{
-	int64 events = 0;
-	ListCell *cell;
-
-	foreach(cell, definition_list(stream->relid, NULL))
-	{
-		Consumer consumer;
-
-		consumer_attach(&consumer, stream, lfirst(cell));
-		if (consumer.def.partitions > 0 && consumer.row.run != 0)
-		{
-			events += hold_erase_line(&consumer, line_of_key(key, bytes));
-			letter_erase_records(&consumer, key, bytes);
-			erase_errors(&consumer);
-			board_forget(&consumer.def, consumer.row.run);
-		}
-		consumer_close(&consumer);
-	}
-	return events;
-}
-
-/* Does any consumer of the stream hold an event that the erasure applies to? */
-bool
-consumers_hold_match(Stream *stream, const Erasure *erasure)
-{
-	int64 line = line_of_key(erasure->key, erasure->key_bytes);
-	HeldRow held = {.head.stream = stream->relid};
-	Tables tables = {0};
-	bool found = false;
-	StoredEvent stored;
-	RowScan scan;
-
-	row_scan_begin(&scan, &tables, (RowQuery){&held_table, NULL, &held, 1});
-	while (!found && row_scan_next(&scan, &held))
-	{
-		if (held.order.line != line || !held.copied)
-			continue;
-		hold_event(&held, &stored);
-		found = erase_applies(erasure, &stored.event);
-	}
-	row_scan_end(&scan);
-	tables_close(&tables);
-	return found;
-}
-
-/*
- * May an erase leave the consumer's letters alone?  A reader that keeps them in
- * a stream of its own must not be able to make every erase fail.
- */
-static bool
-keeps_own_letters(const Stream *stream, const Definition *def)
-{
-	if (!OidIsValid(def->dead_letter) || def->bury_as_owner ||
-		stream_permits(def->dead_letter, STREAM_EXCLUSIVE, GetUserId()))
-		return false;
-	ereport(
-		WARNING,
-		(errmsg(
-			 "not erasing the dead letters of consumer \"%s\" of stream \"%s\"",
-			 def->name, stream->name),
-		 errdetail("They go to stream \"%s\", which another role owns.",
-				   get_rel_name(def->dead_letter)),
-		 errhint("Have that role erase the key there.")));
-	return true;
-}
-
-/* The names of the dead-letter streams that an erase must cover. */
-List *
-consumers_dead_letter_streams(Stream *stream)
-{
-	List *relids = NIL;
-	List *names = NIL;
-	ListCell *cell;
-
-	foreach(cell, definition_list(stream->relid, NULL))
-		if (!keeps_own_letters(stream, lfirst(cell)))
-			relids = list_append_unique_oid(
-				relids, ((Definition *) lfirst(cell))->dead_letter);
-	foreach(cell, relids)
-		if (relid_is_stream(lfirst_oid(cell)))
-			names = lappend(names, get_rel_name(lfirst_oid(cell)));
-	return names;
 }

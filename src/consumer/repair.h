@@ -6,7 +6,6 @@
 #define SR_CONSUMER_REPAIR_H
 
 #include "consumer/consumer.h"
-#include "format/erasure.h"
 
 extern int64 repair_retry_now(Consumer *consumer, const char *key);
 extern void repair_snooze_key(Consumer *consumer, const char *key, int64 usecs);
@@ -18,9 +17,5 @@ extern int64 repair_redrive(Consumer *consumer, int64 max_events,
 
 /* For a caller that has the stream exclusively. */
 extern void consumers_reset(Stream *stream, int64 position);
-extern int64 consumers_erase_key(Stream *stream, const char *key, int bytes);
-
-extern bool consumers_hold_match(Stream *stream, const Erasure *erasure);
-extern List *consumers_dead_letter_streams(Stream *stream);
 
 #endif

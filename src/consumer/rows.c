@@ -166,11 +166,43 @@ rows_delete(Tables *tables, const Definition *def)
 {
 	ConsumerRow old = {.head = {.stream = def->stream, .consumer = def->name}};
 
+	rows_keep_copies(def);
+
 	/* A rollback brings the position back, so its events must stay. */
 	if (row_fetch(tables, &consumer_table, &old))
 		ack_horizon_removing(def->stream, Max(0, old.acked_seq));
 	for (int i = 0; i < CONSUMER_TABLES; i++)
 		row_delete_all(tables, all_tables[i], def->stream, def->name);
+}
+
+/*
+ * An erasure takes this lock exclusively.  It guards what the shared consumers
+ * of a stream have of its events: held rows, dead letters and errors.  Take it
+ * before any board's.
+ */
+bool
+rows_lock_copies(Oid stream, LOCKMODE mode, bool wait)
+{
+	return definition_lock(&(Definition){.id = stream}, LOCK_COPIES, mode,
+						   wait);
+}
+
+/* Undo one rows_lock_copies in share mode. */
+void
+rows_unlock_copies(Oid stream)
+{
+	definition_unlock(&(Definition){.id = stream}, LOCK_COPIES, ShareLock);
+}
+
+/*
+ * The transaction is about to change some of those, so an erasure must wait for
+ * its end.  Whoever has the board has this lock already, and does not wait.
+ */
+void
+rows_keep_copies(const Definition *def)
+{
+	if (def->partitions > 0)
+		rows_lock_copies(def->stream, ShareLock, true);
 }
 
 /* A free step of the consumer's, which is not stored. */

@@ -187,6 +187,9 @@ extern const Table *const all_tables[CONSUMER_TABLES];
 extern RowHead rows_head(const Consumer *consumer);
 extern void rows_store_consumer(Consumer *consumer);
 extern void rows_delete(Tables *tables, const Definition *def);
+extern bool rows_lock_copies(Oid stream, LOCKMODE mode, bool wait);
+extern void rows_unlock_copies(Oid stream);
+extern void rows_keep_copies(const Definition *def);
 
 extern StepRow step_blank(const Consumer *consumer, int slot);
 extern StepEvent *step_events(const StepRow *step, int *count);

@@ -54,8 +54,8 @@ find_op(const char *name)
 }
 
 /* The members that events will have for a table, given as SQL names it. */
-static char *
-find_table(const char *name)
+char *
+selection_table(const char *name)
 {
 	Oid relid = RangeVarGetRelid(
 		makeRangeVarFromNameList(compat_qualified_name(name)), NoLock, true);
@@ -106,8 +106,8 @@ selection_compose(Jsonb *headers, List *tables, List *ops)
 	ListCell *cell;
 
 	foreach(cell, tables)
-		found_tables =
-			lappend(found_tables, psprintf("{%s}", find_table(lfirst(cell))));
+		found_tables = lappend(found_tables,
+							   psprintf("{%s}", selection_table(lfirst(cell))));
 	foreach(cell, ops)
 		found_ops =
 			lappend(found_ops,

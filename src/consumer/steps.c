@@ -467,6 +467,8 @@ fold_steps(Work *work)
 	List *pieces;
 	ListCell *cell;
 
+	/* A fold moves errors from one step to another. */
+	rows_keep_copies(&work->consumer->def);
 	change_mark(work->board)->has_folded = true;
 	ledger_load_parts(work->consumer, NULL, LEDGER_LEASES, &fold.ledger);
 	fold.needed = palloc0(list_length(fold.ledger.slots));

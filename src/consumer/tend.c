@@ -94,8 +94,7 @@ tend_load(Work *work, Fetcher *fetcher, const Entry *entry, Loaded *loaded)
 	loaded->stored = fetcher->reader.current;
 
 	/* The stream still has what this transaction has erased. */
-	if (lifecycle_is_erasing(work->consumer->def.stream, &loaded->stored.event))
-		loaded->stored.event = erase_event(&loaded->stored.event);
+	lifecycle_apply_erasures(work->consumer->def.stream, &loaded->stored);
 	if (!entry->state.has_row)
 	{
 		loaded->row = hold_describe(work->consumer, &loaded->stored);
@@ -139,6 +138,7 @@ tend_store(Work *work, Entry *entry, HeldRow *row, int64 old_bytes)
 {
 	Line *line = entry->line;
 
+	rows_keep_copies(&work->consumer->def);
 	row->stored_at = work->board->now;
 	row_write(&work->consumer->tables, &held_table, row);
 	steps_set_entry(
@@ -159,6 +159,7 @@ tend_finish(Work *work, Entry *entry, bool acknowledged)
 		MemoryContext outer = begin_scratch();
 		HeldRow *row = tend_row(work, entry);
 
+		rows_keep_copies(&work->consumer->def);
 		row_delete(&work->consumer->tables, &held_table, &row->head.tid);
 		change_held_bytes(work->board, entry->line, -row->bytes);
 		end_scratch(outer);
@@ -247,6 +248,8 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 	Loaded loaded;
 	HeldRow *row = &loaded.row;
 
+	/* The error may quote the event. */
+	rows_keep_copies(&consumer->def);
 	retry.at +=
 		delay == LEASE_BACK_OFF ? backoff_usecs(consumer, entry) : delay;
 	if (verdict != VERDICT_SNOOZED)

@@ -400,6 +400,20 @@ lock_board(const Definition *def, bool wait)
 	return definition_lock(def, LOCK_BOARD, ExclusiveLock, wait);
 }
 
+/* A call that may write keeps erasures out, from before it reads any event. */
+static bool
+lock_work(const Definition *def, WorkMode mode)
+{
+	bool wait = mode != WORK_UPKEEP;
+
+	if (mode != WORK_LOOK && !rows_lock_copies(def->stream, ShareLock, wait))
+		return false;
+	if (lock_board(def, wait))
+		return true;
+	rows_unlock_copies(def->stream);
+	return false;
+}
+
 /* Let go of the board. */
 static void
 close_board(Work *work)
@@ -409,6 +423,8 @@ close_board(Work *work)
 		arena_drop(&work->board->arena);
 	work->board = NULL;
 	definition_unlock(&work->consumer->def, LOCK_BOARD, ExclusiveLock);
+	if (work->mode != WORK_LOOK)
+		rows_unlock_copies(work->consumer->def.stream);
 }
 
 /*
@@ -431,7 +447,7 @@ work_begin(Work *work, Consumer *consumer, WorkMode mode)
 	draft->granted.events = palloc(sizeof(StepEvent));
 	draft->passed = (Runs){palloc(sizeof(Run)), .space = 1};
 
-	if (!lock_board(def, mode != WORK_UPKEEP))
+	if (!lock_work(def, mode))
 		return false;
 	open_board(work);
 	if (!work->needs_conversion || mode == WORK_LOOK)

@@ -307,7 +307,7 @@ define_reset(const char *name)
 	copy_take_for_reading(&copy, &stream);
 	copy_find_end(&copy);
 	consumers_reset(&stream, copy.last_seq);
-	timers_remove(&stream, NULL, 0);
+	timers_remove(&stream, NULL);
 	lifecycle_reset(&stream);
 	options = changed_options(&stream, position_options(stream.own_trim), NIL,
 							  &settings);

@@ -3,23 +3,39 @@
  *	  Removing what some of a batch's events say.
  *
  * An event that is not compressed keeps its place and its length.  Compressed
- * ones may need more room than they had; see stream/scrub.c.
+ * ones may need more room than they had; see stream/batch_rewrite.c.
  */
 #include "c.h"
 
 #include "format/erasure.h"
 
-/* Is it one of the key's events, and has it anything left to say? */
-bool
-erase_applies(const Erasure *erasure, const Event *event)
+/* An event of this size has room for any numbers that erasing gives it. */
+#define ROOMY_BYTES 16
+
+/* Order two int64s, for qsort and bsearch. */
+int
+erase_compare(const void *a, const void *b)
 {
-	return erasure->key != NULL && event->key != NULL &&
-		   event->key_bytes == erasure->key_bytes && !event->erased &&
-		   event->payload_bytes + event->headers_bytes > 0 &&
-		   memcmp(event->key, erasure->key, event->key_bytes) == 0 &&
-		   (erasure->containing == NULL ||
-			memmem(event->payload, event->payload_bytes, erasure->containing,
-				   strlen(erasure->containing)) != NULL);
+	int64 x = *(const int64 *) a;
+	int64 y = *(const int64 *) b;
+
+	return (x > y) - (x < y);
+}
+
+/* Is the event one of those to be erased? */
+bool
+erase_names(const Erasure *erasure, int64 seq)
+{
+	return erasure->count > 0 && bsearch(&seq, erasure->seqs, erasure->count,
+										 sizeof(int64), erase_compare) != NULL;
+}
+
+/* Has the event anything left to remove? */
+bool
+erase_would_change(const Event *event, bool keep_key)
+{
+	return (!keep_key && event->key != NULL) ||
+		   (!event->erased && event->payload_bytes + event->headers_bytes > 0);
 }
 
 /*
@@ -27,10 +43,10 @@ erase_applies(const Erasure *erasure, const Event *event)
  * have written it, since a publisher may have put anything there.
  */
 Event
-erase_event(const Event *event)
+erase_event(const Event *event, bool keep_key)
 {
-	Event erased = {.key = event->key,
-					.key_bytes = event->key_bytes,
+	Event erased = {.key = keep_key ? event->key : NULL,
+					.key_bytes = keep_key ? event->key_bytes : 0,
 					.payload = event->payload,
 					.erased = true};
 
@@ -43,37 +59,72 @@ erase_event(const Event *event)
 }
 
 /*
- * Write an erased event, with its key, any head, and padding, over the bytes of
- * the event.  The mark takes one byte, which its payload or headers leave.
+ * Write the numbers of an erased event that is to take that many bytes, padding
+ * included.  Returns their bytes.
  */
-static void
-overwrite(const Erasure *erasure, const Event *event, char *out, size_t bytes)
+static int
+padded_prefix(const Event *erased, size_t bytes, char *out)
 {
-	Event erased = erase_event(event);
-	char first[2 * MAX_EVENT_PREFIX_BYTES];
-	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
-	int replaced_bytes = varint_encode(erased.payload_bytes << 1 | 1, first);
-	int later_bytes = event_prefix(&erased, prefix) - replaced_bytes;
-	size_t rest = bytes - later_bytes - erased.key_bytes;
+	char plain[2 * MAX_EVENT_PREFIX_BYTES];
+	int later_bytes = event_prefix(erased, plain);
+	bool second = plain[0] & 1;
+	const char *later = plain;
 	int first_bytes = 1;
 	int written;
-	char *head;
+
+	if (second)
+	{
+		later += varint_encode(erased->payload_bytes << 1, out);
+		later_bytes -= (int) (later - plain);
+	}
+	else if (bytes >= ROOMY_BYTES)
+	{
+		/* The first number may be as long as any can be, with no mark. */
+		later_bytes =
+			varint_lengthen(plain, varint_encode(EVENT_NO_KEY, plain));
+		second = true;
+	}
+	else
+	{
+		later_bytes = 0;
+		first_bytes++;
+	}
 
 	/*
 	 * The first number gives the padding's length, and takes from it in turn.
 	 */
-	while ((written = varint_encode((uint32) (rest - first_bytes) << 1 | 1,
-									first)) > first_bytes)
+	bytes -= later_bytes + erased->key_bytes;
+	while (
+		(written = varint_encode((uint32) (bytes - first_bytes) << 1 | second,
+								 out)) > first_bytes)
 		first_bytes++;
 	while (written < first_bytes)
-		written = varint_lengthen(first, written);
+		written = varint_lengthen(out, written);
+	memcpy(out + written, later, later_bytes);
+	return written + later_bytes;
+}
 
-	head = out + first_bytes + later_bytes + erased.key_bytes;
-	memmove(head, event->payload, erased.head_bytes);
-	memset(head + erased.head_bytes, 0, rest - first_bytes - erased.head_bytes);
-	memcpy(out, first, first_bytes);
-	memcpy(out + first_bytes, prefix + replaced_bytes, later_bytes);
-	memcpy(head - erased.key_bytes, erasure->key, erased.key_bytes);
+/*
+ * Write an erased event, with any key and head, and padding, over the bytes of
+ * the event that it points into.  The mark takes one byte, which the parts that
+ * go leave.
+ */
+static void
+overwrite(Event erased, char *out, size_t bytes)
+{
+	char prefix[2 * MAX_EVENT_PREFIX_BYTES];
+	int prefix_bytes = padded_prefix(&erased, bytes, prefix);
+	char *key = out + prefix_bytes;
+	char *head = key + erased.key_bytes;
+	char *padding = head + erased.head_bytes;
+	char kept_head[MAX_HEAD_BYTES];
+
+	memcpy(kept_head, erased.payload, erased.head_bytes);
+	if (erased.key != NULL)
+		memmove(key, erased.key, erased.key_bytes);
+	memcpy(out, prefix, prefix_bytes);
+	memcpy(head, kept_head, erased.head_bytes);
+	memset(padding, 0, out + bytes - padding);
 }
 
 /* Returns whether any byte was not zero already. */
@@ -111,9 +162,10 @@ erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 			changed += blank(unconstify(char *, event.payload) -
 								 event.headers_bytes - event.key_bytes,
 							 next);
-		else if (erase_applies(erasure, &event))
+		else if (erase_names(erasure, seq) &&
+				 erase_would_change(&event, erasure->keep_key))
 		{
-			overwrite(erasure, &event, raw, next - raw);
+			overwrite(erase_event(&event, erasure->keep_key), raw, next - raw);
 			changed++;
 		}
 		raw += next - raw;

@@ -7,18 +7,19 @@
 
 #include "format/batch.h"
 
-/* Which events of a batch are to be erased. */
+/* Which events of a stream are to be erased. */
 typedef struct Erasure
 {
-	int64 before_seq; /* these have been trimmed, and lose their keys too */
-	const char *key;  /* those with this key; NULL: none */
-	uint32 key_bytes;
-	const char
-		*containing; /* if not NULL, only those whose payload has this text */
+	int64 *seqs; /* in order */
+	int64 count;
+	bool keep_key;
+	int64 before_seq; /* these have been trimmed, and are blanked whole */
 } Erasure;
 
-extern bool erase_applies(const Erasure *erasure, const Event *event);
-extern Event erase_event(const Event *event);
+extern int erase_compare(const void *a, const void *b);
+extern bool erase_names(const Erasure *erasure, int64 seq);
+extern bool erase_would_change(const Event *event, bool keep_key);
+extern Event erase_event(const Event *event, bool keep_key);
 extern int erase_events(const Erasure *erasure, const BatchHeader *header,
 						char *raw);
 extern void erase_compress_again(BatchHeader *header, const char *raw,

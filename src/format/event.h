@@ -10,8 +10,9 @@
  * has.
  *
  * An erased event must fit where the event was, however small.  So its mark is
- * a single byte: a zero that makes the second number longer than it need be.
- * Its payload is padding, but for the head that a captured event keeps.
+ * a single byte: a zero that makes the second number longer than it need be, or
+ * the first if there is no second.  Its payload is padding, but for the head
+ * that a captured event keeps.
  */
 #ifndef SR_FORMAT_EVENT_H
 #define SR_FORMAT_EVENT_H
@@ -121,7 +122,7 @@ event_prefix(const Event *event, char *prefix)
 	uint32 origin = event_origin(event);
 	uint32 flags = (event->headers ? EVENT_HAS_HEADERS : 0) |
 				   (origin != 0 ? EVENT_HAS_ORIGIN : 0);
-	bool second = event->key != NULL || flags != 0 || event->erased;
+	bool second = event->key != NULL || flags != 0;
 	int bytes = varint_encode(event->payload_bytes << 1 | second, prefix);
 
 	if (second)
@@ -217,15 +218,15 @@ event_decode_prefix(const char *start, const char *end, Event *event)
 	uint32 first;
 	uint32 second = EVENT_NO_KEY;
 	const char *p = varint_decode(start, end, &first);
-	const char *second_start = p;
+	const char *marked = start;
 
 	event->headers_bytes = 0;
 	event->op = OP_PUBLISHED;
 	event->head_bytes = 0;
 	event->guessed = false;
 	if (p != NULL && (first & 1))
-		p = varint_decode(p, end, &second);
-	event->erased = p != NULL && p - second_start > 1 && p[-1] == 0;
+		p = varint_decode(marked = p, end, &second);
+	event->erased = p != NULL && p - marked > 1 && p[-1] == 0;
 	if (p == NULL)
 		return 0;
 

@@ -15,7 +15,8 @@
 #define END_OFFSET (PAGE_HEADER_BYTES + 4)
 #define WORDS_OFFSET (PAGE_HEADER_BYTES + 8)
 
-#define SPARE_COLD_WORDS 4
+#define REWRITES_OFFSET (META_HOT_END + 9 * 8)
+#define SPARE_COLD_WORDS 3
 
 StaticAssertDecl(META_HOT_END + sizeof(StateCold) + SPARE_COLD_WORDS * 8 <=
 					 BLCKSZ,
@@ -159,6 +160,8 @@ format_2_fields(MetaPass *pass, StateHot *hot, StateCold *cold)
 	word(pass, &cold->joined_xid);
 	word(pass, &cold->joined_seq);
 	doubts = list_entries(pass, &cold->doubt_count, MAX_DOUBTS);
+	Assert(pass->offset == REWRITES_OFFSET);
+	word(pass, &cold->rewrites);
 	spare_until(pass, pass->offset + SPARE_COLD_WORDS * (int) sizeof(int64));
 	cold_fields(pass, cold);
 	for (int i = 0,
@@ -281,4 +284,15 @@ meta_decode(const char *page, StreamState *state)
 	return (pass.format_1 ? decode_format_1(&pass, state)
 						  : decode_format_2(&pass, state)) &&
 		   pass.valid && state_valid(state);
+}
+
+/* That one field, of a page that meta_decode has accepted before. */
+int64
+meta_rewrites(const char *page)
+{
+	int64 rewrites = 0;
+
+	if (page_version(page) > 1)
+		FIELD_GET(page, REWRITES_OFFSET, rewrites);
+	return rewrites;
 }

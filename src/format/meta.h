@@ -13,5 +13,6 @@
 
 extern int meta_encode(const StateHot *hot, const StateCold *cold, char *page);
 extern bool meta_decode(const char *page, StreamState *state);
+extern int64 meta_rewrites(const char *page);
 
 #endif

@@ -23,13 +23,16 @@ extern bool origin_is_lookalike(const Event *event);
 /*
  * Must a shared consumer do the event after all earlier ones, and before any
  * later one?  That is a captured change which may concern any row: it has no
- * key, and does more than add a row.
+ * key, and does more than add a row.  An erased change to one row may only have
+ * lost its key, and says nothing that others must wait for.
  */
 static inline bool
 event_is_barrier(const Event *event)
 {
 	return event->op != OP_PUBLISHED && event->key == NULL &&
-		   event->op != OP_INSERT && event->op != OP_READ;
+		   event->op != OP_INSERT && event->op != OP_READ &&
+		   !(event->erased &&
+			 (event->op == OP_UPDATE || event->op == OP_DELETE));
 }
 
 #endif

@@ -85,6 +85,16 @@ page_scrub_before(char *page, const Batch *batch)
 		   PosOffset(batch->pos) - PAGE_HEADER_BYTES);
 }
 
+/* The format that a page claims. */
+int
+page_version(const char *page)
+{
+	uint16 version;
+
+	FIELD_GET(page, VERSION_OFFSET, version);
+	return version;
+}
+
 /* False if the header is damaged, or from a later format. */
 bool
 page_header_decode(const char *page, StreamPageHeader *header)

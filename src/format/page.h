@@ -54,6 +54,7 @@ extern int64 page_framed_bytes(uint64 data_bytes);
 extern uint64 page_data_capacity(int64 max_bytes);
 extern void page_init(char *page, uint64 number, const Batch *batch);
 extern void page_set_end(char *page, int end);
+extern int page_version(const char *page);
 extern bool page_header_decode(const char *page, StreamPageHeader *header);
 extern bool page_has_number(const char *page, uint64 number);
 extern void page_scrub_before(char *page, const Batch *batch);

@@ -105,6 +105,7 @@ typedef struct StateCold
 	int64 is_copy;	/* CREATE DATABASE has copied it from another */
 
 	uint64 scrubbed_pos; /* all before it is blanked; 0: nothing is known */
+	int64 rewrites; /* rises whenever stored bytes change or batches move */
 	int64 clock_steps;
 	ClockStep clock[MAX_CLOCK_STEPS]; /* oldest first */
 

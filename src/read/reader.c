@@ -35,6 +35,7 @@ find_next(Reader *reader)
 
 	copy_seek(reader->copy, SEEK_SEQ, reader->next_seq, &found);
 	reader->next_pos = found.mark.pos;
+	reader->rewrites = reader->copy->state.cold.rewrites;
 	reader->events_left = 0;
 	reader->next_span = 0;
 }
@@ -60,7 +61,7 @@ reader_end(Reader *reader)
 	reader->shown = NULL;
 }
 
-/* The bytes at pos, from the buffer; NULL if they have been evicted. */
+/* The bytes at pos, from the buffer; NULL if the copy of the state is stale. */
 static const char *
 fetch(Reader *reader, uint64 pos, size_t bytes, size_t ahead)
 {
@@ -176,7 +177,7 @@ reach_batch(Reader *reader)
 }
 
 /*
- * Does a summary rule every one of its events out?  Not if it has been evicted.
+ * Does a summary rule every one of its events out?  Not if the copy is stale.
  */
 static bool
 is_ruled_out(const Reader *reader, uint64 pos, size_t stored_bytes)
@@ -230,8 +231,8 @@ batch_is_unwanted(const Reader *reader)
 }
 
 /*
- * Start on the committed batch whose header was just read.  False if it has
- * been evicted.
+ * Start on the committed batch whose header was just read.  False if the copy
+ * of the state is stale.
  */
 static bool
 open_batch(Reader *reader)
@@ -263,13 +264,17 @@ judge_next_batch(Reader *reader)
 	size_t reach = store_header_reach(&copy->state, reader->next_pos);
 	const char *header;
 
+	/* Others who use the copy may have refreshed it. */
 	batch->pos = reader->next_pos;
 	if (batch->pos < copy->state.hot.tail.pos ||
+		reader->rewrites != copy->state.cold.rewrites ||
 		(header = fetch(reader, batch->pos, reach, 0)) == NULL)
 		return FATE_FORGOTTEN;
 	if (reach < LONG_HEADER_BYTES)
 		header = memcpy(padded, header, reach);
 	store_decode_header(copy->stream, &copy->state, header, batch);
+	if (reader->with_uncommitted)
+		return FATE_COMMITTED;
 	return visibility_judge(&reader->visibility, copy, batch);
 }
 
@@ -344,6 +349,8 @@ show_event(Reader *reader, EventView view)
 	old = MemoryContextSwitchTo(reader->shown);
 	if (reader->with_facts)
 		origin_pack(&reader->current.event);
+	else if (reader->current.event.erased)
+		origin_show(&reader->current.event);
 	else
 		facts_show(&reader->current.event, view);
 	MemoryContextSwitchTo(old);
@@ -364,7 +371,8 @@ reader_next(Reader *reader)
 		if (reader->filter != NULL)
 			view = filter_judge(reader->filter, &reader->current.event);
 	} while (view == VIEW_NOTHING);
-	if (unlikely(reader->with_facts || event_has_facts(&reader->current.event)))
+	if (unlikely(reader->with_facts || reader->current.event.erased ||
+				 event_has_facts(&reader->current.event)))
 		show_event(reader, view);
 	return true;
 }
@@ -376,21 +384,36 @@ reader_next(Reader *reader)
 Space
 reader_rest_of_txn(Reader *reader)
 {
+	Stream *stream = reader->copy->stream;
 	const StreamState *state = &reader->copy->state;
+	StreamState newer;
 	Batch batch = reader->batch;
+	uint64 pos = BatchEndPos(&batch);
+	bool placed = reader->rewrites == state->cold.rewrites;
 	Space rest = {(int64) EventContentBytes(&reader->current.event) +
 					  (batch.events + batch.header.raw_bytes - reader->cursor),
 				  reader->events_left + 1};
 
-	while (!batch.header.ends_txn &&
-		   BatchEndPos(&batch) < state->hot.head.pos &&
-		   store_read_header(reader->copy->stream, state, BatchEndPos(&batch),
-							 &batch) &&
-		   batch.header.txn == reader->current.txn)
+	while (!batch.header.ends_txn && (!placed || pos < state->hot.head.pos))
 	{
+		Found found;
+
 		CHECK_FOR_INTERRUPTS();
+		if (!placed || !store_read_header(stream, state, pos, &batch))
+		{
+			/* The reader's own copy must stay as it is. */
+			store_copy_state(stream, &newer);
+			state = &newer;
+			placed = store_seek(stream, state, SEEK_SEQ,
+								BatchEndSeq(&batch.header), &found);
+			pos = found.mark.pos;
+			continue;
+		}
+		if (batch.header.txn != reader->current.txn)
+			break;
 		rest.bytes += batch.header.raw_bytes;
 		rest.events += batch.header.events;
+		pos = BatchEndPos(&batch);
 	}
 	return rest;
 }

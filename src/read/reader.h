@@ -13,10 +13,11 @@ typedef struct Reader
 	StateCopy *copy;
 	Visibility visibility;
 	bool skip_invisible; /* pass over unfinished batches instead of stopping */
-	Filter *filter;		 /* if given, reader_next passes over other events */
-	bool with_facts;	 /* return events as they are stored, for a copy */
-	int64 end_seq;		 /* open no batch beyond it; 0: no limit */
-	RangeSet *skipped;	 /* if given, gets the uncommitted numbers it passes */
+	bool with_uncommitted; /* return void and unfinished batches' events too */
+	Filter *filter;		   /* if given, reader_next passes over other events */
+	bool with_facts;	   /* return events as they are stored, for a copy */
+	int64 end_seq;		   /* open no batch beyond it; 0: no limit */
+	RangeSet *skipped; /* if given, gets the uncommitted numbers it passes */
 
 	/* The event that reader_next returned, and what was lost before it. */
 	StoredEvent current;
@@ -26,6 +27,7 @@ typedef struct Reader
 	/* The rest is private to reader.c. */
 	int64 next_seq; /* every lower number is accounted for */
 	uint64 next_pos;
+	int64 rewrites; /* positions hold while the state has this count */
 	int64 stop_seq; /* of the batch that reading stopped at, or 0 */
 	const char *cursor;
 	int events_left;

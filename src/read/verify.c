@@ -66,11 +66,14 @@ verify_stream(Stream *stream, Verified *verified)
 	StateCopy copy;
 	Reader reader;
 	Batch previous = {0};
+	int64 previous_rewrites = 0;
 	uint64 end_pos;
+	int64 end_seq;
 
 	stream->skip_ring = stream->settings.durable;
 	copy_take_for_reading(&copy, stream);
 	end_pos = copy.state.hot.head.pos;
+	end_seq = copy.state.hot.head.seq;
 	*verified = (Verified){
 		.pages = StateIsEmpty(&copy.state)
 					 ? 0
@@ -82,17 +85,19 @@ verify_stream(Stream *stream, Verified *verified)
 		verify_ids(&copy);
 	reader_begin(&reader, &copy, NULL, 0);
 	reader.skip_invisible = true;
-	while (reader_next(&reader) && reader.batch.pos < end_pos)
+	while (reader_next(&reader) && reader.current.seq < end_seq)
 	{
 		const Batch *batch = &reader.batch;
 
 		verified->events++;
-		if (verified->batches > 0 && batch->pos == previous.pos)
+		if (verified->batches > 0 && batch->pos == previous.pos &&
+			previous_rewrites == copy.state.cold.rewrites)
 			continue;
 		if (verified->batches++ > 0 &&
 			(batch->header.first_seq < BatchEndSeq(&previous.header) ||
 			 batch->header.published_at < previous.header.published_at ||
 			 (batch->pos == BatchEndPos(&previous) &&
+			  previous_rewrites == copy.state.cold.rewrites &&
 			  batch->header.ordinal !=
 				  previous.header.ordinal + previous.header.events)))
 			store_report_corruption(
@@ -101,6 +106,7 @@ verify_stream(Stream *stream, Verified *verified)
 		verify_pages(&copy, batch);
 		verify_summaries(&copy, batch);
 		previous = *batch;
+		previous_rewrites = copy.state.cold.rewrites;
 	}
 	reader_end(&reader);
 }

@@ -90,6 +90,17 @@ journal_load(Relation rel, StreamState *state)
 	return found;
 }
 
+/* The count of rewrites in a meta page that has been loaded before. */
+int64
+journal_rewrites(Relation rel)
+{
+	Buffer buffer = journal_read_block(rel, META_BLOCK);
+	int64 rewrites = meta_rewrites((const char *) BufferGetPage(buffer));
+
+	UnlockReleaseBuffer(buffer);
+	return rewrites;
+}
+
 /* Lock a page to write from nothing, adding it to the file if need be. */
 RecordPage *
 journal_lock_fresh_page(Journal *journal, Record *record, BlockNumber block)

@@ -21,6 +21,7 @@ typedef struct Journal
 	bool may_have_scraps;
 } Journal;
 
+extern int64 journal_rewrites(Relation rel);
 extern bool journal_load(Relation rel, StreamState *state);
 extern XLogRecPtr journal_open(Journal *journal, Relation rel,
 							   const StreamState *state);

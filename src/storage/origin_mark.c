@@ -21,6 +21,7 @@
 #include "storage/origin_mark.h"
 #include "util/compat.h"
 #include "util/json_members.h"
+#include "utils/fmgrprotos.h"
 
 #define MARK_CAPTURE "capture"
 #define MARK_PUBLISH "publish"
@@ -61,6 +62,24 @@ origin_from_mark(Event *event, const char *mark)
 	/* A payload may be bytea, and its head becomes a text if it is erased. */
 	return origin_read_head(event) &&
 		   pg_verifymbstr(event->payload, event->head_bytes, true);
+}
+
+/*
+ * Give an erased event the headers that readers see, and that are never stored:
+ * op, schema and table, if capture made it.
+ */
+void
+origin_show(Event *event)
+{
+	Jsonb *head;
+
+	if (!event->erased || event_origin(event) == 0)
+		return;
+	head = DatumGetJsonbP(DirectFunctionCall1(
+		jsonb_in,
+		CStringGetDatum(psprintf("%.*s}", event->head_bytes, event->payload))));
+	event->headers = VARDATA(head);
+	event->headers_bytes = VARSIZE(head) - VARHDRSZ;
 }
 
 /* Put the event's mark, if it needs one, into its headers. */

@@ -9,6 +9,7 @@
 
 extern const char *origin_mark(const Event *event);
 extern bool origin_from_mark(Event *event, const char *mark);
+extern void origin_show(Event *event);
 extern void origin_pack(Event *event);
 extern void origin_unpack(Event *event);
 

@@ -6,7 +6,7 @@
  * page.  A durable ring is a cache of its journal, and any chunk of it may be
  * missing.  Bytes below the stream's head never change, but for a batch's
  * state, so a reader copies without a lock and then asks the pool whether the
- * chunk was still the ring's.
+ * chunk was still the ring's.  For the one exception, see ring_splice.
  */
 #include "postgres.h"
 
@@ -201,7 +201,10 @@ ring_add_page(Ring *ring, uint64 number)
 	pool_unpin(&ring->head);
 }
 
-/* As page_splice, if the ring has the page.  Nobody may be reading it. */
+/*
+ * As page_splice, if the ring has the page.  The caller must see to it that
+ * readers discard what they copy meanwhile.
+ */
 void
 ring_splice(Ring *ring, uint64 number, const char *anew, uint64 from, uint64 to)
 {

@@ -54,6 +54,7 @@ typedef struct Receipt
 	Range dropped;
 	int64 batches;
 	uint64 batch_pos; /* of the last batch */
+	int64 rewrites;	  /* it lies there while the state has this count */
 	uint64 xid;
 
 	/* Whom to wake: with wakes_all, every waiter, whatever its filter. */
@@ -313,6 +314,7 @@ store_batch(Writer *writer)
 	}
 	writer->receipt->batches++;
 	writer->receipt->batch_pos = image.batch.pos;
+	writer->receipt->rewrites = writer->state->cold.rewrites;
 }
 
 static bool
@@ -473,6 +475,18 @@ append_cut(Stream *stream, const Cut *cut, bool evict_anything, Space *room)
 	return true;
 }
 
+/* Mark a lone batch as committed, unless an erasure may have moved it. */
+static void
+leave_hint(const Receipt *receipt)
+{
+	StreamShared *shared = receipt->shared;
+
+	LWLockAcquire(&shared->state_lock, LW_SHARED);
+	if (shared->state.cold.rewrites == receipt->rewrites)
+		ring_set_state(&shared->ring, receipt->batch_pos, BATCH_COMMITTED);
+	LWLockRelease(&shared->state_lock);
+}
+
 static void
 confirm(const Receipt *receipt)
 {
@@ -484,7 +498,7 @@ confirm(const Receipt *receipt)
 		atomic_raise(&shared->commit_lsn, XactLastCommitEnd);
 	pg_write_barrier();
 	if (receipt->batches == 1)
-		ring_set_state(&shared->ring, receipt->batch_pos, BATCH_COMMITTED);
+		leave_hint(receipt);
 	atomic_raise(&shared->committed_seq, last_seq);
 	pg_atomic_write_u64(&shared->last_commit_xid, receipt->xid);
 	receipt->last->seq = Max(last_seq, receipt->last->seq);

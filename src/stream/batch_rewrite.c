@@ -6,18 +6,22 @@
  * amount, if the events that stay were stored as copies of those that go.  It
  * then pushes the batches after it along.  Each of those gives up its padding
  * and summaries and is compressed harder, until one ends where it did, or the
- * head moves.  Such a run of batches is laid out in a temporary file, and the
- * stream turns to it all at once.
+ * head moves.  So a position that is out of date is never too high.
  *
- * Nobody else may have the stream open.  So the state can be read with no lock,
- * no batch is in flight, and nobody else holds a position.
+ * Such a run of batches is laid out with no lock, as far as they have settled,
+ * since nothing else then changes them.  Under the append lock it is completed,
+ * and the stream turns to it all at once.  Readers are not excluded: they find
+ * that the state's count of rewrites has risen, and seek again; see store.c.
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
+#include "catalog/pg_type.h"
 #include "commands/tablespace.h"
+#include "executor/tuptable.h"
 #include "miscadmin.h"
-#include "storage/buffile.h"
-#include "storage/lmgr.h"
+#include "nodes/bitmapset.h"
+#include "nodes/value.h"
 #include "stream/batch_rewrite.h"
 #include "stream/file.h"
 #include "stream/reservation.h"
@@ -25,15 +29,20 @@
 #include "stream/shared.h"
 #include "stream/store.h"
 #include "stream/upkeep.h"
-#include "util/compat.h"
 #include "util/fault.h"
 #include "utils/memutils.h"
+#include "utils/tuplestore.h"
+
+/* A publisher's commit flushes any WAL before it, so little is left to it. */
+#define MAX_UNFLUSHED_BYTES (2 * 1024 * 1024)
 
 /* A run of batches that are being written anew. */
 typedef struct Rewrite
 {
 	Stream *stream;
 	const Erasure *erasure;
+	const StreamState *state; /* a copy, until the append lock is held */
+	TupleDesc page_desc;
 	uint64 start;
 	uint64 old_end; /* of the batches taken so far, as they are stored */
 	uint64 new_end; /* and as they will be */
@@ -46,15 +55,20 @@ typedef struct Rewrite
 	int64 entered_span;
 	StreamState next; /* with the positions that have moved */
 
-	BufFile *pages; /* NULL while nothing has changed */
-	PGAlignedBlock page;
+	/* Pages as values, on disk past work_mem.  NULL while nothing has changed.
+	 */
+	Tuplestorestate *pages;
+	TupleTableSlot *slot;
+	bytea *page; /* the one being filled */
+
+	List *blocks; /* those that storing the run has written, as OIDs */
 } Rewrite;
 
 /* Whatever pointed to the end of the batches so far must still do so. */
 static void
 move_positions(Rewrite *rewrite)
 {
-	const StreamState *old = &rewrite->stream->shared->state;
+	const StreamState *old = rewrite->state;
 	StreamState *next = &rewrite->next;
 
 	if (old->hot.head.pos == rewrite->old_end)
@@ -66,25 +80,40 @@ move_positions(Rewrite *rewrite)
 			next->cold.clock[i].pos = rewrite->new_end;
 }
 
+/* The bytes of a batch, or NULL if the state is stale. */
+static char *
+read_batch(Rewrite *rewrite, Batch *batch, bool *from_journal)
+{
+	Stream stream = *rewrite->stream;
+	char *bytes;
+
+	/* This has the blocks in buffers by the time that publishers wait. */
+	stream.skip_ring = stream.settings.durable;
+	if (!store_read_header(&stream, rewrite->state, rewrite->old_end, batch))
+		return NULL;
+	bytes = palloc(BatchBytes(&batch->header));
+	return store_read(&stream, rewrite->state, batch->pos,
+					  BatchBytes(&batch->header), bytes, from_journal)
+			   ? bytes
+			   : NULL;
+}
+
 /*
- * Read a batch as it is stored, and erase in it.  Returns whether any event
- * changed.
+ * Read a batch as it is stored, and erase in it.  Returns how many events have
+ * changed, or -1 if the state is stale.
  */
-static bool
+static int
 read_and_erase(Rewrite *rewrite, BatchImage *image)
 {
 	Stream *stream = rewrite->stream;
-	const StreamState *state = &stream->shared->state;
 	Batch *batch = &image->batch;
 	BatchHeader *header = &batch->header;
 	bool from_journal = false;
-	char *bytes;
+	char *bytes = read_batch(rewrite, batch, &from_journal);
 	int changed;
 
-	store_read_header(stream, state, rewrite->old_end, batch);
-	bytes = palloc(BatchBytes(header));
-	store_read(stream, state, batch->pos, BatchBytes(header), bytes,
-			   &from_journal);
+	if (bytes == NULL)
+		return -1;
 
 	/* The header that was just read has its time corrected for the clock. */
 	batch_header_decode(bytes, header);
@@ -99,7 +128,7 @@ read_and_erase(Rewrite *rewrite, BatchImage *image)
 	if (changed < 0)
 		store_report_corruption(stream, batch->pos,
 								"a batch's events do not match its header");
-	return changed > 0;
+	return changed;
 }
 
 /* The bytes between where a batch's events start and a position. */
@@ -133,7 +162,55 @@ fit_batch(BatchImage *image, uint64 end, bool changed)
 	image->stored = stored;
 }
 
-/* Lay a batch out after the others.  Full pages go to the file. */
+/* This reads catalogs, so it comes before the append lock is taken. */
+static TupleDesc
+prepare_for_pages(void)
+{
+	PrepareTempTablespaces();
+	return BuildDescFromLists(list_make1(makeString("page")),
+							  list_make1_oid(BYTEAOID), list_make1_int(-1),
+							  list_make1_oid(InvalidOid));
+}
+
+static void
+begin_pages(Rewrite *rewrite)
+{
+	rewrite->slot =
+		MakeSingleTupleTableSlot(rewrite->page_desc, &TTSOpsMinimalTuple);
+	rewrite->pages = tuplestore_begin_heap(true, false, work_mem);
+	rewrite->page = palloc0(VARHDRSZ + BLCKSZ);
+	SET_VARSIZE(rewrite->page, VARHDRSZ + BLCKSZ);
+}
+
+static void
+keep_page(Rewrite *rewrite)
+{
+	tuplestore_putvalues(rewrite->pages, rewrite->page_desc,
+						 &(Datum){PointerGetDatum(rewrite->page)},
+						 &(bool){false});
+}
+
+static const char *
+next_page(Rewrite *rewrite)
+{
+	bool is_null;
+
+	if (!tuplestore_gettupleslot(rewrite->pages, true, false, rewrite->slot))
+		elog(ERROR, "a rewrite of stream \"%s\" lacks a page",
+			 rewrite->stream->name);
+	return VARDATA(DatumGetPointer(slot_getattr(rewrite->slot, 1, &is_null)));
+}
+
+static void
+end_pages(Rewrite *rewrite)
+{
+	if (rewrite->pages == NULL)
+		return;
+	ExecDropSingleTupleTableSlot(rewrite->slot);
+	tuplestore_end(rewrite->pages);
+}
+
+/* Lay a batch out after the others. */
 static void
 add_to_pages(Rewrite *rewrite, BatchImage *image)
 {
@@ -149,8 +226,8 @@ add_to_pages(Rewrite *rewrite, BatchImage *image)
 	batch_header_encode(header, image->header);
 	for (uint64 number = PosPage(image->batch.pos); number < PosEndPage(end);
 		 number++)
-		if (page_write_batch(rewrite->page.data, number, image) == BLCKSZ)
-			BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
+		if (page_write_batch(VARDATA(rewrite->page), number, image) == BLCKSZ)
+			keep_page(rewrite);
 }
 
 /*
@@ -190,27 +267,27 @@ split_off_void(Rewrite *rewrite, BatchImage *image)
 						  .stored = palloc0(rest.events)};
 }
 
-/* Take the next stored batch into the run. */
-static void
+/* Take the next stored batch into the run.  False if the state is stale. */
+static bool
 take_batch(Rewrite *rewrite, MemoryContext scratch)
 {
 	BatchImage image = {0};
 	BatchHeader *header = &image.batch.header;
 	MemoryContext old = MemoryContextSwitchTo(scratch);
-	bool changed = read_and_erase(rewrite, &image);
+	int changed = read_and_erase(rewrite, &image);
 
-	rewrite->old_end = BatchEndPos(&image.batch);
 	MemoryContextSwitchTo(old);
-	if (!changed && rewrite->void_seq == 0 && rewrite->pages == NULL)
+	if (changed < 0)
+		return false;
+	rewrite->old_end = BatchEndPos(&image.batch);
+	if (changed == 0 && rewrite->void_seq == 0 && rewrite->pages == NULL)
 	{
 		rewrite->new_end = rewrite->old_end;
-		return;
+		rewrite->last = image.batch;
+		return true;
 	}
 	if (rewrite->pages == NULL)
-	{
-		PrepareTempTablespaces();
-		rewrite->pages = BufFileCreateTemp(false);
-	}
+		begin_pages(rewrite);
 
 	/* A span's summary lacks the batches that are pushed into the span. */
 	if (PosSpan(rewrite->new_end) != PosSpan(image.batch.pos))
@@ -223,20 +300,22 @@ take_batch(Rewrite *rewrite, MemoryContext scratch)
 	MemoryContextSwitchTo(scratch);
 	if (rewrite->void_seq != 0)
 		split_off_void(rewrite, &image);
-	fit_batch(&image, rewrite->old_end, changed);
+	fit_batch(&image, rewrite->old_end, changed > 0);
 	MemoryContextSwitchTo(old);
 	add_to_pages(rewrite, &image);
 	rewrite->last = image.batch;
 	rewrite->new_end = BatchEndPos(&image.batch);
 	move_positions(rewrite);
+	return true;
 }
 
 /* Can the batches after the run stay as they are? */
 static bool
 run_is_whole(const Rewrite *rewrite)
 {
-	return rewrite->old_end == rewrite->stream->shared->state.hot.head.pos ||
+	return rewrite->old_end == rewrite->state->hot.head.pos ||
 		   (rewrite->new_end == rewrite->old_end &&
+			rewrite->old_end > rewrite->start &&
 			(int64) PosSpan(rewrite->last.pos) > rewrite->entered_span);
 }
 
@@ -269,26 +348,18 @@ add_pages(Rewrite *rewrite)
 						   first);
 }
 
-static void
-rewind_pages(Rewrite *rewrite)
-{
-	if (BufFileSeek(rewrite->pages, 0, 0, SEEK_SET) != 0)
-		ereport(ERROR, (errcode_for_file_access(),
-						errmsg("could not seek in temporary file of pages")));
-}
-
 /* Write the run over what the journal has, or over what the ring has. */
 static void
 splice_pages(Rewrite *rewrite, bool in_journal)
 {
 	Stream *stream = rewrite->stream;
-	char *page = rewrite->page.data;
 
-	rewind_pages(rewrite);
+	tuplestore_rescan(rewrite->pages);
 	for (uint64 number = PosPage(rewrite->start);
 		 number < PosEndPage(rewrite->new_end); number++)
 	{
-		compat_buffile_read(rewrite->pages, page, BLCKSZ);
+		const char *page = next_page(rewrite);
+
 		if (in_journal)
 		{
 			FAULT_POINT("erase");
@@ -301,15 +372,30 @@ splice_pages(Rewrite *rewrite, bool in_journal)
 	}
 }
 
-/* The run's pages are written: put the state that goes with them in place. */
+/*
+ * The journal has the run: give it to the ring, with the state that goes with
+ * it.  Whoever reads meanwhile finds the count changed, and waits for that
+ * state.
+ */
 static void
-turn_to_run(Rewrite *rewrite, bool moved)
+turn_to_run(Rewrite *rewrite)
 {
 	StreamShared *shared = rewrite->stream->shared;
+	StreamState *state = shared_begin_change(shared);
+	bool moved = rewrite->last.pos != rewrite->start ||
+				 rewrite->new_end != rewrite->old_end;
 
-	rewrite->next.cold.scrubbed_pos = shared->state.cold.scrubbed_pos;
-	shared_replace_state(shared, &rewrite->next);
-	if (moved && rewrite->new_end == shared->state.hot.head.pos)
+	rewrite->next.cold.scrubbed_pos = state->cold.scrubbed_pos;
+	rewrite->next.cold.rewrites = ++state->cold.rewrites;
+	pg_write_barrier();
+	splice_pages(rewrite, false);
+	*state = rewrite->next;
+	shared_end_change(shared);
+
+	/* The cached ack horizon is a position, and may now be too low. */
+	if (moved)
+		shared_outdate_horizon(shared);
+	if (moved && rewrite->new_end == state->hot.head.pos)
 	{
 		shared->span.known = false;
 		shared->last_batch_pos = rewrite->last.pos;
@@ -318,83 +404,119 @@ turn_to_run(Rewrite *rewrite, bool moved)
 }
 
 /*
- * A crash must not leave half of a run changed, and only one page is changed by
- * a WAL record.  So the stream goes by copies of the pages, in free blocks,
- * until all of the originals have been.
+ * Neither a crash nor a standby's reader may find half of a run changed, and
+ * only one page is changed by a WAL record.  So the stream goes by copies of
+ * the pages, in free blocks, until all of the originals have been.
  */
 static void
 store_run(Rewrite *rewrite)
 {
 	Stream *stream = rewrite->stream;
+	StreamShared *shared = stream->shared;
 	LivePages run = {(int64) PosPage(rewrite->start),
 					 (int64) PosEndPage(rewrite->old_end)};
-	int64 end_page = (int64) PosEndPage(rewrite->new_end);
-	bool moved = rewrite->last.pos != rewrite->start ||
-				 rewrite->new_end != rewrite->old_end;
-	bool durable = stream->settings.durable;
-	int64 copies = 0;
+	uint64 scrubbed_pos = shared->state.cold.scrubbed_pos;
+	int64 copy;
 
-	AssertAppendLocked(stream->shared);
-	/* The file's last write can fail, so it comes before the ring changes. */
-	BufFileWrite(rewrite->pages, rewrite->page.data, BLCKSZ);
-	rewind_pages(rewrite);
+	AssertAppendLocked(shared);
+	/* A write to a temporary file can fail, so it precedes any change. */
+	keep_page(rewrite);
+	tuplestore_rescan(rewrite->pages);
 	add_pages(rewrite);
-	if (durable && (moved || run.end - run.first > 1))
-		copies = file_turn_to_copies(stream, run, end_page);
-	if (durable)
-		splice_pages(rewrite, true);
-	splice_pages(rewrite, false);
-	BufFileClose(rewrite->pages);
-	turn_to_run(rewrite, moved);
-
-	for (int64 page = run.first; durable && page < run.end; page++)
+	if (!stream->settings.durable)
 	{
-		journal_flush_block(stream->rel, (BlockNumber) layout_block(
-											 &rewrite->next.cold.layout, page));
-		if (copies == 0)
-			break;
-		journal_blank_page(&stream->shared->journal, stream->rel,
-						   (BlockNumber) copies, BLANK_PAGE_NUMBER);
-		journal_flush_block(stream->rel, (BlockNumber) copies++);
+		turn_to_run(rewrite);
+		return;
 	}
+	copy =
+		file_turn_to_copies(stream, run, (int64) PosEndPage(rewrite->new_end));
+	splice_pages(rewrite, true);
+	turn_to_run(rewrite);
+	for (int64 page = run.first; page < run.end; page++, copy++)
+	{
+		journal_blank_page(&shared->journal, stream->rel, (BlockNumber) copy,
+						   BLANK_PAGE_NUMBER);
+		rewrite->blocks =
+			lappend_oid(lappend_oid(rewrite->blocks, (Oid) copy),
+						(Oid) layout_block(&shared->state.cold.layout, page));
+	}
+
+	/* No copy is left for a scrub to search for. */
+	shared_begin_change(shared)->cold.scrubbed_pos = scrubbed_pos;
+	shared_end_change(shared);
 }
 
-/* Lay out the run that starts at pos.  False if that batch needs no change. */
+static void
+begin_run(Rewrite *rewrite, uint64 pos)
+{
+	rewrite->start = rewrite->old_end = rewrite->new_end = pos;
+	rewrite->entered_span = -1;
+	rewrite->next = *rewrite->state;
+}
+
+/* Lay out more of a run, but no batch from limit on.  False if it is stale. */
 static bool
-lay_out_run(Rewrite *rewrite, uint64 pos)
+lay_out(Rewrite *rewrite, uint64 limit)
 {
 	MemoryContext scratch = AllocSetContextCreate(
 		CurrentMemoryContext, "stream_ring rewrite", ALLOCSET_DEFAULT_SIZES);
+	bool current = true;
 
-	rewrite->start = rewrite->old_end = rewrite->new_end = pos;
-	rewrite->entered_span = -1;
-	rewrite->next = rewrite->stream->shared->state;
-	do
+	while (current && rewrite->old_end < limit && !run_is_whole(rewrite))
 	{
 		CHECK_FOR_INTERRUPTS();
-		take_batch(rewrite, scratch);
+		current = take_batch(rewrite, scratch);
 		MemoryContextReset(scratch);
-	} while (!run_is_whole(rewrite));
+	}
 	MemoryContextDelete(scratch);
-	return rewrite->pages != NULL;
+	return current;
 }
 
 /*
- * Apply an erasure to the batch at pos, and to any that it pushes along.
- * Returns the position after them.
+ * The append lock has been taken: go on from the shared state instead of the
+ * copy.  False if what has been laid out no longer holds.
  */
-static uint64
-rewrite_erasing(Stream *stream, uint64 pos, const Erasure *erasure)
+static bool
+catch_up(Rewrite *rewrite)
 {
-	Rewrite rewrite = {stream, erasure};
+	const StreamState *state = &rewrite->stream->shared->state;
+	const StateCold *old = &rewrite->state->cold;
+	StreamState next = *state;
 
-	if (lay_out_run(&rewrite, pos))
+	if (state->cold.rewrites != old->rewrites ||
+		state->hot.tail.pos > rewrite->start ||
+		state->cold.clock_steps != old->clock_steps ||
+		memcmp(state->cold.clock, old->clock, sizeof(old->clock)) != 0)
+		return false;
+	memcpy(next.cold.clock, rewrite->next.cold.clock, sizeof(old->clock));
+	rewrite->next = next;
+	rewrite->state = state;
+	move_positions(rewrite);
+	return true;
+}
+
+/*
+ * Apply an erasure to the batch at pos, and to any that it pushes along.  False
+ * if the copy of the state has gone stale, and nothing was done.
+ */
+static bool
+rewrite_erasing(Rewrite *rewrite, uint64 pos)
+{
+	Stream *stream = rewrite->stream;
+	bool current;
+
+	begin_run(rewrite, pos);
+	if ((current = lay_out(rewrite, rewrite->state->hot.settled_pos)))
 	{
+		FAULT_POINT("erase_laid_out");
 		stream_lock(stream);
-		store_run(&rewrite);
+		current = catch_up(rewrite) && lay_out(rewrite, PG_UINT64_MAX);
+		if (current && rewrite->pages != NULL)
+			store_run(rewrite);
 		stream_unlock(stream);
 	}
-	return rewrite.new_end;
+	end_pages(rewrite);
+	return current;
 }
 
 /*
@@ -402,18 +524,21 @@ rewrite_erasing(Stream *stream, uint64 pos, const Erasure *erasure)
  * the append lock, and has settled the batches.
  */
 static void
-rewrite_without_joined(Stream *stream)
+rewrite_without_joined(Stream *stream, TupleDesc page_desc)
 {
 	const StreamState *state = &stream->shared->state;
-	Rewrite rewrite = {stream, &(Erasure){0},
+	Rewrite rewrite = {stream, &(Erasure){0}, state, page_desc,
 					   .void_seq = state->cold.joined_seq};
 	Found found;
 
 	if (StateIsEmpty(state) || rewrite.void_seq <= state->hot.tail.seq)
 		return;
 	store_seek(stream, state, SEEK_SEQ, rewrite.void_seq, &found);
-	lay_out_run(&rewrite, found.mark.pos);
-	store_run(&rewrite);
+	begin_run(&rewrite, found.mark.pos);
+	lay_out(&rewrite, PG_UINT64_MAX);
+	if (rewrite.pages != NULL)
+		store_run(&rewrite);
+	end_pages(&rewrite);
 }
 
 /*
@@ -426,16 +551,18 @@ batch_rewrite_failed_join(Stream *stream)
 {
 	StreamState *state = &stream->shared->state;
 	Fate fate = FATE_RUNNING;
+	TupleDesc page_desc;
 
 	if (state->cold.joined_xid == 0)
 		return;
+	page_desc = prepare_for_pages();
 	stream_lock(stream);
 	if (state->cold.joined_xid != 0)
 		fate = settle_xid_fate(stream, (TransactionId) state->cold.joined_xid);
 	if (fate == FATE_ABORTED)
 	{
 		upkeep_settle(stream, NULL);
-		rewrite_without_joined(stream);
+		rewrite_without_joined(stream, page_desc);
 	}
 	if (fate != FATE_RUNNING)
 	{
@@ -445,56 +572,85 @@ batch_rewrite_failed_join(Stream *stream)
 	stream_unlock(stream);
 }
 
-/* Might the batch have an event with that key? */
-static bool
-may_have_key(Stream *stream, const Batch *batch, const Erasure *erasure)
+/* An erasure on its way through a stream. */
+typedef struct Pass
 {
-	const BatchHeader *header = &batch->header;
-	char summary[MAX_SUMMARY_BYTES];
+	Stream *stream;
+	Erasure erasure;
+	TupleDesc page_desc;
+	MemoryContext scratch;
+	Bitmapset *blocks; /* those written so far */
+	XLogRecPtr flushed;
+} Pass;
 
-	if (header->unlabelled || header->summary_bytes == 0)
-		return !header->unlabelled;
-	store_read_summary(stream, &stream->shared->state,
-					   batch->pos + BatchSummaryOffset(header),
-					   header->summary_bytes, summary);
-	return summary_may_have((const uint8 *) summary,
-							header->summary_bytes - SUMMARY_CRC_BYTES,
-							summary_hash(erasure->key, erasure->key_bytes));
+/*
+ * Erase in the batch that has an event, or in the tail's if that is later.
+ * Returns the number up to which that has dealt with all events.
+ */
+static int64
+erase_at(Pass *pass, int64 seq)
+{
+	StreamState state;
+	Rewrite rewrite;
+	ListCell *cell;
+	bool done = false;
+
+	while (!done)
+	{
+		MemoryContext old;
+		Found found;
+
+		CHECK_FOR_INTERRUPTS();
+		MemoryContextReset(pass->scratch);
+		store_copy_state(pass->stream, &state);
+		if (!store_seek(pass->stream, &state, SEEK_SEQ, seq, &found))
+			continue;
+		pass->erasure.before_seq = state.hot.tail.seq;
+		if (found.mark.pos == state.hot.head.pos)
+			return PG_INT64_MAX;
+		rewrite =
+			(Rewrite){pass->stream, &pass->erasure, &state, pass->page_desc};
+		old = MemoryContextSwitchTo(pass->scratch);
+		done = rewrite_erasing(&rewrite, found.mark.pos);
+		MemoryContextSwitchTo(old);
+	}
+	foreach(cell, rewrite.blocks)
+		pass->blocks = bms_add_member(pass->blocks, (int) lfirst_oid(cell));
+	if (XactLastRecEnd > pass->flushed + MAX_UNFLUSHED_BYTES)
+		XLogFlush(pass->flushed = XactLastRecEnd);
+	return BatchEndSeq(&rewrite.last.header);
 }
 
 /*
- * Erase a key's events, those of failed transactions too, and any trimmed
- * events in the tail's batch.  This does not roll back.
+ * Erase those of the events that are still stored, and any trimmed events in
+ * the tail's batch.  This does not roll back.
  */
 void
 batch_rewrite_erase(Stream *stream, const Erasure *erasure)
 {
-	const StreamState *state = &stream->shared->state;
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "stream_ring erase", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext old = MemoryContextSwitchTo(context);
-	Erasure all = *erasure;
-	uint64 pos = state->hot.tail.pos;
+	Pass pass = {stream, *erasure, prepare_for_pages(),
+				 AllocSetContextCreate(CurrentMemoryContext,
+									   "stream_ring erase",
+									   ALLOCSET_DEFAULT_SIZES),
+				 .flushed = GetXLogInsertRecPtr()};
+	int64 done_before = erase_at(&pass, 0);
+	int64 scrubbed_seq = pass.erasure.before_seq;
 
-	Assert(CheckRelationLockedByMe(stream->rel, AccessExclusiveLock, false));
-	all.before_seq = state->hot.tail.seq;
-	while (pos < state->hot.head.pos &&
-		   (all.key != NULL || pos == state->hot.tail.pos))
-	{
-		Batch batch;
-
-		CHECK_FOR_INTERRUPTS();
-		store_read_header(stream, state, pos, &batch);
-		if (batch.header.first_seq < all.before_seq ||
-			(all.key != NULL && may_have_key(stream, &batch, &all)))
-			pos = rewrite_erasing(stream, pos, &all);
-		else
-			pos = BatchEndPos(&batch);
-		MemoryContextReset(context);
-	}
+	for (int64 i = 0; i < erasure->count; i++)
+		if (erasure->seqs[i] >= done_before)
+			done_before = erase_at(&pass, erasure->seqs[i]);
 	stream_lock(stream);
-	stream->shared->trim_scrubbed_seq = all.before_seq;
+	stream->shared->trim_scrubbed_seq = scrubbed_seq;
 	stream_unlock(stream);
-	MemoryContextSwitchTo(old);
-	MemoryContextDelete(context);
+
+	/* The WAL goes first, or a block would be locked while that is flushed. */
+	if (pass.blocks != NULL)
+		XLogFlush(XactLastRecEnd);
+	for (int block = -1; (block = bms_next_member(pass.blocks, block)) >= 0;)
+	{
+		CHECK_FOR_INTERRUPTS();
+		journal_flush_block(stream->rel, (BlockNumber) block);
+	}
+	bms_free(pass.blocks);
+	MemoryContextDelete(pass.scratch);
 }

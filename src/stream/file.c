@@ -81,6 +81,7 @@ file_place_batch(Stream *stream, const Batch *batch)
 /*
  * Some pages have been copied to other blocks: have the stream use those.  The
  * old blocks still hold events, so the next scrub must search the whole file.
+ * They may also be written over, so nobody may go on reading them.
  */
 static void
 switch_layout(Stream *stream, const Layout *layout)
@@ -89,6 +90,7 @@ switch_layout(Stream *stream, const Layout *layout)
 
 	state->cold.layout = *layout;
 	state->cold.scrubbed_pos = 0;
+	state->cold.rewrites++;
 	shared_end_change(stream->shared);
 	stream_save(stream);
 }

@@ -158,6 +158,7 @@ replace_in_file(Stream *stream, const BatchImage *image, const StateHot *next,
 									StateLivePages(state).end},
 						(int64) PosEndPage(next->head.pos));
 	cold->scrubbed_pos = state->cold.scrubbed_pos;
+	cold->rewrites = state->cold.rewrites + 1;
 	journal_append(&shared->journal, stream->rel, next, cold, image);
 }
 

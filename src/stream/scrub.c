@@ -8,7 +8,7 @@
  * it would had a publisher overwritten them.
  *
  * A trim can end inside a batch that is still being read.  That batch is
- * written anew, by batch_rewrite.c, for which readers are excluded.
+ * written anew, by batch_rewrite.c.
  */
 #include "postgres.h"
 

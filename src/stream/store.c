@@ -4,8 +4,9 @@
  *
  * Callers need no lock but the relation's.  They pass the window that they
  * are working from, and get false if publishers have since evicted what they
- * asked for; they then take a new window and try again.  With the append
- * lock held, that cannot happen.
+ * asked for, or any batch has been written anew.  They then take a new window
+ * and seek again by number, since batches may have moved.  With the append lock
+ * held, that cannot happen.
  */
 #include "postgres.h"
 
@@ -60,12 +61,30 @@ missing(Stream *stream, const StreamState *stale, uint64 pos)
 
 	store_copy_state(stream, &state);
 	if (state.hot.tail.pos <= pos &&
+		state.cold.rewrites == stale->cold.rewrites &&
 		layout_block(&state.cold.layout, page) ==
 			layout_block(&stale->cold.layout, page))
 		store_report_corruption(
 			stream, pos,
 			"the page's header is damaged or belongs to another page");
 	return false;
+}
+
+/*
+ * Do the bytes that were just copied go with the state?  The count rises before
+ * any byte changes that a state with the earlier count leads to.
+ */
+static inline bool
+is_current(Stream *stream, const StreamState *state)
+{
+	const volatile int64 *rewrites = &stream->shared->state.cold.rewrites;
+
+	if (stream->standby)
+		return state->cold.rewrites == journal_rewrites(stream->rel);
+
+	/* Pairs with the barrier in batch_rewrite.c. */
+	pg_read_barrier();
+	return state->cold.rewrites == *rewrites;
 }
 
 /* from_journal, if given, is set when the bytes may have been on disk. */
@@ -92,7 +111,7 @@ store_read(Stream *stream, const StreamState *state, uint64 pos, size_t bytes,
 		pos += part;
 		out += part;
 	}
-	return true;
+	return is_current(stream, state);
 }
 
 /* For pages after the tail's. */
@@ -108,6 +127,8 @@ store_read_page_header(Stream *stream, const StreamState *state, uint64 number,
 		 !journal_read(stream->rel, &state->cold.layout, number, 0,
 					   sizeof(bytes), bytes)))
 		return missing(stream, state, PageStartPos(number));
+	if (!is_current(stream, state))
+		return false;
 	page_header_decode(bytes, header);
 	header->batch_time =
 		clock_batch_time(state, header->batch_pos, header->batch_time);

@@ -514,36 +514,39 @@ timer_unschedule(Stream *stream, const char *id)
 	return timer != NULL;
 }
 
-/* Does the timer have that key? */
+/* Does the timer's event match? */
 static bool
-has_key(TimerScan *scan, const char *key, uint32 key_bytes)
+is_wanted(TimerScan *scan, Filter *filter)
 {
 	MemoryContext old = MemoryContextSwitchTo(scan->rows.row_context);
-	uint32 bytes;
-	const char *own = row_value_bytes(scan->timer.key, &bytes);
+	Event event = {.payload = ""};
+	bool wanted;
 
+	event.key = row_value_bytes(scan->timer.key, &event.key_bytes);
+	event.headers = row_value_bytes(scan->timer.headers, &event.headers_bytes);
+	wanted = filter_judge(filter, &event) != VIEW_NOTHING;
 	MemoryContextSwitchTo(old);
-	return own != NULL && bytes == key_bytes && memcmp(own, key, bytes) == 0;
+	return wanted;
 }
 
 /*
- * Cancel the timers of a key, or with NULL all.  Returns how many.  The caller
- * has the stream to itself.
+ * Cancel the timers that match, and return how many.  With NULL that is all,
+ * and the caller has the stream to itself.
  */
 int64
-timers_remove(Stream *stream, const char *key, uint32 key_bytes)
+timers_remove(Stream *stream, Filter *filter)
 {
 	int64 events = 0;
 	TimerScan scan;
 
 	timer_scan_begin(&scan, stream->relid, FIRST_PLACE, NULL);
 	while (timer_scan_next(&scan))
-		if (key == NULL || has_key(&scan, key, key_bytes))
+		if (filter == NULL || is_wanted(&scan, filter))
 			events += timer_remove(stream, &scan.tables, &scan.timer, true);
 	timer_scan_end(&scan);
 
 	/* A test's cleaner may have truncated the table before. */
-	if (key == NULL)
+	if (filter == NULL)
 		count(stream);
 	return events;
 }

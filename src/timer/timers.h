@@ -6,6 +6,7 @@
 #define SR_TIMER_TIMERS_H
 
 #include "catalog/table.h"
+#include "read/filter.h"
 #include "timer/alarm.h"
 
 #define MAX_TIMER_ID_BYTES 1024
@@ -57,7 +58,7 @@ extern bool timer_unschedule(Stream *stream, const char *id);
 extern int64 timers_bytes(Stream *stream, Accuracy accuracy);
 extern bool timers_in_doubt(const Stream *stream);
 extern void timers_pre_prepare(void);
-extern int64 timers_remove(Stream *stream, const char *key, uint32 key_bytes);
+extern int64 timers_remove(Stream *stream, Filter *filter);
 extern bool timers_exist(Oid stream);
 extern void timers_forget(Oid stream);
 extern void timers_review(Stream *stream, bool only_if_unknown);

@@ -325,7 +325,7 @@ sr_restart_following(PG_FUNCTION_ARGS)
 
 	open_by_oid(fcinfo, &stream, STREAM_EXCLUSIVE);
 	restore_distrust_copy(&stream);
-	timers_remove(&stream, NULL, 0);
+	timers_remove(&stream, NULL);
 	stream_close(&stream);
 	PG_RETURN_VOID();
 }

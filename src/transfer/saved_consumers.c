@@ -557,7 +557,8 @@ accept_copy(const Consumer *consumer, HeldRow *saved)
 	hold_event(saved, &stored);
 	if (!hold_is_event(saved) ||
 		(type == BYTEAOID ? saved->text : saved->binary) != (Datum) 0 ||
-		(event->erased && event->headers != NULL) ||
+		(event->erased && event->op == OP_PUBLISHED &&
+		 event->headers != NULL) ||
 		hold_event_bytes(event) > MAX_STREAM_BYTES)
 		report_malformed(consumer, "held event");
 	if (!event->erased)
@@ -568,7 +569,11 @@ accept_copy(const Consumer *consumer, HeldRow *saved)
 	if (event->headers != NULL)
 		headers_from_dump(consumer->stream->name, saved->headers, event);
 	pending_check_limits(consumer->stream, event);
-	saved->order = event_order(event, saved->seq);
+
+	/* An event that has lost its key stays in the line that leases name. */
+	if (!event->erased || event->key != NULL ||
+		!order_is_possible(saved->order, saved->seq))
+		saved->order = event_order(event, saved->seq);
 	hold_copy(consumer, saved, event);
 }
 

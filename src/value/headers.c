@@ -202,6 +202,30 @@ headers_wanted(const char *stream, FunctionCallInfo fcinfo, int arg)
 											   VARSIZE_ANY_EXHDR(json))));
 }
 
+/* A filter's argument keys.  Returns how many, or -1 if it is null. */
+int
+headers_keys_wanted(const char *stream, FunctionCallInfo fcinfo, int arg,
+					FilterKey **keys)
+{
+	Label *labels;
+	int count;
+	int key_count = 0;
+
+	*keys = NULL;
+	if (PG_ARGISNULL(arg))
+		return -1;
+	count = label_batch(stream, (Value){PG_GETARG_DATUM(arg), TEXTOID}, "keys",
+						&labels);
+
+	/* As in SQL, a null equals no key. */
+	*keys = palloc((count + 1) * sizeof(FilterKey));
+	for (int i = 0; i < count; i++)
+		if (labels[i].text != NULL)
+			(*keys)[key_count++] =
+				(FilterKey){.bytes = labels[i].bytes, .text = labels[i].text};
+	return key_count;
+}
+
 /*
  * From the arguments keys and headers.  NULL if they let every event through.
  */
@@ -209,24 +233,9 @@ Filter *
 headers_filter_from_arguments(const char *stream, FunctionCallInfo fcinfo,
 							  int keys_arg)
 {
-	FilterKey *keys = NULL;
-	int key_count = -1;
+	FilterKey *keys;
+	int key_count = headers_keys_wanted(stream, fcinfo, keys_arg, &keys);
 
-	if (!PG_ARGISNULL(keys_arg))
-	{
-		Label *labels;
-		int count =
-			label_batch(stream, (Value){PG_GETARG_DATUM(keys_arg), TEXTOID},
-						"keys", &labels);
-
-		/* As in SQL, a null equals no key. */
-		keys = palloc((count + 1) * sizeof(FilterKey));
-		key_count = 0;
-		for (int i = 0; i < count; i++)
-			if (labels[i].text != NULL)
-				keys[key_count++] = (FilterKey){.bytes = labels[i].bytes,
-												.text = labels[i].text};
-	}
 	return filter_create(keys, key_count,
 						 headers_wanted(stream, fcinfo, keys_arg + 1));
 }

@@ -15,6 +15,8 @@ extern void headers_from_argument(const char *stream, FunctionCallInfo fcinfo,
 								  bool batch);
 extern Jsonb *headers_wanted(const char *stream, FunctionCallInfo fcinfo,
 							 int arg);
+extern int headers_keys_wanted(const char *stream, FunctionCallInfo fcinfo,
+							   int arg, FilterKey **keys);
 extern Filter *headers_filter_from_arguments(const char *stream,
 											 FunctionCallInfo fcinfo,
 											 int keys_arg);

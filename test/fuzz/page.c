@@ -21,22 +21,25 @@ require(bool condition)
 		abort();
 }
 
-/* Erased in place, an event keeps its length, key and head, and no more. */
+/* Erased in place, an event keeps its length, head and perhaps key. */
 static void
 check_erasing(const Event *event, char *encoded, int bytes)
 {
-	Erasure erasure = {.key = event->key, .key_bytes = event->key_bytes};
+	Erasure erasure = {&(int64){1}, 1, .keep_key = bytes % 2 == 0};
+	bool has_key = erasure.keep_key && event->key != NULL;
 	BatchHeader header = {.events = 1, .first_seq = 1, .raw_bytes = bytes};
 	Event erased;
 
-	if (!erase_applies(&erasure, event))
+	if (!erase_would_change(event, erasure.keep_key))
 		return;
 	require(erase_events(&erasure, &header, encoded) == 1);
 	require(event_decode(encoded, encoded + bytes, &erased) == encoded + bytes);
-	require(erased.erased && erased.headers == NULL &&
-			event_origin(&erased) == event_origin(event) &&
-			memcmp(erased.key, event->key, event->key_bytes) == 0 &&
-			memcmp(erased.payload, event->payload, erased.head_bytes) == 0);
+	require(
+		erased.erased && erased.headers == NULL &&
+		event_origin(&erased) == event_origin(event) &&
+		(erased.key != NULL) == has_key &&
+		(!has_key || memcmp(erased.key, event->key, event->key_bytes) == 0) &&
+		memcmp(erased.payload, event->payload, erased.head_bytes) == 0);
 	for (const char *p = erased.payload + erased.head_bytes;
 		 p < encoded + bytes; p++)
 		require(*p == 0);

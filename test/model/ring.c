@@ -326,7 +326,7 @@ count_states(int64 first, int64 last, State one, State other)
 	return count;
 }
 
-/* Erase each key of a batch's events in turn, and see what is left of them. */
+/* Erase each of a batch's events in turn, and see what is left of them. */
 static void
 check_erasing(const BatchHeader *header, char *events)
 {
@@ -336,16 +336,20 @@ check_erasing(const BatchHeader *header, char *events)
 	for (int64 seq = header->first_seq; seq < BatchEndSeq(header); seq++)
 	{
 		Event wanted = event_for(seq);
-		Erasure erasure = {.key = wanted.key, .key_bytes = wanted.key_bytes};
+		Erasure erasure = {&(int64){seq}, 1, .keep_key = seq % 5 < 3};
+		Event kept = erase_event(&wanted, erasure.keep_key);
 		Event found;
 
-		if (erase_applies(&erasure, &wanted))
-			erase_events(&erasure, header, events);
+		erase_events(&erasure, header, events);
 		p = event_decode(p, end, &found);
 		check(
 			CHECK_ERASED,
 			p != NULL && found.op == wanted.op &&
-				found.erased == erase_applies(&erasure, &wanted) &&
+				found.erased == erase_would_change(&wanted, erasure.keep_key) &&
+				(found.key == NULL) == (kept.key == NULL) &&
+				found.key_bytes == kept.key_bytes &&
+				(kept.key == NULL ||
+				 memcmp(found.key, kept.key, kept.key_bytes) == 0) &&
 				found.payload_bytes ==
 					(found.erased ? wanted.head_bytes : wanted.payload_bytes) &&
 				memcmp(found.payload, wanted.payload, found.payload_bytes) ==

@@ -146,12 +146,12 @@ for my $codec (@durable)
 create('cursor', "compression => 'zstd'");
 $db->query("CALL post('cursor', 'pieces', 2000)");
 $db->query("SELECT publish('cursor', noise(2000)) FROM generate_series(1, 100)");
-my $holder = session($node);
-$holder->query('BEGIN; LOCK streams.cursor IN ACCESS SHARE MODE');
+$db->query("CALL post('cursor', 'later', 2000, 20)");
 $db->query("SELECT trim_stream('cursor', 1)");
-$db->query('BEGIN; DECLARE c CURSOR FOR TABLE streams.cursor; MOVE 1 IN c');
-$holder->query('COMMIT');
-is($db->sqlstate("SELECT scrub_stream('cursor')"), '55006', "batches do not move under the session's own cursor");
+my $rest = $db->query('SELECT seq, md5(payload) FROM streams.cursor OFFSET 1');
+$db->query('BEGIN; DECLARE c CURSOR FOR SELECT seq, md5(payload) FROM streams.cursor; MOVE 1 IN c');
+$db->query("SELECT scrub_stream('cursor')");
+is($db->query('FETCH ALL c'), $rest, "batches can move under the session's own cursor");
 $db->query('ROLLBACK');
 
 note 'a worker that has kept the batch';
@@ -194,8 +194,8 @@ is(differences('full'), 0, 'with room in the pool it is erased, and loses nothin
 
 note 'a scrub that fails in the background';
 create('stuck', "compression => 'none'");
-$db->query("CALL post('stuck', 'pieces', 6000)");
-$db->query('ALTER SYSTEM SET temp_file_limit = 0');
+$db->query("CALL post('stuck', 'pieces', 19500)");
+$db->query("ALTER SYSTEM SET $_") for 'temp_file_limit = 0', 'work_mem = 64';
 $node->restart;
 $node->safe_psql('postgres', "SELECT trim_stream('stuck', 1)");
 my $alert = "SELECT count(*) FROM alerts WHERE (stream, alert) = ('stuck', 'scrub_failing')";

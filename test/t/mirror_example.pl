@@ -101,9 +101,17 @@ is_in_step('a transaction of 20 MB arrives');
 
 $mirror->kill_kill;
 $source->query(q{DELETE FROM accounts WHERE id < 0; UPDATE transfers SET id = -1});
-$source->query(q{SELECT stream_ring.erase('changes', '-1')});
+$source->query(q{SELECT stream_ring.erase('changes', '-1', tables => '{accounts,transfers}')});
 start_mirror();
 is_in_step('an erased event is taken for a gap');
+
+$mirror->kill_kill;
+my $before = $source->query(q{SELECT stream_ring.last_seq('changes')});
+$source->query(q{UPDATE transfers SET id = id WHERE id = -1; DELETE FROM transfers WHERE id = -1});
+is($source->query(q{SELECT stream_ring.erase('changes', '-1', tables => '{transfers}') > 0}), 't', 'a deleted row is erased');
+start_mirror();
+is_in_step('an erased DELETE is applied');
+is($source->query("SELECT count(payload) FROM streams.changes WHERE seq > $before"), 0, 'with no backfill');
 $mirror->kill_kill;
 is($errors // '', '', 'the mirror met no error');
 
