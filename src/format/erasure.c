@@ -22,12 +22,32 @@ erase_compare(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
+/* How many of the erasure's numbers are below that one. */
+static int64
+rank_of(const Erasure *erasure, int64 seq)
+{
+	int64 low = 0;
+	int64 high = erasure->count;
+
+	while (low < high)
+	{
+		int64 middle = low + (high - low) / 2;
+
+		if (erasure->seqs[middle] < seq)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
 /* Is the event one of those to be erased? */
 bool
 erase_names(const Erasure *erasure, int64 seq)
 {
-	return erasure->count > 0 && bsearch(&seq, erasure->seqs, erasure->count,
-										 sizeof(int64), erase_compare) != NULL;
+	int64 rank = rank_of(erasure, seq);
+
+	return rank < erasure->count && erasure->seqs[rank] == seq;
 }
 
 /* Has the event anything left to remove? */
@@ -149,20 +169,23 @@ int
 erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 {
 	const char *end = raw + header->raw_bytes;
+	int64 rank = rank_of(erasure, header->first_seq);
 	int changed = 0;
 
 	for (int64 seq = header->first_seq; seq < BatchEndSeq(header); seq++)
 	{
 		Event event;
 		const char *next = event_decode(raw, end, &event);
+		bool named = rank < erasure->count && erasure->seqs[rank] == seq;
 
 		if (next == NULL)
 			return -1;
+		rank += named;
 		if (seq < erasure->before_seq)
 			changed += blank(unconstify(char *, event.payload) -
 								 event.headers_bytes - event.key_bytes,
 							 next);
-		else if (erase_names(erasure, seq) &&
+		else if (named &&
 				 erase_would_change(&event, erasure->keep_key))
 		{
 			overwrite(erase_event(&event, erasure->keep_key), raw, next - raw);
