@@ -185,8 +185,7 @@ erase_events(const Erasure *erasure, const BatchHeader *header, char *raw)
 			changed += blank(unconstify(char *, event.payload) -
 								 event.headers_bytes - event.key_bytes,
 							 next);
-		else if (named &&
-				 erase_would_change(&event, erasure->keep_key))
+		else if (named && erase_would_change(&event, erasure->keep_key))
 		{
 			overwrite(erase_event(&event, erasure->keep_key), raw, next - raw);
 			changed++;

@@ -34,7 +34,7 @@
 #include "utils/tuplestore.h"
 
 /* A publisher's commit flushes any WAL before it, so little is left to it. */
-#define MAX_UNFLUSHED_BYTES (2 * 1024 * 1024)
+#define FLUSH_STEP_BYTES (1024 * 1024)
 
 /* A run of batches that are being written anew. */
 typedef struct Rewrite
@@ -506,7 +506,8 @@ rewrite_erasing(Rewrite *rewrite, uint64 pos)
 	bool current;
 
 	begin_run(rewrite, pos);
-	if ((current = lay_out(rewrite, rewrite->state->hot.settled_pos)))
+	current = lay_out(rewrite, rewrite->state->hot.settled_pos);
+	if (current && (rewrite->pages != NULL || !run_is_whole(rewrite)))
 	{
 		FAULT_POINT("erase_laid_out");
 		stream_lock(stream);
@@ -579,9 +580,21 @@ typedef struct Pass
 	Erasure erasure;
 	TupleDesc page_desc;
 	MemoryContext scratch;
-	Bitmapset *blocks; /* those written so far */
-	XLogRecPtr flushed;
+	Bitmapset *blocks;	 /* those written so far */
+	XLogRecPtr flushing; /* the WAL writer has been asked to go this far */
 } Pass;
+
+/* Have the WAL writer flush as the pass goes on, and stay little ahead of it.
+ */
+static void
+keep_pace(Pass *pass)
+{
+	if (XactLastRecEnd < pass->flushing + FLUSH_STEP_BYTES)
+		return;
+	XLogFlush(pass->flushing);
+	pass->flushing = XactLastRecEnd;
+	XLogSetAsyncXactLSN(pass->flushing);
+}
 
 /*
  * Erase in the batch that has an event, or in the tail's if that is later.
@@ -616,8 +629,7 @@ erase_at(Pass *pass, int64 seq)
 	}
 	foreach(cell, rewrite.blocks)
 		pass->blocks = bms_add_member(pass->blocks, (int) lfirst_oid(cell));
-	if (XactLastRecEnd > pass->flushed + MAX_UNFLUSHED_BYTES)
-		XLogFlush(pass->flushed = XactLastRecEnd);
+	keep_pace(pass);
 	return BatchEndSeq(&rewrite.last.header);
 }
 
@@ -632,7 +644,7 @@ batch_rewrite_erase(Stream *stream, const Erasure *erasure)
 				 AllocSetContextCreate(CurrentMemoryContext,
 									   "stream_ring erase",
 									   ALLOCSET_DEFAULT_SIZES),
-				 .flushed = GetXLogInsertRecPtr()};
+				 .flushing = GetFlushRecPtr(NULL)};
 	int64 done_before = erase_at(&pass, 0);
 	int64 scrubbed_seq = pass.erasure.before_seq;
 

@@ -105,6 +105,13 @@ for my $key (qw(k3 k7))
 		is(differences($node, $stream), 0, "$stream: they keep their numbers and keys, and no other changes");
 	}
 }
+my $keyless = sql("WITH e AS (UPDATE model SET key = NULL, payload = NULL, headers = NULL WHERE key IN ('k7', 'k8') RETURNING 1) SELECT count(*) FROM e");
+for my $stream (@streams)
+{
+	is(sql("SELECT erase('$stream', keys => '{k7,k8}', keep_key => false)"), $keyless, "$stream: keys go too, also of erased events");
+	is(differences($node, $stream), 0, "$stream: and no other changes");
+}
+is(file_has('plain', 'k8"said') . file_has('plain', 'k9"said'), '01', 'the file has lost the key');
 is(sql("SELECT erase('lz4', 'k3')"), 0, 'a second erase finds nothing');
 is(file_has('plain', 'said-by-k3') . file_has('plain', 'said-by-k7'), '00', 'the file has lost them at once');
 sql('CHECKPOINT');
@@ -155,6 +162,11 @@ for my $codec (has_codecs() ? qw(lz4 zstd) : ())
 		"\n1000\nt\n0", "$codec: a batch of equal events can be erased in");
 }
 
+sql("SELECT create_stream('leased'), create_consumer('leased', 'w', partitions => 2), publish('leased', '1', 'ann');
+     SELECT nack('leased', 'w', lease, 0) FROM claim('leased', 'w')");
+my $lease = sql("SELECT lease FROM claim('leased', 'w')");
+sql("SELECT erase('leased', 'ann', keep_key => false)");
+
 my $dump = $node->basedir . '/dump.sql';
 $node->command_ok([ 'pg_dump', '-f', $dump, 'postgres' ], 'a dump is taken');
 sql('CREATE DATABASE restored');
@@ -162,5 +174,7 @@ $node->command_ok([ 'psql', '-Xq', '-v', 'ON_ERROR_STOP=1', '-f', $dump, '-o', '
 is( $node->safe_psql('restored', 'SELECT count(*) FILTER (WHERE payload IS NULL), count(*) FROM streams.zstd'),
 	sql('SELECT count(*) FILTER (WHERE payload IS NULL), count(*) FROM model'),
 	'erased events are still erased');
+is( $node->safe_psql('restored', "SELECT FROM ack_lease('leased', 'w', $lease); SELECT count(*) FROM _held"),
+	0, 'a held event that has lost its key is still under its lease');
 
 done_testing();

@@ -73,7 +73,7 @@ sub stall
 {
 	my ($session, $point, $sql) = @_;
 	$gate->query('SELECT pg_advisory_lock(0)');
-	$session->start(at_fault($point, 'hold', $point eq 'erase_laid_out' ? 2 : 1) . "; $sql");
+	$session->start(at_fault($point, 'hold', 1) . "; $sql");
 	$session->await_blocked('Lock');
 	return;
 }
@@ -156,7 +156,7 @@ $other->query("SELECT nack('work', 'w', $lease); COMMIT");
 is($db->query($readable), 0, 'its letter has nothing of the event');
 
 $other->query("BEGIN; SELECT nack('work', 'w', ($claim))");
-$eraser->start("SELECT erase('work', 'b')");
+$eraser->start("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT erase('work', 'b'); COMMIT");
 $eraser->await_blocked('Lock');
 $other->query('COMMIT');
 is($eraser->result . '|' . $db->query($readable), '2|0', 'a letter that is being sent is waited for, and erased');
@@ -168,6 +168,13 @@ $other->await_blocked('Lock');
 $eraser->query('COMMIT');
 $other->result;
 is($db->query("$readable UNION ALL SELECT count(*) FROM streams.dead"), "0\n3", 'a failure waits for an open erasure');
+
+$db->query("SELECT alter_consumer('work', 'w', max_attempts => 5), publish('work', '4', 'd')");
+$other->query("BEGIN; SELECT nack('work', 'w', ($claim), 3600)");
+$eraser->start("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT erase('work', 'd'); COMMIT");
+$eraser->await_blocked('Lock');
+$other->query('COMMIT');
+is($eraser->result . '|' . $db->query('SELECT count(*), count(text_payload) FROM _held'), '2|1|0', 'a copy that is being held is waited for too');
 
 note 'crashes';
 my $erased = 'SELECT count(*) - count(payload) FROM streams.open WHERE key = ';
