@@ -31,9 +31,11 @@ SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 SET timezone = 
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
           SELECT 'held' AS kind, consumer, seq, verdict, attempts, retry_at, stored_at, missed, error, redriven, trimmed,
-                 CASE WHEN NOT copied THEN line END AS line, CASE WHEN NOT copied THEN tables END AS tables,
+                 CASE WHEN has_order THEN line END AS line, CASE WHEN has_order THEN tables END AS tables,
                  copied, published_at, txn, last_in_txn, key, headers, text_payload, bytea_payload
-          FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held)) i
+          FROM stream_ring_internal.saved_rows(relid, NULL::stream_ring._held),
+               -- A copy tells its own order, unless it may have lost its key to an erasure.
+               LATERAL (SELECT NOT copied OR num_nonnulls(key, text_payload, bytea_payload) = 0) o (has_order)) i
         UNION ALL
         SELECT i.consumer, to_jsonb(i) FROM (
           SELECT 'letter' AS kind, consumer, number, seq, sent_at, key_hash, digest, returned

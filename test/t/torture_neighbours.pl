@@ -155,7 +155,7 @@ my @changes = (
 	function('host', 'h.handle(event[])', 'void', ''),
 	'ALTER SCHEMA h RENAME TO NAME; ALTER SCHEMA NAME RENAME TO h',
 	'ALTER DEFAULT PRIVILEGES REVOKE ALL ON TABLES FROM guest; REVOKE ALL ON streams.hosts, streams.hosts_dead FROM guest',
-	"SELECT alter_stream('hosts', max_events => 5), reset_stream('hosts_dead'), erase('hosts', '1')");
+	"SELECT alter_stream('hosts', max_events => 5), reset_stream('hosts_dead'), erase('hosts', '1', tables => '{h.item}')");
 my @drops = (
 	'ALTER TABLE IF EXISTS h.item DROP note CASCADE', 'DROP OWNED BY host CASCADE',
 	map { 'DROP ' . s/ / IF EXISTS /r . ' CASCADE' } 'TABLE h.item', 'TYPE h.mood', 'TYPE h.pair', 'TYPE h.form', 'DOMAIN h.amount',
