@@ -15,7 +15,10 @@
  */
 #include "postgres.h"
 
+#include <unistd.h>
+
 #include "access/xlog.h"
+#include "access/xlog_internal.h"
 #include "catalog/pg_type.h"
 #include "commands/tablespace.h"
 #include "executor/tuptable.h"
@@ -584,16 +587,23 @@ typedef struct Pass
 	XLogRecPtr flushing; /* the WAL writer has been asked to go this far */
 } Pass;
 
-/* Have the WAL writer flush as the pass goes on, and stay little ahead of it.
+/*
+ * Have the WAL writer flush as the pass goes on, and stay little ahead of it.
+ * Every commit waits for whoever finds the next file of WAL missing and makes
+ * it, so that is done beforehand, as a checkpoint does.
  */
 static void
 keep_pace(Pass *pass)
 {
+	XLogSegNo segment;
+
 	if (XactLastRecEnd < pass->flushing + FLUSH_STEP_BYTES)
 		return;
 	XLogFlush(pass->flushing);
 	pass->flushing = XactLastRecEnd;
 	XLogSetAsyncXactLSN(pass->flushing);
+	XLByteToSeg(pass->flushing, segment, wal_segment_size);
+	close(XLogFileInit(segment + 1, GetWALInsertionTimeLine()));
 }
 
 /*
