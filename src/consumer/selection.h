@@ -14,6 +14,7 @@ extern Filter *selection_filter(const Consumer *consumer);
 extern int64 selection_count(StateCopy *copy, const Consumer *consumer,
 							 Filter *filter, int64 first, int64 last,
 							 int64 *budget, TimestampTz *first_time);
+extern char *selection_table(const char *name);
 
 /* For a definition that is being created or restored. */
 extern char *selection_compose(Jsonb *headers, List *tables, List *ops);
