@@ -2,10 +2,9 @@
  * backfill_worker.c
  *	  The process that runs backfills for auto_backfill.
  *
- * The server has one at a time.  It becomes the role that asked, gives one
- *table a turn of about a second, and ends.  So tables take turns, and the place
- *that it leaves goes first to any handler, timer or sampler that has waited for
- *one.
+ * The server has one at a time.  It becomes the role that asked, gives a table
+ * a turn of about a second, and ends.  So tables take turns, and the place that
+ * it leaves goes first to any handler, timer or sampler that has waited.
  */
 #include "postgres.h"
 
