@@ -698,10 +698,10 @@ announce_alter(const News *news, const CapturedShape *after)
 	if (old != NULL)
 		before = (CapturedShape){table_shape_read(relid, snapshot),
 								 capture_options_read(&old->trigger)};
-	UnregisterSnapshot(snapshot);
 	members = captured_shape_describe(
 		&before, after, columns_in(news->migration->command->altered, relid),
 		cause != NULL || news->attached_rows);
+	UnregisterSnapshot(snapshot);
 	if (cause == NULL && news->attached_rows)
 	{
 		rows = need_attached_rows(news);
