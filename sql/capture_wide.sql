@@ -51,6 +51,17 @@ SELECT fetches('UPDATE docs SET views = views + 1');
 SELECT capture_table('docs', 'changes');
 SELECT fetches('UPDATE docs SET views = views + 1');
 
+-- Calls that may leave a secret in the stream say so.
+RESET client_min_messages;
+SELECT erase('changes', 'no such key');
+BEGIN;
+DELETE FROM docs WHERE id = 4;
+SELECT erase('changes', 4, tables => '{docs}') > 0;
+SELECT capture_table('docs', 'changes', exclude => '{body}');
+SELECT capture_table('docs', 'changes', auto_backfill => true);
+ROLLBACK;
+SET client_min_messages = warning;
+
 DROP SCHEMA shop CASCADE;
 DROP VIEW news;
 SELECT drop_stream('changes');

@@ -140,7 +140,8 @@ BEGIN
               WHEN d.owed THEN 'queued'
               WHEN b.finished_at IS NOT NULL THEN 'done'
               WHEN NOT b.by_server OR b.whole_underway THEN 'interrupted' END,
-         b.rows, b.progress, CASE WHEN a.active THEN b.waiting_for END, l.pid, b.finished_at,
+         CASE WHEN a.active OR NOT d.owed THEN b.rows END, CASE WHEN a.active OR NOT d.owed THEN b.progress END,
+         CASE WHEN a.active THEN b.waiting_for END, l.pid, b.finished_at,
          o.old_columns, o.backfill_role IS NOT NULL, o.backfill_role, b.consumer, CASE WHEN d.owed THEN s.failure END,
          d.owed AND (s.failure IS NOT NULL OR greatest(b.moved_at, least(CASE WHEN s.needs_backfill THEN s.since END, s.needed_since))
                                               < clock_timestamp() - stream_ring_internal.alert_patience()) IS TRUE,
@@ -212,7 +213,9 @@ BEGIN ATOMIC
     ('backfill_needed', c.backfill_stuck,
      format('The server''s backfill of table %s is stuck: %s.', c.table_name,
             coalesce(c.backfill_error, 'it is waiting for ' || c.backfill_waiting_for, 'it has had no turn')),
-     'Mend the cause, and it goes on by itself.  If it has had no turn, see the server log, or raise max_worker_processes.')
+     CASE WHEN c.backfill_role NOT IN (SELECT rolname FROM pg_roles) THEN 'Repeat your call of stream_ring.capture_table, with all its options.'
+          WHEN coalesce(c.backfill_error, c.backfill_waiting_for) IS NOT NULL THEN 'Mend that, and it goes on by itself.'
+          ELSE 'Look in the server log for the error.  If it has none, raise max_worker_processes.' END)
   ) AS a (alert, fires, detail, hint)
   WHERE a.fires
   GROUP BY a.alert;

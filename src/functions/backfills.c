@@ -114,15 +114,17 @@ sr_backfill(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* Does the consumer's filter, which may be NULL, take a table's events? */
+/* Does the consumer's filter, which may be NULL, take a table's rows? */
 static bool
 wants_table(const Filter *filter, Oid relid)
 {
 	char *name = table_name_members(
 		get_namespace_name(get_rel_namespace(relid)), get_rel_name(relid));
 
-	return filter == NULL || filter->tables == NIL ||
-		   filter_lists_table(filter, name, strlen(name));
+	return filter == NULL ||
+		   ((filter->ops == 0 || (filter->ops & OpBit(OP_READ)) != 0) &&
+			(filter->tables == NIL ||
+			 filter_lists_table(filter, name, strlen(name))));
 }
 
 Datum
@@ -159,8 +161,10 @@ sr_request_backfill(PG_FUNCTION_ARGS)
 				 : errmsg(
 					   "the server backfills no table for consumer \"%s\" of stream \"%s\"",
 					   name, stream.name),
+			 errdetail(
+				 "That takes a table that is captured with auto_backfill, not a partition of one, and a consumer whose filter lets its READ events through."),
 			 errhint(
-				 "Call stream_ring.capture_table with auto_backfill => true, or run stream_ring.backfill with consumer => %s.",
+				 "Add auto_backfill => true to your call of stream_ring.capture_table, keeping its other options, or run stream_ring.backfill with consumer => %s.",
 				 quote_literal_cstr(name))));
 	consumer_close(&consumer);
 	stream_close(&stream);

@@ -6,6 +6,9 @@
 
 #include "catalog/tidy.h"
 #include "erase/sweep.h"
+#include "format/origin.h"
+#include "migration/feed.h"
+#include "publish/pending.h"
 #include "storage/pool.h"
 #include "stream/upkeep.h"
 #include "value/args.h"
@@ -32,6 +35,47 @@ read_keys(FunctionCallInfo fcinfo, const char *stream, FilterKey **keys)
 	return count + 1;
 }
 
+/* A search among the transaction's own events. */
+typedef struct OwnSearch
+{
+	Filter *filter;
+	bool found;
+} OwnSearch;
+
+static void
+look_at_own_event(void *arg, const Event *event, bool last)
+{
+	OwnSearch *search = arg;
+
+	search->found |= event->op != OP_PUBLISHED && !event_is_barrier(event) &&
+					 filter_judge(search->filter, event) != VIEW_NOTHING;
+}
+
+/* Tell of what the caller may have meant to erase in a captured table. */
+static void
+point_out_misses(Subject *subject, int64 events)
+{
+	Stream *stream = subject->stream;
+	OwnSearch search = {subject->filter};
+
+	pending_list(stream, look_at_own_event, &search);
+	if (search.found)
+		ereport(
+			WARNING,
+			(errmsg(
+				 "not erasing this transaction's own changes to rows from stream \"%s\"",
+				 stream->name),
+			 errhint("Call erase again after the commit.")));
+	else if (events == 0 && feed_list(stream->relid) != NIL)
+		ereport(
+			NOTICE,
+			(errmsg("stream \"%s\" has nothing to erase that matches",
+					stream->name),
+			 errhint(
+				 "Give a key as its events have it: citext is in lower case, and an array has no spaces. "
+				 "In tables, name a partition's table, and a renamed table by its old name too.")));
+}
+
 Datum
 sr_erase(PG_FUNCTION_ARGS)
 {
@@ -52,6 +96,7 @@ sr_erase(PG_FUNCTION_ARGS)
 				 headers_wanted(stream.name, fcinfo, 3), tables,
 				 PG_GETARG_BOOL(5));
 	events = sweep_subject(&subject);
+	point_out_misses(&subject, events);
 	stream_close(&stream);
 	PG_RETURN_INT64(events);
 }

@@ -340,6 +340,29 @@ create_trigger(const Wanted *wanted)
 	run_command(sql.data);
 }
 
+/*
+ * A call replaces all options.  If it was only meant to add auto_backfill, the
+ * server would soon publish a secret of every row.
+ */
+static void
+warn_of_exposure(Oid relid, const CaptureOptions *options,
+				 const CaptureTrigger *own)
+{
+	CaptureOptions present = capture_options_read(&own->trigger);
+	ListCell *cell;
+
+	foreach(cell, present.names[OPTION_EXCLUDE])
+		if (get_attnum(relid, lfirst(cell)) > 0 &&
+			capture_options_cover(options, lfirst(cell)))
+			ereport(
+				WARNING,
+				(errmsg(
+					 "column \"%s\" is no longer excluded, and the server will publish it for every row",
+					 (char *) lfirst(cell)),
+				 errhint(
+					 "A call of capture_table replaces all options, so repeat those that are to stay.")));
+}
+
 /* Locks the table, checks the options, and returns whether there is work. */
 static bool
 needs_trigger(Wanted *wanted, CaptureOptions options, LOCKMODE lock)
@@ -351,6 +374,8 @@ needs_trigger(Wanted *wanted, CaptureOptions options, LOCKMODE lock)
 	if (own != NULL)
 		keep_absent_names(&options, own);
 	check_columns(rel, &options);
+	if (own != NULL && options.backfill_role != NULL && lock != AccessShareLock)
+		warn_of_exposure(wanted->relid, &options, own);
 	check_no_other_trigger(wanted->relid, options.stream, own);
 	wanted->name =
 		own ? own->trigger.tgname : trigger_name(wanted->relid, options.stream);

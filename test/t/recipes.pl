@@ -166,6 +166,11 @@ subtest 'gap' => sub {
 	sql("UPDATE products SET name = 'cocoa $_'") for 1 .. 10;
 	like(sql($page->sql('gap_backfill')), qr/^7\|cocoa 10\z/m, 'it resumes after a second gap');
 	is(sql($differences), '', 'which is cured too');
+
+	sql(q{INSERT INTO products VALUES (8, 'mate'), (9, 'chai'); CALL index_products();
+		DELETE FROM products WHERE id = 8; SELECT stream_ring.erase('products', 8);
+		CALL stream_ring.backfill('products', 'products', 'id > 8'); CALL index_products()});
+	is(sql($differences), '', 'it follows an erased DELETE, and a backfill of some rows');
 };
 
 subtest 'shared workers' => sub {
