@@ -67,10 +67,14 @@ ask(q{
 	INSERT INTO born VALUES (2);
 	SELECT capture_table('born', 's');
 	CALL backfill('turned', 's', 'id = 5');
-	ALTER TABLE repented SET LOGGED;
-	DROP TABLE pruned_all});
+	ALTER TABLE repented SET LOGGED});
 $node->restart;
-is(needy(), $unlogged, 'writing, capturing again, a partial backfill, SET LOGGED and dropping the empty partition cure nothing');
+is(needy(), $unlogged, 'writing, capturing again, a partial backfill and SET LOGGED cure nothing');
+
+ask('DROP TABLE pruned_all');
+is(ask(q{SELECT concat_ws(' ', payload->>'op', payload->>'table', payload->>'condition') FROM streams.s ORDER BY seq DESC LIMIT 1}),
+	'TRUNCATE pruned true', 'dropping the emptied partition takes its rows from a mirror');
+is(needy(), 'born parted repented turned|t', 'so that table needs no backfill');
 
 ask(q{SELECT format('CALL backfill(%L, %L)', table_name, stream) FROM captures WHERE needs_backfill \gexec});
 is(needy(), '|f', 'a backfill of every row does');

@@ -81,7 +81,7 @@ $migrator->await_blocked('Lock');
 $admin->query('INSERT INTO one VALUES (1)');
 $writer->query('COMMIT');
 $migrator->result;
-is(events(), 'INSERT public.v, ALTER public.v', 'a partition is its table\'s until its detaching is announced');
+is(events(), 'INSERT public.v, TRUNCATE public.v', 'a partition is its table\'s until its detaching is announced');
 
 # Neither order of locking the two suits both of these writers.
 $admin->query(

@@ -6,6 +6,9 @@
 # back to a savepoint.  CAPTURE_BY_HAND=1 leaves capture_table out, to try a
 # release that lacks it.
 #
+# Some tables have a TOASTed column, which capture_table may leave unread.  Between
+# transactions, a partition may be detached and come back empty.
+#
 # In a seed's last rounds a function truncates a partition, in the middle of other
 # statements.  A mirror may then go wrong, if the table is said to need a backfill.
 #
@@ -16,7 +19,8 @@
 use strict;
 use warnings;
 
-use List::Util qw(shuffle);
+use JSON::PP;
+use List::Util qw(any shuffle);
 use StreamRing::Mirror;
 use StreamRing::Test;
 use Test::More;
@@ -72,6 +76,7 @@ sub simple_statement
 		"UPDATE $table SET v = " . value() . " WHERE $where",
 		"UPDATE $table SET id = " . pick('(id + 1) % 5', 'id - 1', '4 - id', 'id + 0.0', id()) . " WHERE $where",
 		"UPDATE $table SET a = (SELECT max(id) FROM parent), b = (SELECT m" . pick('in', 'ax') . "(id) FROM parent) WHERE $where",
+		$shape{$table}{wide} ? "UPDATE $table SET wide = " . pick('DEFAULT', "wide || ''") . ", id = 4 - id WHERE $where" : (),
 		"DELETE FROM $table WHERE $where",
 		"DELETE FROM $table WHERE id = $id");
 }
@@ -103,12 +108,21 @@ sub create_table
 	my $key = pick('', '', '', 'DEFERRABLE', 'DEFERRABLE INITIALLY DEFERRED', undef);
 	my $partitioned = chance(0.3) || $truncating;
 
-	$shape{$table} = { key => $key };
-	run("CREATE TABLE $table (id numeric " . (defined $key ? "PRIMARY KEY $key" : '') . ', v int, a numeric, b numeric)'
+	my $wide = chance(0.4) ? ', wide text' : '';
+
+	$shape{$table} = { key => $key, partitioned => $partitioned, wide => $wide };
+	run("CREATE TABLE $table (id numeric " . (defined $key ? "PRIMARY KEY $key" : '') . ", v int, a numeric, b numeric$wide)"
 		  . ($partitioned ? ' PARTITION BY RANGE (id)' : ''));
+
+	# Out of line, compressed or plain.  Equal values are stored apart.
+	my $storage = pick(qw(EXTERNAL EXTENDED));
+	run("ALTER TABLE $table ALTER wide SET STORAGE $storage, ALTER wide SET DEFAULT "
+		  . q{repeat((currval('fuel') % 2)::text, } . pick(2100, 2100, 10) . ')')
+	  if $wide;
 	return unless $partitioned;
 	run("CREATE TABLE ${table}_low PARTITION OF $table FOR VALUES FROM (MINVALUE) TO (3)");
-	run("CREATE TABLE ${table}_high (b numeric, a numeric, v int, id numeric NOT NULL)");
+	run("CREATE TABLE ${table}_high (b numeric, a numeric, v int$wide, id numeric NOT NULL)");
+	run("ALTER TABLE ${table}_high ALTER wide SET STORAGE $storage") if $wide;
 	run("ALTER TABLE $table ATTACH PARTITION ${table}_high DEFAULT");
 	return;
 }
@@ -135,9 +149,14 @@ sub capture
 
 	if ($way eq 'managed' || $truncating)
 	{
+		my $old_columns = pick(undef, undef, '', 'v', $shape{$table}{wide} ? 'wide' : 'a,b');
+
 		$shape{$table}{managed} = 1;
+		$shape{$table}{old} = { map { $_ => 1 } 'id', split /,/, $old_columns }
+		  if defined $old_columns && defined $shape{$table}{key};
 		return run("SELECT stream_ring.capture_table('$table', 's', skip_unchanged => "
-			  . pick(qw(true false)) . ', only_changed => ' . pick(qw(true false)) . ')');
+			  . pick(qw(true false)) . ', only_changed => ' . pick(qw(true false))
+			  . (defined $old_columns ? ", old_columns => '{$old_columns}')" : ')'));
 	}
 	for my $op (sort keys %transitions)
 	{
@@ -221,6 +240,27 @@ sub transaction
 	return;
 }
 
+# A foreign key may forbid it.
+sub replace_partition
+{
+	my ($table) = @_;
+	my ($partition, $bound) = @{ pick([ "${table}_low", 'FOR VALUES FROM (MINVALUE) TO (3)' ], [ "${table}_high", 'DEFAULT' ]) };
+
+	return run("CALL try('ALTER TABLE $table DETACH PARTITION $partition; SET LOCAL session_replication_role = replica; "
+		  . "DELETE FROM $partition; RESET session_replication_role; ALTER TABLE $table ATTACH PARTITION $partition $bound')");
+}
+
+# The events whose old row has more than old_columns allows.
+sub too_wide
+{
+	my (@payloads) = @_;
+	return grep {
+		my $event = decode_json($_);
+		my $allowed = $shape{ $event->{table} }{old};
+		$allowed && any { !$allowed->{$_} } keys %{ $event->{old} // {} }
+	} @payloads;
+}
+
 # Workers hold several leases at once, and finish them in any order.  Some
 # events fail, and their keys are then held, perhaps until nothing else is left.
 sub work_off
@@ -268,12 +308,13 @@ sub round
 	for my $step (1 .. 15)
 	{
 		transaction();
+		replace_partition($_) for grep { $shape{$_}{managed} && $shape{$_}{partitioned} && chance(0.1) } @tables;
 		my @payloads = split /\n/,
 		  $session->query(q{SELECT payload FROM stream_ring.consume('s', 'ordered', 1000000, auto_ack => true)});
 		push @script, map { "-- $_" } @payloads;
 		$ordered->apply($_) for @payloads;
 		$events += @payloads;
-		last if $fault = $ordered->difference($session, @tables);
+		last if $fault = $ordered->difference($session, @tables) || join "\n", too_wide(@payloads);
 	}
 	my $told = $truncating && $session->query('SELECT bool_or(needs_backfill) FROM stream_ring.captures') eq 't';
 	if (!$fault && !$told)

@@ -14,7 +14,9 @@ StreamRing::Mirror - a copy of some tables, built from captured events alone
 =head1 DESCRIPTION
 
 A row is known by the number in its column C<id>, and not by its event's key.
-A partition whose name ends in C<_low> has the rows with C<id> under 3.
+An event about some rows picks them out by its C<bounds>, or by its C<condition>,
+which may test only C<id>.  A hand-made trigger gives neither: a partition whose
+name ends in C<_low> then has the rows with C<id> under 3.
 
 Events may come in any order that a shared consumer allows, if each is given with
 its C<seq>.  An event about a whole table that is out of its place is a fault.
@@ -29,7 +31,7 @@ use strict;
 use warnings;
 
 use JSON::PP;
-use List::Util qw(max);
+use List::Util qw(all any max);
 
 my $json = JSON::PP->new->canonical;
 
@@ -37,6 +39,7 @@ my $json = JSON::PP->new->canonical;
 
   keyless  names of the tables that have no key
   partial  the mirror may lack rows, or have stale ones, until a backfill ends
+  sql      a function that runs a query, to go by conditions instead of bounds
 
 Unless it is partial, every old row must be the one that the mirror has.  If
 rows have a column C<version>, it must never fall.
@@ -49,6 +52,7 @@ sub new
 	return bless {
 		keyless => { map { $_ => 1 } @{ $options{keyless} // [] } },
 		partial => $options{partial},
+		sql     => $options{sql},
 		tables  => {},
 		faults  => [],
 	}, $class;
@@ -108,12 +112,54 @@ sub _change_keyed
 	return;
 }
 
+# Compares a row with an end of a range, which may leave out its last columns.
+sub _compare
+{
+	my ($row, $columns, $end) = @_;
+	my ($order) = grep { $_ } map { $row->{$_} <=> $end->{$_} } grep { exists $end->{$_} } @{$columns};
+	return $order // 0;
+}
+
+sub _is_within
+{
+	my ($row, $columns, $bound) = @_;
+
+	return !any { _is_within($row, $columns, $_) } @{ $bound->{except} } if $bound->{except};
+	return any { !_compare($row, $columns, $_) } @{ $bound->{in} } if $bound->{in};
+	return (_compare($row, $columns, $bound->{from}) || ($bound->{from_inclusive} ? 1 : -1)) > 0
+	  && (_compare($row, $columns, $bound->{to}) || ($bound->{to_inclusive} ? -1 : 1)) < 0;
+}
+
+# The places of the rows that an event is about.
+sub _concerned
+{
+	my ($self, $rows, $event) = @_;
+	my @places = keys %{$rows};
+
+	if (defined $event->{condition} && $self->{sql})
+	{
+		my $ids = join ',', map { $rows->{$_}{id} } @places;
+		my %met = map { $_ => 1 } split /\n/,
+		  $self->{sql}->("SELECT id FROM unnest('{$ids}'::int[]) id WHERE $event->{condition}");
+		return grep { $met{ $rows->{$_}{id} } } @places;
+	}
+	if (defined $event->{condition})
+	{
+		$self->_fault('no bounds', $event) unless $event->{bounds};
+		return grep {
+			my $row = $rows->{$_};
+			all { _is_within($row, $_->{columns}, $_) } @{ $event->{bounds} // [] }
+		} @places;
+	}
+	return @places unless $event->{partition};
+	my $low = $event->{partition}{table} =~ /_low$/;
+	return grep { !($low xor $rows->{$_}{id} < 3) } @places;
+}
+
 sub _truncate
 {
 	my ($self, $rows, $event) = @_;
-	my $low = $event->{partition} && $event->{partition}{table} =~ /_low$/;
-
-	delete @{$rows}{ grep { !$event->{partition} || !($low xor $rows->{$_}{id} < 3) } keys %{$rows} };
+	delete @{$rows}{ $self->_concerned($rows, $event) };
 	return;
 }
 
@@ -148,7 +194,7 @@ sub _end_backfill
 	my $written = $self->{written}{ $event->{table} };
 
 	return $self->_fault('no start mark', $event) unless defined $start;
-	delete @{$rows}{ grep { $written->{$_} < $start } keys %{$rows} };
+	delete @{$rows}{ grep { $written->{$_} < $start } $self->_concerned($rows, $event) };
 	return;
 }
 
@@ -198,6 +244,20 @@ sub apply
 	$event->{new} = { (map { $_ => undef } @{ $altered->{names} }), %{ $event->{new} } }
 	  if $altered && $event->{seq} < $altered->{seq} && $event->{op} =~ /^(?:INSERT|READ)$/;
 	$self->$handler($rows, $event);
+	return;
+}
+
+=item $mirror->forget($table, @ids)
+
+Removes those rows, or else all that it has of the table.
+
+=cut
+
+sub forget
+{
+	my ($self, $table, @ids) = @_;
+	my $rows = $self->{tables}{$table} //= {};
+	delete @{$rows}{ @ids ? @ids : keys %{$rows} };
 	return;
 }
 
