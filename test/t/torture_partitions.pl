@@ -102,7 +102,7 @@ sub attempt
 # A table that was detached comes back with other rows, and its old OID.
 sub attach
 {
-	my ($name) = @_;
+	my ($name, $filled) = @_;
 	my ($parent, $by) = (parent_of($name), $layout{$name}{by});
 	my $test = test_of($name);
 
@@ -114,18 +114,21 @@ sub attach
 		$attached{$child} = 1;
 	}
 	$session->query("TRUNCATE $name; INSERT INTO $name SELECT id, NULL, " . int(rand 1000)
-		  . " FROM generate_series(1, 1300) id WHERE $test AND id % 7 <> " . int(rand 7) . ' AND ' . pick(qw(true true true false)));
-	$attached{$name} = attempt("DO \$\$ BEGIN DELETE FROM t WHERE $test; ALTER TABLE $parent ATTACH PARTITION $name " . bound_of($name) . '; END $$');
+		  . " FROM generate_series(1, 1300) id WHERE $test AND id % 7 <> " . int(rand 7) . ' AND ' . ($filled // pick(qw(true true true false))));
+
+	# PostgreSQL can fail a writer with "expected partdefid" while a default partition is attached.
+	my $lock = $layout{$name}{bound} ? '' : 'LOCK t; ';
+	$attached{$name} = attempt("DO \$\$ BEGIN ${lock}DELETE FROM t WHERE $test; ALTER TABLE $parent ATTACH PARTITION $name " . bound_of($name) . '; END $$');
 	$done{attach} += $attached{$name};
 	return;
 }
 
 sub remove
 {
-	my ($name) = @_;
+	my ($name, $way) = @_;
 	my $parent = parent_of($name);
 	my $detach = "ALTER TABLE $parent DETACH PARTITION $name";
-	my $way = pick('drop', 'detach', $attached{"${parent}z"} ? () : ('concurrently') x 2);
+	$way //= pick('drop', 'detach', $attached{"${parent}z"} ? () : ('concurrently') x 2);
 	my $gone = attempt({ drop => "DROP TABLE $name", detach => $detach, concurrently => "$detach CONCURRENTLY" }->{$way});
 
 	$gone = attempt("$detach FINALIZE")
@@ -281,8 +284,37 @@ sub tend_filler
 	  lines('SELECT coalesce(needed_partitions[1], table_name) FROM stream_ring.captures WHERE needs_backfill')
 	  if $mode eq 'view' && !@orders;
 	$filling = $orders[0] or return;
+
+	# One call answers all that has been asked of it so far.
+	@orders = ($filling, grep { $_->{consumer} || $_->{table} ne $filling->{table} } @orders) unless $filling->{consumer};
 	push @script, "CALL stream_ring.backfill('$filling->{table}', 's'" . ($filling->{consumer} ? ", consumer => '$filling->{consumer}')" : ')');
 	return $filler->start($script[-1]);
+}
+
+sub cancel
+{
+	return $session->query('SELECT pg_cancel_backend(backfill_pid) FROM stream_ring.captures');
+}
+
+sub replace
+{
+	my ($name) = @_;
+
+	remove($name, 'detach') if $attached{$name};
+	attach($name, 'true') unless $attached{$name};
+	return drain();
+}
+
+# A backlog holds up a partition's backfill half way, and the partition is replaced meanwhile.
+sub replace_during_backfill
+{
+	settle();
+	replace('ta');
+	$session->query('UPDATE t SET n = n + 1 WHERE id IN (SELECT id FROM t ORDER BY id DESC LIMIT 300)');
+	tend_filler();
+	$session->query('SELECT pg_sleep(0.1)');
+	cancel();
+	return replace('ta');
 }
 
 sub step
@@ -297,7 +329,7 @@ sub step
 	$luck = rand;
 	if    ($luck < 0.12) { lose_rows() }
 	elsif ($luck < 0.24) { erase() }
-	elsif ($luck < 0.34) { $session->query('SELECT pg_cancel_backend(backfill_pid) FROM stream_ring.captures') }
+	elsif ($luck < 0.34) { cancel() }
 	drain();
 	return;
 }
@@ -396,6 +428,7 @@ for my $round (1 .. $ENV{ROUNDS} // (is_long_run() ? 90 : 3))
 		step();
 		crash() if $step == $crash_at;
 	}
+	replace_during_backfill() if $round == 1 || is_long_run() && rand() < 0.3;
 	settle();
 
 	my @passed = (
