@@ -32,6 +32,8 @@ CREATE TABLE _backfill (
   lapses_seen bigint NOT NULL,       -- _capture.lapses when it began
   lapses_cured bigint NOT NULL,      -- the same for the last that ended and was whole; -1 if one is owed
   consumer text,
+  consumer_id oid NOT NULL DEFAULT 0,
+  for_partition oid NOT NULL DEFAULT 0,  -- whose condition it has
   by_server boolean NOT NULL DEFAULT false,
   moved_at timestamptz DEFAULT pg_catalog.clock_timestamp()
 ) USING heap;

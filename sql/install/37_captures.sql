@@ -37,7 +37,8 @@ FROM (SELECT stream, relid, ended, sum(lapses) AS lapses, max(failure) AS failur
        SELECT array_agg(DISTINCT format('%I.%I', s.nspname, p.relname)) FILTER (WHERE p.oid IS NOT NULL), min(n.since) FILTER (WHERE p.oid IS NOT NULL),
               array_agg(DISTINCT n.consumer) FILTER (WHERE n.consumer IS NOT NULL), min(n.since)
        FROM _backfill_need n LEFT JOIN (pg_catalog.pg_class p JOIN pg_catalog.pg_namespace s ON s.oid = p.relnamespace) ON p.oid = n.partition
-       WHERE (n.stream, n.relid) = (c.stream, c.relid) AND NOT c.ended) n (partitions, partitions_since, consumers, since)
+       WHERE (n.stream, n.relid) = (c.stream, c.relid) AND NOT c.ended
+         AND (n.consumer IS NULL OR EXISTS (SELECT FROM pg_catalog.pg_policy y WHERE (y.polrelid, y.polname) = (n.stream, n.consumer::name)))) n (partitions, partitions_since, consumers, since)
 WHERE stream_ring_internal.may_see_capture(c.stream, c.relid);
 COMMENT ON VIEW _capture_state IS 'internal: the rows of _capture that the user may see';
 
@@ -45,7 +46,9 @@ CREATE VIEW _backfill_state WITH (security_barrier) AS
 SELECT stream, relid, rows, waiting_for, finished_at,
        CASE WHEN finished_at IS NOT NULL THEN 1
             ELSE least(scanned::double precision / greatest(estimated_rows, 1), 0.99) END AS progress,
-       consumer, by_server, moved_at, finished_at IS NULL AND condition IS NULL AND consumer IS NULL AS whole_underway
+       consumer, by_server, moved_at, finished_at IS NULL AND condition IS NULL AND consumer IS NULL AS whole_underway,
+       consumer_id <> 0 AND NOT EXISTS (SELECT FROM pg_catalog.pg_policy p WHERE p.oid = consumer_id) OR
+       for_partition <> 0 AND NOT EXISTS (SELECT FROM pg_catalog.pg_inherits i WHERE i.inhrelid = for_partition) AS moot
 FROM _backfill
 WHERE stream_ring_internal.may_see_capture(stream, relid);
 COMMENT ON VIEW _backfill_state IS 'internal: the rows of _backfill that the user may see';
@@ -139,7 +142,7 @@ BEGIN
               WHEN a.active THEN 'running'
               WHEN d.owed THEN 'queued'
               WHEN b.finished_at IS NOT NULL THEN 'done'
-              WHEN NOT b.by_server OR b.whole_underway THEN 'interrupted' END,
+              WHEN NOT (b.by_server OR b.moot) OR b.whole_underway THEN 'interrupted' END,
          CASE WHEN a.active OR NOT d.owed THEN b.rows END, CASE WHEN a.active OR NOT d.owed THEN b.progress END,
          CASE WHEN a.active THEN b.waiting_for END, l.pid, b.finished_at,
          o.old_columns, o.backfill_role IS NOT NULL, o.backfill_role, b.consumer, CASE WHEN d.owed THEN s.failure END,
@@ -205,11 +208,14 @@ BEGIN ATOMIC
      format('Table %s is no longer captured: %s.', c.table_name, c.cause),
      format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
             c.table_name, stream)),
-    ('backfill_needed', c.backfill_state = 'interrupted' OR c.needs_backfill AND NOT c.auto_backfill,
+    ('backfill_needed', c.backfill_state = 'interrupted' OR c.cause = 'a partition is half detached' OR
+                        NOT c.auto_backfill AND (c.needs_backfill OR c.waiting_consumers IS NOT NULL AND c.backfill_pid IS NULL),
      CASE WHEN c.needs_backfill THEN format('Rows of table %s have changed without events: %s.', c.table_name, c.cause)
           ELSE format('The backfill of table %s was interrupted.', c.table_name) END,
-     format('Run CALL stream_ring.backfill(%L, %L%s).', coalesce(c.needed_partitions[1], c.table_name), stream,
-            CASE WHEN NOT c.needs_backfill THEN ', consumer => ' || quote_literal(c.backfill_consumer) END)),
+     CASE WHEN c.cause = 'a partition is half detached' THEN format('Run ALTER TABLE %s DETACH PARTITION ... FINALIZE.', c.table_name)
+          ELSE format('Run CALL stream_ring.backfill(%L, %L%s).', coalesce(c.needed_partitions[1], c.table_name), stream,
+                      CASE WHEN NOT c.needs_backfill
+                           THEN ', consumer => ' || quote_literal(coalesce(c.waiting_consumers[1], c.backfill_consumer)) END) END),
     ('backfill_needed', c.backfill_stuck,
      format('The server''s backfill of table %s is stuck: %s.', c.table_name,
             coalesce(c.backfill_error, 'it is waiting for ' || c.backfill_waiting_for, 'it has had no turn')),

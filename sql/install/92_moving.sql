@@ -306,7 +306,9 @@ DECLARE
   oldest bigint;
 BEGIN
   IF (SELECT o.on_full = 'reject' FROM pg_class r, stream_ring_internal.parse_settings(r.relname, r.reloptions) o WHERE r.oid = relation) THEN
+    SET LOCAL stream_ring_internal.with_facts = on;
     EXECUTE format('SELECT seq FROM %s WHERE seq >= $1 ORDER BY seq LIMIT 1', relation) INTO oldest USING acked_seq + 1;
+    SET LOCAL stream_ring_internal.with_facts = off;
   END IF;
   RETURN oldest;
 END
@@ -334,8 +336,10 @@ BEGIN
   END LOOP;
 
   -- What the old stream has trimmed or evicted since it was copied goes here too.
+  -- with_facts shows the events that are addressed to one consumer.
   PERFORM stream_ring.trim_stream(stream, least(stream_ring.last_seq(stream), stream_ring_internal.remote_value(server,
-    format('SELECT min(seq) - 1 FROM (SELECT seq FROM %s ORDER BY seq LIMIT 1) oldest', relation))::bigint));
+    format('SET LOCAL stream_ring_internal.with_facts = on;
+            SELECT min(seq) - 1 FROM (SELECT seq FROM %s ORDER BY seq LIMIT 1) oldest', relation))::bigint));
   PERFORM stream_ring_internal.require_kept(relation, stream_ring_internal.remote_value(server,
     format('SELECT stream_ring_internal.oldest_promised(%L)', stream))::bigint);
   EXECUTE format('ALTER TABLE %s RESET (following)', relation);

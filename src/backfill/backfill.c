@@ -16,6 +16,7 @@
 #include "backfill/backfill.h"
 #include "backfill/chunk.h"
 #include "capture/partition.h"
+#include "consumer/consumer.h"
 #include "format/origin.h"
 #include "migration/need.h"
 #include "nodes/makefuncs.h"
@@ -91,6 +92,7 @@ typedef struct Step
 	Bookmark bookmark;
 	Relation table;
 	const Trigger *trigger;
+	Oid consumer_id; /* of the order's consumer, if it has one */
 } Step;
 
 /*
@@ -184,25 +186,7 @@ find_trigger(Relation table, const char *stream)
 		 errhint("Call stream_ring.capture_table first.")));
 }
 
-/*
- * The OIDs of the tables that store the rows, in the order that they are read.
- */
-static List *
-list_partitions(Relation table)
-{
-	List *partitions = table_with_partitions(RelationGetRelid(table), NoLock);
-	ListCell *cell;
-
-	foreach(cell, partitions)
-	{
-		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
-			partitions = foreach_delete_current(partitions, cell);
-	}
-	list_sort(partitions, list_oid_cmp);
-	return partitions;
-}
-
-/* Whether the partition that was being read is still one of the table's. */
+/* Whether a partition is still one of the table's. */
 static bool
 still_belongs(Oid partition, Relation table)
 {
@@ -210,6 +194,21 @@ still_belongs(Oid partition, Relation table)
 		   (get_rel_relispartition(partition) &&
 			list_member_oid(get_partition_ancestors(partition),
 							RelationGetRelid(table)));
+}
+
+/* The OIDs of the tables that may have the rows, in the order of reading. */
+static List *
+list_tables(const Step *step)
+{
+	Oid partition = step->backfill->order.partition;
+	Oid root =
+		OidIsValid(partition) ? partition : RelationGetRelid(step->table);
+	List *tables = still_belongs(root, step->table)
+					   ? table_with_partitions(root, NoLock)
+					   : NIL;
+
+	list_sort(tables, list_oid_cmp);
+	return tables;
 }
 
 /*
@@ -265,15 +264,23 @@ require_index(Step *step, Relation partition)
 	return index;
 }
 
-/* NULL if the backfill has none. */
+/* Is there a condition that the caller has written? */
+static bool
+tests_rows(const Step *step)
+{
+	return step->backfill->order.condition != NULL &&
+		   !OidIsValid(step->backfill->order.partition);
+}
+
+/* NULL if there is none to test. */
 static Node *
 parse_condition(Step *step, Relation rel)
 {
-	const char *condition = step->backfill->order.condition;
-
-	return condition ? chunk_parse_condition(
-						   rel, RelationGetRelationName(step->table), condition)
-					 : NULL;
+	return tests_rows(step)
+			   ? chunk_parse_condition(rel,
+									   RelationGetRelationName(step->table),
+									   step->backfill->order.condition)
+			   : NULL;
 }
 
 /* What a table's events of this backfill have in their heads, after the op. */
@@ -299,29 +306,32 @@ compare_terms(Step *step, Relation partition, List **own, List **asked)
 	*asked = make_ands_implicit((Expr *) parse_condition(step, partition));
 }
 
-/* Whether the condition is known to leave out all of a partition's rows. */
+/* Whether a table is known to store no row that meets the condition. */
 static bool
 is_left_out(Step *step, Relation partition)
 {
 	List *own;
 	List *asked;
 
-	if (step->backfill->order.condition == NULL)
+	if (partition->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
+		return true;
+	if (!tests_rows(step))
 		return false;
 	compare_terms(step, partition, &own, &asked);
 	return predicate_refuted_by(own, asked, false);
 }
 
-/* Or to take in all of them. */
+/* Whether all of a partition's rows are known to meet it. */
 static bool
 is_covered(Step *step, Relation partition)
 {
 	List *own;
 	List *asked;
 
+	if (!tests_rows(step))
+		return true;
 	compare_terms(step, partition, &own, &asked);
-	return RelationGetRelid(partition) == step->backfill->order.partition ||
-		   predicate_implied_by(asked, own, false);
+	return predicate_implied_by(asked, own, false);
 }
 
 /* A mark names the table as its events do, and any partition of it. */
@@ -335,8 +345,10 @@ event_of_mark(Step *step, EventOp op, const char *members)
 	capture_plan_release();
 	if (plan->partition != NULL)
 		members = psprintf(",\"partition\":{%s}%s", plan->partition, members);
-	return event_of_some_rows(op, head_members(step, plan), members,
-							  scope_of_condition(plan, step->table, condition));
+	return event_of_some_rows(
+		op, head_members(step, plan), members,
+		condition ? scope_of_condition(plan, step->table, condition)
+				  : step->backfill->order.scope);
 }
 
 /* Publishes the start mark or the end mark. */
@@ -401,6 +413,30 @@ require_condition_for_when(Step *step)
 	}
 }
 
+static void
+report_partition_left(const BackfillOrder *order)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg(
+			 "the partition to backfill has left table \"%s\", or has other rows",
+			 get_rel_name(order->feed.table)),
+		 errhint("If it is still attached, call backfill again.")));
+}
+
+/* The marks must not stand for rows that are now another partition's. */
+static void
+require_same_partition(const BackfillOrder *order)
+{
+	BackfillOrder now = *order;
+
+	if (OidIsValid(order->partition) &&
+		(!backfill_narrow_to(&now, order->partition) ||
+		 strcmp(now.condition, order->condition) != 0))
+		report_partition_left(order);
+}
+
 /* Makes every check that can be made ahead, and publishes the start mark. */
 static StepOutcome
 begin(Step *step)
@@ -412,7 +448,7 @@ begin(Step *step)
 
 	require_condition_for_when(step);
 	parse_condition(step, step->table);
-	foreach(cell, table_with_partitions(order->feed.table, NoLock))
+	foreach(cell, list_tables(step))
 	{
 		Relation partition = open_if_free(lfirst_oid(cell));
 		BlockNumber pages;
@@ -421,23 +457,30 @@ begin(Step *step)
 
 		if (partition == NULL)
 			return held_up_by_lock(step);
-		if (partition->rd_rel->relkind != RELKIND_PARTITIONED_TABLE &&
-			!is_left_out(step, partition))
+		if (!is_left_out(step, partition))
 		{
 			require_index(step, partition);
 			estimate_rel_size(partition, NULL, &pages, &tuples, &all_visible);
 		}
-		if (order->condition != NULL && is_covered(step, partition))
+		if (is_covered(step, partition))
 			covered = lappend_oid(covered, lfirst_oid(cell));
 		rows += tuples;
 		relation_close(partition, RowExclusiveLock);
 	}
+	require_same_partition(order);
 	publish_mark(step, OP_BACKFILL_START, describe_table(step));
 	bookmark_begin(order->feed,
 				   &(Bookmark){.condition = order->condition,
 							   .consumer = order->consumer,
+							   .consumer_id = step->consumer_id,
+							   .for_partition = order->partition,
 							   .by_server = order->turn_ms > 0},
 				   rows);
+
+	/* Whatever replaces it before its end, the consumer is still owed one. */
+	if (order->consumer != NULL && order->condition == NULL &&
+		order->turn_ms == 0)
+		need_add(order->feed, (Need){.consumer = order->consumer});
 	need_take(order->feed, covered, order->condition == NULL, order->consumer);
 	step->backfill->restart = step->backfill->settled = false;
 	return STEP_TAKEN;
@@ -521,7 +564,7 @@ find_next_partition(Step *step)
 	ListCell *cell;
 
 	bookmark->position = NULL;
-	foreach(cell, list_partitions(step->table))
+	foreach(cell, list_tables(step))
 	{
 		Relation partition;
 		bool left_out;
@@ -585,7 +628,19 @@ must_begin(const Step *step)
 	return step->backfill->restart || !step->bookmark.underway ||
 		   step->bookmark.outdated ||
 		   texts_differ(order->condition, step->bookmark.condition) ||
-		   texts_differ(order->consumer, step->bookmark.consumer);
+		   step->consumer_id != step->bookmark.consumer_id;
+}
+
+/* One that takes the name of another must have a backfill from the start. */
+static Oid
+find_consumer(const BackfillOrder *order)
+{
+	Definition def = {0};
+
+	if (order->consumer != NULL &&
+		!definition_find(order->feed.stream, order->consumer, &def))
+		consumer_report_missing(order->stream_name, order->consumer);
+	return def.id;
 }
 
 /* With the stream and the table open. */
@@ -595,6 +650,7 @@ choose_step(Step *step)
 	Allowance allowance;
 
 	step->trigger = find_trigger(step->table, step->stream.name);
+	step->consumer_id = find_consumer(&step->backfill->order);
 	step->bookmark = bookmark_load(step->backfill->order.feed);
 	if (must_begin(step))
 		return begin(step);
@@ -729,16 +785,19 @@ run_steps(Backfill *backfill)
 
 /*
  * Makes an order one for the rows of a partition of its table.  Returns false,
- * and leaves it, if a mirror could not pick them out.
+ * and leaves it, if a mirror could not pick them out.  The locks stay.
  */
 bool
 backfill_narrow_to(BackfillOrder *order, Oid partition)
 {
 	Relation table = relation_open(order->feed.table, AccessShareLock);
-	Relation rel = relation_open(partition, AccessShareLock);
-	CapturePlan *plan =
-		capture_plan_acquire(rel, find_trigger(table, order->stream_name));
+	Relation rel = try_relation_open(partition, AccessShareLock);
+	volatile bool possible = false;
+	CapturePlan *plan;
 
+	if (rel == NULL || !still_belongs(partition, table))
+		report_partition_left(order);
+	plan = capture_plan_acquire(rel, find_trigger(table, order->stream_name));
 	PG_TRY();
 	{
 		PartitionRows rows = partition_own_rows(plan, rel);
@@ -748,6 +807,8 @@ backfill_narrow_to(BackfillOrder *order, Oid partition)
 			order->partition = partition;
 			order->condition = rows.sql;
 			order->mark_members = partition_members(plan->partition, &rows);
+			order->scope = rows.scope;
+			possible = true;
 		}
 	}
 	PG_FINALLY();
@@ -755,9 +816,9 @@ backfill_narrow_to(BackfillOrder *order, Oid partition)
 		capture_plan_release();
 	}
 	PG_END_TRY();
-	relation_close(rel, AccessShareLock);
-	relation_close(table, AccessShareLock);
-	return OidIsValid(order->partition);
+	relation_close(rel, NoLock);
+	relation_close(table, NoLock);
+	return possible;
 }
 
 /*
@@ -779,6 +840,11 @@ backfill_run(const BackfillOrder *order)
 		return BACKFILL_TAKEN;
 	coverage_require(order->feed.table, order->stream_name);
 	coverage_note_emptied(order->feed);
+
+	/* The server comes back for what it has left, but a caller may not. */
+	if (order->turn_ms == 0 && order->consumer == NULL &&
+		(order->condition == NULL || OidIsValid(order->partition)))
+		backfill.restart |= need_is_waiting(order->feed, order->partition);
 	outcome = run_steps(&backfill);
 	LockRelease(&claim, ExclusiveLock, true);
 	return outcome;

@@ -6,15 +6,20 @@
 #define SR_BACKFILL_BACKFILL_H
 
 #include "migration/feed.h"
+#include "utils/jsonb.h"
 
 /* What to publish, and how. */
 typedef struct BackfillOrder
 {
 	Feed feed;
 	char *stream_name;
-	char *condition;	  /* NULL: every row */
-	Oid partition;		  /* if valid, that is the condition of its rows */
-	char *mark_members;	  /* and the marks have these */
+	char *condition; /* NULL: every row */
+
+	/* If valid, the rows are this partition's, and the condition is not run. */
+	Oid partition;
+	char *mark_members;
+	Jsonb *scope;
+
 	const char *consumer; /* NULL: for every reader */
 	bool restart;
 

@@ -15,7 +15,10 @@
 #include "capture/scope.h"
 #include "catalog/partition.h"
 #include "format/event.h"
+#include "catalog/open.h"
+#include "miscadmin.h"
 #include "nodes/makefuncs.h"
+#include "utils/guc.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "partitioning/partbounds.h"
@@ -259,13 +262,9 @@ bounds_member(const CapturePlan *plan, Relation rel, Oid parent,
 	return pnstrdup(writer.out.buf.data, writer.out.buf.len);
 }
 
-/*
- * The rows that a partition of the parent with that bound has, or had.  The
- * plan is for rel, which is any table of the same family.
- */
-PartitionRows
-partition_rows(const CapturePlan *plan, Relation rel, Oid parent_oid,
-			   PartitionBoundSpec *bound)
+static PartitionRows
+describe_rows(const CapturePlan *plan, Relation rel, Oid parent_oid,
+			  PartitionBoundSpec *bound)
 {
 	Relation parent = table_open(parent_oid, AccessShareLock);
 	List *terms = map_partition_varattnos(
@@ -281,6 +280,30 @@ partition_rows(const CapturePlan *plan, Relation rel, Oid parent_oid,
 		rows.sql = condition_as_sql(rel, rows.condition);
 		rows.bounds = bounds_member(plan, rel, parent_oid, bound);
 	}
+	return rows;
+}
+
+/*
+ * The rows that a partition of the parent with that bound has, or had.  The
+ * plan is for rel, which is any table of the same family.  The server
+ * simplifies a partition key's expressions when it loads them, so this runs as
+ * their owner.
+ */
+PartitionRows
+partition_rows(const CapturePlan *plan, Relation rel, Oid parent,
+			   PartitionBoundSpec *bound)
+{
+	int level = NewGUCNestLevel();
+	PartitionRows rows;
+	Oid user;
+	int security;
+
+	GetUserIdAndSecContext(&user, &security);
+	SetUserIdAndSecContext(relid_owner(parent),
+						   security | SECURITY_RESTRICTED_OPERATION);
+	rows = describe_rows(plan, rel, parent, bound);
+	AtEOXact_GUC(false, level);
+	SetUserIdAndSecContext(user, security);
 	return rows;
 }
 

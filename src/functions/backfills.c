@@ -62,16 +62,6 @@ require_own_transactions(FunctionCallInfo fcinfo)
 				 "Call it as a statement of its own, with autocommit on.")));
 }
 
-static void
-require_consumer(const BackfillOrder *order)
-{
-	Definition def;
-
-	if (order->consumer != NULL &&
-		!definition_find(order->feed.stream, order->consumer, &def))
-		consumer_report_missing(order->stream_name, order->consumer);
-}
-
 /*
  * Rights are checked before the lock that keeps other backfills out.  An order
  * that still names a partition is refused at its first step.
@@ -93,7 +83,6 @@ sr_backfill(PG_FUNCTION_ARGS)
 	capture_table_check(order.feed.table);
 	order.feed.stream = stream_lookup(order.stream_name, STREAM_PUBLISH, false);
 	require_own_transactions(fcinfo);
-	require_consumer(&order);
 	if (named != order.feed.table && !backfill_narrow_to(&order, named))
 		order.feed.table = named;
 

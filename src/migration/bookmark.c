@@ -16,7 +16,7 @@ bookmark_load(Feed feed)
 {
 	static FeedStatement statement = {
 		"SELECT condition, lapses_seen <> " LAPSES
-		", partition, position, rows, scanned, consumer"
+		", partition, position, rows, scanned, consumer_id"
 		" FROM stream_ring._backfill" THIS_FEED " AND finished_at IS NULL"};
 	char **row = feed_run(&statement, feed, NULL);
 
@@ -24,7 +24,7 @@ bookmark_load(Feed feed)
 		return (Bookmark){0};
 	return (Bookmark){.underway = true,
 					  .condition = row[0],
-					  .consumer = row[6],
+					  .consumer_id = atooid(row[6]),
 					  .outdated = row[1][0] == 't',
 					  .partition = atooid(row[2]),
 					  .position = row[3]
@@ -48,14 +48,16 @@ bookmark_begin(Feed feed, const Bookmark *bookmark, double estimated_rows)
 		" RETURNING CASE WHEN finished_at IS NULL AND " IS_WHOLE
 		" AND coalesce($3, $4) IS NOT NULL"
 		"                THEN -1 ELSE lapses_cured END)"
-		"INSERT INTO stream_ring._backfill (stream, relid, condition, consumer, by_server, estimated_rows, lapses_seen, lapses_cured)"
-		" VALUES ($1, $2, $3, $4, $5::boolean, $6::bigint, " LAPSES
+		"INSERT INTO stream_ring._backfill (stream, relid, condition, consumer, by_server, estimated_rows, consumer_id, for_partition, lapses_seen, lapses_cured)"
+		" VALUES ($1, $2, $3, $4, $5::boolean, $6::bigint, $7::oid, $8::oid, " LAPSES
 		", coalesce((TABLE earlier LIMIT 1), 0))"};
 
 	feed_run(&statement, feed,
 			 (Texts){bookmark->condition, bookmark->consumer,
 					 bookmark->by_server ? "t" : "f",
-					 psprintf("%.0f", estimated_rows)});
+					 psprintf("%.0f", estimated_rows),
+					 psprintf("%u", bookmark->consumer_id),
+					 psprintf("%u", bookmark->for_partition)});
 }
 
 /* Commits with the rows that it counts. */

@@ -13,6 +13,8 @@ typedef struct Bookmark
 	bool underway;	 /* it has begun and not ended; if not, the rest is unset */
 	char *condition; /* NULL: every row */
 	const char *consumer; /* NULL: every reader */
+	Oid consumer_id;
+	Oid for_partition; /* whose condition it is, if any */
 	bool by_server;
 	bool outdated;	 /* rows have changed without events since it began */
 	Oid partition;	 /* the table being read; InvalidOid before the first */

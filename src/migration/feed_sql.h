@@ -8,7 +8,7 @@
 #include "executor/spi.h"
 #include "migration/feed_key.h"
 
-#define TEXT_ARGUMENTS 4
+#define TEXT_ARGUMENTS 6
 
 /* $1 and $2 are the stream and the table, and $3 onwards are text. */
 typedef struct FeedStatement

@@ -26,8 +26,7 @@ run_for(FeedStatement *statement, Feed feed, Need need)
 
 /*
  * Returns false if the database has yet to be updated, and cannot store it.  A
- * waiting row is locked, so that a backfill that begins before this transaction
- * commits does not take it.
+ * waiting row serves, since its backfill will begin after this call.
  */
 bool
 need_add(Feed feed, Need need)
@@ -36,7 +35,7 @@ need_add(Feed feed, Need need)
 		"WITH added AS ("
 		"  INSERT INTO stream_ring._backfill_need (stream, relid, partition, consumer) SELECT $1, $2, $3::oid, $4"
 		"  WHERE NOT EXISTS (SELECT FROM stream_ring._backfill_need" THIS_NEED
-		" AND NOT taken FOR SHARE)) SELECT 1",
+		" AND NOT taken)) SELECT 1",
 		.table = NEEDS_TABLE};
 
 	if (run_for(&statement, feed, need) == NULL)
@@ -78,8 +77,8 @@ need_first(Feed feed, Need *need)
 		" > coalesce((SELECT CASE WHEN finished_at IS NULL AND " IS_WHOLE
 		" THEN -1 ELSE lapses_cured END FROM stream_ring._backfill" THIS_FEED
 		"), 0)"
-		" UNION ALL SELECT * FROM (SELECT partition, consumer, taken, since FROM stream_ring._backfill_need" THIS_FEED
-		" FOR SHARE SKIP LOCKED) n ORDER BY taken DESC, since LIMIT 1"};
+		" UNION ALL SELECT partition, consumer, taken, since FROM stream_ring._backfill_need" THIS_FEED
+		" ORDER BY taken DESC, since LIMIT 1"};
 	char **row = feed_run(&statement, feed, NULL);
 
 	if (row != NULL)
@@ -89,7 +88,8 @@ need_first(Feed feed, Need *need)
 
 /*
  * A backfill begins, in place of any earlier one.  It covers those partitions,
- * or every row, and is for the consumer or with NULL for all.
+ * or every row, and is for the consumer or with NULL for all.  This also
+ * removes repeats, and the needs of consumers that are gone.
  */
 void
 need_take(Feed feed, List *partitions, bool every_row, const char *consumer)
@@ -98,15 +98,35 @@ need_take(Feed feed, List *partitions, bool every_row, const char *consumer)
 		"UPDATE stream_ring._backfill_need SET taken = NOT taken WHERE ctid = ANY (ARRAY("
 		" SELECT ctid FROM stream_ring._backfill_need" THIS_FEED
 		" AND taken <> (($4::boolean OR partition::text = ANY (string_to_array($3, ' ')))"
-		"               AND ($5 IS NULL OR consumer IS NOT DISTINCT FROM $5)) FOR UPDATE SKIP LOCKED))"};
+		"               AND ($5 IS NULL OR consumer IS NOT DISTINCT FROM $5))))"};
+	static FeedStatement prune = {
+		"DELETE FROM stream_ring._backfill_need" THIS_FEED
+		" AND ctid NOT IN (SELECT max(ctid) FROM stream_ring._backfill_need" THIS_FEED
+		" AND (consumer IS NULL OR consumer IN (SELECT polname::text FROM pg_policy WHERE polrelid = $1))"
+		" GROUP BY partition, consumer)"};
 	StringInfoData oids;
 	ListCell *cell;
 
+	feed_run(&prune, feed, NULL);
 	initStringInfo(&oids);
 	foreach(cell, partitions)
 		appendStringInfo(&oids, "%u ", lfirst_oid(cell));
 	feed_run(&statement, feed,
 			 (Texts){oids.data, every_row ? "t" : "f", consumer});
+}
+
+/*
+ * Whether a partition, or with InvalidOid any, has been attached since the
+ * latest backfill began, or was not covered by it.
+ */
+bool
+need_is_waiting(Feed feed, Oid partition)
+{
+	static FeedStatement statement = {
+		"SELECT 1 FROM stream_ring._backfill_need" THIS_FEED
+		" AND NOT taken AND partition <> 0 AND $3::oid IN (0, partition)"};
+
+	return run_for(&statement, feed, (Need){partition}) != NULL;
 }
 
 /* That backfill has ended. */

@@ -21,6 +21,7 @@ extern bool need_first(Feed feed, Need *need);
 
 extern void need_take(Feed feed, List *partitions, bool every_row,
 					  const char *consumer);
+extern bool need_is_waiting(Feed feed, Oid partition);
 extern void need_meet(Feed feed);
 
 #endif

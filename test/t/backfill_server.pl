@@ -31,7 +31,7 @@ sub taken
 sub settled
 {
 	my ($on, $database) = @_;
-	await($on // $node, "SELECT bool_and(backfill_state = 'done') FROM captures WHERE stream = 's'", $database);
+	await($on // $node, "SELECT bool_and(backfill_state = 'done') FROM captures WHERE (stream, table_name) = ('s', 'public.t')", $database);
 	return;
 }
 
@@ -136,5 +136,52 @@ is($db->sqlstate("SELECT request_backfill('s', 'mine')"), '42501', 'and only its
 $db->query("RESET ROLE; BEGIN; SELECT request_backfill('s', 'mine'), drop_consumer('s', 'mine'); COMMIT");
 await($node, 'SELECT count(*) = 0 FROM _backfill_need');
 is(taken('other'), q{}, 'a request goes with its consumer');
+
+note 'what is left unfinished';
+$db->query(
+	q{CREATE TABLE w (id int PRIMARY KEY); INSERT INTO w SELECT generate_series(1, 300);
+	SELECT create_stream('w', max_events => 100), create_consumer('w', 'c'), capture_table('w', 'w')});
+my $hint = "SELECT hint FROM alerts WHERE (stream, alert) = ('w', 'backfill_needed')";
+$pump->start("CALL backfill('w', 'w', consumer => 'c')");
+await($node, "SELECT backfill_state = 'waiting' FROM captures WHERE stream = 'w'");
+$db->query('SELECT pg_cancel_backend(' . $pump->pid . ')');
+$pump->finish;
+$db->query("SELECT alter_stream('w', max_events => 10000); CALL backfill('w', 'w', 'id = 1')");
+like($db->query($hint), qr/consumer => 'c'/, 'a consumer is still owed a backfill that another has replaced');
+$db->query("SELECT drop_consumer('w', 'c')");
+is($db->query($hint), q{}, 'until it is dropped');
+
+$db->query("SELECT create_consumer('s', 'mine', 'latest'); BEGIN; SELECT request_backfill('s', 'mine'); COMMIT");
+$pump->query("BEGIN; SELECT request_backfill('s', 'mine')");
+settled();
+is(taken('mine'), backfill_of(303), 'a second request in an open transaction does not repeat the first');
+$pump->query('ROLLBACK');
+
+note "the code of a table's owner";
+$db->query(
+	q{SET ROLE tenant;
+	CREATE FUNCTION f(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS
+		$$ BEGIN ASSERT current_user = 'tenant'; RETURN n; END $$;
+	CREATE TABLE e (id int NOT NULL, n int) PARTITION BY LIST (n);
+	RESET ROLE;
+	SELECT create_stream('e'), capture_table('e', 'e', key => '{id}', auto_backfill => true)});
+await($node, "SELECT backfill_state = 'done' FROM captures WHERE stream = 'e'");
+$db->query(
+	q{SET ROLE tenant;
+	CREATE TABLE e1 PARTITION OF e FOR VALUES IN (1) PARTITION BY LIST ((public.f(id) + public.f(0)));
+	CREATE TABLE e2 (LIKE e, PRIMARY KEY (id)); INSERT INTO e2 VALUES (1, 1);
+	ALTER TABLE e1 ATTACH PARTITION e2 FOR VALUES IN (1);
+	RESET ROLE});
+await($node, "SELECT backfill_state IN ('done', 'failed') FROM captures WHERE stream = 'e'");
+is($db->query("SELECT backfill_error, backfill_rows FROM captures WHERE stream = 'e'"), '|1', 'is not run as the role that asked');
+
+note 'a move';
+$db->query(
+	q{SELECT create_stream('m'), create_consumer('m', 'c'), capture_table('w', 'm');
+	CALL backfill('w', 'm', consumer => 'c'); SELECT publish('m', '{"op": "last"}'); CREATE DATABASE moved});
+my ($host, $port) = ($node->host, $node->port);
+ask($node, "CREATE EXTENSION stream_ring; CREATE EXTENSION dblink; SELECT create_stream('m'); SELECT start_following('m');
+	SELECT take_over('m', 'host=$host port=$port dbname=postgres')", 'moved');
+is(ops("consume('m', 'c', 1000)", $node, 'moved'), backfill_of(300) . ' last:1', 'brings what is for one consumer');
 
 done_testing();

@@ -1,6 +1,7 @@
 
 ALTER TABLE _capture ADD failure text;
-ALTER TABLE _backfill ADD consumer text, ADD by_server boolean NOT NULL DEFAULT false, ADD moved_at timestamptz;
+ALTER TABLE _backfill ADD consumer text, ADD consumer_id oid NOT NULL DEFAULT 0, ADD for_partition oid NOT NULL DEFAULT 0,
+  ADD by_server boolean NOT NULL DEFAULT false, ADD moved_at timestamptz;
 ALTER TABLE _backfill ALTER moved_at SET DEFAULT pg_catalog.clock_timestamp();
 
 CREATE TABLE _backfill_need (
