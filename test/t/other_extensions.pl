@@ -140,6 +140,11 @@ END
 	my $changes = "SELECT string_agg(payload->>'op', ' ' ORDER BY seq) FROM streams.changes WHERE payload->>'op' !~ 'BACKFILL'";
 	$gives->($changes, 'READ INSERT UPDATE ALTER DELETE TRUNCATE', 'a backfill, capture and a migration');
 
+	ask($node, "CREATE TABLE loaded (id int PRIMARY KEY); INSERT INTO loaded VALUES (1);
+		SELECT create_stream('served'), capture_table('loaded', 'served', auto_backfill => true), schedule('served', '0', now())");
+	$comes_to->('SELECT count(*) FROM streams.served', 4, 'the server runs a backfill and publishes a timer');
+	$gives->("SELECT erase('served', 1)", 1, 'an erasure');
+
 	$gives->(
 		"SELECT count(*) AS n FROM (TABLE $_) v, LATERAL (SELECT v::text) t \\gset\nSELECT :n > 0", 't', "the view $_")
 	  for qw(streams depth consumers delivery_age captures audit memory);
