@@ -19,6 +19,7 @@
 #include "consumer/work.h"
 #include "erase/sweep.h"
 #include "miscadmin.h"
+#include "publish/pending.h"
 #include "read/reader.h"
 #include "stream/upkeep.h"
 #include "timer/timers.h"
@@ -257,6 +258,22 @@ erase_stored(Sweep *sweep)
 	return events;
 }
 
+/* Is it a letter to erase?  This transaction has sent it, so it has no number.
+ */
+static bool
+unstored_matches(void *sweep, const Event *letter)
+{
+	return matches(sweep, &(StoredEvent){*letter});
+}
+
+static void
+look_at_unstored(void *arg, const Event *letter, bool last)
+{
+	Sweep *sweep = arg;
+
+	sweep->found = sweep->found || unstored_matches(sweep, letter);
+}
+
 /* Find out whether a stream, or a hold of it, has any letter to erase. */
 static void
 look_for_letters(Stream *stream, void *arg)
@@ -270,6 +287,7 @@ look_for_letters(Stream *stream, void *arg)
 	sweep->stream = stream;
 	find_stored(sweep);
 	sweep->found = sweep->erasure->count > 0;
+	pending_list(stream, look_at_unstored, sweep);
 	row_scan_begin(&scan, &tables, (RowQuery){&held_table, NULL, &held, 1});
 	while (!sweep->found && row_scan_next(&scan, &held))
 	{
@@ -384,6 +402,8 @@ erase_letters(const Sweep *source)
 
 		stream_open(&letters, get_rel_name(lfirst_oid(cell)), STREAM_TRIM);
 		events += erase_stored(&sweep);
+		events +=
+			pending_erase(&letters, unstored_matches, &sweep, erasure.keep_key);
 		events += erase_in_consumers(&sweep, &(Erasure){0});
 		stream_close(&letters);
 	}

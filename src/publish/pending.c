@@ -11,6 +11,7 @@
 #include "access/xact.h"
 #include "catalog/lifecycle.h"
 #include "catalog/restoring.h"
+#include "format/erasure.h"
 #include "miscadmin.h"
 #include "publish/hand_over.h"
 #include "publish/local_ids.h"
@@ -604,6 +605,56 @@ pending_list(Stream *stream,
 	pending_cursor_end(&cursor);
 	if (pending->arranger != NULL)
 		pending_events_release(&arranged);
+}
+
+/* Put others in the place of the events.  A rollback brings those back. */
+static void
+replace_events(Stream *stream, const PendingEvents *others)
+{
+	PendingEvents *events = &open_pending(stream)->events;
+	PendingTotals *totals = &events->totals;
+	PendingCursor cursor;
+
+	totals->start = totals->end;
+	totals->event_bytes = totals->events = totals->ids = 0;
+	pending_cursor_begin(&cursor, others);
+	while (pending_cursor_next(&cursor))
+		pending_events_add(events, &cursor.current);
+	pending_cursor_end(&cursor);
+}
+
+/* Erase some of the transaction's events for the stream.  Returns how many. */
+int64
+pending_erase(Stream *stream, bool (*is_meant)(void *arg, const Event *event),
+			  void *arg, bool keep_key)
+{
+	const Pending *pending = find_pending(stream->relid);
+	PendingEvents erased;
+	PendingCursor cursor;
+	int64 events = 0;
+
+	if (!has_work(pending))
+		return 0;
+	pending_events_init(&erased);
+	pending_cursor_begin(&cursor, &pending->events);
+	while (pending_cursor_next(&cursor))
+	{
+		PendingEvent added = cursor.current;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!added.oversized && erase_would_change(&added.event, keep_key) &&
+			is_meant(arg, &added.event))
+		{
+			added.event = erase_event(&added.event, keep_key);
+			events++;
+		}
+		pending_events_add(&erased, &added);
+	}
+	pending_cursor_end(&cursor);
+	if (events > 0)
+		replace_events(stream, &erased);
+	pending_events_release(&erased);
+	return events;
 }
 
 /* Tell SERIALIZABLE readers of the streams that these are being written. */

@@ -36,6 +36,9 @@ extern void pending_list(Stream *stream,
 						 void (*emit)(void *sink, const Event *event,
 									  bool last),
 						 void *sink);
+extern int64 pending_erase(Stream *stream,
+						   bool (*is_meant)(void *arg, const Event *event),
+						   void *arg, bool keep_key);
 extern void pending_discard(Stream *stream);
 
 extern void pending_give_up_optional(void);

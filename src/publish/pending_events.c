@@ -30,8 +30,8 @@
 #define NO_FILE (-1)
 
 /*
- * A note follows a zero written in two bytes, which event_encode never does;
- * then its kind, and its length.
+ * A note follows a zero written in two bytes; then its kind, and its length.
+ * Only an erased event can start like that, so each of those has a note.
  */
 #define MARK_FIRST ((char) 0x80)
 #define MARK_SECOND 0
@@ -161,7 +161,8 @@ pending_events_add(PendingEvents *events, const PendingEvent *added)
 		enlarge(events, most);
 	}
 
-	if (added->note_kind != NOTE_NONE || added->oversized)
+	if (added->note_kind != NOTE_NONE || added->oversized ||
+		added->event.erased)
 		noted = write_note(added, memory->data + memory->len);
 	if (!added->oversized)
 		bytes = event_encode(&added->event, memory->data + memory->len + noted);

@@ -176,6 +176,16 @@ $eraser->await_blocked('Lock');
 $other->query('COMMIT');
 is($eraser->result . '|' . $db->query('SELECT count(*), count(text_payload) FROM _held'), '2|1|0', 'a copy that is being held is waited for too');
 
+note 'letters that the same transaction has sent';
+$db->query(
+	"SELECT create_stream('own'), create_stream('own_dead'), create_consumer('own', 'w', partitions => 1, dead_letter => 'own_dead');
+	 SELECT publish_batch('own', '[1, 2, 3, 4]', keys => '{a,b,c,d}')");
+$db->query(
+	"BEGIN; SELECT skip_key('own', 'w', k) FROM unnest('{a,b,c,d}'::text[]) k;
+	 SAVEPOINT s; SELECT erase('own', 'a'); ROLLBACK TO s; SELECT erase('own', 'b');
+	 SELECT alter_consumer('own', 'w', dead_letter => ''), erase('own', 'c', keep_key => false); COMMIT");
+is($db->query("SELECT key, payload->'payload' FROM streams.own_dead"), "a|1\nb|\n|\nd|4", 'are erased too');
+
 note 'crashes';
 my $erased = 'SELECT count(*) - count(payload) FROM streams.open WHERE key = ';
 $eraser->query("SET synchronous_commit = off; SELECT erase('open', 'a5')");
