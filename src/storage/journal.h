@@ -17,7 +17,7 @@ typedef struct Journal
 	BlockNumber blocks;
 	uint64 saved_tail_pos; /* the first byte that the meta page shows in use */
 
-	/* An error or a crash may have left part of a batch beyond the head. */
+	/* A failure may have left copies of pages, or bytes beyond the head. */
 	bool may_have_scraps;
 } Journal;
 

@@ -418,6 +418,7 @@ store_run(Rewrite *rewrite)
 	LivePages run = {(int64) PosPage(rewrite->start),
 					 (int64) PosEndPage(rewrite->old_end)};
 	uint64 scrubbed_pos = shared->state.cold.scrubbed_pos;
+	bool had_scraps = shared->journal.may_have_scraps;
 	int64 copy;
 
 	AssertAppendLocked(shared);
@@ -430,6 +431,7 @@ store_run(Rewrite *rewrite)
 		turn_to_run(rewrite);
 		return;
 	}
+	shared->journal.may_have_scraps = true;
 	copy =
 		file_turn_to_copies(stream, run, (int64) PosEndPage(rewrite->new_end));
 	splice_pages(rewrite, true);
@@ -444,6 +446,7 @@ store_run(Rewrite *rewrite)
 	}
 
 	/* No copy is left for a scrub to search for. */
+	shared->journal.may_have_scraps = had_scraps;
 	shared_begin_change(shared)->cold.scrubbed_pos = scrubbed_pos;
 	shared_end_change(shared);
 }

@@ -103,6 +103,7 @@ move_pages(Stream *stream)
 	const Layout *old = &shared->state.cold.layout;
 	LivePages live = stream_pages_in_use(stream);
 	Layout layout = *old;
+	bool had_scraps = shared->journal.may_have_scraps;
 	LivePages run;
 	int64 block;
 
@@ -110,11 +111,13 @@ move_pages(Stream *stream)
 						  &block) ||
 		!layout_move(&layout, live, run, block))
 		return false;
+	shared->journal.may_have_scraps = true;
 	for (int64 page = run.first; page < run.end; page++)
 		journal_copy_page(&shared->journal, stream->rel, block++, stream->rel,
 						  old, page);
 	FAULT_POINT("compact");
 	switch_layout(stream, &layout);
+	shared->journal.may_have_scraps = had_scraps;
 	return true;
 }
 
@@ -188,6 +191,7 @@ file_turn_to_copies(Stream *stream, LivePages run, int64 end_page)
 						  block + page - run.first, stream->rel, original,
 						  page);
 	}
+	FAULT_POINT("erase_copied");
 	switch_layout(stream, &copies);
 	return block;
 }

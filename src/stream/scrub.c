@@ -144,8 +144,9 @@ scrub_ring(Stream *stream)
 
 /*
  * Blank what an append that never finished left on the head's page, and have
- * scrub_evicted look for the rest.  That reads every free block, and any start
- * may follow a crash, so this is done only on request.
+ * scrub_evicted look for the rest, and for stray copies of pages.  That reads
+ * every free block, and any start may follow a crash, so this is done only on
+ * request.
  */
 void
 scrub_unfinished(Stream *stream)

@@ -5,6 +5,7 @@ use strict;
 use warnings;
 
 use PostgreSQL::Test::Utils;
+use StreamRing::Ledger;
 use StreamRing::Test;
 use Test::More;
 
@@ -176,5 +177,17 @@ is( $node->safe_psql('restored', 'SELECT count(*) FILTER (WHERE payload IS NULL)
 	'erased events are still erased');
 is( $node->safe_psql('restored', "SELECT FROM ack_lease('leased', 'w', $lease); SELECT count(*) FROM _held"),
 	0, 'a held event that has lost its key is still under its lease');
+
+SKIP:
+{
+	skip 'this needs fault points', 2 unless has_fault_points();
+
+	# The trim frees lower blocks, so the second erasure puts its copy elsewhere.
+	sql("SELECT create_stream('retried', payload_type => 'text', compression => 'none');
+	     SELECT publish('retried', repeat('x', 30000)); SELECT publish('retried', 'Wombat', 'k'); SELECT scrub_stream('retried')");
+	is(sqlstate($node, at_fault('erase_copied', 'error') . "SELECT erase('retried', 'k')"), 'XX000', 'an erasure fails while it copies pages');
+	sql("SELECT trim_stream('retried', 1); SELECT erase('retried', 'k'); CHECKPOINT");
+	is(file_has('retried', 'Wombat'), 0, 'the next one blanks those copies');
+}
 
 done_testing();
