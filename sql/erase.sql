@@ -120,3 +120,14 @@ SELECT key FROM _timer WHERE stream = 'streams.er'::regclass ORDER BY 1;
 DROP TABLE er_customers;
 DROP VIEW events, copies;
 SELECT drop_stream('er'), drop_stream('er_dead');
+
+-- A worker that had the event before the erasure may quote it.
+SELECT stream_ring.create_stream('late'), stream_ring.create_consumer('late', 'w', partitions => 1, backoff_seconds => 0);
+SELECT stream_ring.publish('late', '"secret"', 'k');
+SELECT lease FROM stream_ring.claim('late', 'w') \gset
+SELECT stream_ring.erase('late', 'k');
+SELECT FROM stream_ring.nack('late', 'w', :lease, error => 'bad secret');
+SELECT k.last_error, c.last_error FROM stream_ring.held_keys k JOIN stream_ring.consumers c USING (stream) WHERE stream = 'late';
+SELECT FROM stream_ring.claim('late', 'w') c, stream_ring.nack('late', 'w', c.lease, error => 'no payload');
+SELECT last_error FROM stream_ring.held_keys WHERE stream = 'late';
+SELECT stream_ring.drop_stream('late');

@@ -266,6 +266,10 @@ tend_fail(Work *work, Entry *entry, Verdict verdict, TimestampTz failed_at,
 	{
 		int64 old_bytes = row->bytes;
 
+		/* Unless it has failed since, its worker may have had it whole. */
+		if (loaded.stored.event.erased && row->error == NULL && error != NULL &&
+			verdict != VERDICT_SNOOZED)
+			work->draft.tally.error = error = "the event has been erased";
 		row->retry = retry;
 		row->missed = entry->state.missed;
 		if (verdict != VERDICT_SNOOZED)

@@ -258,8 +258,7 @@ erase_stored(Sweep *sweep)
 	return events;
 }
 
-/* Is it a letter to erase?  This transaction has sent it, so it has no number.
- */
+/* Is it a letter to erase?  It is this transaction's, and has no number. */
 static bool
 unstored_matches(void *sweep, const Event *letter)
 {
