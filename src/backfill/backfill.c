@@ -569,7 +569,8 @@ find_next_partition(Step *step)
 		Relation partition;
 		bool left_out;
 
-		if (lfirst_oid(cell) <= bookmark->partition)
+		if (lfirst_oid(cell) <= bookmark->partition ||
+			get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
 			continue;
 		bookmark->partition = lfirst_oid(cell);
 		if ((partition = open_if_free(bookmark->partition)) == NULL)
