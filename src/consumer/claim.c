@@ -345,25 +345,30 @@ is_available(Work *work, Line *line, bool has_taken)
 	return false;
 }
 
-/* Is an event on trial, while the claim's lease has one that is? */
+/*
+ * Put a ready line aside if its first event is on trial, while a lease has one
+ * that is.  The lease may be NULL.  *has_trial remembers that of the lease.
+ */
 static bool
-awaits_its_trial(Claim *claim, const Entry *entry)
+awaits_its_trial(Work *work, Line *line, Lease *lease, bool *has_trial)
 {
-	int64 max_attempts = claim->work.consumer->def.max_attempts;
+	int64 max_attempts = work->consumer->def.max_attempts;
 	dlist_iter iter;
 
-	if (claim->lease == NULL ||
-		!retry_is_on_trial(&entry->state.retry, max_attempts))
+	if (lease == NULL || line->leased > 0 ||
+		!retry_is_on_trial(&line_first(line)->state.retry, max_attempts))
 		return false;
-	dlist_reverse_foreach(iter, &claim->lease->entries)
+	dlist_reverse_foreach(iter, &lease->entries)
 	{
-		if (claim->has_trial)
+		if (*has_trial)
 			break;
-		claim->has_trial = retry_is_on_trial(
+		*has_trial = retry_is_on_trial(
 			&dlist_container(Entry, in_lease, iter.cur)->state.retry,
 			max_attempts);
 	}
-	return claim->has_trial;
+	if (*has_trial)
+		queue_put(&work->board->aside, &line->turn, 0, 0);
+	return *has_trial;
 }
 
 /* Try to take the first event of a ready line.  Returns whether it did. */
@@ -386,8 +391,8 @@ take_line(Claim *claim, Line *line)
 		(comes_alone(entry) || line->leased > 0))
 		claim->is_over = true;
 
-	else if (line->leased == 0 && awaits_its_trial(claim, entry))
-		queue_put(&work->board->aside, &line->turn, 0, 0);
+	else if (awaits_its_trial(work, line, claim->lease, &claim->has_trial))
+		return false;
 
 	/* A chore can give up the events of another line, which may be taken. */
 	else if (claim->events != NIL && needs_chore(work->board, line))
@@ -617,6 +622,7 @@ has_work(Work *work, int64 lease)
 {
 	Board *board = work->board;
 	bool skip_gaps = work->consumer->def.skip_gaps;
+	bool has_trial = false;
 
 	tend_expire_leases(work);
 	if (tend_find_loss(work, false, false).count > 0 && !skip_gaps)
@@ -626,8 +632,10 @@ has_work(Work *work, int64 lease)
 	{
 		Lag lag;
 
-		if (claim_find_ready(work))
-			return true;
+		while (claim_find_ready(work))
+			if (!awaits_its_trial(work, first_ready(board),
+								  board_find_lease(board, lease), &has_trial))
+				return true;
 		if (board->gap_through <= board->read_through)
 			break;
 		if (tend_find_loss(work, true, false).count == 0)

@@ -113,6 +113,13 @@ is($rival->result, 0, 'a statement gets no held event whose transaction it canno
 is($rival->query("SELECT count(*) FROM claim('early', 'w')"), 1, 'and the next one does');
 $_->quit for $open, $rival;
 
+# The lease runs out, so both events are on their last attempt, and a lease takes only one such.
+$main->query("SELECT create_stream('trial'), create_consumer('trial', 'w', partitions => 1, max_attempts => 1, backoff_seconds => 0), fill('trial', 2)");
+$main->query("SELECT FROM claim('trial', 'w', 2, 0.001); SELECT pg_sleep(0.01); SELECT alter_consumer('trial', 'w', partitions => 2)");
+my $tried = $main->query("SELECT lease FROM claim('trial', 'w', 1, 3600)");
+is($main->query("SELECT count(*) FROM claim('trial', 'w', lease => $tried)"), 0, 'a lease with an event on trial gets no other such');
+is($main->query("SELECT wait_for('trial', 'w', 0, $tried), wait_for('trial', 'w', 0)"), 'f|t', 'so its worker sleeps, and another does not');
+
 # A waiter on the standby sees the consumer with nothing to do.
 $main->query("SELECT create_stream('moved'), create_consumer('moved', 'w', partitions => 2, backoff_seconds => 0)");
 my $standby = new_standby($node, 'standby');
