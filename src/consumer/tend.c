@@ -307,12 +307,13 @@ retry_after_expiry(const Work *work, Lease *lease)
 		first->state.retry.attempts + 1 >= consumer->def.max_attempts)
 		return lease->until;
 
-	/* No delay is served for an evicted event, or by a redriven one ahead. */
+	/* No delay is served for a lost event, or by a redriven one ahead. */
 	dlist_foreach(iter, &lease->entries)
 	{
 		const Entry *entry = dlist_container(Entry, in_lease, iter.cur);
 
 		if (line_first(entry->line)->state.lease != lease ||
+			EntrySeq(entry) <= consumer->stream->settings.trimmed_through ||
 			(!entry->state.copied &&
 			 EntrySeq(entry) < work->copy.state.hot.tail.seq))
 			return lease->until;
