@@ -61,6 +61,7 @@ typedef struct Writer
 	int64 last_lease_step; /* the step that says so, while loading */
 	int64 steps;
 	bool has_barrier;
+	bool shares_lines; /* another has pinned a line of its own */
 	bool has_folded;
 	bool skips_gap; /* it is recording a loss; see tend_find_loss */
 	bool owns_all;	/* it has changed too much to keep track of */

@@ -227,7 +227,12 @@ pin(Writer *writer, Change *change, Line *line, int64 seq, int64 tables)
 		line->pinned_tables = tables;
 	}
 	else if (line->writer != writer)
+	{
+		if (line->writer != NULL)
+			line->writer->shares_lines = true;
+		writer->shares_lines = true;
 		line->writer = NULL;
+	}
 	line->pinned_seq = Min(line->pinned_seq, seq);
 	if (tables != line->pinned_tables)
 		line->pinned_tables = tables_join(line->pinned_tables, tables);
@@ -721,6 +726,23 @@ change_limit_own(Board *board)
 	writer->owns_all = true;
 }
 
+/* A line that several have pinned is the last one's, once the others end. */
+static void
+regain_lines(Board *board, Writer *own)
+{
+	own->shares_lines = false;
+	for (Change *change = own->changes; change != NULL; change = change->next)
+	{
+		Line *line = change->line;
+
+		if (line == NULL || line->writer != NULL)
+			continue;
+		change_rival(board, line);
+		own->shares_lines |= line->writer == NULL;
+		line_place(board, line);
+	}
+}
+
 /*
  * Bring the board up to date with the transactions that have changed it.
  * Returns false if it has to be loaded again.
@@ -748,5 +770,7 @@ change_settle(Board *board)
 		dlist_delete(&writer->in_board);
 		arena_free(&board->arena, writer, sizeof(Writer));
 	}
+	if ((own = change_own_writer(board)) != NULL && own->shares_lines)
+		regain_lines(board, own);
 	return true;
 }
