@@ -24,16 +24,6 @@ PG_FUNCTION_INFO_V1(sr_skip_key);
 PG_FUNCTION_INFO_V1(sr_skip_event);
 PG_FUNCTION_INFO_V1(sr_redrive);
 
-/* A key as publishers would have given it, or NULL. */
-static const char *
-key_argument(FunctionCallInfo fcinfo, int arg, const Stream *stream)
-{
-	Label key =
-		label_from_value(stream->name, payload_argument(fcinfo, arg), "key");
-
-	return key.text ? pnstrdup(key.text, key.bytes) : NULL;
-}
-
 /* Return a held row's event.  If it has no copy, the stream may still have it.
  */
 static void
@@ -73,7 +63,7 @@ sr_held(PG_FUNCTION_ARGS)
 	Call call;
 
 	begin_call(&call, fcinfo, USE_READ);
-	key = key_argument(fcinfo, 2, &call.stream);
+	key = label_argument(call.stream.name, fcinfo, 2, "key");
 	line = key ? line_of_key(key, (uint32) strlen(key)) : 0;
 	rows_begin(&rows, fcinfo, &call.stream, HELD_COLUMNS, &delivery);
 	copy_take_for_reading(&copy, &call.stream);
@@ -98,8 +88,8 @@ sr_retry_now(PG_FUNCTION_ARGS)
 	int64 keys;
 
 	begin_call(&call, fcinfo, USE_LEASE);
-	keys =
-		repair_retry_now(&call.consumer, key_argument(fcinfo, 2, &call.stream));
+	keys = repair_retry_now(&call.consumer,
+							label_argument(call.stream.name, fcinfo, 2, "key"));
 	end_call(&call);
 	PG_RETURN_INT64(keys);
 }
@@ -108,7 +98,7 @@ sr_retry_now(PG_FUNCTION_ARGS)
 static const char *
 required_key(FunctionCallInfo fcinfo, const Stream *stream)
 {
-	const char *key = key_argument(fcinfo, 2, stream);
+	const char *key = label_argument(stream->name, fcinfo, 2, "key");
 
 	if (key == NULL)
 		ereport(
@@ -167,7 +157,7 @@ sr_redrive(PG_FUNCTION_ARGS)
 	begin_call(&call, fcinfo, USE_LEASE);
 	events = repair_redrive(&call.consumer,
 							arg_limit(fcinfo, 2, "max_events", PG_INT64_MAX),
-							key_argument(fcinfo, 3, &call.stream));
+							label_argument(call.stream.name, fcinfo, 3, "key"));
 	end_call(&call);
 	PG_RETURN_INT64(events);
 }

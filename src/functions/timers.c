@@ -29,16 +29,6 @@ PG_FUNCTION_INFO_V1(sr_publish_scheduled);
 PG_FUNCTION_INFO_V1(sr_scheduled_bytes);
 PG_FUNCTION_INFO_V1(sr_overdue);
 
-/* The argument id, or NULL. */
-static const char *
-arg_id(FunctionCallInfo fcinfo, int arg, const Stream *stream)
-{
-	Label id =
-		label_from_value(stream->name, payload_argument(fcinfo, arg), "id");
-
-	return id.text ? pnstrdup(id.text, id.bytes) : NULL;
-}
-
 /* Read the arguments from payload to headers. */
 static void
 arg_timer(FunctionCallInfo fcinfo, const Stream *stream, Timer *timer,
@@ -56,7 +46,7 @@ arg_timer(FunctionCallInfo fcinfo, const Stream *stream, Timer *timer,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				 errmsg("due_at must not be infinity"),
 				 errhint("Give the time at which to publish the event.")));
-	timer->head.consumer = arg_id(fcinfo, 4, stream);
+	timer->head.consumer = label_argument(stream->name, fcinfo, 4, "id");
 	headers_from_argument(stream->name, fcinfo, 5, event, 1, false);
 }
 
@@ -117,7 +107,8 @@ sr_unschedule(PG_FUNCTION_ARGS)
 	arg_require(fcinfo, 1, "id");
 	arg_stream(fcinfo, &stream, STREAM_PUBLISH);
 	stream_require_in_service(&stream);
-	removed = timer_unschedule(&stream, arg_id(fcinfo, 1, &stream));
+	removed =
+		timer_unschedule(&stream, label_argument(stream.name, fcinfo, 1, "id"));
 	stream_close(&stream);
 	PG_RETURN_BOOL(removed);
 }
@@ -172,7 +163,8 @@ sr_scheduled(PG_FUNCTION_ARGS)
 	arg_stream(fcinfo, &stream, STREAM_READ);
 	result_begin_set(&result, fcinfo);
 	rows_check_type(&stream, result.desc, PAYLOAD_COLUMN - Anum_stream_payload);
-	list_timers(&result, stream.relid, arg_id(fcinfo, 1, &stream));
+	list_timers(&result, stream.relid,
+				label_argument(stream.name, fcinfo, 1, "id"));
 	stream_close(&stream);
 	return (Datum) 0;
 }

@@ -164,3 +164,13 @@ label_names(const char *stream, Value array, const char *name)
 						errhint("Give an array of one or more names.")));
 	return names;
 }
+
+/* An argument as publishers would have given it, as a C string or NULL. */
+const char *
+label_argument(const char *stream, FunctionCallInfo fcinfo, int arg,
+			   const char *name)
+{
+	Label label = label_from_value(stream, payload_argument(fcinfo, arg), name);
+
+	return label.text ? pnstrdup(label.text, label.bytes) : NULL;
+}

@@ -18,5 +18,7 @@ extern Label label_from_value(const char *stream, Value value,
 extern List *label_names(const char *stream, Value array, const char *name);
 extern int label_batch(const char *stream, Value array, const char *name,
 					   Label **labels);
+extern const char *label_argument(const char *stream, FunctionCallInfo fcinfo,
+								  int arg, const char *name);
 
 #endif
