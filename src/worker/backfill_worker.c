@@ -40,12 +40,19 @@ static BackgroundWorkerHandle *handle;
 static int64 started_at;
 static bool has_errand; /* it has chosen one, and found no place */
 
-/* Does the server owe the table a backfill that it may run now? */
+/* May the server run the table's backfills now? */
+static bool
+is_served(Feed feed)
+{
+	return feed_backfill_role(feed) != NULL &&
+		   !restoring_may_go_on(feed.stream, true);
+}
+
+/* And does it owe one? */
 static bool
 is_owed(Feed feed, Need *need)
 {
-	return feed_backfill_role(feed) != NULL &&
-		   !restoring_may_go_on(feed.stream, true) && need_first(feed, need);
+	return is_served(feed) && need_first(feed, need);
 }
 
 /* For a sampler: queue those of a stream's tables that the server owes one. */
@@ -58,10 +65,10 @@ backfill_worker_review(Oid stream)
 	{
 		Feed feed = *(Feed *) lfirst(cell);
 
-		if (feed_backfill_role(feed) != NULL &&
-			!restoring_may_go_on(stream, true))
-			coverage_note_emptied(feed);
-		if (is_owed(feed, &(Need){0}))
+		if (!is_served(feed))
+			continue;
+		coverage_note_emptied(feed);
+		if (need_first(feed, &(Need){0}))
 			errands_add_at_commit(feed);
 	}
 }
