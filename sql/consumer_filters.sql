@@ -27,6 +27,18 @@ SELECT pg_temp.try(format('SELECT create_consumer(''cf'', ''bad'', %s)', argumen
   $$tables => '{cf_missing}'$$, $$tables => '{cf_view}'$$, $$tables => '{}'$$, $$tables => '{NULL}'$$,
   $$headers => '[1]'$$, $$headers => jsonb_build_object('a', repeat('x', 8192))$$]) arguments;
 
+-- A partition's events have the name of the table that is captured.
+CREATE TABLE cf_parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
+CREATE TABLE cf_part PARTITION OF cf_parted DEFAULT;
+SELECT FROM create_stream('cf_parted'), capture_table('cf_parted', 'cf_parted');
+SELECT pg_temp.try($$SELECT create_consumer('cf_parted', 'c', tables => '{cf_part}')$$);
+SELECT pg_temp.try($$SELECT erase('cf_parted', 1, tables => '{cf_part}')$$);
+SELECT drop_capture('cf_parted', 'cf_parted');
+SELECT FROM capture_table('cf_part', 'cf_parted');
+SELECT create_consumer('cf_parted', 'c', tables => '{cf_part}');
+DROP TABLE cf_parted;
+SELECT FROM drop_stream('cf_parted');
+
 SELECT create_consumer('cf', 'a', tables => '{cf_a}'),
   create_consumer('cf', 'b', tables => ARRAY['cf_other."B ""b"'::regclass, 'cf_keyless']),
   create_consumer('cf', 'inserts', ops => '{insert}'),

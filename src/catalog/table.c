@@ -692,8 +692,7 @@ row_try_delete(Tables *tables, const Table *table, const RowHead *head,
 		   TM_Ok;
 }
 
-/* Keep others from deleting a row until this transaction ends, if it is left.
- */
+/* Keep others from deleting a row, if it is left, until the commit. */
 bool
 row_try_share(Tables *tables, const Table *table, const RowHead *head)
 {

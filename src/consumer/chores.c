@@ -110,8 +110,7 @@ needs_upkeep(Consumer *consumer)
 					  (RowQuery){&held_table, NULL, &pattern, 2, true}));
 }
 
-/* Expire copies, pass unwanted events and fold.  Returns whether it has
- * written. */
+/* Expire copies, pass unwanted events and fold.  True if it has written. */
 static bool
 keep_up(Consumer *consumer)
 {

@@ -14,11 +14,14 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
+#include "catalog/open.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_trigger.h"
 #include "consumer/selection.h"
 #include "format/origin.h"
 #include "mb/pg_wchar.h"
 #include "read/reader.h"
+#include "util/catalog_rows.h"
 #include "util/compat.h"
 #include "util/table_name.h"
 #include "utils/builtins.h"
@@ -53,6 +56,34 @@ find_op(const char *name)
 			 "The operations are INSERT, UPDATE, DELETE, READ, TRUNCATE, ALTER, DROP, BACKFILL_START and BACKFILL_END.")));
 }
 
+/* Does a table feed streams by copies of a parent's triggers, and no others? */
+static bool
+is_captured_under_parent(Oid relid)
+{
+	bool copied = false;
+	ListCell *trigger;
+	ListCell *cell;
+
+	foreach(trigger, catalog_rows(TriggerRelationId, TriggerRelidNameIndexId,
+								  Anum_pg_trigger_tgrelid, relid, NULL))
+	{
+		Form_pg_trigger row = lfirst(trigger);
+
+		foreach(cell, catalog_dependencies(TriggerRelationId, row->oid))
+		{
+			Form_pg_depend on = lfirst(cell);
+
+			if (on->refclassid != RelationRelationId ||
+				!relid_is_stream(on->refobjid))
+				continue;
+			if (!OidIsValid(row->tgparentid))
+				return false;
+			copied = true;
+		}
+	}
+	return copied;
+}
+
 /* The members that events will have for a table, given as SQL names it. */
 char *
 selection_table(const char *name)
@@ -74,6 +105,12 @@ selection_table(const char *name)
 		ereport(ERROR, (errcode(ERRCODE_WRONG_OBJECT_TYPE),
 						errmsg("\"%s\" is not a table", name),
 						errhint("Name the tables that are captured.")));
+	if (is_captured_under_parent(relid))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			 errmsg("\"%s\" is a partition, and no event has its name", name),
+			 errhint("Name the partitioned table that is captured.")));
 	return table_name_members(schema, table);
 }
 

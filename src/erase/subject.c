@@ -109,19 +109,6 @@ subject_may_have_key(Subject *subject, const char *key, uint32 bytes)
 			   VIEW_NOTHING;
 }
 
-/* The list's copy of a table's members, or NULL. */
-static char *
-listed_table(List *tables, const char *name, uint32 bytes)
-{
-	ListCell *cell;
-
-	foreach(cell, tables)
-		if (strlen(lfirst(cell)) == bytes &&
-			memcmp(lfirst(cell), name, bytes) == 0)
-			return lfirst(cell);
-	return NULL;
-}
-
 /* Remember the key and the table of an event that matches. */
 static void
 note_match(Subject *subject, const Event *event)
@@ -130,7 +117,7 @@ note_match(Subject *subject, const Event *event)
 		event->key ? add_line(subject, event->key, event->key_bytes) : NULL;
 	uint32 bytes;
 	const char *name = origin_table(event, &bytes);
-	char *table = listed_table(subject->tables, name, bytes);
+	char *table = table_name_find(subject->tables, name, bytes);
 	MemoryContext old = MemoryContextSwitchTo(subject->context);
 
 	if (table == NULL && bytes > 0)
@@ -236,7 +223,7 @@ subject_check_tables(const Subject *subject)
 		const char *table = missing_table(lfirst(cell));
 
 		if (table != NULL &&
-			listed_table(subject->tables, table, strlen(table)) == NULL)
+			table_name_find(subject->tables, table, strlen(table)) == NULL)
 			selection_table(lfirst(cell));
 	}
 }

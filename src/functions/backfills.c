@@ -31,21 +31,13 @@ next_transaction(void)
 	XactIsoLevel = XACT_READ_COMMITTED;
 }
 
-/* The table that capture_table has captured a partition as part of, or itself.
- */
+/* The table that a partition is captured as part of, or else itself. */
 static Oid
 captured_as(Oid relid, const char *stream)
 {
-	ListCell *cell;
+	CaptureTrigger *trigger = capture_table_find_trigger(relid, stream);
 
-	foreach(cell, capture_triggers_of(relid, NULL))
-	{
-		CaptureTrigger *trigger = lfirst(cell);
-
-		if (capture_trigger_is_managed(&trigger->trigger, stream))
-			return capture_trigger_top(trigger, NULL)->relid;
-	}
-	return relid;
+	return trigger ? capture_trigger_top(trigger, NULL)->relid : relid;
 }
 
 static void
@@ -113,7 +105,7 @@ wants_table(const Filter *filter, Oid relid)
 	return filter == NULL ||
 		   ((filter->ops == 0 || (filter->ops & OpBit(OP_READ)) != 0) &&
 			(filter->tables == NIL ||
-			 filter_lists_table(filter, name, strlen(name))));
+			 table_name_find(filter->tables, name, strlen(name)) != NULL));
 }
 
 Datum

@@ -166,8 +166,7 @@ sr_extend_lease(PG_FUNCTION_ARGS)
 	return end_call(&call);
 }
 
-/* NULL is the array_agg of no events, and an empty claim has no lease either.
- */
+/* NULL is the array_agg of no events, and an empty claim has no lease. */
 Datum
 sr_ack_events(PG_FUNCTION_ARGS)
 {

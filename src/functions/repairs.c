@@ -24,8 +24,7 @@ PG_FUNCTION_INFO_V1(sr_skip_key);
 PG_FUNCTION_INFO_V1(sr_skip_event);
 PG_FUNCTION_INFO_V1(sr_redrive);
 
-/* Return a held row's event.  If it has no copy, the stream may still have it.
- */
+/* Return a held row's event.  With no copy, the stream may still have it. */
 static void
 emit_held(EventRows *rows, Delivery *delivery, StateCopy *copy,
 		  const Consumer *consumer, const HeldRow *held)

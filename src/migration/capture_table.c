@@ -87,7 +87,7 @@ capture_table_check(Oid relid)
 }
 
 /* The trigger that capture_table made, else a copy of a parent's, or NULL. */
-static CaptureTrigger *
+CaptureTrigger *
 capture_table_find_trigger(Oid relid, const char *stream)
 {
 	CaptureTrigger *found = NULL;

@@ -8,5 +8,7 @@
 #include "capture/catalog.h"
 
 extern void capture_table_check(Oid relid);
+extern CaptureTrigger *capture_table_find_trigger(Oid relid,
+												  const char *stream);
 
 #endif

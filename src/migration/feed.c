@@ -115,8 +115,7 @@ feed_note_missed_rows(Feed feed, const char *cause)
 		errands_add_at_commit(feed);
 }
 
-/* Why the server's last try at a backfill failed, or NULL.  Waits for nobody.
- */
+/* Why the server's last backfill failed, or NULL.  Waits for nobody. */
 void
 feed_note_failure(Feed feed, const char *error)
 {

@@ -335,8 +335,7 @@ look_at_keys(Look *look, int64 seq)
 	}
 }
 
-/* Note a stuck event that is in the stream.  own is its key, if that is held.
- */
+/* Note a stuck event in the stream.  own is its key, if that is held. */
 static void
 note_stuck_event(Look *look, const StoredEvent *stored, EventOrder order,
 				 const HeldKey *own, Cause cause)

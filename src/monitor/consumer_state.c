@@ -53,8 +53,7 @@ note_leased(ConsumerState *state, const LedgerEvent *leased)
 	note_holder(&state->silent, holder);
 }
 
-/* Look at a shared consumer.  Returns when a worker was last known to be at it.
- */
+/* Look at a shared consumer.  Returns when a worker was last seen at it. */
 static TimestampTz
 look_at_shared(ConsumerState *state, const Ledger *ledger, TimestampTz now)
 {

@@ -17,6 +17,7 @@
 #include "format/summary.h"
 #include "read/filter.h"
 #include "util/compat.h"
+#include "util/table_name.h"
 
 static int
 compare_keys(const void *a, const void *b)
@@ -224,22 +225,6 @@ view_by_labels(Filter *filter, const Event *event)
 													 : VIEW_NOTHING;
 }
 
-/* name is as from origin_table. */
-bool
-filter_lists_table(const Filter *filter, const char *name, uint32 bytes)
-{
-	ListCell *cell;
-
-	foreach(cell, filter->tables)
-	{
-		const char *listed = lfirst(cell);
-
-		if (strlen(listed) == bytes && memcmp(listed, name, bytes) == 0)
-			return true;
-	}
-	return false;
-}
-
 /* An ALTER that renames a table is about both of its names. */
 static bool
 has_table(const Filter *filter, const Event *event)
@@ -247,10 +232,10 @@ has_table(const Filter *filter, const Event *event)
 	uint32 bytes;
 	const char *name = origin_table(event, &bytes);
 
-	if (filter_lists_table(filter, name, bytes))
+	if (table_name_find(filter->tables, name, bytes) != NULL)
 		return true;
 	name = origin_old_table(event, &bytes);
-	return name != NULL && filter_lists_table(filter, name, bytes);
+	return name != NULL && table_name_find(filter->tables, name, bytes) != NULL;
 }
 
 /* The operation that the reader will find in the event. */

@@ -49,8 +49,6 @@ filter_has_labels(const Filter *filter)
 
 extern Filter *filter_create(FilterKey *keys, int key_count, Jsonb *headers);
 extern Filter *filter_ensure(Filter *filter);
-extern bool filter_lists_table(const Filter *filter, const char *name,
-							   uint32 bytes);
 extern Filter *filter_by_origin(Filter *filter, List *tables, uint32 ops);
 extern EventView filter_judge(Filter *filter, const Event *event);
 extern bool filter_may_match(const Filter *filter, const char *summary,

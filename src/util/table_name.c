@@ -20,3 +20,16 @@ table_name_members(const char *schema, const char *table)
 	escape_json(&members, table);
 	return repalloc(members.data, members.len + 1);
 }
+
+/* A list's copy of such members, or NULL. */
+char *
+table_name_find(List *tables, const char *members, uint32 bytes)
+{
+	ListCell *cell;
+
+	foreach(cell, tables)
+		if (strlen(lfirst(cell)) == bytes &&
+			memcmp(lfirst(cell), members, bytes) == 0)
+			return lfirst(cell);
+	return NULL;
+}
