@@ -11,6 +11,7 @@
 #
 # In a seed's last rounds a function truncates a partition, in the middle of other
 # statements.  A mirror may then go wrong, if the table is said to need a backfill.
+# So it may if a partition is truncated while rows of another share a deferred key.
 #
 # A seed is good for 48 rounds.  The long form goes on through the next seeds on
 # the same server, 75 in all or as many as SEEDS says.  A failure names its seed,
@@ -295,6 +296,12 @@ sub work_off
 	return;
 }
 
+# Whether a partition's TRUNCATE may have come inside a statement, or while two rows shared a deferred key.
+sub may_lapse
+{
+	return $truncating || any { $shape{$_}{key} && "@script" =~ /TRUNCATE ${_}_low/ } @tables;
+}
+
 my $events = 0;
 
 # Returns what went wrong, if anything did.
@@ -316,7 +323,7 @@ sub round
 		$events += @payloads;
 		last if $fault = $ordered->difference($session, @tables) || join "\n", too_wide(@payloads);
 	}
-	my $told = $truncating && $session->query('SELECT bool_or(needs_backfill) FROM stream_ring.captures') eq 't';
+	my $told = may_lapse() && $session->query('SELECT bool_or(needs_backfill) FROM stream_ring.captures') eq 't';
 	if (!$fault && !$told)
 	{
 		work_off($shared);
