@@ -13,7 +13,8 @@ CREATE FUNCTION create_stream(
   dedupe_ids count_arg DEFAULT NULL,
   if_not_exists boolean DEFAULT false,
   compression text DEFAULT NULL,
-  max_scheduled_bytes bytes_arg DEFAULT NULL)
+  max_scheduled_bytes bytes_arg DEFAULT NULL,
+  two_phase boolean DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_create_stream' LANGUAGE C;
 COMMENT ON FUNCTION create_stream IS 'create a stream, bounded by age and size';
 
@@ -27,7 +28,8 @@ CREATE FUNCTION alter_stream(
   dedupe_ids count_arg DEFAULT NULL,
   reset text[] DEFAULT NULL,
   compression text DEFAULT NULL,
-  max_scheduled_bytes bytes_arg DEFAULT NULL)
+  max_scheduled_bytes bytes_arg DEFAULT NULL,
+  two_phase boolean DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'sr_alter_stream' LANGUAGE C;
 COMMENT ON FUNCTION alter_stream IS 'change the bounds or policy of a stream; reset names settings to return to their defaults';
 
@@ -65,6 +67,6 @@ COMMENT ON FUNCTION verify_stream IS 'check every retained page of a stream; rai
 CREATE FUNCTION stream_ring_internal.parse_settings(stream text, options text[],
   OUT retention_seconds double precision, OUT max_bytes bigint, OUT max_events bigint, OUT on_full text, OUT durable boolean,
   OUT max_delivery_seconds double precision, OUT dedupe_ids bigint, OUT compression text, OUT following boolean, OUT moved boolean,
-  OUT max_scheduled_bytes bigint)
+  OUT max_scheduled_bytes bigint, OUT two_phase boolean)
 AS 'MODULE_PATHNAME', 'sr_parse_settings' LANGUAGE C STABLE;
 COMMENT ON FUNCTION stream_ring_internal.parse_settings IS 'internal: what a stream''s options mean, with the defaults filled in';

@@ -17,7 +17,7 @@ RETURNS TABLE (
   published_events bigint, published_bytes bigint, published_batches bigint,
   evicted_by_age bigint, evicted_by_size bigint, trimmed_events bigint,
   dropped_events bigint, rejected_events bigint, duplicate_events bigint,
-  compression text, stored_bytes bigint, compression_ratio double precision, max_scheduled_bytes bigint)
+  compression text, stored_bytes bigint, compression_ratio double precision, max_scheduled_bytes bigint, two_phase boolean)
 AS 'MODULE_PATHNAME', 'sr_stream_status' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.stream_status IS 'internal: a row of the view streams';
 
@@ -31,12 +31,15 @@ RETURNS TABLE (
   first_seq bigint, last_seq bigint, events bigint, bytes bigint, resident_bytes bigint,
   fill_ratio double precision, oldest_age interval, backlog_events bigint, backlog_bytes bigint,
   publish_rate double precision, peak_bytes_per_second bigint, peak_events_per_second bigint,
-  effective_retention interval, binding_bound text, blocking_pid integer, raw_bytes bigint)
+  effective_retention interval, binding_bound text, blocking_pid integer, raw_bytes bigint, blocking_xid xid)
 AS 'MODULE_PATHNAME', 'sr_stream_depth' LANGUAGE C STRICT ROWS 1;
 COMMENT ON FUNCTION stream_ring_internal.stream_depth IS 'internal: a row of the view depth';
 
 CREATE VIEW depth AS
-SELECT s.stream, f.* FROM _stream s, stream_ring_internal.stream_depth(s.relid) f;
+SELECT s.stream, f.*,
+       CASE WHEN f.blocking_xid IS NOT NULL AND f.blocking_pid IS NULL
+         THEN (SELECT p.gid FROM pg_catalog.pg_prepared_xacts p WHERE p.transaction = f.blocking_xid) END AS blocking_gid
+FROM _stream s, stream_ring_internal.stream_depth(s.relid) f;
 COMMENT ON VIEW depth IS 'what each stream holds, and the backlog of its slowest consumer';
 
 CREATE FUNCTION stream_ring_internal.stream_internals(relid oid)

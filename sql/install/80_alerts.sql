@@ -339,6 +339,14 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.stream_alerts IS 'internal: the alerts that are firing on a stream';
 
+CREATE FUNCTION stream_ring_internal.patience_of(stream text) RETURNS interval
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+  SELECT least(stream_ring_internal.alert_patience(), o.max_delivery_seconds * interval '1 second')
+  FROM pg_class c, stream_ring_internal.parse_settings(stream, c.reloptions) o
+  WHERE (c.relnamespace, c.relname) = ('streams'::regnamespace, stream::name)
+$$;
+COMMENT ON FUNCTION stream_ring_internal.patience_of IS 'internal: how long an event may be held up before an alert fires';
+
 -- An event waits for a moment whenever it is due, so only a full stream fires this at once.
 CREATE FUNCTION stream_ring_internal.overdue_alert(stream text, since timestamptz, cause text)
 RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
@@ -354,11 +362,25 @@ RETURNS SETOF _alert_row LANGUAGE sql ROWS 1 SET search_path = pg_catalog, pg_te
            WHEN 'move' THEN 'It is published on the server that takes the stream over.'
            WHEN 'restore' THEN 'If the restore is over, run REFRESH MATERIALIZED VIEW stream_ring._end_of_dump.'
            ELSE 'Look in the server log for the error.  If it has none, raise max_worker_processes.' END
-  WHERE cause IN ('full', 'too large') OR since < clock_timestamp() - least(stream_ring_internal.alert_patience(),
-    (SELECT o.max_delivery_seconds * interval '1 second' FROM pg_class c, stream_ring_internal.parse_settings(stream, c.reloptions) o
-     WHERE (c.relnamespace, c.relname) = ('streams'::regnamespace, stream::name)))
+  WHERE cause IN ('full', 'too large') OR since < clock_timestamp() - stream_ring_internal.patience_of(stream)
 $$;
 COMMENT ON FUNCTION stream_ring_internal.overdue_alert IS 'internal: the alert for a scheduled event that is late';
+
+-- Consumers have no lag behind such a transaction, so no other alert need fire.
+CREATE FUNCTION stream_ring_internal.prepared_alert(relid oid, stream text)
+RETURNS SETOF _alert_row LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN QUERY
+  SELECT NULL::text, 'prepared', p.prepared + r.rest,
+         format('Transaction %s has been prepared for %s s, and readers stop at its events.',
+                to_json(p.gid), stream_ring_internal.seconds(clock_timestamp() - p.prepared)),
+         format('Learn its outcome from its transaction manager, and as role %I run COMMIT PREPARED %2$L or ROLLBACK PREPARED %2$L.', p.owner, p.gid)
+  FROM stream_ring_internal.stream_depth(relid) d JOIN pg_prepared_xacts p ON p.transaction = d.blocking_xid,
+       LATERAL (SELECT stream_ring_internal.patience_of(stream)) r (rest)
+  WHERE p.prepared < clock_timestamp() - r.rest;
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.prepared_alert IS 'internal: the alert for a prepared transaction that holds readers back';
 
 -- A stream that the others could not look at has an alert for that, so left_out
 -- comes last.  This is STABLE so as to be inlined: setting up its queries anew
@@ -369,6 +391,7 @@ RETURNS SETOF _alert_row LANGUAGE sql STABLE ROWS 2 AS $$
   UNION ALL SELECT * FROM stream_ring_internal.replication_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.capture_alerts(relid, stream)
   UNION ALL SELECT a.* FROM stream_ring_internal.overdue(relid) o, stream_ring_internal.overdue_alert(stream, o.since, o.cause) a
+  UNION ALL SELECT * FROM stream_ring_internal.prepared_alert(relid, stream) WHERE EXISTS (SELECT FROM pg_catalog.pg_prepared_xact())
   UNION ALL
   SELECT NULL, 'scrub_failing', NULL,
          pg_catalog.format('Expired or trimmed events are still in the file: wiping them failed with SQLSTATE %s.', e.code),

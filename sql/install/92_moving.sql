@@ -136,7 +136,7 @@ COMMENT ON FUNCTION stream_ring_internal.is_ahead_of_source IS 'internal: whethe
 CREATE FUNCTION stream_ring_internal.check_source(stream text, server text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  own CONSTANT text[] := '{following,moved}';
+  own CONSTANT text[] := '{following,moved,two_phase}';
   here CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.chosen_settings(stream));
   there CONSTANT jsonb := stream_ring_internal.comparable_settings(stream, stream_ring_internal.source_settings(stream, server));
 BEGIN

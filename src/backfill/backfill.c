@@ -42,6 +42,7 @@
 #include "storage/latch.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
+#include "storage/procarray.h"
 #include "stream/append.h"
 #include "util/compat.h"
 #include "utils/builtins.h"
@@ -75,8 +76,10 @@ typedef enum StepOutcome
 typedef struct Backfill
 {
 	BackfillOrder order;
-	bool restart; /* the next step begins afresh */
-	bool settled; /* every commit ahead of the start mark is visible */
+	bool restart;		   /* the next step begins afresh */
+	bool has_looked;	   /* for commits in flight ahead of the start mark */
+	List *in_flight;	   /* the ids of those that have yet to end */
+	MemoryContext context; /* outlasts the steps */
 	Pacing pace;
 	Chunk *chunk;	   /* what the last step has read, or NULL */
 	LockRelId kept[3]; /* its stream, table and partition, locked meanwhile */
@@ -482,7 +485,7 @@ begin(Step *step)
 		order->turn_ms == 0)
 		need_add(order->feed, (Need){.consumer = order->consumer});
 	need_take(order->feed, covered, order->condition == NULL, order->consumer);
-	step->backfill->restart = step->backfill->settled = false;
+	step->backfill->restart = step->backfill->has_looked = false;
 	return STEP_TAKEN;
 }
 
@@ -644,6 +647,31 @@ find_consumer(const BackfillOrder *order)
 	return def.id;
 }
 
+/*
+ * A mirror drops the rows that it has not heard of since the start mark.  So a
+ * row whose INSERT is ahead of the mark must be read, even if its commit was
+ * still under way.  A prepared one may be for long, so this does not queue.
+ */
+static bool
+awaits_commits(Backfill *backfill)
+{
+	ListCell *cell;
+
+	if (!backfill->has_looked)
+	{
+		MemoryContext old = MemoryContextSwitchTo(backfill->context);
+
+		backfill->in_flight = gate_list_passed(backfill->order.feed.stream);
+		backfill->has_looked = true;
+		MemoryContextSwitchTo(old);
+	}
+	foreach(cell, backfill->in_flight)
+		if (!TransactionIdIsInProgress((TransactionId) lfirst_int(cell)))
+			backfill->in_flight =
+				foreach_delete_current(backfill->in_flight, cell);
+	return backfill->in_flight != NIL;
+}
+
 /* With the stream and the table open. */
 static StepOutcome
 choose_step(Step *step)
@@ -655,8 +683,8 @@ choose_step(Step *step)
 	step->bookmark = bookmark_load(step->backfill->order.feed);
 	if (must_begin(step))
 		return begin(step);
-	if (!step->backfill->settled)
-		return STEP_TAKEN;
+	if (awaits_commits(step->backfill))
+		return held_up(step, STALLED_COMMIT);
 
 	allowance = pace_allow(&step->backfill->pace, &step->stream);
 	if (allowance.held_up_by != NULL)
@@ -733,11 +761,6 @@ turn_is_over(const Backfill *backfill, int64 began_ms)
 										TURN_PATIENCE_MS)));
 }
 
-/*
- * A mirror drops the rows that it has not heard of since the start mark.  So a
- * row whose INSERT is ahead of the mark must be read, even if its commit was
- * still under way.
- */
 static BackfillOutcome
 run_steps(Backfill *backfill)
 {
@@ -764,9 +787,6 @@ run_steps(Backfill *backfill)
 		release_chunk(backfill);
 		MemoryContextReset(context);
 
-		if (!backfill->settled)
-			gate_await_passed(backfill->order.feed.stream);
-		backfill->settled = true;
 		if (outcome != previous)
 		{
 			backfill->held_up_since = 0;
@@ -831,6 +851,7 @@ BackfillOutcome
 backfill_run(const BackfillOrder *order)
 {
 	Backfill backfill = {*order, order->restart,
+						 .context = CurrentMemoryContext,
 						 .pace.began = GetCurrentTimestamp()};
 	BackfillOutcome outcome;
 	LOCKTAG claim;

@@ -18,6 +18,7 @@
 #include "storage/lwlock.h"
 #include "storage/procarray.h"
 #include "util/compat.h"
+#include "util/xids.h"
 #include "utils/snapmgr.h"
 
 typedef enum ChangeKind
@@ -63,16 +64,6 @@ typedef struct Change
 	};
 } Change;
 
-/* A transaction id from the last two billion, with its epoch. */
-uint64
-change_widen_xid(TransactionId xid)
-{
-	uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
-
-	return TransactionIdIsNormal(xid) ? next - (uint32) ((uint32) next - xid)
-									  : 0;
-}
-
 /*
  * May this transaction build on one that has committed, and perhaps on all that
  * began before it?  Under REPEATABLE READ its snapshot must see them.
@@ -86,7 +77,7 @@ change_is_seen(uint64 xid, bool and_earlier)
 		xid == U64FromFullTransactionId(GetTopFullTransactionIdIfAny()))
 		return true;
 	snapshot = GetTransactionSnapshot();
-	if (xid < change_widen_xid(snapshot->xmin))
+	if (xid < xid_widen(snapshot->xmin))
 		return true;
 	if (XidInMVCCSnapshot((TransactionId) xid, snapshot))
 		return false;
@@ -442,8 +433,8 @@ change_adopt(Board *board, TransactionId subxid)
 	Writer *writer =
 		TransactionIdIsCurrentTransactionId(subxid)
 			? change_writer(board)
-			: writer_of(board, change_widen_xid(
-								   SubTransGetTopmostTransaction(subxid)));
+			: writer_of(board,
+						xid_widen(SubTransGetTopmostTransaction(subxid)));
 
 	if (writer->changes == NULL ||
 		TransactionIdFollows(subxid, writer->changes->subxid))

@@ -18,7 +18,6 @@ extern Writer *change_writer(Board *board);
 extern Writer *change_monopolist(Board *board);
 extern Writer *change_rival(Board *board, const Line *line);
 extern TransactionId change_awaitable(const Writer *writer);
-extern uint64 change_widen_xid(TransactionId xid);
 extern bool change_is_seen(uint64 xid, bool and_earlier);
 extern void change_note_commit(Line *line, uint64 xid);
 

@@ -22,7 +22,7 @@
 #include "capture/gate.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
-#include "storage/proc.h"
+#include "util/xids.h"
 #include "utils/resowner.h"
 
 typedef enum GateLock
@@ -86,34 +86,14 @@ gate_open(void)
 
 /*
  * The ids of the transactions that have passed the gate and are still
- * committing.  While it is closed, no other joins them.
+ * committing, or prepared.  While it is closed, no other joins them.
  */
 List *
 gate_list_passed(Oid stream)
 {
 	LOCKTAG passed = tag_of(stream, LOCK_PASSED);
-	List *xids = NIL;
-	int count;
-	VirtualTransactionId *holders =
-		GetLockConflicts(&passed, ExclusiveLock, &count);
 
-	for (uint32 i = 0; count > 0 && i < ProcGlobal->allProcCount; i++)
-	{
-		VirtualTransactionId running;
-
-		GET_VXID_FROM_PGPROC(running, ProcGlobal->allProcs[i]);
-		for (int j = 0; j < count; j++)
-			if (VirtualTransactionIdEquals(running, holders[j]))
-				xids = lappend_int(xids, (int) ProcGlobal->allProcs[i].xid);
-	}
-	return xids;
-}
-
-/* Waits for the writers that have passed by now, and holds up no others. */
-void
-gate_await_passed(Oid stream)
-{
-	WaitForLockers(tag_of(stream, LOCK_PASSED), ExclusiveLock, false);
+	return xids_with_lock(&passed, false);
 }
 
 /* An abort releases the gate's lock with all others. */

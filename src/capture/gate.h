@@ -12,7 +12,6 @@ extern void gate_pass(Oid stream);
 extern void gate_close(Oid stream);
 extern void gate_open(void);
 extern List *gate_list_passed(Oid stream);
-extern void gate_await_passed(Oid stream);
 extern void gate_end_transaction(void);
 
 #endif

@@ -23,6 +23,7 @@
 #include "util/fault.h"
 #include "util/pause.h"
 #include "util/seq_set.h"
+#include "util/xids.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -213,7 +214,7 @@ load_open_step(Board *board, const StepRow *step)
 static void
 load_committed_step(Board *board, const StepRow *step)
 {
-	uint64 xid = change_widen_xid(step->head.xmin);
+	uint64 xid = xid_widen(step->head.xmin);
 	int count;
 	const StepEvent *events = step_events(step, &count);
 

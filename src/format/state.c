@@ -276,12 +276,27 @@ state_replace_last(StateHot *hot, const Batch *last, BatchImage *image)
 	place_at_head(hot, image);
 }
 
-/* Record that a batch's transaction failed. */
+/* Was the number given out before this history last parted from another? */
+bool
+state_has_fork_after(const StreamState *state, int64 seq)
+{
+	const RangeSet *forks = &state->cold.forks;
+
+	return forks->length > 0 && seq < forks->ranges[forks->length - 1].first;
+}
+
+/*
+ * Record that a batch's transaction failed.  One that was still prepared at a
+ * fork, or lay behind such a one, may have committed in the other history.
+ */
 void
 state_void(StreamState *state, const BatchHeader *header)
 {
 	range_add(&state->cold.voids, header->first_seq, BatchEndSeq(header) - 1,
 			  state->hot.tail.seq);
+	if (state_has_fork_after(state, header->first_seq))
+		range_add(&state->cold.forks, header->first_seq,
+				  BatchEndSeq(header) - 1, 0);
 	state_count_batch(&state->hot, header, -1);
 }
 

@@ -162,6 +162,7 @@ extern void state_losses(const StreamState *state, int64 first, int64 last,
 extern void state_evictions(const StreamState *state, LossList *out);
 
 extern bool state_is_new(const StreamState *state);
+extern bool state_has_fork_after(const StreamState *state, int64 seq);
 
 extern uint64 state_next_pos(const StateHot *hot);
 extern void state_place(StateHot *hot, BatchImage *image);

@@ -49,11 +49,12 @@ static const char *const create_options[] = {"retention_seconds",
 											 "dedupe_ids",
 											 NULL,
 											 "compression",
-											 "max_scheduled_bytes"};
+											 "max_scheduled_bytes",
+											 "two_phase"};
 static const char *const alter_options[] = {
 	"retention_seconds",	"max_bytes",  "max_events", "on_full",
 	"max_delivery_seconds", "dedupe_ids", NULL,			"compression",
-	"max_scheduled_bytes"};
+	"max_scheduled_bytes",	"two_phase"};
 
 /* The arguments that were given, as options. */
 static List *
@@ -452,5 +453,6 @@ sr_parse_settings(PG_FUNCTION_ARGS)
 	result_add(&result, BoolGetDatum(settings.following), true);
 	result_add(&result, BoolGetDatum(settings.moved), true);
 	result_int64(&result, settings.max_scheduled_bytes);
+	result_add(&result, BoolGetDatum(settings.two_phase), true);
 	return result_end_row(&result);
 }

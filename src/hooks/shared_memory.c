@@ -11,8 +11,9 @@
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/pool.h"
+#include "stream/prepared.h"
 #include "stream/registry.h"
-#include "stream/wake.h"
+#include "util/wake.h"
 #include "timer/alarm.h"
 #include "worker/launcher.h"
 
@@ -26,6 +27,7 @@ request_shmem(void)
 		next_shmem_request();
 	pool_request_shmem();
 	registry_request_shmem();
+	prepared_request_shmem();
 	arena_request_shmem();
 	wake_request_shmem();
 	roster_request_shmem();
@@ -42,6 +44,7 @@ start_shmem(void)
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
 	pool_init_shmem();
 	registry_init_shmem();
+	prepared_init_shmem();
 	arena_init_shmem();
 	wake_init_shmem();
 	roster_init_shmem();

@@ -20,15 +20,20 @@
 #include "hooks/hooks.h"
 #include "migration/command.h"
 #include "migration/errands.h"
+#include "miscadmin.h"
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/append.h"
+#include "stream/prepared.h"
 #include "timer/timers.h"
 #include "utils/resowner.h"
 
 static void
 pre_commit(void)
 {
+	/* An apply worker ends prepared transactions with no command. */
+	if (IsBackgroundWorker)
+		prepared_announce();
 	early_stop_pre_commit();
 	chores_before_commit();
 
@@ -53,14 +58,13 @@ static void
 pre_prepare(void)
 {
 	early_stop_pre_commit();
-	pending_give_up_optional();
-	if (pending_close() || lifecycle_has_changes())
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			 errmsg(
-				 "cannot PREPARE a transaction that has published to or changed a stream"),
-			 errhint("Use COMMIT.")));
+	pending_check_prepare();
+	order_pre_commit();
+	pending_hand_over();
+
+	/* These leave word for whoever ends the transaction. */
+	append_pre_prepare();
+	ack_horizon_pre_prepare();
 	timers_pre_prepare();
 	if (!registry_available())
 		unloaded_pre_commit();
@@ -70,7 +74,7 @@ static void
 end_transaction(bool commit, bool prepared)
 {
 	/* Waiters are woken first.  A dropped stream's slot is freed last. */
-	append_end_transaction(commit);
+	append_end_transaction(commit, prepared);
 	pending_forget();
 	ack_horizon_end_transaction();
 	lifecycle_end_transaction(commit);

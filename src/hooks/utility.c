@@ -9,6 +9,7 @@
 #include "hooks/hooks.h"
 #include "hooks/utility.h"
 #include "migration/command.h"
+#include "stream/prepared.h"
 #include "tcop/utility.h"
 #include "transfer/upgrade.h"
 #include "worker/make_way.h"
@@ -63,6 +64,16 @@ run_command(void *arg)
 	consumer_ddl_after(&notes.consumers);
 }
 
+static bool
+ends_prepared_transaction(const Node *statement)
+{
+	const TransactionStmt *command = (const TransactionStmt *) statement;
+
+	return IsA(statement, TransactionStmt) &&
+		   (command->kind == TRANS_STMT_COMMIT_PREPARED ||
+			command->kind == TRANS_STMT_ROLLBACK_PREPARED);
+}
+
 /* A migration is announced last, when all that the command does is done. */
 static void
 process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
@@ -74,6 +85,7 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 	Utility utility = {planned, sql,		 read_only_tree, context,
 					   params,	environment, dest,			 completion};
 	bool refreshes = IsA(statement, RefreshMatViewStmt);
+	bool ends_prepared = ends_prepared_transaction(statement);
 
 	if (restoring_is_end_of_dump(statement))
 	{
@@ -89,6 +101,8 @@ process_utility(PlannedStmt *planned, const char *sql, bool read_only_tree,
 		run_command(&utility);
 	if (refreshes)
 		restoring_view_refreshed();
+	if (ends_prepared)
+		prepared_announce();
 }
 
 void

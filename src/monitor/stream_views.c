@@ -14,6 +14,7 @@
 #include "monitor/observe.h"
 #include "storage/bufmgr.h"
 #include "storage/pool.h"
+#include "storage/procarray.h"
 #include "stream/file.h"
 #include "stream/upkeep.h"
 #include "utils/array.h"
@@ -84,6 +85,7 @@ status_row(Output *result, StateCopy *copy)
 	result_add(result, Float8GetDatum(compression_ratio(&copy->state.hot)),
 			   true);
 	result_int64(result, settings->max_scheduled_bytes);
+	result_add(result, BoolGetDatum(settings->two_phase), true);
 	result_end_row(result);
 }
 
@@ -146,6 +148,7 @@ depth_row(Output *result, StateCopy *copy)
 	double oldest_usecs;
 	double event_rate;
 	double byte_rate;
+	int blocking_pid;
 
 	sample_slowest(copy, &slowest);
 	copy_measure(copy, 0, &all);
@@ -157,6 +160,7 @@ depth_row(Output *result, StateCopy *copy)
 			: 0;
 	oldest_usecs = all.events > 0 ? (double) (copy->now - all.first_time) : 0;
 	stats_rates(&traffic, copy->now, &event_rate, &byte_rate);
+	blocking_pid = BackendXidGetPid(copy->blocking_xid);
 
 	result_nonzero(result, all.first_seq);
 	result_int64(result, copy->last_seq);
@@ -172,9 +176,10 @@ depth_row(Output *result, StateCopy *copy)
 	result_int64(result, peak.events);
 	add_effective_retention(result, copy, oldest_usecs, size_ratio,
 							count_ratio);
-	result_add(result, Int32GetDatum(copy->blocking_pid),
-			   copy->blocking_pid != 0);
+	result_add(result, Int32GetDatum(blocking_pid), blocking_pid != 0);
 	result_int64(result, bytes + (int64) ((double) bytes * saved_share(hot)));
+	result_add(result, TransactionIdGetDatum(copy->blocking_xid),
+			   TransactionIdIsValid(copy->blocking_xid));
 	result_end_row(result);
 }
 

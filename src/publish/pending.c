@@ -428,19 +428,6 @@ give_up(Pending *pending)
 	pending_events_discard(&pending->events);
 }
 
-/* For PREPARE TRANSACTION, which can store no event. */
-void
-pending_give_up_optional(void)
-{
-	ListCell *cell;
-
-	foreach(cell, pendings)
-	{
-		if (is_optional(lfirst(cell)))
-			give_up(lfirst(cell));
-	}
-}
-
 /* The transaction's events for the stream may be out of order. */
 void
 pending_arrange_with(Stream *stream, PendingArranger arranger)
@@ -544,8 +531,8 @@ compare_pendings(const ListCell *a, const ListCell *b)
 }
 
 /* End publishing.  Returns whether there is anything to hand over. */
-bool
-pending_close(void)
+static bool
+close_pendings(void)
 {
 	ListCell *cell;
 
@@ -693,7 +680,61 @@ hand_over_one(void *arg)
 }
 
 /*
- * Store the transaction's events, just before it commits.
+ * A transaction that is left prepared stops a stream's readers, so its owner
+ * must have agreed.  All streams are asked before any evicts for it.
+ */
+static void
+require_two_phase(Pending *pending)
+{
+	Stream stream;
+
+	stream_open_locked(&stream, pending->relid);
+	if (pending->events.totals.restored.seq > 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has restored events of stream \"%s\"",
+				 stream.name),
+			 errhint("Use COMMIT.")));
+	if (!stream.settings.two_phase && !is_optional(pending))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has published to stream \"%s\"",
+				 stream.name),
+			 errdetail(
+				 "Its readers would stop at these events until the transaction has ended."),
+			 errhint(
+				 "To allow that, run stream_ring.alter_stream(%s, two_phase => true).",
+				 quote_literal_cstr(stream.name))));
+	if (!stream.settings.two_phase)
+		give_up(pending);
+	stream_close(&stream);
+}
+
+/* Ahead of pending_hand_over, in a transaction that is being prepared. */
+void
+pending_check_prepare(void)
+{
+	ListCell *cell;
+
+	if (lifecycle_has_changes())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has created, changed or dropped a stream"),
+			 errdetail("Trimming and erasing are changes too."),
+			 errhint("Do that in a transaction of its own, and use COMMIT.")));
+	close_pendings();
+	foreach(cell, pendings)
+		require_two_phase(lfirst(cell));
+}
+
+/*
+ * Store the transaction's events, just before it commits or is prepared.
  *
  * Storing may evict, and a failure does not bring those events back.  So the
  * server's own check for a serialization failure, which comes after this, is
@@ -706,7 +747,7 @@ pending_hand_over(void)
 {
 	ListCell *cell;
 
-	if (!pending_close() && !lifecycle_has_changes())
+	if (!close_pendings() && !lifecycle_has_changes())
 		return;
 	list_sort(pendings, compare_pendings);
 	if (IsolationIsSerializable())

@@ -41,8 +41,7 @@ extern int64 pending_erase(Stream *stream,
 						   void *arg, bool keep_key);
 extern void pending_discard(Stream *stream);
 
-extern void pending_give_up_optional(void);
-extern bool pending_close(void);
+extern void pending_check_prepare(void);
 extern void pending_hand_over(void);
 extern void pending_end_subtransaction(bool commit);
 extern void pending_forget(void);

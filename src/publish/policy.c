@@ -73,6 +73,8 @@ policy_report_full(Stream *stream, Space needed, int64 rejected)
 		psprintf("max_bytes is %s", format_bytes(settings->max_bytes));
 	Lag lag;
 	const char *slowest;
+	StateCopy copy;
+	int64 unreadable;
 
 	stream_count(stream, COUNT_REJECTED, rejected);
 	if (settings->max_events > 0)
@@ -92,6 +94,20 @@ policy_report_full(Stream *stream, Space needed, int64 rejected)
 				 name)));
 
 	slowest = ack_horizon_slowest(stream, &lag);
+	copy_take(&copy, stream, NULL);
+	copy_find_end(&copy);
+	unreadable = copy.state.hot.head.ordinal - copy.end.ordinal;
+	if (unreadable > lag.events)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_STREAM_FULL),
+			 errmsg(
+				 "stream \"%s\" is full: its readers are waiting for transaction %u",
+				 stream->name, copy.blocking_xid),
+			 errdetail("%lld events are behind that one's commit, and %s.",
+					   (long long) unreadable, bounds),
+			 errhint(
+				 "Retry when it has ended. The view stream_ring.depth names it.")));
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_STREAM_FULL),

@@ -16,12 +16,13 @@
 #include "miscadmin.h"
 #include "stream/ack_horizon.h"
 #include "stream/evict.h"
+#include "stream/prepared.h"
 #include "stream/registry.h"
 #include "stream/shared.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-/* COMMIT PREPARED moves consumers without telling anyone. */
+/* prepared.c may have had no room for a transaction that moves a consumer. */
 #define EXACT_USECS USECS_PER_SEC
 
 /* A stream whose consumers this transaction has changed. */
@@ -240,6 +241,16 @@ ack_horizon_lower(Stream *stream)
 	shared_outdate_horizon(shared);
 	LWLockRelease(&shared->state_lock);
 	stream_unlock(stream);
+}
+
+/* Leave word of the moves, for whoever will end the transaction. */
+void
+ack_horizon_pre_prepare(void)
+{
+	ListCell *cell;
+
+	foreach(cell, moved_streams)
+		prepared_enter(((const Moved *) lfirst(cell))->relid, 0);
 }
 
 void

@@ -30,6 +30,7 @@ extern const char *ack_horizon_slowest(Stream *stream, Lag *lag);
 extern void ack_horizon_moving(Stream *stream, int64 old_seq, bool beyond_ack);
 extern void ack_horizon_removing(Oid relid, int64 old_seq);
 extern void ack_horizon_lower(Stream *stream);
+extern void ack_horizon_pre_prepare(void);
 extern void ack_horizon_end_transaction(void);
 extern void ack_horizon_after_locks(void);
 extern void copy_take_for_reading(StateCopy *copy, Stream *stream);

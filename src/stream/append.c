@@ -10,7 +10,7 @@
  *
  * The transaction may still fail afterwards, so its batches count only by its
  * fate.  append_end_transaction spares readers a look at the commit log, and
- * wakes them.
+ * wakes them.  For a prepared transaction, prepared.c does that.
  */
 #include "postgres.h"
 
@@ -19,8 +19,10 @@
 #include "stream/append.h"
 #include "stream/evict.h"
 #include "stream/file.h"
+#include "stream/prepared.h"
 #include "stream/recovery.h"
 #include "stream/restore.h"
+#include "stream/settle.h"
 #include "stream/shared.h"
 #include "stream/upkeep.h"
 #include "util/compat.h"
@@ -38,10 +40,18 @@
  */
 #define WAKES_PER_LAP 4
 
+/* A transaction that this connection has prepared. */
+typedef struct Undecided
+{
+	TransactionId xid;
+	int64 last_seq;
+} Undecided;
+
 typedef struct LastPublished
 {
 	Oid relid;
 	int64 seq;
+	List *undecided; /* in TopMemoryContext */
 } LastPublished;
 
 /* What an append has done so far; kept current in case it fails. */
@@ -85,18 +95,31 @@ static List *receipts; /* in TopTransactionContext */
 static bool is_backfill;
 
 static LastPublished *
-last_published_entry(Oid relid)
+last_published_entry(Stream *stream)
 {
 	HASHCTL info = {.keysize = sizeof(Oid), .entrysize = sizeof(LastPublished)};
 	LastPublished *entry;
+	ListCell *cell;
 	bool found;
 
 	if (last_published == NULL)
 		last_published = hash_create("stream_ring last published", 16, &info,
 									 HASH_ELEM | HASH_BLOBS);
-	entry = hash_search(last_published, &relid, HASH_ENTER, &found);
+	entry = hash_search(last_published, &stream->relid, HASH_ENTER, &found);
 	if (!found)
-		entry->seq = 0;
+		*entry = (LastPublished){stream->relid};
+	foreach(cell, entry->undecided)
+	{
+		Undecided *earlier = lfirst(cell);
+		Fate fate = settle_xid_fate(stream, earlier->xid);
+
+		if (fate == FATE_RUNNING)
+			continue;
+		if (fate == FATE_COMMITTED)
+			entry->seq = Max(entry->seq, earlier->last_seq);
+		entry->undecided = foreach_delete_current(entry->undecided, cell);
+		pfree(earlier);
+	}
 	return entry;
 }
 
@@ -105,7 +128,7 @@ int64
 append_last_published(Stream *stream)
 {
 	stream_flush(stream);
-	return last_published_entry(stream->relid)->seq;
+	return last_published_entry(stream)->seq;
 }
 
 static Receipt *
@@ -115,7 +138,7 @@ new_receipt(Stream *stream)
 	Receipt *receipt = palloc(sizeof(Receipt));
 
 	*receipt = (Receipt){stream->shared, stream->settings.durable,
-						 last_published_entry(stream->relid)};
+						 last_published_entry(stream)};
 	receipts = lappend(receipts, receipt);
 	MemoryContextSwitchTo(old);
 	return receipt;
@@ -497,11 +520,17 @@ leave_hint(const Receipt *receipt)
 	LWLockRelease(&shared->state_lock);
 }
 
+static int64
+last_seq_of(const Receipt *receipt)
+{
+	return Max(receipt->stored.last, receipt->dropped.last);
+}
+
 static void
 confirm(const Receipt *receipt)
 {
 	StreamShared *shared = receipt->shared;
-	int64 last_seq = Max(receipt->stored.last, receipt->dropped.last);
+	int64 last_seq = last_seq_of(receipt);
 
 	/* In this order: whoever sees the verdict must see what to flush. */
 	if (receipt->durable && synchronous_commit == SYNCHRONOUS_COMMIT_OFF)
@@ -509,8 +538,7 @@ confirm(const Receipt *receipt)
 	pg_write_barrier();
 	if (receipt->batches == 1)
 		leave_hint(receipt);
-	atomic_raise(&shared->committed_seq, last_seq);
-	pg_atomic_write_u64(&shared->last_commit_xid, receipt->xid);
+	shared_note_commit(shared, receipt->xid, last_seq);
 	receipt->last->seq = Max(last_seq, receipt->last->seq);
 }
 
@@ -550,13 +578,37 @@ retract(const Receipt *receipt)
 	shared_outdate_horizon(shared);
 }
 
-/* Raises no error, and opens nothing. */
+/* Leave word of the appends, for whoever will end the transaction. */
 void
-append_end_transaction(bool commit)
+append_pre_prepare(void)
 {
+	MemoryContext old = MemoryContextSwitchTo(TopMemoryContext);
 	ListCell *cell;
 
 	foreach(cell, receipts)
+	{
+		const Receipt *receipt = lfirst(cell);
+		LastPublished *last = receipt->last;
+		Undecided *undecided;
+
+		if (last_seq_of(receipt) == 0)
+			continue;
+		prepared_enter(last->relid, last_seq_of(receipt));
+		undecided = palloc(sizeof(Undecided));
+		*undecided =
+			(Undecided){(TransactionId) receipt->xid, last_seq_of(receipt)};
+		last->undecided = lappend(last->undecided, undecided);
+	}
+	MemoryContextSwitchTo(old);
+}
+
+/* Raises no error, and opens nothing. */
+void
+append_end_transaction(bool commit, bool prepared)
+{
+	ListCell *cell;
+
+	foreach(cell, prepared ? NIL : receipts)
 	{
 		const Receipt *receipt = lfirst(cell);
 

@@ -63,7 +63,8 @@ typedef struct Cut
 extern bool append_cut(Stream *stream, const Cut *cut, bool evict_anything,
 					   Space *room);
 extern void append_as_backfill(void);
-extern void append_end_transaction(bool commit);
+extern void append_pre_prepare(void);
+extern void append_end_transaction(bool commit, bool prepared);
 extern int64 append_last_published(Stream *stream);
 
 #endif

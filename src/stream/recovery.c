@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "storage/fd.h"
 #include "stream/batch_rewrite.h"
+#include "stream/prepared.h"
 #include "stream/recovery.h"
 #include "stream/reservation.h"
 #include "stream/settle.h"
@@ -155,6 +156,7 @@ load_state(Stream *stream)
 	pg_atomic_write_u64(&shared->committed_seq,
 						Max(state_position(state, state->hot.head.seq - 1),
 							state->cold.restored_seq));
+	prepared_recover(stream->relid);
 }
 
 /*

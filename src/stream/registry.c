@@ -12,7 +12,7 @@
 #include "storage/shmem.h"
 #include "stream/registry.h"
 #include "stream/shared.h"
-#include "stream/wake.h"
+#include "util/wake.h"
 #include "util/compat.h"
 #include "utils/hsearch.h"
 
@@ -312,6 +312,19 @@ registry_watch(StreamKey key, bool *exists)
 	stood = *exists && wake_watch(shared->waiters);
 	LWLockRelease(registry_lock);
 	return stood;
+}
+
+/* For the same: call a function, which takes none of the slot's locks. */
+void
+registry_visit(StreamKey key, void (*visitor)(StreamShared *, const void *),
+			   const void *arg)
+{
+	StreamShared *shared;
+
+	LWLockAcquire(registry_lock, LW_SHARED);
+	if ((shared = slot_lookup(key)) != NULL)
+		visitor(shared, arg);
+	LWLockRelease(registry_lock);
 }
 
 /*

@@ -28,6 +28,9 @@ extern void registry_remove_database(Oid database);
 extern List *registry_list(Oid database);
 extern int registry_count(void);
 extern bool registry_watch(StreamKey key, bool *exists);
+extern void registry_visit(StreamKey key,
+						   void (*visitor)(struct StreamShared *, const void *),
+						   const void *arg);
 
 extern bool registry_reserve(struct StreamShared *shared, int64 chunks);
 extern void registry_role_usage(Oid role, int64 *chunks, int *streams);

@@ -147,6 +147,8 @@ settings_parse(List *options, const char *stream, StreamSettings *settings)
 			settings->was_compressed = parse_flag(option, stream);
 		else if (strcmp(name, "durable") == 0)
 			settings->durable = parse_flag(option, stream);
+		else if (strcmp(name, "two_phase") == 0)
+			settings->two_phase = parse_flag(option, stream);
 		else if (strcmp(name, "following") == 0)
 			settings->following = parse_flag(option, stream);
 		else if (strcmp(name, "moved") == 0)

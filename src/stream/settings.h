@@ -56,6 +56,7 @@ typedef struct StreamSettings
 	int64 dedupe_ids;
 	Codec compression;
 	int64 max_scheduled_bytes;
+	bool two_phase; /* transactions that publish to it may be prepared */
 	int64 trimmed_through;
 	int64 reset_through;
 	bool was_compressed; /* it may hold batches that a dump's restore must

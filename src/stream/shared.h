@@ -139,4 +139,13 @@ atomic_raise(pg_atomic_uint64 *value, uint64 at_least)
 		;
 }
 
+/* A transaction whose events end at that number has committed.  Needs no lock.
+ */
+static inline void
+shared_note_commit(StreamShared *shared, uint64 xid, int64 last_seq)
+{
+	atomic_raise(&shared->committed_seq, last_seq);
+	pg_atomic_write_u64(&shared->last_commit_xid, xid);
+}
+
 #endif

@@ -10,7 +10,6 @@
 
 #include "format/clock.h"
 #include "miscadmin.h"
-#include "storage/procarray.h"
 #include "stream/evict.h"
 #include "stream/settle.h"
 #include "stream/shared.h"
@@ -32,24 +31,32 @@ copy_take(StateCopy *copy, Stream *stream, const AckHorizon *horizon)
 }
 
 /*
+ * Learn the fate of the transactions that lost events while they ran.  Only a
+ * failure inside COMMIT puts the shared state right at once.
+ */
+static void
+settle_doubts(Stream *stream, StreamState *state)
+{
+	for (int i = (int) state->cold.doubt_count - 1; i >= 0; i--)
+	{
+		Fate fate =
+			settle_xid_fate(stream, (TransactionId) state->cold.doubts[i].xid);
+
+		if (fate != FATE_RUNNING)
+			state_settle_doubt(state, i, fate != FATE_ABORTED);
+	}
+}
+
+/*
  * A standby is told of no commit, and has only the state to go by.  Numbers
  * that a running transaction has lost are no loss yet, so it stops before them
  * unless a settled batch follows.
  */
 static int64
-committed_on_standby(Stream *stream, StreamState *state)
+committed_on_standby(const StreamState *state)
 {
 	const StateCold *cold = &state->cold;
 	int64 end = state->hot.head.seq;
-
-	for (int i = (int) cold->doubt_count - 1; i >= 0; i--)
-	{
-		Fate fate =
-			settle_xid_fate(stream, (TransactionId) cold->doubts[i].xid);
-
-		if (fate != FATE_RUNNING)
-			state_settle_doubt(state, i, fate != FATE_ABORTED);
-	}
 
 	/* The list is in no order, so each step back starts the search again. */
 	for (int i = 0; i < cold->doubt_count; i++)
@@ -81,9 +88,10 @@ copy_refresh(StateCopy *copy)
 			clock_follow(state, copy->now);
 	} while (!evict_trimmed(stream, state, copy->own_trim, copy->now) ||
 			 !evict_to_bounds(stream, state, &copy->horizon, copy->now));
+	settle_doubts(stream, state);
 	stream_flush(stream);
 	if (stream->standby)
-		copy->committed_seq = committed_on_standby(stream, state);
+		copy->committed_seq = committed_on_standby(state);
 	copy->end_known = false;
 	copy->refreshes++;
 }
@@ -110,7 +118,7 @@ find_end(StateCopy *copy)
 	const StateHot *hot = &state->hot;
 	Batch batch;
 
-	copy->blocking_pid = 0;
+	copy->blocking_xid = InvalidTransactionId;
 	for (uint64 pos = hot->settled_pos; pos < hot->head.pos;
 		 pos = BatchEndPos(&batch))
 	{
@@ -123,7 +131,7 @@ find_end(StateCopy *copy)
 			return false;
 		if (fate == FATE_RUNNING)
 		{
-			copy->blocking_pid = BackendXidGetPid((TransactionId) header->xid);
+			copy->blocking_xid = (TransactionId) header->xid;
 			copy->end = (Mark){batch.pos, header->first_seq,
 							   state_ordinal(state, header->ordinal)};
 			copy->last_seq = state_position(
@@ -381,8 +389,14 @@ void
 copy_check_position(StateCopy *copy, int64 after_seq)
 {
 	const Stream *stream = copy->stream;
-	const Range *fork = range_holding(&copy->state.cold.forks, after_seq);
+	bool in_doubt = after_seq >= copy->state.hot.settled_seq &&
+					state_has_fork_after(&copy->state, after_seq);
+	const Range *fork;
 
+	/* The other history may have committed a transaction that was prepared. */
+	if (in_doubt)
+		copy_find_end(copy);
+	fork = range_holding(&copy->state.cold.forks, after_seq);
 	if (after_seq < 0)
 		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 						errmsg("position %lld in stream \"%s\" is negative",
@@ -400,6 +414,8 @@ copy_check_position(StateCopy *copy, int64 after_seq)
 			 errhint(
 				 "Undo or reconcile what you did with later events, and resume from position %lld.",
 				 (long long) state_position(&copy->state, after_seq))));
+	if (in_doubt && after_seq >= copy->end.seq)
+		report_beyond_end(copy, after_seq);
 	if (after_seq <= copy->committed_seq)
 		return;
 

@@ -25,7 +25,7 @@ typedef struct StateCopy
 	bool end_known;
 	Mark end;
 	int64 last_seq;
-	int blocking_pid; /* of the commit in flight at the end, or 0 */
+	TransactionId blocking_xid; /* of the commit in flight at the end, if any */
 } StateCopy;
 
 /* What lies between a position and the end. */

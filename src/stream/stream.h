@@ -8,7 +8,7 @@
 #include "access/transam.h"
 #include "stream/registry.h"
 #include "stream/settings.h"
-#include "stream/wake.h"
+#include "util/wake.h"
 #include "utils/rel.h"
 
 #define EXTENSION_SCHEMA "stream_ring"

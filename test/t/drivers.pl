@@ -11,7 +11,7 @@ use StreamRing::Test;
 use Test::More;
 
 # JDBC has no Unix sockets.
-my $node = new_node('main', conf => "listen_addresses = '127.0.0.1'");
+my $node = new_node('main', conf => [ "listen_addresses = '127.0.0.1'", 'max_prepared_transactions = 2' ]);
 my $user = $node->safe_psql('postgres', 'SELECT current_user');
 my $recipes = StreamRing::Manual->new('docs/recipes.md');
 
@@ -76,5 +76,6 @@ for my $driver (
 	check_calls($name, $calls);
 	check_worker($name, $worker) if $worker;
 }
+check_calls('jdbc with XA', [ @java, 'test/drivers/Xa.java', $url ]);
 
 done_testing();

@@ -46,6 +46,7 @@ my $node = new_node(
 		'stream_ring.sample_seconds = 1',
 		"search_path = 'torture, stream_ring'",
 		'deadlock_timeout = 50ms',
+		'max_prepared_transactions = 50',
 		'max_standby_streaming_delay = 100ms',
 		'wal_retrieve_retry_interval = 20ms',
 		'wal_writer_delay = 10s',
@@ -66,7 +67,7 @@ $node->safe_psql(
 my $has_faults =
   $node->safe_psql('postgres', "SELECT count(*) FROM pg_settings WHERE name = 'stream_ring.fault_action'");
 
-my ($round, $txn) = (0, 0);
+my ($round, $txn, $gid) = (0, 0, 0);
 my (%errors, %totals);
 
 sub pick   { my @choices = @_; return $choices[ rand @choices ]; }
@@ -85,6 +86,25 @@ sub put
 	my $dedupe_id =
 	  !$stream->{dedupe_ids} ? 'NULL' : $round * ($stream->{durable} ? 150 : 400) + int rand 300;
 	return "SELECT put('$stream->{name}', $txn, $part, $events, $size, $account, $dedupe_id);";
+}
+
+# A prepared transaction is ended by its own client, or left to the resolver or a crash.
+sub ending
+{
+	my ($calm) = @_;
+	my $outcome = $calm ? 'COMMIT' : pick(qw(COMMIT COMMIT ROLLBACK));
+
+	return 'ROLLBACK;' if chance(0.1);
+	return 'COMMIT;' if chance(0.75);
+	$gid++;
+	return "PREPARE TRANSACTION '$outcome $gid';" . (chance(0.8) ? "$outcome PREPARED '$outcome $gid';" : '');
+}
+
+sub resolving
+{
+	my ($age) = @_;
+	return "SELECT format('%s PREPARED %L', split_part(gid, ' ', 1), gid) FROM pg_prepared_xacts"
+	  . " WHERE prepared <= now() - interval '$age' \\gexec\n";
 }
 
 sub publishing
@@ -112,7 +132,7 @@ sub publishing
 		$sql .= chance(0.3) ? "SAVEPOINT s; $put " . pick('ROLLBACK TO s;', 'RELEASE s;', '') : $put;
 	}
 	$sql .= 'SELECT pg_sleep(0.005);' if chance(0.1);
-	return $sql . (chance(0.1) ? 'ROLLBACK;' : 'COMMIT;');
+	return $sql . ending($calm);
 }
 
 sub following
@@ -129,9 +149,9 @@ sub following
 	  if !$calm && !$stream->{recreated} && chance(0.3);
 	return sprintf "CALL take_singly('%s', %d, %d);", $stream->{name}, pick(1, 3, 7), int rand 1000
 	  if !$calm && !$stream->{recreated} && chance(0.15);
-	return sprintf "BEGIN ISOLATION LEVEL %s; SELECT FROM take('%s', '%s', %d); %s;",
+	return sprintf "BEGIN ISOLATION LEVEL %s; SELECT FROM take('%s', '%s', %d); %s",
 	  $stream->{recreated} || chance(0.7) ? 'READ COMMITTED' : pick('REPEATABLE READ', 'SERIALIZABLE'),
-	  $stream->{name}, pick(qw(reader plain shared)), $events, chance(0.1) ? 'ROLLBACK' : 'COMMIT';
+	  $stream->{name}, pick(qw(reader plain shared)), $events, ending($calm);
 }
 
 sub managing
@@ -220,6 +240,12 @@ sub start_clients
 
 	# A crash comes when this one ends: after so much work, not so much time.
 	$start->('pacer', 5 + int rand 15, \&publishing);
+
+	# It stays while any client, not counting the victim of a crash, may be waiting for it.
+	my $turn = resolving('15 ms')
+	  . "SELECT count(*) = 0 AS alone, pg_sleep(0.01) FROM pg_stat_activity WHERE application_name ~ '^(pub|fol|man|obs|pac|str|ove|las)' \\gset\n"
+	  . "\\if :alone\n\\q\n\\endif\n";
+	$clients->start($node, 'resolver', "SELECT FROM pg_sleep(0.1);\n" . $turn x 10_000);
 	return $clients;
 }
 
@@ -234,7 +260,7 @@ sub crash
 	{
 		# With the others gone, only reading can flush these last commits.
 		my $script = "SELECT FROM pg_stat_activity WHERE CASE WHEN backend_type = 'client backend'"
-		  . " AND pid <> pg_backend_pid() THEN pg_terminate_backend(pid) END; SET synchronous_commit = off;\n";
+		  . " AND pid <> pg_backend_pid() AND application_name <> 'resolver' THEN pg_terminate_backend(pid) END; SET synchronous_commit = off;\n";
 		for my $stream (map { pick(@lasting) } 1 .. 8)
 		{
 			$txn++;
@@ -291,12 +317,12 @@ sub fail_over
 }
 
 # Deadlocks, serialization failures, full streams and lost leases are part of
-# the work.  Only a rough round may add cancels, terminations and faults.
+# the work, as is a prepared transaction that another has ended.  Only a rough round may add cancels, terminations and faults.
 sub unexpected_errors
 {
 	my ($clients, $kind) = @_;
 	$errors{ substr $_, 0, 5 }++ for $clients->errors;
-	return $clients->errors_except(qw(40P01 40001 25P02 3B001 SR003),
+	return $clients->errors_except(qw(40P01 40001 25P02 3B001 SR003), '42704: prepared transaction', '55000: prepared transaction',
 		$kind eq 'calm' ? () : (qw(SR005 57014 57P01 57P03), 'XX000: fault at point'));
 }
 
@@ -318,6 +344,13 @@ sub play
 
 	my @found = unexpected_errors($clients, $kind);
 	my $judge = session($node);
+
+	# After a failover the outcome may differ from the one that clients have seen.
+	for my $name (split /\n/, $judge->query('SELECT gid FROM pg_prepared_xacts ORDER BY gid'))
+	{
+		$totals{"prepared after a $kind"}++;
+		$judge->query(($kind eq 'failover' ? pick(qw(COMMIT ROLLBACK)) : $name =~ s/ .*//r) . " PREPARED '$name'");
+	}
 	$judge->query(
 		sprintf "INSERT INTO sighting SELECT * FROM unnest('{%s}'::sighting[])",
 		join ',', map { '"(' . tr/|/,/r . ')"' } $clients->output);

@@ -135,7 +135,7 @@ LANGUAGE sql SET enable_nestloop = off AS $$
         OFFSET 0) g
   WHERE kind <> 'failover' OR NOT is_unknown_position(g.stream, g.seq)
   UNION ALL
-  SELECT format('stuck: %s is held up by process %s', stream, blocking_pid) FROM depth WHERE blocking_pid IS NOT NULL
+  SELECT format('stuck: %s is held up by transaction %s', stream, blocking_xid) FROM depth WHERE blocking_xid IS NOT NULL
 $$;
 
 CREATE PROCEDURE close_round() LANGUAGE sql AS $$

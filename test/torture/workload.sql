@@ -62,7 +62,7 @@ RETURN substr(split_part(payload, ',', 1), 2)::bigint;
 
 CREATE PROCEDURE make(target text) LANGUAGE sql AS $$
   SELECT create_stream(name, retention_seconds, max_bytes, max_events, on_full,
-                       durable => durable, dedupe_ids => dedupe_ids, compression => compression)
+                       durable => durable, dedupe_ids => dedupe_ids, compression => compression, two_phase => true)
   FROM stream WHERE name = target;
   SELECT create_consumer(target, 'plain', on_gap => 'skip');
   SELECT create_consumer(target, 'shared', on_gap => 'skip', partitions => 4, max_attempts => 1000000,

@@ -333,9 +333,16 @@ prepare_statement(Client *client, const char *text)
 	{
 		size_t length = strspn(at + 1, "abcdefghijklmnopqrstuvwxyz_");
 
-		add_parameter(statement, client, at + 1, length);
-		buffer_printf(&sql, "%.*s$%d", (int) (at - text), text,
-					  statement->parameter_count);
+		buffer_printf(&sql, "%.*s", (int) (at - text), text);
+
+		/* The name of a prepared transaction cannot be a parameter. */
+		if (strncmp(at, "@gid", length + 1) == 0)
+			buffer_printf(&sql, "'%d'", PQbackendPID(client->connection));
+		else
+		{
+			add_parameter(statement, client, at + 1, length);
+			buffer_printf(&sql, "$%d", statement->parameter_count);
+		}
 		text = at + 1 + length;
 	}
 	buffer_printf(&sql, "%s", text);

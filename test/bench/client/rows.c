@@ -48,6 +48,13 @@
 		REDIS(ROLE_REPORTED, suffix, redis_stream, redis_add_one), __VA_ARGS__ \
 	}
 
+#define PREPARED(count, title) \
+	{ \
+		"prepared-" #count, {.batch = 1, .clients = (count)}, \
+		{RING(ring, ring_publish_prepared), {"table", ROLE_PEER, &postgres, &table, &table_insert_prepared}}, \
+		{{"durable single events, committed in two phases, " title, METRIC_RATE, ROLE_PEER, 1}}, \
+	}
+
 #define DEDUPE \
 	{ \
 		RING(ring_deduping, ring_publish_deduped, .shape = {.dedupe_ids = 100000}), \
@@ -276,6 +283,8 @@ const Row comparison_rows[] = {
 		"single-durable-8", {.batch = 1, .clients = 8}, SINGLES(_fsync, WAL_ONLY(noop_log)),
 		{{"durable single events, 8 clients", METRIC_RATE, ROLE_PEER, 1}},
 	},
+	PREPARED(1, "1 client"),
+	PREPARED(8, "8 clients"),
 	{
 		"dedupe-memory", {.memory_only = 1, .clients = 8}, DEDUPE,
 		{{"memory-only JSON batches with dedupe ids, 8 clients", METRIC_RATE, ROLE_BASELINE, 0.8}},

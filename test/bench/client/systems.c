@@ -17,6 +17,8 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 
 /* The calls that stream_ring and its ceiling share, given the schema. */
 #define PUBLISH(schema) "SELECT " schema ".publish(@stream, @payload)"
+#define IN_TWO_PHASES(sql) \
+	"BEGIN;" sql ";PREPARE TRANSACTION @gid;COMMIT PREPARED @gid"
 #define PUBLISH_TEXT(schema) \
 	"SELECT " schema ".publish_batch(@stream, @text_array::text[])"
 #define PUBLISH_JSON(schema) \
@@ -53,6 +55,11 @@ const Server nats = {&nats_driver, "BENCH_NATS"};
 	"FROM stream_ring.claim('s0', '" consumer "', 1)"
 
 const Call ring_publish = {CALL_WRITES, .request = PUBLISH("stream_ring")};
+const Call ring_publish_prepared = {
+	CALL_WRITES,
+	.before = "SELECT stream_ring.alter_stream('s0', two_phase => true)",
+	.request = IN_TWO_PHASES(PUBLISH("stream_ring")),
+};
 const Call ring_publish_text = {
 	CALL_WRITES,
 	.request = PUBLISH_TEXT("stream_ring"),
@@ -370,6 +377,8 @@ const Call noop_ask = {CALL_ASKS, .request = "SELECT noop.publish('s0', '')"};
 #define PGQ_ROWS "SELECT count(*) FROM pgq.event_1"
 
 const Call table_insert_one = {CALL_WRITES, .request = TABLE_INSERT_ONE};
+const Call table_insert_prepared = {CALL_WRITES,
+									.request = IN_TWO_PHASES(TABLE_INSERT_ONE)};
 const Call table_insert = {
 	CALL_WRITES,
 	.request =

@@ -12,6 +12,7 @@ extern const Server postgres, postgres_with_pgq, redis, redis_fsync, valkey,
 
 extern const Fixture ring, ring_empty, ring_bytea, ring_deduping, ring_shared,
 	ring_attended;
+extern const Call ring_publish_prepared, table_insert_prepared;
 extern const Call ring_publish, ring_publish_text, ring_publish_json,
 	ring_publish_deduped;
 extern const Call ring_publish_literal, ring_publish_jsonb, ring_publish_keyed,

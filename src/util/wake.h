@@ -2,8 +2,8 @@
  * wake.h
  *	  Waking backends that wait, without a herd.
  */
-#ifndef SR_STREAM_WAKE_H
-#define SR_STREAM_WAKE_H
+#ifndef SR_UTIL_WAKE_H
+#define SR_UTIL_WAKE_H
 
 #include "port/atomics.h"
 

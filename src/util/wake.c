@@ -18,7 +18,7 @@
 #include "storage/latch.h"
 #include "storage/proc.h"
 #include "storage/shmem.h"
-#include "stream/wake.h"
+#include "util/wake.h"
 #include "util/compat.h"
 #include "utils/wait_event.h"
 
