@@ -144,6 +144,13 @@ groups:
           summary: Stream {{ $labels.stream }} is locked or damaged, and its metrics are missing.
           action: Follow the hint in stream_ring.alerts.
 
+      - alert: StreamTransactionPrepared
+        expr: sql_stream_ring_alert{alert="prepared"}
+        labels: {severity: critical}
+        annotations:
+          summary: A prepared transaction is holding back the readers of stream {{ $labels.stream }}.
+          action: Learn its outcome, and end it with a command from the hint in stream_ring.alerts.
+
       - alert: StreamTimerOverdue
         expr: sql_stream_ring_alert{alert="overdue"}
         labels: {severity: warning}

@@ -2,7 +2,8 @@
 
 CREATE FUNCTION stream_ring_internal.trigger_options(trigger oid, OUT managed boolean,
   OUT key text[], OUT columns text[], OUT exclude text[], OUT headers text[], OUT old_columns text[],
-  OUT skip_unchanged boolean, OUT only_changed boolean, OUT exact_text boolean, OUT backfill_role text)
+  OUT skip_unchanged boolean, OUT only_changed boolean, OUT exact_text boolean, OUT backfill_role text,
+  OUT stream text, OUT distributed text)
 AS 'MODULE_PATHNAME', 'sr_trigger_options' LANGUAGE C STABLE STRICT;
 COMMENT ON FUNCTION stream_ring_internal.trigger_options IS 'internal: the options of a capture trigger';
 

@@ -23,7 +23,7 @@ END
 $$;
 
 -- These check the caller's rights on each stream.
-GRANT SELECT ON _backfill_state, _capture_state, _stream, alerts, audit, captures, consumers, delivery_age, depth, depth_history,
+GRANT SELECT ON _backfill_state, _capture_state, _stream, alerts, audit, captures, cluster_status, consumers, delivery_age, depth, depth_history,
   eviction_gaps, held_keys, leases, memory, streams TO PUBLIC;
 GRANT INSERT ON _budget_entry TO PUBLIC;
 GRANT SELECT, INSERT ON _saved_state, streams._saved_state TO PUBLIC;

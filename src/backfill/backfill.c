@@ -28,6 +28,7 @@
 #include "capture/gate.h"
 #include "capture/options.h"
 #include "capture/scope.h"
+#include "capture/shard.h"
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
@@ -95,6 +96,7 @@ typedef struct Step
 	Bookmark bookmark;
 	Relation table;
 	const Trigger *trigger;
+	CaptureOptions options;
 	Oid consumer_id; /* of the order's consumer, if it has one */
 } Step;
 
@@ -358,19 +360,15 @@ event_of_mark(Step *step, EventOp op, const char *members)
 static void
 publish_mark(Step *step, EventOp op, const char *more)
 {
-	StringInfoData members;
+	const BackfillOrder *order = &step->backfill->order;
+	const char *rows = order->mark_members;
 	Event event;
 
-	initStringInfo(&members);
-	if (step->backfill->order.mark_members != NULL)
-		appendStringInfoString(&members, step->backfill->order.mark_members);
-	else if (step->backfill->order.condition != NULL)
-	{
-		appendStringInfoString(&members, ",\"condition\":");
-		escape_json(&members, step->backfill->order.condition);
-	}
-	appendStringInfoString(&members, more);
-	event = event_of_mark(step, op, members.data);
+	if (rows == NULL)
+		rows = condition_member(
+			shard_narrow(shard_rows(&step->options), order->condition));
+	event = event_of_mark(
+		step, op, psprintf("%s%s%s", rows, more, shard_member(&step->options)));
 	append_as_backfill();
 	pending_capture(&step->stream, &event, NULL, 0);
 }
@@ -380,8 +378,7 @@ static char *
 describe_table(Step *step)
 {
 	CapturedShape shape = {
-		table_shape_read(RelationGetRelid(step->table), NULL),
-		capture_options_read(step->trigger)};
+		table_shape_read(RelationGetRelid(step->table), NULL), step->options};
 	StringInfoData members;
 
 	initStringInfo(&members);
@@ -677,8 +674,19 @@ static StepOutcome
 choose_step(Step *step)
 {
 	Allowance allowance;
+	ShardPlace place;
 
 	step->trigger = find_trigger(step->table, step->stream.name);
+	step->options = capture_options_read(step->trigger);
+
+	/* The copy that a move leaves behind gets no more changes. */
+	if ((place = shard_place(&step->options, true)) == SHARD_MOVING)
+		return held_up(step, "a move of the shard");
+	if (place == SHARD_ELSEWHERE)
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("shard \"%s\" is on another node",
+							   RelationGetRelationName(step->table)),
+						errhint("Backfill its table, on the coordinator.")));
 	step->consumer_id = find_consumer(&step->backfill->order);
 	step->bookmark = bookmark_load(step->backfill->order.feed);
 	if (must_begin(step))

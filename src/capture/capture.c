@@ -15,6 +15,7 @@
 #include "access/htup_details.h"
 #include "access/xact.h"
 #include "capture/capture.h"
+#include "capture/catalog.h"
 #include "capture/event.h"
 #include "capture/order.h"
 #include "capture/truncate.h"
@@ -23,6 +24,7 @@
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
+#include "replication/logicalworker.h"
 #include "storage/facts.h"
 #include "utils/memutils.h"
 #include "utils/tuplestore.h"
@@ -376,7 +378,7 @@ sr_capture(PG_FUNCTION_ARGS)
 
 	trigger = data->tg_trigger->tgisinternal ? truncate_row_trigger(data)
 											 : data->tg_trigger;
-	if (trigger == NULL)
+	if (trigger == NULL || capture_trigger_is_distributed(trigger))
 		return PointerGetDatum(NULL);
 
 	capture.data = data;
@@ -384,9 +386,13 @@ sr_capture(PG_FUNCTION_ARGS)
 	capture.plan = capture_plan_acquire(capture.rel, trigger);
 	PG_TRY();
 	{
-		open_stream(&capture, fcinfo->flinfo);
-		capture_change(&capture);
-		stream_close(&capture.stream);
+		/* Only a copy that is being filled gets a shard's rows that way. */
+		if (capture.plan->shard[0] == '\0' || !IsLogicalWorker())
+		{
+			open_stream(&capture, fcinfo->flinfo);
+			capture_change(&capture);
+			stream_close(&capture.stream);
+		}
 	}
 	PG_FINALLY();
 	{

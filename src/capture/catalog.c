@@ -190,6 +190,27 @@ capture_trigger_is_managed(const Trigger *trigger, const char *stream)
 		   (stream == NULL || strcmp(trigger->tgargs[0], stream) == 0);
 }
 
+/* Whether it only stands for the triggers of shards, and does nothing. */
+bool
+capture_trigger_is_distributed(const Trigger *trigger)
+{
+	for (int i = 1; i < trigger->tgnargs; i++)
+	{
+		if (strncmp(trigger->tgargs[i], OPTION_DISTRIBUTED,
+					strlen(OPTION_DISTRIBUTED)) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* Whether it is of either kind. */
+bool
+capture_trigger_is_of_capture_table(const Trigger *trigger)
+{
+	return has_flag(trigger, OPTION_MANAGED) ||
+		   capture_trigger_is_distributed(trigger);
+}
+
 /* Whether a trigger depends on a relation.  Sees the current command's work. */
 bool
 capture_trigger_depends_on(Oid trigger, Oid relid)

@@ -12,6 +12,9 @@
 /* The option that marks a trigger as capture_table's. */
 #define OPTION_MANAGED "managed"
 
+/* One of its triggers has this instead if it only stands for others. */
+#define OPTION_DISTRIBUTED "distributed="
+
 typedef struct CaptureTrigger
 {
 	Trigger trigger; /* its arguments are the stream's name, then options */
@@ -27,6 +30,8 @@ extern List *capture_triggers_of(Oid relid, Snapshot snapshot);
 extern bool capture_has_the_only_internal_triggers(Oid relid);
 extern bool capture_trigger_is_managed(const Trigger *trigger,
 									   const char *stream);
+extern bool capture_trigger_is_distributed(const Trigger *trigger);
+extern bool capture_trigger_is_of_capture_table(const Trigger *trigger);
 extern bool capture_trigger_depends_on(Oid trigger, Oid relid);
 extern void capture_trigger_depend_on(Oid trigger, Oid relid);
 

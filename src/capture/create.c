@@ -16,6 +16,7 @@
 #include "capture/catalog.h"
 #include "capture/options.h"
 #include "capture/restore_order.h"
+#include "capture/shard.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_trigger.h"
 #include "miscadmin.h"
@@ -121,6 +122,9 @@ admit_trigger(Oid relid, const Trigger *trigger)
 	}
 
 	warn_of_excluded_key(rel, &definition);
+
+	/* This refuses a name that events could not give. */
+	shard_table_members(&definition.options, "", RelationGetRelationName(rel));
 	relation_close(rel, NoLock);
 }
 
@@ -151,7 +155,8 @@ capture_trigger_created(Oid trigger_oid)
 	CaptureTrigger *created = capture_trigger_fetch(trigger_oid, SnapshotSelf);
 
 	/* An internal one fires under the authority of its table's row trigger. */
-	if (created == NULL || created->trigger.tgisinternal)
+	if (created == NULL || created->trigger.tgisinternal ||
+		capture_trigger_is_distributed(&created->trigger))
 		return;
 	if (OidIsValid(created->parent))
 	{

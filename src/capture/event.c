@@ -322,6 +322,8 @@ static void
 finish_event(Event *event, JsonWriter *out, const CapturePlan *plan,
 			 const CapturedRow *row)
 {
+	if (unlikely(plan->shard[0] != '\0'))
+		json_write_text(out, plan->shard);
 	json_write_char(out, '}');
 	event->key = row->key;
 	event->key_bytes = row->key_bytes;
@@ -527,8 +529,9 @@ event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 }
 
 /*
- * As event_of_table, for an event with a condition.  scope is what
- * scope_of_condition has made of that, or NULL.
+ * An event about a whole table, or the rows that meet a condition.  Each of the
+ * further members follows a comma.  scope is what scope_of_condition has made
+ * of the condition, or NULL.
  */
 Event
 event_of_some_rows(EventOp op, const char *table, const char *members,
@@ -551,13 +554,4 @@ event_of_some_rows(EventOp op, const char *table, const char *members,
 	/* If the scope does not fit in the headers, every reader gets the event. */
 	facts_add_table(&plain, NULL);
 	return plain;
-}
-
-/*
- * An event about a whole table.  Each of the further members follows a comma.
- */
-Event
-event_of_table(EventOp op, const char *table, const char *members)
-{
-	return event_of_some_rows(op, table, members, NULL);
 }

@@ -35,7 +35,6 @@ extern Event event_of_row(const CapturePlan *plan, EventOp op,
 extern bool event_of_update(Event *event, const CapturePlan *plan, Relation rel,
 							const CapturedRow *old_row,
 							const CapturedRow *new_row);
-extern Event event_of_table(EventOp op, const char *table, const char *members);
 extern Event event_of_some_rows(EventOp op, const char *table,
 								const char *members, Jsonb *scope);
 

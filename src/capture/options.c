@@ -26,6 +26,20 @@
 static const char *const option_prefixes[LIST_OPTIONS] = {
 	"key=", "columns=", "exclude=", "headers=", "old_columns=", "absent="};
 
+/* Options whose value is any text. */
+static const struct
+{
+	const char *prefix;
+	size_t offset;
+} text_options[] = {{"auto_backfill=", offsetof(CaptureOptions, backfill_role)},
+					{OPTION_DISTRIBUTED, offsetof(CaptureOptions, distributed)},
+					{"shard=", offsetof(CaptureOptions, shard)},
+					{"shard_column=", offsetof(CaptureOptions, shard_column)},
+					{"shard_hashes=", offsetof(CaptureOptions, shard_hashes)}};
+
+#define TextOption(options, i) \
+	(*(char **) ((char *) (options) + text_options[i].offset))
+
 static void
 require_transition_tables(const Trigger *trigger, bool present,
 						  const char *clause)
@@ -113,6 +127,16 @@ read_option(CaptureOptions *options, const Trigger *trigger,
 			return;
 		}
 	}
+	for (int i = 0; i < lengthof(text_options); i++)
+	{
+		size_t length = strlen(text_options[i].prefix);
+
+		if (strncmp(argument, text_options[i].prefix, length) == 0)
+		{
+			TextOption(options, i) = pstrdup(argument + length);
+			return;
+		}
+	}
 
 	if (strcmp(argument, OPTION_MANAGED) == 0)
 		options->managed = true;
@@ -122,10 +146,6 @@ read_option(CaptureOptions *options, const Trigger *trigger,
 		options->only_changed = true;
 	else if (strcmp(argument, OPTION_EXACT_TEXT) == 0)
 		options->exact_text = true;
-	else if (strncmp(argument, OPTION_AUTO_BACKFILL,
-					 strlen(OPTION_AUTO_BACKFILL)) == 0)
-		options->backfill_role =
-			pstrdup(argument + strlen(OPTION_AUTO_BACKFILL));
 	else
 		ereport(
 			ERROR,
@@ -184,9 +204,11 @@ capture_options_write(const CaptureOptions *options)
 		arguments = lappend(arguments, OPTION_ONLY_CHANGED);
 	if (options->exact_text)
 		arguments = lappend(arguments, OPTION_EXACT_TEXT);
-	if (options->backfill_role != NULL)
-		arguments = lappend(arguments, psprintf(OPTION_AUTO_BACKFILL "%s",
-												options->backfill_role));
+	for (int i = 0; i < lengthof(text_options); i++)
+		if (TextOption(options, i) != NULL)
+			arguments =
+				lappend(arguments, psprintf("%s%s", text_options[i].prefix,
+											TextOption(options, i)));
 	return arguments;
 }
 

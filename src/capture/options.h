@@ -20,9 +20,6 @@ typedef enum ListOption
 	LIST_OPTIONS
 } ListOption;
 
-/* Followed by the name of the role as which the server runs backfills. */
-#define OPTION_AUTO_BACKFILL "auto_backfill="
-
 /* Options that take no value, besides OPTION_MANAGED. */
 #define OPTION_SKIP_UNCHANGED "skip_unchanged"
 #define OPTION_ONLY_CHANGED "only_changed"
@@ -39,6 +36,12 @@ typedef struct CaptureOptions
 	bool only_changed;
 	bool exact_text;
 	char *backfill_role; /* NULL without auto_backfill */
+
+	/* These are NULL but on a distributed table or a shard; see shard.c. */
+	char *distributed; /* the trigger only stands for those of the shards */
+	char *shard;
+	char *shard_column;
+	char *shard_hashes; /* the ends of a range, as after BETWEEN */
 } CaptureOptions;
 
 /* What those come to on one table. */

@@ -13,6 +13,7 @@
 #include "access/table.h"
 #include "capture/partition.h"
 #include "capture/scope.h"
+#include "capture/shard.h"
 #include "catalog/partition.h"
 #include "format/event.h"
 #include "catalog/open.h"
@@ -304,6 +305,8 @@ partition_rows(const CapturePlan *plan, Relation rel, Oid parent,
 	rows = describe_rows(plan, rel, parent, bound);
 	AtEOXact_GUC(false, level);
 	SetUserIdAndSecContext(user, security);
+	if (rows.sql != NULL)
+		rows.sql = shard_narrow(plan->shard_rows, rows.sql);
 	return rows;
 }
 
@@ -324,11 +327,6 @@ partition_own_rows(const CapturePlan *plan, Relation rel)
 char *
 partition_members(const char *name, const PartitionRows *rows)
 {
-	StringInfoData members;
-
-	initStringInfo(&members);
-	appendStringInfo(&members, ",\"partition\":{%s},\"condition\":", name);
-	escape_json(&members, rows->sql);
-	appendStringInfoString(&members, rows->bounds);
-	return members.data;
+	return psprintf(",\"partition\":{%s}%s%s", name,
+					condition_member(rows->sql), rows->bounds);
 }

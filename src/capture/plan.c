@@ -12,6 +12,7 @@
 #include "capture/catalog.h"
 #include "capture/options.h"
 #include "capture/plan.h"
+#include "capture/shard.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
@@ -19,7 +20,6 @@
 #include "row_json/row_json_settings.h"
 #include "util/compat.h"
 #include "util/subtransaction.h"
-#include "util/table_name.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/json.h"
@@ -84,14 +84,14 @@ create_cache(void)
 }
 
 static char *
-table_members(Oid relid)
+table_members(Oid relid, const CaptureOptions *options)
 {
 	char *schema = get_namespace_name(get_rel_namespace(relid));
 	char *table = get_rel_name(relid);
 
 	if (schema == NULL || table == NULL)
 		elog(ERROR, "cache lookup failed for relation %u", relid);
-	return table_name_members(schema, table);
+	return shard_table_members(options, schema, table);
 }
 
 /* Notes what it takes to compare and to name each captured column. */
@@ -252,9 +252,13 @@ build_plan(Relation rel, const Trigger *trigger)
 	caller_context = MemoryContextSwitchTo(context);
 	plan->lineage = list_copy(definition.lineage);
 	plan->relids = list_copy(definition.lineage);
-	plan->table = table_members(llast_oid(definition.lineage));
+	plan->table =
+		table_members(llast_oid(definition.lineage), &definition.options);
 	if (list_length(definition.lineage) > 1)
-		plan->partition = table_members(RelationGetRelid(rel));
+		plan->partition =
+			table_members(RelationGetRelid(rel), &definition.options);
+	plan->shard = shard_member(&definition.options);
+	plan->shard_rows = shard_rows(&definition.options);
 	plan_formats(plan, rel, &definition);
 	MemoryContextSwitchTo(caller_context);
 

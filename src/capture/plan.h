@@ -40,6 +40,8 @@ typedef struct CapturePlan
 	List *lineage;	 /* as in CaptureDefinition */
 	char *table;	 /* the members "schema" and "table" of every event */
 	char *partition; /* those members for a partition of it, or NULL */
+	char *shard;	 /* as from shard_member */
+	char *shard_rows;
 
 	int column_count;
 	PlanColumn *columns;

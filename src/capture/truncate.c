@@ -13,6 +13,7 @@
 #include "capture/event.h"
 #include "capture/order.h"
 #include "capture/partition.h"
+#include "capture/shard.h"
 #include "capture/truncate.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_trigger.h"
@@ -140,7 +141,7 @@ void
 capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 {
 	PartitionRows rows = {0};
-	const char *members = "";
+	const char *members = condition_member(plan->shard_rows);
 	Event event;
 
 	if (plan->managed && is_covered(stream, plan, rel))
@@ -150,7 +151,9 @@ capture_truncate(Stream *stream, const CapturePlan *plan, Relation rel)
 		rows = partition_own_rows(plan, rel);
 		members = members_for_partition(stream, plan, &rows);
 	}
-	event = event_of_some_rows(OP_TRUNCATE, plan->table, members, rows.scope);
+	event =
+		event_of_some_rows(OP_TRUNCATE, plan->table,
+						   psprintf("%s%s", members, plan->shard), rows.scope);
 	order_publish_barrier(stream, &event, llast_oid(plan->lineage),
 						  moment_of_truncate(rel));
 }

@@ -8,8 +8,6 @@
 #include "access/xact.h"
 #include "catalog/dropped_names.h"
 #include "catalog/lifecycle.h"
-#include "catalog/pg_collation.h"
-#include "catalog/pg_proc.h"
 #include "catalog/restoring.h"
 #include "catalog/visit.h"
 #include "consumer/chores.h"
@@ -18,7 +16,6 @@
 #include "ddl/define.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
-#include "parser/parse_func.h"
 #include "publish/pending.h"
 #include "stream/ack_horizon.h"
 #include "stream/reservation.h"
@@ -28,7 +25,6 @@
 #include "util/compat.h"
 #include "util/subtransaction.h"
 #include "utils/builtins.h"
-#include "utils/syscache.h"
 
 static bool
 has_option(List *options, const char *name)
@@ -318,27 +314,10 @@ define_reset(const char *name)
 void
 define_dropped(Oid relid, const char *name)
 {
-	Oid types[] = {OIDOID, TEXTOID};
-	Oid function;
-	HeapTuple tuple;
-	Oid user;
-	int security;
-
 	if (!tables_exist())
 		return;
 	dropped_names_remember(relid, name);
 	restoring_forget(relid);
 	timers_forget(relid);
-
-	function = LookupFuncName(
-		list_make2(makeString(INTERNAL_SCHEMA), makeString("forget_stream")),
-		lengthof(types), types, false);
-	tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
-	GetUserIdAndSecContext(&user, &security);
-	SetUserIdAndSecContext(((Form_pg_proc) GETSTRUCT(tuple))->proowner,
-						   security | SECURITY_LOCAL_USERID_CHANGE |
-							   SECURITY_RESTRICTED_OPERATION);
-	OidFunctionCall2Coll(function, DEFAULT_COLLATION_OID,
-						 ObjectIdGetDatum(relid), CStringGetTextDatum(name));
-	SetUserIdAndSecContext(user, security);
+	extension_ask("forget_stream", (Texts){psprintf("%u", relid), name}, true);
 }

@@ -7,6 +7,7 @@
 #include "access/xact.h"
 #include "backfill/backfill.h"
 #include "capture/catalog.h"
+#include "capture/shard.h"
 #include "consumer/consumer.h"
 #include "consumer/selection.h"
 #include "executor/spi.h"
@@ -31,15 +32,6 @@ next_transaction(void)
 	XactIsoLevel = XACT_READ_COMMITTED;
 }
 
-/* The table that a partition is captured as part of, or else itself. */
-static Oid
-captured_as(Oid relid, const char *stream)
-{
-	CaptureTrigger *trigger = capture_table_find_trigger(relid, stream);
-
-	return trigger ? capture_trigger_top(trigger, NULL)->relid : relid;
-}
-
 static void
 require_own_transactions(FunctionCallInfo fcinfo)
 {
@@ -54,6 +46,24 @@ require_own_transactions(FunctionCallInfo fcinfo)
 				 "Call it as a statement of its own, with autocommit on.")));
 }
 
+/* Has each node backfill its shards.  No snapshot lasts longer than one. */
+static void
+backfill_shards(const BackfillOrder *order, Oid relid)
+{
+	MemoryContext context = CurrentMemoryContext;
+
+	for (const char *done = "{}"; done != NULL;)
+	{
+		next_transaction();
+		MemoryContextSwitchTo(context);
+		done = extension_ask(
+			"backfill_shards",
+			(Texts){psprintf("%u", relid), order->stream_name, order->condition,
+					order->restart ? "t" : "f", order->consumer, done},
+			false);
+	}
+}
+
 /*
  * Rights are checked before the lock that keeps other backfills out.  An order
  * that still names a partition is refused at its first step.
@@ -66,12 +76,19 @@ sr_backfill(PG_FUNCTION_ARGS)
 						   .restart = arg_flag(fcinfo, 3),
 						   .consumer = arg_text_or_null(fcinfo, 4),
 						   .next_transaction = next_transaction};
+	CaptureTrigger *trigger;
+	bool distributed;
 	Oid named;
 
 	arg_require(fcinfo, 0, "table");
 	named = PG_GETARG_OID(0);
-	order.feed.table =
-		order.condition ? named : captured_as(named, order.stream_name);
+	trigger = capture_table_find_trigger(named, order.stream_name);
+	distributed = trigger && capture_trigger_is_distributed(&trigger->trigger);
+
+	/* A partition is backfilled as part of the table that is captured. */
+	order.feed.table = trigger && !distributed && order.condition == NULL
+						   ? capture_trigger_top(trigger, NULL)->relid
+						   : named;
 	capture_table_check(order.feed.table);
 	order.feed.stream = stream_lookup(order.stream_name, STREAM_PUBLISH, false);
 	require_own_transactions(fcinfo);
@@ -79,7 +96,9 @@ sr_backfill(PG_FUNCTION_ARGS)
 		order.feed.table = named;
 
 	SPI_connect_ext(SPI_OPT_NONATOMIC);
-	if (backfill_run(&order) == BACKFILL_TAKEN)
+	if (distributed)
+		backfill_shards(&order, named);
+	else if (backfill_run(&order) == BACKFILL_TAKEN)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_IN_USE),
@@ -95,13 +114,25 @@ sr_backfill(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* The members by which a table's events name it, were it captured. */
+static char *
+name_in_events(Oid relid, const char *stream)
+{
+	CaptureTrigger *trigger = capture_table_find_trigger(relid, stream);
+	CaptureOptions options =
+		trigger ? capture_options_read(&trigger->trigger) : (CaptureOptions){0};
+	char *name = get_rel_name(relid);
+
+	return name ? shard_table_members(
+					  &options, get_namespace_name(get_rel_namespace(relid)),
+					  name)
+				: "";
+}
+
 /* Does the consumer's filter, which may be NULL, take a table's rows? */
 static bool
-wants_table(const Filter *filter, Oid relid)
+wants_table(const Filter *filter, const char *name)
 {
-	char *name = table_name_members(
-		get_namespace_name(get_rel_namespace(relid)), get_rel_name(relid));
-
 	return filter == NULL ||
 		   ((filter->ops == 0 || (filter->ops & OpBit(OP_READ)) != 0) &&
 			(filter->tables == NIL ||
@@ -126,9 +157,11 @@ sr_request_backfill(PG_FUNCTION_ARGS)
 	foreach(cell, feed_list(stream.relid))
 	{
 		Feed feed = *(Feed *) lfirst(cell);
+		char *fed = name_in_events(feed.table, stream.name);
 
-		if ((!OidIsValid(table) || feed.table == table) &&
-			feed_backfill_role(feed) != NULL && wants_table(filter, feed.table))
+		if ((!OidIsValid(table) ||
+			 strcmp(fed, name_in_events(table, stream.name)) == 0) &&
+			feed_backfill_role(feed) != NULL && wants_table(filter, fed))
 			tables += need_add(feed, (Need){.consumer = name});
 	}
 	if (tables == 0)

@@ -372,7 +372,8 @@ refuse_if_captured_into(const char *name)
 		const char *table = get_rel_name(capture->relid);
 
 		if (table != NULL && !OidIsValid(capture->parent) &&
-			capture_trigger_is_managed(&capture->trigger, name) &&
+			strcmp(capture->trigger.tgargs[0], name) == 0 &&
+			capture_trigger_is_of_capture_table(&capture->trigger) &&
 			(first == NULL || strcmp(table, first) < 0))
 			first = table;
 	}

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "capture/restore_order.h"
+#include "capture/shard.h"
 #include "catalog/restoring.h"
 #include "hooks/hooks.h"
 #include "hooks/utility.h"
@@ -50,6 +51,8 @@ run_command(void *arg)
 		planned = consumer_ddl_before(&notes.consumers, planned);
 		planned = replication_before(&notes.replication, planned);
 		planned = upgrade_complete_grant(planned);
+		planned = shard_place_trigger(planned,
+									  u->context == PROCESS_UTILITY_TOPLEVEL);
 		planned = guard_before(&notes.streams, planned);
 		next_utility(planned, u->sql, u->read_only_tree, u->context, u->params,
 					 u->environment, u->dest, u->completion);

@@ -12,6 +12,7 @@
 #include "access/relation.h"
 #include "capture/capture.h"
 #include "capture/options.h"
+#include "capture/shard.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaddress.h"
@@ -97,7 +98,8 @@ capture_table_find_trigger(Oid relid, const char *stream)
 	{
 		CaptureTrigger *trigger = lfirst(cell);
 
-		if (capture_trigger_is_managed(&trigger->trigger, stream) &&
+		if (strcmp(trigger->trigger.tgargs[0], stream) == 0 &&
+			capture_trigger_is_of_capture_table(&trigger->trigger) &&
 			(found == NULL || OidIsValid(found->parent)))
 			found = trigger;
 	}
@@ -136,7 +138,6 @@ static CaptureOptions
 options_from_arguments(FunctionCallInfo fcinfo)
 {
 	CaptureOptions options = {.stream = arg_text(fcinfo, 1, "stream"),
-							  .managed = true,
 							  .skip_unchanged = arg_flag(fcinfo, 6),
 							  .only_changed = arg_flag(fcinfo, 7),
 							  .exact_text = arg_flag(fcinfo, 8)};
@@ -308,8 +309,13 @@ trigger_name(Oid relid, const char *stream)
 }
 
 static void
-run_command(const char *sql)
+run_command(const char *sql, bool distributed)
 {
+	if (distributed)
+	{
+		shard_run_everywhere(sql);
+		return;
+	}
 	SPI_connect();
 	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
 		elog(ERROR, "could not execute \"%s\"", sql);
@@ -318,7 +324,7 @@ run_command(const char *sql)
 
 /* Creates or replaces the trigger.  create.c checks it like any other. */
 static void
-create_trigger(const Wanted *wanted)
+create_trigger(const Wanted *wanted, bool distributed)
 {
 	StringInfoData sql;
 	ListCell *cell;
@@ -337,7 +343,7 @@ create_trigger(const Wanted *wanted)
 						 foreach_current_index(cell) > 0 ? ", " : "",
 						 quote_literal_cstr(lfirst(cell)));
 	appendStringInfoChar(&sql, ')');
-	run_command(sql.data);
+	run_command(sql.data, distributed);
 }
 
 /*
@@ -398,16 +404,21 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	feed.table = wanted.relid = PG_GETARG_OID(0);
 	capture_table_check(feed.table);
 	feed.stream = stream_lookup(options.stream, STREAM_PUBLISH, false);
-	coverage_require(feed.table, options.stream);
+	options.distributed = shard_publisher(feed.table, &options);
+	options.managed = options.distributed == NULL;
+	if (options.managed)
+		coverage_require(feed.table, options.stream);
 
 	was_automatic = feed_backfill_role(feed) != NULL;
 	if (needs_trigger(&wanted, options, AccessShareLock) &&
 		needs_trigger(&wanted, options, ShareRowExclusiveLock))
-		create_trigger(&wanted);
+		create_trigger(&wanted, !options.managed);
+	if (!options.managed)
+		PG_RETURN_VOID();
 	feed_confirm_name(feed);
 	if (options.backfill_role != NULL && !was_automatic &&
 		!bookmark_has_been_whole(feed))
-		feed_note_missed_rows(feed, "it has yet to be loaded");
+		feed_note_missed_rows(feed, CAUSE_UNLOADED);
 	else if (options.backfill_role != NULL && need_first(feed, &(Need){0}))
 		errands_add_at_commit(feed);
 	PG_RETURN_VOID();
@@ -470,6 +481,7 @@ end_capture(Feed feed, const char *stream, const char *name)
 {
 	CaptureTrigger *trigger = NULL;
 	bool remembered;
+	bool distributed;
 
 	if (OidIsValid(feed.table) &&
 		capture_table_find_trigger(feed.table, stream) != NULL)
@@ -480,8 +492,9 @@ end_capture(Feed feed, const char *stream, const char *name)
 	remembered = feed_forget(feed, name);
 	if (trigger == NULL)
 		return remembered;
-	if (compat_owns_relation(feed.table, GetUserId()))
-		run_command(drop_command(trigger));
+	distributed = capture_trigger_is_distributed(&trigger->trigger);
+	if (distributed || compat_owns_relation(feed.table, GetUserId()))
+		run_command(drop_command(trigger), distributed);
 	else
 		command_run(drop_for_another, trigger, NULL);
 	return true;
@@ -551,5 +564,7 @@ sr_trigger_options(PG_FUNCTION_ARGS)
 	result_add(&result, BoolGetDatum(options.only_changed), true);
 	result_add(&result, BoolGetDatum(options.exact_text), true);
 	result_text(&result, options.backfill_role);
+	result_text(&result, options.stream);
+	result_text(&result, options.distributed);
 	return result_end_row(&result);
 }

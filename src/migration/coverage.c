@@ -288,6 +288,7 @@ coverage_admit_trigger(Oid trigger_oid)
 
 	if (created == NULL || created->trigger.tgisinternal ||
 		created->trigger.tgnargs == 0 ||
+		capture_trigger_is_distributed(&created->trigger) ||
 		(may_be_restored(created->trigger.tgargs[0]) &&
 		 get_rel_persistence(created->relid) != RELPERSISTENCE_TEMP))
 		return;

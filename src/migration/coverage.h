@@ -8,6 +8,7 @@
 #include "migration/feed.h"
 #include "migration/table_shape.h"
 
+#define CAUSE_UNLOADED "it has yet to be loaded"
 #define CAUSE_EMPTIED \
 	"a crash, a failover or a restore may have emptied an unlogged table"
 

@@ -24,8 +24,12 @@
 #include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
 
+/* NULL if the table is gone.  An extension may hide some from pg_class. */
+#define NAME_OF(relid) \
+	"(pg_identify_object('pg_class'::regclass, " relid ", 0)).identity"
+
 /* The end of a capture goes unrecorded if its row is locked at the time. */
-#define IS_OVER "(ended OR NOT EXISTS (SELECT FROM pg_class WHERE oid = relid))"
+#define IS_OVER "(ended OR " NAME_OF("relid") " IS NULL)"
 
 /* Ended captures are kept for their alert, the latest hundred of a stream. */
 #define TRIM_ENDED \
@@ -99,16 +103,16 @@ feed_note_missed_rows(Feed feed, const char *cause)
 {
 	static FeedStatement statement = {
 		"WITH captured AS ("
-		"  SELECT format('%I.%I', nspname, relname) AS name FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-		"  WHERE c.oid = $2"
-		"    AND EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
-		"                WHERE tgrelid = $2 AND (refclassid, refobjid) = (c.tableoid, $1))"
-		"), counted AS ("
-		"  UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp(), last_name = name"
-		"  FROM captured WHERE ctid = (SELECT ctid FROM stream_ring._capture" THIS_FEED
-		"                              AND NOT ended LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING 1)"
-		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, lapses, cause)"
-		" SELECT $1, $2, name, name, 1, $3 FROM captured WHERE NOT EXISTS (TABLE counted)"};
+		"  SELECT " NAME_OF(
+			"$2") " AS name"
+				  "  WHERE EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
+				  "                WHERE tgrelid = $2 AND (refclassid, refobjid) = ('pg_class'::regclass, $1))"
+				  "), counted AS ("
+				  "  UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp(), last_name = name"
+				  "  FROM captured WHERE ctid = (SELECT ctid FROM stream_ring._capture" THIS_FEED
+				  "                              AND NOT ended LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING 1)"
+				  "INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, lapses, cause)"
+				  " SELECT $1, $2, name, name, 1, $3 FROM captured WHERE NOT EXISTS (TABLE counted)"};
 
 	feed_run(&statement, feed, (Texts){cause});
 	if (feed_backfill_role(feed) != NULL)
@@ -174,8 +178,9 @@ feed_end(Feed feed, const char *cause)
 		"WITH gone AS (DELETE FROM stream_ring._capture" THIS_FEED
 		" RETURNING *)"
 		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, ended, lapses, cause)"
-		" SELECT $1, (SELECT oid FROM pg_class WHERE oid = $2), captured_name, last_name, true, lapses, $3"
-		" FROM gone ORDER BY captured_name = last_name LIMIT 1"};
+		" SELECT $1, CASE WHEN " NAME_OF(
+			"$2") " IS NOT NULL THEN $2 END, captured_name, last_name, true, lapses, $3"
+				  " FROM gone ORDER BY captured_name = last_name LIMIT 1"};
 	static FeedStatement trim = {TRIM_ENDED};
 
 	feed_run(&statement, feed, (Texts){cause});

@@ -7,8 +7,7 @@
 
 #include "executor/spi.h"
 #include "migration/feed_key.h"
-
-#define TEXT_ARGUMENTS 6
+#include "util/extension.h"
 
 /* $1 and $2 are the stream and the table, and $3 onwards are text. */
 typedef struct FeedStatement
@@ -18,8 +17,6 @@ typedef struct FeedStatement
 	const char *table; /* the newest that it needs, if that is not _capture */
 	SPIPlanPtr plan;
 } FeedStatement;
-
-typedef const char *Texts[TEXT_ARGUMENTS];
 
 #define NEEDS_TABLE "_backfill_need"
 #define THIS_FEED " WHERE stream = $1 AND relid = $2"

@@ -166,7 +166,10 @@ mend_trigger_column(Oid relid, int attnum, bool dropped)
 		CaptureTrigger *trigger = lfirst(cell);
 		CaptureOptions options = capture_options_read(&trigger->trigger);
 
-		if (!any_lists(&options, old))
+		if (new != NULL && options.shard_column !=
+							   NULL &&strcmp(options.shard_column, old) == 0)
+			options.shard_column = new;
+		else if (!any_lists(&options, old))
 			continue;
 		if (new != NULL)
 			follow_rename(&options, old, new);
@@ -202,7 +205,8 @@ mend_trigger(const CaptureTrigger *trigger)
 		changed = true;
 	}
 	if (trigger->trigger.tgisinternal ||
-		(options.managed && enabled != TRIGGER_DISABLED))
+		((options.managed || options.distributed != NULL) &&
+		 enabled != TRIGGER_DISABLED))
 		enabled = TRIGGER_FIRES_ALWAYS;
 	if (changed || enabled != trigger->trigger.tgenabled)
 	{

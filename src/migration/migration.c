@@ -25,6 +25,7 @@
 #include "capture/event.h"
 #include "capture/order.h"
 #include "capture/partition.h"
+#include "capture/shard.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_enum.h"
@@ -43,7 +44,6 @@
 #include "miscadmin.h"
 #include "publish/pending.h"
 #include "storage/lmgr.h"
-#include "util/table_name.h"
 #include "utils/acl.h"
 #include "utils/fmgroids.h"
 #include "utils/guc.h"
@@ -332,12 +332,14 @@ add_news(Migration *migration, CaptureTrigger *trigger, Snapshot snapshot,
 /*
  * Publishes an event about a table.  Whoever alters a type does not choose
  * which streams hear of that, so the session's headers stay out of strangers'
- * events. scope is as for event_of_some_rows.
+ * events.  partition is NULL unless it is about those rows of one.
  */
 static void
 announce(const News *news, EventOp op, const TableShape *table,
-		 const char *members, Jsonb *scope)
+		 const char *members, const Moved *partition, const PartitionRows *rows)
 {
+	CapturedShape shape = {table,
+						   capture_options_read(&news->trigger->trigger)};
 	int level = NewGUCNestLevel();
 	Stream stream;
 	Event event;
@@ -345,8 +347,12 @@ announce(const News *news, EventOp op, const TableShape *table,
 	if (!has_privs_of_role(GetUserId(), table->owner))
 		set_config_option("stream_ring.headers", "", PGC_USERSET, PGC_S_SESSION,
 						  GUC_ACTION_SAVE, true, 0, false);
-	event = event_of_some_rows(
-		op, table_name_members(table->schema, table->name), members, scope);
+	members = psprintf("%s%s%s", members,
+					   partition ? partition_members(partition->name, rows)
+								 : condition_member(shard_rows(&shape.options)),
+					   shard_member(&shape.options));
+	event = event_of_some_rows(op, captured_shape_name(&shape), members,
+							   partition ? rows->scope : NULL);
 	stream_open(&stream, news->trigger->trigger.tgargs[0], STREAM_CAPTURE);
 	order_publish_barrier(&stream, &event, news->feed.table,
 						  MomentOfCommand(news->migration->command->last));
@@ -364,12 +370,47 @@ static void
 note_moved(List **list, const TableShape *table, const CaptureTrigger *trigger,
 		   Snapshot attached, Snapshot other)
 {
+	CapturedShape shape = {table, capture_options_read(&trigger->trigger)};
+
 	if (capture_trigger_fetch(trigger->parent, other) == NULL)
 		return;
 	*list = lappend(*list, palloc(sizeof(Moved)));
 	*(Moved *) llast(*list) =
-		(Moved){trigger->relid, table_name_members(table->schema, table->name),
-				trigger->parent, partition_bound(trigger->relid, attached)};
+		(Moved){trigger->relid, captured_shape_name(&shape), trigger->parent,
+				partition_bound(trigger->relid, attached)};
+}
+
+/* Is the trigger's table a copy of a shard that is on another server? */
+static bool
+is_in_transit(const CaptureTrigger *trigger)
+{
+	CaptureOptions options = capture_options_read(&trigger->trigger);
+
+	return shard_place(&options, false) == SHARD_ELSEWHERE;
+}
+
+/*
+ * The trigger may be a shard's, and have been created or replaced.
+ * capture_table has run on another server, so its part is done here.
+ */
+static void
+shard_captured(Migration *migration, CaptureTrigger *trigger)
+{
+	CaptureOptions options = capture_options_read(&trigger->trigger);
+	CaptureTrigger *old =
+		capture_trigger_fetch(trigger->trigger.tgoid, migration->before);
+
+	if (options.shard == NULL || OidIsValid(trigger->parent))
+		return;
+	if (old != NULL && capture_trigger_is_distributed(&old->trigger))
+		add_news(migration, trigger, NULL,
+				 "the node that published it has left");
+	else if (options.backfill_role != NULL &&
+			 (old == NULL ||
+			  capture_options_read(&old->trigger).backfill_role == NULL) &&
+			 !bookmark_has_been_whole(feed_of(trigger)) &&
+			 !is_in_transit(trigger))
+		feed_note_missed_rows(feed_of(trigger), CAUSE_UNLOADED);
 }
 
 /* A trigger of capture_table's, or a copy of one, is new. */
@@ -424,8 +465,16 @@ trigger_removed(Migration *migration, const Touched *table,
 		return;
 	if (table->after == NULL)
 		add_news(migration, trigger, NULL, NULL)->dropped = table->before;
-	feed_end(feed, table->after == NULL ? "the table was dropped"
-										: "its trigger was dropped");
+
+	/* Shards come and go by commands on their table, which is not here. */
+	if (capture_options_read(&trigger->trigger).shard == NULL)
+		feed_end(feed, table->after == NULL ? "the table was dropped"
+											: "its trigger was dropped");
+	else if (need_first(feed, &(Need){0}) && is_in_transit(trigger))
+		feed_end(feed,
+				 "the shard has left this node, and still needs a backfill");
+	else
+		feed_forget(feed, NULL);
 }
 
 /* Whether events show any of those Columns that are this table's. */
@@ -568,6 +617,7 @@ compare_triggers(void *arg)
 			trigger_added(migration, table, trigger);
 		else
 			trigger_kept(migration, table, old, trigger);
+		shard_captured(migration, trigger);
 	}
 }
 
@@ -657,8 +707,7 @@ announce_removals(News *news, const TableShape *table)
 		if (!news->any_created && news->attached == NIL)
 			rows = rows_of(partition);
 		if (rows.sql != NULL)
-			announce(news, OP_TRUNCATE, table,
-					 partition_members(partition->name, &rows), rows.scope);
+			announce(news, OP_TRUNCATE, table, "", partition, &rows);
 		else if (news->removed_rows)
 			news->missed_rows = "a partition was detached or dropped";
 		news->altered |= rows.sql == NULL;
@@ -707,13 +756,9 @@ announce_alter(const News *news, const CapturedShape *after)
 		rows = need_attached_rows(news);
 		if (rows.sql == NULL)
 			cause = CAUSE_ATTACHED;
-		else
-			members = psprintf(
-				"%s%s", members,
-				partition_members(((Moved *) linitial(news->attached))->name,
-								  &rows));
 	}
-	announce(news, OP_ALTER, after->table, members, rows.scope);
+	announce(news, OP_ALTER, after->table, members,
+			 rows.sql ? linitial(news->attached) : NULL, &rows);
 	if (cause != NULL)
 		feed_note_missed_rows(news->feed, cause);
 }
@@ -749,7 +794,7 @@ announce_drop(void *arg)
 {
 	const News *news = arg;
 
-	announce(news, OP_DROP, news->dropped, "", NULL);
+	announce(news, OP_DROP, news->dropped, "", NULL, NULL);
 }
 
 /*
@@ -797,7 +842,8 @@ follow_tables(Migration *migration)
 		void (*publish)(void *) =
 			news->dropped ? announce_drop : announce_changes;
 
-		if (!news->altered && news->removed == NIL)
+		if ((!news->altered && news->removed == NIL) ||
+			is_in_transit(news->trigger))
 			continue;
 		news->required = is_required(news);
 		if (news->required)

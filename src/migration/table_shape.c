@@ -19,11 +19,11 @@
 #include "catalog/pg_type.h"
 #include "catalog/restoring.h"
 #include "format/origin.h"
+#include "capture/shard.h"
 #include "migration/table_shape.h"
 #include "row_json/row_json_settings.h"
 #include "storage/bufmgr.h"
 #include "util/compat.h"
-#include "util/table_name.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/json.h"
@@ -226,6 +226,14 @@ is_header(const CapturedShape *shape, Form_pg_attribute column)
 								NameStr(column->attname));
 }
 
+/* The members by which events name the table. */
+char *
+captured_shape_name(const CapturedShape *shape)
+{
+	return shard_table_members(&shape->options, shape->table->schema,
+							   shape->table->name);
+}
+
 /* Whether events show the column's values: in rows, in keys or in headers. */
 bool
 captured_shape_uses(const CapturedShape *shape, Form_pg_attribute column)
@@ -367,8 +375,8 @@ captured_shape_compare(const CapturedShape *before, const CapturedShape *after,
 		change.missed_rows = "the key changed";
 	if (before->options.exact_text != after->options.exact_text)
 		change.missed_rows = "exact_text changed";
-	change.renamed = strcmp(before->table->schema, after->table->schema) != 0 ||
-					 strcmp(before->table->name, after->table->name) != 0;
+	change.renamed =
+		strcmp(captured_shape_name(before), captured_shape_name(after)) != 0;
 	change.any |= change.renamed || change.missed_rows != NULL;
 	return change;
 }
@@ -494,13 +502,11 @@ char *
 captured_shape_describe(const CapturedShape *before, const CapturedShape *after,
 						const Bitmapset *altered, bool rows_changed)
 {
-	char *old_name =
-		table_name_members(before->table->schema, before->table->name);
+	char *old_name = captured_shape_name(before);
 	StringInfoData json;
 
 	initStringInfo(&json);
-	if (strcmp(old_name, table_name_members(after->table->schema,
-											after->table->name)) != 0)
+	if (strcmp(old_name, captured_shape_name(after)) != 0)
 		appendStringInfo(&json, ALTER_RENAMED_FROM "%s}", old_name);
 	else if (only_adds_columns(before, after, altered))
 		appendStringInfoString(&json, ALTER_ONLY_ADDS_COLUMNS);

@@ -49,6 +49,7 @@ extern Form_pg_attribute table_shape_column(const TableShape *table,
 extern bool table_shape_columns_differ(const TableShape *before,
 									   const TableShape *after);
 
+extern char *captured_shape_name(const CapturedShape *shape);
 extern bool captured_shape_uses(const CapturedShape *shape,
 								Form_pg_attribute column);
 extern ShapeChange captured_shape_compare(const CapturedShape *before,

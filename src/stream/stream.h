@@ -8,11 +8,11 @@
 #include "access/transam.h"
 #include "stream/registry.h"
 #include "stream/settings.h"
+#include "util/extension.h"
 #include "util/wake.h"
 #include "utils/rel.h"
 
 #define EXTENSION_SCHEMA "stream_ring"
-#define INTERNAL_SCHEMA "stream_ring_internal"
 
 #define ERRCODE_STREAM_GAP MAKE_SQLSTATE('S', 'R', '0', '0', '1')
 #define ERRCODE_UNKNOWN_POSITION MAKE_SQLSTATE('S', 'R', '0', '0', '2')

@@ -19,7 +19,12 @@
 #include "access/table.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_extension.h"
+#include "catalog/pg_collation.h"
+#include "miscadmin.h"
+#include "parser/parse_func.h"
+#include "util/catalog_rows.h"
 #include "util/extension.h"
+#include "utils/snapmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
@@ -140,4 +145,51 @@ extension_relation(const char *name)
 
 	/* The control file gives the schema the extension's name. */
 	return get_relname_relid(name, get_namespace_oid(EXTENSION_NAME, true));
+}
+
+/*
+ * Call one of the extension's internal functions, which has no overload.  Its
+ * arguments and its result, which may be NULL, are in their text forms.
+ */
+char *
+extension_ask(const char *function, const char *const *arguments, bool as_owner)
+{
+	Oid oid = LookupFuncName(
+		list_make2(makeString(INTERNAL_SCHEMA), makeString(pstrdup(function))),
+		-1, NULL, false);
+	Oid *types;
+	int count;
+	Oid result_type = get_func_signature(oid, &types, &count);
+	LOCAL_FCINFO(call, TEXT_ARGUMENTS);
+	FmgrInfo info;
+	Datum result;
+	Oid convert;
+	bool varlena;
+	Oid user;
+	int security;
+
+	fmgr_info(oid, &info);
+	InitFunctionCallInfoData(*call, &info, (short) count, DEFAULT_COLLATION_OID,
+							 NULL, NULL);
+	for (int i = 0; i < count; i++)
+	{
+		Oid parameter;
+
+		getTypeInputInfo(types[i], &convert, &parameter);
+		call->args[i] = (NullableDatum){
+			OidInputFunctionCall(convert, unconstify(char *, arguments[i]),
+								 parameter, -1),
+			arguments[i] == NULL};
+	}
+	GetUserIdAndSecContext(&user, &security);
+	if (as_owner)
+		SetUserIdAndSecContext(function_owner(oid),
+							   security | SECURITY_LOCAL_USERID_CHANGE |
+								   SECURITY_RESTRICTED_OPERATION);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	result = FunctionCallInvoke(call);
+	PopActiveSnapshot();
+	SetUserIdAndSecContext(user, security);
+	getTypeOutputInfo(result_type, &convert, &varlena);
+	return call->isnull ? NULL : OidOutputFunctionCall(convert, result);
 }

@@ -78,7 +78,7 @@ like(events(), qr/^START, READ 1:new, READ 3:late, READ 4:old, .*UPDATE 1:newer/
 
 hold_at($writer, 'before_commit', 1, q{INSERT INTO t VALUES (0, 'slow')});
 $filler->start($call);
-$filler->await_blocked('Lock');
+is_waiting_for('a commit that has stalled', 'a backfill waits for a commit ahead of its start mark');
 let_go();
 $_->result for $writer, $filler;
 like(events(), qr/^INSERT 0:slow, START, READ 0:slow/, 'a row whose commit is ahead of the start mark is read');

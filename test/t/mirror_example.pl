@@ -30,7 +30,8 @@ sub is_in_step
 
 	ok($node->poll_query_until('reports', $rows, $source->query($rows)), $name) or diag $errors;
 	ok( $node->poll_query_until(
-			'postgres', q{SELECT bool_and(backfill_state = 'done' AND NOT needs_backfill) FROM stream_ring.captures}),
+			'postgres', q{SELECT bool_and(backfill_state = 'done' AND NOT needs_backfill AND coalesce(lag_events, 0) = 0)
+				FROM stream_ring.captures, stream_ring.delivery_age}),
 		"$name, with no backfill left to do");
 	return;
 }

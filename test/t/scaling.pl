@@ -1,4 +1,5 @@
 # docs/scaling.md on real servers: a router, two shards, and a standby of the first.
+# citus.pl runs the part about Citus.
 
 use strict;
 use warnings;
@@ -48,7 +49,7 @@ sub run_blocks
 	return;
 }
 
-run_blocks(grep { !$_->{name} } $page->sql_blocks);
+run_blocks(grep { !$_->{name} && $_->{on} !~ /coordinator/ } $page->sql_blocks);
 
 note 'standbys';
 

@@ -21,5 +21,5 @@ CREATE TRIGGER skip_replicated BEFORE INSERT OR UPDATE OR DELETE ON _timer
 ALTER TABLE _timer ENABLE REPLICA TRIGGER skip_replicated;
 
 CALL stream_ring_update.retire('stream_ring_1_1', '{
-  stream_ring.create_stream, stream_ring.alter_stream, stream_ring.streams,
+  stream_ring.create_stream, stream_ring.alter_stream,
   stream_ring_internal.stream_status, stream_ring_internal.parse_settings}');

@@ -169,7 +169,7 @@ sub _alter
 	my %old_name = reverse %{ $event->{renamed_columns} // {} };
 	my @names = map { $_->{name} } @{ $event->{columns} };
 
-	for my $row (values %{$rows})
+	for my $row ($event->{shard} ? @{$rows}{ $self->_concerned($rows, $event) } : values %{$rows})
 	{
 		%{$row} = map { $_ => $row->{ $old_name{$_} // $_ } } @names;
 	}
@@ -181,7 +181,7 @@ sub _alter
 sub _begin_backfill
 {
 	my ($self, $rows, $event) = @_;
-	push @{ $self->{starts}{ $event->{table} } }, $event->{seq};
+	push @{ $self->{starts}{ $event->{table} }{ $event->{shard} // '' } }, $event->{seq};
 	$self->{stale} = 0;
 	return;
 }
@@ -190,7 +190,7 @@ sub _begin_backfill
 sub _end_backfill
 {
 	my ($self, $rows, $event) = @_;
-	my $start = max grep { $_ < $event->{seq} } @{ $self->{starts}{ $event->{table} } };
+	my $start = max grep { $_ < $event->{seq} } @{ $self->{starts}{ $event->{table} }{ $event->{shard} // '' } };
 	my $written = $self->{written}{ $event->{table} };
 
 	return $self->_fault('no start mark', $event) unless defined $start;
