@@ -152,8 +152,8 @@ BEGIN
          CASE WHEN NOT d.whole THEN s.partitions END, s.consumers
   FROM tables t
        CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
-       CROSS JOIN LATERAL (SELECT stream_ring_internal.unseen_rows(stream, t.relid),
-                                  CASE WHEN o.managed THEN stream_ring_internal.vanished_rows(stream, t.relid) END
+       CROSS JOIN LATERAL (SELECT CASE WHEN o.distributed IS NULL THEN stream_ring_internal.unseen_rows(stream, t.relid) END,
+                                  CASE WHEN o.managed AND o.distributed IS NULL THEN stream_ring_internal.vanished_rows(stream, t.relid) END
                            OFFSET 0) r (unseen, vanished)
        CROSS JOIN LATERAL (SELECT ARRAY(
          SELECT a.attname::text COLLATE "default"
@@ -207,8 +207,9 @@ BEGIN ATOMIC
             c.table_name, c.table_name, stream)),
     ('capture_ended', c.state = 'ended',
      format('Table %s is no longer captured: %s.', c.table_name, c.cause),
-     format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
-            c.table_name, stream)),
+     CASE WHEN starts_with(c.cause, 'the shard has left') THEN 'On the coordinator, run stream_ring.backfill for the whole table.'
+          ELSE format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
+                      c.table_name, stream) END),
     ('backfill_needed', c.backfill_state = 'interrupted' OR c.cause = 'a partition is half detached' OR
                         NOT c.auto_backfill AND (c.needs_backfill OR c.waiting_consumers IS NOT NULL AND c.backfill_pid IS NULL),
      CASE WHEN c.needs_backfill THEN format('Rows of table %s have changed without events: %s.', c.table_name, c.cause)

@@ -87,26 +87,46 @@ END
 $$;
 COMMENT ON FUNCTION on_nodes IS 'run a query on every node of a Citus cluster, and return its rows as JSON';
 
+-- The hints are for the coordinator, which knows tables and not their shards.
+CREATE FUNCTION stream_ring_internal.node_status() RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN (
+    WITH alerts AS (
+      SELECT stream, consumer, alert, detail,
+             CASE WHEN alert = 'prepared' AND starts_with(detail, 'Transaction "citus_') THEN 'Run SELECT recover_prepared_transactions().'
+                  WHEN alert IN ('backfill_needed', 'capture_disabled') AND stream_ring_internal.has_citus()
+                    THEN regexp_replace(hint, '_\d{6,}("?['' ])', '\1', 'g')
+                  ELSE hint END AS hint
+      FROM stream_ring.alerts
+      UNION ALL
+      SELECT DISTINCT c.stream, NULL::text, 'undistributed', 'This node lacks the stream.', format('Run stream_ring.distribute_stream(%L).', c.stream)
+      FROM stream_ring_internal.distributed_captures() c WHERE c.stream NOT IN (SELECT stream FROM stream_ring._stream))
+    SELECT coalesce(jsonb_agg(s), '[]') FROM (
+      SELECT stream, nullif(consumer, '') AS consumer, lag_events, extract(epoch FROM delivery_age) AS age, lost_events, a.alerts, detail, hint
+      FROM (SELECT * FROM stream_ring.delivery_age WHERE consumer IS NOT NULL) d
+           FULL JOIN (SELECT stream, coalesce(consumer, '') AS consumer, array_agg(alert ORDER BY alert) AS alerts,
+                             string_agg(detail, '  ' ORDER BY alert) AS detail, string_agg(hint, '  ' ORDER BY alert) AS hint
+                      FROM alerts GROUP BY 1, 2) a USING (stream, consumer)) s);
+END
+$$;
+COMMENT ON FUNCTION stream_ring_internal.node_status IS 'internal: this node''s rows of the view cluster_status';
+
 CREATE FUNCTION stream_ring_internal.cluster_status()
 RETURNS TABLE (node text, stream text, consumer text, lag_events bigint, delivery_age interval, lost_events bigint,
                alerts text[], detail text, hint text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  query CONSTANT text := $q$
-    SELECT coalesce(pg_catalog.jsonb_agg(s), '[]') FROM (
-      SELECT stream, nullif(consumer, '') AS consumer, lag_events, extract(epoch FROM delivery_age) AS age, lost_events, alerts, detail, hint
-      FROM (SELECT stream, consumer, lag_events, delivery_age, lost_events FROM stream_ring.delivery_age WHERE consumer IS NOT NULL) d
-           FULL JOIN (SELECT stream, coalesce(consumer, '') AS consumer, pg_catalog.array_agg(alert ORDER BY alert) AS alerts,
-                             pg_catalog.string_agg(detail, '  ' ORDER BY alert) AS detail, pg_catalog.string_agg(hint, '  ' ORDER BY alert) AS hint
-                      FROM stream_ring.alerts GROUP BY 1, 2) a USING (stream, consumer)) s$q$;
   replies jsonb;
 BEGIN
   IF stream_ring_internal.has_citus() THEN
-    replies := (SELECT jsonb_object_agg(r.node, CASE WHEN r.success THEN r.result::jsonb ELSE jsonb_build_array(jsonb_build_object(
-                  'alerts', ARRAY['unreachable'], 'detail', r.result, 'hint', 'Bring the node back; its streams are not being watched.')) END)
-                FROM stream_ring_internal.run_on(NULL, ARRAY[query]) r);
+    SELECT jsonb_object_agg(r.node, CASE WHEN r.success THEN r.result::jsonb ELSE jsonb_build_array(jsonb_build_object(
+             'alerts', ARRAY['unreachable'], 'detail', r.result, 'hint', 'Bring the node back; its streams are not being watched.')) END)
+    INTO replies
+    FROM (SELECT r.node, r.success, r.result FROM stream_ring_internal.run_on(NULL, '{SELECT stream_ring_internal.node_status()}') r
+          UNION ALL SELECT nodename || ':' || nodeport, false, 'It is disabled.' FROM pg_dist_node WHERE NOT isactive AND noderole = 'primary') r;
   ELSE
-    EXECUTE format('SELECT jsonb_build_object('''', (%s))', query) INTO replies;
+    replies := jsonb_build_object('', stream_ring_internal.node_status());
   END IF;
   RETURN QUERY
   SELECT nullif(r.key, ''), s.stream, s.consumer, s.lag_events, make_interval(secs => s.age), s.lost_events, s.alerts, s.detail, s.hint
@@ -146,7 +166,7 @@ LANGUAGE sql IMMUTABLE
 RETURN (SELECT string_agg(format(', %I => %L', name, given->>name), '') FROM unnest(names) name WHERE given->>name IS NOT NULL);
 COMMENT ON FUNCTION stream_ring_internal.named_arguments IS 'internal: some members of an object, as further arguments of a call';
 
-CREATE FUNCTION stream_ring_internal.adopt_consumer(stream text, wanted jsonb, present jsonb) RETURNS void
+CREATE FUNCTION stream_ring_internal.adopt_consumer(stream text, wanted jsonb, present jsonb, start_at text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   shared CONSTANT boolean := wanted->>'partitions' IS NOT NULL;
@@ -154,11 +174,14 @@ DECLARE
     '{partitions, max_attempts, dead_letter, backoff_seconds, max_backoff_seconds, hold_bytes, handler, handler_timeout_seconds}'::text[] END;
   arguments CONSTANT text := stream_ring_internal.named_arguments(wanted, names);
 BEGIN
-  IF present IS NULL THEN
-    EXECUTE format('SELECT stream_ring.create_consumer($1, $2, headers => $3, tables => $4, ops => $5%s)', arguments)
+  IF present IS NULL AND start_at IS NULL AND EXISTS (SELECT FROM stream_ring.depth d WHERE d.stream = adopt_consumer.stream AND d.events > 0) THEN
+    RAISE invalid_parameter_value USING MESSAGE = format(
+      'consumer "%s" is new and the stream has events, so give start_at => ''earliest'' or ''latest''', wanted->>'consumer');
+  ELSIF present IS NULL THEN
+    EXECUTE format('SELECT stream_ring.create_consumer($1, $2, $6, headers => $3, tables => $4, ops => $5%s)', arguments)
     USING stream, wanted->>'consumer', wanted->'filter'->'headers',
           (SELECT array_agg(format('%I.%I', t->>'schema', t->>'table')) FROM jsonb_array_elements(wanted->'filter'->'tables') t),
-          (SELECT array_agg(op) FROM jsonb_array_elements_text(wanted->'filter'->'ops') op);
+          (SELECT array_agg(op) FROM jsonb_array_elements_text(wanted->'filter'->'ops') op), start_at;
   ELSIF present->'filter' <> wanted->'filter' OR (present->>'partitions' IS NOT NULL) <> shared THEN
     RAISE object_not_in_prerequisite_state USING
       MESSAGE = format('consumer "%s" is of another kind or has another filter, so drop it there first', wanted->>'consumer');
@@ -171,7 +194,7 @@ $$;
 COMMENT ON FUNCTION stream_ring_internal.adopt_consumer IS 'internal: makes a consumer as the coordinator''s is';
 
 -- A consumer that the coordinator lacks has a position that somebody may need.
-CREATE FUNCTION stream_ring_internal.adopt_stream(stream text, wanted jsonb) RETURNS void
+CREATE FUNCTION stream_ring_internal.adopt_stream(stream text, wanted jsonb, start_at text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
   names CONSTANT text[] :=
@@ -209,13 +232,13 @@ BEGIN
     END LOOP;
   END IF;
   EXECUTE format('COMMENT ON TABLE streams.%I IS %L', stream, wanted->>'comment');
-  PERFORM stream_ring_internal.adopt_consumer(stream, value, present->'consumers'->key) FROM jsonb_each(wanted->'consumers');
+  PERFORM stream_ring_internal.adopt_consumer(stream, value, present->'consumers'->key, start_at) FROM jsonb_each(wanted->'consumers');
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.adopt_stream IS 'internal: makes a stream as the coordinator''s is';
 
 -- Dead-letter streams may name each other, so all of them come before any consumer.
-CREATE FUNCTION distribute_stream(stream text) RETURNS void
+CREATE FUNCTION distribute_stream(stream text, start_at text DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   names CONSTANT text[] := ARRAY(
@@ -232,19 +255,21 @@ BEGIN
     END IF;
     definitions := definitions || jsonb_build_object(name, stream_ring_internal.stream_definition(name));
   END LOOP;
-  PERFORM stream_ring_internal.report_node(r.node, r.result, 'Mend that, and call distribute_stream again.')
+  PERFORM stream_ring_internal.report_node(r.node, r.result, CASE WHEN r.result LIKE '%schema streams'
+    THEN format('Have a superuser call run_command_on_all_nodes(%L).', format('GRANT CREATE ON SCHEMA streams TO %I', current_user))
+    ELSE 'Mend that, and call distribute_stream again.' END)
   FROM stream_ring_internal.run_on(ARRAY(SELECT number FROM stream_ring_internal.nodes() WHERE number <> 0),
-                                   ARRAY[format('SELECT stream_ring_internal.adopt_streams(%L)', definitions)]) r
+                                   ARRAY[format('SELECT stream_ring_internal.adopt_streams(%L, %L)', definitions, start_at)]) r
   WHERE NOT r.success;
 END
 $$;
 COMMENT ON FUNCTION distribute_stream IS 'make a stream and its consumers the same on every node of a Citus cluster; safe to repeat';
 
-CREATE FUNCTION stream_ring_internal.adopt_streams(definitions jsonb) RETURNS void
+CREATE FUNCTION stream_ring_internal.adopt_streams(definitions jsonb, start_at text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-  SELECT stream_ring_internal.adopt_stream(key, value || '{"consumers": {}}') FROM jsonb_each(definitions)
+  SELECT stream_ring_internal.adopt_stream(key, value || '{"consumers": {}}', NULL) FROM jsonb_each(definitions)
   WHERE key NOT IN (SELECT stream FROM stream_ring._stream);
-  SELECT stream_ring_internal.adopt_stream(key, value) FROM jsonb_each(definitions);
+  SELECT stream_ring_internal.adopt_stream(key, value, start_at) FROM jsonb_each(definitions);
 $$;
 COMMENT ON FUNCTION stream_ring_internal.adopt_streams IS 'internal: what distribute_stream runs on each worker';
 
@@ -267,11 +292,14 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 COMMENT ON FUNCTION stream_ring_internal.distributed_captures IS 'internal: the tables whose shards are captured';
 
+-- A disabled node's copy of a reference table gets no more changes.
 CREATE FUNCTION stream_ring_internal.placements(relid regclass) RETURNS TABLE (shard bigint, name text, node integer)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   RETURN QUERY SELECT shardid, shard_name(logicalrelid, shardid, false), groupid
-  FROM pg_dist_shard JOIN pg_dist_placement USING (shardid) WHERE logicalrelid = relid;
+  FROM pg_dist_shard JOIN pg_dist_placement USING (shardid) JOIN pg_dist_node USING (groupid)
+  WHERE logicalrelid = relid AND noderole = 'primary' AND (isactive OR NOT EXISTS (
+    SELECT FROM pg_dist_partition t WHERE t.logicalrelid = relid AND t.repmodel = 't'));
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.placements IS 'internal: where a table''s shards are';
@@ -339,9 +367,10 @@ CREATE FUNCTION stream_ring_internal.refuse_new_shards(relid regclass) RETURNS v
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   RAISE feature_not_supported USING
-    MESSAGE = format('cannot change how a captured table is distributed, which would make %s', relid),
-    DETAIL = 'Mirrors know its rows by their shards.  Only capture_table can capture a distributed table.',
-    HINT = 'Call stream_ring.drop_capture first.  Afterwards call capture_table, and backfill new mirrors.';
+    MESSAGE = 'cannot change how a captured table is distributed',
+    DETAIL = format('Citus would copy its trigger to %s, which is not one of the shards that mirrors know.', relid),
+    HINT = 'Call stream_ring.drop_capture first, and capture_table afterwards.  '
+           'To distribute a table and capture it in one transaction, begin with SET LOCAL citus.multi_shard_modify_mode = ''sequential''.';
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.refuse_new_shards IS 'internal: the error for a split, or a change of distribution';
@@ -401,22 +430,42 @@ END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.place_trigger IS 'internal: the options of a capture trigger, for its table''s part in a cluster';
 
-CREATE FUNCTION stream_ring_internal.citus_alerts(stream text)
-RETURNS TABLE (consumer text, alert text, since timestamptz, detail text, hint text)
-LANGUAGE plpgsql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+-- A shard loses its trigger if its node's stream is dropped with CASCADE.
+CREATE FUNCTION stream_ring_internal.uncaptured_here(stream text) RETURNS SETOF regclass
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  here CONSTANT integer := (SELECT groupid FROM pg_dist_local_group);
 BEGIN
   RETURN QUERY
-  SELECT NULL::text, 'capture_ended', NULL::timestamptz,
-         format('The node that published the changes to %s has left the cluster.', string_agg(c.relid::text, ', ')),
-         'Repeat your call of stream_ring.capture_table, which chooses another node, and then backfill.'
-  FROM stream_ring_internal.distributed_captures() c
-  WHERE (SELECT groupid = 0 FROM pg_dist_local_group) AND c.stream = citus_alerts.stream AND c.node <> ''
-    AND c.node NOT IN (SELECT p.node::text FROM stream_ring_internal.placements(c.relid) p)
-    AND stream_ring_internal.may_see_capture(format('streams.%I', c.stream)::regclass, c.relid)
-  HAVING count(*) > 0;
+  SELECT c.relid FROM stream_ring_internal.distributed_captures() c
+  WHERE c.stream = uncaptured_here.stream AND CASE
+    WHEN here = 0 AND c.node <> '' AND c.node NOT IN (SELECT p.node::text FROM stream_ring_internal.placements(c.relid) p) THEN true
+    ELSE EXISTS (
+      SELECT FROM stream_ring_internal.placements(c.relid) p
+      WHERE p.node = here AND c.node IN ('', here::text) AND NOT EXISTS (
+        SELECT FROM pg_trigger t, stream_ring_internal.trigger_options(t.oid) o
+        WHERE t.tgrelid = to_regclass(p.name) AND NOT t.tgisinternal AND o.stream = c.stream AND o.distributed IS NULL)) END;
 END
 $$;
-COMMENT ON FUNCTION stream_ring_internal.citus_alerts IS 'internal: the alert for a reference table that no node publishes';
+COMMENT ON FUNCTION stream_ring_internal.uncaptured_here IS 'internal: the captured tables of which this node knows that some rows are not';
+
+CREATE FUNCTION stream_ring_internal.shards_are_captured(relid oid, stream text) RETURNS boolean
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+  SELECT bool_and(success AND result = 'f') FROM stream_ring_internal.run_on(NULL, ARRAY[format(
+    'SELECT EXISTS (SELECT FROM stream_ring_internal.uncaptured_here(%L) t WHERE t = pg_catalog.to_regclass(%L))', stream, relid::regclass)])
+$$;
+COMMENT ON FUNCTION stream_ring_internal.shards_are_captured IS 'internal: whether no node finds a shard of the table uncaptured';
+
+CREATE FUNCTION stream_ring_internal.citus_alerts(relid oid, stream text)
+RETURNS TABLE (consumer text, alert text, since timestamptz, detail text, hint text)
+LANGUAGE sql STABLE ROWS 1 SET search_path = pg_catalog, pg_temp AS $$
+  SELECT NULL::text, 'capture_ended', NULL::timestamptz,
+         format('A shard of %s has lost its trigger, or the node that published it has left.', string_agg(t::text, ', ')),
+         'On the coordinator, repeat your call of stream_ring.capture_table, and then backfill.'
+  FROM stream_ring_internal.uncaptured_here(stream) t WHERE stream_ring_internal.may_see_capture(relid, t)
+  HAVING count(*) > 0
+$$;
+COMMENT ON FUNCTION stream_ring_internal.citus_alerts IS 'internal: the alert for rows of a distributed table that no node publishes';
 
 -- One round of a backfill: a shard on each node that has one left.  Returns the
 -- shards that are done, or NULL once all are.  A shard that has moved meanwhile
@@ -472,7 +521,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring.drop_capture(c.table_name, c.stream)
   FROM stream_ring.captures c JOIN stream_ring_internal.placements(relid) p ON parse_ident(p.name) = parse_ident(c.table_name)
-  WHERE c.stream = forget_departed.stream AND stream_ring_internal.shard_place(p.shard, false) = 'elsewhere' AND c.state = 'ended';
+  WHERE c.stream = forget_departed.stream AND stream_ring_internal.shard_place(p.shard, false) = 'elsewhere';
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.forget_departed IS 'internal: clears the alerts about shards that left while they needed a backfill';
@@ -480,7 +529,8 @@ COMMENT ON FUNCTION stream_ring_internal.forget_departed IS 'internal: clears th
 -- Moving
 
 -- Events of before the call may lie behind a commit in flight, which began before it too.
-CREATE FUNCTION stream_ring_internal.await_consumers(names text[], seconds double precision) RETURNS void
+-- A backfill that a shard is owed would stay behind, so that is waited for as well.
+CREATE FUNCTION stream_ring_internal.await_consumers(names text[], shards bigint[], seconds double precision) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   deadline CONSTANT timestamptz := clock_timestamp() + make_interval(secs => seconds);
@@ -496,8 +546,12 @@ BEGIN
       target := coalesce(target, (SELECT last_seq FROM stream_ring.depth WHERE stream = name AND (age(blocking_xid) > age(own)) IS NOT TRUE));
       slow := CASE WHEN target IS NULL THEN 'a transaction that has yet to end' ELSE (
         SELECT coalesce(min(format('consumer "%s"', c.consumer)) FILTER (WHERE c.acked_seq < target AND c.lag_events > 0),
-                        CASE WHEN count(*) = 0 THEN 'a lock' END)
+                        CASE WHEN count(*) = 0 AND EXISTS (SELECT FROM pg_policy WHERE polrelid = stream_ring_internal.find_stream(name, false))
+                          THEN 'a lock' END)
         FROM stream_ring._stream s, stream_ring_internal.consumer_status(s.relid) c WHERE s.stream = name) END;
+      slow := coalesce(slow, (SELECT 'a backfill of ' || min(c.table_name) FROM stream_ring.captures c
+                              WHERE c.stream = name AND substring(c.table_name FROM '_(\d+)"?$') = ANY (shards::text[]) AND c.state <> 'ended'
+                                AND (c.needs_backfill OR c.auto_backfill AND c.backfill_state <> 'done')));
       EXIT WHEN slow IS NULL;
       IF clock_timestamp() > deadline THEN
         RAISE object_not_in_prerequisite_state USING MESSAGE = format('events of stream "%s" are still waiting for %s', name, slow);
@@ -515,20 +569,24 @@ CREATE FUNCTION move_shard(shard bigint, node_name text, node_port integer, time
                            shard_transfer_mode text DEFAULT 'auto') RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  hint CONSTANT text := 'The shard has not moved.  Get that going, or raise timeout_seconds.';
+  hint CONSTANT text := 'The shard has not moved.  Mend that, or raise timeout_seconds.';
   source record;
   wait text;
 BEGIN
   PERFORM stream_ring_internal.require_coordinator('move_shard');
-  SELECT n.*, t.colocationid, t.logicalrelid INTO source
+  SELECT n.*, t.colocationid, shardminvalue INTO source
   FROM pg_dist_shard JOIN pg_dist_partition t USING (logicalrelid) JOIN pg_dist_placement USING (shardid)
        JOIN stream_ring_internal.nodes() n ON n.number = groupid WHERE shardid = shard;
   IF NOT FOUND THEN
     RAISE undefined_object USING MESSAGE = format('no active node has shard %s', shard), HINT = 'The view citus_shards lists them.';
+  ELSIF (source.host, source.port) = (node_name, node_port) THEN
+    RETURN;
   END IF;
-  wait := format('SELECT stream_ring_internal.await_consumers(%L, %L)', ARRAY(
+  wait := format('SELECT stream_ring_internal.await_consumers(%L, %L, %L)', ARRAY(
     SELECT DISTINCT c.stream FROM stream_ring_internal.distributed_captures() c JOIN pg_dist_partition t ON t.logicalrelid = c.relid
-    WHERE t.colocationid = source.colocationid), coalesce(timeout_seconds::text, '10'));
+    WHERE t.colocationid = source.colocationid), ARRAY(
+    SELECT shardid FROM pg_dist_shard JOIN pg_dist_partition USING (logicalrelid)
+    WHERE colocationid = source.colocationid AND shardminvalue IS NOT DISTINCT FROM source.shardminvalue), coalesce(timeout_seconds::text, '10'));
 
   PERFORM stream_ring_internal.report_node(r.node, r.result, hint) FROM stream_ring_internal.run_on(ARRAY[source.number], ARRAY[wait]) r WHERE NOT r.success;
   EXECUTE format('SELECT citus_move_shard_placement($1, $2, $3, $4, $5, %L)', coalesce(shard_transfer_mode, 'auto'))

@@ -390,7 +390,7 @@ RETURNS SETOF _alert_row LANGUAGE sql STABLE ROWS 2 AS $$
   SELECT * FROM stream_ring_internal.stream_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.replication_alerts(relid, stream)
   UNION ALL SELECT * FROM stream_ring_internal.capture_alerts(relid, stream)
-  UNION ALL SELECT * FROM stream_ring_internal.citus_alerts(stream) WHERE stream_ring_internal.has_citus()
+  UNION ALL SELECT * FROM stream_ring_internal.citus_alerts(relid, stream) WHERE stream_ring_internal.has_citus()
   UNION ALL SELECT a.* FROM stream_ring_internal.overdue(relid) o, stream_ring_internal.overdue_alert(stream, o.since, o.cause) a
   UNION ALL SELECT * FROM stream_ring_internal.prepared_alert(relid, stream) WHERE EXISTS (SELECT FROM pg_catalog.pg_prepared_xact())
   UNION ALL

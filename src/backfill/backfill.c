@@ -282,9 +282,11 @@ static Node *
 parse_condition(Step *step, Relation rel)
 {
 	return tests_rows(step)
-			   ? chunk_parse_condition(rel,
-									   RelationGetRelationName(step->table),
-									   step->backfill->order.condition)
+			   ? chunk_parse_condition(
+					 rel,
+					 shard_table_name(&step->options,
+									  RelationGetRelationName(step->table)),
+					 step->backfill->order.condition)
 			   : NULL;
 }
 
@@ -683,10 +685,11 @@ choose_step(Step *step)
 	if ((place = shard_place(&step->options, true)) == SHARD_MOVING)
 		return held_up(step, "a move of the shard");
 	if (place == SHARD_ELSEWHERE)
-		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-						errmsg("shard \"%s\" is on another node",
-							   RelationGetRelationName(step->table)),
-						errhint("Backfill its table, on the coordinator.")));
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("by this node's metadata, shard \"%s\" is not here",
+						RelationGetRelationName(step->table)),
+				 errhint("Backfill its table, on the coordinator.")));
 	step->consumer_id = find_consumer(&step->backfill->order);
 	step->bookmark = bookmark_load(step->backfill->order.feed);
 	if (must_begin(step))

@@ -124,7 +124,7 @@ admit_trigger(Oid relid, const Trigger *trigger)
 	warn_of_excluded_key(rel, &definition);
 
 	/* This refuses a name that events could not give. */
-	shard_table_members(&definition.options, "", RelationGetRelationName(rel));
+	shard_table_name(&definition.options, RelationGetRelationName(rel));
 	relation_close(rel, NoLock);
 }
 
@@ -148,6 +148,27 @@ admit_clone(Oid parent_oid, const Trigger *trigger)
 		capture_trigger_depend_on(trigger->tgoid, stream_relid);
 }
 
+/*
+ * A trigger that only stands for others publishes nothing, and each of those is
+ * checked.  A new node has it before it has the stream.
+ */
+static void
+admit_distributed(const CaptureTrigger *created)
+{
+	CaptureOptions options = capture_options_read(&created->trigger);
+
+	if (options.managed)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg(
+				 "capture trigger \"%s\" has options that only capture_table may give",
+				 created->trigger.tgname),
+			 errhint("Call stream_ring.capture_table.")));
+	if (!OidIsValid(created->parent))
+		stream_lookup(options.stream, STREAM_PUBLISH, true);
+}
+
 /* Called for each trigger that is created or replaced, whatever it calls. */
 void
 capture_trigger_created(Oid trigger_oid)
@@ -155,10 +176,11 @@ capture_trigger_created(Oid trigger_oid)
 	CaptureTrigger *created = capture_trigger_fetch(trigger_oid, SnapshotSelf);
 
 	/* An internal one fires under the authority of its table's row trigger. */
-	if (created == NULL || created->trigger.tgisinternal ||
-		capture_trigger_is_distributed(&created->trigger))
+	if (created == NULL || created->trigger.tgisinternal)
 		return;
-	if (OidIsValid(created->parent))
+	if (capture_trigger_is_distributed(&created->trigger))
+		admit_distributed(created);
+	else if (OidIsValid(created->parent))
 	{
 		admit_clone(created->parent, &created->trigger);
 		restore_order_add(created);

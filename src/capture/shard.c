@@ -32,12 +32,11 @@
 static bool in_own_command;
 
 /*
- * As table_name_members, for a captured table or a partition of one.  A shard's
- * name is its table's, an underscore and a number.
+ * What events call a captured table, or a partition of one.  A shard's name is
+ * its table's, an underscore and a number.
  */
-char *
-shard_table_members(const CaptureOptions *options, const char *schema,
-					const char *table)
+const char *
+shard_table_name(const CaptureOptions *options, const char *table)
 {
 	const char *suffix = options->shard ? strrchr(table, '_') : NULL;
 
@@ -50,8 +49,15 @@ shard_table_members(const CaptureOptions *options, const char *schema,
 				 table),
 			 errhint("Give the table a name of at most %d bytes.",
 					 MAX_SHARD_NAME_BYTES - (int) strlen(suffix))));
-	return table_name_members(schema,
-							  suffix ? pnstrdup(table, suffix - table) : table);
+	return suffix ? pnstrdup(table, suffix - table) : table;
+}
+
+/* As table_name_members, with that name. */
+char *
+shard_table_members(const CaptureOptions *options, const char *schema,
+					const char *table)
+{
+	return table_name_members(schema, shard_table_name(options, table));
 }
 
 /* The last member of every event, after a comma; or nothing. */
@@ -127,6 +133,15 @@ shard_publisher(Oid relid, const CaptureOptions *options)
 		"publishing_node",
 		(Texts){psprintf("%u", relid), options->stream, options->backfill_role},
 		false);
+}
+
+/* Does every shard that is to publish such a table's rows have its trigger? */
+bool
+shard_all_are_captured(Oid relid, const CaptureOptions *options)
+{
+	return extension_ask("shards_are_captured",
+						 (Texts){psprintf("%u", relid), options->stream},
+						 false)[0] == 't';
 }
 
 /* Creates or drops a trigger of such a table, with the copies on its shards. */

@@ -16,6 +16,8 @@ typedef enum ShardPlace
 	SHARD_ELSEWHERE /* the table is a copy that is being filled, or is left */
 } ShardPlace;
 
+extern const char *shard_table_name(const CaptureOptions *options,
+									const char *table);
 extern char *shard_table_members(const CaptureOptions *options,
 								 const char *schema, const char *table);
 extern char *shard_member(const CaptureOptions *options);
@@ -25,6 +27,7 @@ extern char *condition_member(const char *condition);
 
 extern ShardPlace shard_place(const CaptureOptions *options, bool keep);
 extern char *shard_publisher(Oid relid, const CaptureOptions *options);
+extern bool shard_all_are_captured(Oid relid, const CaptureOptions *options);
 extern void shard_run_everywhere(const char *command);
 extern PlannedStmt *shard_place_trigger(PlannedStmt *planned, bool top_level);
 

@@ -11,6 +11,7 @@
 #include "consumer/consumer.h"
 #include "consumer/selection.h"
 #include "executor/spi.h"
+#include "migration/bookmark.h"
 #include "migration/capture_table.h"
 #include "migration/need.h"
 #include "miscadmin.h"
@@ -48,7 +49,7 @@ require_own_transactions(FunctionCallInfo fcinfo)
 
 /* Has each node backfill its shards.  No snapshot lasts longer than one. */
 static void
-backfill_shards(const BackfillOrder *order, Oid relid)
+backfill_shards(const BackfillOrder *order)
 {
 	MemoryContext context = CurrentMemoryContext;
 
@@ -56,12 +57,19 @@ backfill_shards(const BackfillOrder *order, Oid relid)
 	{
 		next_transaction();
 		MemoryContextSwitchTo(context);
-		done = extension_ask(
-			"backfill_shards",
-			(Texts){psprintf("%u", relid), order->stream_name, order->condition,
-					order->restart ? "t" : "f", order->consumer, done},
-			false);
+		done = extension_ask("backfill_shards",
+							 (Texts){psprintf("%u", order->feed.table),
+									 order->stream_name, order->condition,
+									 order->restart ? "t" : "f",
+									 order->consumer, done},
+							 false);
 	}
+	if (order->condition != NULL || order->consumer != NULL)
+		return;
+
+	/* That makes up for what this server knows the table to have missed. */
+	bookmark_begin(order->feed, &(Bookmark){0}, 0);
+	bookmark_end(order->feed);
 }
 
 /*
@@ -97,7 +105,7 @@ sr_backfill(PG_FUNCTION_ARGS)
 
 	SPI_connect_ext(SPI_OPT_NONATOMIC);
 	if (distributed)
-		backfill_shards(&order, named);
+		backfill_shards(&order);
 	else if (backfill_run(&order) == BACKFILL_TAKEN)
 		ereport(
 			ERROR,
@@ -127,6 +135,24 @@ name_in_events(Oid relid, const char *stream)
 					  &options, get_namespace_name(get_rel_namespace(relid)),
 					  name)
 				: "";
+}
+
+/* Do other nodes backfill such a table, or with InvalidOid any? */
+static bool
+is_backfilled_elsewhere(Oid relid, const char *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, capture_triggers_of(relid, NULL))
+	{
+		CaptureOptions options =
+			capture_options_read(&((CaptureTrigger *) lfirst(cell))->trigger);
+
+		if (options.distributed != NULL && options.backfill_role != NULL &&
+			strcmp(options.stream, stream) == 0)
+			return true;
+	}
+	return false;
 }
 
 /* Does the consumer's filter, which may be NULL, take a table's rows? */
@@ -164,7 +190,7 @@ sr_request_backfill(PG_FUNCTION_ARGS)
 			feed_backfill_role(feed) != NULL && wants_table(filter, fed))
 			tables += need_add(feed, (Need){.consumer = name});
 	}
-	if (tables == 0)
+	if (tables == 0 && !is_backfilled_elsewhere(table, stream.name))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

@@ -212,7 +212,7 @@ sr_snapshot_seq(PG_FUNCTION_ARGS)
 				 : errdetail(
 					   "Events that it does not see may have been evicted or dropped."),
 			 errhint(
-				 "Retry the transaction, and call this function first in it.")));
+				 "Retry the transaction, and call this function first in it. If that goes on failing, see blocking_xid in stream_ring.depth.")));
 	last_seq = copy_last_seq(&copy);
 	stream_close(&stream);
 	PG_RETURN_INT64(

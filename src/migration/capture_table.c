@@ -334,7 +334,8 @@ create_trigger(const Wanted *wanted, bool distributed)
 		&sql,
 		"CREATE %sTRIGGER %s AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW EXECUTE FUNCTION " EXTENSION_SCHEMA
 		".capture(",
-		capture_table_find_trigger(wanted->relid, linitial(wanted->arguments))
+		distributed || capture_table_find_trigger(wanted->relid,
+												  linitial(wanted->arguments))
 			? "OR REPLACE "
 			: "",
 		quote_identifier(wanted->name), qualified_table_name(wanted->relid));
@@ -390,6 +391,37 @@ needs_trigger(Wanted *wanted, CaptureOptions options, LOCKMODE lock)
 	return !is_in_place(wanted, options.stream);
 }
 
+/*
+ * This server remembers the capture of a distributed table as that of any, to
+ * tell when it has ended.  Its trigger gets its dependency only now, since that
+ * would keep it from being copied.  Shards that have backfills by the server
+ * load themselves whenever their capture begins.
+ */
+static void
+capture_shards(Wanted *wanted, const CaptureOptions *options, Feed feed)
+{
+	bool interrupted =
+		capture_table_find_trigger(feed.table, options->stream) != NULL &&
+		!shard_all_are_captured(feed.table, options);
+	Oid trigger;
+
+	if (needs_trigger(wanted, *options, AccessShareLock) || interrupted)
+	{
+		needs_trigger(wanted, *options, ShareRowExclusiveLock);
+		create_trigger(wanted, true);
+		CommandCounterIncrement();
+	}
+	trigger =
+		capture_table_find_trigger(feed.table, options->stream)->trigger.tgoid;
+	if (!capture_trigger_depends_on(trigger, feed.stream))
+		capture_trigger_depend_on(trigger, feed.stream);
+	CommandCounterIncrement();
+	interrupted |= feed_begin(feed);
+	feed_confirm_name(feed);
+	if (interrupted && options->backfill_role == NULL)
+		feed_note_missed_rows(feed, "capture was interrupted");
+}
+
 /* A call that changes nothing takes no lock that would stop a writer. */
 Datum
 sr_capture_table(PG_FUNCTION_ARGS)
@@ -405,16 +437,18 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	capture_table_check(feed.table);
 	feed.stream = stream_lookup(options.stream, STREAM_PUBLISH, false);
 	options.distributed = shard_publisher(feed.table, &options);
-	options.managed = options.distributed == NULL;
-	if (options.managed)
-		coverage_require(feed.table, options.stream);
+	if (options.distributed != NULL)
+	{
+		capture_shards(&wanted, &options, feed);
+		PG_RETURN_VOID();
+	}
+	options.managed = true;
+	coverage_require(feed.table, options.stream);
 
 	was_automatic = feed_backfill_role(feed) != NULL;
 	if (needs_trigger(&wanted, options, AccessShareLock) &&
 		needs_trigger(&wanted, options, ShareRowExclusiveLock))
-		create_trigger(&wanted, !options.managed);
-	if (!options.managed)
-		PG_RETURN_VOID();
+		create_trigger(&wanted, false);
 	feed_confirm_name(feed);
 	if (options.backfill_role != NULL && !was_automatic &&
 		!bookmark_has_been_whole(feed))
@@ -424,12 +458,15 @@ sr_capture_table(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* A shard may have lost its copy of a trigger. */
 static char *
 drop_command(const CaptureTrigger *trigger)
 {
-	return psprintf("DROP TRIGGER %s ON %s",
-					quote_identifier(trigger->trigger.tgname),
-					qualified_table_name(trigger->relid));
+	return psprintf(
+		"DROP TRIGGER %s%s ON %s",
+		capture_trigger_is_distributed(&trigger->trigger) ? "IF EXISTS " : "",
+		quote_identifier(trigger->trigger.tgname),
+		qualified_table_name(trigger->relid));
 }
 
 /*
@@ -557,7 +594,10 @@ sr_trigger_options(PG_FUNCTION_ARGS)
 		PG_RETURN_NULL();
 	options = capture_options_read(&trigger->trigger);
 	result_begin_row(&result, fcinfo);
-	result_add(&result, BoolGetDatum(options.managed), true);
+	result_add(
+		&result,
+		BoolGetDatum(capture_trigger_is_of_capture_table(&trigger->trigger)),
+		true);
 	for (int option = 0; option < OPTION_ABSENT; option++)
 		result_names(&result, &options, option);
 	result_add(&result, BoolGetDatum(options.skip_unchanged), true);

@@ -55,6 +55,7 @@
 #define PATIENCE_MS 250
 
 #define CAUSE_ATTACHED "a partition was attached"
+#define CAUSE_SWAPPED "it took the name of another table"
 #define UNANNOUNCED "a migration could not be announced"
 
 typedef struct Migration
@@ -442,7 +443,14 @@ trigger_added(Migration *migration, const Touched *table,
 			   migration->before);
 }
 
-/* Or it is gone, with its table or by itself. */
+static const char *
+why_ended(const Touched *table)
+{
+	return table->after == NULL ? "the table was dropped"
+								: "its trigger was dropped";
+}
+
+/* A trigger of capture_table's is gone, with its table or by itself. */
 static void
 trigger_removed(Migration *migration, const Touched *table,
 				CaptureTrigger *trigger)
@@ -468,8 +476,7 @@ trigger_removed(Migration *migration, const Touched *table,
 
 	/* Shards come and go by commands on their table, which is not here. */
 	if (capture_options_read(&trigger->trigger).shard == NULL)
-		feed_end(feed, table->after == NULL ? "the table was dropped"
-											: "its trigger was dropped");
+		feed_end(feed, why_ended(table));
 	else if (need_first(feed, &(Need){0}) && is_in_transit(trigger))
 		feed_end(feed,
 				 "the shard has left this node, and still needs a backfill");
@@ -544,8 +551,7 @@ trigger_kept(Migration *migration, const Touched *table,
 	{
 		feed_rename(feed_of(trigger));
 		if (feed_begin(feed_of(trigger)))
-			add_news(migration, trigger, NULL,
-					 "it took the name of another table");
+			add_news(migration, trigger, NULL, CAUSE_SWAPPED);
 	}
 }
 
@@ -582,6 +588,28 @@ any_feeds(List *triggers, const char *stream)
 	return false;
 }
 
+/*
+ * A distributed table's own trigger has no news, since its shards announce
+ * everything.  Only the server that ran capture_table remembers its capture.
+ */
+static void
+follow_distributed(const Touched *table, const CaptureTrigger *old)
+{
+	Feed feed = feed_of(old);
+
+	if (!any_feeds(table->triggers, old->trigger.tgargs[0]))
+		feed_end(feed, why_ended(table));
+	else if (capture_trigger_depends_on(old->trigger.tgoid, feed.stream) &&
+			 (strcmp(table->before->schema, table->after->schema) != 0 ||
+			  strcmp(table->before->name, table->after->name) != 0))
+	{
+		feed_rename(feed);
+		if (feed_begin(feed) &&
+			capture_options_read(&old->trigger).backfill_role == NULL)
+			feed_note_missed_rows(feed, CAUSE_SWAPPED);
+	}
+}
+
 /* Works out the news from a Touched's triggers as they were and as they are. */
 static void
 compare_triggers(void *arg)
@@ -599,6 +627,9 @@ compare_triggers(void *arg)
 		if (capture_trigger_is_managed(&old->trigger, NULL) &&
 			counterpart(after, old) == NULL)
 			trigger_removed(migration, table, old);
+		if (capture_trigger_is_distributed(&old->trigger) &&
+			!OidIsValid(old->parent) && OidIsValid(feed_of(old).stream))
+			follow_distributed(table, old);
 		if (!OidIsValid(old->parent) && !old->trigger.tgisinternal &&
 			!any_feeds(after, old->trigger.tgargs[0]))
 		{

@@ -45,10 +45,10 @@ next_id(void *arg, HashedId *id)
 
 static void
 claim_ids(Stream *stream, const PendingEvents *events, int64 checked,
-		  IdClaim *claim)
+		  bool preparing, IdClaim *claim)
 {
 	PendingCursor cursor;
-	IdSource source = {rewind_ids, next_id, &cursor, checked};
+	IdSource source = {rewind_ids, next_id, &cursor, checked, preparing};
 
 	claim->repeated = palloc_extended(events->totals.ids / 8 + 1,
 									  MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
@@ -243,7 +243,8 @@ require_room_before_ids(Stream *stream, const PendingEvents *events)
 
 /* checked_ids is what dedupe_find_seen first returned. */
 void
-hand_over(Stream *stream, PendingEvents *events, int64 checked_ids)
+hand_over(Stream *stream, PendingEvents *events, int64 checked_ids,
+		  bool preparing)
 {
 	static MemoryContext context;
 	MemoryContext old;
@@ -261,7 +262,7 @@ hand_over(Stream *stream, PendingEvents *events, int64 checked_ids)
 	if (events->totals.ids > 0)
 	{
 		require_room_before_ids(stream, events);
-		claim_ids(stream, events, checked_ids, &claim);
+		claim_ids(stream, events, checked_ids, preparing, &claim);
 	}
 	plan.repeated = claim.repeated;
 	plan.repeats = claim.repeats;

@@ -8,6 +8,7 @@
 #include "publish/pending_events.h"
 #include "stream/stream.h"
 
-extern void hand_over(Stream *stream, PendingEvents *events, int64 checked_ids);
+extern void hand_over(Stream *stream, PendingEvents *events, int64 checked_ids,
+					  bool preparing);
 
 #endif

@@ -71,6 +71,7 @@ static List *pendings;
 static HTAB *pending_table;
 static List *saved_totals; /* by level, ascending */
 static bool closed;
+static bool preparing;
 
 static Pending *
 find_pending(Oid relid)
@@ -675,7 +676,7 @@ hand_over_one(void *arg)
 		pending_events_release(&pending->events);
 		pending->events = arranged;
 	}
-	hand_over(&stream, &pending->events, pending->checked_ids);
+	hand_over(&stream, &pending->events, pending->checked_ids, preparing);
 	stream_close(&stream);
 }
 
@@ -728,6 +729,7 @@ pending_check_prepare(void)
 				 "cannot PREPARE a transaction that has created, changed or dropped a stream"),
 			 errdetail("Trimming and erasing are changes too."),
 			 errhint("Do that in a transaction of its own, and use COMMIT.")));
+	preparing = true;
 	close_pendings();
 	foreach(cell, pendings)
 		require_two_phase(lfirst(cell));
@@ -808,6 +810,6 @@ pending_forget(void)
 {
 	pendings = saved_totals = NIL;
 	pending_table = NULL;
-	closed = false;
+	closed = preparing = false;
 	pending_events_forget_all();
 }

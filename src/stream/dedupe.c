@@ -18,17 +18,22 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "storage/proc.h"
+#include "storage/procarray.h"
 #include "stream/dedupe.h"
 #include "stream/reservation.h"
 #include "stream/settle.h"
 #include "stream/shared.h"
 #include "stream/store.h"
+#include "util/pause.h"
 #include "utils/snapmgr.h"
+#include "utils/timestamp.h"
 
 /* How many entries pass between index and journal at a time. */
 #define TRANSFER_ENTRIES 256
 
 #define PREFETCHED_IDS 128
+#define RIVAL_POLL_USECS 500
 
 /* Entries from the index if it is built, or else from the journal. */
 static void
@@ -436,6 +441,33 @@ remember(Stream *stream, const HashedId *id, int64 checked)
 }
 
 /*
+ * A transaction that is being prepared may be one part of a larger one, and its
+ * rival another part, or a part of one that waits for it on another server.  No
+ * deadlock detector sees that, and readers are stopped meanwhile.
+ */
+static void
+await_rival_briefly(Stream *stream, TransactionId rival)
+{
+	TimestampTz began = GetCurrentTimestamp();
+
+	while (TransactionIdIsInProgress(rival))
+	{
+		if (TimestampDifferenceExceeds(began, GetCurrentTimestamp(),
+									   DeadlockTimeout))
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_T_R_DEADLOCK_DETECTED),
+				 errmsg(
+					 "cannot PREPARE while transaction %u is committing the same dedupe id to stream \"%s\"",
+					 rival, stream->name),
+				 errhint(
+					 "Retry the transaction. If it spans several shards, give each its own ids.")));
+		pause_usecs(RIVAL_POLL_USECS);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
+
+/*
  * Claim the ids for this transaction, which is about to commit.  The append
  * that follows writes the meta page.
  *
@@ -456,7 +488,10 @@ dedupe_claim(Stream *stream, IdSource *source, IdClaim *claim)
 		   TransactionIdIsValid(rival = find_rival(stream, source)))
 	{
 		stream_unlock(stream);
-		XactLockTableWait(rival, NULL, NULL, XLTW_None);
+		if (source->preparing)
+			await_rival_briefly(stream, rival);
+		else
+			XactLockTableWait(rival, NULL, NULL, XLTW_None);
 	}
 
 	claim->first = ids->next;

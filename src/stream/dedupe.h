@@ -18,6 +18,7 @@ typedef struct IdSource
 
 	/* Entries before this number have been compared with every id already. */
 	int64 checked;
+	bool preparing; /* the transaction is being prepared */
 } IdSource;
 
 /* What came of claiming them. */

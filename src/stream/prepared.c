@@ -42,7 +42,7 @@ typedef struct PreparedNotes
 
 static PreparedNotes *prepared;
 
-/* Each note goes with a lock on its stream, so it is sized as those are. */
+/* Each note goes with a lock, and each transaction has its share of those. */
 static int
 capacity(void)
 {
@@ -78,19 +78,24 @@ prepared_init_shmem(void)
 	prepared->count = 0;
 }
 
-/* Returns false if there is no room. */
+/* Returns false if the transaction has had its share, or there is no room. */
 static bool
 add_note(PreparedNote note)
 {
+	int others = 0;
 	int at = 0;
 	bool fits;
 
 	LWLockAcquire(prepared->lock, LW_EXCLUSIVE);
-	while (at < prepared->count &&
-		   (prepared->notes[at].xid != note.xid ||
-			prepared->notes[at].key.relid != note.key.relid))
-		at++;
-	fits = at < capacity();
+	for (; at < prepared->count; at++)
+	{
+		if (prepared->notes[at].xid != note.xid)
+			continue;
+		if (prepared->notes[at].key.relid == note.key.relid)
+			break;
+		others++;
+	}
+	fits = at < capacity() && others < max_locks_per_xact;
 	if (at < prepared->count)
 		prepared->notes[at].last_seq =
 			Max(prepared->notes[at].last_seq, note.last_seq);
@@ -115,11 +120,13 @@ prepared_enter(Oid relid, int64 last_seq)
 	/* A PREPARE that has failed leaves its notes behind. */
 	prepared_announce();
 	if (!add_note(note))
-		ereport(ERROR, (errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-						errmsg("prepared transactions use too many streams"),
-						errdetail("The limit for all of them together is %d.",
-								  capacity()),
-						errhint("Raise max_locks_per_transaction.")));
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has used over %d streams",
+				 max_locks_per_xact),
+			 errhint("Raise max_locks_per_transaction.")));
 }
 
 /*
@@ -157,6 +164,8 @@ tell_stream(StreamShared *shared, const void *arg)
 void
 prepared_announce(void)
 {
+	uint64 running = 0;
+
 	if (prepared == NULL || *(volatile int *) &prepared->count == 0)
 		return;
 	LWLockAcquire(prepared->lock, LW_EXCLUSIVE);
@@ -164,8 +173,12 @@ prepared_announce(void)
 	{
 		PreparedNote *note = &prepared->notes[i];
 
-		if (TransactionIdIsInProgress((TransactionId) note->xid))
+		if (note->xid == running ||
+			TransactionIdIsInProgress((TransactionId) note->xid))
+		{
+			running = note->xid;
 			continue;
+		}
 		registry_visit(note->key, tell_stream, note);
 		*note = prepared->notes[--prepared->count];
 	}

@@ -78,6 +78,9 @@ for my $block (grep { $_->{on} =~ /coordinator/ } StreamRing::Manual->new('docs/
 	StreamRing::Manual::run(session($_), $block) for grep { index($block->{on}, $_->name) >= 0 } @nodes;
 }
 $db->query(q{DROP TABLE orders});
+$db->query(q{SELECT create_consumer('orders', 'late', 'latest')});
+refuses("SELECT distribute_stream('orders')", 'give start_at', 'a new consumer is not started at a guess');
+is($db->query("SELECT distribute_stream('orders', 'latest'); SELECT sum(lag_events) FROM cluster_status WHERE consumer = 'late'"), "\n0", 'but where it is told');
 $db->query(q{SELECT on_nodes($$SELECT drop_stream('orders')$$)});
 
 note 'distributing a stream';
@@ -114,7 +117,7 @@ gives("BEGIN; UPDATE t SET v = 'c'; ROLLBACK", '', 'a rollback publishes nowhere
 is( join(' ', map { $db->query("SELECT count(*) FROM generate_series(1, 40) id WHERE $_->{condition}") } grep { $_->{op} eq 'BACKFILL_END' } @events),
 	join(' ', map { $_->{rows} } grep { $_->{op} eq 'BACKFILL_END' } @events),
 	'whose conditions pick out its rows');
-gives("CALL backfill('t', 's', 'id <= 5 -- a few', consumer => 'c')", '4 BACKFILL_END t, 4 BACKFILL_START t, 5 READ t', 'it takes a condition and a consumer');
+gives("CALL backfill('t', 's', 't.id <= 5 -- a few', consumer => 'c')", '4 BACKFILL_END t, 4 BACKFILL_START t, 5 READ t', 'it takes a condition and a consumer');
 
 my $holder = session($coordinator);
 $holder->query('BEGIN; UPDATE t SET v = v WHERE false; LOCK t IN ROW EXCLUSIVE MODE');
@@ -123,7 +126,7 @@ $holder->query('COMMIT');
 
 note 'migrations';
 gives('ALTER TABLE t ADD n int DEFAULT 7', '4 ALTER t', 'each shard announces one');
-is($db->query($alerts), '{backfill_needed}', 'the coordinator sees the alert of the workers');
+is($db->query("SELECT DISTINCT hint FROM cluster_status WHERE alerts = '{backfill_needed}'"), "Run CALL stream_ring.backfill('public.t', 's').", 'the coordinator sees the alert of the workers');
 gives("CALL backfill('t', 's')", '4 BACKFILL_END t, 4 BACKFILL_START t, 40 READ t', 'a backfill follows');
 is($db->query($alerts), '', 'and clears it');
 $db->query('ALTER TABLE t RENAME id TO k; ALTER TABLE t RENAME secret TO pan; ALTER TABLE t RENAME TO u');
@@ -151,13 +154,21 @@ refuses("SELECT move_shard($shard, " . place($first) . ', 0.1)', 'waiting for co
 is(shard_on($first, 'u'), '', 'and does not move the shard if they are behind');
 $db->query('ALTER TABLE u ADD m int DEFAULT 1');
 events();
-gives("SELECT move_shard($shard, " . place($first) . '); CALL citus_cleanup_orphaned_resources()', '', 'it does once they are not');
-like(ask($second, "SELECT cause FROM captures WHERE state = 'ended'"), qr/still needs a backfill/, 'a shard that was owed a backfill leaves an alert');
-gives("CALL backfill('u', 's')", '4 BACKFILL_END u, 4 BACKFILL_START u, 40 READ u', 'a backfill finds the shard');
-is($db->query($alerts), '', 'and clears that');
+refuses("SELECT move_shard($shard, " . place($first) . ', 0.1)', 'waiting for a backfill', 'or if it is owed a backfill');
+my $plain_move = 'SELECT citus_move_shard_placement(%d, ' . place($second) . ', ' . place($first) . ')';
+$db->query(sprintf "$plain_move; CALL citus_cleanup_orphaned_resources()", $shard);
+like(ask($second, "SELECT cause FROM captures WHERE state = 'ended'"), qr/still needs a backfill/, 'moved all the same, it leaves an alert');
+$db->query(sprintf $plain_move, shard_on($second, 'u'));
+gives("CALL backfill('u', 's'); CALL citus_cleanup_orphaned_resources()", '4 BACKFILL_END u, 4 BACKFILL_START u, 40 READ u', 'a backfill finds the shards');
+is($db->query($alerts), '', 'and clears that, before or after the old copy is dropped');
+gives("SELECT move_shard($shard, " . place($first) . ')', '', 'a shard that is there already stays');
 
 note 'what is refused';
 $db = session($coordinator);
+$db->query("CREATE ROLE stranger LOGIN; GRANT CREATE ON SCHEMA public TO stranger");
+is( sqlstate($coordinator, "CREATE TABLE own$_->[0] (id int); CREATE TRIGGER x AFTER INSERT ON own$_->[0] FOR EACH ROW EXECUTE FUNCTION capture('s', $_->[1])", user => 'stranger'),
+	$_->[2], "a trigger with the options $_->[1] gets past no check")
+  for [ 1, "'distributed='", 42501 ], [ 2, "'distributed=1', 'distributed=2'", 22023 ];
 my $node_id = $db->query('SELECT max(nodeid) FROM pg_dist_node');
 refuses("SELECT citus_split_shard_by_split_points($shard, ARRAY[(shardminvalue::int + 9)::text], '{$node_id,$node_id}', 'block_writes') FROM pg_dist_shard WHERE shardid = $shard",
 	'cannot change how a captured table is distributed', 'a split');
@@ -177,6 +188,7 @@ gives('DROP TABLE early; CALL citus_cleanup_orphaned_resources()', '', 'none of 
 note 'all or none';
 $db->query("SELECT create_stream('small', max_events => 2, on_full => 'reject'); GRANT INSERT ON streams.small TO app");
 $db->query("SELECT distribute_stream('small'); SELECT capture_table('u', 'small')");
+gives("SELECT move_shard($shard, " . place($second) . '); CALL citus_cleanup_orphaned_resources()', '', 'a stream with no consumer holds up no move');
 refuses("UPDATE u SET v = 'many'", 'too small', 'one node refuses its events');
 is(summary([ events() ]), '', 'and no node publishes any');
 gives("SELECT drop_capture('u', 'small')", '', 'drop_capture');
@@ -195,7 +207,28 @@ is( join(' ', uniq map { $_->{partition}{table} } @events) . ' '
 	  . $db->query('SELECT count(*) FROM generate_series(0, 19) id, LATERAL (SELECT id) d (day) WHERE ' . join ' OR ', map { "($_->{condition})" } @events),
 	'p2 10', 'by just its rows');
 gives('DROP TABLE p', '4 DROP p', 'each shard announces a drop');
-is($db->query($alerts), '', 'which leaves no alert');
+is($db->query($alerts), '{capture_ended}', 'which raises the alert, as for any table');
+is($db->query("SELECT drop_capture('p', 's'); $alerts"), "t\n", 'until it is said to be meant');
+
+note 'captures that end';
+my $spread = "CREATE TABLE %1\$s (id int PRIMARY KEY); SELECT create_distributed_table('%1\$s', 'id', colocate_with => 'none')";
+$db->query("SELECT create_stream('e'); SELECT distribute_stream('e')");
+$db->query("BEGIN; SET LOCAL citus.multi_shard_modify_mode = 'sequential'; " . sprintf($spread, 'e') . "; SELECT capture_table('e', 'e'); COMMIT");
+for my $case (
+	[ 'its trigger is dropped', sub { $db->query('SET citus.enable_unsafe_triggers = on; DROP TRIGGER capture_e_to_e ON e; RESET citus.enable_unsafe_triggers') } ],
+	[ 'it is swapped', sub { $db->query(sprintf($spread, 'n') . '; DROP TABLE e; ALTER TABLE n RENAME TO e') } ],
+	[ 'a worker loses the stream', sub { ask($first, 'DROP TABLE streams.e CASCADE'); $db->query("SELECT distribute_stream('e')") } ])
+{
+	my ($what, $action) = @{$case};
+	$action->();
+	is($db->query($alerts), '{capture_ended}', "an alert fires if $what");
+	$db->query("SELECT capture_table('e', 'e')");
+	is($db->query($alerts), '{backfill_needed}', 'capturing it again asks for a backfill');
+	$db->query("CALL backfill('e', 'e')");
+	$db->query(q{SELECT on_nodes($$SELECT reset_stream('e')$$); INSERT INTO e SELECT n FROM generate_series(1, 20) n; DELETE FROM e});
+	is($db->query(q{SELECT sum((result->>'count')::int) FROM on_nodes('SELECT count(*) FROM streams.e')}) . $db->query($alerts), 40, 'and all is published again');
+}
+$db->query("SELECT drop_capture('e', 'e')");
 
 note 'backfills by the server';
 $db->query("CREATE TABLE a (id int PRIMARY KEY); SELECT create_distributed_table('a', 'id', colocate_with => 'none'); INSERT INTO a SELECT generate_series(1, 9)");
@@ -203,7 +236,7 @@ $db->query("SELECT capture_table('a', 's', auto_backfill => true)");
 my $done = "SELECT count(*) FILTER (WHERE result->>'backfill_state' = 'done') = 4 FROM on_nodes('TABLE captures') WHERE result->>'table_name' ~ 'a_'";
 await($coordinator, $done);
 is(summary([ events() ], 'op'), '4 BACKFILL_END, 4 BACKFILL_START, 9 READ', 'each node loads its shards');
-is(ask($first, "SELECT request_backfill('s', 'c', 'a')"), 2, 'and a consumer can ask its node for them');
+is(ask($coordinator, "SELECT request_backfill('s', 'c', 'a')") . ask($first, "SELECT request_backfill('s', 'c', 'a')"), '02', 'and a consumer can ask its node for them');
 await($coordinator, $done);
 is(summary([ grep { $_->{op} ne 'READ' } events() ], qw(op consumer)), '2 BACKFILL_END c, 2 BACKFILL_START c', 'which it gets');
 gives('TRUNCATE a', '4 TRUNCATE a', 'each shard announces a TRUNCATE');
@@ -228,6 +261,7 @@ my $third = citus_node('third');
 add_worker($coordinator, $third);
 gives('SELECT replicate_reference_tables()', '', 'copying reference tables to it publishes nothing');
 my $move = 'SELECT move_shard(' . shard_on($second, 'u') . ', ' . place($third) . ')';
+is($db->query('SELECT DISTINCT alerts FROM cluster_status WHERE node ~ \'' . $third->port . "\$'"), '{undistributed}', 'the status says that it lacks the stream');
 refuses($move, 'has not been distributed', 'no shard moves there before its stream has');
 $db->query("SELECT distribute_stream('s')");
 push @nodes, $third;
@@ -240,6 +274,11 @@ $db->query("UPDATE u SET v = 'unread'");
 $third->stop;
 is($db->query("SELECT count(DISTINCT node) FROM cluster_status WHERE lag_events > 0") . $db->query($alerts), '2{unreachable}', 'the status has the nodes that answer, and names the rest');
 $third->start;
+$db = session($coordinator);
+$db->query('SELECT citus_drain_node(' . place($first) . ", 'block_writes'); CALL citus_cleanup_orphaned_resources()");
+$db->query('SELECT citus_disable_node(' . place($first) . ', synchronous => true)');
+like($db->query($alerts), qr/capture_ended.*unreachable/, 'a node that is disabled publishes no reference table');
+$db->query('SELECT citus_activate_node(' . place($first) . ')');
 
 note 'a dump';
 my $plain = new_node('plain', extension => 0, conf => "search_path = 'public, stream_ring'");

@@ -103,6 +103,10 @@ for my $outcome (qw(ROLLBACK COMMIT))
 	$waiter->result;
 }
 is(events('once'), '2 1', 'a repeated id waits for the outcome');
+prepare('p', "SELECT publish('once', '3', dedupe_id => 3)");
+is($db->sqlstate("BEGIN; SET LOCAL deadlock_timeout = 10; SELECT publish('once', '4', dedupe_id => 3); PREPARE TRANSACTION 'q'"),
+	'40P01', 'but not for long at PREPARE, where the two may be parts of one');
+$db->query("ROLLBACK PREPARED 'p'");
 
 note 'bounds';
 create('oldest', 'max_events => 3');
@@ -171,10 +175,10 @@ $waiter->finish;
 is($db->query($changes), 'INSERT3 BACKFILL_START UPDATE1 READ0 READ1 READ3 BACKFILL_END', 'no row is read past a prepared change to it');
 
 note 'the limit';
-$db->query("SELECT create_stream('n' || n, two_phase => true) FROM generate_series(1, 41) n");
-is($db->sqlstate("BEGIN; SELECT publish('n' || n, '1') FROM generate_series(1, 41) n; PREPARE TRANSACTION 'p'"), '53400', 'too many streams are refused');
-prepare('p', "SELECT publish('n' || n, '2') FROM generate_series(1, 40) n");
-is(woken_by("wait('n40', 0, $forever)", "COMMIT PREPARED 'p'") . events('n40'), 't2', 'which takes no room from the next');
+$db->query("SELECT create_stream('n' || n, two_phase => true) FROM generate_series(1, 11) n");
+is($db->sqlstate("BEGIN; SELECT publish('n' || n, '1') FROM generate_series(1, 11) n; PREPARE TRANSACTION 'p'"), '53400', 'too many streams are refused');
+prepare('p', "SELECT publish('n' || n, '2') FROM generate_series(1, 10) n");
+is(woken_by("wait('n10', 0, $forever)", "COMMIT PREPARED 'p'") . events('n10'), 't2', 'which takes no room from the next');
 
 note 'a subscription';
 my $copy = new_node('copy', conf => [ "search_path = 'public, stream_ring'", 'max_prepared_transactions = 4', 'stream_ring.sample_seconds = 3600' ]);
