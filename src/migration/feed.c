@@ -27,6 +27,7 @@
 /* NULL if the table is gone.  An extension may hide some from pg_class. */
 #define NAME_OF(relid) \
 	"(pg_identify_object('pg_class'::regclass, " relid ", 0)).identity"
+#define TABLE_NAME NAME_OF("$2")
 
 /* The end of a capture goes unrecorded if its row is locked at the time. */
 #define IS_OVER "(ended OR " NAME_OF("relid") " IS NULL)"
@@ -103,16 +104,15 @@ feed_note_missed_rows(Feed feed, const char *cause)
 {
 	static FeedStatement statement = {
 		"WITH captured AS ("
-		"  SELECT " NAME_OF(
-			"$2") " AS name"
-				  "  WHERE EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
-				  "                WHERE tgrelid = $2 AND (refclassid, refobjid) = ('pg_class'::regclass, $1))"
-				  "), counted AS ("
-				  "  UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp(), last_name = name"
-				  "  FROM captured WHERE ctid = (SELECT ctid FROM stream_ring._capture" THIS_FEED
-				  "                              AND NOT ended LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING 1)"
-				  "INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, lapses, cause)"
-				  " SELECT $1, $2, name, name, 1, $3 FROM captured WHERE NOT EXISTS (TABLE counted)"};
+		"  SELECT " TABLE_NAME " AS name"
+		"  WHERE EXISTS (SELECT FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)"
+		"                WHERE tgrelid = $2 AND (refclassid, refobjid) = ('pg_class'::regclass, $1))"
+		"), counted AS ("
+		"  UPDATE stream_ring._capture SET lapses = lapses + 1, cause = $3, since = clock_timestamp(), last_name = name"
+		"  FROM captured WHERE ctid = (SELECT ctid FROM stream_ring._capture" THIS_FEED
+		"                              AND NOT ended LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING 1)"
+		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, lapses, cause)"
+		" SELECT $1, $2, name, name, 1, $3 FROM captured WHERE NOT EXISTS (TABLE counted)"};
 
 	feed_run(&statement, feed, (Texts){cause});
 	if (feed_backfill_role(feed) != NULL)
@@ -178,9 +178,9 @@ feed_end(Feed feed, const char *cause)
 		"WITH gone AS (DELETE FROM stream_ring._capture" THIS_FEED
 		" RETURNING *)"
 		"INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name, ended, lapses, cause)"
-		" SELECT $1, CASE WHEN " NAME_OF(
-			"$2") " IS NOT NULL THEN $2 END, captured_name, last_name, true, lapses, $3"
-				  " FROM gone ORDER BY captured_name = last_name LIMIT 1"};
+		" SELECT $1, CASE WHEN " TABLE_NAME
+		" IS NOT NULL THEN $2 END, captured_name, last_name, true, lapses, $3"
+		" FROM gone ORDER BY captured_name = last_name LIMIT 1"};
 	static FeedStatement trim = {TRIM_ENDED};
 
 	feed_run(&statement, feed, (Texts){cause});

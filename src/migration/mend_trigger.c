@@ -166,8 +166,8 @@ mend_trigger_column(Oid relid, int attnum, bool dropped)
 		CaptureTrigger *trigger = lfirst(cell);
 		CaptureOptions options = capture_options_read(&trigger->trigger);
 
-		if (new != NULL && options.shard_column !=
-							   NULL &&strcmp(options.shard_column, old) == 0)
+		if (options.shard_column != NULL &&
+			strcmp(options.shard_column, old) == 0 && new != NULL)
 			options.shard_column = new;
 		else if (!any_lists(&options, old))
 			continue;

@@ -8,8 +8,8 @@
  * Whoever may have ended a transaction then looks through all the notes, and
  * does what a commit's own callback would.
  *
- * A restart loses the notes.  The transactions keep their locks, from which
- *each stream makes its notes again when it is loaded.
+ * A restart loses the notes.  The transactions keep their locks, from which a
+ * stream makes its notes again when it is loaded.
  */
 #include "postgres.h"
 
@@ -159,8 +159,7 @@ tell_stream(StreamShared *shared, const void *arg)
 	wake_all(shared->waiters);
 }
 
-/* Tell the streams of all the transactions that have ended.  Call in another.
- */
+/* Tell the streams of all the transactions that have ended, from another. */
 void
 prepared_announce(void)
 {

@@ -139,8 +139,7 @@ atomic_raise(pg_atomic_uint64 *value, uint64 at_least)
 		;
 }
 
-/* A transaction whose events end at that number has committed.  Needs no lock.
- */
+/* A transaction whose events end at that number has committed.  No lock. */
 static inline void
 shared_note_commit(StreamShared *shared, uint64 xid, int64 last_seq)
 {
