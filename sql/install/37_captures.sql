@@ -146,15 +146,16 @@ BEGIN
               WHEN NOT (b.by_server OR b.moot) OR b.whole_underway THEN 'interrupted' END,
          CASE WHEN a.active OR NOT d.owed THEN b.rows END, CASE WHEN a.active OR NOT d.owed THEN b.progress END,
          CASE WHEN a.active THEN b.waiting_for END, l.pid, b.finished_at,
-         o.old_columns, o.backfill_role IS NOT NULL, o.backfill_role, b.consumer, CASE WHEN d.owed THEN s.failure END,
+         o.old_columns, o.backfill_role IS NOT NULL, r.role, b.consumer, CASE WHEN d.owed THEN s.failure END,
          d.owed AND (s.failure IS NOT NULL OR greatest(b.moved_at, least(CASE WHEN s.needs_backfill THEN s.since END, s.needed_since))
                                               < clock_timestamp() - stream_ring_internal.alert_patience()) IS TRUE,
          CASE WHEN NOT d.whole THEN s.partitions END, s.consumers
   FROM tables t
        CROSS JOIN stream_ring_internal.trigger_options(t.trigger) o
        CROSS JOIN LATERAL (SELECT CASE WHEN o.distributed IS NULL THEN stream_ring_internal.unseen_rows(stream, t.relid) END,
-                                  CASE WHEN o.managed AND o.distributed IS NULL THEN stream_ring_internal.vanished_rows(stream, t.relid) END
-                           OFFSET 0) r (unseen, vanished)
+                                  CASE WHEN o.managed AND o.distributed IS NULL THEN stream_ring_internal.vanished_rows(stream, t.relid) END,
+                                  CASE WHEN o.distributed IS NULL THEN o.backfill_role END
+                           OFFSET 0) r (unseen, vanished, role)
        CROSS JOIN LATERAL (SELECT ARRAY(
          SELECT a.attname::text COLLATE "default"
          FROM pg_constraint p, unnest(p.conkey) WITH ORDINALITY k (attnum, place), pg_attribute a
@@ -167,7 +168,7 @@ BEGIN
          WHERE k.locktype = 'object' AND d.datname = current_database() AND (k.classid, k.objid) = (stream, t.relid)) END
          OFFSET 0) l (pid)
        CROSS JOIN LATERAL (SELECT s.needs_backfill IS TRUE OR r.vanished IS NOT NULL,
-         o.backfill_role IS NOT NULL AND (s.needs_backfill OR s.needed_since IS NOT NULL OR b.whole_underway) IS TRUE) d (whole, owed)
+         r.role IS NOT NULL AND (s.needs_backfill OR s.needed_since IS NOT NULL OR b.whole_underway) IS TRUE) d (whole, owed)
        -- Between its turns, a backfill by the server has no process.
        CROSS JOIN LATERAL (SELECT l.pid IS NOT NULL OR d.owed AND b.by_server AND b.finished_at IS NULL) a (active)
   UNION ALL
@@ -211,7 +212,7 @@ BEGIN ATOMIC
           ELSE format('Run stream_ring.capture_table(%1$L, %2$L) with its options or, if that was meant, stream_ring.drop_capture(%1$L, %2$L).',
                       c.table_name, stream) END),
     ('backfill_needed', c.backfill_state = 'interrupted' OR c.cause = 'a partition is half detached' OR
-                        NOT c.auto_backfill AND (c.needs_backfill OR c.waiting_consumers IS NOT NULL AND c.backfill_pid IS NULL),
+                        c.backfill_role IS NULL AND (c.needs_backfill OR c.waiting_consumers IS NOT NULL AND c.backfill_pid IS NULL),
      CASE WHEN c.needs_backfill THEN format('Rows of table %s have changed without events: %s.', c.table_name, c.cause)
           ELSE format('The backfill of table %s was interrupted.', c.table_name) END,
      CASE WHEN c.cause = 'a partition is half detached' THEN format('Run ALTER TABLE %s DETACH PARTITION ... FINALIZE.', c.table_name)

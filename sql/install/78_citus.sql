@@ -431,8 +431,9 @@ $$;
 COMMENT ON FUNCTION stream_ring_internal.place_trigger IS 'internal: the options of a capture trigger, for its table''s part in a cluster';
 
 -- A shard loses its trigger if its node's stream is dropped with CASCADE.
+-- The caller need not have the right to use the table's schema.
 CREATE FUNCTION stream_ring_internal.uncaptured_here(stream text) RETURNS SETOF regclass
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET citus.override_table_visibility = off AS $$
 DECLARE
   here CONSTANT integer := (SELECT groupid FROM pg_dist_local_group);
 BEGIN
@@ -443,15 +444,19 @@ BEGIN
     ELSE EXISTS (
       SELECT FROM stream_ring_internal.placements(c.relid) p
       WHERE p.node = here AND c.node IN ('', here::text) AND NOT EXISTS (
-        SELECT FROM pg_trigger t, stream_ring_internal.trigger_options(t.oid) o
-        WHERE t.tgrelid = to_regclass(p.name) AND NOT t.tgisinternal AND o.stream = c.stream AND o.distributed IS NULL)) END;
+        SELECT FROM pg_class whole JOIN pg_class part USING (relnamespace) JOIN pg_trigger t ON t.tgrelid = part.oid,
+             stream_ring_internal.trigger_options(t.oid) o
+        WHERE whole.oid = c.relid AND part.relname = (parse_ident(p.name))[cardinality(parse_ident(p.name))]::name
+          AND NOT t.tgisinternal AND o.stream = c.stream AND o.distributed IS NULL)) END;
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.uncaptured_here IS 'internal: the captured tables of which this node knows that some rows are not';
 
 CREATE FUNCTION stream_ring_internal.shards_are_captured(relid oid, stream text) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-  SELECT bool_and(success AND result = 'f') FROM stream_ring_internal.run_on(NULL, ARRAY[format(
+  SELECT bool_and(CASE WHEN success THEN result = 'f'
+                       ELSE stream_ring_internal.report_node(node, result, 'Mend that, and call capture_table again.') IS NULL END)
+  FROM stream_ring_internal.run_on(NULL, ARRAY[format(
     'SELECT EXISTS (SELECT FROM stream_ring_internal.uncaptured_here(%L) t WHERE t = pg_catalog.to_regclass(%L))', stream, relid::regclass)])
 $$;
 COMMENT ON FUNCTION stream_ring_internal.shards_are_captured IS 'internal: whether no node finds a shard of the table uncaptured';
@@ -521,7 +526,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM stream_ring.drop_capture(c.table_name, c.stream)
   FROM stream_ring.captures c JOIN stream_ring_internal.placements(relid) p ON parse_ident(p.name) = parse_ident(c.table_name)
-  WHERE c.stream = forget_departed.stream AND stream_ring_internal.shard_place(p.shard, false) = 'elsewhere';
+  WHERE c.stream = forget_departed.stream AND (c.state = 'ended' OR c.needs_backfill) -- unlike a copy that is arriving
+    AND stream_ring_internal.shard_place(p.shard, false) = 'elsewhere';
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.forget_departed IS 'internal: clears the alerts about shards that left while they needed a backfill';

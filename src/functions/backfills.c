@@ -47,24 +47,30 @@ require_own_transactions(FunctionCallInfo fcinfo)
 				 "Call it as a statement of its own, with autocommit on.")));
 }
 
-/* Has each node backfill its shards.  No snapshot lasts longer than one. */
+/*
+ * Has each node backfill its shards.  No snapshot lasts longer than one.  The
+ * nodes may not know of the table's lapses, and would resume from before them.
+ */
 static void
 backfill_shards(const BackfillOrder *order)
 {
 	MemoryContext context = CurrentMemoryContext;
+	int64 lapses = feed_count_lapses(order->feed);
+	bool restart = order->restart || need_first(order->feed, &(Need){0});
 
 	for (const char *done = "{}"; done != NULL;)
 	{
 		next_transaction();
 		MemoryContextSwitchTo(context);
-		done = extension_ask("backfill_shards",
-							 (Texts){psprintf("%u", order->feed.table),
-									 order->stream_name, order->condition,
-									 order->restart ? "t" : "f",
-									 order->consumer, done},
-							 false);
+		done =
+			extension_ask("backfill_shards",
+						  (Texts){psprintf("%u", order->feed.table),
+								  order->stream_name, order->condition,
+								  restart ? "t" : "f", order->consumer, done},
+						  false);
 	}
-	if (order->condition != NULL || order->consumer != NULL)
+	if (order->condition != NULL || order->consumer != NULL ||
+		feed_count_lapses(order->feed) != lapses)
 		return;
 
 	/* That makes up for what this server knows the table to have missed. */

@@ -384,9 +384,7 @@ refuse_if_captured_into(const char *name)
 			 errmsg(
 				 "cannot drop stream \"%s\" because table \"%s\" is captured into it",
 				 name, first),
-			 errhint(
-				 "Call stream_ring.drop_capture first, or use DROP TABLE %s CASCADE.",
-				 quote_qualified_identifier(STREAM_SCHEMA, name))));
+			 errhint("Call stream_ring.drop_capture first.")));
 }
 
 Datum

@@ -405,6 +405,8 @@ capture_shards(Wanted *wanted, const CaptureOptions *options, Feed feed)
 		!shard_all_are_captured(feed.table, options);
 	Oid trigger;
 
+	/* The trigger stays as it is found. */
+	LockRelationOid(feed.table, AccessShareLock);
 	if (needs_trigger(wanted, *options, AccessShareLock) || interrupted)
 	{
 		needs_trigger(wanted, *options, ShareRowExclusiveLock);

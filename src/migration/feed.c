@@ -131,6 +131,15 @@ feed_note_failure(Feed feed, const char *error)
 	feed_run(&statement, feed, (Texts){error});
 }
 
+/* How often rows have changed without events. */
+int64
+feed_count_lapses(Feed feed)
+{
+	static FeedStatement statement = {"SELECT " LAPSES};
+
+	return pg_strtoint64(feed_run(&statement, feed, NULL)[0]);
+}
+
 /* The tables that capture_table has made feed a stream, as Feed pointers. */
 List *
 feed_list(Oid stream)

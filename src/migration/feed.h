@@ -15,6 +15,7 @@ extern void feed_confirm_name(Feed feed);
 extern void feed_rename(Feed feed);
 extern void feed_note_missed_rows(Feed feed, const char *cause);
 extern void feed_note_failure(Feed feed, const char *error);
+extern int64 feed_count_lapses(Feed feed);
 extern List *feed_list(Oid stream);
 extern char *feed_backfill_role(Feed feed);
 extern void feed_end(Feed feed, const char *cause);

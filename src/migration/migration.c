@@ -597,15 +597,15 @@ follow_distributed(const Touched *table, const CaptureTrigger *old)
 {
 	Feed feed = feed_of(old);
 
-	if (!any_feeds(table->triggers, old->trigger.tgargs[0]))
+	if (table->after == NULL ||
+		!any_feeds(table->triggers, old->trigger.tgargs[0]))
 		feed_end(feed, why_ended(table));
 	else if (capture_trigger_depends_on(old->trigger.tgoid, feed.stream) &&
 			 (strcmp(table->before->schema, table->after->schema) != 0 ||
 			  strcmp(table->before->name, table->after->name) != 0))
 	{
 		feed_rename(feed);
-		if (feed_begin(feed) &&
-			capture_options_read(&old->trigger).backfill_role == NULL)
+		if (feed_begin(feed))
 			feed_note_missed_rows(feed, CAUSE_SWAPPED);
 	}
 }

@@ -241,6 +241,16 @@ await($coordinator, $done);
 is(summary([ grep { $_->{op} ne 'READ' } events() ], qw(op consumer)), '2 BACKFILL_END c, 2 BACKFILL_START c', 'which it gets');
 gives('TRUNCATE a', '4 TRUNCATE a', 'each shard announces a TRUNCATE');
 
+$db->query('CREATE SCHEMA private; ' . sprintf($spread, 'private.a') . "; SELECT capture_table('private.a', 's', auto_backfill => true)");
+$db->query('CREATE ROLE watcher LOGIN IN ROLE pg_monitor');
+is(sqlstate($first, 'TABLE alerts', user => 'watcher'), '00000', 'a monitor needs no right to the schema of a table');
+$db->query(sprintf($spread, 'private.b') . "; SELECT capture_table('private.b', 's', auto_backfill => true); DROP TABLE private.a; ALTER TABLE private.b RENAME TO a");
+is($db->query($alerts), '{backfill_needed}', 'no node knows of a swap, so the coordinator asks for its backfill');
+await($coordinator, $done =~ s/= 4/= 8/r);
+is($db->query("CALL backfill('private.a', 's'); $alerts"), '', 'until it has had it');
+$db->query("SELECT drop_capture('private.a', 's')");
+events();
+
 note 'reference tables';
 $db->query("CREATE TABLE r (id int PRIMARY KEY); SELECT create_reference_table('r'); SELECT capture_table('r', 's')");
 @events = gives('INSERT INTO r VALUES (1), (2)', '2 INSERT r', 'a change is published once');

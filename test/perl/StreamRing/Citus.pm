@@ -23,7 +23,9 @@ use PostgreSQL::Test::Utils;
 use StreamRing::Test;
 use Test::More;
 
+## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(citus_node citus_cluster add_worker);
+## use critic
 
 =item citus_node($name)
 
