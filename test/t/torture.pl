@@ -365,6 +365,7 @@ sub play
 	else
 	{
 		push @found, $judge->stderr;
+		push @found, $judge->query("SELECT to_json(v) FROM stream_ring.$_") for 'delivery_age v WHERE lag_events > 0', 'leases v', 'held_keys v';
 	}
 
 	# Room for the events of catch_up, whose number must not change later scripts.
