@@ -245,7 +245,7 @@ sub start_clients
 	my $turn = resolving('15 ms')
 	  . "SELECT count(*) = 0 AS alone, pg_sleep(0.01) FROM pg_stat_activity WHERE application_name ~ '^(pub|fol|man|obs|pac|str|ove|las)' \\gset\n"
 	  . "\\if :alone\n\\q\n\\endif\n";
-	$clients->start($node, 'resolver', "SELECT FROM pg_sleep(0.1);\n" . $turn x 10_000);
+	$clients->start($node, 'resolver', "\\o /dev/null\nSELECT FROM pg_sleep(0.1);\n" . $turn x 10_000);
 	return $clients;
 }
 
