@@ -408,6 +408,16 @@ add_hole(Shortfall *loss, const StateCopy *copy, Run hole, int64 events)
 	loss->range.count += events;
 }
 
+/* Does a retained event have one of the numbers? */
+static bool
+has_stored(StateCopy *copy, Run numbers)
+{
+	Lag lag;
+
+	copy_measure(copy, numbers.first - 1, &lag);
+	return lag.events > 0 && lag.first_seq <= numbers.last;
+}
+
 /*
  * Find the events that were never stored, among numbers that are not evicted.
  * The stream can only count those, so the range is halved until that tells.
@@ -427,7 +437,12 @@ find_dropped(const Runs *accounted, StateCopy *copy, Run range, bool exactly,
 	if (!runs_next_hole(accounted, hole.last, range.last, &next))
 		range.last = hole.last;
 	if ((missing = copy_missing(copy, hole.first - 1, range.last)) == 0)
+	{
+		/* The stream may no longer be sure that these numbers are unused. */
+		if (exactly && range.last == hole.last && !has_stored(copy, hole))
+			add_hole(loss, copy, hole, 0);
 		return;
+	}
 	if (range.last == hole.last &&
 		(!exactly || missing >= copy_used(copy, hole.first, hole.last) ||
 		 hole.first == hole.last))
