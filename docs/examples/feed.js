@@ -3,112 +3,69 @@
 //
 // Run it with PGHOST, PGUSER and the like set:  PORT=8080 node feed.js
 //
-// One connection follows the whole stream, and hands each event to the clients
-// that are up to date.  A client that has just come, or has fallen behind,
-// reads its tenant's events through a small pool until it is up to date too.
+// One reader follows the whole stream, only to wake the clients that an event
+// concerns.  Each client reads for itself, so the stream is a slow one's queue.
 
 const http = require('node:http');
-const { Client, Pool } = require('pg');
+const { Pool } = require('pg');
+const { Reader, readPage } = require('stream-ring');
 
 const STREAM = 'updates';
 const HEARTBEAT_MS = Number(process.env.HEARTBEAT_MS ?? 15000);
 
-const pool = new Pool({ max: 3 });
-const live = new Map(); // each tenant's clients that are up to date
-let livePosition;
+const pool = new Pool({ max: 3 }).on('error', console.error);
+const clients = new Map(); // a set for each tenant
 
-const isGap = (error) => error.code === 'SR001' || error.code === 'SR002';
-const later = (a, b) => (a > b ? a : b);
-const liveClients = () => [...live.values()].flatMap((clients) => [...clients]);
+function wake(client) {
+  client.isBehind = true;
+  client.resume?.();
+}
 
-async function lastSeq(db) {
-  const { rows } = await db.query('SELECT stream_ring.last_seq($1) AS seq', [STREAM]);
-  return BigInt(rows[0].seq);
+function wakeAll() {
+  for (const set of clients.values()) set.forEach(wake);
+}
+
+// A header may have the tenant as a string or as a number, and a filter tells those apart.
+async function read({ tenant, position }) {
+  const forms = /^(?:0|[1-9]\d*)$/.test(tenant) ? [tenant, BigInt(tenant)] : [tenant];
+  const pages = await Promise.all(forms.map((form) => readPage(pool, STREAM, position, { headers: { tenant: form }, maxEvents: 100 })));
+  const end = Math.min(...pages.map((page) => page.position));
+  const events = new Map(pages.flatMap((page) => page.events).filter((event) => event.seq <= end).map((event) => [event.seq, event]));
+  return {
+    end,
+    events: [...events.values()].sort((a, b) => a.seq - b.seq),
+    gap: pages.find((page) => page.gap)?.gap,
+    hasMore: pages.some((page) => page.events.length > 0 || page.gap),
+  };
 }
 
 // The browser sends the latest id back as Last-Event-ID.  An id alone fires no event there.
-function send(client, position, fields = '') {
-  client.position = position;
-  client.response.write(`id: ${position}\n${fields}\n`);
-}
-
-function sendEvent(client, { seq, payload }) {
-  send(client, BigInt(seq), payload.split(/\r\n|\r|\n/).map((line) => `data: ${line}\n`).join(''));
-}
-
-// Sends the next of the tenant's events, and moves past those of others.
 async function catchUp(client) {
-  const db = await pool.connect();
-  try {
-    const events = await db.query(`SELECT seq, payload, headers->'tenant' AS tenant
-      FROM stream_ring.read_text($1, $2, 1000, 1048576, headers => $3)`, [STREAM, client.position, { tenant: client.tenant }]);
-    const { rows } = await db.query('SELECT stream_ring.read_position($1) AS seq', [STREAM]);
-    for (const event of events.rows) {
-      // The filter also lets through events about a whole captured table, which may name other tenants.
-      if (event.tenant === client.tenant) sendEvent(client, event);
-      else send(client, BigInt(event.seq), 'event: gap\ndata: table\n');
-    }
-    send(client, later(client.position, BigInt(rows[0].seq)));
-  } catch (error) {
-    if (!isGap(error)) throw error;
-    send(client, await lastSeq(db), `event: gap\ndata: ${error.code}\n`);
-  } finally {
-    db.release();
+  const send = (position, fields) => client.response.write(`id: ${position}\n${fields}\n`);
+  const { events, end, gap, hasMore } = await read(client);
+  for (const event of events) {
+    // The filter also lets through events about a whole captured table, which may name other tenants.
+    const isOwn = String(event.headers.tenant) === client.tenant;
+    send(event.seq, isOwn ? event.text.split(/\r\n|\r|\n/).map((line) => `data: ${line}\n`).join('') : 'event: gap\ndata: table\n');
   }
+  client.position = gap ? await lastSeq() : end;
+  client.isBehind ||= hasMore;
+  send(client.position, gap ? `event: gap\ndata: ${gap.sqlstate}\n` : '');
 }
 
-// Resolves when the client is to read for itself again, or has gone.
-function stayLive(client) {
-  return new Promise((resolve) => {
-    const clients = live.get(client.tenant) ?? new Set();
-    live.set(client.tenant, clients.add(client));
-    client.leave = () => {
-      if (clients.delete(client) && clients.size === 0) live.delete(client.tenant);
-      client.position = later(client.position, livePosition);
-      resolve();
-    };
-  });
+async function lastSeq() {
+  return Number((await pool.query('SELECT stream_ring.last_seq($1) AS seq', [STREAM])).rows[0].seq);
 }
 
 async function serve(client) {
   const { response } = client;
+  client.position ??= await lastSeq();
   while (!response.destroyed) {
-    await catchUp(client);
-    if (client.position >= livePosition && !response.destroyed && !response.writableNeedDrain) await stayLive(client);
-    if (response.writableNeedDrain && !response.destroyed) await new Promise((resolve) => { client.wake = resolve; });
-  }
-}
-
-// A captured event may concern other tenants than its header's, and the filter knows what each should get.
-function needsFilter({ payload }) {
-  const op = /^\{"op":"(\w+)","schema":/.exec(payload)?.[1];
-  if (op !== 'UPDATE') return ![undefined, 'INSERT', 'READ', 'DELETE'].includes(op);
-  const change = JSON.parse(payload);
-  return change.old?.tenant !== change.new?.tenant;
-}
-
-// Nothing is queued for a client that cannot keep up: it leaves, and the stream is its queue.
-function handOut(event) {
-  if (needsFilter(event)) for (const client of liveClients()) client.leave();
-  livePosition = BigInt(event.seq);
-  for (const client of live.get(event.tenant) ?? []) {
-    if (client.position < livePosition) sendEvent(client, event);
-    if (client.response.writableNeedDrain) client.leave();
-  }
-}
-
-async function follow(db) {
-  for (;;) {
-    try {
-      const { rows } = await db.query(`SELECT seq, payload, headers->'tenant' AS tenant
-        FROM stream_ring.read_text($1, $2, wait_seconds => 60)`, [STREAM, livePosition]);
-      rows.forEach(handOut);
-    } catch (error) {
-      if (!isGap(error)) throw error;
-      // Each client now reads for itself, and so meets the gap.
-      const position = await lastSeq(db);
-      for (const client of liveClients()) client.leave();
-      livePosition = position;
+    if (client.isBehind && !response.writableNeedDrain) {
+      client.isBehind = false;
+      await catchUp(client);
+    } else {
+      await new Promise((resolve) => { client.resume = resolve; });
     }
   }
 }
@@ -117,35 +74,30 @@ async function follow(db) {
 function accept(request, response) {
   const tenant = /^\/tenants\/(\w+)$/.exec(request.url)?.[1];
   const lastId = request.headers['last-event-id'];
-  if (tenant === undefined || !/^\d{1,18}$/.test(lastId ?? '0')) return response.writeHead(400).end();
+  if (tenant === undefined || !/^\d{1,16}$/.test(lastId ?? '0')) return response.writeHead(400).end();
 
-  const client = { tenant, response, position: BigInt(lastId ?? livePosition), leave() {}, wake() {} };
+  const client = { tenant, response, position: lastId && Number(lastId), isBehind: true };
+  clients.set(tenant, (clients.get(tenant) ?? new Set()).add(client));
   response.writeHead(200, { 'Content-Type': 'text/event-stream', 'Cache-Control': 'no-store' });
-  response.on('drain', () => client.wake());
-  response.on('close', () => {
-    client.leave();
-    client.wake();
-  });
-  return serve(client).catch((error) => {
-    console.error(error);
+  response.on('drain', () => wake(client)).on('close', () => wake(client));
+  return serve(client).catch(console.error).finally(() => {
     response.end();
+    if (clients.get(tenant).delete(client) && clients.get(tenant).size === 0) clients.delete(tenant);
   });
-}
-
-// A quiet tenant's id must move too, or its browser would come back to a false gap.
-function heartbeat() {
-  for (const client of liveClients()) send(client, later(client.position, livePosition));
 }
 
 async function main() {
-  const db = new Client();
-  await db.connect();
-  livePosition = await lastSeq(db);
-  setInterval(heartbeat, HEARTBEAT_MS);
+  const reader = new Reader(STREAM, { after: await lastSeq(), onGap: wakeAll });
   const server = http.createServer(accept).listen(Number(process.env.PORT ?? 8080), '127.0.0.1', () => {
     console.log(`listening on port ${server.address().port}`);
   });
-  await follow(db);
+
+  // A quiet tenant's id must move too, or its browser would come back to a false gap.
+  setInterval(wakeAll, HEARTBEAT_MS);
+  for await (const { headers, payload } of reader) {
+    if (headers.tenant === undefined && payload?.op) wakeAll();
+    for (const tenant of [headers.tenant, payload?.old?.tenant]) clients.get(String(tenant))?.forEach(wake);
+  }
 }
 
 main().catch((error) => {

@@ -1,54 +1,60 @@
-"""Posts each event of the stream "webhooks" to its tenant's URL, at least once
-and in order for each tenant.  A tenant whose endpoint is down delays only itself.
+"""Posts each event of the stream "webhooks" to its tenant's URL, signed, at least once, and in order for each tenant.
 
-Run any number of copies, with PGHOST, PGUSER and the like set:  python3 webhooks.py
+Run it with PGHOST, PGUSER and the like set:  python3 webhooks.py
+It needs aiohttp and psycopg_pool.  If tenants choose their URLs, set HTTP_PROXY and
+HTTPS_PROXY to a proxy that keeps them out of your own network.
 """
 
-import http.client
-import urllib.request
+import asyncio
+import base64
+import hmac
+import time
+from datetime import datetime, timedelta, timezone
+from email.utils import parsedate_to_datetime
 
-import psycopg
+import aiohttp
+from psycopg_pool import AsyncConnectionPool
+from stream_ring import Event, GiveUp, Snooze, Worker
 
-TIMEOUT_SECONDS = 5
-BATCH_EVENTS = 20
-
-CLAIM = """
-    SELECT c.lease, c.seq, c.payload, e.url
-    FROM stream_ring.claim_text('webhooks', 'sender', %s, %s) c
-         LEFT JOIN endpoints e ON e.tenant = c.key
-    ORDER BY c.seq"""
-
-
-def post(url, seq, payload):
-    if url is None:
-        raise ValueError("the tenant has no endpoint")
-    headers = {"Content-Type": "application/json", "Idempotency-Key": str(seq)}
-    request = urllib.request.Request(url, payload.encode(), headers)
-    urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS).close()
+TIMEOUT = aiohttp.ClientTimeout(total=15)
+PATIENCE = timedelta(days=1)  # after that, Retry-After is a failure like any other
 
 
-def send(conn, events):
-    for lease, seq, payload, url in events:
-        try:
-            post(url, seq, payload)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            # Those before it are acknowledged, and those after it come back at once.
-            conn.execute(
-                "SELECT stream_ring.nack('webhooks', 'sender', %s, error => %s, seq => %s)",
-                (lease, str(error), seq),
-            )
-            return
-    conn.execute("SELECT stream_ring.ack_lease('webhooks', 'sender', %s)", (lease,))
+def signed_headers(event: Event, body: bytes, secret: str) -> dict[str, str]:
+    """As in the Standard Webhooks specification."""
+    timestamp = str(int(time.time()))
+    digest = hmac.digest(secret.encode(), f"{event.seq}.{timestamp}.".encode() + body, "sha256")
+    return {"content-type": "application/json", "webhook-id": str(event.seq), "webhook-timestamp": timestamp,
+            "webhook-signature": "v1," + base64.b64encode(digest).decode()}
 
 
-with psycopg.connect(autocommit=True) as conn:
-    while True:
-        events = conn.execute(CLAIM, (BATCH_EVENTS, 2 * BATCH_EVENTS * TIMEOUT_SECONDS)).fetchall()
-        if not events:
-            conn.execute("SELECT stream_ring.wait_for('webhooks', 'sender')")
-            continue
-        try:
-            send(conn, events)
-        except psycopg.Error as error:
-            if error.sqlstate != "SR005":  # the lease ran out, and another worker has the events
-                raise
+def retry_after(header: str) -> float:
+    """It has seconds or a date.  Anything else raises, which is a failure of the event."""
+    seconds = int(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
+    return max(1, min(seconds, PATIENCE.total_seconds()))
+
+
+async def main() -> None:
+    worker = Worker()
+    async with AsyncConnectionPool(min_size=2, kwargs={"autocommit": True}, open=False) as pool, aiohttp.ClientSession(
+            timeout=TIMEOUT, connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), trust_env=True) as http:
+
+        @worker.handle("webhooks", "sender", concurrency=256)
+        async def send(event: Event) -> None:
+            async with pool.connection() as db:
+                endpoint = await (await db.execute("SELECT url, secret FROM endpoints WHERE tenant = %s", [event.key])).fetchone()
+            if endpoint is None:
+                raise GiveUp("the tenant has no endpoint")
+            url, secret = endpoint
+            body = (event.text or "").encode()
+            async with http.post(url, data=body, headers=signed_headers(event, body, secret), allow_redirects=False) as reply:
+                if 200 <= reply.status < 300:
+                    return
+                if "retry-after" in reply.headers and datetime.now(timezone.utc) - event.published_at < PATIENCE:
+                    raise Snooze(retry_after(reply.headers["retry-after"]))
+                raise (GiveUp if reply.status == 410 else RuntimeError)(f"HTTP {reply.status} {reply.reason}")
+
+        await worker.run_async()
+
+
+asyncio.run(main())

@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include "consumer/selection.h"
+#include "functions/consumer_call.h"
 #include "publish/pending.h"
 #include "stream/append.h"
 #include "value/args.h"
@@ -121,29 +123,46 @@ sr_last_published_seq(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(seq);
 }
 
+typedef struct PendingRows
+{
+	Delivery delivery;
+	Filter *filter; /* may be NULL */
+} PendingRows;
+
 /* A pending event has no number and no time yet. */
 static void
 emit_pending(void *sink, const Event *event, bool last)
 {
-	const Delivery *delivery = sink;
+	const PendingRows *rows = sink;
 	StoredEvent pending = {*event, .last_in_txn = last};
+	EventView view =
+		rows->filter ? filter_judge(rows->filter, event) : VIEW_AS_PUBLISHED;
 
+	if (view == VIEW_NOTHING)
+		return;
 	if (event_has_facts(event))
-		facts_show(&pending.event, VIEW_AS_PUBLISHED);
-	delivery->emit(delivery->sink, &pending, 0);
+		facts_show(&pending.event, view);
+	rows->delivery.emit(rows->delivery.sink, &pending, 0);
 }
 
 /* Needs SELECT, since captured rows may show what their writer may not read. */
 Datum
 sr_pending(PG_FUNCTION_ARGS)
 {
-	Stream stream;
+	Call call;
 	EventRows rows;
-	Delivery delivery;
+	PendingRows pending = {0};
 
-	arg_stream(fcinfo, &stream, STREAM_READ);
-	rows_begin(&rows, fcinfo, &stream, 0, &delivery);
-	pending_list(&stream, emit_pending, &delivery);
-	stream_close(&stream);
+	if (PG_NARGS() == 1 || PG_ARGISNULL(1))
+		arg_stream(fcinfo, &call.stream, STREAM_READ);
+	else
+	{
+		begin_call(&call, fcinfo, USE_WATCH);
+		pending.filter = selection_filter(&call.consumer);
+		consumer_close(&call.consumer);
+	}
+	rows_begin(&rows, fcinfo, &call.stream, 0, &pending.delivery);
+	pending_list(&call.stream, emit_pending, &pending);
+	stream_close(&call.stream);
 	return (Datum) 0;
 }

@@ -26,6 +26,7 @@ PG_FUNCTION_INFO_V1(sr_wait);
 PG_FUNCTION_INFO_V1(sr_wait_for);
 PG_FUNCTION_INFO_V1(sr_wait_for_consumers);
 PG_FUNCTION_INFO_V1(sr_wait_for_streams);
+PG_FUNCTION_INFO_V1(sr_client_wait);
 PG_FUNCTION_INFO_V1(sr_wait_any);
 PG_FUNCTION_INFO_V1(sr_wait_ready);
 
@@ -183,9 +184,9 @@ read_names(FunctionCallInfo fcinfo, int arg, const char *name)
 	return label_names(NULL, (Value){PG_GETARG_DATUM(arg), TEXTARRAYOID}, name);
 }
 
-/* Wait for any consumer, each of the stream at its place in the other list. */
-static bool
-wait_for_pairs(FunctionCallInfo fcinfo, List *streams, List *consumers)
+/* A watch for each consumer, of the stream at its place in the other list. */
+static Watch *
+watch_pairs(List *streams, List *consumers)
 {
 	int count = list_length(consumers);
 	Watch *watches = palloc(count * sizeof(Watch));
@@ -197,7 +198,14 @@ wait_for_pairs(FunctionCallInfo fcinfo, List *streams, List *consumers)
 	for (int i = 0; i < count; i++)
 		watches[i] = (Watch){.stream = list_nth(streams, i),
 							 .consumer = list_nth(consumers, i)};
-	return wait_as_asked(fcinfo, watches, count);
+	return watches;
+}
+
+static bool
+wait_for_pairs(FunctionCallInfo fcinfo, List *streams, List *consumers)
+{
+	return wait_as_asked(fcinfo, watch_pairs(streams, consumers),
+						 list_length(consumers));
 }
 
 Datum
@@ -219,6 +227,25 @@ sr_wait_for_streams(PG_FUNCTION_ARGS)
 
 	PG_RETURN_BOOL(
 		wait_for_pairs(fcinfo, streams, read_names(fcinfo, 1, "consumers")));
+}
+
+/* Each consumer has a lease, or 0.  Returns a digit for each: 1 if it is ready.
+ */
+Datum
+sr_client_wait(PG_FUNCTION_ARGS)
+{
+	List *consumers = read_names(fcinfo, 1, "consumers");
+	Watch *watches = watch_pairs(read_names(fcinfo, 0, "streams"), consumers);
+	List *leases = read_names(fcinfo, 3, "leases");
+	int count = list_length(consumers);
+	char *ready = palloc(count);
+
+	for (int i = 0; i < Min(count, list_length(leases)); i++)
+		watches[i].lease = pg_strtoint64(list_nth(leases, i));
+	wait_as_asked(fcinfo, watches, count);
+	for (int i = 0; i < count; i++)
+		ready[i] = watches[i].ready ? '1' : '0';
+	PG_RETURN_TEXT_P(cstring_to_text_with_len(ready, count));
 }
 
 static Watch *

@@ -62,7 +62,8 @@ async def main():
     check("claim with a lease", await rows("SELECT seq FROM stream_ring.claim('hooks', 'w', lease => $1, max_per_key => $2)", lease, 1),
           [(2,), (3,), (4,), (5,)])
     check("ack_events", await rows("SELECT stream_ring.ack_events('hooks', 'w', $1, $2)", lease, [1, 2]), [(2,)])
-    check("nack_event", await rows("SELECT stream_ring.nack_event('hooks', 'w', $1, $2, $3, $4, $5)", lease, 3, "failed", 0.5, True), [(None,)])
+    check("nack_event", await rows("SELECT stream_ring.nack_event('hooks', 'w', $1, $2, $3, $4, $5)", lease, 3, "failed", 0.5, True),
+          [(None,)])
     check("snooze_event", await rows("SELECT stream_ring.snooze_event('hooks', 'w', $1, $2, $3)", lease, 4, 3600), [(None,)])
     check("leased", await rows("SELECT seq, key, payload FROM stream_ring.leased('hooks', 'w', $1)", lease), [(5, "5", "5")])
     check("snooze_key", await rows("SELECT stream_ring.snooze_key('hooks', 'w', $1, $2)", "6", 3600), [(None,)])

@@ -59,14 +59,14 @@ class Browser {
   }
 }
 
-// One transaction.  A payload has a line break, which must not end its message.
+// One transaction.  A tenant is a string or a number.  A payload has a line break, which must not end its message.
 async function publish(tenants, padding = 0) {
   const payloads = tenants.map((tenant) => {
     published[tenant].push(++lastNumber);
     return `{"n": ${lastNumber},\n\n"pad": "${'x'.repeat(padding)}"}`;
   });
   await value("SELECT stream_ring.publish_batch('updates', $1, headers => $2)", `[${payloads}]`,
-    JSON.stringify(tenants.map((tenant) => ({ tenant: String(tenant) }))));
+    JSON.stringify(tenants.map((tenant) => ({ tenant: (tenant + lastNumber) % 3 ? String(tenant) : tenant }))));
 }
 
 async function caughtUp(browsers) {

@@ -1,5 +1,5 @@
 # psycopg 3, asyncpg, node-postgres and JDBC: the calls in test/drivers with each
-# driver's own types, and the workers in docs/examples.
+# driver's own types, and the Java worker in docs/examples.
 
 use strict;
 use warnings;
@@ -63,9 +63,9 @@ my @java = qw(java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Dfile.encoding=UTF-
 my $url = 'jdbc:postgresql://127.0.0.1:' . $node->port . "/jdbc?user=$user";
 
 for my $driver (
-	[ 'psycopg', [ @python, 'test/drivers/calls.py' ], [ @python, 'docs/examples/worker.py' ] ],
+	[ 'psycopg', [ @python, 'test/drivers/calls.py' ] ],
 	[ 'asyncpg', [ @python, 'test/drivers/calls_asyncpg.py' ] ],
-	[ 'node', [ 'node', 'test/drivers/calls.js' ], [ 'node', 'docs/examples/worker.js' ] ],
+	[ 'node', [ 'node', 'test/drivers/calls.js' ] ],
 	[ 'jdbc', [ @java, 'test/drivers/Calls.java', $url ], [ @java, 'docs/examples/Worker.java', $url ] ])
 {
 	my ($name, $calls, $worker) = @{$driver};

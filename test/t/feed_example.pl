@@ -14,7 +14,7 @@ $node->safe_psql('postgres', StreamRing::Manual->new('docs/recipes.md')->sql('br
 local @ENV{qw(PGHOST PGPORT PGUSER PGDATABASE)} = ($node->host, $node->port, $node->safe_psql('postgres', 'SELECT current_user'), 'postgres');
 
 my ($announced, $complaints) = ('', '');
-my $server = IPC::Run::start([qw(env PORT=0 HEARTBEAT_MS=100 PGAPPNAME=feed node docs/examples/feed.js)], \undef, \$announced, \$complaints);
+my $server = IPC::Run::start([qw(env PORT=0 HEARTBEAT_MS=500 PGAPPNAME=feed node docs/examples/feed.js)], \undef, \$announced, \$complaints);
 $server->pump while $announced !~ /\n/ && $server->pumpable;
 my ($port) = $announced =~ /port (\d+)/ or BAIL_OUT("the server did not start: $complaints");
 

@@ -85,7 +85,7 @@ sub run_in_new_database
 	return;
 }
 
-for my $path (glob 'README*.md docs/*.md')
+for my $path (glob 'README*.md docs/*.md clients/*/README.md')
 {
 	my $page = StreamRing::Manual->new($path);
 

@@ -3,39 +3,17 @@
 use strict;
 use warnings;
 
-use IPC::Run;
 use PostgreSQL::Test::Cluster;
 use PostgreSQL::Test::Utils;
+use StreamRing::Pooler;
 use StreamRing::Test;
 use Test::More;
-use Time::HiRes qw(usleep);
 
 my $node = new_node('main');
 my $user = $node->safe_psql('postgres', 'SELECT current_user');
-my $directory = PostgreSQL::Test::Utils::tempdir_short();
-my ($host, $port) = ($node->host, $node->port);
-
-append_to_file("$directory/users", qq{"$user" ""\n});
-append_to_file(
-	"$directory/pgbouncer.ini", qq{
-[databases]
-postgres = host=$host port=$port
-[pgbouncer]
-unix_socket_dir = $directory
-listen_port = $port
-auth_type = trust
-auth_file = $directory/users
-pool_mode = transaction
-default_pool_size = 30
-});
-my $pgbouncer = IPC::Run::start([ 'pgbouncer', "$directory/pgbouncer.ini" ], \undef);
-END { local $? = 0; $pgbouncer->kill_kill if $pgbouncer; }
-
-for (1 .. 10 * $PostgreSQL::Test::Utils::timeout_default)
-{
-	last if IPC::Run::run([ $node->installed_command('pg_isready'), '-q', '-h', $directory, '-p', $port ]);
-	usleep 100_000;
-}
+my $port = $node->port;
+my $pooler = StreamRing::Pooler->new($node);
+my $directory = $pooler->host;
 
 sub pooled_session
 {

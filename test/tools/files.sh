@@ -2,11 +2,11 @@
 # files.sh
 #	Lists the code, by language: all of it, or what is under the paths in FILES.
 
-read -ra paths <<<"${FILES:-.ci docs src test}"
+read -ra paths <<<"${FILES:-.ci clients docs src test}"
 
 # list_files FIND_TEST...
 list_files() {
-	find "${paths[@]}" -type f \( "$@" \) -print | sort
+	find "${paths[@]}" \( -name node_modules -o -name dist -type d \) -prune -o -type f \( "$@" \) -print | sort
 }
 
 # list_scripts INTERPRETER_PATTERN
@@ -20,6 +20,14 @@ c_files() {
 
 perl_files() {
 	{ list_files -name '*.p[lm]' && list_scripts perl; } | sort -u
+}
+
+python_files() {
+	{ list_files -name '*.py' && list_scripts python; } | sort -u
+}
+
+javascript_files() {
+	list_files -name '*.[jt]s' -o -name '*.mjs'
 }
 
 shell_files() {
