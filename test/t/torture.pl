@@ -91,11 +91,11 @@ sub put
 # A prepared transaction is ended by its own client, or left to the resolver or a crash.
 sub ending
 {
-	my ($calm) = @_;
+	my ($calm, $may_time_out) = @_;
 	my $outcome = $calm ? 'COMMIT' : pick(qw(COMMIT COMMIT ROLLBACK));
 
 	return 'ROLLBACK;' if chance(0.1);
-	return 'COMMIT;' if chance(0.75);
+	return 'COMMIT;' if chance(0.75) || $calm && $may_time_out;
 	$gid++;
 	return "PREPARE TRANSACTION '$outcome $gid';" . (chance(0.8) ? "$outcome PREPARED '$outcome $gid';" : '');
 }
@@ -132,7 +132,9 @@ sub publishing
 		$sql .= chance(0.3) ? "SAVEPOINT s; $put " . pick('ROLLBACK TO s;', 'RELEASE s;', '') : $put;
 	}
 	$sql .= 'SELECT pg_sleep(0.005);' if chance(0.1);
-	return $sql . ending($calm);
+
+	# So would a PREPARE that waits too long for a dedupe id.
+	return $sql . ending($calm, @targets > 1 && scalar $sql =~ /put\('\w+_ids'/);
 }
 
 sub following
