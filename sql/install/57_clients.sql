@@ -113,6 +113,16 @@ END
 $$;
 COMMENT ON FUNCTION client_exchange IS 'for the client libraries: ends some events of a lease, and claims more';
 
+-- While a worker's function runs in a transaction, that has a cursor WITH HOLD on this.  A commit would fetch it, and so
+-- fails.  The worker closes it before it acknowledges, which fails if the function has rolled the transaction back.
+CREATE FUNCTION client_refuse_commit() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  RAISE invalid_transaction_termination USING MESSAGE = 'a worker''s function cannot commit the transaction that acknowledges its event',
+    HINT = 'Return, and the worker commits.  Within the function, use savepoints.';
+END
+$$;
+COMMENT ON FUNCTION client_refuse_commit IS 'for the client libraries: raises an error';
+
 -- The last row is no event, and its seq is the next position.  Its kind is "end", or else
 -- "gap" with the error's message as payload and its SQLSTATE as key.
 CREATE FUNCTION client_read(stream text, after_seq bigint, since timestamptz, keys text, header_filter text, max_events integer)

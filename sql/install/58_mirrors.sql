@@ -7,7 +7,8 @@
 -- the ledger has every key before the store does, wherever the client fails.
 --
 --   state    the row
---   head     is the ledger's own: its value names the consumer, and its lock keeps other clients out
+--   head     is the ledger's own, and its lock keeps other clients out.  Its value names the consumer, its
+--            seq is the consumer's position, and its source the client that last stored rows
 --   table    is about a table: its value lists the columns, and its seq is that of a backfill's start mark
 --   upsert   is due, and so is one whose state is delete
 --   doubt    had an event that is erased or partial.  Unless a later one settles it, its table is backfilled
@@ -184,19 +185,24 @@ BEGIN
   END LOOP;
   IF events > 0 THEN
     PERFORM stream_ring.ack(stream, consumer, part.last_seq);
+    EXECUTE format($sql$UPDATE %s SET seq = $1 WHERE id = ''$sql$, ledger) USING part.last_seq;
   END IF;
   RETURN events;
 EXCEPTION WHEN SQLSTATE 'SR001' THEN
   PERFORM stream_ring.skip_gap(stream, consumer), stream_ring_internal.mirror_reload(stream, consumer, ledger, NULL);
+  EXECUTE format($sql$UPDATE %s SET seq = $1 WHERE id = ''$sql$, ledger) USING stream_ring.last_seq(stream);
   RETURN 1;
 END
 $$;
 COMMENT ON FUNCTION stream_ring_internal.mirror_consume IS 'internal: applies a consumer''s next events to a ledger';
 
 -- Creates the consumer and the ledger if need be, and returns the ledger's full name.  Names are the
--- caller's, so it keeps the caller's search_path.  A failover may have undone changes that the store has.
--- So a client gives the highest seq that it has applied, and its latest rows as [source, key].
-CREATE FUNCTION client_mirror_open(stream text, consumer text, ledger_name text, tables json, applied_seq bigint, recent json)
+-- caller's, so it keeps the caller's search_path.
+--
+-- A failover may have undone changes that the store has.  So a client gives the highest seq that it has applied,
+-- and its latest rows as [source, key].  If it lost its connection during a batch, it also gives its name as
+-- unsure: another client may have gone ahead, and had its rows overwritten.
+CREATE FUNCTION client_mirror_open(stream text, consumer text, ledger_name text, tables json, applied_seq bigint, recent json, unsure text)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
   head CONSTANT json := pg_catalog.json_build_array(stream, consumer);
@@ -207,7 +213,12 @@ DECLARE
   present record;
   stale boolean := false;
   own boolean;
+  undone boolean;
 BEGIN
+  IF stream_ring_internal.payload_kind(stream) <> 'json' THEN
+    RAISE wrong_object_type USING MESSAGE = pg_catalog.format('cannot mirror stream "%s", whose payloads are not json', stream),
+      HINT = 'Capture the tables into a json stream.';
+  END IF;
   SELECT * INTO present FROM stream_ring.consumers c WHERE c.stream = client_mirror_open.stream AND c.consumer = client_mirror_open.consumer;
   IF NOT FOUND THEN
     PERFORM stream_ring.create_consumer(stream, consumer, 'latest', ops => ops,
@@ -231,7 +242,8 @@ BEGIN
     ledger := name;
     stale := true;
   END IF;
-  EXECUTE pg_catalog.format('SELECT value::jsonb = $1 FROM %s WHERE id = '''' FOR UPDATE', ledger) INTO own USING head::jsonb;
+  EXECUTE pg_catalog.format('SELECT value::jsonb = $1, source <> $2 FROM %s WHERE id = '''' FOR UPDATE', ledger)
+  INTO own, undone USING head::jsonb, unsure;
   IF own IS NOT TRUE THEN
     RAISE duplicate_table USING MESSAGE = pg_catalog.format('table %s is not the ledger of this mirror', ledger),
       HINT = 'Give the mirror another ledger.  If this one has been emptied, drop it and empty the store.';
@@ -240,10 +252,13 @@ BEGIN
   BEGIN
     PERFORM stream_ring.wait(stream, applied_seq, 0) WHERE applied_seq > 0;
   EXCEPTION WHEN SQLSTATE 'SR002' THEN
+    undone := true;
+  END;
+  IF undone THEN
     EXECUTE pg_catalog.format('INSERT INTO %s SELECT stream_ring_internal.mirror_id(r->>0, r->>1), r->>0, r->>1, 0
                                FROM pg_catalog.json_array_elements($1) r ON CONFLICT DO NOTHING', ledger) USING recent;
     stale := true;
-  END;
+  END IF;
   PERFORM stream_ring_internal.mirror_reload(stream, consumer, ledger, NULL) WHERE stale;
   RETURN (pg_catalog.pg_identify_object('pg_class'::regclass, ledger, 0)).identity;
 END
@@ -251,36 +266,39 @@ $$;
 COMMENT ON FUNCTION client_mirror_open IS 'for the client libraries: sets a mirror up, or takes it up again';
 
 -- The client applies these rows, and calls client_mirror_advance in the same transaction.  A NULL value is a delete.
+-- Every row has the ledger's position as its seq.
 CREATE FUNCTION client_mirror_due(ledger regclass) RETURNS TABLE (id text, seq bigint, source text, key text, value text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  EXECUTE format($sql$SELECT FROM %s WHERE id = '' FOR UPDATE$sql$, ledger);
-  RETURN QUERY EXECUTE format($sql$SELECT encode(id, 'hex'), seq, source COLLATE "default", key COLLATE "default", value::text
-                                   FROM %s WHERE due <= now() ORDER BY due, seq LIMIT 2000$sql$, ledger);
+  PERFORM set_config('idle_in_transaction_session_timeout', current_setting('statement_timeout'), true);
+  EXECUTE format($sql$SELECT coalesce(seq, 0) FROM %s WHERE id = '' FOR UPDATE$sql$, ledger) INTO seq;
+  RETURN QUERY EXECUTE format($sql$SELECT encode(id, 'hex'), $1, source COLLATE "default", key COLLATE "default", value::text
+                                   FROM %s WHERE due <= now() ORDER BY due, seq LIMIT 2000$sql$, ledger) USING seq;
 END
 $$;
 COMMENT ON FUNCTION client_mirror_due IS 'for the client libraries: the next rows for a mirror''s store';
 
 -- outcomes has a member for each id: null, or an error in hex.  A row that has failed is tried again, and holds
 -- up no other until 10,000 are due.  Returns what the client is to do next: "go", "wait" for the consumer, or "sleep".
-CREATE FUNCTION client_mirror_advance(stream text, consumer text, ledger regclass, outcomes json) RETURNS text
+CREATE FUNCTION client_mirror_advance(stream text, consumer text, ledger regclass, client text, outcomes json) RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   done CONSTANT bytea[] := ARRAY(SELECT decode(key, 'hex') FROM json_each_text(outcomes) WHERE value IS NULL);
   waiting bigint;
-  ready boolean;
+  first_due timestamptz;
   events bigint := 0;
   doubtful text[];
 BEGIN
   EXECUTE format($sql$
     WITH gone AS (DELETE FROM %1$s WHERE id = ANY ($1) AND state = 'delete'),
+         signed AS (UPDATE %1$s SET source = $3 WHERE id = '' AND $1 <> '{}' AND source IS DISTINCT FROM $3),
          stored AS (UPDATE %1$s SET (state, due, value, error) = (NULL, NULL, NULL, NULL) WHERE id = ANY ($1) AND state = 'upsert')
     UPDATE %1$s SET due = clock_timestamp() + interval '5 seconds', error = stream_ring_internal.error_text(decode(o.value, 'hex'))
-    FROM json_each_text($2) o WHERE o.value IS NOT NULL AND id = decode(o.key, 'hex')$sql$, ledger) USING done, outcomes;
+    FROM json_each_text($2) o WHERE o.value IS NOT NULL AND id = decode(o.key, 'hex')$sql$, ledger) USING done, outcomes, client;
 
-  EXECUTE format($sql$SELECT count(*), min(due) <= now() FROM (SELECT due FROM %s WHERE due < 'infinity' ORDER BY due LIMIT 10000) d$sql$, ledger)
-  INTO waiting, ready;
-  IF ready THEN
+  EXECUTE format($sql$SELECT count(*), min(due) FROM (SELECT due FROM %s WHERE due < 'infinity' ORDER BY due LIMIT 10000) d$sql$, ledger)
+  INTO waiting, first_due;
+  IF first_due = '-infinity' OR waiting = 10000 AND first_due <= now() THEN
     RETURN 'go';
   ELSIF waiting = 10000 THEN
     RETURN 'sleep';
@@ -292,7 +310,7 @@ BEGIN
                         SELECT array_agg(DISTINCT source) FROM settled$sql$, ledger) INTO doubtful;
     PERFORM stream_ring_internal.mirror_reload(stream, consumer, ledger, doubtful COLLATE "default") WHERE doubtful IS NOT NULL;
   END IF;
-  RETURN CASE WHEN events > 0 THEN 'go' ELSE 'wait' END;
+  RETURN CASE WHEN events > 0 OR first_due <= now() THEN 'go' ELSE 'wait' END;
 END
 $$;
 COMMENT ON FUNCTION client_mirror_advance IS 'for the client libraries: records what a mirror''s store has taken, and applies more events to its ledger';

@@ -76,7 +76,9 @@ async function calls(name, transaction) {
 async function main() {
   for (const [name, transaction] of Object.entries(transactions)) await calls(name, transaction);
   check('what would be changed on the way is refused', await Promise.all([ring.publish(pool, 'json', NaN), ring.publish(pool, 'json'),
-    ring.publish(pool, 'json', 1, { key: {} }), ring.publish(pool, 'json', 1, { key: 2 ** 60 })].map(failure)), Array(4).fill('TypeError'));
+    ring.publish(pool, 'json', 1, { key: {} }), ring.publish(pool, 'json', 1, { key: 2 ** 60 }), ring.publish(pool, 'json', 1, 'key'),
+    ring.publish(pool, 'json', 1, { dedupe_id: 1 }), ring.publish(pool, 'json', Promise.resolve(1)), ring.schedule(pool, 'json', 1, Date.now()),
+    (async () => new ring.Worker({ database: pool }))()].map(failure)), Array(9).fill('TypeError'));
   const numbers = ['0.30000000000000004', '9007199254740991', '1.5e300', '9007199254740992', '1e400', '1e-400', '123456789.123456789'];
   check('a number is plain if that is exact', numbers.map((text) => ring.parse(text).constructor.name),
     ['Number', 'Number', 'Number', 'BigInt', 'Decimal', 'Decimal', 'Decimal']);

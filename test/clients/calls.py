@@ -81,7 +81,7 @@ async def calls(name, transaction, api):
         await done(api.publish(db, "text", AWKWARD, key=2 ** 63, headers={"a": AWKWARD}))
         await done(api.publish(db, "bytea", b"\0\xff"))
         check(f"{name}: a batch drops repeats", await done(api.publish_batch(
-            db, "json", [Message(1, AWKWARD, 7), Message(2, dedupe_id="7"), Message("3", headers={"h": 1})])), 2)
+            db, "json", [Message(1, AWKWARD, 7), {"payload": 2, "dedupe_id": "7"}, Message("3", headers={"h": 1})])), 2)
         check(f"{name}: timers", [await done(api.schedule(db, "json", 1, timedelta(hours=1), id=1)),
                                   await done(api.schedule(db, "text", "x", datetime(2096, 1, 1, tzinfo=timezone.utc))),
                                   await done(api.schedule(db, "json", 2, 1, id=1, replace=False)),
@@ -135,7 +135,9 @@ async def main():
     async with with_asyncio() as db:
         check("what would be changed or dropped on the way is refused",
               [refusal(ring.publish, plain, "json", float("nan")), refusal(ring.publish, plain, "json", 1, key=b"k"),
-               refusal(ring.schedule, plain, "json", 1, datetime(2096, 1, 1)), refusal(ring.publish, db, "json", 1)], [True] * 4)
+               refusal(ring.schedule, plain, "json", 1, datetime(2096, 1, 1)), refusal(ring.publish, db, "json", 1),
+               refusal(ring.schedule, plain, "json", 1, 1.8e9), refusal(ring.Worker().handle("json", "c"), lambda event: (yield))],
+              [True] * 6)
 
 
 asyncio.run(main())

@@ -4,6 +4,7 @@
 //   sleep    takes so many seconds, at its first attempt      fail    fails at so many attempts, with any bytes
 //   snooze   is snoozed once, for so many seconds             giveup  gives up
 //   forward  publishes itself to that stream, in its transaction
+//   ends     runs that command there, at its first attempt
 
 const { writeSync } = require('node:fs');
 const { setTimeout: sleep } = require('node:timers/promises');
@@ -23,6 +24,7 @@ async function job(consumer, events, context, transaction) {
   try {
     for (const { seq, key, payload, attempt } of events) {
       if (transaction) await context.db.query('INSERT INTO effects (key, n) VALUES ($1, $2)', [key, payload.n]);
+      if (payload?.ends && attempt === 1) await context.db.query(payload.ends);
       if (payload?.forward) await publish(context.db, payload.forward, payload);
       if (payload?.sleep && attempt === 1) await sleep(payload.sleep * 1000, null, { signal: context.signal });
       if (payload?.fail >= attempt) throw new Error('nul \0, arrow →, half \ud800');
@@ -61,6 +63,7 @@ async function mirror() {
   await new Mirror(options.stream, options.consumer, {
     upsert(table, key, row) {
       if (row.v === 'poison') throw new Error('poison \0');
+      if (row.v === 'stall' && !options.brisk && print('stalled')) process.kill(process.pid, 'SIGSTOP');
       print('upsert', { table, key, row });
     },
     delete: (table, key) => print('delete', { table, key }),

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from datetime import datetime
 
+import psycopg
 import stream_ring
 from stream_ring import aio
 
@@ -51,6 +52,8 @@ def logged(consumer, given):
 
 def conclude(event):
     if script(event).get("fail", 0) >= event.attempt:
+        if script(event)["n"] == 7:
+            raise psycopg.Rollback
         raise SystemExit("nul \0, arrow →, half \ud800")
     if script(event).get("giveup"):
         raise stream_ring.GiveUp("hopeless")
@@ -69,6 +72,8 @@ def function_for(consumer):
             for event in events:
                 if db:
                     db.execute(EFFECT, [event.key, event.payload["n"]])
+                if "ends" in script(event) and event.attempt == 1:
+                    db.execute(event.payload["ends"])
                 if "forward" in script(event):
                     stream_ring.publish(db, event.payload["forward"], event.payload)
                 end = time.monotonic() + seconds_of(event)
@@ -81,6 +86,8 @@ def function_for(consumer):
             for event in events:
                 if db:
                     await db.execute(EFFECT, [event.key, event.payload["n"]])
+                if "ends" in script(event) and event.attempt == 1:
+                    await db.execute(event.payload["ends"])
                 if "forward" in script(event):
                     await aio.publish(db, event.payload["forward"], event.payload)
                 await asyncio.sleep(seconds_of(event))
@@ -128,6 +135,9 @@ def mirror():
     def upsert(table, key, row):
         if row.get("v") == "poison":
             raise ValueError("poison \0")
+        if row.get("v") == "stall" and "brisk" not in options:
+            say("stalled")
+            os.kill(os.getpid(), signal.SIGSTOP)
         say("upsert", table=table, key=key, row=row)
 
     def adapted(function):

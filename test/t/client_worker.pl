@@ -87,7 +87,8 @@ sub outcomes
 	is($worker->stop . $db->query('SELECT count(*) FROM leases'), '00', 'it stops at SIGTERM, and leaves no lease');
 	my $exact = JSON::PP->new->allow_bignum;
 	my ($line) = grep { /"key":"z"/ } split /\n/, PostgreSQL::Test::Utils::slurp_file("$worker->{path}.out");
-	is(join(' ', map { $_->{headers}{h}, $_->{payload}{n}, @{ $_->{payload}{x} } } $exact->decode($line)),
+	my $got = $exact->decode($line);
+	is("$got->{headers}{h} $got->{payload}{n} @{ $got->{payload}{x} }",
 		'9007199254740995 9007199254740993 0.1 1.00000000000000000001 12345678901234567890', 'numbers stay exact');
 	return;
 }
@@ -157,6 +158,14 @@ sub batches
 	post(a => { n => 32, forward => 'dead' });
 	await($node, 'SELECT count(*) = 3 FROM streams.dead');
 	is($db->query("SELECT headers FROM streams.dead WHERE payload->'forward' IS NOT NULL"), qq({"traceparent": "00-ab-cd-01"}\n), 'what it publishes has the trace of its event, and of no other');
+
+	$db->query("TRUNCATE effects; SELECT alter_consumer('s', 'c', max_attempts => 2)");
+	for my $command (qw(COMMIT ROLLBACK))
+	{
+		post($command => { n => 1, ends => $command });
+		await($node, "SELECT lag_events = 0 FROM delivery_age WHERE stream = 's'");
+	}
+	is($db->query('SELECT key FROM effects ORDER BY id'), "COMMIT\nROLLBACK", 'a function that ends its transaction fails, and neither repeats nor loses a write');
 	return;
 }
 
@@ -201,6 +210,16 @@ sub lost_replies
 	return;
 }
 
+sub silence
+{
+	fresh();
+	post(a => { n => 1 });
+	my $proxy = StreamRing::Player->new('proxy', '', nodes => [ [$node] ], losing => 'client_exchange', every => 1, silently => 1);
+	my $worker = worker({}, nodes => [ [$proxy] ], grace => 0.1, timeout => 3000);
+	$proxy->await(lost => 1);
+	return is($worker->stop, 0, 'a server that says nothing does not keep it from stopping');
+}
+
 sub reader
 {
 	my (%options) = @_;
@@ -231,7 +250,7 @@ sub readers
 	is(join(' ', map { $_->finish . ($_->lines('error'))[0]{sqlstate} } $strict, $missing), '0SR001 042P01', 'a gap is raised, as is an error that would last');
 	$lenient->await(event => 5000 - $lost);
 	$stranger->await(gap => 1);
-	is(join(' ', map { $_->{sqlstate}, $_->{missed} // () } map { $_->lines('gap') } $lenient, $stranger), "SR001 $lost SR002", 'or else told');
+	is(join(' ', map { join ' ', $_->{sqlstate}, $_->{missed} // () } map { $_->lines('gap') } $lenient, $stranger), "SR001 $lost SR002", 'or else told');
 	my $since = $db->query(q{SELECT pg_sleep(0.01); SELECT to_char(now() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"')}) =~ s/\n//r;
 	my $timed = reader(since => $since);
 	$db->query("SELECT publish('s', '-1')");
@@ -244,7 +263,7 @@ for my $name (StreamRing::Player::libraries())
 {
 	$library = $name;
 	note $library;
-	$_->() for \&outcomes, \&slots, \&leases, \&batches, \&many, \&lost_replies, \&readers;
+	$_->() for \&outcomes, \&slots, \&leases, \&batches, \&many, \&lost_replies, \&silence, \&readers;
 }
 
 done_testing();

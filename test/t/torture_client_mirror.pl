@@ -173,11 +173,6 @@ sub set_up
 	return;
 }
 
-sub backfills
-{
-	return $db->query("SELECT count(*) FROM streams.s WHERE payload->>'op' = 'BACKFILL_START'");
-}
-
 sub particulars
 {
 	@servers = ($node);
@@ -188,12 +183,11 @@ sub particulars
 	$mirror->await(flush => 1);
 	is(difference() =~ s/^(?:cannot mirror.*\n?)*//r, '', 'the first load keeps two tables of one name apart');
 
-	my $before = backfills();
 	kill_mirror();
 	$db->query(q{DELETE FROM t WHERE id = 1; SELECT publish('s', '{"op": "TRUNCATE", "schema": "public", "table": "t"}'), publish('s', '7')});
 	$db->query("SELECT erase('s', 1, tables => '{t}'); TRUNCATE p_mid; TRUNCATE other.t; ALTER TABLE t ADD added int");
 	start();
-	is(difference() . (backfills() - $before), 0, 'an erased DELETE, a TRUNCATE of a partition and a new column take no backfill, and published events are none of its business');
+	is(difference() . scalar $mirror->lines('upsert'), 0, 'an erased DELETE, a TRUNCATE of a partition and a new column take no backfill, and published events are none of its business');
 
 	$db->query("INSERT INTO t (id, v) VALUES (-1, 'poison'), (-2, 'fine')");
 	like(difference() . $db->query('SELECT max(error) FROM s_m_ledger'), qr/^lacks public.t \{"id":-1,[^\n]*poison \\000$/, 'a row that the store refuses holds up no other');
@@ -202,6 +196,19 @@ sub particulars
 
 	$db->query(capture('t', ', only_changed => true') . "UPDATE t SET v = 'partial';" . capture('t'));
 	is(difference() =~ s/^(?:cannot mirror.*\n?)*//r, '', 'a partial row is not taken for a whole one');
+
+	# A second copy takes over from one that is stopped in a batch and has lost its connection.
+	$db->query("INSERT INTO t (id, v) VALUES (-3, 'stall')");
+	$mirror->await(stalled => 1);
+	$db->query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle in transaction'; DELETE FROM t WHERE id = -3");
+	my ($stalled, $stalled_at) = ($mirror, $applied);
+	start(brisk => 1);
+	is(difference() . $mirror->stop, 0, 'a second copy takes over');
+	($mirror, $applied) = ($stalled, $stalled_at);
+	my $before = $mirror->lines('upsert');
+	$mirror->signal('CONT');
+	$mirror->await(upsert => $before + 2);
+	is(difference(), '', 'and what the first then writes is put right');
 	is($mirror->stop, 0, 'it stops at SIGTERM');
 	return;
 }
@@ -214,7 +221,7 @@ sub fail_over
 	start();
 	catch_up($node, $standby);
 	$standby->stop;
-	write_some();
+	$library eq 'python' ? $db->query('TRUNCATE p') : write_some();
 	difference();
 	$node->stop('immediate');
 	$standby->start;
@@ -225,6 +232,7 @@ sub fail_over
 	return is(difference(), '', 'what a failover has undone leaves the store');
 }
 
+my @share = shuffle sort keys %steps;
 $node->safe_psql('postgres', 'CREATE ROLE app LOGIN');
 for my $name (StreamRing::Player::libraries())
 {
@@ -237,6 +245,9 @@ for my $name (StreamRing::Player::libraries())
 	@servers = ($proxy);
 	start();
 	my @names = map { shuffle sort keys %steps } 1 .. (is_long_run() ? 20 : 1);
+
+	# The server takes these steps, so in the quick form the libraries share them.
+	@names = splice @share, 0, 6 unless is_long_run();
 	while (my @round = splice @names, 0, 3)
 	{
 		for my $step (@round)

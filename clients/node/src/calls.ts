@@ -2,6 +2,7 @@
 
 import { currentTraceparent, toEvent, type Event, type Headers, type Key } from './event';
 import { stringify } from './json';
+import { checkOptions } from './options';
 import { ask, askRows, type Db } from './query';
 
 export interface PublishOptions {
@@ -19,7 +20,7 @@ export interface ScheduleOptions extends Omit<PublishOptions, 'dedupeId'> {
 /** @internal */
 export function label(key: Key | null | undefined): string | null {
   if (key === null || key === undefined) return null;
-  if (typeof key === 'object' || (typeof key === 'number' && !(Math.abs(key) <= Number.MAX_SAFE_INTEGER))) {
+  if (!['string', 'number', 'bigint'].includes(typeof key) || (typeof key === 'number' && !(Math.abs(key) <= Number.MAX_SAFE_INTEGER))) {
     throw new TypeError('a key or an id must be a string, a bigint, or a number that is exact');
   }
   return String(key);
@@ -44,6 +45,7 @@ function firstArguments(stream: string, payload: unknown): [string, ...string[]]
 
 /** Publishes an event when the transaction commits. */
 export async function publish(db: Db, stream: string, payload: unknown, options: PublishOptions = {}): Promise<void> {
+  checkOptions(options, 'key, dedupeId, headers');
   const [first, ...values] = firstArguments(stream, payload);
   await ask(db, `SELECT stream_ring.publish(${first}, ?::text, ?::text, ?::text::jsonb)::text AS result`,
     [...values, label(options.key), label(options.dedupeId), headersText(options.headers)]);
@@ -52,6 +54,7 @@ export async function publish(db: Db, stream: string, payload: unknown, options:
 /** Publishes many events to a json stream in one call.  Resolves to how many were no repeats. */
 export async function publishBatch(db: Db, stream: string, events: (PublishOptions & { payload: unknown })[]): Promise<number> {
   const list = (values: unknown[]): string | null => (values.some((value) => value !== null) ? stringify(values) : null);
+  for (const event of events) checkOptions(event, 'payload, key, dedupeId, headers');
   if (events.some(({ payload }) => payload === undefined)) throw new TypeError('each event of a batch must have a payload');
   return Number(await ask(db,
     'SELECT stream_ring.publish_batch(?::text, ?::text::json, ?::text, ?::text, ?::text::jsonb)::text AS result',
@@ -63,6 +66,8 @@ export async function publishBatch(db: Db, stream: string, events: (PublishOptio
 export async function schedule(
   db: Db, stream: string, payload: unknown, when: Date | number, options: ScheduleOptions = {},
 ): Promise<boolean> {
+  checkOptions(options, 'key, id, headers, replace');
+  if (!(when instanceof Date || when < 1e9)) throw new TypeError('when must be a Date, or seconds from now');
   const [first, ...values] = firstArguments(stream, payload);
   const dueAt = when instanceof Date ? '?::text::timestamptz' : 'clock_timestamp() + make_interval(secs => ?::text::float8)';
   return await ask(db,

@@ -68,7 +68,10 @@ export type ErrorListener = (error: unknown, where: string) => unknown;
 /** @internal */
 export function report(listener: ErrorListener | undefined, error: unknown, where: string): void {
   const print = (failure: unknown): void => {
-    console.error(`stream-ring: ${where}:`, failure);
+    // The stack of the server's error, or of a socket's, says nothing.
+    const { code, sqlstate, message, hint } = (failure ?? {}) as Wrapper & { sqlstate?: string };
+    const isOwn = (code ?? sqlstate) !== undefined && !/, (?:event|batch|key) /.test(where);
+    console.error(`stream-ring: ${where}:`, ...(isOwn ? [code ?? sqlstate, message, hint ?? ''] : [failure]));
   };
   if (listener === undefined) print(error);
   else Promise.resolve().then(() => listener(error, where)).catch(print);

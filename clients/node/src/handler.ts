@@ -63,13 +63,16 @@ export interface Line {
   readySince: number;
 }
 
+/** An event that has failed before has a job to itself, so that it fails no others. */
+const isAlone = (line: Line): boolean => line.suspects > 0 || (line.rows[0]?.[9] ?? 1) > 1;
+
 /** @internal One call of the function. */
 export class Job implements Context {
-  readonly lines: Line[] = [];
-  readonly rows: Row[] = [];
   connection: ClientBase | undefined;
   isCancelled = false;
   private controller: AbortController | undefined;
+
+  constructor(readonly lines: Line[], readonly rows: Row[]) {}
 
   get signal(): AbortSignal {
     this.controller ??= new AbortController();
@@ -163,7 +166,8 @@ export class Handler {
   /** The call itself.  A batch has no one trace. */
   invoke(rows: Row[], context: Context): unknown {
     const events = rows.map(toEvent);
-    return withTraceparent(events.length === 1 && events[0]?.headers.traceparent, () => this.work(events, context));
+    const traceparent = events.length === 1 ? events[0]?.headers.traceparent : undefined;
+    return traceparent === undefined ? this.work(events, context) : withTraceparent(traceparent, () => this.work(events, context));
   }
 
   private drop(line: Line, early: boolean): void {
@@ -172,16 +176,14 @@ export class Handler {
     line.source.forget(line, early && line.rows.length > 0);
   }
 
-  /** An event that has failed before has a job to itself, so that it fails no others. */
   private take(time: number): Job | undefined {
     const first = this.ready[this.next];
     if (first === undefined) return undefined;
     if (first.source.expire(time)) return this.take(time);
-    const isAlone = (line: Line): boolean => line.suspects > 0 || (line.rows[0]?.[9] ?? 1) > 1;
     const size = isAlone(first) ? 1 : this.batch;
-    const job = new Job();
-    for (let line: Line | undefined = first; line?.source === first.source && job.rows.length < size; line = this.ready[++this.next]) {
-      if (line !== first && isAlone(line)) break;
+    const job = first.job = new Job([first], first.rows.slice(0, size));
+    first.taken = job.rows.length;
+    for (let line; (line = this.ready[++this.next]) && job.rows.length < size && line.source === first.source && !isAlone(line);) {
       line.job = job;
       line.taken = Math.min(line.rows.length, size - job.rows.length);
       job.lines.push(line);
@@ -226,7 +228,7 @@ export class Handler {
       if (job.isCancelled) {
         line.suspects = 0;
       } else if (failure === undefined) {
-        line.rows.splice(0, line.taken);
+        for (let count = 0; count < line.taken; count++) line.rows.shift();
         line.suspects = Math.max(0, line.suspects - 1);
         this.events -= line.taken;
       } else if (job.rows.length > 1 && !(failure.error instanceof Snooze)) {

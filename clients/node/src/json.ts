@@ -6,6 +6,10 @@ import { randomBytes } from 'node:crypto';
 const MARK = randomBytes(12).toString('hex');
 const MARKED = new RegExp(`"${MARK}([^"]*)"`, 'g');
 const NUMBER = /^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[+-]?\d+)?$/i;
+
+// The first two are many times quicker than the third, which tells a number from the text of a string.
+const LONG_RUN = new RegExp('[0-9.]'.repeat(16));
+const LONG_EXPONENT = /\d[eE][+-]?\d\d\d/;
 const MAY_ROUND = /(?:^|[:,[\s])-?(?:[\d.]{16}|[\d.]+e[+-]?\d{3})/i;
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.e+-]*/gi;
 
@@ -29,7 +33,7 @@ function fits(text: string): boolean {
 
 /** As JSON.parse, but a number that would be rounded becomes a bigint or a Decimal. */
 export function parse(json: string): unknown {
-  if (!MAY_ROUND.test(json)) return JSON.parse(json);
+  if (!((LONG_RUN.test(json) || LONG_EXPONENT.test(json)) && MAY_ROUND.test(json))) return JSON.parse(json);
   const marked = json.replace(STRING_OR_NUMBER, (token) => (token.startsWith('"') || fits(token) ? token : `"${MARK}${token}"`));
   return JSON.parse(marked, (_name, value: unknown) => {
     if (typeof value !== 'string' || !value.startsWith(MARK)) return value;
@@ -38,10 +42,11 @@ export function parse(json: string): unknown {
   });
 }
 
-/** As JSON.stringify, but it takes those, and refuses a number that JSON lacks. */
+/** As JSON.stringify, but it takes those, and refuses what that would turn into null or {}. */
 export function stringify(value: unknown): string {
   const json = JSON.stringify(value, (_name, member: unknown) => {
     if (typeof member === 'number' && !Number.isFinite(member)) throw new TypeError(`JSON has no ${String(member)}`);
+    if (member instanceof Promise || member instanceof Map || member instanceof Set) throw new TypeError(`JSON has no ${member.constructor.name}`);
     return typeof member === 'bigint' || member instanceof Decimal ? MARK + member.toString() : member;
   }) as string | undefined;
   if (json === undefined) throw new TypeError(`JSON has no ${typeof value}`);

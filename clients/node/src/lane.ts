@@ -27,6 +27,10 @@ export interface Node {
   newLink(): Link;
 }
 
+/** The cursor keeps the function from ending the transaction unnoticed. */
+const GUARD = 'transaction_of_the_worker';
+const BEGIN = `BEGIN; DECLARE ${GUARD} NO SCROLL CURSOR WITH HOLD FOR SELECT stream_ring.client_refuse_commit()`;
+
 const array = (seqs: number[]): string => `{${seqs.join()}}`;
 
 /** @internal */
@@ -50,7 +54,7 @@ export class Lane implements Source {
   private claimAt = 0;
   private errors = 0;
 
-  constructor(readonly handler: Handler, private readonly node: Node) {
+  constructor(readonly handler: Handler, readonly node: Node) {
     handler.onRoom.push(() => { this.bell.ring(); });
   }
 
@@ -109,10 +113,10 @@ export class Lane implements Source {
   async transact(job: Job, work: () => unknown): Promise<void> {
     const link = this.node.spareLinks.pop() ?? this.node.newLink();
     const seqs = array(job.rows.map((row) => row[0]));
-    const ack = `SELECT ${call('ack_events', this.handler.stream, this.handler.consumer, this.lease, seqs)}`;
+    const ack = `CLOSE ${GUARD}; SELECT ${call('ack_events', this.handler.stream, this.handler.consumer, this.lease, seqs)}`;
     try {
       // Trouble with a connection is no attempt of the event's.
-      for (let errors = 0; !await link.run('BEGIN').catch((error: unknown) => { this.report(error); }); errors++) {
+      for (let errors = 0; !await link.run(BEGIN).catch((error: unknown) => { this.report(error); }); errors++) {
         await sleep(backoff(errors) * 1000, undefined, { signal: job.signal });
       }
       job.connection = link.client;
@@ -126,8 +130,7 @@ export class Lane implements Source {
       throw error;
     } finally {
       job.connection = undefined;
-      if (this.handler.isStopping) link.close();
-      else this.node.spareLinks.push(link);
+      this.node.spareLinks.push(link);
     }
   }
 
@@ -202,15 +205,12 @@ export class Lane implements Source {
       row[6] = this.missed;
       this.missed = 0;
       const key = row[2] ?? row[0];
-      let line = this.lines.get(key);
-      if (line === undefined) {
-        line = { source: this, key, rows: [], job: undefined, taken: 0, suspects: 0, readySince: 0 };
-        this.lines.set(key, line);
-        this.handler.lines++;
-        this.handler.offer(line, time);
-      }
-      line.rows.push(row);
       this.handler.events++;
+      if (this.lines.get(key)?.rows.push(row)) continue;
+      const line: Line = { source: this, key, rows: [row], job: undefined, taken: 0, suspects: 0, readySince: 0 };
+      this.lines.set(key, line);
+      this.handler.lines++;
+      this.handler.offer(line, time);
     }
     this.handler.review(time, Infinity);
     this.handler.start();

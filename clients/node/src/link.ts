@@ -51,6 +51,9 @@ export class Link {
   private last: Promise<unknown> = Promise.resolve();
 
   constructor(database: Database = {}, private readonly timeoutSeconds = 15, private readonly needsPrimary = true) {
+    if ([database].flat().some((address) => typeof address === 'object' && 'query' in address)) {
+      throw new TypeError('a database is a URL or the options of a client, and not a client or a pool');
+    }
     this.addresses = [database].flat().map((address) => (typeof address === 'string' ? { connectionString: address } : address));
   }
 
@@ -106,7 +109,7 @@ export class Link {
 
   private async connect(): Promise<Client> {
     const address = this.addresses[this.tries++ % this.addresses.length];
-    const client = new Client({ fallback_application_name: 'stream-ring', keepAlive: true, ...address });
+    const client = new Client({ fallback_application_name: 'stream-ring', keepAlive: true, keepAliveInitialDelayMillis: 5000, ...address });
     this.client = client.on('error', () => undefined); // the next call meets it
     await Promise.race([client.connect(), new Promise((resolve) => client.connection.once('end', resolve))]);
     if (this.needsPrimary && (await client.query('SELECT WHERE pg_is_in_recovery()')).rowCount !== 0) {

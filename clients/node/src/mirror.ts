@@ -1,9 +1,12 @@
 // The server works out what the store is to do; see sql/install/58_mirrors.sql in the extension.
 
+import { randomUUID } from 'node:crypto';
+
 import { Bell, untilSignal } from './bell';
 import { describe, report, type ErrorListener } from './errors';
 import { parse } from './json';
 import { backoff, call, Link, select, WAIT_SECONDS, type Database } from './link';
+import { checkFunction, checkOptions } from './options';
 
 /** How many of its latest rows the mirror can take back, if a failover undoes them. */
 const RECENT_ROWS = 100_000;
@@ -35,7 +38,10 @@ export class Mirror<Row = Record<string, unknown>> {
   private readonly link: Link;
   private readonly bell = new Bell();
   private recent: [string, string][] = [];
+  private readonly name = randomUUID();
   private appliedSeq = 0;
+  /** The store has rows that the ledger may not have been told of. */
+  private isUnsure = false;
   private isStopped = false;
   private isWaiting = false;
   private errors = 0;
@@ -43,6 +49,8 @@ export class Mirror<Row = Record<string, unknown>> {
   constructor(
     readonly stream: string, readonly consumer: string, private readonly store: Store<Row>, private readonly options: MirrorOptions = {},
   ) {
+    checkOptions(options, 'database, tables, ledger, onError, timeoutSeconds');
+    for (const name of ['upsert', 'delete'] as const) checkFunction(Reflect.get(store, name), `the store's ${name}`);
     this.link = new Link(options.database, options.timeoutSeconds ?? 600);
   }
 
@@ -72,18 +80,24 @@ export class Mirror<Row = Record<string, unknown>> {
     const { stream, consumer, link, options } = this;
     this.isWaiting = true;
     const [[ledger]] = await link.transact(select('client_mirror_open', stream, consumer, options.ledger,
-      options.tables && JSON.stringify(options.tables), this.appliedSeq, JSON.stringify(this.recent))) as [[string]];
+      options.tables && JSON.stringify(options.tables), this.appliedSeq, JSON.stringify(this.recent), this.isUnsure ? this.name : null)) as [[string]];
 
     while (!this.isStopped) {
       const changes = await link.transact<Change>(`BEGIN; ${select('client_mirror_due', ledger)}`);
       this.isWaiting = false;
+      this.isUnsure = changes.length > 0;
       const outcomes = await this.apply(changes);
-      const [[next]] = await link.run(`${select('client_mirror_advance', stream, consumer, ledger, outcomes)}; COMMIT`) as [[string]];
+      const [[next]] = await link.run(`${select('client_mirror_advance', stream, consumer, ledger, this.name, outcomes)}; COMMIT`) as [[string]];
+      this.isUnsure = false;
       this.errors = 0;
       this.isWaiting = true;
-      if (next === 'go' || this.isStopped) continue;
-      await (next === 'wait' ? link.transact(`SELECT ${call('wait_for', stream, consumer, WAIT_SECONDS)}`) : this.bell.wait(1));
+      await this.pause(next);
     }
+  }
+
+  private async pause(step: string): Promise<void> {
+    if (this.isStopped || step === 'go') return;
+    await (step === 'wait' ? this.link.transact(`SELECT ${call('wait_for', this.stream, this.consumer, WAIT_SECONDS)}`) : this.bell.wait(1));
   }
 
   private async apply(changes: Change[]): Promise<string> {

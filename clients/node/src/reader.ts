@@ -4,6 +4,7 @@ import { GapError, report, UnknownPositionError, type ErrorListener } from './er
 import { toEvent, type Event, type Headers, type Key, type Row } from './event';
 import { stringify } from './json';
 import { backoff, call, isLasting, Link, select, WAIT_SECONDS, type Database } from './link';
+import { checkOptions } from './options';
 import { askRows, type Db } from './query';
 
 const PAGE_EVENTS = 1000;
@@ -35,6 +36,7 @@ export interface ReaderOptions extends Filter {
 }
 
 function filterValues({ keys, headers }: Filter): [string | null, string | null] {
+  if (keys !== undefined && !Array.isArray(keys)) throw new TypeError('keys must be an array');
   return [keys ? stringify(keys.map(label)) : null, headers ? stringify(headers) : null];
 }
 
@@ -52,6 +54,7 @@ function toPage<Payload>(rows: Row[]): Page<Payload> {
 export async function readPage<Payload = unknown>(
   db: Db, stream: string, after: number, options: Filter & { maxEvents?: number } = {},
 ): Promise<Page<Payload>> {
+  checkOptions(options, 'keys, headers, maxEvents');
   return toPage(await askRows(db, 'client_read(?::text, ?::text::bigint, NULL, ?::text, ?::text, ?::text::integer)',
     [stream, String(after), ...filterValues(options), String(options.maxEvents ?? PAGE_EVENTS)]));
 }
@@ -66,6 +69,7 @@ export class Reader<Payload = unknown> implements AsyncIterable<Event<Payload>> 
   private isStopped = false;
 
   constructor(readonly stream: string, private readonly options: ReaderOptions = {}) {
+    checkOptions(options, 'database, after, keys, headers, onGap, onError, timeoutSeconds');
     const { after } = options;
     this.link = new Link(options.database, options.timeoutSeconds, false);
     this.position = after === undefined || after === 'latest' || after instanceof Date ? undefined : after;

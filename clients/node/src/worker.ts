@@ -6,6 +6,7 @@ import type { Event } from './event';
 import { Handler, Job, type Context, type HandleOptions } from './handler';
 import { Lane, type Node } from './lane';
 import { backoff, call, Link, WAIT_SECONDS, type Database } from './link';
+import { checkFunction, checkOptions } from './options';
 import { askRows, type Db } from './query';
 
 const TICK_SECONDS = 0.05;
@@ -13,6 +14,9 @@ const TICK_SECONDS = 0.05;
 /** A wait cannot be added to, so one that leaves some lanes out is short. */
 const SHORT_WAIT_SECONDS = 0.02;
 const CLAIM_SECONDS = 0.005;
+
+/** How long after the grace it tries to hand events back. */
+const RELEASE_SECONDS = 2;
 
 export interface WorkerOptions {
   /** By default, PGHOST and the like say. */
@@ -39,6 +43,8 @@ export class Worker {
   private isRunning = false;
 
   constructor(private readonly options: WorkerOptions = {}) {
+    checkOptions(options, 'database, nodes, leaseSeconds, graceSeconds, timeoutSeconds, onError');
+    for (const database of options.nodes ?? [options.database]) new Link(database).close();
     if (!((options.leaseSeconds ?? 30) >= 0.5)) throw new RangeError('leaseSeconds must be at least 0.5');
     if (options.nodes?.length === 0 || (options.nodes && options.database)) throw new TypeError('give either a database or some nodes');
   }
@@ -47,6 +53,8 @@ export class Worker {
   handle<Payload = unknown>(
     stream: string, consumer: string, work: (event: Event<Payload>, context: Context) => unknown, options: HandleOptions = {},
   ): this {
+    checkFunction(work, 'the third argument');
+    checkOptions(options, 'concurrency, transaction, erased');
     return this.add(new Handler(stream, consumer, (events, context) => work(events[0] as Event<Payload>, context), 1, options));
   }
 
@@ -55,6 +63,8 @@ export class Worker {
     stream: string, consumer: string, work: (events: Event<Payload>[], context: Context) => unknown,
     options: HandleOptions & { size?: number } = {},
   ): this {
+    checkFunction(work, 'the third argument');
+    checkOptions(options, 'size, concurrency, transaction, erased');
     return this.add(new Handler(stream, consumer, work as (events: Event[]) => unknown, options.size ?? 100, options));
   }
 
@@ -68,6 +78,7 @@ export class Worker {
       const time = now();
       for (const handler of this.handlers) handler.review(time, databases.length - 1);
       for (const lane of this.lanes) {
+        if (time > lane.stopAt + RELEASE_SECONDS) lane.node.commands.close();
         lane.expire(time);
         lane.bell.ring();
       }
@@ -94,7 +105,7 @@ export class Worker {
    * with what they publish in turn.  An error is thrown, not retried.  Resolves to the number of events.
    */
   async runPending(db: Db): Promise<number> {
-    const context = Object.assign(new Job(), { connection: db as ClientBase });
+    const context = Object.assign(new Job([], []), { connection: db as ClientBase });
     let count = 0;
     for (let before = -1; before < count;) {
       before = count;
@@ -115,7 +126,8 @@ export class Worker {
 
   private async serve(database: Database | undefined): Promise<void> {
     const { leaseSeconds = 30, timeoutSeconds, onError } = this.options;
-    const newLink = (): Link => new Link(database, timeoutSeconds);
+    const links: Link[] = [];
+    const newLink = (): Link => links[links.length] = new Link(database, timeoutSeconds);
     const node: Node = { commands: newLink(), spareLinks: [], watcher: new Bell(), leaseSeconds, onError, newLink };
     const waits = newLink();
     const lanes = this.handlers.map((handler) => new Lane(handler, node));
@@ -123,7 +135,7 @@ export class Worker {
 
     const watching = this.watch(lanes, waits, node.watcher);
     await Promise.all(lanes.map((lane) => lane.run()));
-    for (const link of [waits, node.commands, ...node.spareLinks]) link.close();
+    for (const link of links) link.close();
     node.watcher.ring();
     await watching;
   }

@@ -29,7 +29,7 @@ class Message:
 
 
 def label(key: Key | None) -> str | None:
-    if key is not None and not isinstance(key, (str, int, Decimal, UUID)):
+    if isinstance(key, bool) or not (key is None or isinstance(key, (str, int, Decimal, UUID))):
         raise TypeError(f"a key or an id must be a str, an int, a Decimal or a UUID, not a {type(key).__name__}")
     return key if key is None or isinstance(key, str) else str(key)
 
@@ -60,12 +60,12 @@ def publish(stream: str, payload: Any, *,
                  [*values, label(key), label(dedupe_id), _headers_text(headers)], lambda _: None)
 
 
-def publish_batch(stream: str, messages: Iterable[Message]) -> Query[int]:
+def publish_batch(stream: str, messages: Iterable[Message | Mapping[str, Any]]) -> Query[int]:
     """Publishes many events to a json stream in one call.  Returns how many were no repeats."""
     def array(values: list[Any]) -> str | None:
         return dumps(values) if any(value is not None for value in values) else None
 
-    batch = list(messages)
+    batch = [message if isinstance(message, Message) else Message(**message) for message in messages]
     return Query(f"stream_ring.publish_batch({_TEXT}, CAST({_TEXT} AS json), {_TEXT}, {_TEXT}, {_HEADERS})",
                  [stream, dumps([message.payload for message in batch]), array([label(message.key) for message in batch]),
                   array([label(message.dedupe_id) for message in batch]), array([_traced(message.headers) for message in batch])],
@@ -86,6 +86,8 @@ def schedule(stream: str, payload: Any, when: datetime | timedelta | float, *,
         due_at, time = f"CAST({_TEXT} AS timestamptz)", time_text(when)
     else:
         due_at = f"clock_timestamp() + make_interval(secs => CAST({_TEXT} AS float8))"
+        if not isinstance(when, timedelta) and when >= 1e9:
+            raise ValueError("when must be a datetime, a timedelta, or seconds from now")
         time = str(when.total_seconds() if isinstance(when, timedelta) else float(when))
     return Query(f"stream_ring.schedule({first}, {due_at}, {_TEXT}, {_TEXT}, {_HEADERS}, CAST({_TEXT} AS boolean))",
                  [*values, time, label(key), label(id), _headers_text(headers), str(bool(replace))], lambda text: text == "true")

@@ -4,6 +4,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from traceback import format_exception_only
 
+from psycopg import OperationalError
+
 # Hears of each error that the library carries on after, and of the work that met it.
 ErrorListener = Callable[[BaseException, str], object]
 
@@ -84,7 +86,9 @@ class GiveUp(Exception):
 
 def report(listener: ErrorListener | None, error: BaseException, where: str) -> None:
     try:
-        if listener is None:
+        if listener is None and isinstance(error, (OperationalError, StreamRingError)):
+            _logger.error("%s: %s", where, error)
+        elif listener is None:
             _logger.error("%s", where, exc_info=error)
         else:
             listener(error, where)

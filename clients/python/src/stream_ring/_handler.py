@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, signature
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +76,14 @@ class Handler:
         self.batch = 1 if self.size is None else self.size
         if not all(isinstance(count, int) and count > 0 for count in (self.slots, self.batch)):
             raise ValueError("concurrency and size must be whole numbers above 0")
+        if isgeneratorfunction(self.function) or isasyncgenfunction(self.function):
+            raise TypeError("the function is a generator, so calling it would do none of its work")
+        try:
+            signature(self.function, follow_wrapped=False).bind(*[None] * (1 + self.transaction))
+        except TypeError:
+            raise TypeError(f"the function must take {'an event and a db' if self.transaction else 'one argument'}") from None
+        except ValueError:
+            pass  # one in C may not say what it takes
         self.is_async = iscoroutinefunction(self.function) or iscoroutinefunction(type(self.function).__call__)
         self.lock = threading.RLock()
         self.is_stopping = False

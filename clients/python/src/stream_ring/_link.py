@@ -45,8 +45,12 @@ def backoff(failures: int) -> float:
 
 
 def parameters(database: str, timeout_seconds: float, needs_primary: bool) -> dict[str, Any]:
-    """For connect().  With several hosts, libpq looks for one that will do."""
-    return {"fallback_application_name": "stream-ring", "connect_timeout": max(2, round(timeout_seconds / 3)),
+    """For connect().  With several hosts, libpq looks for one that will do.  A host that vanishes fails any call."""
+    if not isinstance(database, str):
+        raise TypeError("a database is a connection string or a URL")
+    third = max(2, round(min(timeout_seconds, 30) / 3))
+    return {"fallback_application_name": "stream-ring", "connect_timeout": third, "tcp_user_timeout": 3000 * third,
+            "keepalives_idle": third, "keepalives_interval": third, "keepalives_count": 2,
             **({"target_session_attrs": "primary"} if needs_primary else {}), **conninfo_to_dict(database),
             "client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
 

@@ -5,7 +5,8 @@ import signal
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -58,25 +59,39 @@ class Stopper:
             self._waiting = None
 
 
+_stops: list[Callable[[], object]] = []
+_earlier_handlers: dict[int, Any] = {}
+
+
+def _restore_handlers() -> None:
+    while _earlier_handlers:
+        number, handler = _earlier_handlers.popitem()
+        signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _on_signal(number: int, frame: object) -> None:
+    """The application's own handler is called too.  Python's and asyncio's for SIGINT would leave no grace."""
+    earlier = _earlier_handlers.get(number)
+    _restore_handlers()
+    for stop in list(_stops):
+        stop()
+    if callable(earlier) and earlier is not signal.default_int_handler and not isinstance(earlier, partial):
+        earlier(number, frame)
+
+
 @contextmanager
 def stopping_at_signals(stop: Callable[[], object]) -> Iterator[None]:
-    """Has SIGTERM and SIGINT call stop meanwhile.  A second signal does what it did before."""
-    def restore() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def on_signal(*_: object) -> None:
-        restore()
-        stop()
-
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.getsignal(number) for number in numbers}
-    for number in numbers:
-        signal.signal(number, on_signal)
+    """Has SIGTERM and SIGINT call stop meanwhile, if the main thread has such a block.  A second signal does what it did before."""
+    is_first = threading.current_thread() is threading.main_thread() and not _earlier_handlers
+    for number in (signal.SIGTERM, signal.SIGINT) if is_first else ():
+        _earlier_handlers[number] = signal.signal(number, _on_signal)
+    _stops.append(stop)
     try:
         yield
     finally:
-        restore()
+        _stops.remove(stop)
+        if not _stops and threading.current_thread() is threading.main_thread():
+            _restore_handlers()
 
 
 def drive(source: AsyncGenerator[Item, None]) -> Iterator[Item]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
 from ._errors import ErrorListener, describe, report
@@ -47,10 +48,14 @@ class Mirror:
         self._database, self._timeout_seconds, self._on_error = database, timeout_seconds, on_error
         self._recent: deque[tuple[str, str]] = deque(maxlen=RECENT_ROWS)
         self._applied_seq = self._errors = 0
+        self._name = secrets.token_hex(12)
+        self._is_unsure = False  # the store has rows that the ledger may not have been told of
         self._stopper = Stopper()
 
     def run(self) -> None:
         """Returns after stop(), SIGTERM or SIGINT.  It calls the store in this thread."""
+        if any(map(iscoroutinefunction, (self._upsert, self._delete, self._flush))):
+            return asyncio.run(self.run_async())
         with stopping_at_signals(self.stop):
             for batch in drive(self._batches()):
                 for change in [*batch.changes, None]:
@@ -104,8 +109,9 @@ class Mirror:
                     if ledger is None:
                         [(ledger,)] = await wait(link.transact(select(
                             "client_mirror_open", stream, consumer, self._ledger, self._tables, self._applied_seq,
-                            json.dumps(list(self._recent)))))
+                            json.dumps(list(self._recent)), self._name if self._is_unsure else None)))
                     batch = _Batch(await wait(link.transact("BEGIN; " + select("client_mirror_due", ledger))))
+                    self._is_unsure = bool(batch.changes)
                     if batch.changes:
                         yield batch
                     await self._advance(link, ledger, batch)
@@ -124,8 +130,8 @@ class Mirror:
         if batch.flush_error is not None:
             raise batch.flush_error
         outcomes = json.dumps({change[0]: batch.errors.get(change[0]) for change in batch.changes})
-        [(step,)] = await link.run(select("client_mirror_advance", self.stream, self.consumer, ledger, outcomes) + "; COMMIT")
-        self._errors = 0
+        [(step,)] = await link.run(select("client_mirror_advance", self.stream, self.consumer, ledger, self._name, outcomes) + "; COMMIT")
+        self._errors, self._is_unsure = 0, False
         if step == "wait":
             await self._stopper.wait(link.transact(f"SELECT {call('wait_for', self.stream, self.consumer, WAIT_SECONDS)}"))
         elif step == "sleep":

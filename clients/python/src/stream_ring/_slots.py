@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from inspect import isawaitable
 from typing import Any
 
@@ -15,6 +15,19 @@ from ._handler import Handler, Job
 from ._link import backoff, select
 
 SLICE_SECONDS = 0.002  # jobs that never wait would otherwise keep the event loop from the sockets
+
+# The cursor keeps the function from ending the transaction unnoticed.
+_GUARD = b"DECLARE transaction_of_the_worker NO SCROLL CURSOR WITH HOLD FOR SELECT stream_ring.client_refuse_commit()"
+_UNGUARD = b"CLOSE transaction_of_the_worker"
+
+
+@contextmanager
+def _rollback_as_failure() -> Iterator[None]:
+    """psycopg's transaction would swallow that exception, and the job would seem done."""
+    try:
+        yield
+    except psycopg.Rollback as error:
+        raise RuntimeError("the function has rolled its transaction back") from error
 
 
 class Slots:
@@ -114,7 +127,10 @@ class Tasks(Slots):
                 await asyncio.sleep(backoff(errors := errors + 1))
         try:
             async with db.transaction():
-                await self.handler.invoke(job.events, db)
+                await db.execute(_GUARD)
+                with _rollback_as_failure():
+                    await self.handler.invoke(job.events, db)
+                await db.execute(_UNGUARD)
                 self._check(job, (await (await db.execute(self._acknowledgement(job))).fetchall())[0][0])
         finally:
             if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:
@@ -191,7 +207,10 @@ class Threads(Slots):
                 time.sleep(backoff(errors := errors + 1))
         try:
             with db.transaction():
-                self._invoke(job, db)
+                db.execute(_GUARD)
+                with _rollback_as_failure():
+                    self._invoke(job, db)
+                db.execute(_UNGUARD)
                 self._check(job, db.execute(self._acknowledgement(job)).fetchall()[0][0])
         finally:
             if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:

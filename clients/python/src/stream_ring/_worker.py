@@ -17,6 +17,7 @@ from ._slots import Slots, Tasks, Threads
 TICK_SECONDS = 0.05
 SHORT_WAIT_SECONDS = 0.02  # a wait cannot be added to, so one that leaves some lanes out is short
 CLAIM_SECONDS = 0.005
+RELEASE_SECONDS = 2  # how long after the grace it tries to hand events back
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -73,7 +74,7 @@ class Worker:
             with stopping_at_signals(self.stop):
                 await asyncio.shield(running)
         except asyncio.CancelledError:
-            self._stop_at = 0
+            self._stop_at = monotonic()
             await running
             raise
 
@@ -160,11 +161,16 @@ class Worker:
         lanes = [Lane(slots, node) for slots in all_slots]
         all_lanes += lanes
         watching = asyncio.ensure_future(self._watch(lanes, waits, node.watcher))
+        running = asyncio.gather(*(lane.run() for lane in lanes))
         try:
-            await asyncio.gather(*(lane.run() for lane in lanes))
+            while not running.done() and (self._stop_at is None or monotonic() < self._stop_at + RELEASE_SECONDS):
+                await asyncio.wait([running], timeout=RELEASE_SECONDS / 4)
+            if running.done():
+                running.result()
         finally:
+            running.cancel()
             watching.cancel()
-            await asyncio.gather(watching, return_exceptions=True)
+            await asyncio.gather(running, watching, return_exceptions=True)
             await waits.close()
             await commands.close()
 
