@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import sys
@@ -18,6 +19,9 @@ nodes = [f"host={','.join(s['host'] for s in servers)} port={','.join(str(s['por
          f" user={options['user']} dbname={options['dbname']}" for servers in options["nodes"]]
 EFFECT = "INSERT INTO effects (key, n) VALUES (%s, %s)"
 snoozed = set()
+
+# psycopg warns when it cannot roll back on a connection that is lost.
+logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 
 def say(kind, **members):
