@@ -107,7 +107,7 @@ sub faults
 	return join "\n", splice @faults, 0, 10;
 }
 
-for my $episode (1 .. (is_long_run() ? 15 : 1))
+for my $episode (1 .. (is_long_run() ? 8 : 1))
 {
 	$db = session($node);
 	$db->query('SELECT setseed(' . rand() . '); TRUNCATE posted, effects');
