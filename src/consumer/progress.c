@@ -145,13 +145,13 @@ measure_in_stream(StateCopy *copy, const Consumer *consumer, Progress *progress,
 	find_first(copy, passed, lag);
 	if (lag->events == 0)
 		lag->first_time = copy->now;
+	events -= count_unwanted(copy, consumer, passed, progress->last_seq, lag);
 
 	/* Both counts may be too high.  Only stored and leased events can be lag.
 	 */
 	if (progress->ledger.in_flight == NIL)
 		events =
 			Min(events, lag->events + list_length(progress->ledger.events));
-	events -= count_unwanted(copy, consumer, passed, progress->last_seq, lag);
 	set_events(lag, Max(0, events));
 
 	/* Of an evicted event that a worker has, only the lease has a time. */

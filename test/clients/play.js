@@ -64,10 +64,14 @@ async function mirror() {
     upsert(table, key, row) {
       if (row.v === 'poison') throw new Error('poison \0');
       if (row.v === 'stall' && !options.brisk && print('stalled')) process.kill(process.pid, 'SIGSTOP');
+      if (options.slow) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, options.slow * 1000);
       print('upsert', { table, key, row });
     },
     delete: (table, key) => print('delete', { table, key }),
-    flush: () => print('flush'),
+    flush() {
+      if (options.unflushable-- > 0) throw new Error('no flush');
+      print('flush');
+    },
   }, { database: nodes[0], tables: options.tables, onError }).run();
 }
 

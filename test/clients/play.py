@@ -142,7 +142,14 @@ def mirror():
         if row.get("v") == "stall" and "brisk" not in options:
             say("stalled")
             os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(options.get("slow", 0))
         say("upsert", table=table, key=key, row=row)
+
+    def flush():
+        options["unflushable"] = options.get("unflushable", 0) - 1
+        if options["unflushable"] >= 0:
+            raise ValueError("no flush")
+        say("flush")
 
     def adapted(function):
         async def asynchronous(*args):
@@ -153,7 +160,7 @@ def mirror():
     run(stream_ring.Mirror(
         options["stream"], options["consumer"], database=nodes[0], tables=options.get("tables"), on_error=on_error,
         upsert=adapted(upsert), delete=adapted(lambda table, key: say("delete", table=table, key=key)),
-        flush=adapted(lambda: say("flush"))))
+        flush=adapted(flush)))
 
 
 globals()[role]()

@@ -210,6 +210,22 @@ sub particulars
 	$mirror->await(upsert => $before + 2);
 	is(difference(), '', 'and what the first then writes is put right');
 	is($mirror->stop, 0, 'it stops at SIGTERM');
+
+	$db->query("INSERT INTO t (id) VALUES (-4)");
+	start(unflushable => 2);
+	is(difference() . $mirror->lines('upsert') . $mirror->stop, 30, 'a flush that fails has its rows again, and no backfill');
+	$db->query("INSERT INTO t (id) SELECT generate_series(-12, -10)");
+	start(slow => 1.1);
+	is(difference() . ($mirror->lines('flush') > 1) . $mirror->stop, 10, 'a slow store gets a batch in parts');
+
+	my %narrow = (nodes => [ [$node] ], stream => 's', consumer => 'narrow', user => 'app');
+	my $narrow = StreamRing::Player->new($library, 'mirror', %narrow, tables => ['t']);
+	$narrow->await(upsert => $db->query('SELECT count(*) FROM t'));
+	is($narrow->stop . join(' ', uniq map { $_->{table} } $narrow->lines('upsert')), '0public.t', 'a mirror can have only some tables');
+	$narrow = StreamRing::Player->new($library, 'mirror', %narrow, tables => ['other.t']);
+	$narrow->await(error => 1);
+	like(($narrow->lines('error'))[0]{message}, qr/not that of a mirror with these tables/, 'and does not take its consumer for one of others');
+	$db->query("SELECT drop_consumer('s', 'narrow')");
 	return;
 }
 

@@ -2,7 +2,7 @@
 
 import { randomUUID } from 'node:crypto';
 
-import { Bell, untilSignal } from './bell';
+import { Bell, now, untilSignal } from './bell';
 import { describe, report, type ErrorListener } from './errors';
 import { parse } from './json';
 import { backoff, call, Link, select, WAIT_SECONDS, type Database } from './link';
@@ -10,6 +10,9 @@ import { checkFunction, checkOptions } from './options';
 
 /** How many of its latest rows the mirror can take back, if a failover undoes them. */
 const RECENT_ROWS = 100_000;
+
+/** A slow store gets no more of a batch after this long, so that the server hears of its progress. */
+const BATCH_SECONDS = 2;
 
 /** Each call may come again.  A table is named as in SQL, with its schema, and a key is as events have it. */
 export interface Store<Row = Record<string, unknown>> {
@@ -27,7 +30,7 @@ export interface MirrorOptions {
   ledger?: string;
   /** By default, errors are printed. */
   onError?: ErrorListener;
-  /** How long the server may take to answer, as when it sweeps a large table.  The default is 600. */
+  /** How long the server may take to answer, as when it sweeps a large table, and the store.  The default is 600. */
   timeoutSeconds?: number;
 }
 
@@ -102,6 +105,7 @@ export class Mirror<Row = Record<string, unknown>> {
 
   private async apply(changes: Change[]): Promise<string> {
     const outcomes: Record<string, string | null> = {};
+    const deadline = now() + BATCH_SECONDS;
     let hasFailed = false;
     if (this.recent.length > 2 * RECENT_ROWS) this.recent = this.recent.slice(-RECENT_ROWS);
     for (const [id, seq, table, key, row] of changes) {
@@ -115,8 +119,15 @@ export class Mirror<Row = Record<string, unknown>> {
         hasFailed = true;
         outcomes[id] = describe(error);
       }
+      if (now() > deadline) break;
     }
-    if (changes.length > 0) await this.store.flush?.();
+    try {
+      if (changes.length > 0) await this.store.flush?.();
+    } catch (error) {
+      await this.link.run('ROLLBACK'); // if that succeeds, no other copy has gone ahead
+      this.isUnsure = false;
+      throw error;
+    }
     return JSON.stringify(outcomes);
   }
 }

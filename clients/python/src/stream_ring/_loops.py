@@ -59,7 +59,7 @@ class Stopper:
             self._waiting = None
 
 
-_stops: list[Callable[[], object]] = []
+_stops: dict[Callable[[], object], bool] = {}  # with whether it is of the main thread
 _earlier_handlers: dict[int, Any] = {}
 
 
@@ -82,15 +82,15 @@ def _on_signal(number: int, frame: object) -> None:
 @contextmanager
 def stopping_at_signals(stop: Callable[[], object]) -> Iterator[None]:
     """Has SIGTERM and SIGINT call stop meanwhile, if the main thread has such a block.  A second signal does what it did before."""
-    is_first = threading.current_thread() is threading.main_thread() and not _earlier_handlers
-    for number in (signal.SIGTERM, signal.SIGINT) if is_first else ():
+    is_main = threading.current_thread() is threading.main_thread()
+    for number in (signal.SIGTERM, signal.SIGINT) if is_main and not _earlier_handlers else ():
         _earlier_handlers[number] = signal.signal(number, _on_signal)
-    _stops.append(stop)
+    _stops[stop] = is_main
     try:
         yield
     finally:
-        _stops.remove(stop)
-        if not _stops and threading.current_thread() is threading.main_thread():
+        _stops.pop(stop, None)
+        if is_main and not any(list(_stops.values())):
             _restore_handlers()
 
 

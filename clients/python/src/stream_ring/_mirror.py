@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from inspect import isawaitable, iscoroutinefunction
+from time import monotonic
 from typing import Any
 
 from ._errors import ErrorListener, describe, report
@@ -16,6 +17,7 @@ from ._link import WAIT_SECONDS, Link, Row, backoff, call, select
 from ._loops import Stopped, Stopper, drive, stopping_at_signals
 
 RECENT_ROWS = 100_000  # how many of its latest rows the mirror can take back, if a failover undoes them
+BATCH_SECONDS = 2  # a slow store gets no more of a batch after this long, so that the server hears of its progress
 
 
 @dataclass
@@ -23,6 +25,15 @@ class _Batch:
     changes: list[Row]
     errors: dict[str, str] = field(default_factory=dict)
     flush_error: Exception | None = None
+
+    def steps(self) -> Iterator[Row | None]:
+        """The changes that there is time for, and then None.  The rest stay due."""
+        deadline = monotonic() + BATCH_SECONDS
+        for count, change in enumerate(self.changes, 1):
+            yield change
+            if monotonic() > deadline:
+                del self.changes[count:]
+        yield None
 
 
 class Mirror:
@@ -32,7 +43,8 @@ class Mirror:
     SQL, with its schema, and a key is as events have it.  A batch of calls counts as done once flush() has returned.
 
     tables are by default all that are captured.  ledger is the table in which it lists the store's keys, by default
-    <stream>_<consumer>_ledger.  timeout_seconds is how long the server may take, as when it sweeps a large table.
+    <stream>_<consumer>_ledger.  timeout_seconds is how long
+    the server may take, as when it sweeps a large table, and the store.
     Errors go to on_error, or else to the logger stream_ring.
     """
 
@@ -58,7 +70,7 @@ class Mirror:
             return asyncio.run(self.run_async())
         with stopping_at_signals(self.stop):
             for batch in drive(self._batches()):
-                for change in [*batch.changes, None]:
+                for change in batch.steps():
                     with self._noting_errors(batch, change):
                         if isawaitable(self._apply(change)):
                             raise TypeError("the store is asynchronous, so await run_async")
@@ -68,7 +80,7 @@ class Mirror:
         with stopping_at_signals(self.stop):
             async with aclosing(self._batches()) as batches:
                 async for batch in batches:
-                    for change in [*batch.changes, None]:
+                    for change in batch.steps():
                         with self._noting_errors(batch, change):
                             if isawaitable(result := self._apply(change)):
                                 await result
@@ -128,6 +140,8 @@ class Mirror:
 
     async def _advance(self, link: Link, ledger: str, batch: _Batch) -> None:
         if batch.flush_error is not None:
+            await link.run("ROLLBACK")  # if that succeeds, no other copy has gone ahead
+            self._is_unsure = False
             raise batch.flush_error
         outcomes = json.dumps({change[0]: batch.errors.get(change[0]) for change in batch.changes})
         [(step,)] = await link.run(select("client_mirror_advance", self.stream, self.consumer, ledger, self._name, outcomes) + "; COMMIT")
