@@ -48,6 +48,7 @@ runs_add(Runs *set, int64 first, int64 last)
 		set->sorted++;
 	if (set->count == set->space)
 		grow(set);
+	Assert(set->runs != NULL);
 	set->runs[set->count++] = (Run){first, last};
 }
 
