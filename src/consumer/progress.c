@@ -147,8 +147,7 @@ measure_in_stream(StateCopy *copy, const Consumer *consumer, Progress *progress,
 		lag->first_time = copy->now;
 	events -= count_unwanted(copy, consumer, passed, progress->last_seq, lag);
 
-	/* Both counts may be too high.  Only stored and leased events can be lag.
-	 */
+	/* Both counts may be too high, but only stored or leased events lag. */
 	if (progress->ledger.in_flight == NIL)
 		events =
 			Min(events, lag->events + list_length(progress->ledger.events));

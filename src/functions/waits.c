@@ -229,8 +229,7 @@ sr_wait_for_streams(PG_FUNCTION_ARGS)
 		wait_for_pairs(fcinfo, streams, read_names(fcinfo, 1, "consumers")));
 }
 
-/* Each consumer has a lease, or 0.  Returns a digit for each: 1 if it is ready.
- */
+/* Each consumer has a lease, or 0.  Returns a digit for each: 1 if ready. */
 Datum
 sr_client_wait(PG_FUNCTION_ARGS)
 {

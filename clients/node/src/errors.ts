@@ -38,10 +38,11 @@ interface Wrapper {
 
 /** The StreamRingError that a driver's error stands for, or else that error.  It is for those that a commit throws. */
 export function typedError(error: unknown): unknown {
+  if (error instanceof StreamRingError) return error;
   let inner = error as Wrapper | undefined;
   for (let depth = 0; inner && depth < 8; depth++) {
     const Type = TYPES.get(inner.code);
-    if (Type && !(error instanceof StreamRingError)) return new Type(inner.code ?? '', inner.message ?? '', inner.hint, { cause: error });
+    if (Type) return new Type(inner.code ?? '', inner.message ?? '', inner.hint, { cause: error });
     inner = inner.driverAdapterError ?? inner.meta ?? inner.cause;
   }
   return error;

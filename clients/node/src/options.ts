@@ -1,7 +1,8 @@
 /** @internal JavaScript would pass over a misspelt option, or a key in the place of the options. */
 export function checkOptions(options: unknown, names: string): void {
   if (typeof options !== 'object' || options === null) throw new TypeError(`options must be an object, with any of: ${names}`);
-  const stranger = Object.keys(options).find((name) => !names.split(', ').includes(name));
+  const known = names.split(', ');
+  const stranger = Object.keys(options).find((name) => !known.includes(name));
   if (stranger !== undefined) throw new TypeError(`there is no option "${stranger}", only: ${names}`);
 }
 

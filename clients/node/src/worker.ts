@@ -70,7 +70,7 @@ export class Worker {
 
   /** Resolves after `stop`, SIGTERM or SIGINT, once all events are done or handed back. */
   async run(): Promise<void> {
-    if (this.isRunning || this.lanes.length > 0 || this.handlers.length === 0) {
+    if (this.isRunning || this.handlers.length === 0) {
       throw new TypeError('a worker runs once, after it has been given a function');
     }
     const databases = this.options.nodes ?? [this.options.database];

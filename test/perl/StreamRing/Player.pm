@@ -32,6 +32,7 @@ use Carp;
 use IPC::Run;
 use JSON::PP;
 use PostgreSQL::Test::Utils;
+use StreamRing::Test;
 use Time::HiRes qw(time usleep);
 
 # Debian's modules belong to Debian's Python, which need not be first in PATH.
@@ -157,11 +158,7 @@ sub finish
 sub DESTROY
 {
 	my ($self) = @_;
-	my $process = delete $self->{process} or return;
-	local $? = 0;
-	$process->signal('KILL');
-	$process->finish if ${^GLOBAL_PHASE} ne 'DESTRUCT';
-	return;
+	return kill_harness(delete $self->{process});
 }
 
 =back

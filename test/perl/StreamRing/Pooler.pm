@@ -20,6 +20,7 @@ use warnings;
 
 use IPC::Run;
 use PostgreSQL::Test::Utils;
+use StreamRing::Test;
 use Time::HiRes qw(usleep);
 
 sub new
@@ -72,7 +73,7 @@ sub restart
 {
 	my ($self) = @_;
 
-	$self->DESTROY;
+	kill_harness(delete $self->{process});
 	$self->{process} = IPC::Run::start([ 'pgbouncer', "$self->{host}/pgbouncer.ini" ], \undef);
 	for (1 .. 50 * $PostgreSQL::Test::Utils::timeout_default)
 	{
@@ -85,11 +86,7 @@ sub restart
 sub DESTROY
 {
 	my ($self) = @_;
-	my $process = delete $self->{process} or return;
-	local $? = 0;
-	$process->signal('KILL');
-	$process->finish if ${^GLOBAL_PHASE} ne 'DESTRUCT';
-	return;
+	return kill_harness(delete $self->{process});
 }
 
 =back

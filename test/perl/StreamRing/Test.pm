@@ -39,7 +39,7 @@ use StreamRing::Session;
 use Test::More;
 
 ## no critic (ProhibitAutomaticExportation)
-our @EXPORT = qw(new_node new_standby session sqlstate crash_and_restart
+our @EXPORT = qw(kill_harness new_node new_standby session sqlstate crash_and_restart
   kill_and_recover seed is_long_run upgrade_install released_install use_install
   has_codecs codec pg_upgrade_ok);
 ## use critic
@@ -188,6 +188,22 @@ sub kill_and_recover
 
 	kill 'KILL', $pid // $victim->pid or croak "could not kill the backend: $!";
 	$node->wait_for_log(qr/reinitializing.*ready to accept/s, $offset);
+	return;
+}
+
+=item kill_harness($harness)
+
+Sends SIGKILL to what IPC::Run has started, if anything.  It is safe in a destructor.
+
+=cut
+
+sub kill_harness
+{
+	my ($harness) = @_;
+	return unless $harness;
+	local $? = 0;
+	$harness->signal('KILL');
+	$harness->finish if ${^GLOBAL_PHASE} ne 'DESTRUCT';
 	return;
 }
 

@@ -9,13 +9,12 @@ from uuid import UUID
 
 from ._event import Event, traceparent
 from ._json import dumps
-from ._query import Query, rows_query
+from ._query import TEXT, Query, rows_query
 
 Key = str | int | Decimal | UUID
 Headers = Mapping[str, Any]
 
-_TEXT = "CAST(? AS text)"
-_HEADERS = f"CAST({_TEXT} AS jsonb)"
+_HEADERS = f"CAST({TEXT} AS jsonb)"
 
 
 @dataclass
@@ -46,17 +45,17 @@ def _headers_text(headers: Headers | None) -> str | None:
 def _first_arguments(stream: str, payload: Any) -> tuple[str, list[str | None]]:
     """Only the server knows whether a string is to be JSON."""
     if isinstance(payload, (bytes, bytearray, memoryview)):
-        return f"{_TEXT}, decode({_TEXT}, 'hex')", [stream, payload.hex()]
+        return f"{TEXT}, decode({TEXT}, 'hex')", [stream, payload.hex()]
     if isinstance(payload, str):
-        return f"{_TEXT}, stream_ring.client_string({_TEXT}, {_TEXT})", [stream, stream, payload]
-    return f"{_TEXT}, {_TEXT}", [stream, dumps(payload)]
+        return f"{TEXT}, stream_ring.client_string({TEXT}, {TEXT})", [stream, stream, payload]
+    return f"{TEXT}, {TEXT}", [stream, dumps(payload)]
 
 
 def publish(stream: str, payload: Any, *,
             key: Key | None = None, dedupe_id: Key | None = None, headers: Headers | None = None) -> Query[None]:
     """Publishes an event when the transaction commits."""
     first, values = _first_arguments(stream, payload)
-    return Query(f"stream_ring.publish({first}, {_TEXT}, {_TEXT}, {_HEADERS})",
+    return Query(f"stream_ring.publish({first}, {TEXT}, {TEXT}, {_HEADERS})",
                  [*values, label(key), label(dedupe_id), _headers_text(headers)], lambda _: None)
 
 
@@ -66,7 +65,7 @@ def publish_batch(stream: str, messages: Iterable[Message | Mapping[str, Any]]) 
         return dumps(values) if any(value is not None for value in values) else None
 
     batch = [message if isinstance(message, Message) else Message(**message) for message in messages]
-    return Query(f"stream_ring.publish_batch({_TEXT}, CAST({_TEXT} AS json), {_TEXT}, {_TEXT}, {_HEADERS})",
+    return Query(f"stream_ring.publish_batch({TEXT}, CAST({TEXT} AS json), {TEXT}, {TEXT}, {_HEADERS})",
                  [stream, dumps([message.payload for message in batch]), array([label(message.key) for message in batch]),
                   array([label(message.dedupe_id) for message in batch]), array([_traced(message.headers) for message in batch])],
                  int)
@@ -83,19 +82,19 @@ def schedule(stream: str, payload: Any, when: datetime | timedelta | float, *,
     """Has the server publish an event at a time, or after a delay.  Returns whether this event now waits."""
     first, values = _first_arguments(stream, payload)
     if isinstance(when, datetime):
-        due_at, time = f"CAST({_TEXT} AS timestamptz)", time_text(when)
+        due_at, time = f"CAST({TEXT} AS timestamptz)", time_text(when)
     else:
-        due_at = f"clock_timestamp() + make_interval(secs => CAST({_TEXT} AS float8))"
+        due_at = f"clock_timestamp() + make_interval(secs => CAST({TEXT} AS float8))"
         if not isinstance(when, timedelta) and when >= 1e9:
             raise ValueError("when must be a datetime, a timedelta, or seconds from now")
         time = str(when.total_seconds() if isinstance(when, timedelta) else float(when))
-    return Query(f"stream_ring.schedule({first}, {due_at}, {_TEXT}, {_TEXT}, {_HEADERS}, CAST({_TEXT} AS boolean))",
+    return Query(f"stream_ring.schedule({first}, {due_at}, {TEXT}, {TEXT}, {_HEADERS}, CAST({TEXT} AS boolean))",
                  [*values, time, label(key), label(id), _headers_text(headers), str(bool(replace))], lambda text: text == "true")
 
 
 def unschedule(stream: str, id: Key) -> Query[bool]:
     """Cancels a scheduled event.  Returns whether it was still waiting."""
-    return Query(f"stream_ring.unschedule({_TEXT}, {_TEXT})", [stream, label(id)], lambda text: text == "true")
+    return Query(f"stream_ring.unschedule({TEXT}, {TEXT})", [stream, label(id)], lambda text: text == "true")
 
 
 def pending(stream: str) -> Query[list[Event]]:
@@ -104,4 +103,4 @@ def pending(stream: str) -> Query[list[Event]]:
 
 
 def unhandled(stream: str, consumer: str | None) -> Query[list[Event]]:
-    return rows_query(f"client_pending({_TEXT}, {_TEXT})", [stream, consumer], lambda rows: [Event(row) for row in rows])
+    return rows_query(f"client_pending({TEXT}, {TEXT})", [stream, consumer], lambda rows: [Event(row) for row in rows])

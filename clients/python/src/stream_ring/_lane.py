@@ -14,7 +14,7 @@ from typing import Any
 from ._errors import ErrorListener, GiveUp, LeaseLostError, Snooze, UnknownPositionError, describe, report
 from ._event import Event
 from ._handler import Line
-from ._link import Link, Row, backoff, select
+from ._link import Link, Row, backoff, select, seq_array
 from ._loops import Bell
 from ._slots import Slots
 
@@ -28,10 +28,6 @@ class Node:
     watcher: Bell
     lease_seconds: float
     on_error: ErrorListener | None
-
-
-def _array(seqs: list[int]) -> str:
-    return "{" + ",".join(map(str, seqs)) + "}"
 
 
 class Lane:
@@ -116,12 +112,12 @@ class Lane:
         with handler.lock:
             done, failures, sync = self._done, self._failures, sync or self._is_unsure
             self._done, self._failures, self._is_unsure = [], [], False
-            in_hand = _array([event.seq for line in self._lines.values() for event in line.events]) if sync else None
+            in_hand = seq_array(event.seq for line in self._lines.values() for event in line.events) if sync else None
         sent_at = monotonic()
         try:
             rows = await node.commands.transact(select(
                 "client_exchange", handler.stream, handler.consumer, self._name, self.lease, node.lease_seconds,
-                _array(done), json.dumps(failures) if failures else None, in_hand, room, handler.per_key()))
+                seq_array(done), json.dumps(failures) if failures else None, in_hand, room, handler.per_key()))
         except Exception as error:
             with handler.lock:
                 self._done += done

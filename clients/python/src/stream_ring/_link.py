@@ -7,6 +7,7 @@ import asyncio
 import os
 import random
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +31,10 @@ def call(name: str, *values: object) -> str:
 
 def select(name: str, *values: object) -> str:
     return f"SELECT * FROM {call(name, *values)}"
+
+
+def seq_array(seqs: Iterable[int]) -> str:
+    return "{" + ",".join(map(str, seqs)) + "}"
 
 
 def is_lasting(error: Exception) -> bool:

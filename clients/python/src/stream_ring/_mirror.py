@@ -43,8 +43,7 @@ class Mirror:
     SQL, with its schema, and a key is as events have it.  A batch of calls counts as done once flush() has returned.
 
     tables are by default all that are captured.  ledger is the table in which it lists the store's keys, by default
-    <stream>_<consumer>_ledger.  timeout_seconds is how long
-    the server may take, as when it sweeps a large table, and the store.
+    <stream>_<consumer>_ledger.  timeout_seconds is how long the server may take, as when it sweeps a large table, and the store.
     Errors go to on_error, or else to the logger stream_ring.
     """
 

@@ -18,6 +18,8 @@ from ._errors import typing_errors
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
+TEXT = "CAST(? AS text)"  # a parameter
+
 
 @dataclass
 class Query(Generic[Result]):

@@ -12,7 +12,7 @@ from ._event import Event
 from ._json import dumps
 from ._link import WAIT_SECONDS, Link, backoff, call, is_lasting, select
 from ._loops import Stopped, Stopper, drive
-from ._query import Query, rows_query
+from ._query import TEXT, Query, rows_query
 
 PAGE_EVENTS = 1000
 
@@ -47,8 +47,7 @@ def _to_page(rows: Sequence[Sequence[Any]]) -> Page:
 def read_page(stream: str, after: int, *, keys: Iterable[Key] | None = None, headers: Headers | None = None,
               max_events: int = PAGE_EVENTS) -> Query[Page]:
     """Reads the events after a position, and waits for none."""
-    text = "CAST(? AS text)"
-    return rows_query(f"client_read({text}, CAST({text} AS bigint), NULL, {text}, {text}, CAST({text} AS integer))",
+    return rows_query(f"client_read({TEXT}, CAST({TEXT} AS bigint), NULL, {TEXT}, {TEXT}, CAST({TEXT} AS integer))",
                       [stream, str(after), *_filter_values(keys, headers), str(max_events)], _to_page)
 
 

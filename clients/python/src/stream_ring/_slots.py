@@ -12,7 +12,7 @@ import psycopg
 
 from ._errors import LeaseLostError, Snooze
 from ._handler import Handler, Job
-from ._link import backoff, select
+from ._link import backoff, select, seq_array
 
 SLICE_SECONDS = 0.002  # jobs that never wait would otherwise keep the event loop from the sockets
 
@@ -35,7 +35,7 @@ class Slots:
         self.handler = handler
         self.on_room: list[Callable[[], object]] = []
         self._loop = asyncio.get_running_loop()
-        self._spare: dict[int, list[Any]] = {}  # connections, for each node
+        self._spare: dict[int, list[Any]] = {}  # connections, for each lane
         self._is_telling = False
 
     def start(self) -> None:
@@ -52,8 +52,8 @@ class Slots:
         return self._spare.setdefault(id(job.lane), [])
 
     def _acknowledgement(self, job: Job) -> bytes:
-        seqs = ",".join(str(event.seq) for event in job.events)
-        return select("ack_events", self.handler.stream, self.handler.consumer, job.lane.lease, f"{{{seqs}}}").encode()
+        seqs = seq_array(event.seq for event in job.events)
+        return select("ack_events", self.handler.stream, self.handler.consumer, job.lane.lease, seqs).encode()
 
     @staticmethod
     def _check(job: Job, acknowledged: int) -> None:
