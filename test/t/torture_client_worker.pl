@@ -14,7 +14,10 @@ use StreamRing::Test;
 use Test::More;
 
 seed();
-my $node = new_node('main', allows_streaming => 1, conf => [ "search_path = 'public, stream_ring'", 'log_statement = none' ]);
+
+# A worker that is frozen between an acknowledgement and its COMMIT keeps those keys until its transaction ends.
+my $node = new_node('main', allows_streaming => 1,
+	conf => [ "search_path = 'public, stream_ring'", 'log_statement = none', 'idle_in_transaction_session_timeout = 5s' ]);
 my @libraries = StreamRing::Player::libraries();
 my ($db, $pooler, $proxy, $standby, @workers, @gone);
 my $standbys = 0;
