@@ -14,10 +14,7 @@ use StreamRing::Test;
 use Test::More;
 
 seed();
-
-# A worker that is frozen between an acknowledgement and its COMMIT keeps those keys until its transaction ends.
-my $node = new_node('main', allows_streaming => 1,
-	conf => [ "search_path = 'public, stream_ring'", 'log_statement = none', 'idle_in_transaction_session_timeout = 5s' ]);
+my $node = new_node('main', allows_streaming => 1, conf => [ "search_path = 'public, stream_ring'", 'log_statement = none' ]);
 my @libraries = StreamRing::Player::libraries();
 my ($db, $pooler, $proxy, $standby, @workers, @gone);
 my $standbys = 0;

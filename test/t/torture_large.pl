@@ -56,7 +56,7 @@ for my $size (@sizes)
 		($last + 1) . "\nt", 'after a crash, publishing and reading wait for no reload');
 	check("$size bytes, after a crash");
 
-	# VACUUM does not wait to truncate a file that another process is working on.
+	# VACUUM waits only a few seconds to truncate a file that another process is working on.
 	ask($node, 'ALTER SYSTEM SET stream_ring.sample_seconds = 86400');
 	$node->restart;
 	await($node, "SELECT EXISTS (TABLE depth_history) AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_type ~ 'sampler')");
