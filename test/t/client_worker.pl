@@ -217,7 +217,26 @@ sub silence
 	my $proxy = StreamRing::Player->new('proxy', '', nodes => [ [$node] ], losing => 'client_exchange', every => 1, silently => 1);
 	my $worker = worker({}, nodes => [ [$proxy] ], grace => 0.1, timeout => 3000);
 	$proxy->await(lost => 1);
-	return is($worker->stop, 0, 'a server that says nothing does not keep it from stopping');
+	is($worker->stop, 0, 'a server that says nothing does not keep it from stopping');
+
+	for my $statement (qw(DECLARE ack_events))
+	{
+		fresh();
+		post(a => { n => 1 }, a => { n => 2 });
+		$proxy = StreamRing::Player->new('proxy', '', nodes => [ [$node] ], losing => $statement, every => 2, silently => 1);
+		$worker = worker({ transaction => JSON::PP::true }, nodes => [ [$proxy] ], timeout => 2);
+		drained();
+		is(!!$proxy->lines('lost') . '; ' . $db->query("SELECT string_agg(n::text, ' ' ORDER BY id) FROM effects"),
+			'1; 1 2', "a transaction whose $statement gets no answer is tried again");
+	}
+
+	fresh();
+	post(a => { n => 1 });
+	$proxy = StreamRing::Player->new('proxy', '', nodes => [ [$node] ], losing => 'ack_events', every => 1, silently => 1);
+	$worker = worker({ transaction => JSON::PP::true }, nodes => [ [$proxy] ], grace => 0.1, timeout => 3000, lease => 1);
+	$proxy->await(lost => 1);
+	await($node, "SELECT count(*) = 0 FROM pg_stat_activity WHERE usename = 'awkward' AND query ~ 'ack_events'");
+	return is($db->query('SELECT count(*) FROM effects'), 0, 'the server ends a transaction that stops after its acknowledgement');
 }
 
 sub reader

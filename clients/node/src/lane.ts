@@ -113,7 +113,10 @@ export class Lane implements Source {
   async transact(job: Job, work: () => unknown): Promise<void> {
     const link = this.node.spareLinks.pop() ?? this.node.newLink();
     const seqs = array(job.rows.map((row) => row[0]));
-    const ack = `CLOSE ${GUARD}; SELECT ${call('ack_events', this.handler.stream, this.handler.consumer, this.lease, seqs)}`;
+    // An acknowledgement keeps its keys until the transaction ends, so a process that stops there must lose it.
+    const idle = Math.min(Math.round(this.node.leaseSeconds * 1000), 2 ** 31 - 1);
+    const ack = `CLOSE ${GUARD}; SET LOCAL idle_in_transaction_session_timeout = ${String(idle)};
+      SELECT ${call('ack_events', this.handler.stream, this.handler.consumer, this.lease, seqs)}`;
     try {
       // Trouble with a connection is no attempt of the event's.
       for (let errors = 0; !await link.run(BEGIN).catch((error: unknown) => { this.report(error); }); errors++) {

@@ -27,6 +27,7 @@ class Node:
     commands: Link
     watcher: Bell
     lease_seconds: float
+    timeout_seconds: float
     on_error: ErrorListener | None
 
 

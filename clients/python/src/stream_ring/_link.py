@@ -60,6 +60,11 @@ def parameters(database: str, timeout_seconds: float, needs_primary: bool) -> di
             "client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
 
 
+def socket_of(connection: psycopg.BaseConnection[Any]) -> socket.socket:
+    """A duplicate, which the caller closes.  Shutting it down fails the call that the connection is waiting in."""
+    return socket.socket(fileno=os.dup(connection.fileno()))
+
+
 class Link:
     def __init__(self, database: str, timeout_seconds: float, needs_primary: bool = True) -> None:
         self._parameters = parameters(database, timeout_seconds, needs_primary)
@@ -104,7 +109,7 @@ class Link:
         if self._connection is None:
             sending.cancel()
             return
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self._connection.fileno())) as duplicate:
+        with suppress(OSError, psycopg.Error), socket_of(self._connection) as duplicate:
             duplicate.shutdown(socket.SHUT_RDWR)
 
     async def _send(self, statements: str) -> list[Row]:

@@ -1,33 +1,46 @@
 """Where a handler's jobs run: in tasks if its function is asynchronous, and else in threads."""
 
 import asyncio
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import isawaitable
+from math import inf
 from typing import Any
 
 import psycopg
 
 from ._errors import LeaseLostError, Snooze
 from ._handler import Handler, Job
-from ._link import backoff, select, seq_array
+from ._link import backoff, select, seq_array, socket_of
 
 SLICE_SECONDS = 0.002  # jobs that never wait would otherwise keep the event loop from the sockets
 
 # The cursor keeps the function from ending the transaction unnoticed.
 _GUARD = b"DECLARE transaction_of_the_worker NO SCROLL CURSOR WITH HOLD FOR SELECT stream_ring.client_refuse_commit()"
-_UNGUARD = b"CLOSE transaction_of_the_worker"
+
+# An acknowledgement keeps its keys until the transaction ends, so a process that stops there must lose it.
+_UNGUARD = b"CLOSE transaction_of_the_worker; SET LOCAL idle_in_transaction_session_timeout = %d"
 
 
-@contextmanager
-def _rollback_as_failure() -> Iterator[None]:
-    """psycopg's transaction would swallow that exception, and the job would seem done."""
-    try:
-        yield
-    except psycopg.Rollback as error:
-        raise RuntimeError("the function has rolled its transaction back") from error
+class _Deadline:
+    """For the library's own statements in a job's transaction.  A pooler with no server leaves them unanswered."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.at = time.monotonic() + seconds
+
+    @contextmanager
+    def around_function(self) -> Iterator[None]:
+        self.at = inf
+        try:
+            yield
+        except psycopg.Rollback as error:  # psycopg's transaction would swallow it, and the job would seem done
+            raise RuntimeError("the function has rolled its transaction back") from error
+        finally:
+            self.at = time.monotonic() + self._seconds
 
 
 class Slots:
@@ -36,11 +49,19 @@ class Slots:
         self.on_room: list[Callable[[], object]] = []
         self._loop = asyncio.get_running_loop()
         self._spare: dict[int, list[Any]] = {}  # connections, for each lane
+        self._deadlines: dict[socket.socket, _Deadline] = {}
         self._is_telling = False
 
     def start(self) -> None:
         """Gives each ready line a slot, while there are any.  The caller has the handler's lock."""
         raise NotImplementedError
+
+    def cut_late(self, now: float) -> None:
+        """The caller has the handler's lock."""
+        for duplicate, deadline in self._deadlines.items():
+            if now > deadline.at:
+                with suppress(OSError):
+                    duplicate.shutdown(socket.SHUT_RDWR)
 
     async def close(self) -> None:
         for connections in self._spare.values():
@@ -51,7 +72,24 @@ class Slots:
     def _spare_for(self, job: Job) -> list[Any]:
         return self._spare.setdefault(id(job.lane), [])
 
+    @contextmanager
+    def _in_time(self, job: Job, db: psycopg.BaseConnection[Any]) -> Iterator[_Deadline]:
+        with socket_of(db) as duplicate:
+            with self.handler.lock:
+                self._deadlines[duplicate] = deadline = _Deadline(job.lane.node.timeout_seconds)
+            try:
+                yield deadline
+            finally:
+                with self.handler.lock:
+                    del self._deadlines[duplicate]
+
+    @staticmethod
+    def _unguard(job: Job) -> bytes:
+        return _UNGUARD % min(job.lane.node.lease_seconds * 1000, 2**31 - 1)
+
     def _acknowledgement(self, job: Job) -> bytes:
+        if job.is_cancelled:
+            raise LeaseLostError("the job has been cancelled")
         seqs = seq_array(event.seq for event in job.events)
         return select("ack_events", self.handler.stream, self.handler.consumer, job.lane.lease, seqs).encode()
 
@@ -120,18 +158,20 @@ class Tasks(Slots):
         while True:
             try:
                 db = spare.pop() if spare else await psycopg.AsyncConnection.connect(**job.lane.node.parameters)
-                await db.execute("")
+                with self._in_time(job, db):
+                    await db.execute("")
                 break
             except psycopg.Error as error:  # trouble with a connection is no attempt of the event's
                 job.lane.report(error)
                 await asyncio.sleep(backoff(errors := errors + 1))
         try:
-            async with db.transaction():
-                await db.execute(_GUARD)
-                with _rollback_as_failure():
-                    await self.handler.invoke(job.events, db)
-                await db.execute(_UNGUARD)
-                self._check(job, (await (await db.execute(self._acknowledgement(job))).fetchall())[0][0])
+            with self._in_time(job, db) as deadline:
+                async with db.transaction():
+                    await db.execute(_GUARD)
+                    with deadline.around_function():
+                        await self.handler.invoke(job.events, db)
+                    await db.execute(self._unguard(job))
+                    self._check(job, (await (await db.execute(self._acknowledgement(job))).fetchall())[0][0])
         finally:
             if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:
                 spare.append(db)
@@ -198,7 +238,8 @@ class Threads(Slots):
                 with self.handler.lock:
                     db = spare.pop() if spare else None
                 db = db or psycopg.connect(**job.lane.node.parameters)
-                db.execute("")
+                with self._in_time(job, db):
+                    db.execute("")
                 break
             except psycopg.Error as error:  # trouble with a connection is no attempt of the event's
                 if job.is_cancelled:
@@ -206,11 +247,11 @@ class Threads(Slots):
                 job.lane.report(error)
                 time.sleep(backoff(errors := errors + 1))
         try:
-            with db.transaction():
+            with self._in_time(job, db) as deadline, db.transaction():
                 db.execute(_GUARD)
-                with _rollback_as_failure():
+                with deadline.around_function():
                     self._invoke(job, db)
-                db.execute(_UNGUARD)
+                db.execute(self._unguard(job))
                 self._check(job, db.execute(self._acknowledgement(job)).fetchall()[0][0])
         finally:
             if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:

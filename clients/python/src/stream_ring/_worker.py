@@ -153,11 +153,13 @@ class Worker:
                 with slots.handler.lock:
                     slots.handler.review(time, len(self._databases) - 1)
                     slots.start()
+                    slots.cut_late(time)
             await asyncio.sleep(TICK_SECONDS)
 
     async def _serve(self, database: str, all_slots: list[Slots], all_lanes: list[Lane]) -> None:
         commands, waits = Link(database, self._timeout_seconds), Link(database, self._timeout_seconds)
-        node = Node(parameters(database, self._timeout_seconds, True), commands, Bell(), self._lease_seconds, self._on_error)
+        node = Node(parameters(database, self._timeout_seconds, True), commands, Bell(),
+                    self._lease_seconds, self._timeout_seconds, self._on_error)
         lanes = [Lane(slots, node) for slots in all_slots]
         all_lanes += lanes
         watching = asyncio.ensure_future(self._watch(lanes, waits, node.watcher))
