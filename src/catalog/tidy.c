@@ -23,6 +23,12 @@
 
 #define PATIENCE_MS 30
 
+/* VACUUM tries for 5 s, as for a table, but not for long with a queue behind.
+ */
+#define VACUUM_PAUSE_MS 50
+#define VACUUM_TRIES 100
+#define VACUUM_TRIES_WITH_QUEUE 4
+
 /* Have all who hold a lock on the relation now ended, a little later? */
 static bool
 holders_are_short(Oid relid)
@@ -135,4 +141,20 @@ tidy_stream(Stream *stream, TidyExtent extent)
 	PG_END_TRY();
 	scrub_note_outcome(stream, ERRCODE_SUCCESSFUL_COMPLETION);
 	return done;
+}
+
+/* Even a stream that nobody uses is now and then locked by the sampler. */
+void
+tidy_for_vacuum(Stream *stream)
+{
+	int with_queue = 0;
+
+	for (int tries = 1; !tidy_stream(stream, TIDY_WITHOUT_WAITING); tries++)
+	{
+		with_queue +=
+			LockHasWaitersRelation(stream->rel, ShareUpdateExclusiveLock);
+		if (tries == VACUUM_TRIES || with_queue == VACUUM_TRIES_WITH_QUEUE)
+			break;
+		pause_usecs(VACUUM_PAUSE_MS * 1000L);
+	}
 }

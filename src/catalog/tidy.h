@@ -17,6 +17,7 @@ typedef enum TidyExtent
 } TidyExtent;
 
 extern bool tidy_stream(Stream *stream, TidyExtent extent);
+extern void tidy_for_vacuum(Stream *stream);
 extern bool tidy_queue_for_lock(Oid relid);
 
 #endif

@@ -25,16 +25,11 @@
 #include "stream/file.h"
 #include "stream/upkeep.h"
 #include "util/compat.h"
-#include "util/pause.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 #include "value/headers.h"
 #include "value/payload.h"
-
-/* VACUUM tries as long as this for the lock to shorten a table, too. */
-#define VACUUM_TRIES 100
-#define VACUUM_PAUSE_MS 50
 
 PG_FUNCTION_INFO_V1(sr_stream_handler);
 
@@ -326,12 +321,7 @@ vacuum_stream(Relation rel, COMPAT_VACUUM_PARAMS *params,
 	if (!stream_attach_for_vacuum(&stream, rel))
 		return;
 	horizon = upkeep_freeze(&stream, horizon);
-
-	/* Even a stream that nobody uses is now and then locked by the sampler. */
-	for (int tries = 1;
-		 !tidy_stream(&stream, TIDY_WITHOUT_WAITING) && tries < VACUUM_TRIES;
-		 tries++)
-		pause_usecs(VACUUM_PAUSE_MS * 1000L);
+	tidy_for_vacuum(&stream);
 	store_copy_state(&stream, &state);
 	compat_set_frozen_xid(rel, RelationGetNumberOfBlocks(rel),
 						  count_events(&state), horizon);
