@@ -11,6 +11,7 @@ let statements = 0;
 net.createServer((client) => {
   const server = net.connect(`${host}/.s.PGSQL.${port}`);
   let isLosing = false;
+  let tail = Buffer.alloc(0); // a reply's last message may come in two parts
   for (const [socket, other] of [[client, server], [server, client]]) {
     socket.on('error', () => {}).on('close', () => other.destroy());
   }
@@ -19,9 +20,10 @@ net.createServer((client) => {
     server.write(data);
   });
   server.on('data', (data) => {
+    tail = Buffer.concat([tail, data.subarray(-6)]).subarray(-6);
     if (!isLosing) {
       client.write(data);
-    } else if (data.subarray(-6, -1).equals(READY_FOR_QUERY)) {
+    } else if (tail.subarray(0, -1).equals(READY_FOR_QUERY)) {
       console.log('{"kind": "lost"}');
       if (!silently) server.destroy();
     }
