@@ -221,7 +221,7 @@ sub silence
 
 	for my $statement (qw(DECLARE ack_events))
 	{
-		fresh();
+		fresh($statement eq 'DECLARE' ? ', max_attempts => 1' : '');
 		post(a => { n => 1 }, a => { n => 2 });
 		$proxy = StreamRing::Player->new('proxy', '', nodes => [ [$node] ], losing => $statement, every => 2, silently => 1);
 		$worker = worker({ transaction => JSON::PP::true }, nodes => [ [$proxy] ], timeout => 2);

@@ -18,7 +18,10 @@ const BATCH_SECONDS = 2;
 export interface Store<Row = Record<string, unknown>> {
   upsert(table: string, key: string, row: Row): unknown;
   delete(table: string, key: string): unknown;
-  /** Called after each batch of those, which count as done only once it has returned. */
+  /**
+   * Called after each batch of those, which count as done only once it has returned.  If it throws, it must
+   * discard the batch, since another copy of the mirror may go on from there.
+   */
   flush?(): unknown;
 }
 

@@ -59,7 +59,7 @@ class Stopper:
             self._waiting = None
 
 
-_stops: dict[Callable[[], object], bool] = {}  # with whether it is of the main thread
+_stops: list[tuple[Callable[[], object], bool]] = []  # with whether it is of the main thread
 _earlier_handlers: dict[int, Any] = {}
 
 
@@ -73,7 +73,7 @@ def _on_signal(number: int, frame: object) -> None:
     """The application's own handler is called too.  Python's and asyncio's for SIGINT would leave no grace."""
     earlier = _earlier_handlers.get(number)
     _restore_handlers()
-    for stop in list(_stops):
+    for stop, _ in list(_stops):
         stop()
     if callable(earlier) and earlier is not signal.default_int_handler and not isinstance(earlier, partial):
         earlier(number, frame)
@@ -85,12 +85,12 @@ def stopping_at_signals(stop: Callable[[], object]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     for number in (signal.SIGTERM, signal.SIGINT) if is_main and not _earlier_handlers else ():
         _earlier_handlers[number] = signal.signal(number, _on_signal)
-    _stops[stop] = is_main
+    _stops.append((stop, is_main))
     try:
         yield
     finally:
-        _stops.pop(stop, None)
-        if is_main and not any(list(_stops.values())):
+        _stops.remove((stop, is_main))
+        if is_main and not any(of_main for _, of_main in list(_stops)):
             _restore_handlers()
 
 

@@ -41,6 +41,7 @@ class Mirror:
 
     It calls upsert(table, key, row) and delete(table, key), and each call may come again.  A table is named as in
     SQL, with its schema, and a key is as events have it.  A batch of calls counts as done once flush() has returned.
+    If that raises, it must discard the batch, since another copy of the mirror may go on from there.
 
     tables are by default all that are captured.  ledger is the table in which it lists the store's keys, by default
     <stream>_<consumer>_ledger.  timeout_seconds is how long the server may take, as when it sweeps a large table, and the store.

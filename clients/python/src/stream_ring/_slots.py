@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import isawaitable
+from itertools import count
 from math import inf
 from typing import Any
 
@@ -30,17 +31,21 @@ class _Deadline:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.at = time.monotonic() + seconds
+        self.at = inf
+        self.has_called = False
+
+    def restart(self) -> None:
+        self.at = time.monotonic() + self._seconds
 
     @contextmanager
     def around_function(self) -> Iterator[None]:
-        self.at = inf
+        self.at, self.has_called = inf, True
         try:
             yield
         except psycopg.Rollback as error:  # psycopg's transaction would swallow it, and the job would seem done
             raise RuntimeError("the function has rolled its transaction back") from error
         finally:
-            self.at = time.monotonic() + self._seconds
+            self.restart()
 
 
 class Slots:
@@ -69,16 +74,32 @@ class Slots:
                 if isawaitable(closing := connections.pop().close()):
                     await closing
 
-    def _spare_for(self, job: Job) -> list[Any]:
-        return self._spare.setdefault(id(job.lane), [])
+    def _take_spare(self, job: Job) -> Any:
+        with self.handler.lock:
+            spare = self._spare.setdefault(id(job.lane), [])
+            return spare.pop() if spare else None
+
+    def _keep_as_spare(self, job: Job, db: psycopg.BaseConnection[Any]) -> bool:
+        if db.info.transaction_status != psycopg.pq.TransactionStatus.IDLE or self.handler.is_stopping:
+            return False
+        self._spare[id(job.lane)].append(db)
+        return True
+
+    @staticmethod
+    def _report_or_raise(job: Job, deadline: _Deadline, error: Exception) -> None:
+        """Trouble before the function is called is no attempt of the event's."""
+        if deadline.has_called or job.is_cancelled:
+            raise error
+        job.lane.report(error)
 
     @contextmanager
-    def _in_time(self, job: Job, db: psycopg.BaseConnection[Any]) -> Iterator[_Deadline]:
+    def _in_time(self, db: psycopg.BaseConnection[Any], deadline: _Deadline) -> Iterator[None]:
         with socket_of(db) as duplicate:
+            deadline.restart()
             with self.handler.lock:
-                self._deadlines[duplicate] = deadline = _Deadline(job.lane.node.timeout_seconds)
+                self._deadlines[duplicate] = deadline
             try:
-                yield deadline
+                yield
             finally:
                 with self.handler.lock:
                     del self._deadlines[duplicate]
@@ -154,18 +175,18 @@ class Tasks(Slots):
             self._running -= 1
 
     async def _transact(self, job: Job) -> None:
-        spare, errors = self._spare_for(job), 0
-        while True:
+        deadline = _Deadline(job.lane.node.timeout_seconds)
+        for errors in count():
             try:
-                db = spare.pop() if spare else await psycopg.AsyncConnection.connect(**job.lane.node.parameters)
-                with self._in_time(job, db):
-                    await db.execute("")
-                break
-            except psycopg.Error as error:  # trouble with a connection is no attempt of the event's
-                job.lane.report(error)
-                await asyncio.sleep(backoff(errors := errors + 1))
+                return await self._transact_once(job, deadline)
+            except (psycopg.Error, OSError) as error:
+                self._report_or_raise(job, deadline, error)
+            await asyncio.sleep(backoff(errors))
+
+    async def _transact_once(self, job: Job, deadline: _Deadline) -> None:
+        db = self._take_spare(job) or await psycopg.AsyncConnection.connect(**job.lane.node.parameters)
         try:
-            with self._in_time(job, db) as deadline:
+            with self._in_time(db, deadline):
                 async with db.transaction():
                     await db.execute(_GUARD)
                     with deadline.around_function():
@@ -173,9 +194,7 @@ class Tasks(Slots):
                     await db.execute(self._unguard(job))
                     self._check(job, (await (await db.execute(self._acknowledgement(job))).fetchall())[0][0])
         finally:
-            if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:
-                spare.append(db)
-            else:
+            if not self._keep_as_spare(job, db):
                 await db.close()
 
 
@@ -232,29 +251,23 @@ class Threads(Slots):
             raise TypeError("the function has returned something to await, so it must be declared with async def")
 
     def _transact(self, job: Job) -> None:
-        spare, errors = self._spare_for(job), 0
-        while True:
+        deadline = _Deadline(job.lane.node.timeout_seconds)
+        for errors in count():
             try:
-                with self.handler.lock:
-                    db = spare.pop() if spare else None
-                db = db or psycopg.connect(**job.lane.node.parameters)
-                with self._in_time(job, db):
-                    db.execute("")
-                break
-            except psycopg.Error as error:  # trouble with a connection is no attempt of the event's
-                if job.is_cancelled:
-                    raise
-                job.lane.report(error)
-                time.sleep(backoff(errors := errors + 1))
+                return self._transact_once(job, deadline)
+            except (psycopg.Error, OSError) as error:
+                self._report_or_raise(job, deadline, error)
+            time.sleep(backoff(errors))
+
+    def _transact_once(self, job: Job, deadline: _Deadline) -> None:
+        db = self._take_spare(job) or psycopg.connect(**job.lane.node.parameters)
         try:
-            with self._in_time(job, db) as deadline, db.transaction():
+            with self._in_time(db, deadline), db.transaction():
                 db.execute(_GUARD)
                 with deadline.around_function():
                     self._invoke(job, db)
                 db.execute(self._unguard(job))
                 self._check(job, db.execute(self._acknowledgement(job)).fetchall()[0][0])
         finally:
-            if db.info.transaction_status == psycopg.pq.TransactionStatus.IDLE and not self.handler.is_stopping:
-                spare.append(db)
-            else:
+            if not self._keep_as_spare(job, db):
                 db.close()
