@@ -170,6 +170,69 @@ BEGIN
   END LOOP;
 END $$;
 
+-- These four commit after each payload, with no round trip.
+CREATE PROCEDURE bench.commit_each(payloads text[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  payload text;
+BEGIN
+  FOREACH payload IN ARRAY payloads LOOP
+    COMMIT;
+  END LOOP;
+END $$;
+
+CREATE PROCEDURE bench.publish_each(payloads text[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  payload text;
+BEGIN
+  FOREACH payload IN ARRAY payloads LOOP
+    PERFORM stream_ring.publish('s0', payload);
+    COMMIT;
+  END LOOP;
+END $$;
+
+CREATE PROCEDURE bench.insert_each(payloads text[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  payload text;
+BEGIN
+  FOREACH payload IN ARRAY payloads LOOP
+    INSERT INTO work.events (payload) VALUES (payload);
+    COMMIT;
+  END LOOP;
+END $$;
+
+CREATE PROCEDURE bench.publish_in_turn(payloads text[], streams integer)
+LANGUAGE plpgsql AS $$
+DECLARE
+  payload text;
+  n integer := 0;
+BEGIN
+  FOREACH payload IN ARRAY payloads LOOP
+    PERFORM stream_ring.publish('s' || (n % streams)::text, payload);
+    n := n + 1;
+    COMMIT;
+  END LOOP;
+END $$;
+
+-- Small rows with a counter, and room for its new versions.
+CREATE PROCEDURE bench.create_accounts(accounts integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  CREATE TABLE work.captured (id integer PRIMARY KEY, hits bigint NOT NULL DEFAULT 0, name text) WITH (fillfactor = 50);
+  INSERT INTO work.captured (id, name) SELECT n, left(md5(n::text), 16) FROM generate_series(1, accounts) n;
+END $$;
+
+CREATE PROCEDURE bench.update_each(accounts integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  FOR n IN 1 .. accounts LOOP
+    UPDATE work.captured SET hits = hits + 1 WHERE id = n;
+    COMMIT;
+  END LOOP;
+END $$;
+
 -- Fails a call that did not do its work.
 CREATE FUNCTION bench.expect(got bigint, wanted bigint) RETURNS void
 LANGUAGE plpgsql AS $$

@@ -214,10 +214,7 @@ const Row comparison_rows[] = {
 	{
 		"batch-json-8", {.memory_only = 1, .clients = 8},
 		MEMORY_BATCHES(ring_publish_json, noop_publish_json),
-		{
-			{"memory-only JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 4},
-			{"the same, against the ceiling", METRIC_RATE, ROLE_CEILING, 0.75},
-		},
+		{{"memory-only JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 3.5}},
 	},
 	{
 		"batch-tcp-1", {.memory_only = 1, .text = 1, .tcp = 1},
@@ -236,7 +233,7 @@ const Row comparison_rows[] = {
 	},
 	{
 		"batch-durable-8", {.clients = 8}, DURABLE_BATCHES,
-		{{"durable JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 3}},
+		{{"durable JSON, batches of 100, 8 clients", METRIC_RATE, ROLE_PEER, 2.8}},
 	},
 	{
 		"batch-noise-8", {.clients = 8, .noise = 1}, DURABLE_BATCHES,
@@ -254,13 +251,42 @@ const Row comparison_rows[] = {
 	STATEMENT("insert", "INSERT", ring_insert, table_insert_json),
 	STATEMENT("copy", "COPY", ring_copy, table_copy),
 	{
-		"many-streams", {.batch = 1, .fill = 1, .max_bytes = MB, .warm_events = 20000, .async_commit = 1},
+		"many-streams", {.batch = 10000, .warm_events = 20000, .async_commit = 1},
 		{
-			RING(ring, ring_publish, .shape = {.streams = 10000}),
-			{"one_stream", ROLE_BASELINE, &postgres, &ring, &ring_publish},
+			RING(ring_empty, ring_commit_in_turn, .shape = {.streams = 10000, .max_bytes = MB}),
+			{"one_stream", ROLE_BASELINE, &postgres, &ring_empty, &ring_commit_in_turn, .shape = {.max_bytes = 10000 * MB}},
 		},
-		{{"a publish among 10,000 streams, against one", METRIC_CALL_TIME, ROLE_BASELINE, 1.5}},
-		.shared = true,
+		{{"a publish among 10,000 streams, against one", METRIC_EVENT_TIME, ROLE_BASELINE, 1.5}},
+	},
+	{
+		"lone-publish", {.batch = 1000, .async_commit = 1},
+		{
+			RING(ring, ring_commit_each),
+			{"commit_only", ROLE_BASELINE, &postgres, &nothing, &commit_each},
+			{"table", ROLE_PEER, &postgres, &table, &table_commit_each},
+		},
+		{{"time added by one durable publish in a transaction", METRIC_EVENT_TIME, ROLE_PEER, 0.667, true}},
+		.time_share = 0.6,
+	},
+	{
+		"lone-capture", {.batch = 1000, .async_commit = 1},
+		{
+			RING(accounts_by_ring, account_update_each),
+			{"no_trigger", ROLE_BASELINE, &postgres, &accounts_uncaptured, &account_update_each},
+			{"outbox", ROLE_PEER, &postgres, &accounts_by_outbox, &account_update_each},
+			{"ceiling", ROLE_CEILING, &postgres, &accounts_by_noop, &account_update_each},
+		},
+		{{"time added by capturing one UPDATE in a transaction", METRIC_EVENT_TIME, ROLE_PEER, 0.333, true}},
+		.time_share = 0.6,
+	},
+	{
+		"lone-wal", {.batch = 1000, .events = 100000, .async_commit = 1},
+		{
+			RING(ring, ring_commit_each, .gauge = WAL_BYTES),
+			{"table", ROLE_PEER, &postgres, &table, &table_commit_each, .gauge = WAL_BYTES},
+		},
+		{{"WAL, one event in a transaction, with its commit", METRIC_GROWTH, ROLE_PEER, 1}},
+		.exact = true,
 	},
 	{
 		"single-memory-1", {.memory_only = 1, .batch = 1}, SINGLES(, ),

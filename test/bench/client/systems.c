@@ -702,6 +702,45 @@ const Fixture wide_whole = WIDE_BY_RING("");
 const Fixture wide_old_key = WIDE_BY_RING(", old_columns => ARRAY[]::text[]");
 const Fixture wide_only_changed = WIDE_BY_RING(", only_changed => true");
 
+/* One event in each transaction, by a loop inside the server. */
+
+#define CREATE_ACCOUNTS "CALL bench.create_accounts({batch});"
+#define ACCOUNT_HITS "SELECT sum(hits) FROM work.captured"
+#define ON_UPDATE(function) \
+	"CREATE TRIGGER capture AFTER UPDATE ON work.captured FOR EACH ROW EXECUTE FUNCTION " function
+
+const Call commit_each = {
+	CALL_WRITES, .request = "CALL bench.commit_each(@text_array::text[])"};
+const Call ring_commit_each = {
+	CALL_WRITES, .request = "CALL bench.publish_each(@text_array::text[])"};
+const Call table_commit_each = {
+	CALL_WRITES, .request = "CALL bench.insert_each(@text_array::text[])"};
+const Call ring_commit_in_turn = {
+	CALL_WRITES,
+	.request = "CALL bench.publish_in_turn(@text_array::text[], {streams})",
+};
+const Call account_update_each = {CALL_WRITES,
+								  .request = "CALL bench.update_each({batch})"};
+
+const Fixture accounts_uncaptured = {CREATE_ACCOUNTS,
+									 .published = ACCOUNT_HITS};
+const Fixture accounts_by_ring = {
+	CREATE_ACCOUNTS CREATE_STREAMS
+	"SELECT stream_ring.capture_table('work.captured', 's0')",
+	&ring_publish_text,
+	NULL,
+	RING_PUBLISHED,
+	RING_RETAINED,
+};
+const Fixture accounts_by_outbox = {
+	CREATE_ACCOUNTS CREATE_OUTBOX ON_UPDATE("bench.outbox_row()"),
+	.published = OUTBOX_ROWS,
+};
+const Fixture accounts_by_noop = {
+	CREATE_ACCOUNTS ON_UPDATE("noop.capture('s0')"),
+	.published = ACCOUNT_HITS,
+};
+
 /* Backfill: one call copies a table that holds a batch of rows. */
 
 #define CREATE_FILLED \

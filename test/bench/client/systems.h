@@ -57,6 +57,11 @@ extern const Fixture wide_uncaptured, wide_whole, wide_old_key,
 	wide_only_changed;
 extern const Call wide_update;
 
+extern const Fixture accounts_uncaptured, accounts_by_ring, accounts_by_outbox,
+	accounts_by_noop;
+extern const Call commit_each, ring_commit_each, table_commit_each,
+	ring_commit_in_turn, account_update_each;
+
 extern const Fixture ring_timers, ring_timers_to_cancel, ring_burst,
 	table_timers, table_burst;
 extern const Call ring_schedule, ring_cancel, ring_cancel_one_id,
