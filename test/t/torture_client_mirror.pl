@@ -65,7 +65,7 @@ sub tables
 
 sub difference
 {
-	my $idle = "SELECT (SELECT lag_events = 0 FROM delivery_age WHERE consumer = 'm') AND NOT EXISTS (SELECT FROM s_m_ledger WHERE due IS NOT NULL AND error IS NULL)
+	my $idle = "SELECT (SELECT lag_events = 0 AND state <> 'gap' FROM delivery_age JOIN consumers USING (stream, consumer) WHERE consumer = 'm') AND NOT EXISTS (SELECT FROM s_m_ledger WHERE due IS NOT NULL AND error IS NULL)
 		AND NOT EXISTS (SELECT FROM captures WHERE needs_backfill OR backfill_state <> 'done')";
 	my %balance;
 
