@@ -65,7 +65,9 @@ sub tables
 
 sub difference
 {
-	my $idle = "SELECT (SELECT lag_events = 0 AND state <> 'gap' FROM delivery_age JOIN consumers USING (stream, consumer) WHERE consumer = 'm') AND NOT EXISTS (SELECT FROM s_m_ledger WHERE due IS NOT NULL AND error IS NULL)
+	my $idle = "SELECT (SELECT lag_events = 0 AND acked_seq >= coalesce(first_seq - 1, last_seq)
+			FROM delivery_age JOIN consumers USING (stream, consumer) JOIN depth USING (stream) WHERE consumer = 'm')
+		AND NOT EXISTS (SELECT FROM s_m_ledger WHERE due IS NOT NULL AND error IS NULL)
 		AND NOT EXISTS (SELECT FROM captures WHERE needs_backfill OR backfill_state <> 'done')";
 	my %balance;
 
