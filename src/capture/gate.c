@@ -15,6 +15,9 @@
  * closed only by a transaction that runs no user's code, and that waits for no
  * other transaction meanwhile.  Both locks are the server's, so a wait for them
  * obeys lock_timeout and is known to the deadlock detector.
+ *
+ * While the server has no gate closed, a writer takes neither lock.  It only
+ * notes the stream in its place in shared memory, where the backfill looks too.
  */
 #include "postgres.h"
 
@@ -22,6 +25,8 @@
 #include "capture/gate.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "storage/proc.h"
+#include "storage/shmem.h"
 #include "util/xids.h"
 #include "utils/resowner.h"
 
@@ -31,7 +36,41 @@ typedef enum GateLock
 	LOCK_PASSED
 } GateLock;
 
+/* Each has a cache line of its own. */
+typedef union GateWord
+{
+	pg_atomic_uint64 value;
+	char padding[PG_CACHE_LINE_SIZE];
+} GateWord;
+
+static GateWord *closed_gates; /* how many there are */
+static GateWord *passed_by;	   /* for each backend, a GateName or 0 */
+
+#define GateName(stream) ((uint64) MyDatabaseId << 32 | (stream))
+#define MyPassed() (&passed_by[MyProc - ProcGlobal->allProcs].value)
+
 static Oid closed_stream;
+static bool has_noted;
+
+/* For shmem_request_hook. */
+void
+gate_request_shmem(void)
+{
+	RequestAddinShmemSpace((1 + MaxBackends) * sizeof(GateWord));
+}
+
+/* For shmem_startup_hook. */
+void
+gate_init_shmem(void)
+{
+	bool found;
+
+	closed_gates = ShmemInitStruct(
+		"stream_ring gates", (1 + MaxBackends) * sizeof(GateWord), &found);
+	passed_by = closed_gates + 1;
+	for (int i = 0; !found && i <= MaxBackends; i++)
+		pg_atomic_init_u64(&closed_gates[i].value, 0);
+}
 
 /* No catalog has a stream's OID, so no real object has this tag. */
 static LOCKTAG
@@ -43,13 +82,33 @@ tag_of(Oid stream, GateLock lock)
 	return tag;
 }
 
-/* For a writer, at commit, before its events are stored. */
+/*
+ * The exchange is a full barrier, as is the addition in gate_close.  So either
+ * the writer sees the count, or the backfill sees the note.
+ */
+static bool
+pass_without_locks(Oid stream)
+{
+	if (has_noted)
+		return false;
+	pg_atomic_exchange_u64(MyPassed(), GateName(stream));
+	has_noted = pg_atomic_read_u64(&closed_gates->value) == 0;
+	if (!has_noted)
+		pg_atomic_write_u64(MyPassed(), 0);
+	return has_noted;
+}
+
+/*
+ * For a writer, before its events are stored.  Only locks outlast a PREPARE.
+ */
 void
-gate_pass(Oid stream)
+gate_pass(Oid stream, bool preparing)
 {
 	LOCKTAG gate = tag_of(stream, LOCK_GATE);
 	LOCKTAG passed = tag_of(stream, LOCK_PASSED);
 
+	if (!preparing && pass_without_locks(stream))
+		return;
 	LockAcquire(&gate, ShareLock, false, false);
 	LockAcquire(&passed, ShareLock, false, false);
 	LockRelease(&gate, ShareLock, false);
@@ -67,6 +126,15 @@ gate_close(Oid stream)
 	LockAcquire(&gate, ExclusiveLock, false, false);
 	CurrentResourceOwner = owner;
 	closed_stream = stream;
+	pg_atomic_fetch_add_u64(&closed_gates->value, 1);
+}
+
+static void
+forget_closed(void)
+{
+	if (OidIsValid(closed_stream))
+		pg_atomic_fetch_sub_u64(&closed_gates->value, 1);
+	closed_stream = InvalidOid;
 }
 
 /* Opens the gate that this transaction has closed, if any. */
@@ -81,7 +149,7 @@ gate_open(void)
 	CurrentResourceOwner = TopTransactionResourceOwner;
 	LockRelease(&gate, ExclusiveLock, false);
 	CurrentResourceOwner = owner;
-	closed_stream = InvalidOid;
+	forget_closed();
 }
 
 /*
@@ -92,13 +160,31 @@ List *
 gate_list_passed(Oid stream)
 {
 	LOCKTAG passed = tag_of(stream, LOCK_PASSED);
+	List *xids = xids_with_lock(&passed, false);
 
-	return xids_with_lock(&passed, false);
+	for (int i = 0; i < MaxBackends; i++)
+	{
+		TransactionId xid;
+
+		if (pg_atomic_read_u64(&passed_by[i].value) != GateName(stream))
+			continue;
+		pg_read_barrier();
+		xid = ProcGlobal->allProcs[i].xid;
+
+		/* Or else the id may be its next transaction's, which may be long. */
+		pg_read_barrier();
+		if (pg_atomic_read_u64(&passed_by[i].value) == GateName(stream))
+			xids = list_append_unique_int(xids, (int) xid);
+	}
+	return list_delete_int(xids, InvalidTransactionId);
 }
 
 /* An abort releases the gate's lock with all others. */
 void
 gate_end_transaction(void)
 {
-	closed_stream = InvalidOid;
+	forget_closed();
+	if (has_noted)
+		pg_atomic_exchange_u64(MyPassed(), 0);
+	has_noted = false;
 }

@@ -7,7 +7,10 @@
 
 #include "nodes/pg_list.h"
 
-extern void gate_pass(Oid stream);
+extern void gate_request_shmem(void);
+extern void gate_init_shmem(void);
+
+extern void gate_pass(Oid stream, bool preparing);
 
 extern void gate_close(Oid stream);
 extern void gate_open(void);

@@ -210,7 +210,7 @@ order_latest_barrier(const StreamOrder *order, Oid table)
  * transaction has changed no row, it cannot make a backfill's copy stale.
  */
 void
-order_pre_commit(void)
+order_pre_commit(bool preparing)
 {
 	ListCell *cell;
 
@@ -219,7 +219,7 @@ order_pre_commit(void)
 		const StreamOrder *order = lfirst(cell);
 
 		if (OidIsValid(order->last_trigger))
-			gate_pass(order->relid);
+			gate_pass(order->relid, preparing);
 	}
 }
 

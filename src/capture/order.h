@@ -34,7 +34,7 @@ extern void order_publish(Stream *stream, const Event *event,
 						  bool may_pass_key);
 extern void order_publish_barrier(Stream *stream, const Event *event, Oid table,
 								  Moment moment);
-extern void order_pre_commit(void);
+extern void order_pre_commit(bool preparing);
 extern void order_roll_back(SubTransactionId id);
 extern void order_end_transaction(void);
 

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "board/arena.h"
+#include "capture/gate.h"
 #include "handler/roster.h"
 #include "hooks/hooks.h"
 #include "migration/errands.h"
@@ -32,6 +33,7 @@ request_shmem(void)
 	wake_request_shmem();
 	roster_request_shmem();
 	alarm_request_shmem();
+	gate_request_shmem();
 	errands_request_shmem();
 	launcher_request_shmem();
 }
@@ -49,6 +51,7 @@ start_shmem(void)
 	wake_init_shmem();
 	roster_init_shmem();
 	alarm_init_shmem();
+	gate_init_shmem();
 	errands_init_shmem();
 	launcher_init_shmem();
 	LWLockRelease(AddinShmemInitLock);

@@ -40,7 +40,7 @@ pre_commit(void)
 	/*
 	 * Captured changes are sorted, and wait for backfills, before being stored.
 	 */
-	order_pre_commit();
+	order_pre_commit(false);
 	pending_hand_over();
 
 	/* Writers need not wait for a backfill's commit to reach the disk. */
@@ -59,7 +59,7 @@ pre_prepare(void)
 {
 	early_stop_pre_commit();
 	pending_check_prepare();
-	order_pre_commit();
+	order_pre_commit(true);
 	pending_hand_over();
 
 	/* These leave word for whoever ends the transaction. */
