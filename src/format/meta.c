@@ -150,6 +150,7 @@ format_2_fields(MetaPass *pass, StateHot *hot, StateCold *cold)
 	word(pass, &hot->stored_bytes);
 	hot_fields(pass, hot);
 	word(pass, &hot->addressed_seq);
+	word(pass, &hot->open_ended);
 	spare_until(pass, META_HOT_END);
 
 	word(pass, &cold->database);

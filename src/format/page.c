@@ -66,6 +66,12 @@ page_init(char *page, uint64 number, const Batch *batch)
 	FIELD_PUT(page, CHECK_OFFSET, check);
 }
 
+int
+page_end(const char *page)
+{
+	return ((const PageHeaderData *) page)->pd_lower;
+}
+
 void
 page_set_end(char *page, int end)
 {
@@ -143,7 +149,7 @@ page_splice(char *page, uint64 number, const char *anew, uint64 from, uint64 to)
 	int end = PosPage(to) > number ? BLCKSZ : PosOffset(to);
 
 	memcpy(page + start, anew + start, end - start);
-	page_set_end(page, Max(end, ((PageHeader) page)->pd_lower));
+	page_set_end(page, Max(end, page_end(page)));
 }
 
 /*

@@ -53,6 +53,7 @@ typedef struct StreamPageHeader
 extern int64 page_framed_bytes(uint64 data_bytes);
 extern uint64 page_data_capacity(int64 max_bytes);
 extern void page_init(char *page, uint64 number, const Batch *batch);
+extern int page_end(const char *page);
 extern void page_set_end(char *page, int end);
 extern int page_version(const char *page);
 extern bool page_header_decode(const char *page, StreamPageHeader *header);

@@ -234,6 +234,16 @@ state_count_batch(StateHot *hot, const BatchHeader *header, int sign)
 	hot->stored_bytes += sign * (int64) header->stored_bytes;
 }
 
+/* Move the head past the batch that lies there. */
+static void
+pass_batch(StateHot *hot, const BatchHeader *header)
+{
+	hot->head = (Mark){hot->head.pos + BatchBytes(header), BatchEndSeq(header),
+					   hot->head.ordinal + header->events};
+	hot->head_time = header->published_at;
+	state_count_batch(hot, header, 1);
+}
+
 /* Put a batch at hot->head.pos, and encode its header. */
 static void
 place_at_head(StateHot *hot, BatchImage *image)
@@ -246,11 +256,7 @@ place_at_head(StateHot *hot, BatchImage *image)
 	header->unsettled_log2 =
 		batch_unsettled_log2(batch->pos - hot->settled_pos);
 	batch_header_encode(header, image->header);
-
-	hot->head = (Mark){BatchEndPos(batch), BatchEndSeq(header),
-					   hot->head.ordinal + header->events};
-	hot->head_time = header->published_at;
-	state_count_batch(hot, header, 1);
+	pass_batch(hot, header);
 }
 
 /* Give a batch, whose first_seq is set, its place after all others. */
@@ -274,6 +280,54 @@ state_replace_last(StateHot *hot, const Batch *last, BatchImage *image)
 	hot->head.ordinal -= last->header.events;
 	hot->settled_seq = last->header.first_seq;
 	place_at_head(hot, image);
+}
+
+/* Pass the batches that are whole on the head's page.  False if damaged. */
+static bool
+pass_whole_batches(StateHot *hot, const char *page)
+{
+	int offset = PosOffset(hot->head.pos);
+	int end = page_end(page);
+
+	if (!page_has_number(page, PosPage(hot->head.pos)) || end > BLCKSZ)
+		return false;
+	while (end - offset >= SHORT_HEADER_BYTES &&
+		   end - offset >= batch_header_length(page + offset))
+	{
+		BatchHeader header;
+
+		if (!batch_header_decode(page + offset, &header))
+			return false;
+		if (BatchBytes(&header) > (uint64) (end - offset))
+			break;
+		if (header.first_seq != hot->head.seq)
+			return false;
+		pass_batch(hot, &header);
+		offset += (int) BatchBytes(&header);
+	}
+
+	/* A crash may have left the start of a batch that goes on to other pages.
+	 */
+	return offset == end || end == BLCKSZ;
+}
+
+/*
+ * Add the small batches that an open-ended meta page has not been told of.  If
+ * the page is damaged, the head passes all the numbers that it could hold.  So
+ * none is given out twice, and whoever comes to them meets the damage.
+ */
+void
+state_roll_forward(StateHot *hot, const char *page)
+{
+	uint64 end = PageStartPos(PosPage(hot->head.pos) + 1);
+
+	if (!pass_whole_batches(hot, page))
+	{
+		int64 most = (int64) (end - hot->head.pos);
+
+		hot->head = (Mark){end, hot->head.seq + most, hot->head.ordinal + most};
+		hot->counters[COUNT_PUBLISHED] += most;
+	}
 }
 
 /* Was the number given out before this history last parted from another? */

@@ -18,6 +18,9 @@
 /* A batch header has 32 bits for its ordinal. */
 #define MAX_RETAINED_EVENTS ((int64) 4000000000)
 
+/* A small batch has fewer events than its header has bytes. */
+#define SMALL_BATCH_EVENTS 32
+
 /* A point in the stream. */
 typedef struct Mark
 {
@@ -90,6 +93,9 @@ typedef struct StateHot
 	Loss evicting; /* the latest run of evictions, if range.first > 0 */
 	IdWindow ids;
 	int64 addressed_seq; /* no later event is for one consumer alone */
+
+	/* Only on a meta page: small batches may follow the head on its page. */
+	int64 open_ended;
 } StateHot;
 
 /* What changes rarely. */
@@ -168,6 +174,7 @@ extern uint64 state_next_pos(const StateHot *hot);
 extern void state_place(StateHot *hot, BatchImage *image);
 extern void state_replace_last(StateHot *hot, const Batch *last,
 							   BatchImage *image);
+extern void state_roll_forward(StateHot *hot, const char *page);
 extern void state_void(StreamState *state, const BatchHeader *header);
 extern void state_settle(StreamState *state, const Batch *batch,
 						 bool committed);

@@ -6,7 +6,11 @@
  *
  * The meta page is the truth.  Its head passes a batch in the batch's last
  * WAL record, so a crash leaves no torn batch to find, and its tail passes a
- * page before that page is reused.  Opening a stream reads this one page.
+ * page before that page is reused.
+ *
+ * For a lone event, that change would be a third of the WAL.  So a small batch
+ * leaves the meta page open-ended, and those that follow it on its page are
+ * logged alone.  Opening a stream reads the meta page, and at most that one.
  */
 #include "postgres.h"
 
@@ -68,26 +72,76 @@ journal_read_block(Relation rel, BlockNumber block)
 	return buffer;
 }
 
-/* Read the meta page.  False if the stream has none yet. */
+/* Read the meta page, and its LSN.  False if the stream has none yet. */
+static bool
+read_meta(Relation rel, BlockNumber blocks, StreamState *state, XLogRecPtr *lsn)
+{
+	Buffer buffer = journal_read_block(rel, META_BLOCK);
+	char *page = (char *) BufferGetPage(buffer);
+
+	/* A crash may come between adding the first block and logging it. */
+	bool found = blocks > 1 || !PageIsNew((Page) page);
+
+	if (found && !meta_decode(page, state))
+		journal_report_corruption(rel, META_BLOCK, page, META_PAGE_NUMBER);
+	*lsn = BufferGetLSNAtomic(buffer);
+	UnlockReleaseBuffer(buffer);
+	return found;
+}
+
+XLogRecPtr
+journal_meta_lsn(Relation rel)
+{
+	Buffer buffer = journal_read_block(rel, META_BLOCK);
+	XLogRecPtr lsn = BufferGetLSNAtomic(buffer);
+
+	UnlockReleaseBuffer(buffer);
+	return lsn;
+}
+
+/* Damage gives zeroes, since TRUNCATE must still be able to open the stream. */
+static void
+copy_head_page(Relation rel, const StreamState *state, char *out)
+{
+	BlockNumber block =
+		data_block(&state->cold.layout, PosPage(state->hot.head.pos));
+	Buffer buffer;
+
+	memset(out, 0, BLCKSZ);
+	if (block >= RelationGetNumberOfBlocks(rel))
+		return;
+	buffer =
+		ReadBufferExtended(rel, MAIN_FORKNUM, block, RBM_ZERO_ON_ERROR, NULL);
+	LockBuffer(buffer, BUFFER_LOCK_SHARE);
+	memcpy(out, BufferGetPage(buffer), BLCKSZ);
+	UnlockReleaseBuffer(buffer);
+}
+
+/* Read the state that the file has.  False if the stream has none yet. */
 bool
 journal_load(Relation rel, StreamState *state)
 {
 	BlockNumber blocks = RelationGetNumberOfBlocks(rel);
-	Buffer buffer;
-	char *page;
-	bool found;
+	PGAlignedBlock page;
+	XLogRecPtr lsn;
 
-	if (blocks == 0)
+	if (blocks == 0 || !read_meta(rel, blocks, state, &lsn))
 		return false;
-	buffer = journal_read_block(rel, META_BLOCK);
-	page = (char *) BufferGetPage(buffer);
+	if (state->hot.open_ended && !StateIsEmpty(state))
+	{
+		copy_head_page(rel, state, page.data);
 
-	/* A crash may come between adding the first block and logging it. */
-	found = blocks > 1 || !PageIsNew((Page) page);
-	if (found && !meta_decode(page, state))
-		journal_report_corruption(rel, META_BLOCK, page, META_PAGE_NUMBER);
-	UnlockReleaseBuffer(buffer);
-	return found;
+		/*
+		 * If replay has changed the meta page meanwhile, the copy may go with
+		 * either version.  The new one has all that there was at the call.
+		 */
+		if (journal_meta_lsn(rel) == lsn)
+			state_roll_forward(&state->hot, page.data);
+		else
+			read_meta(rel, blocks, state, &lsn);
+	}
+	state->hot.open_ended = false;
+	return true;
 }
 
 /* The count of rewrites in a meta page that has been loaded before. */
@@ -160,8 +214,20 @@ meta_write(Journal *journal, RecordPage *page, const StateHot *hot,
 		record_changed(page, offsetof(PageHeaderData, pd_lower),
 					   sizeof(LocationIndex));
 	}
+	journal->may_skip_meta = hot->open_ended;
 	journal->saved_tail_pos =
 		hot->tail.pos == hot->head.pos ? state_next_pos(hot) : hot->tail.pos;
+}
+
+/* Finish a record that has the meta page. */
+static XLogRecPtr
+finish_with_meta(Journal *journal, Record *record)
+{
+	XLogRecPtr lsn = record_finish(record);
+
+	if (!XLogRecPtrIsInvalid(lsn))
+		journal->meta_lsn = lsn;
+	return lsn;
 }
 
 /* Start writing to a file, and write its meta page afresh. */
@@ -177,7 +243,7 @@ journal_open(Journal *journal, Relation rel, const StreamState *state)
 	page = journal_lock_fresh_page(journal, &record, META_BLOCK);
 	record_begin_changes();
 	meta_write(journal, page, &state->hot, &state->cold);
-	return record_finish(&record);
+	return finish_with_meta(journal, &record);
 }
 
 /* Bring the meta page up to date.  Logs nothing if it is. */
@@ -191,7 +257,7 @@ journal_save(Journal *journal, Relation rel, const StreamState *state)
 	page = record_lock_page(&record, META_BLOCK, false);
 	record_begin_changes();
 	meta_write(journal, page, &state->hot, &state->cold);
-	return record_finish(&record);
+	return finish_with_meta(journal, &record);
 }
 
 /*
@@ -222,7 +288,22 @@ journal_place(Journal *journal, Relation rel, const StreamState *state,
 	}
 }
 
-/* Write a batch, and leave the meta page showing next and cold. */
+/* Would loading the stream arrive at next, from the batch alone? */
+static bool
+needs_no_meta(const Journal *journal, const StateHot *next, const Batch *batch)
+{
+	const StateHot *last = &journal->appended;
+
+	return journal->may_skip_meta && next->open_ended &&
+		   batch->pos == last->head.pos &&
+		   batch->header.first_seq == last->head.seq &&
+		   PosPage(batch->pos) == PosPage(next->head.pos) &&
+		   memcmp(&next->ids, &last->ids, sizeof(IdWindow)) == 0 &&
+		   next->counters[COUNT_REJECTED] == last->counters[COUNT_REJECTED] &&
+		   next->counters[COUNT_DUPLICATES] == last->counters[COUNT_DUPLICATES];
+}
+
+/* Write a batch, so that loading the stream gives next and cold. */
 void
 journal_append(Journal *journal, Relation rel, const StateHot *next,
 			   const StateCold *cold, const BatchImage *image)
@@ -231,12 +312,17 @@ journal_append(Journal *journal, Relation rel, const StateHot *next,
 	uint64 number = PosPage(batch->pos);
 	uint64 end_page = PosEndPage(BatchEndPos(batch));
 	bool had_scraps = journal->may_have_scraps;
-	RecordPage *meta = NULL;
+	StateHot hot = *next;
+	bool is_done = false;
 
+	/* A standby goes by the settled point while there are doubts. */
+	hot.open_ended = batch->header.events <= SMALL_BATCH_EVENTS &&
+					 PosPage(hot.head.pos) < end_page && cold->doubt_count == 0;
 	journal->may_have_scraps = true;
-	while (meta == NULL)
+	while (!is_done)
 	{
 		int pages = (int) Min(end_page - number, RECORD_MAX_PAGES);
+		RecordPage *meta = NULL;
 		Record record;
 
 		record_start(&record, rel);
@@ -251,7 +337,8 @@ journal_append(Journal *journal, Relation rel, const StateHot *next,
 						   record_lock_page(&record, block, false)->data,
 						   number + i);
 		}
-		if (pages < RECORD_MAX_PAGES)
+		is_done = pages < RECORD_MAX_PAGES;
+		if (is_done && !needs_no_meta(journal, &hot, batch))
 			meta = record_lock_page(&record, META_BLOCK, false);
 
 		record_begin_changes();
@@ -269,9 +356,10 @@ journal_append(Journal *journal, Relation rel, const StateHot *next,
 			}
 		}
 		if (meta != NULL)
-			meta_write(journal, meta, next, cold);
+			meta_write(journal, meta, &hot, cold);
 		record_finish(&record);
 	}
+	journal->appended = hot;
 	journal->may_have_scraps = had_scraps;
 }
 

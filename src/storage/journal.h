@@ -16,11 +16,20 @@ typedef struct Journal
 {
 	BlockNumber blocks;
 	uint64 saved_tail_pos; /* the first byte that the meta page shows in use */
+	XLogRecPtr meta_lsn;   /* of the last journal_open or journal_save */
+
+	/*
+	 * With this set, the meta page is open-ended, and the state has changed
+	 * since only in ways that loading it would repeat.
+	 */
+	bool may_skip_meta;
+	StateHot appended; /* what the last append left */
 
 	/* A failure may have left copies of pages, or bytes beyond the head. */
 	bool may_have_scraps;
 } Journal;
 
+extern XLogRecPtr journal_meta_lsn(Relation rel);
 extern int64 journal_rewrites(Relation rel);
 extern bool journal_load(Relation rel, StreamState *state);
 extern XLogRecPtr journal_open(Journal *journal, Relation rel,

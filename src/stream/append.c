@@ -306,7 +306,7 @@ write_batch(Writer *writer, BatchImage *image)
 		ereport(ERROR, (errcode(ERRCODE_POOL_EXHAUSTED),
 						errmsg("the memory pool has no room for stream \"%s\"",
 							   stream->name)));
-	shared_begin_change(shared)->hot = next;
+	shared_begin_routine(shared)->hot = next;
 	shared_end_change(shared);
 
 	note_in_span(writer,

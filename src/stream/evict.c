@@ -161,7 +161,12 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 	if (in_earnest)
 	{
 		shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
-		shared_begin_change(shared);
+
+		/* A count depends on which commits fail, so it may not be repeated. */
+		if (reason == LOSS_COUNT)
+			shared_begin_change(shared);
+		else
+			shared_begin_routine(shared);
 	}
 	range_split(&cold->voids, &voids, to->mark.seq);
 	range_split(&cold->holes, &holes, to->mark.seq);

@@ -166,6 +166,9 @@ scrub_unfinished(Stream *stream)
 		{
 			block = (BlockNumber) layout_block(&state->cold.layout,
 											   (int64) PosPage(head));
+
+			/* An open-ended meta page would take the blanks for damage. */
+			stream_save(stream);
 			journal_blank_from(stream->rel, block, head);
 		}
 		shared_begin_change(shared)->cold.scrubbed_pos = 0;

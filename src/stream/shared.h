@@ -91,13 +91,21 @@ typedef struct StreamShared
 #define AssertAppendLocked(shared) \
 	Assert(LWLockHeldByMeInMode(&(shared)->append_lock, LW_EXCLUSIVE))
 
-/* Bracket every change to state. */
+/* As shared_begin_change, for what loading would repeat if it went unsaved. */
 static inline StreamState *
-shared_begin_change(StreamShared *shared)
+shared_begin_routine(StreamShared *shared)
 {
 	AssertAppendLocked(shared);
 	LWLockAcquire(&shared->state_lock, LW_EXCLUSIVE);
 	return &shared->state;
+}
+
+/* Bracket every change to state. */
+static inline StreamState *
+shared_begin_change(StreamShared *shared)
+{
+	shared->journal.may_skip_meta = false;
+	return shared_begin_routine(shared);
 }
 
 static inline void

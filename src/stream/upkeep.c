@@ -86,7 +86,10 @@ upkeep_settle(Stream *stream, RangeSet *voided)
 						  BatchEndSeq(&batch.header) - 1, 0);
 		}
 
-		shared_begin_change(shared);
+		if (fate == FATE_COMMITTED)
+			shared_begin_routine(shared);
+		else
+			shared_begin_change(shared);
 		state_settle(state, &batch, fate == FATE_COMMITTED);
 		if (fate == FATE_COMMITTED)
 			atomic_raise(&shared->committed_seq, state->hot.settled_seq - 1);

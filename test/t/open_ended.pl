@@ -1,0 +1,100 @@
+# Small batches are logged without the meta page.  A crash and a standby must
+# find them all the same, and damage to their page must not free their numbers.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils;
+use StreamRing::Ledger;
+use StreamRing::Test;
+use Test::More;
+
+seed();
+
+# A sampler or a vacuum would bring the meta pages up to date.
+my @quiet = ('max_worker_processes = 0', 'autovacuum = off');
+my $node = ledger_node('main', allows_streaming => 1, conf => \@quiet);
+my %streams = (
+	roomy    => "max_bytes => '64MB'",
+	sized    => 'max_bytes => 65536',
+	counted  => 'max_events => 40',
+	dropping => "max_bytes => 65536, on_full => 'drop_newest'",
+	deduped  => 'dedupe_ids => 20');
+ask($node, "SELECT create_stream('$_', $streams{$_})") for keys %streams;
+ask($node, "SELECT create_consumer('dropping', 'c', on_gap => 'skip')");
+my $standby = new_standby($node, 'standby');
+
+my $contents = q{
+	SELECT stream, first_seq, last_seq, events, bytes, published_events, published_bytes, duplicate_events,
+		(SELECT md5(string_agg(concat_ws(' ', seq, published_at, key, payload, missed), ',')) FROM read(stream, 0, 100000, on_gap => 'skip'))
+	FROM depth JOIN streams USING (stream) ORDER BY 1};
+
+sub some_work
+{
+	my $stream = (sort keys %streams)[ rand keys %streams ];
+	my $dice = rand 100;
+	return "SELECT post('$stream', 1, " . int(rand 600) . ');' if $dice < 70;
+	return "SELECT post('$stream', " . (1 + int rand 40) . ', 10);' if $dice < 80;
+	return "SELECT post('$stream', 1, " . int(rand 20_000) . ');' if $dice < 84;
+	return "SELECT publish('deduped', '0', dedupe_id => " . int(rand 30) . ');' if $dice < 94;
+	return "SELECT count(*) FROM consume('dropping', 'c', 30, auto_ack => true);" if $dice < 97;
+	return "SELECT trim_stream('$stream', last_seq('$stream') / 2) WHERE '$stream' <> 'roomy';";
+}
+
+for my $round (1 .. (is_long_run() ? 200 : 12))
+{
+	ask($node, join "\n", map { some_work() } 0 .. rand 200);
+	fail_in_commit($node, "SELECT post('$_')") for grep { rand() < 0.3 } sort keys %streams;
+
+	ask($node, 'INSERT INTO write_skew VALUES (0)');
+	my $expected = ask($node, $contents);
+	catch_up($node, $standby);
+	is(ask($standby, $contents), $expected, "round $round: the standby has what the primary has");
+	next if rand() < 0.3;
+	crash_and_restart($node);
+	is(ask($node, $contents), $expected, "round $round: and so has the primary after a crash");
+}
+is(discrepancies($node, 'roomy'), '', 'every committed event is there once');
+$standby->stop;
+
+ask($node, "SELECT create_stream('lone', payload_type => 'text', compression => 'none'); SELECT publish('lone', '')");
+my $start = $node->lsn('insert');
+ask($node, "SELECT publish('lone', repeat('x', 235));" x 1000);
+cmp_ok(ask($node, "SELECT (pg_current_wal_insert_lsn() - '$start') / 1000"), '<', 400, 'an event of 235 bytes and its commit take under 400 bytes of WAL');
+
+# Each event takes 42 bytes, after the page's 64.
+my %damage = (
+	'a later header' => sub { substr($_[0], 8192 + 64 + 2 * 42 + 10, 1) ^= "\1" },
+	'the page zeroed' => sub { substr $_[0], 8192, 8192, "\0" x 8192 },
+	'the page torn' => sub { substr $_[0], 8192 + 64 + 3 * 42, 4096, "\0" x 4096 },
+	'the file cut short' => sub { $_[0] = substr $_[0], 0, 8192 });
+for my $checksums (0, 1)
+{
+	my $victim = ledger_node("checksums_$checksums", checksums => $checksums, conf => \@quiet);
+	my %files;
+	for my $name (sort keys %damage)
+	{
+		ask($victim, "SELECT create_stream('$name');" . "SELECT publish('$name', '1');" x 10);
+		$files{$name} = $victim->data_dir . '/' . ask($victim, qq{SELECT pg_relation_filepath('streams."$name"')});
+	}
+	$victim->stop;
+	for my $name (keys %damage)
+	{
+		my $bytes = slurp_file($files{$name});
+		$damage{$name}->($bytes);
+		truncate $files{$name}, 0 or die "could not truncate: $!";
+		append_to_file($files{$name}, $bytes);
+	}
+	$victim->start;
+	my $db = session($victim);
+	for my $name (sort keys %damage)
+	{
+		is($db->sqlstate("SELECT * FROM $_"), 'XX001', "checksums $checksums, $name: $_ fails") for "read('$name', 0)", "verify_stream('$name')";
+		is( $db->query(qq{TRUNCATE streams."$name"; SELECT publish('$name', '2') \\gset
+				SELECT count(*), min(seq) > 10, sum(missed) >= 10 FROM read('$name', 0, on_gap => 'skip')}),
+			'1|t|t', 'TRUNCATE mends it, and no number is used again');
+	}
+	$victim->stop;
+}
+
+done_testing();
