@@ -43,6 +43,7 @@ typedef struct Handler
 	Oid database; /* invalid while the entry is free */
 	Oid payer;	  /* the role against whose share the entry counts */
 	Job job;
+	int slot; /* for registry_watch */
 
 	/* A transaction that has stored the definition, until it is seen to end. */
 	TransactionId changed_by;

@@ -168,7 +168,7 @@ review_handler(Pass *pass, Handler *handler)
 	bool exists;
 
 	if (!registry_watch((StreamKey){handler->database, handler->job.stream},
-						&exists))
+						&handler->slot, &exists))
 		note_news(pass, handler->database, handler->job.stream);
 
 	if (!exists)

@@ -12,6 +12,7 @@
 #include "common/pg_prng.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
+#include "storage/shutdown_state.h"
 #include "stream/batch_rewrite.h"
 #include "stream/prepared.h"
 #include "stream/recovery.h"
@@ -147,7 +148,11 @@ load_state(Stream *stream)
 		loaded.hot.head_time = settings->durable ? 0 : GetCurrentTimestamp();
 	}
 	else if (!settings->durable)
+	{
+		shutdown_state_take(stream->relid, journal_meta_lsn(stream->rel),
+							&loaded);
 		forget_events(&loaded);
+	}
 	shared_replace_state(shared, &loaded);
 
 	FAULT_POINT("recovery");

@@ -8,8 +8,11 @@
  */
 #include "postgres.h"
 
+#include "common/controldata_utils.h"
 #include "miscadmin.h"
+#include "storage/ipc.h"
 #include "storage/shmem.h"
+#include "storage/shutdown_state.h"
 #include "stream/registry.h"
 #include "stream/shared.h"
 #include "util/wake.h"
@@ -66,6 +69,30 @@ registry_request_shmem(void)
 	RequestNamedLWLockTranche(REGISTRY_TRANCHE, 1);
 }
 
+/*
+ * Keep the numbers of memory-only streams.  An immediate shutdown has code 0
+ * too, but may have ended a process in the middle of a change.
+ */
+static void
+save_at_shutdown(int code, Datum arg)
+{
+	bool intact;
+
+	if (code != 0 || registry->untouched == 0 ||
+		get_controlfile(DataDir, &intact)->state != DB_SHUTDOWNED || !intact)
+		return;
+	for (int slot = 0; slot < registry->untouched; slot++)
+	{
+		StreamShared *shared = slot_at(slot);
+
+		if (OidIsValid(shared->key.relid) && !shared->settings.durable &&
+			pg_atomic_read_u64(&shared->file) != 0 &&
+			!XLogRecPtrIsInvalid(shared->journal.meta_lsn))
+			shutdown_state_save(shared->key.database, shared->key.relid,
+								shared->journal.meta_lsn, &shared->state);
+	}
+}
+
 void
 registry_init_shmem(void)
 {
@@ -87,6 +114,8 @@ registry_init_shmem(void)
 							   compat_new_tranche(STATE_TRANCHE)};
 	compat_name_tranche(registry->append_tranche, APPEND_TRANCHE);
 	compat_name_tranche(registry->state_tranche, STATE_TRANCHE);
+	if (!IsUnderPostmaster)
+		on_shmem_exit(save_at_shutdown, 0);
 }
 
 bool
@@ -263,6 +292,7 @@ registry_remove_database(Oid database)
 			slot_at(slot)->key.database == database)
 			slot_free(slot);
 	LWLockRelease(registry_lock);
+	shutdown_state_forget_database(database);
 }
 
 /* The open streams of a database; with InvalidOid, the databases with any. */
@@ -298,17 +328,26 @@ registry_count(void)
 
 /*
  * For a process that has no lock on the stream: ask to be woken at its next
- * change.  Returns whether its last such request still stood.
+ * change.  Returns whether its last such request still stood.  *slot is kept
+ * between calls, and may begin as 0.  With it, a quiet stream costs no lock:
+ * freeing a slot ends the request, too.
  */
 bool
-registry_watch(StreamKey key, bool *exists)
+registry_watch(StreamKey key, int *slot, bool *exists)
 {
-	StreamShared *shared;
+	StreamShared *shared = slot_at(*slot);
 	bool stood;
+
+	*exists = true;
+	if (shared->key.relid == key.relid &&
+		shared->key.database == key.database &&
+		wake_is_watching(shared->waiters))
+		return true;
 
 	LWLockAcquire(registry_lock, LW_SHARED);
 	shared = slot_lookup(key);
 	*exists = shared != NULL;
+	*slot = *exists ? registry_number(shared) : 0;
 	stood = *exists && wake_watch(shared->waiters);
 	LWLockRelease(registry_lock);
 	return stood;

@@ -27,7 +27,7 @@ extern void registry_remove(StreamKey key);
 extern void registry_remove_database(Oid database);
 extern List *registry_list(Oid database);
 extern int registry_count(void);
-extern bool registry_watch(StreamKey key, bool *exists);
+extern bool registry_watch(StreamKey key, int *slot, bool *exists);
 extern void registry_visit(StreamKey key,
 						   void (*visitor)(struct StreamShared *, const void *),
 						   const void *arg);

@@ -101,6 +101,14 @@ wake_watch(pg_atomic_uint64 *set)
 			BackendBit(MyBackend())) != 0;
 }
 
+/* Does the request of wake_watch still stand? */
+bool
+wake_is_watching(pg_atomic_uint64 *set)
+{
+	return (pg_atomic_read_u64(&set[MyBackend() / 64]) &
+			BackendBit(MyBackend())) != 0;
+}
+
 /*
  * Let wake_matching pass this backend over, unless one of these labels may be
  * among the events.  With none, or too many, it is woken for anything.  Call

@@ -13,6 +13,7 @@ extern void wake_init_shmem(void);
 /* A set of backends is this many words, one bit for each. */
 extern int wake_set_words(void);
 
+extern bool wake_is_watching(pg_atomic_uint64 *set);
 extern void wake_only_for(const uint32 *labels, int count);
 extern bool wake_watch(pg_atomic_uint64 *set);
 extern void wake_matching(pg_atomic_uint64 *set, const uint32 *labels,

@@ -52,6 +52,37 @@ is(sqlstate($node, "SELECT consume('ticks', 'strict')"), 'SR001', 'a strict cons
 is(ask($node, "SELECT publish('unused', '1'); SELECT seq, missed FROM read('unused', 0)"),
 	'1|0', 'a stream that never had an event reports no loss');
 
+# With no sampler, nothing loads the stream between two restarts.
+{
+	my $quiet = ledger_node('quiet', conf => ['max_worker_processes = 0']);
+	my $files = $quiet->data_dir . '/pg_stat/stream_ring.*';
+	ask($quiet, "SELECT create_stream('s', durable => false, max_bytes => 65536), create_consumer('s', 'done'), create_consumer('s', 'behind', on_gap => 'skip');
+		SELECT post('s', 3); SELECT consume('s', 'behind', auto_ack => true)");
+	fail_in_commit($quiet, "SELECT post('s', 5)");
+	my $end = ask($quiet, "SELECT post('s', 4); SELECT max(seq) FROM consume('s', 'done', auto_ack => true)");
+	$quiet->restart for 1, 2;
+	my ($file) = glob $files;
+	my $saved = slurp_file($file);
+	unlike($saved, qr/pad/, 'a clean shutdown saves no payload');
+	is(ask($quiet, "SELECT count(*) FROM consume('s', 'done'); SELECT publish('s', '1'); SELECT seq - $end, missed FROM consume('s', 'done')"),
+		"0\n1|0", 'a consumer that had caught up meets no gap');
+	is(ask($quiet, "SELECT missed FROM consume('s', 'behind')"), 4, 'and another gets an exact count');
+
+	$quiet->stop('immediate');
+	ok(!-e $file, 'an immediate shutdown saves nothing');
+	append_to_file($file, $saved);
+	$quiet->start;
+	is(ask($quiet, "SELECT publish('s', '2'); SELECT seq > $end + 1 FROM read('s')"), 't', 'what an earlier shutdown saved is not believed');
+
+	ask($quiet, 'CREATE DATABASE copy TEMPLATE postgres', 'template1');
+	ask($quiet, "SELECT publish('s', '3')", 'copy');
+	$quiet->restart;
+	is(scalar(() = glob $files), 2, 'each stream has a file');
+	ask($quiet, "SELECT drop_stream('s'); DROP DATABASE copy");
+	is(scalar(() = glob $files), 0, 'until it or its database is dropped');
+	$quiet->stop;
+}
+
 my $start = $node->lsn('insert');
 ask($node, "SELECT 'SELECT publish(''ticks'', to_json(repeat(''x'', 10000)))' FROM generate_series(1, 200) \\gexec");
 is(ask($node, "SELECT pg_current_wal_insert_lsn() - '$start' < 200 * 10000 / 4, pg_relation_size('streams.ticks') <= 8192"),
