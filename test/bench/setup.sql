@@ -170,7 +170,7 @@ BEGIN
   END LOOP;
 END $$;
 
--- These four commit after each payload, with no round trip.
+-- These five commit after each payload, with no round trip.
 CREATE PROCEDURE bench.commit_each(payloads text[])
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -188,6 +188,17 @@ DECLARE
 BEGIN
   FOREACH payload IN ARRAY payloads LOOP
     PERFORM stream_ring.publish('s0', payload);
+    COMMIT;
+  END LOOP;
+END $$;
+
+CREATE PROCEDURE bench.log_each(payloads text[])
+LANGUAGE plpgsql AS $$
+DECLARE
+  payload text;
+BEGIN
+  FOREACH payload IN ARRAY payloads LOOP
+    PERFORM noop.log('s0', payload);
     COMMIT;
   END LOOP;
 END $$;
@@ -564,6 +575,14 @@ BEGIN
     INSERT INTO work.delays SELECT 1000 * extract(epoch FROM started - published_at) FROM unnest(batch);
   END $handler$;
   PERFORM stream_ring.create_consumer('s0', 'timed', handler => 'work.note_delay');
+END $$;
+
+-- Handlers that never have work, each of a stream of its own.
+CREATE PROCEDURE bench.create_idle_handlers(handlers integer)
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM stream_ring.create_stream('idle' || n), stream_ring.create_consumer('idle' || n, 'idle', handler => 'work.note_delay')
+  FROM generate_series(1, handlers) n;
 END $$;
 
 CREATE FUNCTION bench.median_delay() RETURNS double precision

@@ -264,6 +264,7 @@ const Row comparison_rows[] = {
 			RING(ring, ring_commit_each),
 			{"commit_only", ROLE_BASELINE, &postgres, &nothing, &commit_each},
 			{"table", ROLE_PEER, &postgres, &table, &table_commit_each},
+			WAL_ONLY(noop_commit_each),
 		},
 		{{"time added by one durable publish in a transaction", METRIC_EVENT_TIME, ROLE_PEER, 0.667, true}},
 		.time_share = 0.6,
@@ -440,6 +441,14 @@ const Row comparison_rows[] = {
 		{RING(ring_timed_by_handler, ring_publish, .gauge = "SELECT bench.median_delay()")},
 		{{"milliseconds from before a commit until its handler starts, p50", METRIC_GAUGE, ROLE_NONE, 1}},
 		.time_share = 1.5,
+	},
+	{
+		"handlers-idle", {.batch = 1, .pace = 200},
+		{
+			RING(ring_timed_by_handler, ring_publish, .gauge = "SELECT bench.median_delay()", .shape = {.consumers = 900}),
+			{"alone", ROLE_BASELINE, &postgres, &ring_timed_by_handler, &ring_publish, .gauge = "SELECT bench.median_delay()"},
+		},
+		{{"the same beside 900 idle handlers, against none", METRIC_GAUGE, ROLE_BASELINE}},
 	},
 
 	/*

@@ -288,7 +288,8 @@ const Fixture ring_to_roll_up = {
 	ROLLED_UP,
 };
 const Fixture ring_timed_by_handler = {
-	CREATE_STREAMS "CALL bench.create_timing_handler()",
+	CREATE_STREAMS "CALL bench.create_timing_handler();"
+				   "CALL bench.create_idle_handlers({consumers})",
 	.published = RING_PUBLISHED,
 };
 
@@ -715,6 +716,8 @@ const Call ring_commit_each = {
 	CALL_WRITES, .request = "CALL bench.publish_each(@text_array::text[])"};
 const Call table_commit_each = {
 	CALL_WRITES, .request = "CALL bench.insert_each(@text_array::text[])"};
+const Call noop_commit_each = {
+	CALL_WRITES, .request = "CALL bench.log_each(@text_array::text[])"};
 const Call ring_commit_in_turn = {
 	CALL_WRITES,
 	.request = "CALL bench.publish_in_turn(@text_array::text[], {streams})",

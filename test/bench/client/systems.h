@@ -60,7 +60,7 @@ extern const Call wide_update;
 extern const Fixture accounts_uncaptured, accounts_by_ring, accounts_by_outbox,
 	accounts_by_noop;
 extern const Call commit_each, ring_commit_each, table_commit_each,
-	ring_commit_in_turn, account_update_each;
+	noop_commit_each, ring_commit_in_turn, account_update_each;
 
 extern const Fixture ring_timers, ring_timers_to_cancel, ring_burst,
 	table_timers, table_burst;
