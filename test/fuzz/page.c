@@ -161,6 +161,21 @@ use_state(StreamState *state)
 	require(meta_encode(&state->hot, &state->cold, page.data) <= BLCKSZ);
 }
 
+/* Whatever follows an open-ended head, the head stays on its page. */
+static void
+roll_forward(const uint8 *data, size_t size)
+{
+	PGAlignedBlock page = {0};
+	StreamState state;
+
+	state_init(&state);
+	page_init(page.data, 0, NULL);
+	memcpy(page.data + PAGE_HEADER_BYTES, data, Min(size, PAGE_DATA_BYTES));
+	page_set_end(page.data, (int) (PAGE_HEADER_BYTES + size));
+	state_roll_forward(&state.hot, page.data);
+	require(state.hot.head.pos <= PAGE_DATA_BYTES && state_valid(&state));
+}
+
 int
 LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 {
@@ -174,6 +189,7 @@ LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 	for (int codec = CODEC_LZ4; size > 1 && codec < CODECS; codec++)
 		round_trip((Codec) codec, data, size);
 	parse_batches((const char *) data, (const char *) data + size);
+	roll_forward(data, size);
 
 	/* The input changes a valid state, so that short inputs reach far. */
 	state_init(&state);

@@ -29,6 +29,9 @@ my $contents = q{
 		(SELECT md5(string_agg(concat_ws(' ', seq, published_at, key, payload, missed), ',')) FROM read(stream, 0, 100000, on_gap => 'skip'))
 	FROM depth JOIN streams USING (stream) ORDER BY 1};
 
+my $known_ids = q{BEGIN;
+	SELECT count(*), array_agg(id) FROM generate_series(0, 29) id WHERE publish_batch('deduped', '[0]', dedupe_ids => ARRAY[id]) = 0; ROLLBACK};
+
 sub some_work
 {
 	my $stream = (sort keys %streams)[ rand keys %streams ];
@@ -51,11 +54,19 @@ for my $round (1 .. (is_long_run() ? 200 : 12))
 	catch_up($node, $standby);
 	is(ask($standby, $contents), $expected, "round $round: the standby has what the primary has");
 	next if rand() < 0.3;
+	my $ids = ask($node, $known_ids);
 	crash_and_restart($node);
-	is(ask($node, $contents), $expected, "round $round: and so has the primary after a crash");
+	is(ask($node, "$contents; $known_ids"), "$expected\n$ids", "round $round: and so has the primary after a crash");
 }
 is(discrepancies($node, 'roomy'), '', 'every committed event is there once');
 $standby->stop;
+
+ask($node, "SELECT create_stream('few', max_events => 3);" . "SELECT post('few');" x 5);
+fail_in_commit($node, "SELECT post('few')");
+ask($node, 'INSERT INTO write_skew VALUES (0)');
+my $few = ask($node, "SELECT seq FROM streams.few");
+crash_and_restart($node);
+is(ask($node, 'VACUUM streams.few; SELECT seq FROM streams.few'), $few, 'what a failed commit has evicted does not return');
 
 ask($node, "SELECT create_stream('lone', payload_type => 'text', compression => 'none'); SELECT publish('lone', '')");
 my $start = $node->lsn('insert');
