@@ -135,12 +135,10 @@ name_in_events(Oid relid, const char *stream)
 	CaptureTrigger *trigger = capture_table_find_trigger(relid, stream);
 	CaptureOptions options =
 		trigger ? capture_options_read(&trigger->trigger) : (CaptureOptions){0};
+	char *schema = get_namespace_name(get_rel_namespace(relid));
 	char *name = get_rel_name(relid);
 
-	return name ? shard_table_members(
-					  &options, get_namespace_name(get_rel_namespace(relid)),
-					  name)
-				: "";
+	return schema && name ? shard_table_members(&options, schema, name) : "";
 }
 
 /* Do other nodes backfill such a table, or with InvalidOid any? */

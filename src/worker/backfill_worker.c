@@ -20,8 +20,10 @@
 #include "migration/need.h"
 #include "miscadmin.h"
 #include "pgstat.h"
+#include "storage/lmgr.h"
 #include "util/background.h"
 #include "util/catalog_rows.h"
+#include "util/fault.h"
 #include "utils/acl.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -139,14 +141,20 @@ is_moot(Feed feed, Need need)
 static BackfillOutcome
 take_turn(Feed feed)
 {
-	char *role = feed_backfill_role(feed);
-	BackfillOrder order = {feed, get_rel_name(feed.stream), .turn_ms = TURN_MS,
+	BackfillOrder order = {feed, .turn_ms = TURN_MS,
 						   .next_transaction = next_transaction};
 	Need need;
+	char *role;
 	Oid role_oid;
 
-	if (role == NULL || !is_owed(feed, &need))
+	/* Either could otherwise be dropped between two looks at the catalogs. */
+	if (!ConditionalLockRelationOid(feed.table, AccessShareLock) ||
+		!ConditionalLockRelationOid(feed.stream, AccessShareLock))
+		return BACKFILL_HELD_UP;
+	if ((role = feed_backfill_role(feed)) == NULL || !is_owed(feed, &need))
 		return BACKFILL_DONE;
+	FAULT_POINT("backfill_turn");
+	order.stream_name = get_rel_name(feed.stream);
 	if (is_moot(feed, need))
 	{
 		need_forget(feed, need);

@@ -184,4 +184,21 @@ ask($node, "CREATE EXTENSION stream_ring; CREATE EXTENSION dblink; SELECT create
 	SELECT take_over('m', 'host=$host port=$port dbname=postgres')", 'moved');
 is(ops("consume('m', 'c', 1000)", $node, 'moved'), backfill_of(300) . ' last:1', 'brings what is for one consumer');
 
+SKIP:
+{
+	skip 'needs fault points', 1 if !has_fault_points();
+	$node->append_conf('postgresql.conf', "stream_ring.fault_point = backfill_turn\nstream_ring.fault_action = hold\nstream_ring.fault_countdown = 1");
+	$node->restart;
+	my ($holder, $dropper) = (session($node), session($node));
+	$holder->query(
+		q{SELECT pg_advisory_lock(0); CREATE TABLE doomed (id int PRIMARY KEY); SELECT create_stream('d');
+		SELECT capture_table('doomed', 'd', auto_backfill => true)});
+	await($node, "SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted");
+	$dropper->start('DROP TABLE doomed');
+	await($node, "SELECT to_regclass('doomed') IS NULL OR EXISTS (SELECT FROM pg_locks WHERE pid = " . $dropper->pid . ' AND NOT granted)');
+	$holder->query('SELECT pg_advisory_unlock(0)');
+	await($node, "SELECT to_regclass('doomed') IS NULL AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE backend_type ~ 'backfill')");
+	is($holder->sqlstate('SELECT'), '00000', 'a table that is dropped as its turn begins does not crash the server');
+}
+
 done_testing();
