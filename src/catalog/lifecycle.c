@@ -333,6 +333,7 @@ prepare_settings(Stream *stream, const StreamSettings *settings)
 	if (settings->retention_seconds > stream->settings.retention_seconds ||
 		settings->on_full != stream->settings.on_full)
 		upkeep_evict(stream);
+	stream_expect_settings(stream);
 }
 
 /* Has the change anything to do at this stage of the commit? */

@@ -136,6 +136,17 @@ evict_unstored(Stream *stream)
 	return copy;
 }
 
+/*
+ * Would loading the stream evict the same, if this went unsaved?  A count
+ * depends on which commits fail, and reject on the consumers that there are.
+ */
+static bool
+would_be_repeated(const Stream *stream, LossReason reason)
+{
+	return reason != LOSS_COUNT && stream->settings.on_full != ON_FULL_REJECT &&
+		   !stream->shared->has_settings_in_flight;
+}
+
 static bool
 evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 		 TimestampTz now)
@@ -162,11 +173,10 @@ evict_to(Stream *stream, StreamState *state, const Found *to, LossReason reason,
 	{
 		shared->unstored.evicted = pg_atomic_read_u64(&shared->last_commit_xid);
 
-		/* A count depends on which commits fail, so it may not be repeated. */
-		if (reason == LOSS_COUNT)
-			shared_begin_change(shared);
-		else
+		if (would_be_repeated(stream, reason))
 			shared_begin_routine(shared);
+		else
+			shared_begin_change(shared);
 	}
 	range_split(&cold->voids, &voids, to->mark.seq);
 	range_split(&cold->holes, &holes, to->mark.seq);

@@ -227,6 +227,7 @@ reservation_reset_promise(Oid relid, Reservation promised)
 		return;
 	LWLockAcquire(&shared->append_lock, LW_EXCLUSIVE);
 	shared->promised = promised;
+	shared->has_settings_in_flight = false;
 	reservation_adjust(shared);
 	LWLockRelease(&shared->append_lock);
 }

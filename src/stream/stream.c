@@ -44,6 +44,19 @@ stream_refresh_settings(Stream *stream)
 }
 
 /*
+ * Other settings are about to be committed.  Loading under those would not
+ * repeat what has been evicted under these, so that is saved from now on.
+ */
+void
+stream_expect_settings(Stream *stream)
+{
+	stream_lock(stream);
+	stream->shared->has_settings_in_flight = true;
+	stream_save(stream);
+	stream_unlock(stream);
+}
+
+/*
  * Put settings into force.  The caller has opened the stream in this
  * transaction, and still has its lock.  Cannot fail.
  */

@@ -44,6 +44,7 @@ typedef struct Stream
 extern char *format_bytes(int64 bytes);
 extern void stream_require_in_service(const Stream *stream);
 extern void stream_watch(Stream *stream);
+extern void stream_expect_settings(Stream *stream);
 extern void stream_commit_settings(Oid relid, const StreamSettings *settings);
 extern void stream_count(Stream *stream, Counter counter, int64 events);
 extern void stream_refresh_settings(Stream *stream);
