@@ -69,11 +69,16 @@ crash_and_restart($node);
 is(ask($node, 'VACUUM streams.few; SELECT seq FROM streams.few'), $few, 'what a failed commit has evicted does not return');
 
 my $tails = "SELECT stream, first_seq FROM depth WHERE stream IN ('raised', 'rejecting') ORDER BY 1";
-my $altering = session($node);
+my ($altering, $holder) = (session($node), session($node));
 ask($node, "SELECT create_stream('raised', max_bytes => 65536), create_stream('rejecting', max_bytes => 65536, on_full => 'reject'), create_consumer('rejecting', 'c')");
-$altering->query("BEGIN; SELECT alter_stream('raised', max_bytes => 1000000)");
+$holder->query('SELECT pg_advisory_lock(0)');
+$altering->start((has_fault_points() ? at_fault('before_commit', 'hold') . 'SELECT ' : 'SELECT pg_advisory_xact_lock(0), ')
+	  . "alter_stream('raised', max_bytes => 1000000), post('few')");
+$altering->await_blocked('Lock');
 ask($node, "SELECT post('raised'), post('rejecting'); SELECT FROM consume('rejecting', 'c', auto_ack => true);" x 700);
-$altering->query("COMMIT; SELECT drop_consumer('rejecting', 'c')");
+$holder->query('SELECT pg_advisory_unlock(0)');
+$altering->result;
+ask($node, "SELECT drop_consumer('rejecting', 'c')");
 my $evicted = ask($node, $tails);
 crash_and_restart($node);
 is(ask($node, $tails), $evicted, 'nor does what went under an earlier bound, or for a consumer that is gone');
