@@ -32,7 +32,7 @@ static void
 pre_commit(void)
 {
 	/* An apply worker ends prepared transactions with no command. */
-	if (IsBackgroundWorker)
+	if (MyBackendType == B_BG_WORKER)
 		prepared_announce();
 	early_stop_pre_commit();
 	chores_before_commit();

@@ -32,6 +32,7 @@
 #include "stream/shared.h"
 #include "stream/store.h"
 #include "stream/upkeep.h"
+#include "util/compat.h"
 #include "util/fault.h"
 #include "utils/memutils.h"
 #include "utils/tuplestore.h"
