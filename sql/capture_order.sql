@@ -263,3 +263,20 @@ TABLE new_events;
 
 DROP SCHEMA shop CASCADE;
 SELECT stream_ring.drop_stream('changes');
+
+-- An UPDATE that is skipped stores a TOASTed value anew, while rows share a key.  The row with b stays.
+RESET search_path;
+CREATE TABLE retoasted (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED, wide text);
+ALTER TABLE retoasted ALTER wide SET STORAGE EXTERNAL;
+INSERT INTO retoasted VALUES (1, repeat('a', 3000));
+SELECT stream_ring.create_stream('retoasted');
+SELECT stream_ring.capture_table('retoasted', 'retoasted', skip_unchanged => true, only_changed => true);
+BEGIN;
+INSERT INTO retoasted VALUES (1, repeat('b', 3000));
+INSERT INTO retoasted VALUES (1, repeat('c', 3000));
+UPDATE retoasted SET wide = wide || '' WHERE wide LIKE 'c%';
+DELETE FROM retoasted WHERE wide NOT LIKE 'b%';
+COMMIT;
+SELECT payload->>'op' AS op, left(coalesce(payload->'new', payload->'old')->>'wide', 1) AS wide FROM streams.retoasted ORDER BY seq;
+DROP TABLE retoasted;
+SELECT stream_ring.drop_stream('retoasted');

@@ -212,8 +212,6 @@ plan_formats(CapturePlan *plan, Relation rel,
 	if (definition->options.given[OPTION_OLD_COLUMNS])
 		plan->old_columns = column_flags(
 			desc, list_union_int(definition->old_columns, definition->key));
-	plan->fetches_late =
-		plan->managed && (plan->only_changed || plan->old_columns != NULL);
 	plan->key_attnums = list_copy(definition->key);
 	plan->key =
 		row_format_create(desc, definition->key, ROW_AS_KEY, &plan->relids);
@@ -247,6 +245,14 @@ build_plan(Relation rel, const Trigger *trigger)
 	plan->skip_unchanged = definition.options.skip_unchanged;
 	plan->only_changed = definition.options.only_changed;
 	plan->key_guard = key_guard_of(rel, &definition);
+
+	/*
+	 * Rows that share a deferred key are told apart by their images.  An UPDATE
+	 * that is skipped may store the same value anew, and must not change one.
+	 */
+	plan->fetches_late =
+		plan->managed && (plan->only_changed || plan->old_columns != NULL) &&
+		!(plan->skip_unchanged && plan->key_guard == KEY_DEFERRABLE);
 	plan_stream(plan, trigger);
 
 	caller_context = MemoryContextSwitchTo(context);
