@@ -232,6 +232,8 @@ unseen_in(Oid relid, Form_pg_class class)
 static Unseen
 find_unseen(Oid relid, const char *stream)
 {
+	/* A partition may be detached meanwhile, so the children are not asked. */
+	bool has_partitions = get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE;
 	ListCell *cell;
 
 	foreach(cell, family_of(relid, NULL))
@@ -242,7 +244,7 @@ find_unseen(Oid relid, const char *stream)
 
 		if (unseen.cause != NULL)
 			return unseen;
-		if (class != NULL && member != relid && !class->relispartition &&
+		if (class != NULL && member != relid && !has_partitions &&
 			!is_captured(member, stream))
 			return (Unseen){
 				psprintf("\"%s\" inherits from it and is not captured",
