@@ -233,6 +233,13 @@ sub drain
 {
 	my $events = read_on() + work_off();
 
+	# One turn passes only one event about the whole table, and a step can make several.
+	while ($session->query(q{SELECT lag_events > 200 FROM stream_ring.delivery_age WHERE consumer = 'shared'}) eq 't')
+	{
+		my $more = work_off() or last;
+		$events += $more;
+	}
+
 	for my $consumer (qw(plain filtered))
 	{
 		$events += read_on()

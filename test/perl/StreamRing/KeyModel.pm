@@ -276,7 +276,7 @@ sub _check_oldest_first
 	{
 		my $count = $taken{ $line->{name} } // 0;
 		my $next = $line->{events}[$count] or next;
-		next if @{ $line->{gone} } && $self->needs_chore($tx, $line);
+		next if @{ $line->{gone} } && $self->needs_chore($tx, $line) || $self->_is_given_back($tx, $line);
 		if ($count == 0)
 		{
 			my $bound = $self->needs_chore($tx, $line) ? $got[0]{seq} : $self->{partitions} == 1 ? $got[-1]{seq} : $last_start;
@@ -291,6 +291,17 @@ sub _check_oldest_first
 	return;
 }
 
+# Has a rollback given one of the line's events back to a lease which this transaction has ended?
+# The line may then be put off until the transaction ends.
+sub _is_given_back
+{
+	my ($self, $tx, $line) = @_;
+	my @leases = (
+		(map { $_->{untended} } @{ $line->{events} }),
+		map { $_->{lease} } grep { $_->{line} eq $line->{name} && $self->is_evicted($_) } $self->undone(undef));
+	return any { $tx->{facts}{"lease $_"}{closed} && !$self->lease($tx, $_)->{firsts} } grep { $_ && $tx->{facts}{"lease $_"} } @leases;
+}
+
 # A claim that finds nothing has left nothing ready, and no chore undone.
 sub _check_empty
 {
@@ -303,9 +314,7 @@ sub _check_empty
 		my $is_own = $tx->{keeps}{ $line->{name} };
 		next if $is_own && $self->needs_chore($tx, $line);
 
-		# So is an event that a rollback has given back to a lease which this transaction has ended.
-		my @leases = ($first->{untended}, map { $_->{lease} } grep { $_->{line} eq $line->{name} && $self->is_evicted($_) } $self->undone(undef));
-		next if any { $tx->{facts}{"lease $_"}{closed} && !$self->lease($tx, $_)->{firsts} } grep { $_ && $tx->{facts}{"lease $_"} } @leases;
+		next if $self->_is_given_back($tx, $line);
 		croak "the claim is empty, but event $first->{seq} is ready" if $has_place && $self->readiness($tx, $line) == 1;
 		croak "nothing has come of the expiry of event $first->{seq}" if $first->{untended};
 		next if $is_own || $first->{lease} || @{ $line->{gone} } || $self->is_snoozed($tx, $line->{name});
