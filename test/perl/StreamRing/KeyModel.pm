@@ -61,6 +61,9 @@ sub _see_takeover
 	my @events = $self->leased($tx, $number);
 	my $unsure = $self->is_changed_by_other($tx, "lease $number", map { $_->{seq} } @events);
 	my %firsts = map { $_->{line} => $_->{seq} } reverse @events;
+
+	# A transaction that has made the lease expire stays its worker, since a rollback would revive the lease.
+	push @{ $tx->{last_leases} }, $number if @events && $tx->{facts}{"lease $number"};
 	$self->change(
 		$tx, "lease $number",
 		closed => 1,
