@@ -32,6 +32,7 @@ use Carp;
 use IPC::Run;
 use JSON::PP;
 use PostgreSQL::Test::Utils;
+use Scalar::Util qw(weaken);
 use StreamRing::Test;
 use Time::HiRes qw(time usleep);
 
@@ -42,7 +43,10 @@ my %commands = (
 	asyncio => [qw(/usr/bin/python3 test/clients/play.py asyncio)],
 	proxy   => [qw(node test/clients/proxy.js)]);
 my $directory;
-my $players = 0;
+my @players;
+
+# By the time that Perl destroys a global, its process may be out of reach.
+END { $_->DESTROY for grep { defined } @players }
 
 =item libraries()
 
@@ -66,7 +70,9 @@ sub new
 	my $user = getpwuid $>;
 
 	$directory //= PostgreSQL::Test::Utils::tempdir_short();
-	my $self = bless { path => "$directory/" . ++$players, lines => [], read => 0 }, $class;
+	my $self = bless { path => "$directory/" . @players, lines => [], read => 0 }, $class;
+	push @players, $self;
+	weaken $players[-1];
 	$options{nodes} = [ map { [ map { +{ host => $_->host, port => 0 + $_->port } } @{$_} ] } @{ $options{nodes} } ];
 	$self->{port} = $options{nodes}[0][0]{port};
 	mkdir $self->host or croak "mkdir: $!";
