@@ -278,5 +278,16 @@ UPDATE retoasted SET wide = wide || '' WHERE wide LIKE 'c%';
 DELETE FROM retoasted WHERE wide NOT LIKE 'b%';
 COMMIT;
 SELECT payload->>'op' AS op, left(coalesce(payload->'new', payload->'old')->>'wide', 1) AS wide FROM streams.retoasted ORDER BY seq;
+
+-- Likewise under a key that no index guards.  The row with x stays.
+ALTER TABLE retoasted DROP CONSTRAINT retoasted_pkey;
+SELECT stream_ring.capture_table('retoasted', 'retoasted', key => '{id}', skip_unchanged => true, only_changed => true);
+BEGIN;
+INSERT INTO retoasted VALUES (10, repeat('x', 3000));
+INSERT INTO retoasted VALUES (10, repeat('y', 3000));
+UPDATE retoasted SET wide = wide || '' WHERE wide LIKE 'y%';
+UPDATE retoasted SET id = 11 WHERE wide LIKE 'y%';
+COMMIT;
+SELECT payload->>'op' AS op, left(coalesce(payload->'new', payload->'old')->>'wide', 1) AS wide FROM streams.retoasted WHERE key = '10' ORDER BY seq;
 DROP TABLE retoasted;
 SELECT stream_ring.drop_stream('retoasted');

@@ -247,12 +247,12 @@ build_plan(Relation rel, const Trigger *trigger)
 	plan->key_guard = key_guard_of(rel, &definition);
 
 	/*
-	 * Rows that share a deferred key are told apart by their images.  An UPDATE
-	 * that is skipped may store the same value anew, and must not change one.
+	 * Rows that share a key are told apart by their images.  An UPDATE that is
+	 * skipped may store the same value anew, and must not change one.
 	 */
 	plan->fetches_late =
 		plan->managed && (plan->only_changed || plan->old_columns != NULL) &&
-		!(plan->skip_unchanged && plan->key_guard == KEY_DEFERRABLE);
+		!(plan->skip_unchanged && plan->key_guard != KEY_IMMEDIATE);
 	plan_stream(plan, trigger);
 
 	caller_context = MemoryContextSwitchTo(context);
