@@ -291,6 +291,11 @@ write_batch(Writer *writer, BatchImage *image)
 
 	recovery_reserve_seq(stream, BatchEndSeq(header) - 1);
 	FAULT_POINT("evict");
+
+	/* Loading repeats an eviction only if it finds the batch that caused it. */
+	if (shared->has_unwritten_batch)
+		shared->journal.may_skip_meta = false;
+	shared->has_unwritten_batch = true;
 	evict_for_space(stream, writer->state,
 					(Space){(int64) BatchBytes(header), header->events},
 					writer->now);
@@ -308,6 +313,7 @@ write_batch(Writer *writer, BatchImage *image)
 							   stream->name)));
 	shared_begin_routine(shared)->hot = next;
 	shared_end_change(shared);
+	shared->has_unwritten_batch = false;
 
 	note_in_span(writer,
 				 new_span || PosSpan(image->batch.pos) !=

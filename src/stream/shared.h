@@ -56,6 +56,7 @@ typedef struct StreamShared
 	IdIndex ids;
 	Reservation promised;		 /* to an alter_stream that has yet to commit */
 	bool has_settings_in_flight; /* such a one has begun to commit */
+	bool has_unwritten_batch; /* room was made for one, which may have failed */
 	uint64 last_batch_pos;	  /* the batch before the head, if that is not 0 */
 	uint64 ring_scrubbed_for; /* tail plus head when the ring was blanked */
 	int64 trim_scrubbed_seq;  /* the tail when trimmed events were erased */

@@ -68,6 +68,17 @@ my $few = ask($node, "SELECT seq FROM streams.few");
 crash_and_restart($node);
 is(ask($node, 'VACUUM streams.few; SELECT seq FROM streams.few'), $few, 'what a failed commit has evicted does not return');
 
+SKIP:
+{
+	skip 'needs fault points', 1 if !has_fault_points();
+	ask($node, "SELECT create_stream('unwritten', max_bytes => 65536, compression => 'none');" . "SELECT publish('unwritten', to_json(repeat('x', 200)));" x 400);
+	session($node)->sqlstate(
+		"SET stream_ring.fault_point = append; SET stream_ring.fault_countdown = 1; SELECT publish('unwritten', to_json(repeat('y', 30000)))");
+	my $left = ask($node, "SELECT publish('unwritten', '1'); SELECT count(*) FROM streams.unwritten") =~ s/\s//gr;
+	crash_and_restart($node);
+	ok($left < 200 && ask($node, 'SELECT count(*) FROM streams.unwritten') == $left, 'nor what made room for a batch that could not be written');
+}
+
 my $tails = "SELECT stream, first_seq FROM depth WHERE stream IN ('raised', 'rejecting') ORDER BY 1";
 my ($altering, $holder) = (session($node), session($node));
 ask($node, "SELECT create_stream('raised', max_bytes => 65536), create_stream('rejecting', max_bytes => 65536, on_full => 'reject'), create_consumer('rejecting', 'c')");
