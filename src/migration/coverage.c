@@ -232,7 +232,6 @@ unseen_in(Oid relid, Form_pg_class class)
 static Unseen
 find_unseen(Oid relid, const char *stream)
 {
-	/* A partition may be detached meanwhile, so the children are not asked. */
 	bool has_partitions = get_rel_relkind(relid) == RELKIND_PARTITIONED_TABLE;
 	ListCell *cell;
 
@@ -244,8 +243,11 @@ find_unseen(Oid relid, const char *stream)
 
 		if (unseen.cause != NULL)
 			return unseen;
+
+		/* Nothing keeps a child from being dropped or detached meanwhile. */
 		if (class != NULL && member != relid && !has_partitions &&
-			!is_captured(member, stream))
+			!is_captured(member, stream) &&
+			list_member_oid(family_of(relid, NULL), member))
 			return (Unseen){
 				psprintf("\"%s\" inherits from it and is not captured",
 						 NameStr(class->relname)),
