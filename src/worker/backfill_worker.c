@@ -150,7 +150,8 @@ take_turn(Feed feed)
 	/* Either could otherwise be dropped between two looks at the catalogs. */
 	if (!ConditionalLockRelationOid(feed.table, AccessShareLock) ||
 		!ConditionalLockRelationOid(feed.stream, AccessShareLock))
-		return BACKFILL_HELD_UP;
+		ereport(ERROR, (errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+						errmsg("the table or its stream is locked")));
 	if ((role = feed_backfill_role(feed)) == NULL || !is_owed(feed, &need))
 		return BACKFILL_DONE;
 	FAULT_POINT("backfill_turn");
