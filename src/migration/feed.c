@@ -62,15 +62,16 @@ qualified_table_name(Oid relid)
 bool
 feed_begin(Feed feed)
 {
+	/* Each CASE saves looking up every table that feeds the stream. */
 	static FeedStatement statement = {
 		"WITH resumed AS ("
 		"  DELETE FROM stream_ring._capture"
-		"  WHERE stream = $1 AND " IS_OVER
-		" AND (relid = $2 OR $3 IN (captured_name, last_name)) RETURNING 1"
+		"  WHERE stream = $1 AND CASE WHEN relid = $2 OR $3 IN (captured_name, last_name)"
+		"  THEN " IS_OVER " END RETURNING 1"
 		"), displaced AS ("
 		"  UPDATE stream_ring._capture SET captured_name = last_name"
-		"  WHERE stream = $1 AND NOT " IS_OVER
-		" AND relid <> $2 AND captured_name = $3 RETURNING 1"
+		"  WHERE stream = $1 AND CASE WHEN relid <> $2 AND captured_name = $3"
+		"  THEN NOT " IS_OVER " END RETURNING 1"
 		"), added AS ("
 		"  INSERT INTO stream_ring._capture (stream, relid, captured_name, last_name) SELECT $1, $2, $3, $3"
 		"  WHERE NOT EXISTS (SELECT FROM stream_ring._capture" THIS_FEED
