@@ -17,6 +17,7 @@
 #include "consumer/ledger.h"
 #include "miscadmin.h"
 #include "util/seq_set.h"
+#include "utils/fmgroids.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
@@ -77,11 +78,27 @@ ledger_slot_count(Consumer *consumer)
 	return last_slot(consumer, &dirty) + 1;
 }
 
+/* The first later slot that has a row for the snapshot, or INT_MAX. */
+static int
+next_slot(Consumer *consumer, Snapshot snapshot, int slot)
+{
+	StepRow pattern = step_blank(consumer, 0);
+	ScanKeyData later;
+	const StepRow *next;
+
+	ScanKeyInit(&later, 3, BTGreaterStrategyNumber, F_INT4GT,
+				Int32GetDatum(slot));
+	next = row_first(&consumer->tables, (RowQuery){&step_table, NULL, &pattern,
+												   2, false, snapshot, &later});
+	return next ? next->slot : INT_MAX;
+}
+
 /*
  * Add a slot as the snapshot sees it.  A later version counts as in flight,
- * even if it has committed by now, or a fold could be seen in part.
+ * even if it has committed by now, or a fold could be seen in part.  Returns
+ * whether the slot has a row now.
  */
-static void
+static bool
 read_slot(Consumer *consumer, Snapshot snapshot, bool with_own, int slot,
 		  Ledger *ledger)
 {
@@ -109,6 +126,39 @@ read_slot(Consumer *consumer, Snapshot snapshot, bool with_own, int slot,
 		step = memcpy(palloc(sizeof(StepRow)), &pattern, sizeof(StepRow));
 	ledger->last_number = Max(ledger->last_number, step->number);
 	ledger->slots = lappend(ledger->slots, step);
+	return found;
+}
+
+/*
+ * A large transaction takes many slots, and a fold deletes all but a few of
+ * their rows.  The slots between those are not searched one by one.
+ */
+static void
+read_slots(Consumer *consumer, Snapshot snapshot, bool with_own, Ledger *ledger)
+{
+	int slots = last_slot(consumer, snapshot) + 1;
+	int next_used = 0;
+	SnapshotData dirty;
+
+	InitDirtySnapshot(dirty);
+	slots = Max(slots, ledger_slot_count(consumer));
+	for (int slot = 0; slot < slots; slot++)
+	{
+		if (slot < next_used)
+		{
+			StepRow *blank = palloc(sizeof(StepRow));
+
+			*blank = step_blank(consumer, slot);
+			ledger->slots = lappend(ledger->slots, blank);
+		}
+		else if (!read_slot(consumer, snapshot, with_own, slot, ledger))
+		{
+			int seen = next_slot(consumer, snapshot, slot);
+			int present = next_slot(consumer, &dirty, slot);
+
+			next_used = Min(seen, present);
+		}
+	}
 }
 
 /* The steps that say anything, in order. */
@@ -276,14 +326,7 @@ ledger_load_parts(Consumer *consumer, Snapshot snapshot, int parts,
 	*ledger = (Ledger){0};
 	snapshot = RegisterSnapshot(snapshot ? snapshot : GetLatestSnapshot());
 	if (consumer->row.run != 0)
-	{
-		int slots = last_slot(consumer, snapshot) + 1;
-
-		slots = Max(slots, ledger_slot_count(consumer));
-		for (int slot = 0; slot < slots; slot++)
-			read_slot(consumer, snapshot, parts & LEDGER_OWN_STEPS, slot,
-					  ledger);
-	}
+		read_slots(consumer, snapshot, parts & LEDGER_OWN_STEPS, ledger);
 	UnregisterSnapshot(snapshot);
 	list_sort(ledger->in_flight, compare_steps);
 

@@ -177,4 +177,19 @@ for my $stream (map { "crowd_$_" } 1 .. 4)
 1 while $db->query("SELECT sum(work('crowd_' || i, 500)) FROM generate_series(1, 4) i") > 0;
 is($db->query('TABLE verdict'), '12000|3000|0', 'so it is for consumers that do not fit together');
 
+# A large transaction leaves two leases open, whose steps are in slots far apart.
+$db->query(
+	q{SELECT create_stream('burst'), create_consumer('burst', 'w', partitions => 3);
+	SELECT count(publish('burst', '0')) FROM generate_series(1, 2003)});
+$db->query('BEGIN;' . "SELECT sum(work('burst', 1)) FROM generate_series(1, 1000); SELECT FROM claim('burst', 'w', 1, 3600);" x 2 . 'COMMIT');
+$db->query("CALL turns('burst', 1)");
+$node->restart;
+$db = session($node);
+my $searches = "SELECT pg_stat_get_xact_numscans('_step_index'::regclass)";
+my $few_rows = "SELECT count(*) < 200 AND max(slot) > 1000 FROM _step WHERE stream = 'streams.burst'::regclass";
+is($db->query("$few_rows; SELECT lag_events FROM delivery_age WHERE stream = 'burst'; SELECT count(*) FROM claim('burst', 'w')"),
+	"t\n2\n0", 'the leases outlast a fold of the steps between them');
+my ($before, undef, $after) = split /\n/, $db->query("BEGIN; $searches; SELECT lag_events FROM delivery_age WHERE stream = 'burst'; $searches; COMMIT");
+cmp_ok($after - $before, '<', 500, 'and a view does not search the empty slots');
+
 done_testing();
