@@ -131,20 +131,23 @@ read_slot(Consumer *consumer, Snapshot snapshot, bool with_own, int slot,
 
 /*
  * A large transaction takes many slots, and a fold deletes all but a few of
- * their rows.  The slots between those are not searched one by one.
+ * their rows.  The slots between those are not searched one by one.  Each of
+ * the two searches for the next row goes over a stretch of slots only once,
+ * since it must pass all the rows there that only the other finds.
  */
 static void
 read_slots(Consumer *consumer, Snapshot snapshot, bool with_own, Ledger *ledger)
 {
 	int slots = last_slot(consumer, snapshot) + 1;
-	int next_used = 0;
+	int seen = 0;
+	int present = 0;
 	SnapshotData dirty;
 
 	InitDirtySnapshot(dirty);
 	slots = Max(slots, ledger_slot_count(consumer));
 	for (int slot = 0; slot < slots; slot++)
 	{
-		if (slot < next_used)
+		if (slot < Min(seen, present))
 		{
 			StepRow *blank = palloc(sizeof(StepRow));
 
@@ -153,10 +156,10 @@ read_slots(Consumer *consumer, Snapshot snapshot, bool with_own, Ledger *ledger)
 		}
 		else if (!read_slot(consumer, snapshot, with_own, slot, ledger))
 		{
-			int seen = next_slot(consumer, snapshot, slot);
-			int present = next_slot(consumer, &dirty, slot);
-
-			next_used = Min(seen, present);
+			if (seen <= slot)
+				seen = next_slot(consumer, snapshot, slot);
+			if (present <= slot)
+				present = next_slot(consumer, &dirty, slot);
 		}
 	}
 }
