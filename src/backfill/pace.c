@@ -42,7 +42,8 @@ note_if_slowest(StateCopy *copy, Consumer *consumer, const Progress *progress,
 /*
  * Measures what the stream holds from the slowest consumer on.  Chunks that are
  * behind another's unfinished commit cannot be read yet, but take room all the
- * same.
+ * same.  So does the finished part of the consumer's batch, which can only be
+ * evicted with the rest.
  */
 static PacedBacklog
 slowest_backlog(Stream *stream)
@@ -61,6 +62,8 @@ slowest_backlog(Stream *stream)
 	copy_measure(&copy, slowest.position, lag);
 	if (lag->events == 0)
 		lag->first_time = copy.now;
+	else
+		lag->events += lag->first_seq - lag->batch.seq;
 	backlog.head = copy.state.hot.head;
 	unreadable = backlog.head.ordinal - copy_end(&copy).ordinal;
 	lag->events += unreadable;

@@ -158,6 +158,22 @@ for my $i (0 .. $#fillers)
 let_go() for @fillers;
 is(lost_once_at_rest('many'), 0, 'backfills of several tables share the room in one stream');
 
+# A batch is evicted whole, so one unfinished event holds the room of all 40.
+$admin->query(
+	q{
+	SELECT stream_ring.create_stream('part', max_events => 100), stream_ring.create_consumer('part', 'index');
+	CREATE TABLE part (id int PRIMARY KEY);
+	SELECT stream_ring.capture_table('part', 'part');
+	INSERT INTO part SELECT generate_series(1, 40);
+	SELECT stream_ring.ack('part', 'index', max(seq)) FROM stream_ring.consume('part', 'index', 39)});
+my $behind_batch = session($node);
+$behind_batch->start(q{CALL stream_ring.backfill('part', 'part')});
+lost_once_at_rest('part');
+$admin->query('INSERT INTO part SELECT generate_series(41, 90)');
+is(lost_once_at_rest('part'), 0, 'half of the stream is left to writers, though the consumer is in the middle of a batch');
+$admin->query('SELECT pg_cancel_backend(' . $behind_batch->pid . ')');
+$behind_batch->finish;
+
 $admin->query(
 	q{
 	SELECT stream_ring.create_stream('wide', max_bytes => 262144, compression => 'none');
