@@ -237,7 +237,7 @@ sub drain
 	while ($session->query(q{SELECT lag_events > 200 FROM stream_ring.delivery_age WHERE consumer = 'shared'}) eq 't')
 	{
 		my $more = work_off() or last;
-		$events += $more;
+		$events += $more + read_on();
 	}
 
 	for my $consumer (qw(plain filtered))
@@ -278,10 +278,10 @@ sub tend_filler
 	{
 		my $state = $filler->finish;
 
-		# A partition may have left just before the call.
+		# A partition may have left just before the call, and may be back before its first step.
 		push @script, "-- the backfill ends with $state";
 		push @failures, $filler->stderr if $state !~ /^(?:00000|57014)$/ && $filling->{table} eq 't';
-		push @failures, $filler->stderr if $state !~ /^(?:00000|57014|42P01|55000|40P01)$/;
+		push @failures, $filler->stderr if $state !~ /^(?:00000|57014|42P01|55000|42809|40P01)$/;
 		shift @orders if $state eq '00000';
 		$filling = undef;
 	}

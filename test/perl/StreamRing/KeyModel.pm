@@ -73,6 +73,18 @@ sub _see_takeover
 	return;
 }
 
+# A claim works out its share before its chores give events up.  It counts a key twice while that is still under a
+# lease that was taken over.
+sub _count_keys
+{
+	my ($self, $tx) = @_;
+	my @views = ($tx, $self->others($tx));
+	my $with_work = uniq map { keys %{ $self->lines($_) } } @views;
+	my $expired = uniq map { $_->{line} } grep { $_->{untended} } map { $self->undone($_) } @views;
+	$tx->{keys_to_share} = $with_work + $expired;
+	return;
+}
+
 # Could the events that belong in the hold overflow it?
 sub _is_hold_short
 {
@@ -168,7 +180,7 @@ sub see
 	my @taken_over = grep { !$self->lease($tx, $_)->{closed} } uniq @{ $seen->{closed} };
 
 	$self->_see_takeover($tx, $_) for @taken_over;
-	$tx->{expired_keys} = uniq map { $_->{line} } grep { $_->{untended} } map { $self->undone($_) } $tx, $self->others($tx);
+	$self->_count_keys($tx) if $seen->{may_do_chores};
 	$self->allow_chores($tx) if $seen->{may_do_chores};
 	$allowed{gave_up} = { $self->_see_letters($tx, @{ $seen->{letters} }) };
 	$self->_see_row($tx, $_, \%allowed) for @{ $seen->{rows} };
@@ -256,10 +268,7 @@ sub _check_limits
 		  grep { $_->{number} } map { $self->lease($tx, $_) } 1 .. $self->{leases};
 		$sharers = min($sharers, max(1, scalar @open));
 	}
-	my %with_work = map { %{ $self->lines($_) } } $tx, $self->others($tx);
-
-	# The server counts a key twice while it is still under a lease that was taken over.
-	my ($taken, $keys) = (scalar keys %taken, keys(%with_work) + $tx->{expired_keys});
+	my ($taken, $keys) = (scalar keys %taken, $tx->{keys_to_share});
 	croak "the claim has $taken of $keys keys, which is more than one in $sharers" if $taken > ceil($keys / $sharers);
 	return;
 }
@@ -587,6 +596,7 @@ sub skip_event
 	  for grep { ($_->{lease} // 0) == $number && !$self->is_changed_by_other($tx, $_->{seq}) }
 	  map { $self->fact($tx, $_->{seq}) } $self->undone($tx);
 	$self->change($tx, "lease $number", closed => 1, alone => 0.5);
+	push @{ $tx->{last_leases} }, $number;
 	return;
 }
 
