@@ -10,6 +10,7 @@
 
 #include <dlfcn.h>
 
+#include "access/htup_details.h"
 #include "access/xact.h"
 #include "access/xloginsert.h"
 #include "catalog/pg_control.h"
@@ -17,6 +18,7 @@
 #include "funcapi.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
+#include "utils/tuplestore.h"
 
 PG_MODULE_MAGIC;
 
